@@ -1,0 +1,3 @@
+//! The `hutch` command.
+
+fn main() {}

@@ -1,0 +1,6 @@
+//! A sandbox for code that AI agents write.
+
+mod error;
+mod text_file;
+
+pub use error::{Error, ErrorKind};
