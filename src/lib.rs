@@ -1,6 +1,7 @@
 //! A sandbox for code that AI agents write.
 
 mod error;
+mod seccomp;
 mod text_file;
 
 pub use error::{Error, ErrorKind};
