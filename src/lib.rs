@@ -1,5 +1,6 @@
 //! A sandbox for code that AI agents write.
 
+mod cgroup;
 mod error;
 mod seccomp;
 mod text_file;

@@ -1,0 +1,189 @@
+//! A sandbox's cgroup, on v1 or v2: its limits, its usage and its removal.
+//! Either every limit that was asked for is in force, or no cgroup is made.
+
+mod folder;
+mod hierarchy;
+mod limits;
+mod oom;
+mod placement;
+#[cfg(test)]
+mod tests;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use cgroups_rs::fs::cpu::CpuController;
+use cgroups_rs::fs::pid::PidController;
+use nix::fcntl::OFlag;
+use nix::poll::PollFlags;
+
+use crate::error::Result;
+use folder::Folder;
+use hierarchy::{Membership, Version};
+pub(crate) use limits::Limits;
+use oom::OomWatch;
+
+/// The cgroup of one sandbox. Dropping it removes it, so reap its processes first.
+pub(crate) struct Cgroup {
+    version: Version,
+    oom: Option<OomWatch>,
+    /// One for each v1 hierarchy in use, or the only one of v2.
+    members: Vec<Member>,
+}
+
+/// The sandbox's place in one hierarchy.
+struct Member {
+    controllers: Vec<&'static str>,
+    /// The `tasks` file on v1, the folder itself on v2.
+    entrance: File,
+    folder: Folder,
+}
+
+/// How the sandbox's first process gets into the cgroup.
+pub(crate) enum Entry<'a> {
+    /// The v2 folder, for `CLONE_INTO_CGROUP`.
+    Clone(BorrowedFd<'a>),
+    /// The v1 `tasks` files. The process writes "0" to each.
+    Tasks(Vec<BorrowedFd<'a>>),
+}
+
+impl Cgroup {
+    /// Makes the cgroup of sandbox `id`, a name that no other sandbox has or will have.
+    ///
+    /// The error is `Unsupported` when this host or login has no usable cgroup. Its message
+    /// is then a clause that gives the cause and the fix.
+    pub(crate) fn create(id: &str, limits: &Limits) -> Result<Self> {
+        limits.check()?;
+        let membership = Membership::read()?;
+        let version = membership.version();
+        let mut members = Vec::new();
+        for place in placement::choose(&membership, &limits.controllers(version))? {
+            let folder = Folder::create(place.parent, id)?;
+            let entrance = match version {
+                Version::V1 => folder.open("tasks", OFlag::O_WRONLY)?,
+                Version::V2 => folder.open("", OFlag::O_DIRECTORY)?,
+            };
+            for controller in &place.controllers {
+                limits.apply(controller, folder.path(), version)?;
+            }
+            members.push(Member {
+                controllers: place.controllers,
+                entrance,
+                folder,
+            });
+        }
+        let mut cgroup = Self {
+            version,
+            oom: None,
+            members,
+        };
+        if let Some(folder) = cgroup.folder("memory") {
+            cgroup.oom = Some(OomWatch::new(folder, version)?);
+        }
+        Ok(cgroup)
+    }
+
+    /// "v1" or "v2".
+    pub(crate) fn version(&self) -> &'static str {
+        match self.version {
+            Version::V1 => "v1",
+            Version::V2 => "v2",
+        }
+    }
+
+    /// The way in. Every descriptor is close-on-exec.
+    pub(crate) fn entry(&self) -> Entry<'_> {
+        let entrances = self.members.iter().map(|member| member.entrance.as_fd());
+        match self.version {
+            Version::V1 => Entry::Tasks(entrances.collect()),
+            Version::V2 => Entry::Clone(self.members[0].entrance.as_fd()),
+        }
+    }
+
+    /// The world-readable folders, each with its controller's name on v1 and with "" on v2.
+    pub(crate) fn folders(&self) -> Vec<(&'static str, PathBuf)> {
+        let mut folders = Vec::new();
+        for member in &self.members {
+            let names = match self.version {
+                Version::V1 => member.controllers.as_slice(),
+                Version::V2 => &[""],
+            };
+            for name in names {
+                folders.push((*name, member.folder.path().to_owned()));
+            }
+        }
+        folders
+    }
+
+    /// What to poll for a sign that [`Self::oom_kills`] may have risen.
+    pub(crate) fn oom_watch(&self) -> Option<(BorrowedFd<'_>, PollFlags)> {
+        self.oom.as_ref().map(OomWatch::readiness)
+    }
+
+    /// How many of the sandbox's processes the kernel killed for want of memory, whichever
+    /// limit it was serving. Also re-arms the watch.
+    pub(crate) fn oom_kills(&self) -> Result<u64> {
+        self.oom.as_ref().map_or(Ok(0), OomWatch::kills)
+    }
+
+    /// The CPU time of all processes so far. On v1 it needs `count_cpu_time`.
+    pub(crate) fn cpu_time(&self) -> Option<Duration> {
+        match self.version {
+            Version::V1 => {
+                let usage = self.folder("cpuacct")?.path().join("cpuacct.usage");
+                read_number(&usage).map(Duration::from_nanos)
+            }
+            Version::V2 => {
+                let path = self.members[0].folder.path().to_owned();
+                let stat = CpuController::new(path, PathBuf::new(), true).cpu().stat;
+                counter(&stat, "usage_usec").map(Duration::from_micros)
+            }
+        }
+    }
+
+    /// The most memory in use at once, in bytes. It needs a memory limit.
+    pub(crate) fn peak_memory(&self) -> Option<u64> {
+        let file = match self.version {
+            Version::V1 => "memory.max_usage_in_bytes",
+            Version::V2 => "memory.peak",
+        };
+        read_number(&self.folder("memory")?.path().join(file))
+    }
+
+    /// How many new processes and threads the task limit refused.
+    pub(crate) fn refused_forks(&self) -> u64 {
+        let events = self.folder("pids").and_then(|folder| {
+            let v2 = self.version == Version::V2;
+            let pids = PidController::new(folder.path().to_owned(), PathBuf::new(), v2);
+            pids.get_pid_events().ok()
+        });
+        events.unwrap_or(0)
+    }
+
+    fn folder(&self, controller: &str) -> Option<&Folder> {
+        let mut members = self.members.iter();
+        let member = members.find(|member| member.controllers.contains(&controller))?;
+        Some(&member.folder)
+    }
+}
+
+/// Reads a kernel file. Such a file reports no size, so `fs::read` would ask for it in vain
+/// and then read in small steps.
+fn read_text(path: impl AsRef<Path>) -> io::Result<String> {
+    let mut bytes = Vec::with_capacity(1024);
+    File::open(path)?.take(u64::MAX).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+fn read_number(path: &Path) -> Option<u64> {
+    read_text(path).ok()?.trim_end().parse().ok()
+}
+
+/// The value of `key` in a file of "key value" lines.
+fn counter(text: &str, key: &str) -> Option<u64> {
+    text.lines()
+        .find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
+}
