@@ -1,0 +1,125 @@
+"""The `hutch` fixture, which runs a test once for each kind of caller, and the rule on skips.
+
+The markers in pytest.ini narrow the callers. $HUTCH names the binary, and $HUTCH_TEST_DIR the
+place for the tests' files, which must allow idmapped mounts if root runs them.
+"""
+
+import functools
+import itertools
+import os
+import pwd
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import pytest
+
+import host
+from harness import Caller, Hutch
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+
+Report = TypeVar("Report", pytest.TestReport, pytest.CollectReport)
+
+
+@functools.cache
+def ordinary_caller() -> Caller:
+    if os.geteuid() != 0:
+        return Caller(os.geteuid(), os.getegid())
+    taken = {user.pw_uid for user in pwd.getpwall()}
+    uid = next(uid for uid in itertools.count(43210) if uid not in taken)
+    return Caller(uid, uid)
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "caller" not in metafunc.fixturenames:
+        return
+    marks = {mark.name for mark in metafunc.definition.iter_markers()}
+    own = Caller(os.geteuid(), os.getegid())
+    if marks & {"ordinary", "no_cgroup"}:
+        callers = [ordinary_caller()]
+    elif marks & {"root", "cgroup", "once"} or own.uid != 0:
+        callers = [own]
+    else:
+        callers = [own, ordinary_caller()]
+    metafunc.parametrize("caller", callers, ids=[caller.name for caller in callers])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    return fail_if_skipped_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    return fail_if_skipped_in_ci((yield))
+
+
+def fail_if_skipped_in_ci(report: Report) -> Report:
+    if report.skipped and os.environ.get("CI") == "true":
+        report.outcome = "failed"
+        report.longrepr = f"a skip is a failure in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def public_folder() -> Iterator[Path]:
+    """A folder that every caller can reach, gone after the last test."""
+    os.umask(0o022)
+    parent = os.environ.get("HUTCH_TEST_DIR", "/var/tmp")
+    with tempfile.TemporaryDirectory(prefix="sandbox-tests-", dir=parent) as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def binary(public_folder: Path) -> Path:
+    """A copy of the binary under test."""
+    if "HUTCH" in os.environ:
+        built = Path(os.environ["HUTCH"])
+    else:
+        target = subprocess.check_output(["rustc", "--print", "host-tuple"], text=True).strip()
+        built = CHECKOUT / "target" / target / "release" / "hutch"
+    if not built.is_file():
+        pytest.exit(f"{built} is missing: run `cargo build --release`, or set $HUTCH", 1)
+    copy = public_folder / "bin" / "hutch"
+    copy.parent.mkdir()
+    shutil.copyfile(built, copy)
+    copy.chmod(0o755)
+    return copy
+
+
+@pytest.fixture
+def hutch(
+    request: pytest.FixtureRequest, caller: Caller, binary: Path, public_folder: Path
+) -> Hutch:
+    marked = request.node.get_closest_marker
+    if marked("root") and caller.uid != 0:
+        pytest.skip("needs root")
+    base = Path(tempfile.mkdtemp(dir=public_folder))
+    # Open to all, so that it is never the host's permissions that make a denial test pass.
+    base.chmod(0o755)
+    hutch = Hutch(binary, caller, folder=base / "caller", reports=base / "reports")
+    hutch.mkdir(hutch.folder)
+    hutch.mkdir(hutch.reports)
+    if marked("cgroup") and not gets_cgroup(hutch):
+        pytest.skip("needs a caller who can make cgroups")
+    if marked("no_cgroup") and gets_cgroup(hutch):
+        pytest.skip("needs a caller who can make no cgroup")
+    return hutch
+
+
+@pytest.fixture
+def orphans() -> Iterator[None]:
+    """Lets `host.survivors` see the processes that outlive their parents."""
+    with host.adopting_orphans():
+        yield
+
+
+def gets_cgroup(hutch: Hutch) -> bool:
+    result = hutch.run("/bin/true")
+    assert result.code == 0, result
+    return result.report["enforced"]["cgroup"] is not None

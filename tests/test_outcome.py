@@ -1,0 +1,92 @@
+"""The exit status and the report tell the program's failures from hutch's."""
+
+import signal
+
+import pytest
+
+from harness import PATIENCE_SECONDS
+
+
+@pytest.mark.parametrize("code", [0, 1, 42, 124, 125, 137, 255])
+def test_exit_status_is_the_commands_own(hutch, code):
+    result = hutch.sh(f"exit {code}", "--quiet")
+    assert (result.code, result.stderr) == (code, "")
+    report = result.report
+    assert (report["status"], report["exit_code"], report["signal"]) == ("exited", code, None)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL, signal.SIGSEGV])
+def test_death_by_signal_is_128_plus_its_number(hutch, number):
+    result = hutch.sh(f"kill -{number.value} $$")
+    assert result.code == 128 + number
+    report = result.report
+    assert (report["status"], report["exit_code"], report["signal"]) == ("signaled", None, number)
+
+
+@pytest.mark.parametrize("command", ["no-such-program", "/usr/bin/no-such-program"])
+def test_missing_command_is_127(hutch, command):
+    result = hutch.run(command)
+    assert result.code == 127
+    assert result.messages(command)
+
+
+def test_command_that_cannot_be_executed_is_126(hutch):
+    script = hutch.write("script", "#!/bin/sh\n")
+    for command in (script, "/tmp"):
+        result = hutch.run("--ro", ".", command)
+        assert result.code == 126
+        assert result.messages(str(command))
+    script.chmod(0o755)
+    assert hutch.run("--ro", ".", script).code == 0
+
+
+@pytest.mark.guest
+@pytest.mark.cgroup
+def test_report_holds_what_was_measured_and_enforced(hutch):
+    report = hutch.run("sleep", "0.2").report
+    assert report["version"] == 1
+    assert report["id"] != hutch.run("true").report["id"]
+    assert report["wall_ms"] >= 200
+    assert report["cpu_ms"] > 0
+    assert report["peak_memory_bytes"] > 0
+    enforced = report["enforced"]
+    assert (enforced["namespaces"], enforced["seccomp"]) == (True, "default")
+    assert enforced["landlock_abi"] >= 2
+    with open("/proc/self/cgroup") as memberships:
+        assert enforced["cgroup"] == ("v1" if "memory:" in memberships.read() else "v2")
+
+
+def test_failed_setup_is_reported_too(hutch):
+    result = hutch.run("--ro", "missing", "echo", "ran")
+    result.assert_refused("missing")
+    assert (result.report["status"], result.report["exit_code"]) == ("setup_failed", None)
+    assert "missing" in result.report["error"]
+
+
+def test_report_does_not_follow_a_link_that_the_workload_made(hutch):
+    victim = hutch.write("victim", "kept")
+    report = hutch.mkdir("out") / "report.json"
+    result = hutch.call("run", "--rw", "out", "--report", report, "ln", "-sfv", victim, report)
+    assert "victim" in result.stdout
+    assert victim.read_text() == "kept"
+
+
+@pytest.mark.parametrize("name", ["HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "WINCH"])
+def test_signal_is_forwarded(hutch, name):
+    script = f"trap 'echo caught; exit 7' {name}; echo ready; while :; do sleep 0.05; done"
+    with hutch.running(script, preexec_fn=restore_keyboard_signals) as process:
+        process.send_signal(signal.Signals[f"SIG{name}"])
+        assert process.communicate(timeout=PATIENCE_SECONDS)[0] == "caught\n"
+        assert process.returncode == 7
+
+
+def test_forwarded_signal_ends_a_command_with_no_handler(hutch):
+    with hutch.running("echo ready; exec sleep 600") as process:
+        process.terminate()
+        assert process.wait(PATIENCE_SECONDS) == 128 + signal.SIGTERM
+
+
+def restore_keyboard_signals():
+    """A shell starts its background jobs, maybe this suite, with these ignored."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)

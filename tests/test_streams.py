@@ -1,0 +1,72 @@
+"""The standard streams pass through whole, and open no other door."""
+
+import os
+import socket
+
+import pytest
+
+BY_NAME = "hutch run --quiet -- sh -c 'echo one >/dev/stdout; echo two >/dev/stderr; echo three'"
+
+
+def test_streams_stay_apart(hutch):
+    result = hutch.sh("cat; echo err >&2", "--quiet", input="in\n")
+    assert (result.code, result.stdout, result.stderr) == (0, "in\n", "err\n")
+
+
+@pytest.mark.guest
+@pytest.mark.parametrize("sink", ["2>&1 | cat", ">log 2>&1; cat log"], ids=["pipe", "file"])
+def test_output_can_be_opened_by_name(hutch, sink):
+    assert hutch.outside("sh", "-c", f"{BY_NAME} {sink}").out.split() == ["one", "two", "three"]
+
+
+def test_piped_input_can_be_opened_by_name(hutch):
+    assert hutch.outside("sh", "-c", "echo hi | hutch run cat /dev/stdin").out == "hi"
+
+
+def test_file_on_input_is_read(hutch):
+    with hutch.write("input", "hi").open() as file:
+        assert hutch.run("cat", stdin=file).out == "hi"
+
+
+def test_output_appends_to_a_file_and_cannot_erase_it(hutch):
+    log = hutch.write("log", "earlier\n")
+    with log.open("a") as file:
+        assert hutch.sh("echo later >/dev/stdout", stdout=file).code == 0
+    assert log.read_text() == "earlier\nlater\n"
+
+
+def test_socket_on_output_is_not_handed_in(hutch):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        assert hutch.run("readlink", "/proc/self/fd/1", stdout=theirs).code == 0
+        assert ours.recv(100).startswith(b"pipe:")
+
+
+@pytest.mark.parametrize("sink", ["| cat >copy", ">copy"], ids=["pipe", "file"])
+@pytest.mark.parametrize("options", ["", "--max-output 1G"])
+def test_large_binary_output_arrives_whole(hutch, sink, options):
+    data = os.urandom(5_000_000)
+    hutch.write("data", data)
+    assert hutch.outside("sh", "-c", f"cat data | hutch run {options} cat {sink}").code == 0
+    assert (hutch.folder / "copy").read_bytes() == data
+
+
+@pytest.mark.parametrize("options", ["", "--max-output 100G"])
+def test_run_ends_when_its_reader_leaves(hutch, options):
+    script = f"(hutch run --timeout 100 {options} yes; echo $? >status) | head -n 1; cat status"
+    assert hutch.outside("sh", "-c", script).out.split() == ["y", "141"]
+
+
+def test_timeout_strikes_while_nobody_reads_the_output(hutch):
+    with hutch.spawn("--timeout", "500ms", "--max-output", "1G", "yes") as process:
+        assert process.wait(60) == 124
+
+
+def test_closed_streams_do_not_become_hutchs_own_descriptors(hutch):
+    script = "hutch run --quiet readlink /proc/self/fd/0 /proc/self/fd/2 <&- 2>&-; true"
+    assert set(hutch.outside("sh", "-c", script).out.split()) <= {"/dev/null"}
+    assert hutch.outside("sh", "-c", "hutch run echo hi <&- 2>&-").out == "hi"
+
+
+def test_folder_as_a_stream_is_refused(hutch):
+    hutch.outside("sh", "-c", "hutch run echo ran <.").assert_refused("input")
