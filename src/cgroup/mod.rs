@@ -6,6 +6,7 @@ mod hierarchy;
 mod limits;
 mod oom;
 mod placement;
+mod systemd;
 #[cfg(test)]
 mod tests;
 
@@ -40,6 +41,7 @@ struct Member {
     /// The `tasks` file on v1, the folder itself on v2.
     entrance: File,
     folder: Folder,
+    _anchor: Option<Folder>,
 }
 
 /// How the sandbox's first process gets into the cgroup.
@@ -61,6 +63,7 @@ impl Cgroup {
         let version = membership.version();
         let mut members = Vec::new();
         for place in placement::choose(&membership, &limits.controllers(version))? {
+            let anchor = place.anchor(id)?;
             let folder = Folder::create(place.parent, id)?;
             let entrance = match version {
                 Version::V1 => folder.open("tasks", OFlag::O_WRONLY)?,
@@ -73,6 +76,7 @@ impl Cgroup {
                 controllers: place.controllers,
                 entrance,
                 folder,
+                _anchor: anchor,
             });
         }
         let mut cgroup = Self {

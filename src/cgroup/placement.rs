@@ -2,16 +2,16 @@
 //! near as can be. On v2, a cgroup that holds processes can't give its children controllers.
 
 use std::fs;
-use std::io::ErrorKind as IoKind;
+use std::io::{ErrorKind as IoKind, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use nix::fcntl::{AT_FDCWD, AtFlags};
+use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
 use nix::unistd::{AccessFlags, faccessat};
 
-use super::folder::not_writable;
+use super::folder::{Folder, not_writable};
 use super::hierarchy::{Membership, Node, Version};
-use super::read_text;
+use super::{read_text, systemd};
 use crate::error::{Cannot, Error, Result, cause};
 
 /// Where the processes of a cgroup are moved so that it can have sandboxes as children.
@@ -21,6 +21,30 @@ const CALLERS: &str = "hutch-callers";
 pub(super) struct Place {
     pub parent: Node,
     pub controllers: Vec<&'static str>,
+    /// Whether systemd may try to take the controllers back.
+    pub contested: bool,
+}
+
+impl Place {
+    /// Keeps the controllers of a contested place enabled for as long as the result lives.
+    ///
+    /// systemd disables those that none of its units use, which would lift the sandbox's limits.
+    /// The kernel refuses that while any child passes them on, so we make an empty one that does.
+    pub fn anchor(&self, id: &str) -> Result<Option<Folder>> {
+        if !self.contested || self.controllers.is_empty() {
+            return Ok(None);
+        }
+        let parent = Node::open(self.parent.path.clone())?;
+        let anchor = Folder::create(parent, &format!("{id}-anchor"))?;
+        anchor
+            .open("cgroup.subtree_control", OFlag::O_WRONLY)?
+            .write_all(enabling(self.controllers.iter()).as_bytes())
+            .cannot(format_args!(
+                "enable controllers in {}",
+                anchor.path().display()
+            ))?;
+        Ok(Some(anchor))
+    }
 }
 
 /// One place for each hierarchy that `controllers` need. On v2 there is always exactly one.
@@ -28,10 +52,7 @@ pub(super) fn choose(membership: &Membership, controllers: &[&'static str]) -> R
     if membership.version() == Version::V1 {
         return below_own(membership, controllers);
     }
-    Ok(vec![Place {
-        parent: unified_parent(membership, controllers)?,
-        controllers: controllers.to_vec(),
-    }])
+    Ok(vec![unified_place(membership, controllers)?])
 }
 
 fn below_own(membership: &Membership, controllers: &[&'static str]) -> Result<Vec<Place>> {
@@ -53,32 +74,83 @@ fn below_own(membership: &Membership, controllers: &[&'static str]) -> Result<Ve
         places.push(Place {
             parent: membership.open_own(hierarchy)?.0,
             controllers: vec![controller],
+            contested: false,
         });
     }
     Ok(places)
 }
 
-fn unified_parent(membership: &Membership, controllers: &[&str]) -> Result<Node> {
+fn unified_place(membership: &Membership, controllers: &[&'static str]) -> Result<Place> {
     let hierarchy = membership.hierarchy("").ok_or_else(|| {
         Error::unsupported("this host has no cgroups mounted; mount cgroup2 on /sys/fs/cgroup")
     })?;
     let (own, mount) = membership.open_own(hierarchy)?;
-    let parent = nearest_parent(&own.path, &mount);
+    let (parent, contested) = match site(&own.path, &mount) {
+        Site::Within(top) => (nearest_parent(&own.path, top), false),
+        Site::AmongUnits(parent) => (parent.to_owned(), true),
+        Site::Login => {
+            systemd::leave_login()?;
+            return unified_place(&Membership::read()?, controllers);
+        }
+        Site::ForeignUnit(unit) => {
+            return Err(Error::unsupported(format!(
+                "{} is not delegated; set Delegate=yes on that unit",
+                unit.display()
+            )));
+        }
+    };
     may_manage(&parent).map_err(|errno| not_writable(&parent, errno))?;
     // Only the true root, which has no type, may have both processes and controlled children.
     let occupied = parent == own.path && parent.join("cgroup.type").exists();
     provide(&parent, controllers, occupied)?;
-    match parent == own.path {
-        true => Ok(own),
-        false => Node::open(parent),
+    Ok(Place {
+        parent: if parent == own.path {
+            own
+        } else {
+            Node::open(parent)?
+        },
+        controllers: controllers.to_vec(),
+        contested,
+    })
+}
+
+/// The part of the v2 tree that is open to the caller.
+enum Site<'a> {
+    /// A subtree that systemd leaves alone, or a whole tree without systemd.
+    Within(&'a Path),
+    /// The top cgroup of a service manager, where a sandbox stands beside the slices.
+    AmongUnits(&'a Path),
+    /// None, until the caller has left its login's scope.
+    Login,
+    /// None.
+    ForeignUnit(&'a Path),
+}
+
+fn site<'a>(own: &'a Path, mount: &'a Path) -> Site<'a> {
+    let ancestors = own.ancestors().take_while(|cgroup| *cgroup != mount);
+    let mut units = ancestors.filter(|cgroup| systemd::is_unit(cgroup));
+    let Some(unit) = units.clone().next() else {
+        return Site::Within(mount);
+    };
+    let ours = |cgroup: &Path| may_manage(cgroup).is_ok();
+    // Before it had the mark, systemd showed delegation only by giving the unit to its user.
+    let delegated = || systemd::is_marked_delegated(unit) || !unit.parent().is_some_and(ours);
+    if !systemd::is_user_manager(unit) && ours(unit) && delegated() {
+        return Site::Within(unit);
+    }
+    match units.find(|unit| systemd::is_user_manager(unit)) {
+        Some(manager) => Site::AmongUnits(manager),
+        None if ours(mount) => Site::AmongUnits(mount),
+        None if systemd::is_login(unit) => Site::Login,
+        None => Site::ForeignUnit(unit),
     }
 }
 
 /// The cgroup above the caller's if that is the caller's to manage, as nothing need move then.
-fn nearest_parent(own: &Path, mount: &Path) -> PathBuf {
+fn nearest_parent(own: &Path, top: &Path) -> PathBuf {
     let above = own
         .parent()
-        .filter(|above| own != mount && may_manage(above).is_ok());
+        .filter(|above| own != top && may_manage(above).is_ok());
     above.unwrap_or(own).to_owned()
 }
 
@@ -108,11 +180,8 @@ fn provide(parent: &Path, controllers: &[&str], occupied: bool) -> Result<()> {
     }
     // Given only pids or cpu, a cgroup that holds processes silently turns threaded, and then no
     // process can enter its children. With memory in the same request, the kernel says "busy".
-    let mut request = String::new();
     let guard = has(&available, "memory").then_some(&"memory");
-    for controller in controllers.iter().chain(guard) {
-        request.extend(["+", controller, " "]);
-    }
+    let request = enabling(controllers.iter().chain(guard));
     // A process that is forking while we move it can leave a child behind.
     let mut attempts = if occupied { 20 } else { 1 };
     loop {
@@ -137,6 +206,11 @@ fn provide(parent: &Path, controllers: &[&str], occupied: bool) -> Result<()> {
             cause(error)
         )));
     }
+}
+
+/// What to write to `cgroup.subtree_control`.
+fn enabling<'a>(controllers: impl Iterator<Item = &'a &'a str>) -> String {
+    controllers.flat_map(|name| ["+", name, " "]).collect()
 }
 
 /// Moves the processes of `cgroup` into a child, where all the limits of `cgroup` still bind them.

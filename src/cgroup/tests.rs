@@ -201,3 +201,48 @@ fn concurrent_launches_leave_each_other_alone() {
         }
     });
 }
+
+#[test]
+#[ignore = "tests/guest/cgroups runs it, and says where the cgroup belongs"]
+fn the_cgroup_goes_where_the_manual_says() {
+    let expected = std::env::var("EXPECTED_PARENT").unwrap();
+    let made = Cgroup::create(&fresh_id(), &USUAL);
+    match expected.strip_prefix("refused: ") {
+        Some(reason) => {
+            let refusal = made.err().unwrap();
+            assert_eq!(refusal.kind(), ErrorKind::Unsupported);
+            assert!(refusal.to_string().contains(reason), "{refusal}");
+        }
+        None => {
+            let cgroup = made.unwrap();
+            assert_eq!(cgroup.version(), "v2");
+            assert_eq!(paths(&cgroup)[0].parent(), Some(Path::new(&expected)));
+        }
+    }
+}
+
+#[test]
+#[ignore = "reloads systemd, so only tests/guest/cgroups runs it"]
+fn limits_outlast_a_reload_of_systemd() {
+    let cgroup = create(Limits {
+        cpus: Some(0.5),
+        ..USUAL
+    })
+    .unwrap();
+    let mut waiting = start(&cgroup, "exec sleep 200");
+    let manager = if nix::unistd::geteuid().is_root() {
+        "--system"
+    } else {
+        "--user"
+    };
+    // Starting a unit afterwards makes systemd look over its controllers again.
+    let script =
+        format!("systemctl {manager} daemon-reload && systemd-run {manager} -q --scope true");
+    let reloaded = Command::new("sh").args(["-c", &script]).status();
+    let limit = |file| read_text(paths(&cgroup)[0].join(file)).unwrap_or_default();
+    let limits = ["cpu.max", "memory.max", "pids.max"].map(limit);
+    waiting.kill().unwrap();
+    waiting.wait().unwrap();
+    assert!(reloaded.unwrap().success());
+    assert_eq!(limits, ["50000 100000\n", "33554432\n", "16\n"]);
+}
