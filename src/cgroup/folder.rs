@@ -5,15 +5,16 @@
 //! involves no process id, and nobody can block it, as a folder can't be locked for writing.
 
 use std::fs::File;
+use std::mem::MaybeUninit;
 use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::Duration;
 
-use nix::dir::Dir;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl, openat};
 use nix::sys::stat::{FchmodatFlags, Mode, fchmodat, fstat, mkdirat};
 use nix::unistd::{UnlinkatFlags, Whence, lseek, unlinkat};
+use rustix::fs::RawDir;
 
 use super::hierarchy::Node;
 use crate::error::{Cannot, Error, Result, cause};
@@ -21,8 +22,8 @@ use crate::error::{Cannot, Error, Result, cause};
 const PREFIX: &str = "hutch-";
 const SUFFIX: &str = ".sandbox";
 /// With more cgroups than this side by side, a launch checks only a sample for staleness.
-const CROWD: libc::nlink_t = 64;
-const SAMPLE: usize = 8;
+const CROWD: libc::nlink_t = 32;
+const SAMPLE: usize = 4;
 
 /// A cgroup folder that this process made and will remove.
 pub(super) struct Folder {
@@ -43,13 +44,13 @@ impl Folder {
         fcntl(&parent.handle, FcntlArg::F_OFD_SETLK(&claim))
             .cannot(format_args!("lock {}", parent.path.display()))?;
         let mode = Mode::from_bits_truncate(0o755);
-        clear_stale(&parent.handle, &name);
-        match mkdirat(&parent.handle, name.as_str(), mode) {
-            Err(errno @ (Errno::EACCES | Errno::EPERM | Errno::EROFS)) => {
-                return Err(not_writable(&parent.path, errno));
-            }
-            made => made.cannot(format_args!("make the cgroup {}", path.display()))?,
+        let made = mkdirat(&parent.handle, name.as_str(), mode);
+        if let Err(errno @ (Errno::EACCES | Errno::EPERM | Errno::EROFS)) = made {
+            return Err(not_writable(&parent.path, errno));
         }
+        // Also after a failure: stale cgroups may be what used up the allowed number.
+        clear_stale(&parent.handle, &name, made.is_ok());
+        made.cannot(format_args!("make the cgroup {}", path.display()))?;
         let parent = parent.handle;
         let folder = Self { parent, name, path };
         // Undoes the umask: runtimes inside read their limits from here.
@@ -125,14 +126,17 @@ fn is_stale(parent: &File, name: &str) -> bool {
 
 /// Removes the cgroups of killed supervisors. A failure here is no reason to refuse a launch:
 /// the kernel keeps a cgroup whose processes are still ending, and a later launch tries again.
-fn clear_stale(parent: &File, own: &str) {
+fn clear_stale(parent: &File, own: &str, own_exists: bool) {
     // A folder has two links, and one more for each folder in it.
     let cgroups = fstat(parent).map_or(0, |stat| stat.st_nlink.saturating_sub(2));
-    if cgroups == 0 {
+    if cgroups <= own_exists.into() {
         return;
     }
     let clear = |names: Vec<String>| {
-        let stale = names.iter().filter(|name| is_stale(parent, name));
+        // Our own claim is the one that a probe through this descriptor does not see.
+        let stale = names
+            .iter()
+            .filter(|name| *name != own && is_stale(parent, name));
         // One that another launch removed first counts too: there may be more.
         stale
             .filter(|name| matches!(remove(parent, name), Ok(()) | Err(Errno::ENOENT)))
@@ -154,14 +158,20 @@ fn sample(parent: &File, seed: u64) -> Vec<String> {
 
 /// The names of the sandboxes' cgroups in `parent`, from offset `start` of its listing.
 fn sandboxes(parent: &File, start: libc::off_t, at_most: usize) -> Vec<String> {
-    let listing = openat(parent, ".", OFlag::O_CLOEXEC, Mode::empty()).and_then(|handle| {
-        lseek(&handle, start, Whence::SeekSet)?;
-        Dir::from_fd(handle)
-    });
-    let entries = listing.into_iter().flatten().map_while(|entry| entry.ok());
-    let names = entries.filter_map(|entry| {
-        let name = entry.file_name().to_str().ok()?;
-        (name.starts_with(PREFIX) && name.ends_with(SUFFIX)).then(|| name.to_owned())
-    });
-    names.take(at_most).collect()
+    let mut names = Vec::new();
+    if lseek(parent, start, Whence::SeekSet).is_err() {
+        return names;
+    }
+    // libc's `readdir` would have the kernel list hundreds of entries when we want a few.
+    let mut buffer = [MaybeUninit::uninit(); 1024];
+    let mut listing = RawDir::new(parent, &mut buffer);
+    while names.len() < at_most
+        && let Some(Ok(entry)) = listing.next()
+    {
+        let name = entry.file_name().to_str().unwrap_or_default();
+        if name.starts_with(PREFIX) && name.ends_with(SUFFIX) {
+            names.push(name.to_owned());
+        }
+    }
+    names
 }

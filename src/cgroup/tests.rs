@@ -246,3 +246,24 @@ fn limits_outlast_a_reload_of_systemd() {
     assert!(reloaded.unwrap().success());
     assert_eq!(limits, ["50000 100000\n", "33554432\n", "16\n"]);
 }
+
+#[test]
+fn an_ancestors_shortage_is_not_taken_for_a_kill() {
+    let Some(above) = create(USUAL) else { return };
+    if above.version == Version::V2 {
+        // v2 has no alarm that an ancestor could raise.
+        return assert!(!watch_is_ready(&above, 0));
+    }
+    let parent = hierarchy::Node::open(above.folder("memory").unwrap().path().into()).unwrap();
+    let idle = Folder::create(parent, &fresh_id()).unwrap();
+    let watch = OomWatch::new(&idle, Version::V1).unwrap();
+    let ready = || {
+        let (handle, flags) = watch.readiness();
+        poll(&mut [PollFd::new(handle, flags)], PollTimeout::ZERO).unwrap() > 0
+    };
+    assert!(!succeeds(&above, &fill(96)));
+    assert!(ready());
+    while ready() {
+        assert_eq!(watch.kills(), Ok(0));
+    }
+}
