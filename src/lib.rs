@@ -1,8 +1,34 @@
-//! A sandbox for code that AI agents write.
+//! A sandbox for code that AI agents write: namespaces, Landlock, seccomp and cgroup limits, with
+//! no daemon, no setuid bit and no container runtime. Start at [`Command`].
+
+#[cfg(not(all(
+    target_os = "linux",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+)))]
+compile_error!("hutch runs on Linux, on x86_64 and aarch64");
 
 mod cgroup;
+mod child;
+mod cli;
+mod command;
 mod error;
+mod host;
+mod outcome;
+mod plan;
+mod ruleset;
+mod running;
 mod seccomp;
+mod spec;
+mod stdio;
+mod supervisor;
+mod sys;
 mod text_file;
 
+#[doc(hidden)]
+pub use cli::main as cli_main;
+pub use command::Command;
 pub use error::{Error, ErrorKind};
+pub use outcome::{Enforced, Limits, Outcome, Status};
+pub use running::{Child, Output};
+pub use spec::Layer;
+pub use stdio::Stdio;

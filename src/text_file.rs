@@ -25,8 +25,8 @@ pub(crate) fn read(role: &str, path: &Path) -> Result<String> {
 fn decode(bytes: Vec<u8>) -> Option<String> {
     // Without a byte-order mark, the zero half of an ASCII character gives UTF-16 away.
     let unit = match bytes[..] {
-        [0xff, 0xfe, ..] | [1.., 0, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] | [0, 1.., ..] => u16::from_be_bytes,
+        [0xff, 0xfe, ..] | [1..=255, 0, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] | [0, 1..=255, ..] => u16::from_be_bytes,
         _ => return String::from_utf8(bytes).ok(),
     };
     let (pairs, []) = bytes.as_chunks() else {

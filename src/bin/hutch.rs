@@ -1,0 +1,5 @@
+//! The `hutch` command.
+
+fn main() -> std::process::ExitCode {
+    hutchbox::cli_main().into()
+}

@@ -1,3 +1,0 @@
-//! The `hutch` command.
-
-fn main() {}

@@ -1,0 +1,71 @@
+//! An error after clone: a stage and an errno. The supervisor turns it into words.
+
+use nix::errno::Errno;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Failure {
+    pub(crate) stage: Stage,
+    /// For `Stage::Step`, the index into the plan's steps.
+    pub(crate) index: usize,
+    pub(crate) errno: Errno,
+}
+
+pub(super) type Result<T> = std::result::Result<T, Failure>;
+
+macro_rules! stages {
+    ($($name:ident => $action:literal,)*) => {
+        #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+        pub(crate) enum Stage { $($name,)* }
+
+        impl Stage {
+            pub(super) const ALL: &[Self] = &[$(Self::$name,)*];
+
+            /// What was tried, to follow "cannot".
+            pub(crate) fn action(self) -> &'static str {
+                match self { $(Self::$name => $action,)* }
+            }
+        }
+    };
+}
+
+stages! {
+    Descriptors => "close the inherited descriptors",
+    Session => "leave the caller's session",
+    Cgroup => "enter the cgroup",
+    Namespaces => "take charge of the new namespaces",
+    Network => "make the network namespace",
+    Identity => "become the sandbox's user",
+    Root => "mount the new root",
+    Step => "build the new root",
+    Pivot => "detach the host's files",
+    UserNamespaces => "forbid further user namespaces",
+    Privileges => "drop privileges",
+    Landlock => "enforce the Landlock ruleset",
+    Channel => "hear from the supervisor",
+    Process => "start a process",
+    Streams => "connect the standard streams",
+    Rlimits => "set the resource limits",
+    WorkingFolder => "enter the working folder",
+    Seccomp => "install the seccomp filter",
+    Execute => "execute the command",
+}
+
+impl Stage {
+    pub(super) fn failed(self) -> impl Fn(Errno) -> Failure {
+        move |errno| Failure {
+            stage: self,
+            index: 0,
+            errno,
+        }
+    }
+}
+
+pub(super) trait During<T> {
+    fn during(self, stage: Stage) -> Result<T>;
+}
+
+impl<T> During<T> for nix::Result<T> {
+    fn during(self, stage: Stage) -> Result<T> {
+        self.map_err(stage.failed())
+    }
+}

@@ -1,0 +1,118 @@
+//! PID 1 of a sandbox: it starts the command, passes signals on and reaps. When it exits, the
+//! kernel ends every other process, so it exits as soon as the supervisor is gone.
+
+use std::{
+    ffi::CStr,
+    os::fd::{AsFd, BorrowedFd},
+    time::Duration,
+};
+
+use nix::{
+    errno::Errno,
+    fcntl::{OFlag, open},
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::{
+        resource::{UsageWho, getrusage},
+        signal::{SigSet, Signal},
+        signalfd::{SfdFlags, SignalFd},
+        stat::Mode,
+        statfs::statfs,
+        time::TimeValLike,
+    },
+    unistd::Pid,
+};
+
+use super::{
+    Ending, Notice, Request, Stage, Target,
+    failure::{During, Result},
+    workload,
+};
+use crate::{plan::Plan, sys};
+
+pub(super) fn serve(plan: &Plan, channel: BorrowedFd) -> Result<()> {
+    let deaths = SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), SfdFlags::SFD_CLOEXEC);
+    let deaths = deaths.during(Stage::Process)?;
+    let entries_before = plan.disposable_cwd.as_deref().map_or(0, visible_entries);
+
+    let Some((Request::Start, fds)) = Request::receive(channel).during(Stage::Channel)? else {
+        return Ok(());
+    };
+    let command = workload::start(plan, fds)?;
+    Notice::Started.send(channel, &[]).during(Stage::Channel)?;
+
+    let mut wait_status = None;
+    while wait_status.is_none() {
+        let mut sources = [channel, deaths.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        match poll(&mut sources, PollTimeout::NONE) {
+            Err(Errno::EINTR) => continue,
+            result => result.during(Stage::Channel)?,
+        };
+        if sources[1].any() == Some(true) {
+            deaths.read_signal().during(Stage::Process)?;
+            wait_status = reap(command, false);
+        }
+        if sources[0].any() == Some(true) {
+            match Request::receive(channel).during(Stage::Channel)? {
+                Some((Request::Signal(signal, target), _)) => pass_on(signal, target, command),
+                Some(_) => break,
+                None => return Ok(()),
+            }
+        }
+    }
+
+    pass_on(libc::SIGKILL, Target::Everything, command);
+    let killed_status = reap(command, true);
+    let usage = getrusage(UsageWho::RUSAGE_CHILDREN).during(Stage::Process)?;
+    let entries = plan.disposable_cwd.as_deref().map_or(0, visible_entries);
+    let ending = Ending {
+        wait_status: wait_status.or(killed_status).unwrap_or(libc::SIGKILL),
+        cpu_time: Duration::from_micros(
+            (usage.user_time() + usage.system_time()).num_microseconds() as u64,
+        ),
+        dropped_entries: entries.saturating_sub(entries_before),
+        scratch_is_full: plan.enforced.limits.disk.is_some() && scratch_is_full(),
+    };
+    Notice::Ended(ending)
+        .send(channel, &[])
+        .during(Stage::Channel)
+}
+
+fn pass_on(signal: i32, target: Target, command: Pid) {
+    let target = match target {
+        Target::Command => command.as_raw(),
+        Target::ItsGroup => -command.as_raw(),
+        // From PID 1, this reaches the processes of its own namespace and no others.
+        Target::Everything => -1,
+    };
+    // It only fails when nobody is left to signal.
+    let _ = sys::process::kill(target, signal);
+}
+
+/// Reaps the children that have ended, or waits for all. Returns the command's wait status.
+fn reap(command: Pid, wait_for_all: bool) -> Option<i32> {
+    let mut found = None;
+    while let Ok(Some((pid, status))) = sys::process::reap(None, wait_for_all) {
+        if pid == command {
+            found = Some(status);
+        }
+    }
+    found
+}
+
+/// Caches and settings start with a dot, and nobody misses those.
+fn visible_entries(folder: &CStr) -> u64 {
+    let mut count = 0;
+    let _ = open(folder, OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty()).and_then(|folder| {
+        sys::fd::each_name(folder.as_fd(), |name| {
+            count += u64::from(!name.starts_with(b"."));
+            true
+        })
+    });
+    count
+}
+
+fn scratch_is_full() -> bool {
+    statfs(c"/dev/shm").is_ok_and(|space| {
+        space.blocks() > 0 && (space.blocks_free() == 0 || space.files_free() == 0)
+    })
+}

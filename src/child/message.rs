@@ -1,0 +1,137 @@
+//! What the supervisor and init say to each other: a few numbers in each packet, and no text.
+
+use std::{os::fd::BorrowedFd, time::Duration};
+
+use nix::{Result, errno::Errno};
+
+use super::{Failure, Stage};
+use crate::sys::{self, fd::Passed};
+
+type Words = [i64; 5];
+
+fn send(channel: BorrowedFd, words: Words, fds: &[BorrowedFd]) -> Result<()> {
+    sys::fd::send(channel, words.map(i64::to_ne_bytes).as_flattened(), fds).map(drop)
+}
+
+fn receive(channel: BorrowedFd) -> Result<Option<(Words, Passed)>> {
+    let mut bytes = Words::default().map(i64::to_ne_bytes);
+    loop {
+        match sys::fd::receive(channel, bytes.as_flattened_mut()) {
+            // A peer that left messages unread causes one reset, ahead of its own last words.
+            Err(Errno::ECONNRESET | Errno::EINTR) => {}
+            Err(errno) => return Err(errno),
+            Ok((0, _)) => return Ok(None),
+            Ok((_, fds)) => return Ok(Some((bytes.map(i64::from_ne_bytes), fds))),
+        }
+    }
+}
+
+/// From the supervisor to init.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Request {
+    /// The id maps are written.
+    Proceed,
+    /// Run a command. Its image and its standard streams are attached.
+    Start,
+    Signal(i32, Target),
+    /// End every process, and report.
+    Finish,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Target {
+    Command,
+    ItsGroup,
+    Everything,
+}
+
+impl Request {
+    pub(crate) fn send(self, channel: BorrowedFd, fds: &[BorrowedFd]) -> Result<()> {
+        let words = match self {
+            Self::Proceed => [0, 0, 0, 0, 0],
+            Self::Start => [1, 0, 0, 0, 0],
+            Self::Signal(signal, target) => [2, signal.into(), target as i64, 0, 0],
+            Self::Finish => [3, 0, 0, 0, 0],
+        };
+        send(channel, words, fds)
+    }
+
+    /// `None` means that the supervisor has gone.
+    pub(super) fn receive(channel: BorrowedFd) -> Result<Option<(Self, Passed)>> {
+        let Some((words, fds)) = receive(channel)? else {
+            return Ok(None);
+        };
+        let request = match words {
+            [0, ..] => Self::Proceed,
+            [1, ..] => Self::Start,
+            [2, signal, 0, ..] => Self::Signal(signal as i32, Target::Command),
+            [2, signal, 1, ..] => Self::Signal(signal as i32, Target::ItsGroup),
+            [2, signal, 2, ..] => Self::Signal(signal as i32, Target::Everything),
+            [3, ..] => Self::Finish,
+            _ => return Err(Errno::EPROTO),
+        };
+        Ok(Some((request, fds)))
+    }
+}
+
+/// From init to the supervisor.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Notice {
+    Started,
+    Failed(Failure),
+    /// Every other process has ended.
+    Ended(Ending),
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Ending {
+    pub(crate) wait_status: i32,
+    pub(crate) cpu_time: Duration,
+    /// How many entries the command left in a working folder that is about to vanish.
+    pub(crate) dropped_entries: u64,
+    pub(crate) scratch_is_full: bool,
+}
+
+impl Notice {
+    pub(super) fn send(self, channel: BorrowedFd, fds: &[BorrowedFd]) -> Result<()> {
+        let words = match self {
+            Self::Started => [0, 0, 0, 0, 0],
+            Self::Failed(Failure {
+                stage,
+                index,
+                errno,
+            }) => [1, stage as i64, index as i64, errno as i64, 0],
+            Self::Ended(ending) => [
+                2,
+                ending.wait_status.into(),
+                ending.cpu_time.as_micros() as i64,
+                ending.dropped_entries as i64,
+                ending.scratch_is_full.into(),
+            ],
+        };
+        send(channel, words, fds)
+    }
+
+    /// `None` means that init has gone.
+    pub(crate) fn receive(channel: BorrowedFd) -> Result<Option<(Self, Passed)>> {
+        let Some((words, fds)) = receive(channel)? else {
+            return Ok(None);
+        };
+        let notice = match words {
+            [0, ..] => Self::Started,
+            [1, stage, index, errno, _] => Self::Failed(Failure {
+                stage: *Stage::ALL.get(stage as usize).ok_or(Errno::EPROTO)?,
+                index: index as usize,
+                errno: Errno::from_raw(errno as i32),
+            }),
+            [2, wait_status, cpu_time, dropped, full] => Self::Ended(Ending {
+                wait_status: wait_status as i32,
+                cpu_time: Duration::from_micros(cpu_time as u64),
+                dropped_entries: dropped as u64,
+                scratch_is_full: full != 0,
+            }),
+            _ => return Err(Errno::EPROTO),
+        };
+        Ok(Some((notice, fds)))
+    }
+}

@@ -1,0 +1,78 @@
+//! All that runs between clone and exec. The caller may have threads that held locks at the clone,
+//! so nothing below this module allocates, locks or panics: it executes a finished `Plan`.
+#![allow(unsafe_code)]
+
+mod failure;
+mod init;
+mod message;
+mod root;
+mod setup;
+mod workload;
+
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+
+pub(crate) use self::{
+    failure::{Failure, Stage},
+    message::{Ending, Notice, Request, Target},
+};
+use crate::{
+    cgroup::Entry,
+    plan::{Action, Plan},
+    sys::{self, process::Forked},
+};
+
+/// The network and cgroup namespaces follow in `setup`.
+const NAMESPACES: i32 = libc::CLONE_NEWUSER
+    | libc::CLONE_NEWNS
+    | libc::CLONE_NEWPID
+    | libc::CLONE_NEWIPC
+    | libc::CLONE_NEWUTS;
+
+/// Starts the sandbox's init, which lives until the other end of `channel` closes.
+pub(crate) fn spawn(plan: &Plan, channel: BorrowedFd) -> nix::Result<Forked> {
+    let (clone_into, task_files) = match plan.cgroup.as_ref().map(|cgroup| cgroup.entry()) {
+        Some(Entry::Clone(folder)) => (Some(folder), Vec::new()),
+        Some(Entry::Tasks(files)) => (None, files),
+        None => (None, Vec::new()),
+    };
+    let keep = needed_descriptors(plan, channel, &task_files);
+    // The caller's signal handlers must never run in init.
+    let _blocked = sys::signal::AllBlocked::new()?;
+    // SAFETY: the child only runs this module's code, and ends in `exit` even if that panics.
+    if let Some(init) = unsafe { sys::process::fork(NAMESPACES, clone_into) }? {
+        return Ok(init);
+    }
+    let _never_unwind = ExitOnDrop;
+    // This comes first: while init holds the supervisor's end, it can't notice its death.
+    // SAFETY: init uses only the kept descriptors, and never returns to the others' owners.
+    let outcome = unsafe { sys::fd::close_all_except(&keep) }
+        .map_err(Stage::Descriptors.failed())
+        .and_then(|()| setup::isolate(plan, channel, &task_files))
+        .and_then(|()| init::serve(plan, channel));
+    if let Err(failure) = outcome {
+        let _ = Notice::Failed(failure).send(channel, &[]);
+    }
+    sys::process::exit(0)
+}
+
+fn needed_descriptors(plan: &Plan, channel: BorrowedFd, task_files: &[BorrowedFd]) -> Vec<RawFd> {
+    use std::os::fd::AsFd;
+    let trees = plan.steps.iter().filter_map(|step| match &step.action {
+        Action::Grant(tree) => tree.prepared.as_ref().map(AsFd::as_fd),
+        _ => None,
+    });
+    let mut keep: Vec<_> = (trees.chain([channel]).chain(task_files.iter().copied()))
+        .chain(plan.ruleset.as_ref().map(AsFd::as_fd))
+        .map(|fd| fd.as_raw_fd())
+        .collect();
+    keep.sort_unstable();
+    keep
+}
+
+struct ExitOnDrop;
+
+impl Drop for ExitOnDrop {
+    fn drop(&mut self) {
+        sys::process::exit(1)
+    }
+}

@@ -1,0 +1,131 @@
+//! Builds the new root from the plan's steps, and moves into it.
+//!
+//! Until the pivot, the new root is the working folder: relative paths are the sandbox's, and
+//! absolute ones are still the host's.
+
+use std::{
+    ffi::CStr,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+};
+
+use nix::{
+    errno::Errno,
+    fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, open, openat2},
+    mount::{MntFlags, MsFlags, mount, umount2},
+    sys::stat::{Mode, SFlag, mknod, umask},
+    unistd::{chdir, mkdir, pivot_root, symlinkat, write},
+};
+
+use super::{
+    Failure, Stage,
+    failure::{During, Result},
+};
+use crate::{
+    plan::{Action, Plan, Step, Tree},
+    sys,
+};
+
+/// Any folder would do. This one always exists, and no grant comes from below it.
+const SITE: &CStr = c"/proc";
+const NONE: Option<&CStr> = None;
+
+pub(super) fn build(plan: &Plan) -> Result<()> {
+    // Later mounts on the host must not show up here.
+    mount(
+        NONE,
+        c"/",
+        NONE,
+        MsFlags::MS_REC | MsFlags::MS_PRIVATE,
+        NONE,
+    )
+    .during(Stage::Namespaces)?;
+    mount(
+        Some(c"tmpfs"),
+        SITE,
+        Some(c"tmpfs"),
+        MsFlags::empty(),
+        Some(c"mode=755"),
+    )
+    .during(Stage::Root)?;
+    chdir(SITE).during(Stage::Root)?;
+    let callers_umask = umask(Mode::empty());
+    for (index, step) in plan.steps.iter().enumerate() {
+        let stage = Stage::Step;
+        take(step, plan).map_err(|errno| Failure {
+            stage,
+            index,
+            errno,
+        })?;
+    }
+    umask(callers_umask);
+    Ok(())
+}
+
+pub(super) fn enter() -> nix::Result<()> {
+    // The old root ends up on top of the new one, from where it is detached whole.
+    pivot_root(c".", c".")?;
+    umount2(c".", MntFlags::MNT_DETACH)
+}
+
+fn take(step: &Step, plan: &Plan) -> nix::Result<()> {
+    let path = &*step.path;
+    let readable = Mode::from_bits_truncate(0o644);
+    match &step.action {
+        Action::Folder(mode) => mkdir(path, Mode::from_bits_truncate(*mode)),
+        Action::File(contents) if contents.is_empty() => mknod(path, SFlag::S_IFREG, readable, 0),
+        Action::File(contents) => {
+            let file = open(
+                path,
+                OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL,
+                readable,
+            )?;
+            (write(file, contents)? == contents.len())
+                .then_some(())
+                .ok_or(Errno::ENOSPC)
+        }
+        Action::Link(target) => symlinkat(&**target, AT_FDCWD, path),
+        Action::Bind(source) => mount(
+            Some(&**source),
+            path,
+            NONE,
+            MsFlags::MS_BIND | MsFlags::MS_REC,
+            NONE,
+        ),
+        Action::Seal => {
+            let flags = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
+            sys::mount::restrict(AT_FDCWD, flags)
+        }
+        Action::Mount {
+            kind,
+            flags,
+            options,
+        } => mount(Some(*kind), path, Some(*kind), *flags, Some(&**options)),
+        Action::Grant(tree) => match &tree.prepared {
+            Some(mounts) => attach(tree, mounts.as_fd(), path),
+            None => attach(
+                tree,
+                sys::mount::clone_tree(locate(&tree.source)?.as_fd())?.as_fd(),
+                path,
+            ),
+        },
+        Action::Allow { rights, is_folder } => match &plan.ruleset {
+            Some(ruleset) => ruleset.allow(locate(path)?.as_fd(), *is_folder, *rights),
+            None => Ok(()),
+        },
+    }
+}
+
+fn attach(tree: &Tree, mounts: BorrowedFd, path: &CStr) -> nix::Result<()> {
+    sys::mount::restrict(mounts, tree.mount_flags)?;
+    sys::mount::attach(mounts, locate(path)?.as_fd())
+}
+
+/// The plan's paths hold no links, so one that turns up now was put there by someone else.
+fn locate(path: &CStr) -> nix::Result<OwnedFd> {
+    let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC);
+    openat2(
+        AT_FDCWD,
+        path,
+        how.resolve(ResolveFlag::RESOLVE_NO_SYMLINKS),
+    )
+}

@@ -1,0 +1,106 @@
+//! The `--report` file. It may lie in a folder that the workload can write, so it is opened
+//! before the run, and whatever then stands at its path is replaced and never followed.
+
+use std::{
+    fs::{File, OpenOptions},
+    io::{self, Write},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::fs::OpenOptionsExt,
+    },
+    path::{Path, PathBuf},
+};
+
+use nix::{
+    errno::Errno,
+    fcntl::{AtFlags, OFlag, open, openat},
+    sys::stat::{Mode, fstat, fstatat},
+    unistd::{UnlinkatFlags, unlinkat},
+};
+
+use crate::{
+    Outcome,
+    error::{Cannot, Error, Result, cause},
+};
+
+pub(super) struct Report {
+    path: PathBuf,
+    file: File,
+    /// The folder of a regular file. A stream has none.
+    folder: Option<OwnedFd>,
+}
+
+impl Report {
+    pub(super) fn create(path: &Path) -> Result<Self> {
+        Self::open(path).map_err(|error| {
+            let why = match error.raw_os_error() {
+                Some(libc::ELOOP) => {
+                    "it is a link, which a sandbox may have planted; name the real file".into()
+                }
+                _ => format!(
+                    "{}; name a file in a folder that you can write",
+                    cause(error)
+                ),
+            };
+            Error::invalid(format!("--report {}: {why}", path.display()))
+        })
+    }
+
+    fn open(path: &Path) -> io::Result<Self> {
+        let is_stream = path.starts_with("/proc/self/fd")
+            || (path.starts_with("/dev") && !path.starts_with("/dev/shm"));
+        // Opening these anew would start a second offset in a file that they are redirected to.
+        let (file, folder) = if path == Path::new("/dev/stdout") {
+            (io::stdout().as_fd().try_clone_to_owned()?.into(), None)
+        } else if path == Path::new("/dev/stderr") {
+            (io::stderr().as_fd().try_clone_to_owned()?.into(), None)
+        } else if is_stream {
+            (OpenOptions::new().append(true).open(path)?, None)
+        } else {
+            let folder = Path::new(".").join(path.parent().unwrap_or(path));
+            let folder = open(&folder, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?;
+            let mut options = OpenOptions::new();
+            // Without O_NONBLOCK, a FIFO that was left here would hang the launch.
+            options
+                .write(true)
+                .create(true)
+                .truncate(true)
+                .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
+            let file = options.open(path)?;
+            let is_regular = file.metadata()?.is_file();
+            (file, is_regular.then_some(folder))
+        };
+        Ok(Self {
+            path: path.into(),
+            file,
+            folder,
+        })
+    }
+
+    pub(super) fn write(mut self, outcome: &Outcome) -> Result<()> {
+        let written = serde_json::to_string(outcome)
+            .map_err(io::Error::from)
+            .and_then(|json| {
+                self.reclaim()?;
+                self.file.write_all((json + "\n").as_bytes())
+            });
+        written.cannot(format_args!("write the report {}", self.path.display()))
+    }
+
+    fn reclaim(&mut self) -> io::Result<()> {
+        let (Some(folder), Some(name)) = (&self.folder, self.path.file_name()) else {
+            return Ok(());
+        };
+        let ours = fstat(&self.file)?;
+        match fstatat(folder, name, AtFlags::AT_SYMLINK_NOFOLLOW) {
+            Ok(found) if (found.st_dev, found.st_ino) == (ours.st_dev, ours.st_ino) => {
+                return self.file.set_len(0);
+            }
+            Err(Errno::ENOENT) => {}
+            _ => unlinkat(folder, name, UnlinkatFlags::NoRemoveDir)?,
+        }
+        let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
+        self.file = openat(folder, name, flags, Mode::from_bits_truncate(0o666))?.into();
+        Ok(())
+    }
+}

@@ -1,0 +1,104 @@
+//! `hutch run`: one command in a disposable sandbox.
+
+use std::{ffi::OsString, os::fd::AsFd, path::PathBuf};
+
+use super::{print, report::Report, say, signals::Signals};
+use crate::{
+    Outcome, Status, Stdio,
+    error::{Cannot, Result},
+    plan::{self, Plan},
+    spec::{ByteSize, Span, Spec},
+    supervisor::{Event, Run},
+};
+
+pub(super) const EXAMPLES: &str = "\
+Examples:
+  hutch run -- python3 -c 'print(6*7)'
+  hutch run --ro data --rw out -- python3 data/plot.py
+  hutch run --rw . --memory 512M --timeout 30s -- make test
+  hutch run --config sandbox.toml --report outcome.json -- ./job
+
+Exit status: the command's own, or 128 + signal; 137 for the memory, CPU-time or output limit;
+124 for --timeout; 125 if hutch failed; 126 if the command can't be executed; 127 if not found.";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(super) struct Arguments {
+    /// Read options from a TOML or JSON file; a list flag adds to it, any other replaces
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+
+    #[command(flatten)]
+    spec: Spec,
+}
+
+pub(super) fn main(arguments: Arguments) -> Result<u8> {
+    let id = plan::new_id()?;
+    let (spec, config_error) = match arguments.config.as_deref().map(Spec::from_file) {
+        Some(Ok(file)) => (arguments.spec.over(file), None),
+        failed => (arguments.spec, failed.and_then(Result::err)),
+    };
+    if spec.dry_run && config_error.is_none() {
+        let plan = Plan::new(id, &spec)?;
+        warn(&spec, &plan.warnings);
+        return print(&plan.describe(&arguments.command)).map(|()| 0);
+    }
+    let report = spec.report.as_deref().map(Report::create).transpose()?;
+    let result = config_error.map_or_else(|| run(id.clone(), &spec, &arguments.command), Err);
+    if let Some(report) = report {
+        report.write(
+            &result
+                .clone()
+                .unwrap_or_else(|error| Outcome::setup_failed(id, &error)),
+        )?;
+    }
+    result.map(|outcome| outcome.exit_status())
+}
+
+fn warn(spec: &Spec, warnings: &[String]) {
+    warnings.iter().filter(|_| !spec.quiet).for_each(say);
+}
+
+fn run(id: String, spec: &Spec, argv: &[OsString]) -> Result<Outcome> {
+    let plan = Plan::new(id, spec)?;
+    warn(spec, &plan.warnings);
+    let already_said = plan.warnings.len();
+    let inherit = |number| {
+        Stdio::inherit()
+            .open(number)
+            .map(|ends| ends.0)
+            .cannot("pass on a standard stream")
+    };
+    let signals = Signals::catch()?;
+    let mut run = Run::launch(plan, argv, [inherit(0)?, inherit(1)?, inherit(2)?])?;
+    let outcome = loop {
+        match run.next_event(Some(signals.as_fd()))? {
+            Event::Started => {}
+            Event::Woken => signals.pass_on(&mut run)?,
+            Event::Ended(outcome) => break *outcome,
+        }
+    };
+    warn(spec, &outcome.warnings[already_said..]);
+    name_the_limit(&outcome);
+    Ok(outcome)
+}
+
+fn name_the_limit(outcome: &Outcome) {
+    let limits = &outcome.enforced.limits;
+    let size = |bytes: Option<u64>| ByteSize(bytes.unwrap_or_default()).to_string();
+    let time = |time: Option<_>| Span(time.unwrap_or_default()).to_string();
+    let (limit, flag, value) = match outcome.status {
+        Status::Timeout => ("time", "--timeout", time(limits.timeout)),
+        Status::CpuTime => ("CPU time", "--cpu-time", time(limits.cpu_time)),
+        Status::Memory => ("memory", "--memory", size(limits.memory)),
+        Status::Output => ("output", "--max-output", size(limits.max_output)),
+        Status::Exited | Status::Signaled | Status::SetupFailed => return,
+    };
+    say(format_args!(
+        "the {limit} limit ended the command ({flag} {value})"
+    ));
+}

@@ -1,0 +1,229 @@
+//! The builder that Rust programs use to describe and start a sandbox.
+
+use std::{
+    ffi::{OsStr, OsString},
+    path::Path,
+    time::Duration,
+};
+
+use crate::{
+    Child, Outcome, Output, Stdio,
+    error::{Cannot, Result},
+    plan::{self, Plan},
+    spec::{ByteSize, Cores, Count, Grant, Layer, Limit, Span, Spec, Variable},
+    supervisor::{Event, Run},
+};
+
+/// The most that [`Command::output`] collects unless [`Command::max_output`] says otherwise.
+const COLLECTED_OUTPUT: u64 = 64 << 20;
+
+/// A command to run in a new sandbox. It reads like [`std::process::Command`], and works from any
+/// thread.
+///
+/// With no options the command sees the system's programs, private scratch folders and a clean
+/// environment, and has no network. For each limit, `None` lifts it.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let output = hutchbox::Command::new("/bin/sh")
+///     .args(["-c", "echo $((6 * 7))"])
+///     .timeout(Duration::from_secs(30))
+///     .output()?;
+/// assert!(output.status.success());
+/// assert_eq!(output.stdout, b"42\n");
+/// # Ok::<(), hutchbox::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Command {
+    argv: Vec<OsString>,
+    spec: Spec,
+    streams: [Option<Stdio>; 3],
+}
+
+fn grant(path: impl AsRef<Path>, dest: Option<&Path>) -> Grant {
+    Grant {
+        path: path.as_ref().into(),
+        dest: dest.map(Into::into),
+    }
+}
+
+impl Command {
+    /// A command that runs `program`, which is looked up in `PATH` unless it holds a slash.
+    pub fn new(program: impl AsRef<OsStr>) -> Self {
+        Self {
+            argv: vec![program.as_ref().into()],
+            spec: Spec::default(),
+            streams: Default::default(),
+        }
+    }
+
+    fn with(&mut self, change: impl FnOnce(&mut Spec)) -> &mut Self {
+        change(&mut self.spec);
+        self
+    }
+
+    /// Adds an argument.
+    pub fn arg(&mut self, argument: impl AsRef<OsStr>) -> &mut Self {
+        self.args([argument])
+    }
+
+    /// Adds arguments.
+    pub fn args(&mut self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> &mut Self {
+        self.argv.extend(
+            arguments
+                .into_iter()
+                .map(|argument| argument.as_ref().into()),
+        );
+        self
+    }
+
+    /// Sets a variable. None of the caller's own is passed on.
+    pub fn env(&mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> &mut Self {
+        let (name, value) = (name.as_ref().into(), Some(value.as_ref().into()));
+        self.with(|spec| spec.env.push(Variable { name, value }))
+    }
+
+    /// Chooses the starting folder: a path inside the sandbox, or a granted path of the host.
+    #[doc(alias = "cwd")]
+    pub fn current_dir(&mut self, folder: impl AsRef<Path>) -> &mut Self {
+        self.with(|spec| spec.cwd = Some(folder.as_ref().into()))
+    }
+
+    /// Shows a host file or folder read-only, at its own path.
+    pub fn ro(&mut self, path: impl AsRef<Path>) -> &mut Self {
+        self.with(|spec| spec.ro.push(grant(path, None)))
+    }
+
+    /// Shows a host file or folder read-only, at `dest`.
+    pub fn ro_at(&mut self, path: impl AsRef<Path>, dest: impl AsRef<Path>) -> &mut Self {
+        self.with(|spec| spec.ro.push(grant(path, Some(dest.as_ref()))))
+    }
+
+    /// Shows a host file or folder writable, at its own path.
+    pub fn rw(&mut self, path: impl AsRef<Path>) -> &mut Self {
+        self.with(|spec| spec.rw.push(grant(path, None)))
+    }
+
+    /// Shows a host file or folder writable, at `dest`.
+    pub fn rw_at(&mut self, path: impl AsRef<Path>, dest: impl AsRef<Path>) -> &mut Self {
+        self.with(|spec| spec.rw.push(grant(path, Some(dest.as_ref()))))
+    }
+
+    /// Limits memory and swap, in bytes. The default is 2 GiB.
+    pub fn memory(&mut self, bytes: impl Into<Option<u64>>) -> &mut Self {
+        self.with(|spec| spec.memory = Some(Limit(bytes.into().map(ByteSize))))
+    }
+
+    /// Limits processes and threads. The default is 1024.
+    pub fn pids(&mut self, count: impl Into<Option<u64>>) -> &mut Self {
+        self.with(|spec| spec.pids = Some(Limit(count.into().map(Count))))
+    }
+
+    /// Limits the scratch folders together, in bytes. The default is 1 GiB.
+    pub fn disk(&mut self, bytes: impl Into<Option<u64>>) -> &mut Self {
+        self.with(|spec| spec.disk = Some(Limit(bytes.into().map(ByteSize))))
+    }
+
+    /// Sets a CPU quota, such as 0.5 for half a core.
+    pub fn cpus(&mut self, cores: impl Into<Option<f64>>) -> &mut Self {
+        self.with(|spec| spec.cpus = Some(Limit(cores.into().map(Cores))))
+    }
+
+    /// Limits the CPU time of all processes together.
+    pub fn cpu_time(&mut self, time: impl Into<Option<Duration>>) -> &mut Self {
+        self.with(|spec| spec.cpu_time = Some(Limit(time.into().map(Span))))
+    }
+
+    /// Limits the wall time.
+    pub fn timeout(&mut self, time: impl Into<Option<Duration>>) -> &mut Self {
+        self.with(|spec| spec.timeout = Some(Limit(time.into().map(Span))))
+    }
+
+    /// Limits standard output and error together, in bytes.
+    pub fn max_output(&mut self, bytes: impl Into<Option<u64>>) -> &mut Self {
+        self.with(|spec| spec.max_output = Some(Limit(bytes.into().map(ByteSize))))
+    }
+
+    /// Chooses the seccomp profile: `default`, `strict`, `debug` or the path of a profile file.
+    pub fn seccomp(&mut self, profile: impl AsRef<Path>) -> &mut Self {
+        self.with(|spec| spec.seccomp = Some(profile.as_ref().into()))
+    }
+
+    /// Runs without a layer, knowingly.
+    pub fn without(&mut self, layer: Layer) -> &mut Self {
+        self.with(|spec| spec.without.push(layer))
+    }
+
+    /// Reads options from a TOML or JSON config file. The other methods add to it or override it.
+    pub fn config(&mut self, path: impl AsRef<Path>) -> Result<&mut Self> {
+        let file = Spec::from_file(path.as_ref())?;
+        Ok(self.with(|spec| *spec = std::mem::take(spec).over(file)))
+    }
+
+    /// Sets standard input.
+    pub fn stdin(&mut self, stream: impl Into<Stdio>) -> &mut Self {
+        self.streams[0] = Some(stream.into());
+        self
+    }
+
+    /// Sets standard output.
+    pub fn stdout(&mut self, stream: impl Into<Stdio>) -> &mut Self {
+        self.streams[1] = Some(stream.into());
+        self
+    }
+
+    /// Sets standard error.
+    pub fn stderr(&mut self, stream: impl Into<Stdio>) -> &mut Self {
+        self.streams[2] = Some(stream.into());
+        self
+    }
+
+    /// Starts the command, and returns once it has been executed. Streams default to the caller's.
+    pub fn spawn(&mut self) -> Result<Child> {
+        self.start(
+            &self.spec,
+            [Stdio::inherit(), Stdio::inherit(), Stdio::inherit()],
+        )
+    }
+
+    /// Runs the command to its end. Streams default to the caller's.
+    pub fn status(&mut self) -> Result<Outcome> {
+        self.spawn()?.wait()
+    }
+
+    /// Runs the command to its end with no input, and collects its output. Untrusted output needs
+    /// a bound, so [`max_output`](Self::max_output) defaults to 64 MiB here.
+    pub fn output(&mut self) -> Result<Output> {
+        let mut spec = self.spec.clone();
+        spec.max_output
+            .get_or_insert(Limit(Some(ByteSize(COLLECTED_OUTPUT))));
+        self.start(&spec, [Stdio::null(), Stdio::piped(), Stdio::piped()])?
+            .wait_with_output()
+    }
+
+    fn start(&self, spec: &Spec, defaults: [Stdio; 3]) -> Result<Child> {
+        if spec.dry_run || spec.report.is_some() {
+            return Err(crate::Error::invalid(
+                "the config keys dry_run and report are for the hutch command; remove them",
+            ));
+        }
+        let open = |number: usize| {
+            let stream = self.streams[number].as_ref().unwrap_or(&defaults[number]);
+            stream.open(number).cannot("open a standard stream")
+        };
+        let [(stdin, ours_in), (stdout, ours_out), (stderr, ours_err)] =
+            [open(0)?, open(1)?, open(2)?];
+        let id = plan::new_id()?;
+        let mut run = Run::launch(
+            Plan::new(id.clone(), spec)?,
+            &self.argv,
+            [stdin, stdout, stderr],
+        )?;
+        let ended = match run.next_event(None)? {
+            Event::Ended(outcome) => Some(*outcome),
+            Event::Started | Event::Woken => None,
+        };
+        Child::supervise(id, run, ended, [ours_in, ours_out, ours_err])
+    }
+}

@@ -1,0 +1,151 @@
+//! How a sandbox ended and what was enforced on it. As JSON, this is the `--report` format.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::error::Error;
+
+const REPORT_VERSION: u32 = 1;
+
+/// How a sandbox ended.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    version: u32,
+    /// The sandbox's random id.
+    pub id: String,
+    /// What ended it.
+    pub status: Status,
+    /// The command's exit code, if it exited by itself.
+    pub exit_code: Option<i32>,
+    /// The signal that ended the command, if one did.
+    pub signal: Option<i32>,
+    /// Milliseconds from the launch to the end.
+    pub wall_ms: f64,
+    /// CPU milliseconds of all its processes, where that is known.
+    pub cpu_ms: Option<f64>,
+    /// The most memory that it held at once, where a cgroup counted it.
+    pub peak_memory_bytes: Option<u64>,
+    /// What the caller should know, such as a default limit that this host can't enforce.
+    pub warnings: Vec<String>,
+    /// The protections that were in force.
+    pub enforced: Enforced,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<String>,
+}
+
+/// What ended a sandbox.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Status {
+    /// The command exited by itself.
+    Exited,
+    /// A signal ended the command.
+    Signaled,
+    /// The wall time ran out.
+    Timeout,
+    /// The CPU time ran out.
+    CpuTime,
+    /// The memory limit was reached.
+    Memory,
+    /// The output limit was passed.
+    Output,
+    /// The command never ran. The library reports this as an [`Error`] instead.
+    SetupFailed,
+}
+
+/// The protections that were in force. `None` means not enforced.
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Enforced {
+    /// Whether the sandbox had namespaces of its own.
+    pub namespaces: bool,
+    /// The kernel's Landlock ABI version.
+    pub landlock_abi: Option<u32>,
+    /// The seccomp profile's name or path.
+    pub seccomp: Option<String>,
+    /// The cgroup version: `v1` or `v2`.
+    pub cgroup: Option<&'static str>,
+    /// The resource limits.
+    pub limits: Limits,
+}
+
+/// The resource limits that were in force. `None` means unlimited.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Bytes of memory and swap.
+    pub memory: Option<u64>,
+    /// Processes and threads.
+    pub pids: Option<u64>,
+    /// Bytes of scratch space.
+    pub disk: Option<u64>,
+    /// The CPU quota, in cores.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<f64>,
+    /// CPU time.
+    #[serde(rename = "cpu_time_ms", serialize_with = "as_milliseconds")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpu_time: Option<Duration>,
+    /// Wall time.
+    #[serde(rename = "timeout_ms", serialize_with = "as_milliseconds")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<Duration>,
+    /// Bytes of standard output and error.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_output: Option<u64>,
+}
+
+pub(crate) fn milliseconds(time: Duration) -> f64 {
+    time.as_micros() as f64 / 1000.0
+}
+
+fn as_milliseconds<S: serde::Serializer>(
+    time: &Option<Duration>,
+    to: S,
+) -> Result<S::Ok, S::Error> {
+    time.map(milliseconds).serialize(to)
+}
+
+impl Outcome {
+    pub(crate) fn new(id: String, status: Status) -> Self {
+        Self {
+            version: REPORT_VERSION,
+            id,
+            status,
+            exit_code: None,
+            signal: None,
+            wall_ms: 0.0,
+            cpu_ms: None,
+            peak_memory_bytes: None,
+            warnings: Vec::new(),
+            enforced: Enforced::default(),
+            error: None,
+        }
+    }
+
+    pub(crate) fn setup_failed(id: String, error: &Error) -> Self {
+        Self {
+            error: Some(error.to_string()),
+            ..Self::new(id, Status::SetupFailed)
+        }
+    }
+
+    /// Whether the command exited by itself with code 0.
+    pub fn success(&self) -> bool {
+        self.status == Status::Exited && self.exit_code == Some(0)
+    }
+
+    /// The status that the `hutch` command exits with.
+    pub fn exit_status(&self) -> u8 {
+        match self.status {
+            Status::Exited => self.exit_code.unwrap_or_default() as u8,
+            Status::Signaled => 128 + self.signal.unwrap_or_default() as u8,
+            Status::Timeout => 124,
+            Status::CpuTime | Status::Memory | Status::Output => 137,
+            Status::SetupFailed => 125,
+        }
+    }
+}

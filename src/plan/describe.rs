@@ -1,0 +1,64 @@
+//! The plan as `--dry-run` prints it. Variables are named without their values.
+
+use std::{ffi::OsString, fmt::Display};
+
+use super::{Action, Plan, USER_ID};
+use crate::spec::{ByteSize, Span};
+
+fn or_none(value: Option<impl Display>) -> String {
+    value.map_or("none".into(), |value| value.to_string())
+}
+
+impl Plan {
+    pub(crate) fn describe(&self, argv: &[OsString]) -> String {
+        let (enforced, limits) = (&self.enforced, &self.enforced.limits);
+        let names: Vec<_> = self
+            .environment
+            .iter()
+            .map(|(name, _)| name.to_string_lossy())
+            .collect();
+        let facts = [
+            ("command", format!("{argv:?}")),
+            ("folder", self.cwd.display().to_string()),
+            ("variables", names.join(" ")),
+            (
+                "user",
+                format!(
+                    "uid {USER_ID}, which is {} on the host",
+                    self.identity.host_uid
+                ),
+            ),
+            ("namespaces", "user mount net pid ipc uts cgroup".into()),
+            (
+                "landlock",
+                or_none(enforced.landlock_abi.map(|abi| format!("ABI {abi}"))),
+            ),
+            ("seccomp", or_none(enforced.seccomp.as_ref())),
+            ("cgroup", or_none(enforced.cgroup)),
+            ("memory", or_none(limits.memory.map(ByteSize))),
+            ("pids", or_none(limits.pids)),
+            ("disk", or_none(limits.disk.map(ByteSize))),
+            ("cpus", or_none(limits.cpus)),
+            ("cpu-time", or_none(limits.cpu_time.map(Span))),
+            ("timeout", or_none(limits.timeout.map(Span))),
+            ("max-output", or_none(limits.max_output.map(ByteSize))),
+        ];
+        let mut text: String = facts
+            .iter()
+            .map(|(name, fact)| format!("{name:<12}{fact}\n"))
+            .collect();
+        text.push_str("\nIn a new tmpfs root:\n");
+        for step in &self.steps {
+            let is_shown = match &step.action {
+                Action::Folder(_) => false,
+                Action::File(contents) => !contents.is_empty(),
+                Action::Allow { .. } => self.ruleset.is_some(),
+                _ => true,
+            };
+            if is_shown {
+                text.push_str(&format!("  {step}\n"));
+            }
+        }
+        text
+    }
+}

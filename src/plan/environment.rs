@@ -1,0 +1,59 @@
+//! The workload's environment. It starts empty: nothing of the caller's gets in unless named.
+
+use std::{
+    env,
+    ffi::{OsStr, OsString},
+    path::Path,
+};
+
+use super::system::USER_NAME;
+use crate::{
+    error::{Error, Result},
+    spec::{Spec, Variable},
+};
+
+const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+#[derive(Clone, Default)]
+pub(crate) struct Environment(Vec<(OsString, OsString)>);
+
+impl Environment {
+    pub(super) fn new(spec: &Spec, home: &Path) -> Result<Self> {
+        let mut environment = Self::default();
+        environment.set("PATH", SYSTEM_PATH);
+        environment.set("HOME", home);
+        environment.set("LANG", "C.UTF-8");
+        environment.set("USER", USER_NAME);
+        environment.apply(&spec.env)?;
+        Ok(environment)
+    }
+
+    fn apply(&mut self, variables: &[Variable]) -> Result<()> {
+        for Variable { name, value } in variables {
+            if name.is_empty() || name.as_encoded_bytes().contains(&b'=') {
+                return Err(Error::invalid(format!(
+                    "--env: {name:?} is not a variable's name; write NAME or NAME=VALUE"
+                )));
+            }
+            // Passing on a variable that the caller lacks leaves it unset, as it is outside.
+            if let Some(value) = value.clone().or_else(|| env::var_os(name)) {
+                self.set(name, value);
+            }
+        }
+        Ok(())
+    }
+
+    fn set(&mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) {
+        self.0.retain(|(old, _)| old != name.as_ref());
+        self.0.push((name.as_ref().into(), value.as_ref().into()));
+    }
+
+    pub(super) fn get(&self, name: &str) -> Option<&OsStr> {
+        self.iter()
+            .find_map(|(known, value)| (known == name).then_some(value))
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (&OsStr, &OsStr)> {
+        self.0.iter().map(|(name, value)| (&**name, &**value))
+    }
+}

@@ -1,0 +1,271 @@
+//! Resolves the granted paths on the host, and decides where and how each appears inside.
+
+use std::{
+    env,
+    fs::{self, Metadata},
+    os::{fd::AsFd, unix::fs::MetadataExt},
+    path::{Component, Path, PathBuf},
+};
+
+use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
+
+use super::{
+    identity::{Identity, OwnerMaps},
+    step::{Tree, c_path},
+};
+use crate::{
+    error::{Cannot, Error, Result, cause},
+    ruleset::Rights,
+    spec::{Grant, Spec},
+    sys,
+};
+
+const MAX_GRANTS: usize = 256;
+
+pub(super) struct Granted {
+    /// The real path on the host, free of links.
+    source: PathBuf,
+    pub(super) dest: PathBuf,
+    /// The caller's own spelling, if it went through a link.
+    pub(super) alias: Option<PathBuf>,
+    writable: bool,
+    metadata: Metadata,
+}
+
+fn flag(writable: bool) -> &'static str {
+    if writable { "--rw" } else { "--ro" }
+}
+
+/// The grants, each after those that contain it.
+pub(super) fn resolve(spec: &Spec) -> Result<Vec<Granted>> {
+    let count = spec.ro.len() + spec.rw.len();
+    if count > MAX_GRANTS {
+        return Err(Error::invalid(format!(
+            "{count} grants are more than the limit of {MAX_GRANTS}; grant a common parent folder"
+        )));
+    }
+    let mut grants: Vec<Granted> = Vec::new();
+    let asked = (spec.rw.iter().map(|grant| (grant, true)))
+        .chain(spec.ro.iter().map(|grant| (grant, false)));
+    for (grant, writable) in asked.clone() {
+        let new = Granted::new(grant, writable)?;
+        match grants.binary_search_by(|old| old.dest.cmp(&new.dest)) {
+            Err(place) => grants.insert(place, new),
+            Ok(same)
+                if (&grants[same].source, grants[same].writable) == (&new.source, writable) => {}
+            Ok(same) => {
+                let old = &grants[same];
+                return Err(Error::invalid(format!(
+                    "{} {} and {} {} both claim {}; drop one, or give it another DEST",
+                    flag(old.writable),
+                    old.source.display(),
+                    flag(writable),
+                    new.source.display(),
+                    new.dest.display()
+                )));
+            }
+        }
+    }
+    for (grant, writable) in asked {
+        refuse_planted_link(&grant.path, writable, &grants)?;
+    }
+    Ok(grants)
+}
+
+/// An earlier run may have replaced a path in a writable folder with a link to a private one.
+fn refuse_planted_link(path: &Path, writable: bool, grants: &[Granted]) -> Result<()> {
+    for link in path.ancestors().filter(|part| part.is_symlink()) {
+        let place = fs::canonicalize(Path::new(".").join(link.parent().unwrap_or(link)));
+        let (Ok(place), Ok(target)) = (place, fs::canonicalize(link)) else {
+            continue;
+        };
+        let is_left = |grant: &Granted| {
+            place.starts_with(&grant.source) && !target.starts_with(&grant.source)
+        };
+        if grants.iter().any(|grant| grant.writable && is_left(grant)) {
+            return Err(Error::invalid(format!(
+                "{} {}: {} is a link out of a writable grant, so a sandbox may have planted it; \
+                 grant {target:?} by that name if you mean it",
+                flag(writable),
+                path.display(),
+                link.display(),
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// Drops `.` and repeated slashes. A `..` can't be dropped without looking at links.
+fn normalise(path: &Path) -> Option<PathBuf> {
+    let plain = |part| (part != Component::ParentDir).then_some(part);
+    path.components().map(plain).collect()
+}
+
+impl Granted {
+    fn new(grant: &Grant, writable: bool) -> Result<Self> {
+        let path = &grant.path;
+        let refuse =
+            |why: &str| Error::invalid(format!("{} {}: {why}", flag(writable), path.display()));
+        let unreachable = |error| match path.as_os_str().as_encoded_bytes().contains(&b':') {
+            true => refuse(&format!(
+                "{}; in PATH:DEST, DEST must be absolute",
+                cause(error)
+            )),
+            false => refuse(&format!(
+                "{}; check the path, or create it first",
+                cause(error)
+            )),
+        };
+        let source = fs::canonicalize(path).map_err(unreachable)?;
+        let metadata = fs::metadata(&source).map_err(unreachable)?;
+        if source.parent().is_none() || source.starts_with("/proc") {
+            return Err(refuse(
+                "the host's /proc is never shown; grant the folders that are needed",
+            ));
+        }
+        if writable && source.starts_with("/sys") {
+            return Err(refuse(
+                "it controls the kernel and the sandbox's limits; use --ro",
+            ));
+        }
+        let (dest, alias) = match &grant.dest {
+            None => {
+                let spelled = std::path::absolute(path)
+                    .ok()
+                    .and_then(|path| normalise(&path));
+                (source.clone(), spelled.filter(|spelled| *spelled != source))
+            }
+            Some(dest) => {
+                let usable = |dest: &PathBuf| {
+                    dest.is_absolute() && dest.parent().is_some() && !dest.starts_with("/proc")
+                };
+                let why = "DEST must be an absolute path without \"..\", other than / and /proc";
+                (
+                    normalise(dest).filter(usable).ok_or_else(|| refuse(why))?,
+                    None,
+                )
+            }
+        };
+        Ok(Self {
+            source,
+            dest,
+            alias,
+            writable,
+            metadata,
+        })
+    }
+
+    /// Whether the caller named a device, a socket or a folder of devices.
+    fn is_special(&self) -> bool {
+        match self.metadata.is_dir() {
+            true => self.source.starts_with("/dev") && !self.source.starts_with("/dev/shm"),
+            false => !self.metadata.is_file(),
+        }
+    }
+
+    pub(super) fn rights(&self) -> Rights {
+        match self.writable {
+            false => Rights::ReadAndRun,
+            true if self.is_special() => Rights::Operate,
+            true => Rights::Own,
+        }
+    }
+
+    pub(super) fn tree(
+        &self,
+        identity: &Identity,
+        maps: &mut OwnerMaps,
+        warnings: &mut Vec<String>,
+    ) -> Result<Tree> {
+        let flag_if = |wanted, flag| if wanted { flag } else { 0 };
+        Ok(Tree {
+            source: c_path(&self.source)?,
+            prepared: match identity.is_stand_in {
+                true => self.lend(identity, maps, warnings)?,
+                false => None,
+            },
+            is_folder: self.metadata.is_dir(),
+            mount_flags: libc::MOUNT_ATTR_NOSUID
+                | flag_if(!self.writable, libc::MOUNT_ATTR_RDONLY)
+                | flag_if(!self.is_special(), libc::MOUNT_ATTR_NODEV),
+        })
+    }
+
+    /// Makes the stand-in user the owner of this tree, and of this tree only. Where the file
+    /// system can't do that, the user has the rights of any stranger: never those of root.
+    fn lend(
+        &self,
+        identity: &Identity,
+        maps: &mut OwnerMaps,
+        warnings: &mut Vec<String>,
+    ) -> Result<Option<std::os::fd::OwnedFd>> {
+        let (flag, source) = (flag(self.writable), self.source.display());
+        let (tree, obstacle) = if identity.can_mount()? {
+            let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC);
+            let tree = openat2(
+                AT_FDCWD,
+                &self.source,
+                how.resolve(ResolveFlag::RESOLVE_NO_SYMLINKS),
+            )
+            .and_then(|opened| sys::mount::clone_tree(opened.as_fd()))
+            .cannot(format_args!("open {flag} {source}"))?;
+            let map = maps.lending(self.metadata.uid(), self.metadata.gid(), identity)?;
+            let shift = |submounts| sys::mount::shift_owners(tree.as_fd(), map, submounts);
+            match shift(true).or_else(|_| shift(false)) {
+                Ok(()) => return Ok(Some(tree)),
+                Err(_) => (Some(tree), "its file system has no id-mapped mounts"),
+            }
+        } else {
+            (None, "root lacks CAP_SYS_ADMIN here")
+        };
+        let strangers_may = |bits| self.metadata.mode() & bits == bits;
+        let problem = |verb| {
+            format!(
+                "{flag} {source}: root's command runs as an unprivileged user, who can't {verb} it \
+                 because {obstacle}; run hutch as an ordinary user, or open the path to others \
+                 with chmod"
+            )
+        };
+        if self.writable && !strangers_may(0o002) {
+            return Err(Error::unsupported(problem("write")));
+        }
+        if !strangers_may(0o004) {
+            warnings.push(problem("read"));
+        }
+        Ok(tree)
+    }
+}
+
+/// Where a real host path appears inside, if it is granted.
+fn inside(host: &Path, grants: &[Granted]) -> Option<PathBuf> {
+    let holders = grants
+        .iter()
+        .filter(|grant| host.starts_with(&grant.source));
+    let grant = holders.max_by_key(|grant| grant.source.as_os_str().len())?;
+    let below = host.strip_prefix(&grant.source).ok()?;
+    Some(grant.dest.iter().chain(below).collect())
+}
+
+/// `asked` may be a path inside the sandbox, or a granted path of the host.
+pub(super) fn working_folder(
+    asked: Option<&Path>,
+    grants: &[Granted],
+    home: &Path,
+) -> Result<PathBuf> {
+    let Some(asked) = asked else {
+        let callers = env::current_dir().ok().and_then(|cwd| inside(&cwd, grants));
+        return Ok(callers.unwrap_or_else(|| home.into()));
+    };
+    let exists_inside = [home, Path::new("/tmp")].contains(&asked)
+        || grants.iter().any(|grant| asked.starts_with(&grant.dest));
+    let granted = || inside(&fs::canonicalize(asked).ok()?, grants);
+    match (!exists_inside).then(granted).flatten() {
+        Some(path) => Ok(path),
+        None if asked.is_absolute() => Ok(asked.into()),
+        None => Err(Error::invalid(format!(
+            "--cwd {0}: no such folder is granted; add --ro {0} or --rw {0}, or give an absolute \
+             path inside the sandbox",
+            asked.display()
+        ))),
+    }
+}

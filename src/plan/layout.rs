@@ -1,0 +1,197 @@
+//! Orders the steps that build the root, and knows what each path lies on, so that a mount point
+//! is never created in a host folder.
+
+use std::{
+    ffi::CStr,
+    path::{Path, PathBuf},
+};
+
+use nix::mount::MsFlags;
+
+use super::step::{Action, Step, Tree, c_path};
+use crate::{
+    error::{Error, Result},
+    ruleset::Rights,
+};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Ground {
+    /// The root's own tmpfs, which is read-only once sealed.
+    Root,
+    Scratch,
+    /// A host folder or a kernel file system, where nothing may be created.
+    Foreign,
+}
+
+#[derive(Default)]
+pub(super) struct Layout {
+    before_seal: Vec<Step>,
+    after_seal: Vec<Step>,
+    mounts: Vec<(PathBuf, Ground)>,
+    /// The folders, files and links that the steps create.
+    made: Vec<PathBuf>,
+    links: Vec<PathBuf>,
+}
+
+impl Layout {
+    /// The last mount at or above a path hides the earlier ones.
+    fn ground(&self, path: &Path) -> Ground {
+        let mut mounts = self.mounts.iter().rev();
+        let mount = mounts.find(|(point, _)| is_within(path, point));
+        mount.map_or(Ground::Root, |&(_, ground)| ground)
+    }
+
+    pub(super) fn is_scratch(&self, path: &Path) -> bool {
+        self.ground(path) == Ground::Scratch
+    }
+
+    fn is_made(&self, path: &Path) -> bool {
+        self.made
+            .iter()
+            .any(|made| made.as_os_str() == path.as_os_str())
+    }
+
+    /// Creates `path` and its parents, unless it exists or would lie in a foreign folder.
+    pub(super) fn make(&mut self, path: impl AsRef<Path>, action: Action) -> Result<()> {
+        let (path, ground) = (path.as_ref(), self.ground(path.as_ref()));
+        let Some(parent) = path.parent() else {
+            return Ok(());
+        };
+        if ground == Ground::Foreign || self.is_made(path) {
+            return Ok(());
+        }
+        self.make(parent, Action::Folder(0o755))?;
+        self.made.push(path.into());
+        if matches!(action, Action::Link(_)) {
+            self.links.push(path.into());
+        }
+        let steps = match ground {
+            Ground::Root => &mut self.before_seal,
+            _ => &mut self.after_seal,
+        };
+        steps.push(Step::new(path, action)?);
+        Ok(())
+    }
+
+    pub(super) fn link(&mut self, path: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<()> {
+        self.make(path, Action::Link(c_path(target)?))
+    }
+
+    fn mount_point(&mut self, path: &Path, is_folder: bool, ground: Ground) -> Result<()> {
+        let placeholder = match is_folder {
+            true => Action::Folder(0o755),
+            false => Action::File(Vec::new()),
+        };
+        self.make(path, placeholder)?;
+        self.mounts.push((path.into(), ground));
+        Ok(())
+    }
+
+    fn then(&mut self, path: &Path, action: Action) -> Result<()> {
+        self.after_seal.push(Step::new(path, action)?);
+        Ok(())
+    }
+
+    /// Shows a part of the host's system read-only.
+    pub(super) fn system(&mut self, source: &Path, path: &Path, is_folder: bool) -> Result<()> {
+        self.mount_point(path, is_folder, Ground::Foreign)?;
+        self.before_seal
+            .push(Step::new(path, Action::Bind(c_path(source)?))?);
+        Ok(())
+    }
+
+    /// Shows one of the host's devices. It comes after the seal, which switches devices off.
+    pub(super) fn device(&mut self, path: &str) -> Result<()> {
+        self.mount_point(path.as_ref(), false, Ground::Foreign)?;
+        self.then(path.as_ref(), Action::Bind(c_path(path)?))
+    }
+
+    pub(super) fn kernel(
+        &mut self,
+        path: &str,
+        kind: &'static CStr,
+        flags: MsFlags,
+        options: &CStr,
+    ) -> Result<()> {
+        self.mount_point(path.as_ref(), true, Ground::Foreign)?;
+        let options = options.into();
+        self.then(
+            path.as_ref(),
+            Action::Mount {
+                kind,
+                flags,
+                options,
+            },
+        )
+    }
+
+    /// Spreads one tmpfs over `folders`, so that they share its size limit. It is mounted on the
+    /// last of them, whose own share then covers it.
+    pub(super) fn scratch(&mut self, folders: &[(&Path, u32)], options: &str) -> Result<()> {
+        let Some(&(base, _)) = folders.last() else {
+            return Ok(());
+        };
+        let mount = Action::Mount {
+            kind: c"tmpfs",
+            flags: MsFlags::MS_NOSUID | MsFlags::MS_NODEV,
+            options: c_path(options)?,
+        };
+        self.then(base, mount)?;
+        for (index, &(path, mode)) in folders.iter().enumerate() {
+            let share = Step::new(&base.join(index.to_string()), Action::Folder(mode))?;
+            let source = share.path.clone();
+            self.after_seal.push(share);
+            self.mount_point(path, true, Ground::Scratch)?;
+            self.then(path, Action::Bind(source))?;
+            self.allow(path, Rights::Own)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn allow(&mut self, folder: impl AsRef<Path>, rights: Rights) -> Result<()> {
+        let is_folder = true;
+        self.then(folder.as_ref(), Action::Allow { rights, is_folder })
+    }
+
+    /// Mounts a granted tree. Outer grants must come before those inside them.
+    pub(super) fn grant(&mut self, dest: &Path, tree: Tree, rights: Rights) -> Result<()> {
+        let link = self.links.iter().find(|link| is_within(dest, link));
+        if let Some(link) = link.filter(|_| self.ground(dest) != Ground::Foreign) {
+            return Err(Error::invalid(format!(
+                "cannot mount at {}: {} is a link inside the sandbox; name its target as DEST",
+                dest.display(),
+                link.display()
+            )));
+        }
+        let is_folder = tree.is_folder;
+        self.mount_point(dest, is_folder, Ground::Foreign)?;
+        self.then(dest, Action::Grant(tree))?;
+        self.then(dest, Action::Allow { rights, is_folder })
+    }
+
+    /// Lets a grant be reached by the name that the caller used, where that name is still free.
+    pub(super) fn alias(&mut self, alias: Option<&Path>, dest: &Path) -> Result<()> {
+        match alias {
+            Some(alias) if !self.links.iter().any(|link| is_within(alias, link)) => {
+                self.link(alias, dest)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn into_steps(mut self) -> Vec<Step> {
+        self.before_seal.push(Step {
+            path: c".".into(),
+            action: Action::Seal,
+        });
+        self.before_seal.append(&mut self.after_seal);
+        self.before_seal
+    }
+}
+
+/// `Path::starts_with` for normalised paths, several times faster: a launch asks this a lot.
+fn is_within(path: &Path, folder: &Path) -> bool {
+    let path = path.as_os_str().as_encoded_bytes();
+    let rest = path.strip_prefix(folder.as_os_str().as_encoded_bytes());
+    rest.is_some_and(|rest| matches!(rest.first(), None | Some(b'/')))
+}

@@ -1,0 +1,147 @@
+//! Turns a `Spec` into all that a launch needs. Every check and allocation happens here, so the
+//! code after clone only executes.
+
+mod describe;
+mod environment;
+mod grants;
+mod identity;
+mod layout;
+mod limits;
+mod program;
+mod step;
+mod system;
+
+use std::{
+    ffi::CString,
+    path::{Path, PathBuf},
+};
+
+pub(crate) use self::{
+    environment::Environment,
+    identity::{Identity, USER_ID},
+    program::Program,
+    step::{Action, Step, Tree},
+    system::HOSTNAME,
+};
+use self::{identity::OwnerMaps, layout::Layout, limits::Enforcement};
+use crate::{
+    cgroup::Cgroup,
+    error::{Cannot, Error, Result},
+    outcome::Enforced,
+    ruleset::Ruleset,
+    seccomp::{self, Filter},
+    spec::{Layer, Spec},
+    sys,
+};
+
+pub(crate) struct Plan {
+    pub(crate) id: String,
+    pub(crate) identity: Identity,
+    /// How to build the root, in order.
+    pub(crate) steps: Vec<Step>,
+    pub(crate) ruleset: Option<Ruleset>,
+    pub(crate) filter: Option<Filter>,
+    pub(crate) cgroup: Option<Cgroup>,
+    /// RLIMIT_NPROC, where it stands in for a cgroup.
+    pub(crate) task_rlimit: Option<u64>,
+    pub(crate) environment: Environment,
+    pub(crate) cwd: PathBuf,
+    /// The working folder, when its files are lost on exit.
+    pub(crate) disposable_cwd: Option<CString>,
+    pub(crate) enforced: Enforced,
+    pub(crate) warnings: Vec<String>,
+}
+
+pub(crate) fn new_id() -> Result<String> {
+    let random = u64::from_ne_bytes(sys::random().cannot("choose a sandbox id")?);
+    Ok(format!("{:012x}", random >> 16))
+}
+
+impl Plan {
+    pub(crate) fn new(id: String, spec: &Spec) -> Result<Self> {
+        let mut warnings = Vec::new();
+        let wanted = limits::wanted(spec)?;
+        let (profile, filter) = choose_filter(spec)?.unzip();
+        let grants = grants::resolve(spec)?;
+        let home = system::home(&grants);
+        let cwd = grants::working_folder(spec.cwd.as_deref(), &grants, home)?;
+        let environment = Environment::new(spec, home)?;
+
+        let identity = Identity::of_caller()?;
+        let ruleset = spec.uses(Layer::Landlock).then(Ruleset::new).transpose()?;
+        let Enforcement {
+            limits,
+            cgroup,
+            task_rlimit,
+        } = limits::enforce(&id, spec, wanted, &mut warnings)?;
+
+        let mut layout = Layout::default();
+        system::furnish(&mut layout, home, limits.disk, cgroup.as_ref())?;
+        let mut maps = OwnerMaps::default();
+        for grant in &grants {
+            let tree = grant.tree(&identity, &mut maps, &mut warnings)?;
+            layout.grant(&grant.dest, tree, grant.rights())?;
+        }
+        for grant in &grants {
+            layout.alias(grant.alias.as_deref(), &grant.dest)?;
+        }
+        let shipped = seccomp::SHIPPED
+            .iter()
+            .any(|name| profile.as_deref() == Some(name));
+        if identity.is_stand_in && !shipped && !spec.rw.is_empty() {
+            warnings.push(
+                "only the shipped seccomp profiles are sure to stop a root caller's command from \
+                 leaving setuid files in --rw folders"
+                    .into(),
+            );
+        }
+
+        Ok(Self {
+            disposable_cwd: layout
+                .is_scratch(&cwd)
+                .then(|| step::c_path(&cwd))
+                .transpose()?,
+            steps: layout.into_steps(),
+            enforced: Enforced {
+                namespaces: true,
+                landlock_abi: ruleset.as_ref().map(Ruleset::abi),
+                seccomp: profile,
+                cgroup: cgroup.as_ref().map(Cgroup::version),
+                limits,
+            },
+            id,
+            identity,
+            ruleset,
+            filter,
+            cgroup,
+            task_rlimit,
+            environment,
+            cwd,
+            warnings,
+        })
+    }
+}
+
+fn choose_filter(spec: &Spec) -> Result<Option<(String, Filter)>> {
+    let choice = match (&spec.seccomp, spec.uses(Layer::Seccomp)) {
+        (None, false) => return Ok(None),
+        (Some(_), false) => {
+            return Err(Error::invalid(
+                "--seccomp contradicts --without seccomp; drop one of them",
+            ));
+        }
+        (choice, true) => choice.as_deref().unwrap_or(Path::new("default")),
+    };
+    let name = choice.to_string_lossy().into_owned();
+    let filter = match Filter::shipped(&name) {
+        Some(filter) => filter,
+        None if !name.contains(['/', '.']) && !choice.exists() => {
+            let shipped = seccomp::SHIPPED.join(", ");
+            return Err(Error::invalid(format!(
+                "--seccomp {name}: no such profile; use {shipped} or the path of a profile file"
+            )));
+        }
+        None => Filter::from_file(choice)?,
+    };
+    Ok(Some((name, filter)))
+}

@@ -1,0 +1,110 @@
+//! One operation in building the sandbox's root. `--dry-run` prints the list, and an error after
+//! clone is reported as an index into it.
+
+use std::{
+    ffi::{CStr, CString},
+    fmt,
+    os::{fd::OwnedFd, unix::ffi::OsStrExt},
+    path::Path,
+};
+
+use nix::mount::MsFlags;
+
+use crate::{
+    error::{Error, Result},
+    ruleset::Rights,
+};
+
+pub(crate) struct Step {
+    /// Relative to the new root.
+    pub(crate) path: CString,
+    pub(crate) action: Action,
+}
+
+pub(crate) enum Action {
+    Folder(u32),
+    File(Vec<u8>),
+    Link(CString),
+    /// Shows a part of the system, or of the new root if the source is relative.
+    Bind(CString),
+    /// Makes all that is mounted so far read-only.
+    Seal,
+    Mount {
+        kind: &'static CStr,
+        flags: MsFlags,
+        options: CString,
+    },
+    Grant(Tree),
+    Allow {
+        rights: Rights,
+        is_folder: bool,
+    },
+}
+
+/// A host path that was granted. Links on the way to it or to its place are never followed.
+pub(crate) struct Tree {
+    pub(crate) source: CString,
+    /// The mounts, if the supervisor had to prepare them.
+    pub(crate) prepared: Option<OwnedFd>,
+    pub(crate) is_folder: bool,
+    pub(crate) mount_flags: u64,
+}
+
+pub(super) fn c_path(path: impl AsRef<Path>) -> Result<CString> {
+    let path = path.as_ref();
+    CString::new(path.as_os_str().as_bytes())
+        .map_err(|_| Error::invalid(format!("the path {path:?} holds a zero byte")))
+}
+
+impl Step {
+    pub(super) fn new(path: &Path, action: Action) -> Result<Self> {
+        let path = match path.strip_prefix("/").unwrap_or(path) {
+            root if root.as_os_str().is_empty() => c".".into(),
+            below => c_path(below)?,
+        };
+        Ok(Self { path, action })
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let path = self.path.to_string_lossy();
+        let path = format_args!("/{}", if path == "." { "" } else { &path });
+        match &self.action {
+            Action::Folder(_) => write!(f, "make the folder {path}"),
+            Action::File(_) => write!(f, "make the file {path}"),
+            Action::Link(target) => write!(f, "link {path} to {}", target.to_string_lossy()),
+            Action::Bind(source) => match source.to_string_lossy() {
+                host if host.starts_with('/') => write!(f, "mount the system's {host} at {path}"),
+                _ => write!(f, "mount scratch space at {path}"),
+            },
+            Action::Seal => write!(f, "make everything so far read-only"),
+            Action::Mount { kind, options, .. } => {
+                let (kind, options) = (kind.to_string_lossy(), options.to_string_lossy());
+                write!(f, "mount a new {kind} at {path} ({options})")
+            }
+            Action::Grant(tree) => {
+                let access = match tree.mount_flags & libc::MOUNT_ATTR_RDONLY {
+                    0 => "writable",
+                    _ => "read-only",
+                };
+                write!(
+                    f,
+                    "mount {} {access} at {path}",
+                    tree.source.to_string_lossy()
+                )
+            }
+            Action::Allow { rights, .. } => {
+                let rights = match rights {
+                    Rights::List => "listing",
+                    Rights::Read => "reading",
+                    Rights::ReadAndRun => "reading and running",
+                    Rights::Update => "reading and updating",
+                    Rights::Own => "full use of",
+                    Rights::Operate => "operating",
+                };
+                write!(f, "allow {rights} {path} in Landlock")
+            }
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! What every sandbox holds: the system's programs, a small `/etc` and `/dev`, and scratch space.
+//! The host's `/etc` holds secrets, so only the entries named here are shown.
+
+use std::{
+    fs,
+    io::ErrorKind,
+    path::{Path, PathBuf},
+};
+
+use nix::mount::MsFlags;
+
+use super::{grants::Granted, identity::USER_ID, layout::Layout, step::Action};
+use crate::{
+    cgroup::Cgroup,
+    error::{Cannot, Result},
+    ruleset::Rights,
+};
+
+pub(crate) const HOSTNAME: &str = "hutch";
+pub(super) const USER_NAME: &str = "user";
+
+const PROGRAM_FOLDERS: [&str; 6] = ["usr", "bin", "sbin", "lib", "lib64", "lib32"];
+
+/// Entries of `/etc` that programs need. A star ends a prefix.
+const PUBLIC_SETTINGS: &[&str] = &[
+    "alternatives",
+    "ca-certificates/extracted",
+    "crypto-policies",
+    "fonts",
+    "ImageMagick-*",
+    "java",
+    "java-*",
+    "ld-musl-*",
+    "ld.so.cache",
+    "localtime",
+    "matplotlibrc",
+    "mime.types",
+    "os-release",
+    "pki/ca-trust",
+    "pki/java",
+    "pki/tls/cert.pem",
+    "pki/tls/certs",
+    "pki/tls/openssl.cnf",
+    "protocols",
+    "R",
+    "services",
+    "ssl/ca-bundle.pem",
+    "ssl/cert.pem",
+    "ssl/certs",
+    "ssl/openssl.cnf",
+    "texmf",
+];
+
+/// The home folder. It moves when a grant of the host's `/home` would cover it.
+pub(super) fn home(grants: &[Granted]) -> &'static Path {
+    match grants.iter().any(|grant| grant.dest == Path::new("/home")) {
+        true => Path::new("/run/home"),
+        false => Path::new("/home/user"),
+    }
+}
+
+pub(super) fn furnish(
+    layout: &mut Layout,
+    home: &Path,
+    disk: Option<u64>,
+    cgroup: Option<&Cgroup>,
+) -> Result<()> {
+    layout.allow("/", Rights::List)?;
+    programs(layout)?;
+    settings(layout, home)?;
+    devices(layout)?;
+    kernel_views(layout, cgroup)?;
+    scratch(layout, home, disk)
+}
+
+/// Shows `path` as the host has it, and says whether that took a mount.
+fn mirror(layout: &mut Layout, path: &Path) -> Result<bool> {
+    let inspecting = format_args!("inspect {}", path.display());
+    let kind = match fs::symlink_metadata(path) {
+        Err(error) if is_out_of_reach(&error) => return Ok(false),
+        result => result.cannot(inspecting)?.file_type(),
+    };
+    if kind.is_symlink() {
+        layout.link(path, fs::read_link(path).cannot(inspecting)?)?;
+        return Ok(false);
+    }
+    layout.system(path, path, kind.is_dir())?;
+    Ok(true)
+}
+
+fn is_out_of_reach(error: &std::io::Error) -> bool {
+    use ErrorKind::{NotADirectory, NotFound, PermissionDenied};
+    matches!(error.kind(), NotFound | NotADirectory | PermissionDenied)
+}
+
+fn programs(layout: &mut Layout) -> Result<()> {
+    for name in PROGRAM_FOLDERS {
+        let path = Path::new("/").join(name);
+        if mirror(layout, &path)? {
+            layout.allow(&path, Rights::ReadAndRun)?;
+        }
+    }
+    Ok(())
+}
+
+fn settings(layout: &mut Layout, home: &Path) -> Result<()> {
+    let (id, user, home) = (USER_ID, USER_NAME, home.display());
+    // Every host user but the caller appears as nobody.
+    let passwd = format!(
+        "root:x:0:0:root:/root:/bin/sh\n{user}:x:{id}:{id}:{user}:{home}:/bin/sh\n\
+         nobody:x:65534:65534:nobody:/nonexistent:/bin/false\n"
+    );
+    let group = format!("root:x:0:\n{user}:x:{id}:\nnogroup:x:65534:\n");
+    let hosts = format!("127.0.0.1 localhost\n127.0.1.1 {HOSTNAME}\n::1 localhost ip6-localhost\n");
+    layout.make("/etc/passwd", Action::File(passwd.into()))?;
+    layout.make("/etc/group", Action::File(group.into()))?;
+    layout.make("/etc/hosts", Action::File(hosts.into()))?;
+    // Without this file libc asks DNS first, and returns only a name's first address.
+    layout.make(
+        "/etc/nsswitch.conf",
+        Action::File(b"hosts: files dns\n".into()),
+    )?;
+    layout.link("/etc/mtab", "/proc/self/mounts")?;
+    for path in public_settings()? {
+        mirror(layout, &path)?;
+    }
+    layout.allow("/etc", Rights::Read)
+}
+
+/// The paths in `PUBLIC_SETTINGS` whose first part this host has.
+fn public_settings() -> Result<Vec<PathBuf>> {
+    let etc = Path::new("/etc");
+    let mut paths = Vec::new();
+    for entry in fs::read_dir(etc).cannot("list /etc")? {
+        let name = entry.cannot("list /etc")?.file_name();
+        let bytes = name.as_encoded_bytes();
+        for pattern in PUBLIC_SETTINGS
+            .iter()
+            .filter(|pattern| pattern.as_bytes()[0] == bytes[0])
+        {
+            match (
+                pattern.strip_suffix('*'),
+                pattern.as_bytes().strip_prefix(bytes),
+            ) {
+                (Some(prefix), _) if bytes.starts_with(prefix.as_bytes()) => {
+                    paths.push(etc.join(&name))
+                }
+                (None, Some([] | [b'/', ..])) => paths.push(etc.join(pattern)),
+                _ => {}
+            }
+        }
+    }
+    Ok(paths)
+}
+
+fn devices(layout: &mut Layout) -> Result<()> {
+    for device in [
+        "/dev/null",
+        "/dev/zero",
+        "/dev/full",
+        "/dev/urandom",
+        "/dev/tty",
+    ] {
+        layout.device(device)?;
+    }
+    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC;
+    // Pseudo-terminals come from one pool for the whole host, so a sandbox gets a share.
+    layout.kernel(
+        "/dev/pts",
+        c"devpts",
+        flags,
+        c"ptmxmode=0666,mode=0620,max=128",
+    )?;
+    for (link, target) in [
+        // The two have been one generator since Linux 5.18, and a link is cheaper than a mount.
+        ("/dev/random", "urandom"),
+        ("/dev/ptmx", "pts/ptmx"),
+        ("/dev/fd", "/proc/self/fd"),
+        ("/dev/stdin", "/proc/self/fd/0"),
+        ("/dev/stdout", "/proc/self/fd/1"),
+        ("/dev/stderr", "/proc/self/fd/2"),
+    ] {
+        layout.link(link, target)?;
+    }
+    layout.allow("/dev", Rights::Operate)
+}
+
+fn kernel_views(layout: &mut Layout, cgroup: Option<&Cgroup>) -> Result<()> {
+    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
+    // init is a copy of the caller. Hiding it also hides the caller's command line.
+    layout.kernel("/proc", c"proc", flags, c"hidepid=ptraceable")?;
+    layout.allow("/proc", Rights::Update)?;
+    layout.make("/sys", Action::Folder(0o755))?;
+    mirror(layout, Path::new("/sys/devices/system/cpu"))?;
+    // Runtimes size their heaps and thread pools from what they read here.
+    for (controller, folder) in cgroup.map(Cgroup::folders).unwrap_or_default() {
+        let path: PathBuf = Path::new("/sys/fs/cgroup")
+            .join(controller)
+            .components()
+            .collect();
+        layout.system(&folder, &path, true)?;
+    }
+    layout.allow("/sys", Rights::Read)
+}
+
+fn scratch(layout: &mut Layout, home: &Path, disk: Option<u64>) -> Result<()> {
+    // Empty files cost the kernel memory too, so their number is capped. Zero means no cap.
+    let (bytes, inodes) = disk.map_or((0, 0), |bytes| (bytes, 1024 + bytes / 4096));
+    let shared = |path| (Path::new(path), 0o1777);
+    let folders = [
+        (home, 0o755),
+        shared("/dev/shm"),
+        shared("/var/tmp"),
+        shared("/tmp"),
+    ];
+    layout.scratch(&folders, &format!("size={bytes},nr_inodes={inodes}"))
+}

@@ -1,0 +1,146 @@
+//! A sandbox that the library has started. A thread supervises it, so its limits hold whether or
+//! not anyone waits, and it lives until its handle is dropped or the program ends.
+
+use std::{
+    io::{self, PipeReader, PipeWriter, Read},
+    os::fd::{AsFd, OwnedFd},
+    sync::Arc,
+    thread::{self, JoinHandle},
+};
+
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+use crate::{
+    Outcome, Status,
+    error::{Cannot, Error, Result},
+    supervisor::{Event, Run},
+    sys::signal::AllBlocked,
+};
+
+/// A running sandbox. Unlike [`std::process::Child`], dropping it ends every process inside.
+#[derive(Debug)]
+pub struct Child {
+    /// The command's input, if it is [piped](crate::Stdio::piped).
+    pub stdin: Option<PipeWriter>,
+    /// The command's output, if it is piped.
+    pub stdout: Option<PipeReader>,
+    /// The command's error output, if it is piped.
+    pub stderr: Option<PipeReader>,
+    id: String,
+    kill: Arc<EventFd>,
+    supervisor: Option<JoinHandle<Result<Outcome>>>,
+    result: Option<Result<Outcome>>,
+}
+
+/// What a finished command wrote, and how it ended. The bytes are untrusted.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Output {
+    /// How it ended.
+    pub status: Outcome,
+    /// Its standard output.
+    pub stdout: Vec<u8>,
+    /// Its standard error.
+    pub stderr: Vec<u8>,
+}
+
+fn supervise(mut run: Run, kill: &EventFd) -> Result<Outcome> {
+    let mut wake = Some(kill.as_fd());
+    loop {
+        match run.next_event(wake)? {
+            Event::Ended(outcome) => return Ok(*outcome),
+            Event::Woken => {
+                wake = None;
+                run.end(Status::Signaled);
+            }
+            Event::Started => {}
+        }
+    }
+}
+
+impl Child {
+    pub(crate) fn supervise(
+        id: String,
+        run: Run,
+        ended: Option<Outcome>,
+        [stdin, stdout, stderr]: [Option<OwnedFd>; 3],
+    ) -> Result<Self> {
+        let kill =
+            Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC).cannot("supervise the sandbox")?);
+        let killed = Arc::clone(&kill);
+        // The thread inherits this, so it takes none of the program's signals.
+        let _blocked = AllBlocked::new().cannot("supervise the sandbox")?;
+        let thread = thread::Builder::new().name("hutch".into());
+        let supervisor = thread.spawn(move || ended.map_or_else(|| supervise(run, &killed), Ok));
+        Ok(Self {
+            stdin: stdin.map(Into::into),
+            stdout: stdout.map(Into::into),
+            stderr: stderr.map(Into::into),
+            id,
+            kill,
+            supervisor: Some(supervisor.cannot("start the supervisor's thread")?),
+            result: None,
+        })
+    }
+
+    /// The sandbox's id, as in [`Outcome::id`].
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// Ends every process in the sandbox, without waiting.
+    pub fn kill(&mut self) -> Result<()> {
+        self.kill.write(1).map(drop).cannot("end the sandbox")
+    }
+
+    /// Closes the command's input, and waits until the sandbox is gone.
+    pub fn wait(&mut self) -> Result<Outcome> {
+        self.stdin = None;
+        if let Some(supervisor) = self.supervisor.take() {
+            self.result = supervisor.join().ok();
+        }
+        self.result
+            .clone()
+            .unwrap_or_else(|| Err(Error::setup("the supervisor's thread panicked")))
+    }
+
+    /// The outcome, if the sandbox is gone.
+    pub fn try_wait(&mut self) -> Result<Option<Outcome>> {
+        let is_gone = self.supervisor.as_ref().is_none_or(JoinHandle::is_finished);
+        is_gone.then(|| self.wait()).transpose()
+    }
+
+    /// Closes the command's input, collects its piped output, and waits. Set
+    /// [`max_output`](crate::Command::max_output) to bound what is collected.
+    pub fn wait_with_output(mut self) -> Result<Output> {
+        self.stdin = None;
+        let (stdout, stderr) = (self.stdout.take(), self.stderr.take());
+        let (stdout, stderr) = thread::scope(|scope| {
+            let stderr = thread::Builder::new().spawn_scoped(scope, || collect(stderr))?;
+            let stdout = collect(stdout)?;
+            Ok::<_, io::Error>((stdout, stderr.join().map_err(|_| io::ErrorKind::Other)??))
+        })
+        .cannot("collect the command's output")?;
+        Ok(Output {
+            status: self.wait()?,
+            stdout,
+            stderr,
+        })
+    }
+}
+
+fn collect(pipe: Option<PipeReader>) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    pipe.map(|mut pipe| pipe.read_to_end(&mut bytes))
+        .transpose()?;
+    Ok(bytes)
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        (self.stdout, self.stderr) = (None, None);
+        if self.kill().is_ok() {
+            let _ = self.wait();
+        }
+    }
+}

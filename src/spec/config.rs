@@ -1,0 +1,73 @@
+//! Config files: the options as TOML or JSON, with paths relative to the file.
+
+use std::path::{Path, PathBuf};
+
+use super::Spec;
+use crate::{
+    error::{Error, Result},
+    seccomp, text_file,
+};
+
+const VERSION: u32 = 1;
+
+impl Spec {
+    pub(crate) fn from_file(path: &Path) -> Result<Self> {
+        let text = text_file::read("config file", path)?;
+        let mut spec = Self::from_text(&text)
+            .map_err(|why| Error::invalid(format!("config file {}: {why}", path.display())))?;
+        spec.anchor_paths(path.parent().unwrap_or(Path::new("")));
+        Ok(spec)
+    }
+
+    fn from_text(text: &str) -> Result<Self, String> {
+        // No TOML document starts with a brace, so the content decides, whatever the file's name.
+        let spec: Self = if text.trim_start().starts_with('{') {
+            serde_json::from_str(text).map_err(|error| error.to_string())?
+        } else {
+            toml::from_str(text).map_err(|error| locate(text, &error))?
+        };
+        match spec.version {
+            None | Some(VERSION) => Ok(spec),
+            Some(other) => Err(format!(
+                "it has version {other}, and this hutch reads version {VERSION}; upgrade hutch"
+            )),
+        }
+    }
+
+    fn anchor_paths(&mut self, folder: &Path) {
+        let is_file = |profile: &&mut PathBuf| {
+            !seccomp::SHIPPED
+                .iter()
+                .any(|name| profile.as_os_str() == *name)
+        };
+        let grants = self.ro.iter_mut().chain(&mut self.rw);
+        let paths = (grants.map(|grant| &mut grant.path))
+            .chain(self.seccomp.iter_mut().filter(is_file))
+            .chain(&mut self.cwd)
+            .chain(&mut self.report);
+        // An empty path stays empty, and is refused later: it must not become the file's folder.
+        for path in paths.filter(|path| !path.as_os_str().is_empty()) {
+            *path = match (path.strip_prefix("~"), std::env::var_os("HOME")) {
+                (Ok(rest), Some(home)) => Path::new(&home).join(rest),
+                _ => folder.join(&*path),
+            };
+        }
+    }
+}
+
+/// Names the line and its key, but no value: the line may hold a secret.
+fn locate(text: &str, error: &toml::de::Error) -> String {
+    let message = error.message();
+    let Some(before) = error.span().and_then(|span| text.get(..span.start)) else {
+        return message.to_owned();
+    };
+    let line = before.matches('\n').count() + 1;
+    match before
+        .rsplit('\n')
+        .next()
+        .and_then(|start| start.split_once('='))
+    {
+        Some((key, _)) => format!("line {line} ({}): {message}", key.trim()),
+        None => format!("line {line}: {message}"),
+    }
+}

@@ -1,0 +1,149 @@
+//! What the caller asked for. Flags, config files and the Rust builder all fill one `Spec`,
+//! so an option is declared here once. The doc comments are the `--help` text.
+
+mod config;
+mod grant;
+mod units;
+mod variable;
+
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+pub(crate) use self::{
+    grant::Grant,
+    units::{ByteSize, Cores, Count, Limit, Span},
+    variable::Variable,
+};
+
+/// A protection that a sandbox can knowingly run without.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Layer {
+    /// The file allowlist
+    Landlock,
+    /// The system call filter
+    Seccomp,
+    /// The memory, CPU and task limits
+    Cgroup,
+}
+
+#[derive(Debug, Clone, Default, clap::Args, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Spec {
+    /// The config file format, which only a file can name.
+    #[arg(skip)]
+    version: Option<u32>,
+
+    /// Show a host file or folder read-only, at its own path unless DEST is given
+    #[arg(
+        long,
+        value_name = "PATH[:DEST]",
+        help_heading = "Files and environment"
+    )]
+    pub(crate) ro: Vec<Grant>,
+
+    /// Show a host file or folder writable
+    #[arg(
+        long,
+        value_name = "PATH[:DEST]",
+        help_heading = "Files and environment"
+    )]
+    pub(crate) rw: Vec<Grant>,
+
+    /// Set a variable, or pass on yours
+    #[arg(
+        long,
+        value_name = "NAME[=VALUE]",
+        help_heading = "Files and environment"
+    )]
+    #[serde(deserialize_with = "variable::list_or_table")]
+    pub(crate) env: Vec<Variable>,
+
+    /// Start in this folder [default: yours if it is granted, else /home/user]
+    #[arg(long, value_name = "DIR", help_heading = "Files and environment")]
+    pub(crate) cwd: Option<PathBuf>,
+
+    /// Memory, swap included; "none" lifts any limit [default: 2G]
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    pub(crate) memory: Option<Limit<ByteSize>>,
+
+    /// Processes and threads [default: 1024]
+    #[arg(long, value_name = "N", help_heading = "Limits")]
+    pub(crate) pids: Option<Limit<Count>>,
+
+    /// Scratch space in /tmp, /dev/shm and the home folder together [default: 1G]
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    pub(crate) disk: Option<Limit<ByteSize>>,
+
+    /// CPU quota, such as 0.5 for half a core
+    #[arg(long, value_name = "N", help_heading = "Limits")]
+    pub(crate) cpus: Option<Limit<Cores>>,
+
+    /// CPU time of all processes together, such as 500ms, 30s or 5m
+    #[arg(long, value_name = "DURATION", help_heading = "Limits")]
+    pub(crate) cpu_time: Option<Limit<Span>>,
+
+    /// Wall time
+    #[arg(long, value_name = "DURATION", help_heading = "Limits")]
+    pub(crate) timeout: Option<Limit<Span>>,
+
+    /// Standard output and error together
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    pub(crate) max_output: Option<Limit<ByteSize>>,
+
+    /// System call profile: default, strict (no new processes or sockets), debug (ptrace) or a file
+    #[arg(long, value_name = "NAME_OR_FILE", help_heading = "Layers")]
+    pub(crate) seccomp: Option<PathBuf>,
+
+    /// Run without a layer, knowingly
+    #[arg(
+        long,
+        value_name = "LAYER",
+        value_delimiter = ',',
+        help_heading = "Layers"
+    )]
+    pub(crate) without: Vec<Layer>,
+
+    /// Write the outcome to this file as JSON
+    #[arg(long, value_name = "FILE")]
+    pub(crate) report: Option<PathBuf>,
+
+    /// Print the plan and run nothing
+    #[arg(long)]
+    pub(crate) dry_run: bool,
+
+    /// Print no warnings
+    #[arg(long, short)]
+    pub(crate) quiet: bool,
+}
+
+impl Spec {
+    pub(crate) fn uses(&self, layer: Layer) -> bool {
+        !self.without.contains(&layer)
+    }
+
+    /// Lays these options over `base`: a list adds to it, and anything else replaces.
+    pub(crate) fn over(self, base: Self) -> Self {
+        Self {
+            version: base.version,
+            ro: [base.ro, self.ro].concat(),
+            rw: [base.rw, self.rw].concat(),
+            env: [base.env, self.env].concat(),
+            cwd: self.cwd.or(base.cwd),
+            memory: self.memory.or(base.memory),
+            pids: self.pids.or(base.pids),
+            disk: self.disk.or(base.disk),
+            cpus: self.cpus.or(base.cpus),
+            cpu_time: self.cpu_time.or(base.cpu_time),
+            timeout: self.timeout.or(base.timeout),
+            max_output: self.max_output.or(base.max_output),
+            seccomp: self.seccomp.or(base.seccomp),
+            without: [base.without, self.without].concat(),
+            report: self.report.or(base.report),
+            dry_run: self.dry_run || base.dry_run,
+            quiet: self.quiet || base.quiet,
+        }
+    }
+}

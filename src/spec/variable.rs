@@ -1,0 +1,67 @@
+//! An environment variable that the caller sets or passes on.
+
+use std::{
+    ffi::{OsStr, OsString},
+    fmt,
+    os::unix::ffi::OsStrExt,
+};
+
+use serde::{Deserializer, de};
+
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Variable {
+    pub(crate) name: OsString,
+    /// `None` passes on the caller's own value.
+    pub(crate) value: Option<OsString>,
+}
+
+/// Values are often secrets, so they stay out of logs.
+impl fmt::Debug for Variable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.name.fmt(f)
+    }
+}
+
+impl From<OsString> for Variable {
+    /// Reads `NAME[=VALUE]`.
+    fn from(text: OsString) -> Self {
+        let parts = text.as_bytes().splitn(2, |&byte| byte == b'=');
+        let mut parts = parts.map(|part| OsStr::from_bytes(part).to_owned());
+        Self {
+            name: parts.next().unwrap_or_default(),
+            value: parts.next(),
+        }
+    }
+}
+
+/// Reads a list of `NAME[=VALUE]`, or a table of names and values.
+pub(crate) fn list_or_table<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Variable>, D::Error> {
+    from.deserialize_any(ListOrTable)
+}
+
+struct ListOrTable;
+
+impl<'de> de::Visitor<'de> for ListOrTable {
+    type Value = Vec<Variable>;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a list of \"NAME[=VALUE]\", or a table of strings")
+    }
+
+    fn visit_seq<A: de::SeqAccess<'de>>(self, mut list: A) -> Result<Self::Value, A::Error> {
+        let mut variables = Vec::new();
+        while let Some(text) = list.next_element::<String>()? {
+            variables.push(OsString::from(text).into());
+        }
+        Ok(variables)
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(self, mut table: A) -> Result<Self::Value, A::Error> {
+        let mut variables = Vec::new();
+        while let Some((name, value)) = table.next_entry::<String, String>()? {
+            let (name, value) = (name.into(), Some(value.into()));
+            variables.push(Variable { name, value });
+        }
+        Ok(variables)
+    }
+}

@@ -1,0 +1,70 @@
+//! Turns a failure after clone into a sentence that names the cause and the fix.
+
+use nix::errno::Errno;
+
+use crate::{
+    child::{Failure, Stage},
+    error::{Error, ErrorKind, cause},
+    host,
+    plan::{Action, Plan, Program, Step},
+};
+
+pub(super) fn failure(
+    Failure {
+        stage,
+        index,
+        errno,
+    }: Failure,
+    plan: &Plan,
+    program: &Program,
+) -> Error {
+    let why = cause(errno);
+    match (stage, plan.steps.get(index)) {
+        (Stage::Step, Some(step)) => step_failure(step, errno),
+        (Stage::Execute, _) => execute_failure(program, errno),
+        (Stage::WorkingFolder, _) => Error::invalid(format!(
+            "cannot start in {}: {why}; grant it with --ro or --rw, or choose another --cwd",
+            program.cwd.display()
+        )),
+        (Stage::Namespaces | Stage::Network | Stage::Root, _)
+            if matches!(errno, Errno::EPERM | Errno::EACCES | Errno::ENOSPC) =>
+        {
+            host::namespaces_refused(errno)
+        }
+        _ => Error::setup(format!("cannot {}: {why}", stage.action())),
+    }
+}
+
+fn step_failure(step: &Step, errno: Errno) -> Error {
+    let advice = match (&step.action, errno) {
+        (Action::Grant(_), Errno::ENOENT) => {
+            "; hutch creates nothing in a host folder, so create DEST there or choose another"
+        }
+        (Action::Grant(_), Errno::ELOOP) => "; links are not followed here, so name the real path",
+        (Action::Grant(_), Errno::EINVAL | Errno::ENOTDIR) => {
+            "; a file can only cover a file, and a folder a folder"
+        }
+        _ => "",
+    };
+    Error::setup(format!("cannot {step}: {}{advice}", cause(errno)))
+}
+
+fn execute_failure(program: &Program, errno: Errno) -> Error {
+    let name = program.name.display();
+    let advice = match errno {
+        Errno::ENOENT => {
+            let message = format!(
+                "{name}: not found in the sandbox; if it is on the host, grant it and its \
+                 interpreter with --ro"
+            );
+            return Error::new(ErrorKind::NotFound, message);
+        }
+        Errno::EACCES => "; it must be a file with the execute permission",
+        Errno::ENOEXEC => "; a script needs a #! line",
+        _ => "",
+    };
+    Error::new(
+        ErrorKind::NotExecutable,
+        format!("cannot execute {name}: {}{advice}", cause(errno)),
+    )
+}

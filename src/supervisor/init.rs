@@ -1,0 +1,80 @@
+//! The supervisor's hold on a sandbox. Dropping it ends every process inside, and then removes
+//! the cgroup.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use nix::{
+    errno::Errno,
+    sys::socket::{AddressFamily, SockFlag, SockType, socketpair},
+};
+
+use crate::{
+    child::{self, Notice, Request},
+    error::{Cannot, Result},
+    host,
+    plan::Plan,
+    sys::{self, fd::Passed, process::Forked},
+};
+
+pub(super) struct Init {
+    process: Forked,
+    channel: OwnedFd,
+    pub(super) plan: Plan,
+}
+
+impl Init {
+    pub(super) fn launch(plan: Plan) -> Result<Self> {
+        let (channel, inits_end) = socketpair(
+            AddressFamily::Unix,
+            SockType::SeqPacket,
+            None,
+            SockFlag::SOCK_CLOEXEC,
+        )
+        .cannot("make the channel to init")?;
+        let process = child::spawn(&plan, inits_end.as_fd()).map_err(host::namespaces_refused)?;
+        drop(inits_end);
+        let init = Self {
+            process,
+            channel,
+            plan,
+        };
+        init.plan
+            .identity
+            .map_into(init.process.pid)
+            .cannot("map the sandbox's user")?;
+        init.ask(Request::Proceed, &[])?;
+        Ok(init)
+    }
+
+    pub(super) fn ask(&self, request: Request, fds: &[BorrowedFd]) -> Result<()> {
+        match request.send(self.channel.as_fd(), fds) {
+            // init has gone, and its last notice says why.
+            Err(Errno::EPIPE | Errno::ECONNRESET) => Ok(()),
+            result => result.cannot("reach the sandbox's init"),
+        }
+    }
+
+    /// The next notice, or `None` once init has gone.
+    pub(super) fn hear(&self) -> Result<Option<(Notice, Passed)>> {
+        Notice::receive(self.channel.as_fd()).cannot("hear from the sandbox's init")
+    }
+
+    pub(super) fn kill(&self) {
+        // It only fails when init has already gone.
+        let _ = self.process.signal(libc::SIGKILL);
+    }
+}
+
+/// Readable when there is a notice.
+impl AsFd for Init {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+}
+
+impl Drop for Init {
+    fn drop(&mut self) {
+        self.kill();
+        let _ = sys::process::reap(Some(self.process.pid), true);
+    }
+}

@@ -1,0 +1,161 @@
+//! Copies a standard stream between the host and a pipe, and counts the output. Each copy has a
+//! thread, so a reader that stalls never holds up a timeout.
+
+use std::{
+    fs::File,
+    io::{self, ErrorKind, Read, Write},
+    os::fd::{AsFd, BorrowedFd},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst},
+    },
+    thread,
+};
+
+use nix::{
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::eventfd::{EfdFlags, EventFd},
+};
+
+use crate::{
+    error::{Cannot, Result, cause},
+    sys::signal::AllBlocked,
+};
+
+const CHUNK: usize = 64 * 1024;
+
+pub(super) enum Relay {
+    Input { host: File, pipe: File },
+    Output { pipe: File, host: File },
+}
+
+/// What the relay threads have to tell the supervisor.
+pub(super) struct Relays {
+    news: EventFd,
+    budget: AtomicU64,
+    over_budget: AtomicBool,
+    open_outputs: AtomicUsize,
+    loss: OnceLock<String>,
+}
+
+impl Relays {
+    pub(super) fn start(relays: Vec<Relay>, max_output: Option<u64>) -> Result<Option<Arc<Self>>> {
+        if relays.is_empty() {
+            return Ok(None);
+        }
+        let outputs = relays
+            .iter()
+            .filter(|relay| matches!(relay, Relay::Output { .. }));
+        let shared = Arc::new(Self {
+            news: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
+                .cannot("relay the standard streams")?,
+            budget: max_output.unwrap_or(u64::MAX).into(),
+            over_budget: false.into(),
+            open_outputs: outputs.count().into(),
+            loss: OnceLock::new(),
+        });
+        // The threads inherit this, so they take none of the caller's signals, nor SIGPIPE.
+        let _blocked = AllBlocked::new().cannot("relay the standard streams")?;
+        for relay in relays {
+            let shared = Arc::clone(&shared);
+            let copy = thread::Builder::new().spawn(move || shared.copy(relay));
+            copy.cannot("start a thread for a standard stream")?;
+        }
+        Ok(Some(shared))
+    }
+
+    fn copy(&self, relay: Relay) {
+        let is_output = matches!(relay, Relay::Output { .. });
+        let (name, result) = match relay {
+            Relay::Input { host, pipe } => ("input", copy_input(host, pipe)),
+            Relay::Output { pipe, host } => ("output", self.copy_output(pipe, host)),
+        };
+        // When a reader leaves, closing our end passes the broken pipe on.
+        if let Some(error) = result
+            .err()
+            .filter(|error| error.kind() != ErrorKind::BrokenPipe)
+        {
+            let _ = self.loss.set(format!(
+                "some of the command's {name} was lost: {}",
+                cause(error)
+            ));
+        }
+        self.open_outputs.fetch_sub(is_output.into(), SeqCst);
+        let _ = self.news.write(1);
+    }
+
+    fn copy_output(&self, mut pipe: File, mut host: File) -> io::Result<()> {
+        let mut buffer = vec![0; CHUNK];
+        loop {
+            let length = pipe.read(&mut buffer)?;
+            if length == 0 {
+                return Ok(());
+            }
+            let spend = |left: u64| Some(left.saturating_sub(length as u64));
+            let (Ok(left) | Err(left)) = self.budget.fetch_update(SeqCst, SeqCst, spend);
+            let allowed = left.min(length as u64) as usize;
+            if allowed < length && !self.over_budget.swap(true, SeqCst) {
+                self.news.write(1)?;
+            }
+            write_patiently(&mut host, &buffer[..allowed])?;
+        }
+    }
+
+    /// Readable when one of the answers below has changed, until `acknowledge`.
+    pub(super) fn news(&self) -> BorrowedFd<'_> {
+        self.news.as_fd()
+    }
+
+    pub(super) fn acknowledge(&self) {
+        let _ = self.news.read();
+    }
+
+    pub(super) fn is_over_budget(&self) -> bool {
+        self.over_budget.load(SeqCst)
+    }
+
+    pub(super) fn is_drained(&self) -> bool {
+        self.open_outputs.load(SeqCst) == 0
+    }
+
+    pub(super) fn loss(&self) -> Option<&String> {
+        self.loss.get()
+    }
+}
+
+fn copy_input(mut host: File, mut pipe: File) -> io::Result<()> {
+    let mut buffer = vec![0; CHUNK];
+    loop {
+        // The pipe reports an error once the sandbox is gone. Nothing more is taken after that.
+        let mut ends = [
+            PollFd::new(host.as_fd(), PollFlags::POLLIN),
+            PollFd::new(pipe.as_fd(), PollFlags::empty()),
+        ];
+        poll(&mut ends, PollTimeout::NONE)?;
+        if ends[1].any() == Some(true) {
+            return Ok(());
+        }
+        match host.read(&mut buffer) {
+            Ok(0) => return Ok(()),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            length => pipe.write_all(&buffer[..length?])?,
+        }
+    }
+}
+
+/// Like `write_all`, for a descriptor that its owner may have made non-blocking.
+fn write_patiently(host: &mut File, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        match host.write(bytes) {
+            Ok(0) => return Err(ErrorKind::WriteZero.into()),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                poll(
+                    &mut [PollFd::new(host.as_fd(), PollFlags::POLLOUT)],
+                    PollTimeout::NONE,
+                )?;
+            }
+            length => bytes = &bytes[length?..],
+        }
+    }
+    Ok(())
+}

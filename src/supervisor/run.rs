@@ -1,0 +1,339 @@
+//! One command in a sandbox of its own, from launch to outcome.
+
+use std::{
+    ffi::OsString,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use nix::{
+    errno::Errno,
+    poll::{PollFd, PollFlags, ppoll},
+    unistd::{SysconfVar, sysconf},
+};
+
+use super::{explain, init::Init, relay::Relays, streams::Streams};
+use crate::{
+    child::{Ending, Notice, Request, Target},
+    error::{Cannot, Error, Result},
+    outcome::{Outcome, Status, milliseconds},
+    plan::{Plan, Program},
+    spec::ByteSize,
+};
+
+/// How long init, or a reader of the output, may take once the end has been decided.
+const GRACE: Duration = Duration::from_secs(1);
+/// The shortest pause between two readings of the CPU time.
+const CPU_TIME_STEP: Duration = Duration::from_millis(5);
+
+pub(crate) enum Event {
+    /// The command has been executed.
+    Started,
+    /// The caller's own descriptor is readable.
+    Woken,
+    Ended(Box<Outcome>),
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    Starting,
+    Running,
+    /// Every process is gone, and the last output is on its way. `None` if init was killed.
+    Draining(Option<Ending>),
+}
+
+pub(crate) struct Run {
+    init: Init,
+    program: Program,
+    relays: Option<Arc<Relays>>,
+    phase: Phase,
+    launched: Instant,
+    wall_time: Duration,
+    timeout_at: Option<Instant>,
+    cpu_check_at: Option<Instant>,
+    /// When to stop waiting for init or for the output.
+    give_up_at: Option<Instant>,
+    /// Why we ended the sandbox, if we did.
+    verdict: Option<Status>,
+}
+
+impl Run {
+    pub(crate) fn launch(plan: Plan, argv: &[OsString], streams: [OwnedFd; 3]) -> Result<Self> {
+        let launched = Instant::now();
+        // Landlock rules for the streams must be in place before init enforces the ruleset.
+        let Streams { inside, relays } = Streams::connect(streams, &plan)?;
+        let init = Init::launch(plan)?;
+        let plan = &init.plan;
+        let program = Program::new(argv, &plan.environment, &plan.cwd)?;
+        let fds: Vec<_> = [&program.image]
+            .into_iter()
+            .chain(&inside)
+            .map(AsFd::as_fd)
+            .collect();
+        let limits = plan.enforced.limits;
+        let relays = Relays::start(relays, limits.max_output)?;
+        init.ask(Request::Start, &fds)?;
+        Ok(Self {
+            init,
+            program,
+            relays,
+            phase: Phase::Starting,
+            launched,
+            wall_time: Duration::ZERO,
+            timeout_at: limits
+                .timeout
+                .and_then(|timeout| launched.checked_add(timeout)),
+            cpu_check_at: limits.cpu_time.map(|_| launched),
+            give_up_at: None,
+            verdict: None,
+        })
+    }
+
+    /// Supervises until something happens that the caller must know, or `wake` is readable.
+    pub(crate) fn next_event(&mut self, wake: Option<BorrowedFd>) -> Result<Event> {
+        loop {
+            self.keep_time()?;
+            if let Phase::Draining(ending) = self.phase
+                && (self
+                    .relays
+                    .as_ref()
+                    .is_none_or(|relays| relays.is_drained())
+                    || has_passed(self.give_up_at))
+            {
+                return self
+                    .outcome(ending)
+                    .map(|outcome| Event::Ended(outcome.into()));
+            }
+            let [notice, memory, output, woken] = self.sleep(wake)?;
+            if memory && self.ran_out_of_memory()? {
+                self.end(Status::Memory);
+            }
+            if let Some(relays) = self.relays.as_ref().filter(|_| output) {
+                relays.acknowledge();
+                if relays.is_over_budget() {
+                    self.end(Status::Output);
+                }
+            }
+            if notice && let Some(event) = self.hear()? {
+                return Ok(event);
+            }
+            if woken {
+                return Ok(Event::Woken);
+            }
+        }
+    }
+
+    /// Passes a signal on to the command.
+    pub(crate) fn signal(&mut self, signal: i32, target: Target) {
+        // Delivery is as good as a signal's: a flood may be thinned.
+        let _ = self.init.ask(Request::Signal(signal, target), &[]);
+        // With no command to receive it, the signal must still end a set-up or reader that hangs.
+        let is_fatal = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT].contains(&signal);
+        if is_fatal && !matches!(self.phase, Phase::Running) {
+            self.give_up_at.get_or_insert(Instant::now() + GRACE);
+        }
+    }
+
+    /// Ends every process. init is asked first, because it knows the CPU time.
+    pub(crate) fn end(&mut self, verdict: Status) {
+        self.verdict.get_or_insert(verdict);
+        if !matches!(self.phase, Phase::Draining(_)) {
+            let _ = self.init.ask(Request::Finish, &[]);
+            self.give_up_at.get_or_insert(Instant::now() + GRACE);
+        }
+    }
+
+    fn sleep(&self, wake: Option<BorrowedFd>) -> Result<[bool; 4]> {
+        let alive = !matches!(self.phase, Phase::Draining(_));
+        let readable = |fd| (fd, PollFlags::POLLIN);
+        let cgroup = self
+            .init
+            .plan
+            .cgroup
+            .as_ref()
+            .filter(|_| alive && self.verdict.is_none());
+        let sources = [
+            alive.then(|| readable(self.init.as_fd())),
+            cgroup.and_then(|cgroup| cgroup.oom_watch()),
+            self.relays.as_ref().map(|relays| readable(relays.news())),
+            wake.map(readable),
+        ];
+        let mut fds: Vec<_> = sources
+            .iter()
+            .flatten()
+            .map(|&(fd, flags)| PollFd::new(fd, flags))
+            .collect();
+        let deadline = [self.timeout_at, self.cpu_check_at, self.give_up_at]
+            .into_iter()
+            .flatten()
+            .min();
+        let timeout =
+            deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).into());
+        match ppoll(&mut fds, timeout, None) {
+            Err(Errno::EINTR) => return Ok([false; 4]),
+            result => result.cannot("watch the sandbox")?,
+        };
+        let mut ready = fds.iter().map(|fd| fd.any() != Some(false));
+        Ok(sources.map(|source| source.is_some() && ready.next() == Some(true)))
+    }
+
+    fn hear(&mut self) -> Result<Option<Event>> {
+        let ending = match self.init.hear()?.map(|(notice, _)| notice) {
+            Some(Notice::Started) => {
+                self.phase = Phase::Running;
+                self.give_up_at = self.give_up_at.filter(|_| self.verdict.is_some());
+                return Ok(Some(Event::Started));
+            }
+            Some(Notice::Failed(failure)) => {
+                return Err(explain::failure(failure, &self.init.plan, &self.program));
+            }
+            Some(Notice::Ended(ending)) => Some(ending),
+            None => None,
+        };
+        if self.ran_out_of_memory()? {
+            self.verdict.get_or_insert(Status::Memory);
+        }
+        if matches!(self.phase, Phase::Starting) && self.verdict.is_none() {
+            return Err(Error::setup(
+                "the sandbox was killed while it was being set up",
+            ));
+        }
+        self.phase = Phase::Draining(ending);
+        self.wall_time = self.launched.elapsed();
+        self.cpu_check_at = None;
+        // A slow reader gets all the output, unless time is up.
+        let is_urgent = matches!(self.verdict, Some(Status::Timeout | Status::Signaled));
+        self.give_up_at = is_urgent.then(|| Instant::now() + GRACE);
+        Ok(None)
+    }
+
+    fn keep_time(&mut self) -> Result<()> {
+        let is_draining = matches!(self.phase, Phase::Draining(_));
+        if self
+            .timeout_at
+            .take_if(|at| has_passed(Some(*at)))
+            .is_some()
+        {
+            match is_draining {
+                true => self.give_up_at = Some(Instant::now() + GRACE),
+                false => self.end(Status::Timeout),
+            }
+        }
+        if has_passed(self.cpu_check_at) {
+            self.cpu_check_at = None;
+            let limit = self.init.plan.enforced.limits.cpu_time.unwrap_or_default();
+            let used = self
+                .cpu_time()
+                .ok_or_else(|| Error::setup("cannot read the sandbox's CPU time"))?;
+            // The rest can't be spent faster than on every core at once.
+            let cores = sysconf(SysconfVar::_NPROCESSORS_CONF)
+                .ok()
+                .flatten()
+                .unwrap_or(1024);
+            match limit.checked_sub(used) {
+                Some(left) => {
+                    self.cpu_check_at =
+                        Instant::now().checked_add(CPU_TIME_STEP.max(left / cores as u32))
+                }
+                None => self.end(Status::CpuTime),
+            }
+        }
+        if !is_draining
+            && self
+                .give_up_at
+                .take_if(|at| has_passed(Some(*at)))
+                .is_some()
+        {
+            self.init.kill();
+        }
+        Ok(())
+    }
+
+    fn cpu_time(&self) -> Option<Duration> {
+        self.init.plan.cgroup.as_ref()?.cpu_time()
+    }
+
+    fn ran_out_of_memory(&self) -> Result<bool> {
+        let plan = &self.init.plan;
+        match (&plan.cgroup, plan.enforced.limits.memory) {
+            (Some(cgroup), Some(_)) => Ok(cgroup.oom_kills()? > 0),
+            _ => Ok(false),
+        }
+    }
+
+    fn outcome(&self, ending: Option<Ending>) -> Result<Outcome> {
+        let plan = &self.init.plan;
+        let wait_status = ending.map_or(libc::SIGKILL, |ending| ending.wait_status);
+        let exit_code = libc::WIFEXITED(wait_status).then(|| libc::WEXITSTATUS(wait_status));
+        let by_itself = exit_code.map_or(Status::Signaled, |_| Status::Exited);
+        let flooded = self
+            .relays
+            .as_ref()
+            .is_some_and(|relays| relays.is_over_budget());
+        // A kill that came too late changed nothing.
+        let verdict = self.verdict.filter(|verdict| *verdict != Status::Signaled);
+        let status = verdict
+            .or(flooded.then_some(Status::Output))
+            .unwrap_or(by_itself);
+
+        let mut outcome = Outcome::new(plan.id.clone(), status);
+        outcome.exit_code = exit_code;
+        outcome.signal = libc::WIFSIGNALED(wait_status).then(|| libc::WTERMSIG(wait_status));
+        outcome.wall_ms = milliseconds(self.wall_time);
+        outcome.cpu_ms = self
+            .cpu_time()
+            .or(ending.map(|ending| ending.cpu_time))
+            .map(milliseconds);
+        outcome.peak_memory_bytes = plan.cgroup.as_ref().and_then(|cgroup| cgroup.peak_memory());
+        outcome.enforced = plan.enforced.clone();
+        outcome.warnings = [plan.warnings.clone(), self.closing_warnings(ending)].concat();
+        Ok(outcome)
+    }
+
+    fn closing_warnings(&self, ending: Option<Ending>) -> Vec<String> {
+        let plan = &self.init.plan;
+        let limits = &plan.enforced.limits;
+        let mut warnings = Vec::new();
+        if let (Some(cgroup), Some(pids)) = (&plan.cgroup, limits.pids)
+            && cgroup.refused_forks() > 0
+        {
+            warnings.push(format!(
+                "the task limit refused a new process or thread (--pids {pids})"
+            ));
+        }
+        if let Some(disk) = limits
+            .disk
+            .filter(|_| ending.is_some_and(|ending| ending.scratch_is_full))
+        {
+            warnings.push(format!(
+                "the scratch space ran full (--disk {})",
+                ByteSize(disk)
+            ));
+        }
+        if let Some(count @ 1..) = ending.map(|ending| ending.dropped_entries) {
+            let (files, them) = if count == 1 {
+                ("file", "it")
+            } else {
+                ("files", "them")
+            };
+            warnings.push(format!(
+                "dropped {count} {files} that the command left in {}; to keep {them}, work in a \
+                 folder granted with --rw",
+                plan.cwd.display()
+            ));
+        }
+        if let Some(relays) = &self.relays {
+            warnings.extend(relays.loss().cloned());
+            if !relays.is_drained() {
+                warnings
+                    .push("some of the command's output was lost: nothing was reading it".into());
+            }
+        }
+        warnings
+    }
+}
+
+fn has_passed(deadline: Option<Instant>) -> bool {
+    deadline.is_some_and(|deadline| deadline <= Instant::now())
+}

@@ -1,0 +1,122 @@
+//! Decides how each standard stream reaches the command. A descriptor is a right on the host, so
+//! one is handed in only where that is harmless; the others go through a pipe.
+
+use std::{
+    fs::{File, Metadata, Permissions},
+    io,
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::fs::{FileTypeExt, MetadataExt, PermissionsExt},
+    },
+};
+
+use nix::{
+    fcntl::{FcntlArg, OFlag, fcntl},
+    sys::statfs::{FsType, fstatfs},
+};
+
+use super::relay::Relay;
+use crate::{
+    error::{Cannot, Error, Result},
+    plan::Plan,
+    ruleset::Rights,
+};
+
+const NAMES: [&str; 3] = ["standard input", "standard output", "standard error"];
+const PIPEFS: FsType = FsType(0x5049_5045);
+
+pub(super) struct Streams {
+    pub(super) inside: Vec<File>,
+    pub(super) relays: Vec<Relay>,
+}
+
+impl Streams {
+    pub(super) fn connect(host: [OwnedFd; 3], plan: &Plan) -> Result<Self> {
+        let mut streams = Self {
+            inside: Vec::new(),
+            relays: Vec::new(),
+        };
+        let mut relayed_output = None;
+        for (number, host) in host.into_iter().map(File::from).enumerate() {
+            let connecting = format_args!("connect {}", NAMES[number]);
+            let metadata = host.metadata().cannot(connecting)?;
+            if metadata.is_dir() {
+                return Err(Error::invalid(format!(
+                    "{} is a folder, which would open a way to the host; grant it with --ro",
+                    NAMES[number]
+                )));
+            }
+            let (is_input, file) = (number == 0, (metadata.dev(), metadata.ino()));
+            let inside = if relayed_output == Some(file) {
+                // One pipe for both keeps their lines in order.
+                streams.inside[1].try_clone()
+            } else if can_hand_in(&host, &metadata, is_input, plan) {
+                Ok(host)
+            } else {
+                relayed_output = (!is_input).then_some(file);
+                streams.relay(host, is_input)
+            };
+            let inside = inside.cannot(connecting)?;
+            allow_reopening(&inside, is_input, plan).cannot(connecting)?;
+            streams.inside.push(inside);
+        }
+        Ok(streams)
+    }
+
+    fn relay(&mut self, host: File, is_input: bool) -> io::Result<File> {
+        let (reader, writer) = io::pipe()?;
+        let (reader, writer) = (OwnedFd::from(reader).into(), OwnedFd::from(writer).into());
+        let (relay, inside) = match is_input {
+            true => (Relay::Input { host, pipe: writer }, reader),
+            false => (Relay::Output { pipe: reader, host }, writer),
+        };
+        self.relays.push(relay);
+        Ok(inside)
+    }
+}
+
+fn is_anonymous_pipe(fd: BorrowedFd) -> bool {
+    fstatfs(fd).is_ok_and(|fs| fs.filesystem_type() == PIPEFS)
+}
+
+fn can_hand_in(host: &File, metadata: &Metadata, is_input: bool, plan: &Plan) -> bool {
+    let kind = metadata.file_type();
+    if !is_input && plan.enforced.limits.max_output.is_some() {
+        return false;
+    }
+    if kind.is_char_device() || (kind.is_fifo() && is_anonymous_pipe(host.as_fd())) {
+        return true;
+    }
+    // A socket belongs to the host's network and could be connected anew. An output file could
+    // be cut short or read back. An input file stays seekable, if the workload may reopen it.
+    is_input && kind.is_file() && (!plan.identity.is_stand_in || metadata.mode() & 0o004 != 0)
+}
+
+/// Makes `/dev/stdin` and its kin work. They open the stream's file anew, with a fresh check.
+fn allow_reopening(stream: &File, is_input: bool, plan: &Plan) -> io::Result<()> {
+    let metadata = stream.metadata()?;
+    if metadata.file_type().is_fifo() {
+        // Only a holder of an anonymous pipe can reach it, so this opens it to nobody new.
+        let bit = if is_input { 0o004 } else { 0o002 };
+        if plan.identity.is_stand_in || metadata.uid() == plan.identity.host_uid {
+            let _ = stream.set_permissions(Permissions::from_mode(metadata.mode() | bit));
+        }
+        return Ok(());
+    }
+    let Some(ruleset) = &plan.ruleset else {
+        return Ok(());
+    };
+    let mode = OFlag::from_bits_truncate(fcntl(stream, FcntlArg::F_GETFL)?) & OFlag::O_ACCMODE;
+    let rights = match mode {
+        OFlag::O_RDONLY => Rights::Read,
+        OFlag::O_RDWR if metadata.is_file() => Rights::Read,
+        OFlag::O_RDWR => Rights::Update,
+        // Reading is not implied, and the devices that are useful here have rules already.
+        _ => return Ok(()),
+    };
+    match ruleset.allow(stream.as_fd(), false, rights) {
+        // Landlock does not govern files without a place, such as a memfd.
+        Err(nix::errno::Errno::EBADFD) => Ok(()),
+        result => Ok(result?),
+    }
+}

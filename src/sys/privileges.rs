@@ -1,0 +1,58 @@
+//! Giving up ids, capabilities and system calls, for the calling thread alone.
+//! libc's own wrappers would signal threads that don't exist after clone.
+
+use nix::{Result, errno::Errno};
+use seccompiler::sock_filter;
+
+use super::done;
+
+pub(crate) fn clear_groups() -> Result<()> {
+    // SAFETY: an empty list is not read.
+    done(unsafe { libc::syscall(libc::SYS_setgroups, 0usize, 0usize) })
+}
+
+pub(crate) fn become_user(uid: u32, gid: u32) -> Result<()> {
+    // SAFETY: no memory is passed.
+    unsafe {
+        done(libc::syscall(libc::SYS_setresgid, gid, gid, gid))?;
+        done(libc::syscall(libc::SYS_setresuid, uid, uid, uid))
+    }
+}
+
+/// Empties the bounding set, including capabilities newer than this program.
+pub(crate) fn clear_bounding_set() -> Result<()> {
+    for capability in 0..64usize {
+        // SAFETY: no memory is passed.
+        match done(unsafe {
+            libc::prctl(libc::PR_CAPBSET_DROP, capability, 0usize, 0usize, 0usize)
+        }) {
+            Err(Errno::EINVAL) if capability > 0 => break,
+            result => result?,
+        }
+    }
+    Ok(())
+}
+
+/// Empties the effective, permitted and inheritable sets, and with them the ambient one.
+pub(crate) fn clear_capabilities() -> Result<()> {
+    const VERSION_3: u32 = 0x2008_0522;
+    let (mut header, sets) = ([VERSION_3, 0], [0u32; 6]);
+    // SAFETY: version 3 takes a two-word header and two three-word sets.
+    done(unsafe { libc::syscall(libc::SYS_capset, &mut header, &sets) })
+}
+
+pub(crate) fn install_filter(program: &[sock_filter]) -> Result<()> {
+    let program = libc::sock_fprog {
+        len: program.len().try_into().map_err(|_| Errno::E2BIG)?,
+        filter: program.as_ptr().cast_mut().cast(),
+    };
+    // SAFETY: seccompiler's instruction has the kernel's layout, and the kernel only reads it.
+    done(unsafe {
+        libc::syscall(
+            libc::SYS_seccomp,
+            libc::SECCOMP_SET_MODE_FILTER,
+            0,
+            &program,
+        )
+    })
+}

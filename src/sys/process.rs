@@ -1,0 +1,133 @@
+//! Making, signalling and reaping processes without libc's fork handlers or SIGCHLD.
+
+use std::{
+    ffi::c_void,
+    mem::MaybeUninit,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+};
+
+use nix::{Result, errno::Errno, unistd::Pid};
+
+use super::done;
+
+/// A child that sends no SIGCHLD, so that the embedding program's handlers and `wait` calls
+/// never see it.
+pub(crate) struct Forked {
+    pub(crate) pid: Pid,
+    pidfd: OwnedFd,
+}
+
+impl Forked {
+    pub(crate) fn signal(&self, signal: i32) -> Result<()> {
+        let pidfd = self.pidfd.as_raw_fd();
+        // SAFETY: no memory is passed.
+        done(unsafe { libc::syscall(libc::SYS_pidfd_send_signal, pidfd, signal, 0usize, 0) })
+    }
+}
+
+impl AsFd for Forked {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.pidfd.as_fd()
+    }
+}
+
+/// Forks into new `namespaces`, and into a v2 `cgroup`. Returns `None` in the child.
+///
+/// # Safety
+/// Other threads may hold locks, so the child must not allocate, lock or return to the caller's
+/// code: it ends in exec or [`exit`].
+pub(crate) unsafe fn fork(namespaces: i32, cgroup: Option<BorrowedFd>) -> Result<Option<Forked>> {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    let flags = (namespaces | libc::CLONE_PIDFD) as u64;
+    let mut pidfd: libc::c_int = -1;
+    let pid = match cgroup {
+        // Container runtimes commonly hide clone3, so it is used only where it is needed.
+        // SAFETY: without a stack this is a fork, and the kernel writes one int to `pidfd`.
+        None => unsafe {
+            libc::syscall(libc::SYS_clone, flags, 0usize, &mut pidfd, 0usize, 0usize)
+        },
+        Some(cgroup) => {
+            // SAFETY: clone_args is a plain C structure, for which zero means unused.
+            let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
+            arguments.flags = flags | CLONE_INTO_CGROUP;
+            arguments.pidfd = (&raw mut pidfd).expose_provenance() as u64;
+            arguments.cgroup = cgroup.as_raw_fd() as u64;
+            // SAFETY: as above; the arguments are passed with their size.
+            unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) }
+        }
+    };
+    Ok((Errno::result(pid)? != 0).then(|| Forked {
+        pid: Pid::from_raw(pid as i32),
+        // SAFETY: the kernel has just made this descriptor for the parent.
+        pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) },
+    }))
+}
+
+/// The stack of a process that shares its parent's memory.
+#[repr(C, align(16))]
+pub(crate) struct Stack([u8; 64 * 1024]);
+
+/// Runs `job` in a new process that shares this one's memory, which saves copying page tables.
+///
+/// # Safety
+/// `job` must not allocate, lock or panic, and all signals must be blocked. `job` and `stack`
+/// must stay untouched until the process has exited or executed a program.
+pub(crate) unsafe fn share_memory<F: FnMut()>(
+    flags: i32,
+    stack: &mut MaybeUninit<Stack>,
+    job: &mut F,
+) -> Result<Pid> {
+    extern "C" fn enter<F: FnMut()>(job: *mut c_void) -> libc::c_int {
+        // SAFETY: this is the `job` that was passed to clone, and its owner leaves it alone.
+        unsafe { (*job.cast::<F>())() };
+        0
+    }
+    let top = stack.as_mut_ptr().wrapping_add(1).cast();
+    // SAFETY: the stack is aligned, grows down from its top, and belongs to the new process.
+    let pid = unsafe {
+        libc::clone(
+            enter::<F>,
+            top,
+            flags | libc::CLONE_VM,
+            (&raw mut *job).cast(),
+        )
+    };
+    Errno::result(pid).map(Pid::from_raw)
+}
+
+/// Makes a user namespace with no living process in it. Its id maps can be written through the
+/// returned zombie, which the caller must reap.
+pub(crate) fn empty_user_namespace() -> Result<Pid> {
+    let _blocked = super::signal::AllBlocked::new()?;
+    let flags = libc::CLONE_NEWUSER | libc::CLONE_VFORK | libc::CLONE_FILES;
+    // SAFETY: the job does nothing, signals are blocked, and CLONE_VFORK waits for its exit.
+    unsafe { share_memory(flags, &mut MaybeUninit::uninit(), &mut || ()) }
+}
+
+/// Reaps `pid`, or any child for `None`, and returns its raw wait status. Without `block` the
+/// result is `None` when no such child has ended yet.
+pub(crate) fn reap(pid: Option<Pid>, block: bool) -> Result<Option<(Pid, i32)>> {
+    let flags = libc::__WALL | if block { 0 } else { libc::WNOHANG };
+    let mut status = 0;
+    loop {
+        // SAFETY: the kernel writes one int to `status`.
+        match Errno::result(unsafe {
+            libc::waitpid(pid.map_or(-1, Pid::as_raw), &mut status, flags)
+        }) {
+            Err(Errno::EINTR) => {}
+            result => return result.map(|pid| (pid != 0).then_some((Pid::from_raw(pid), status))),
+        }
+    }
+}
+
+/// Like kill(2), for real-time signals too.
+pub(crate) fn kill(target: i32, signal: i32) -> Result<()> {
+    // SAFETY: no memory is passed.
+    done(unsafe { libc::kill(target, signal) })
+}
+
+/// Ends the process without running destructors or exit handlers.
+pub(crate) fn exit(status: i32) -> ! {
+    // SAFETY: _exit is always safe to call.
+    unsafe { libc::_exit(status) }
+}

@@ -1,0 +1,152 @@
+//! `hutchbox::Command`, as a threaded program uses it.
+
+use std::{
+    fs,
+    io::{BufRead, BufReader, Read, Write},
+    thread,
+    time::Duration,
+};
+
+use hutchbox::{Command, ErrorKind, Layer, Status, Stdio};
+
+fn shell(script: &str) -> Command {
+    let mut command = Command::new("/bin/sh");
+    command.args(["-c", script]);
+    command
+}
+
+#[test]
+fn eight_threads_each_launch_a_hundred_sandboxes() {
+    thread::scope(|scope| {
+        for thread in 0..8 {
+            scope.spawn(move || {
+                for launch in 0..100 {
+                    let mark = format!("{thread}-{launch}");
+                    let output = shell("echo $MARK").env("MARK", &mark).output().unwrap();
+                    assert!(output.status.success(), "{output:?}");
+                    assert_eq!(output.stdout, format!("{mark}\n").as_bytes());
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn a_sandbox_outlives_the_thread_that_started_it() {
+    let start = || {
+        Command::new("/bin/cat")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+    };
+    let mut child = thread::spawn(start).join().unwrap().unwrap();
+    assert_eq!(child.try_wait().unwrap(), None);
+    child
+        .stdin
+        .as_mut()
+        .unwrap()
+        .write_all(b"still here")
+        .unwrap();
+    assert_eq!(child.wait_with_output().unwrap().stdout, b"still here");
+}
+
+#[test]
+fn dropping_the_handle_ends_every_process() {
+    let mut child = shell("sleep 1000 & echo ready; wait")
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut stdout = BufReader::new(child.stdout.take().unwrap());
+    stdout.read_line(&mut String::new()).unwrap();
+    drop(child);
+    // The pipe only ends when its last writer is gone.
+    assert_eq!(stdout.read(&mut [0]).unwrap(), 0);
+}
+
+#[test]
+fn kill_is_reported_as_a_signal() {
+    let mut child = shell("sleep 1000").spawn().unwrap();
+    child.kill().unwrap();
+    let outcome = child.wait().unwrap();
+    assert_eq!(
+        (outcome.status, outcome.signal),
+        (Status::Signaled, Some(9))
+    );
+    assert_eq!(outcome.id, child.id());
+    assert_eq!(child.try_wait().unwrap(), Some(outcome));
+}
+
+#[test]
+fn limits_hold_while_nobody_waits() {
+    let mut sleeper = shell("sleep 1000");
+    let sleeper = sleeper
+        .timeout(Duration::from_millis(100))
+        .stdout(Stdio::piped());
+    let mut child = sleeper.spawn().unwrap();
+    assert_eq!(child.stdout.take().unwrap().read(&mut [0]).unwrap(), 0);
+    assert_eq!(child.wait().unwrap().status, Status::Timeout);
+}
+
+#[test]
+fn collected_output_is_bounded_by_default() {
+    let output = Command::new("/usr/bin/yes").output().unwrap();
+    assert_eq!(
+        (output.status.status, output.stdout.len()),
+        (Status::Output, 64 << 20)
+    );
+}
+
+#[test]
+fn the_callers_memory_and_command_line_are_out_of_sight() {
+    let own_name = std::env::args().next().unwrap();
+    let script = "cat /proc/[0-9]*/cmdline; test ! -e /proc/1";
+    let output = shell(script).without(Layer::Landlock).output().unwrap();
+    let seen = String::from_utf8_lossy(&output.stdout);
+    assert!(
+        output.status.success() && seen.contains("cmdline"),
+        "{output:?}"
+    );
+    assert!(!seen.contains(&own_name));
+}
+
+#[test]
+fn a_config_file_fills_the_same_options() {
+    let folder = tempfile::tempdir_in("/var/tmp").unwrap();
+    let config = folder.path().join("sandbox.toml");
+    fs::write(
+        &config,
+        "ro = ['.:/data']\nenv = { A = 'file', B = 'file' }",
+    )
+    .unwrap();
+    let mut command = shell("ls /data; echo $A $B");
+    let output = command
+        .env("B", "code")
+        .config(&config)
+        .unwrap()
+        .output()
+        .unwrap();
+    assert_eq!(output.stdout, b"sandbox.toml\nfile code\n");
+}
+
+#[test]
+fn a_failed_sandbox_is_an_error_and_a_failed_command_is_not() {
+    assert_eq!(shell("exit 125").status().unwrap().exit_code, Some(125));
+    let kind = |command: &mut Command| command.status().unwrap_err().kind();
+    assert_eq!(
+        kind(shell("true").ro("/no/such/path")),
+        ErrorKind::InvalidInput
+    );
+    assert_eq!(
+        kind(shell("true").arg("zero\0byte")),
+        ErrorKind::InvalidInput
+    );
+    assert_eq!(kind(shell("true").cpus(f64::NAN)), ErrorKind::InvalidInput);
+    assert_eq!(
+        kind(&mut Command::new("no-such-program")),
+        ErrorKind::NotFound
+    );
+    assert_eq!(
+        kind(&mut Command::new("/etc/passwd")),
+        ErrorKind::NotExecutable
+    );
+}
