@@ -5,6 +5,8 @@ mod assembler;
 mod compiler;
 mod profile;
 mod syscall;
+#[cfg(test)]
+mod tests;
 
 use std::{borrow::Cow, env, path::Path};
 
