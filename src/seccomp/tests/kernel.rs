@@ -4,6 +4,7 @@
 use std::{
     fs::{self, Permissions},
     io,
+    net::UdpSocket,
     os::unix::{
         fs::PermissionsExt,
         net::{UnixDatagram, UnixStream},
@@ -79,4 +80,16 @@ fn the_kernel_runs_a_long_profile_from_a_file() {
         let chmod = || file.as_file().set_permissions(Permissions::from_mode(mode));
         assert_eq!(errno_under(&filter, chmod), errno, "mode {mode:o}");
     }
+}
+
+#[test]
+fn the_example_in_the_manual_installs() {
+    let manual = include_str!("../../../docs/seccomp.md");
+    let (_, example) = manual.split_once("```json").unwrap();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, example.split_once("```").unwrap().0).unwrap();
+    let filter = Filter::from_file(file.path()).unwrap();
+    let bind = |address| errno_under(&filter, move || UdpSocket::bind(address));
+    assert_eq!(bind("127.0.0.1:0"), None);
+    assert_eq!(bind("[::1]:0"), Some(libc::EAFNOSUPPORT));
 }
