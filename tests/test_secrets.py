@@ -68,7 +68,7 @@ def test_init_cannot_be_traced_even_under_the_debug_profile(hutch):
     assert hutch.attempt("libc('ptrace', 0x4206, 1, 0, 0)", "--seccomp", "debug") == "EPERM"
 
 
-@pytest.mark.parametrize("path", ["/etc/shadow", "/root", "/var/log", "/sys/fs/cgroup/memory"])
+@pytest.mark.parametrize("path", ["/etc/shadow", "/root", "/var/log", "/sys/class"])
 def test_private_parts_of_the_system_are_absent(hutch, path):
     assert hutch.attempt(f"os.stat('{path}')") == "ENOENT"
 

@@ -1,5 +1,5 @@
 //! The `hutch` command.
+#![cfg_attr(not(test), no_main)]
 
-fn main() -> std::process::ExitCode {
-    hutchbox::cli_main().into()
-}
+#[cfg(not(test))]
+hutchbox::cli_entry_point!();

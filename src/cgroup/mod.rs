@@ -40,6 +40,8 @@ struct Member {
     controllers: Vec<&'static str>,
     /// The `tasks` file on v1, the folder itself on v2.
     entrance: File,
+    /// The `tasks` file of the v1 cgroup above, if we may write it.
+    exit: Option<File>,
     folder: Folder,
     _anchor: Option<Folder>,
 }
@@ -69,12 +71,14 @@ impl Cgroup {
                 Version::V1 => folder.open("tasks", OFlag::O_WRONLY)?,
                 Version::V2 => folder.open("", OFlag::O_DIRECTORY)?,
             };
+            let exit = (version == Version::V1).then(|| folder.open("../tasks", OFlag::O_WRONLY));
             for controller in &place.controllers {
                 limits.apply(controller, folder.path(), version)?;
             }
             members.push(Member {
                 controllers: place.controllers,
                 entrance,
+                exit: exit.and_then(Result::ok),
                 folder,
                 _anchor: anchor,
             });
@@ -105,6 +109,20 @@ impl Cgroup {
             Version::V1 => Entry::Tasks(entrances.collect()),
             Version::V2 => Entry::Clone(self.members[0].entrance.as_fd()),
         }
+    }
+
+    /// The way back out on v1, like [`Entry::Tasks`]. A process that has left no longer holds up
+    /// the cgroup's removal while the kernel takes its namespaces apart.
+    pub(crate) fn exits(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.members
+            .iter()
+            .filter_map(|member| member.exit.as_ref())
+            .map(AsFd::as_fd)
+    }
+
+    /// Whether [`Self::exits`] leads out of every hierarchy.
+    pub(crate) fn can_be_left(&self) -> bool {
+        self.exits().count() == self.members.len()
     }
 
     /// The world-readable folders, each with its controller's name on v1 and with "" on v2.

@@ -19,7 +19,7 @@ use nix::{
         statfs::statfs,
         time::TimeValLike,
     },
-    unistd::Pid,
+    unistd::{Pid, write},
 };
 
 use super::{
@@ -27,7 +27,7 @@ use super::{
     failure::{During, Result},
     workload,
 };
-use crate::{plan::Plan, sys};
+use crate::{cgroup::Cgroup, plan::Plan, sys};
 
 pub(super) fn serve(plan: &Plan, channel: BorrowedFd) -> Result<()> {
     let deaths = SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), SfdFlags::SFD_CLOEXEC);
@@ -72,6 +72,9 @@ pub(super) fn serve(plan: &Plan, channel: BorrowedFd) -> Result<()> {
         dropped_entries: entries.saturating_sub(entries_before),
         scratch_is_full: plan.enforced.limits.disk.is_some() && scratch_is_full(),
     };
+    for exit in plan.cgroup.iter().flat_map(Cgroup::exits) {
+        write(exit, b"0").during(Stage::Cgroup)?;
+    }
     Notice::Ended(ending)
         .send(channel, &[])
         .during(Stage::Channel)

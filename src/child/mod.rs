@@ -9,16 +9,19 @@ mod root;
 mod setup;
 mod workload;
 
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
 pub(crate) use self::{
     failure::{Failure, Stage},
     message::{Ending, Notice, Request, Target},
 };
 use crate::{
-    cgroup::Entry,
+    cgroup::{Cgroup, Entry},
     plan::{Action, Plan},
-    sys::{self, process::Forked},
+    sys::{
+        self,
+        process::{Forked, Stack},
+    },
 };
 
 /// The network and cgroup namespaces follow in `setup`.
@@ -27,6 +30,10 @@ const NAMESPACES: i32 = libc::CLONE_NEWUSER
     | libc::CLONE_NEWPID
     | libc::CLONE_NEWIPC
     | libc::CLONE_NEWUTS;
+
+/// For init's helpers, one at a time. It is static because a large stack frame is probed page
+/// by page, and each of those page faults shows in the launch time.
+static STACK: Stack<{ 64 * 1024 }> = Stack::new();
 
 /// Starts the sandbox's init, which lives until the other end of `channel` closes.
 pub(crate) fn spawn(plan: &Plan, channel: BorrowedFd) -> nix::Result<Forked> {
@@ -56,12 +63,12 @@ pub(crate) fn spawn(plan: &Plan, channel: BorrowedFd) -> nix::Result<Forked> {
 }
 
 fn needed_descriptors(plan: &Plan, channel: BorrowedFd, task_files: &[BorrowedFd]) -> Vec<RawFd> {
-    use std::os::fd::AsFd;
     let trees = plan.steps.iter().filter_map(|step| match &step.action {
         Action::Grant(tree) => tree.prepared.as_ref().map(AsFd::as_fd),
         _ => None,
     });
     let mut keep: Vec<_> = (trees.chain([channel]).chain(task_files.iter().copied()))
+        .chain(plan.cgroup.iter().flat_map(Cgroup::exits))
         .chain(plan.ruleset.as_ref().map(AsFd::as_fd))
         .map(|fd| fd.as_raw_fd())
         .collect();

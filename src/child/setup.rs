@@ -1,9 +1,6 @@
 //! The order in which init isolates itself. Every command inherits the result.
 
-use std::{
-    mem::MaybeUninit,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
-};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::{
     errno::Errno,
@@ -18,7 +15,7 @@ use nix::{
 };
 
 use super::{
-    Request, Stage,
+    Request, STACK, Stage,
     failure::{During, Result},
     root,
 };
@@ -69,11 +66,10 @@ pub(super) fn isolate(plan: &Plan, channel: BorrowedFd, task_files: &[BorrowedFd
 fn with_new_network(meanwhile: impl FnOnce() -> Result<()>) -> Result<()> {
     let mut made = Err(Errno::ECHILD);
     let mut job = || made = make_network();
-    let mut stack = MaybeUninit::uninit();
     // SAFETY: the job only makes system calls, signals are blocked, and the helper is reaped
     // before the job or the stack is touched. The two share errno, but neither sets it unless
     // it fails, apart from the last call in `clear_bounding_set`; a failure is fatal either way.
-    let helper = unsafe { sys::process::share_memory(libc::CLONE_FILES, &mut stack, &mut job) };
+    let helper = unsafe { sys::process::share_memory(libc::CLONE_FILES, &STACK, &mut job) };
     let helper = helper.during(Stage::Process)?;
     let outcome = meanwhile();
     if sys::process::reap(Some(helper), true).is_err() {

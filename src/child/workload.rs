@@ -1,6 +1,6 @@
 //! The command's own process, from its clone to its exec.
 
-use std::{convert::Infallible, mem::MaybeUninit, os::fd::AsFd};
+use std::{convert::Infallible, os::fd::AsFd};
 
 use nix::{
     errno::Errno,
@@ -9,7 +9,7 @@ use nix::{
 };
 
 use super::{
-    Stage,
+    STACK, Stage,
     failure::{During, Result},
 };
 use crate::{
@@ -30,7 +30,7 @@ pub(super) fn start(plan: &Plan, mut fds: Passed) -> Result<Pid> {
     let flags = libc::CLONE_VFORK | libc::SIGCHLD;
     // SAFETY: the job only makes system calls, it unblocks signals only with their default
     // actions in place, and CLONE_VFORK holds init until the job has executed or exited.
-    let pid = unsafe { sys::process::share_memory(flags, &mut MaybeUninit::uninit(), &mut job) };
+    let pid = unsafe { sys::process::share_memory(flags, &STACK, &mut job) };
     let pid = pid.during(Stage::Process)?;
     failure.map_or(Ok(pid), Err)
 }

@@ -6,11 +6,20 @@ mod run;
 mod signals;
 
 use std::{
+    ffi::OsString,
     fmt::Display,
     io::{self, Write},
+    os::fd::AsFd,
 };
 
 use clap::{Parser, Subcommand};
+use nix::{
+    fcntl::{FcntlArg, OFlag, fcntl, open},
+    sys::{
+        signal::{SigSet, Signal},
+        stat::Mode,
+    },
+};
 
 use crate::error::{Cannot, Result};
 
@@ -31,8 +40,12 @@ enum Job {
 }
 
 /// Runs the `hutch` command, and returns its exit status.
-pub fn main() -> u8 {
-    let job = match Cli::try_parse() {
+pub fn main(arguments: Vec<OsString>) -> u8 {
+    if let Err(error) = settle_in() {
+        say(&error);
+        return error.exit_status();
+    }
+    let job = match Cli::try_parse_from(arguments) {
         Ok(cli) => cli.job,
         Err(error) => return usage(&error),
     };
@@ -44,6 +57,22 @@ pub fn main() -> u8 {
         say(&error);
         error.exit_status()
     })
+}
+
+/// Makes a broken pipe an error instead of a death, and keeps files that we open from being
+/// taken for a standard stream that the caller closed.
+fn settle_in() -> Result<()> {
+    SigSet::from(Signal::SIGPIPE)
+        .thread_block()
+        .cannot("block SIGPIPE")?;
+    let (input, output, errors) = (io::stdin(), io::stdout(), io::stderr());
+    for stream in [input.as_fd(), output.as_fd(), errors.as_fd()] {
+        if fcntl(stream, FcntlArg::F_GETFD).is_err() {
+            let null = open(c"/dev/null", OFlag::O_RDWR, Mode::empty()).cannot("open /dev/null")?;
+            std::mem::forget(null);
+        }
+    }
+    Ok(())
 }
 
 fn usage(error: &clap::Error) -> u8 {
@@ -73,7 +102,11 @@ fn say(message: impl Display) {
 }
 
 fn print(text: &str) -> Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
+    let mut stdout = io::stdout();
+    match stdout
+        .write_all(text.as_bytes())
+        .and_then(|()| stdout.flush())
+    {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result.cannot("write to standard output"),
     }

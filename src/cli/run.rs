@@ -82,6 +82,7 @@ fn run(id: String, spec: &Spec, argv: &[OsString]) -> Result<Outcome> {
             Event::Ended(outcome) => break *outcome,
         }
     };
+    run.leave();
     warn(spec, &outcome.warnings[already_said..]);
     name_the_limit(&outcome);
     Ok(outcome)

@@ -1,5 +1,7 @@
 //! What this machine offers, and why it refused something.
 
+use std::{fs, os::unix::fs::MetadataExt};
+
 use nix::errno::Errno;
 
 use crate::error::{Error, cause};
@@ -15,4 +17,11 @@ pub(crate) fn namespaces_refused(errno: Errno) -> Error {
         }
         _ => Error::setup(format!("cannot start the sandbox's init: {}", cause(errno))),
     }
+}
+
+/// Whether an orphan is sure to be reaped. A container's PID 1 is often a program that never does.
+pub(crate) fn reaps_orphans() -> bool {
+    const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
+    fs::metadata("/proc/self/ns/pid")
+        .is_ok_and(|namespace| namespace.ino() == INITIAL_PID_NAMESPACE)
 }

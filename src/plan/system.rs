@@ -21,16 +21,17 @@ pub(super) const USER_NAME: &str = "user";
 
 const PROGRAM_FOLDERS: [&str; 6] = ["usr", "bin", "sbin", "lib", "lib64", "lib32"];
 
-/// Entries of `/etc` that programs need. A star ends a prefix.
+/// Entries of `/etc` that programs need.
 const PUBLIC_SETTINGS: &[&str] = &[
     "alternatives",
     "ca-certificates/extracted",
     "crypto-policies",
     "fonts",
-    "ImageMagick-*",
+    "ImageMagick-6",
+    "ImageMagick-7",
     "java",
-    "java-*",
-    "ld-musl-*",
+    "ld-musl-aarch64.path",
+    "ld-musl-x86_64.path",
     "ld.so.cache",
     "localtime",
     "matplotlibrc",
@@ -121,36 +122,25 @@ fn settings(layout: &mut Layout, home: &Path) -> Result<()> {
         Action::File(b"hosts: files dns\n".into()),
     )?;
     layout.link("/etc/mtab", "/proc/self/mounts")?;
-    for path in public_settings()? {
-        mirror(layout, &path)?;
+    let java = java_settings();
+    for name in PUBLIC_SETTINGS
+        .iter()
+        .copied()
+        .chain(java.iter().map(String::as_str))
+    {
+        mirror(layout, &Path::new("/etc").join(name))?;
     }
     layout.allow("/etc", Rights::Read)
 }
 
-/// The paths in `PUBLIC_SETTINGS` whose first part this host has.
-fn public_settings() -> Result<Vec<PathBuf>> {
-    let etc = Path::new("/etc");
-    let mut paths = Vec::new();
-    for entry in fs::read_dir(etc).cannot("list /etc")? {
-        let name = entry.cannot("list /etc")?.file_name();
-        let bytes = name.as_encoded_bytes();
-        for pattern in PUBLIC_SETTINGS
-            .iter()
-            .filter(|pattern| pattern.as_bytes()[0] == bytes[0])
-        {
-            match (
-                pattern.strip_suffix('*'),
-                pattern.as_bytes().strip_prefix(bytes),
-            ) {
-                (Some(prefix), _) if bytes.starts_with(prefix.as_bytes()) => {
-                    paths.push(etc.join(&name))
-                }
-                (None, Some([] | [b'/', ..])) => paths.push(etc.join(pattern)),
-                _ => {}
-            }
-        }
-    }
-    Ok(paths)
+/// Debian keeps the settings of `/usr/lib/jvm/java-17-openjdk-amd64` in `/etc/java-17-openjdk`.
+/// That folder is much quicker to list than `/etc`.
+fn java_settings() -> Vec<String> {
+    let installed = fs::read_dir("/usr/lib/jvm").into_iter().flatten().flatten();
+    let real = installed.filter(|entry| entry.file_type().is_ok_and(|kind| !kind.is_symlink()));
+    let settings = |name: &str| Some(format!("{}-openjdk", name.split_once("-openjdk")?.0));
+    real.filter_map(|entry| settings(entry.file_name().to_str()?))
+        .collect()
 }
 
 fn devices(layout: &mut Layout) -> Result<()> {

@@ -9,6 +9,7 @@ use nix::{
 };
 
 use crate::{
+    cgroup::Cgroup,
     child::{self, Notice, Request},
     error::{Cannot, Result},
     host,
@@ -19,6 +20,7 @@ use crate::{
 pub(super) struct Init {
     process: Forked,
     channel: OwnedFd,
+    is_released: bool,
     pub(super) plan: Plan,
 }
 
@@ -36,6 +38,7 @@ impl Init {
         let init = Self {
             process,
             channel,
+            is_released: false,
             plan,
         };
         init.plan
@@ -59,6 +62,13 @@ impl Init {
         Notice::receive(self.channel.as_fd()).cannot("hear from the sandbox's init")
     }
 
+    /// Lets an init that has reported its end take the namespaces apart without being waited
+    /// for. The host reaps it after this process exits.
+    pub(super) fn release(&mut self) {
+        self.is_released =
+            self.plan.cgroup.as_ref().is_none_or(Cgroup::can_be_left) && host::reaps_orphans();
+    }
+
     pub(super) fn kill(&self) {
         // It only fails when init has already gone.
         let _ = self.process.signal(libc::SIGKILL);
@@ -74,7 +84,9 @@ impl AsFd for Init {
 
 impl Drop for Init {
     fn drop(&mut self) {
-        self.kill();
-        let _ = sys::process::reap(Some(self.process.pid), true);
+        if !self.is_released {
+            self.kill();
+            let _ = sys::process::reap(Some(self.process.pid), true);
+        }
     }
 }

@@ -144,6 +144,13 @@ impl Run {
         }
     }
 
+    /// A quicker drop, for a process that is about to exit.
+    pub(crate) fn leave(mut self) {
+        if matches!(self.phase, Phase::Draining(Some(_))) {
+            self.init.release();
+        }
+    }
+
     fn sleep(&self, wake: Option<BorrowedFd>) -> Result<[bool; 4]> {
         let alive = !matches!(self.phase, Phase::Draining(_));
         let readable = |fd| (fd, PollFlags::POLLIN);

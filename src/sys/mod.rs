@@ -2,6 +2,7 @@
 //! Nothing here allocates, so all of it may run between clone and exec.
 #![allow(unsafe_code)]
 
+mod entry;
 pub(crate) mod fd;
 pub(crate) mod image;
 pub(crate) mod landlock;

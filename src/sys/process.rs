@@ -1,8 +1,8 @@
 //! Making, signalling and reaping processes without libc's fork handlers or SIGCHLD.
 
 use std::{
+    cell::UnsafeCell,
     ffi::c_void,
-    mem::MaybeUninit,
     os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
 };
 
@@ -65,16 +65,25 @@ pub(crate) unsafe fn fork(namespaces: i32, cgroup: Option<BorrowedFd>) -> Result
 
 /// The stack of a process that shares its parent's memory.
 #[repr(C, align(16))]
-pub(crate) struct Stack([u8; 64 * 1024]);
+pub(crate) struct Stack<const BYTES: usize>(UnsafeCell<[u8; BYTES]>);
+
+// SAFETY: only `share_memory` reaches the bytes, and its caller promises exclusive use.
+unsafe impl<const BYTES: usize> Sync for Stack<BYTES> {}
+
+impl<const BYTES: usize> Stack<BYTES> {
+    pub(crate) const fn new() -> Self {
+        Self(UnsafeCell::new([0; BYTES]))
+    }
+}
 
 /// Runs `job` in a new process that shares this one's memory, which saves copying page tables.
 ///
 /// # Safety
 /// `job` must not allocate, lock or panic, and all signals must be blocked. `job` and `stack`
 /// must stay untouched until the process has exited or executed a program.
-pub(crate) unsafe fn share_memory<F: FnMut()>(
+pub(crate) unsafe fn share_memory<F: FnMut(), const BYTES: usize>(
     flags: i32,
-    stack: &mut MaybeUninit<Stack>,
+    stack: &Stack<BYTES>,
     job: &mut F,
 ) -> Result<Pid> {
     extern "C" fn enter<F: FnMut()>(job: *mut c_void) -> libc::c_int {
@@ -82,7 +91,7 @@ pub(crate) unsafe fn share_memory<F: FnMut()>(
         unsafe { (*job.cast::<F>())() };
         0
     }
-    let top = stack.as_mut_ptr().wrapping_add(1).cast();
+    let top = stack.0.get().wrapping_add(1).cast();
     // SAFETY: the stack is aligned, grows down from its top, and belongs to the new process.
     let pid = unsafe {
         libc::clone(
@@ -101,7 +110,7 @@ pub(crate) fn empty_user_namespace() -> Result<Pid> {
     let _blocked = super::signal::AllBlocked::new()?;
     let flags = libc::CLONE_NEWUSER | libc::CLONE_VFORK | libc::CLONE_FILES;
     // SAFETY: the job does nothing, signals are blocked, and CLONE_VFORK waits for its exit.
-    unsafe { share_memory(flags, &mut MaybeUninit::uninit(), &mut || ()) }
+    unsafe { share_memory(flags, &Stack::<2048>::new(), &mut || ()) }
 }
 
 /// Reaps `pid`, or any child for `None`, and returns its raw wait status. Without `block` the
