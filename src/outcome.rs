@@ -31,8 +31,9 @@ pub struct Outcome {
     pub warnings: Vec<String>,
     /// The protections that were in force.
     pub enforced: Enforced,
+    /// A fault of the sandbox that spoils the run, such as output that could not be written.
     #[serde(skip_serializing_if = "Option::is_none")]
-    error: Option<String>,
+    pub error: Option<String>,
 }
 
 /// What ended a sandbox.
@@ -133,14 +134,15 @@ impl Outcome {
         }
     }
 
-    /// Whether the command exited by itself with code 0.
+    /// Whether the command exited by itself with code 0, and nothing was lost.
     pub fn success(&self) -> bool {
-        self.status == Status::Exited && self.exit_code == Some(0)
+        self.exit_status() == 0
     }
 
     /// The status that the `hutch` command exits with.
     pub fn exit_status(&self) -> u8 {
         match self.status {
+            Status::Exited if self.exit_code == Some(0) && self.error.is_some() => 125,
             Status::Exited => self.exit_code.unwrap_or_default() as u8,
             Status::Signaled => 128 + self.signal.unwrap_or_default() as u8,
             Status::Timeout => 124,

@@ -90,3 +90,22 @@ def restore_keyboard_signals():
     """A shell starts its background jobs, maybe this suite, with these ignored."""
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
+
+
+def test_report_is_not_forged_by_replacing_its_folder(hutch):
+    private = hutch.mkdir("private")
+    hutch.mkdir("project/out")
+    options = ("run", "--rw", "project", "--cwd", "project", "--report", "project/out/r.json")
+    assert hutch.call(*options, "/bin/true").code == 0
+    forged = hutch.call(*options, "/bin/sh", "-c", "mv out old; mkdir out; echo {} > out/r.json")
+    forged.assert_refused("folder was replaced")
+    hutch.call(*options, "/bin/sh", "-c", f"rm -r out; ln -s {private} out")
+    hutch.call(*options, "/bin/true").assert_refused("planted")
+    assert not list(private.iterdir())
+
+
+def test_command_cannot_make_its_run_look_like_a_failed_set_up(hutch):
+    cripple_init = "import resource; resource.prlimit(1, resource.RLIMIT_NOFILE, (0, 0))"
+    assert hutch.attempt(cripple_init) == "EPERM"
+    script = "prlimit --pid 1 --nofile=0:0 && (true &) && sleep 1"
+    assert hutch.sh(script, "--without", "seccomp").report["status"] == "signaled"

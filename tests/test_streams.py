@@ -70,3 +70,21 @@ def test_closed_streams_do_not_become_hutchs_own_descriptors(hutch):
 
 def test_folder_as_a_stream_is_refused(hutch):
     hutch.outside("sh", "-c", "hutch run echo ran <.").assert_refused("input")
+
+
+def test_output_that_cannot_be_written_fails_the_run(hutch):
+    with open("/dev/full", "w") as full:
+        result = hutch.sh("echo hi", "--quiet", "--max-output", "1M", stdout=full)
+    assert result.code == 125
+    assert result.messages("no space left")
+
+
+def test_file_on_input_is_not_writable_even_if_the_caller_opened_it_so(hutch):
+    with hutch.write("input", "text").open("r+") as file:
+        assert hutch.sh("cat; echo changed >&0", stdin=file).stdout == "text"
+    assert (hutch.folder / "input").read_text() == "text"
+
+
+def test_timeout_ends_hutch_while_its_own_error_stream_is_stalled(hutch):
+    with hutch.spawn("--quiet", "--timeout", "1", "--", "/bin/sh", "-c", "yes >&2") as process:
+        assert process.wait(timeout=60) == 124

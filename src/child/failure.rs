@@ -33,7 +33,7 @@ stages! {
     Session => "leave the caller's session",
     Cgroup => "enter the cgroup",
     Namespaces => "take charge of the new namespaces",
-    Network => "make the network namespace",
+    Network => "bring up the loopback interface",
     Identity => "become the sandbox's user",
     Root => "mount the new root",
     Step => "build the new root",

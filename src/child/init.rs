@@ -77,7 +77,10 @@ pub(super) fn serve(plan: &Plan, channel: BorrowedFd) -> Result<()> {
     }
     Notice::Ended(ending)
         .send(channel, &[])
-        .during(Stage::Channel)
+        .during(Stage::Channel)?;
+    // Exiting keeps a core busy, so it waits until the supervisor has finished.
+    while let Ok(Some(_)) = Request::receive(channel) {}
+    Ok(())
 }
 
 fn pass_on(signal: i32, target: Target, command: Pid) {

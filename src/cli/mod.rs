@@ -12,7 +12,7 @@ use std::{
     os::fd::AsFd,
 };
 
-use clap::{Parser, Subcommand};
+use clap::{Args, FromArgMatches, Parser, Subcommand};
 use nix::{
     fcntl::{FcntlArg, OFlag, fcntl, open},
     sys::{
@@ -33,7 +33,6 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Job {
-    /// Run a command in a disposable sandbox
     Run(Box<run::Arguments>),
     /// Measure what each layer costs on this host
     Bench(bench::Arguments),
@@ -45,8 +44,8 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
         say(&error);
         return error.exit_status();
     }
-    let job = match Cli::try_parse_from(arguments) {
-        Ok(cli) => cli.job,
+    let job = match parse(arguments) {
+        Ok(job) => job,
         Err(error) => return usage(&error),
     };
     let result = match job {
@@ -57,6 +56,16 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
         say(&error);
         error.exit_status()
     })
+}
+
+fn parse(arguments: Vec<OsString>) -> Result<Job, clap::Error> {
+    // A launch should not pay for describing the other subcommands.
+    if arguments.get(1).is_some_and(|name| name == "run") {
+        let parser = run::Arguments::augment_args(clap::Command::new("run").bin_name("hutch run"));
+        let mut matches = parser.try_get_matches_from(&arguments[1..])?;
+        return run::Arguments::from_arg_matches_mut(&mut matches).map(|run| Job::Run(run.into()));
+    }
+    Cli::try_parse_from(arguments).map(|cli| cli.job)
 }
 
 /// Makes a broken pipe an error instead of a death, and keeps files that we open from being

@@ -14,13 +14,15 @@ use std::{
 use nix::{
     errno::Errno,
     fcntl::{AtFlags, OFlag, open, openat},
-    sys::stat::{Mode, fstat, fstatat},
+    sys::stat::{FileStat, Mode, fstat, fstatat, stat},
     unistd::{UnlinkatFlags, unlinkat},
 };
 
 use crate::{
     Outcome,
     error::{Cannot, Error, Result, cause},
+    plan,
+    spec::Spec,
 };
 
 pub(super) struct Report {
@@ -31,7 +33,8 @@ pub(super) struct Report {
 }
 
 impl Report {
-    pub(super) fn create(path: &Path) -> Result<Self> {
+    pub(super) fn create(path: &Path, spec: &Spec) -> Result<Self> {
+        plan::refuse_planted_link("--report", path, spec)?;
         Self::open(path).map_err(|error| {
             let why = match error.raw_os_error() {
                 Some(libc::ELOOP) => {
@@ -57,8 +60,11 @@ impl Report {
         } else if is_stream {
             (OpenOptions::new().append(true).open(path)?, None)
         } else {
-            let folder = Path::new(".").join(path.parent().unwrap_or(path));
-            let folder = open(&folder, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?;
+            let folder = open(
+                &folder_of(path),
+                OFlag::O_PATH | OFlag::O_CLOEXEC,
+                Mode::empty(),
+            )?;
             let mut options = OpenOptions::new();
             // Without O_NONBLOCK, a FIFO that was left here would hang the launch.
             options
@@ -91,9 +97,14 @@ impl Report {
         let (Some(folder), Some(name)) = (&self.folder, self.path.file_name()) else {
             return Ok(());
         };
-        let ours = fstat(&self.file)?;
+        if identity(stat(&folder_of(&self.path))?) != identity(fstat(folder)?) {
+            return Err(io::Error::other(
+                "its folder was replaced, so don't trust what stands there",
+            ));
+        }
+        let ours = identity(fstat(&self.file)?);
         match fstatat(folder, name, AtFlags::AT_SYMLINK_NOFOLLOW) {
-            Ok(found) if (found.st_dev, found.st_ino) == (ours.st_dev, ours.st_ino) => {
+            Ok(found) if identity(found) == ours => {
                 return self.file.set_len(0);
             }
             Err(Errno::ENOENT) => {}
@@ -103,4 +114,12 @@ impl Report {
         self.file = openat(folder, name, flags, Mode::from_bits_truncate(0o666))?.into();
         Ok(())
     }
+}
+
+fn folder_of(path: &Path) -> PathBuf {
+    Path::new(".").join(path.parent().unwrap_or(path))
+}
+
+fn identity(file: FileStat) -> (u64, u64) {
+    (file.st_dev, file.st_ino)
 }

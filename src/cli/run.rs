@@ -1,6 +1,8 @@
 //! `hutch run`: one command in a disposable sandbox.
 
-use std::{ffi::OsString, os::fd::AsFd, path::PathBuf};
+use std::{ffi::OsString, io, os::fd::AsFd, path::PathBuf};
+
+use nix::poll::{PollFd, PollFlags, poll};
 
 use super::{print, report::Report, say, signals::Signals};
 use crate::{
@@ -21,6 +23,7 @@ Examples:
 Exit status: the command's own, or 128 + signal; 137 for the memory, CPU-time or output limit;
 124 for --timeout; 125 if hutch failed; 126 if the command can't be executed; 127 if not found.";
 
+/// Run a command in a disposable sandbox
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Arguments {
@@ -47,23 +50,43 @@ pub(super) fn main(arguments: Arguments) -> Result<u8> {
         warn(&spec, &plan.warnings);
         return print(&plan.describe(&arguments.command)).map(|()| 0);
     }
-    let report = spec.report.as_deref().map(Report::create).transpose()?;
+    let report = spec
+        .report
+        .as_deref()
+        .map(|path| Report::create(path, &spec))
+        .transpose()?;
     let result = config_error.map_or_else(|| run(id.clone(), &spec, &arguments.command), Err);
     if let Some(report) = report {
-        report.write(
-            &result
-                .clone()
-                .unwrap_or_else(|error| Outcome::setup_failed(id, &error)),
-        )?;
+        report.write(&match &result {
+            Ok((outcome, _)) => outcome.clone(),
+            Err(error) => Outcome::setup_failed(id, error),
+        })?;
     }
-    result.map(|outcome| outcome.exit_status())
+    // Standard error may block, so signals act again, and a timeout does not wait for it.
+    Signals::release()?;
+    let (outcome, already_said) = result?;
+    if outcome.status != Status::Timeout || stderr_has_room() {
+        warn(&spec, &outcome.warnings[already_said..]);
+        outcome.error.iter().for_each(say);
+        name_the_limit(&outcome);
+    }
+    Ok(outcome.exit_status())
+}
+
+fn stderr_has_room() -> bool {
+    let stderr = io::stderr();
+    poll(
+        &mut [PollFd::new(stderr.as_fd(), PollFlags::POLLOUT)],
+        1000u16,
+    ) != Ok(0)
 }
 
 fn warn(spec: &Spec, warnings: &[String]) {
     warnings.iter().filter(|_| !spec.quiet).for_each(say);
 }
 
-fn run(id: String, spec: &Spec, argv: &[OsString]) -> Result<Outcome> {
+/// Returns the outcome, and how many of its warnings were printed before the command started.
+fn run(id: String, spec: &Spec, argv: &[OsString]) -> Result<(Outcome, usize)> {
     let plan = Plan::new(id, spec)?;
     warn(spec, &plan.warnings);
     let already_said = plan.warnings.len();
@@ -83,9 +106,7 @@ fn run(id: String, spec: &Spec, argv: &[OsString]) -> Result<Outcome> {
         }
     };
     run.leave();
-    warn(spec, &outcome.warnings[already_said..]);
-    name_the_limit(&outcome);
-    Ok(outcome)
+    Ok((outcome, already_said))
 }
 
 fn name_the_limit(outcome: &Outcome) {

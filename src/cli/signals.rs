@@ -42,6 +42,12 @@ impl Signals {
             .cannot("catch signals")
     }
 
+    pub(super) fn release() -> Result<()> {
+        SigSet::from_iter(CAUGHT)
+            .thread_unblock()
+            .cannot("stop catching signals")
+    }
+
     pub(super) fn pass_on(&self, run: &mut Run) -> Result<()> {
         while let Some(info) = self.0.read_signal().cannot("read a signal")? {
             match info.ssi_signo as i32 {

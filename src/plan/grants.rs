@@ -47,7 +47,8 @@ pub(super) fn resolve(spec: &Spec) -> Result<Vec<Granted>> {
     let mut grants: Vec<Granted> = Vec::new();
     let asked = (spec.rw.iter().map(|grant| (grant, true)))
         .chain(spec.ro.iter().map(|grant| (grant, false)));
-    for (grant, writable) in asked.clone() {
+    for (grant, writable) in asked {
+        refuse_planted_link(flag(writable), &grant.path, spec)?;
         let new = Granted::new(grant, writable)?;
         match grants.binary_search_by(|old| old.dest.cmp(&new.dest)) {
             Err(place) => grants.insert(place, new),
@@ -66,27 +67,24 @@ pub(super) fn resolve(spec: &Spec) -> Result<Vec<Granted>> {
             }
         }
     }
-    for (grant, writable) in asked {
-        refuse_planted_link(&grant.path, writable, &grants)?;
-    }
     Ok(grants)
 }
 
 /// An earlier run may have replaced a path in a writable folder with a link to a private one.
-fn refuse_planted_link(path: &Path, writable: bool, grants: &[Granted]) -> Result<()> {
+pub(crate) fn refuse_planted_link(flag: &str, path: &Path, spec: &Spec) -> Result<()> {
     for link in path.ancestors().filter(|part| part.is_symlink()) {
         let place = fs::canonicalize(Path::new(".").join(link.parent().unwrap_or(link)));
         let (Ok(place), Ok(target)) = (place, fs::canonicalize(link)) else {
             continue;
         };
-        let is_left = |grant: &Granted| {
-            place.starts_with(&grant.source) && !target.starts_with(&grant.source)
-        };
-        if grants.iter().any(|grant| grant.writable && is_left(grant)) {
+        let mut writable = spec
+            .rw
+            .iter()
+            .flat_map(|grant| fs::canonicalize(&grant.path));
+        if writable.any(|folder| place.starts_with(&folder) && !target.starts_with(&folder)) {
             return Err(Error::invalid(format!(
-                "{} {}: {} is a link out of a writable grant, so a sandbox may have planted it; \
-                 grant {target:?} by that name if you mean it",
-                flag(writable),
+                "{flag} {}: {} is a link out of a writable grant, so a sandbox may have planted \
+                 it; name {target:?} itself if you mean it",
                 path.display(),
                 link.display(),
             )));
@@ -211,10 +209,17 @@ impl Granted {
             .cannot(format_args!("open {flag} {source}"))?;
             let map = maps.lending(self.metadata.uid(), self.metadata.gid(), identity)?;
             let shift = |submounts| sys::mount::shift_owners(tree.as_fd(), map, submounts);
-            match shift(true).or_else(|_| shift(false)) {
-                Ok(()) => return Ok(Some(tree)),
-                Err(_) => (Some(tree), "its file system has no id-mapped mounts"),
+            if shift(true).is_ok() {
+                return Ok(Some(tree));
             }
+            if shift(false).is_ok() {
+                warnings.push(format!(
+                    "{flag} {source}: in the mounts below it, root's command has only the rights \
+                     of other users; grant them one by one"
+                ));
+                return Ok(Some(tree));
+            }
+            (Some(tree), "its file system has no id-mapped mounts")
         } else {
             (None, "root lacks CAP_SYS_ADMIN here")
         };

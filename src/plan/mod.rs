@@ -18,6 +18,7 @@ use std::{
 
 pub(crate) use self::{
     environment::Environment,
+    grants::refuse_planted_link,
     identity::{Identity, USER_ID},
     program::Program,
     step::{Action, Step, Tree},

@@ -21,6 +21,10 @@ pub(super) fn failure(
     let why = cause(errno);
     match (stage, plan.steps.get(index)) {
         (Stage::Step, Some(step)) => step_failure(step, errno),
+        (Stage::Seccomp, _) if errno != Errno::ENOMEM => Error::unsupported(format!(
+            "this host refuses seccomp filters ({why}); use a kernel with CONFIG_SECCOMP_FILTER, \
+             or pass --without seccomp"
+        )),
         (Stage::Execute, _) => execute_failure(program, errno),
         (Stage::WorkingFolder, _) => Error::invalid(format!(
             "cannot start in {}: {why}; grant it with --ro or --rw, or choose another --cwd",

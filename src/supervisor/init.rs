@@ -67,6 +67,10 @@ impl Init {
     pub(super) fn release(&mut self) {
         self.is_released =
             self.plan.cgroup.as_ref().is_none_or(Cgroup::can_be_left) && host::reaps_orphans();
+        if self.is_released {
+            // init starts on that when the channel closes, which now is when we exit.
+            std::mem::forget(self.channel.try_clone());
+        }
     }
 
     pub(super) fn kill(&self) {

@@ -118,8 +118,12 @@ impl Relays {
         self.open_outputs.load(SeqCst) == 0
     }
 
-    pub(super) fn loss(&self) -> Option<&String> {
-        self.loss.get()
+    pub(super) fn loss(&self) -> Option<String> {
+        let unread = || "some of the command's output was lost: nothing was reading it".into();
+        self.loss
+            .get()
+            .cloned()
+            .or_else(|| (!self.is_drained()).then(unread))
     }
 }
 

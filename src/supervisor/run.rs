@@ -54,8 +54,12 @@ pub(crate) struct Run {
     cpu_check_at: Option<Instant>,
     /// When to stop waiting for init or for the output.
     give_up_at: Option<Instant>,
+    /// A slow reader gets all the output, unless time is up or the caller wants an end.
+    is_urgent: bool,
     /// Why we ended the sandbox, if we did.
     verdict: Option<Status>,
+    /// What went wrong in init after the command had started.
+    fault: Option<String>,
 }
 
 impl Run {
@@ -86,7 +90,9 @@ impl Run {
                 .and_then(|timeout| launched.checked_add(timeout)),
             cpu_check_at: limits.cpu_time.map(|_| launched),
             give_up_at: None,
+            is_urgent: false,
             verdict: None,
+            fault: None,
         })
     }
 
@@ -138,8 +144,12 @@ impl Run {
     /// Ends every process. init is asked first, because it knows the CPU time.
     pub(crate) fn end(&mut self, verdict: Status) {
         self.verdict.get_or_insert(verdict);
-        if !matches!(self.phase, Phase::Draining(_)) {
+        self.is_urgent |= matches!(verdict, Status::Timeout | Status::Signaled);
+        let is_draining = matches!(self.phase, Phase::Draining(_));
+        if !is_draining {
             let _ = self.init.ask(Request::Finish, &[]);
+        }
+        if !is_draining || self.is_urgent {
             self.give_up_at.get_or_insert(Instant::now() + GRACE);
         }
     }
@@ -193,7 +203,13 @@ impl Run {
                 return Ok(Some(Event::Started));
             }
             Some(Notice::Failed(failure)) => {
-                return Err(explain::failure(failure, &self.init.plan, &self.program));
+                let error = explain::failure(failure, &self.init.plan, &self.program);
+                if matches!(self.phase, Phase::Starting) {
+                    return Err(error);
+                }
+                // The command ran, so this must not pass for a failed set-up.
+                self.fault = Some(error.to_string());
+                return Ok(None);
             }
             Some(Notice::Ended(ending)) => Some(ending),
             None => None,
@@ -209,9 +225,7 @@ impl Run {
         self.phase = Phase::Draining(ending);
         self.wall_time = self.launched.elapsed();
         self.cpu_check_at = None;
-        // A slow reader gets all the output, unless time is up.
-        let is_urgent = matches!(self.verdict, Some(Status::Timeout | Status::Signaled));
-        self.give_up_at = is_urgent.then(|| Instant::now() + GRACE);
+        self.give_up_at = self.is_urgent.then(|| Instant::now() + GRACE);
         Ok(None)
     }
 
@@ -222,10 +236,7 @@ impl Run {
             .take_if(|at| has_passed(Some(*at)))
             .is_some()
         {
-            match is_draining {
-                true => self.give_up_at = Some(Instant::now() + GRACE),
-                false => self.end(Status::Timeout),
-            }
+            self.end(Status::Timeout);
         }
         if has_passed(self.cpu_check_at) {
             self.cpu_check_at = None;
@@ -293,6 +304,7 @@ impl Run {
             .or(ending.map(|ending| ending.cpu_time))
             .map(milliseconds);
         outcome.peak_memory_bytes = plan.cgroup.as_ref().and_then(|cgroup| cgroup.peak_memory());
+        outcome.error = self.fault.clone().or_else(|| self.relays.as_ref()?.loss());
         outcome.enforced = plan.enforced.clone();
         outcome.warnings = [plan.warnings.clone(), self.closing_warnings(ending)].concat();
         Ok(outcome)
@@ -330,13 +342,7 @@ impl Run {
                 plan.cwd.display()
             ));
         }
-        if let Some(relays) = &self.relays {
-            warnings.extend(relays.loss().cloned());
-            if !relays.is_drained() {
-                warnings
-                    .push("some of the command's output was lost: nothing was reading it".into());
-            }
-        }
+
         warnings
     }
 }

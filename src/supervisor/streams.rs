@@ -79,6 +79,10 @@ fn is_anonymous_pipe(fd: BorrowedFd) -> bool {
     fstatfs(fd).is_ok_and(|fs| fs.filesystem_type() == PIPEFS)
 }
 
+fn access_mode(file: &File) -> nix::Result<OFlag> {
+    Ok(OFlag::from_bits_truncate(fcntl(file, FcntlArg::F_GETFL)?) & OFlag::O_ACCMODE)
+}
+
 fn can_hand_in(host: &File, metadata: &Metadata, is_input: bool, plan: &Plan) -> bool {
     let kind = metadata.file_type();
     if !is_input && plan.enforced.limits.max_output.is_some() {
@@ -89,7 +93,11 @@ fn can_hand_in(host: &File, metadata: &Metadata, is_input: bool, plan: &Plan) ->
     }
     // A socket belongs to the host's network and could be connected anew. An output file could
     // be cut short or read back. An input file stays seekable, if the workload may reopen it.
-    is_input && kind.is_file() && (!plan.identity.is_stand_in || metadata.mode() & 0o004 != 0)
+    let is_read_only = access_mode(host) == Ok(OFlag::O_RDONLY);
+    is_input
+        && kind.is_file()
+        && is_read_only
+        && (!plan.identity.is_stand_in || metadata.mode() & 0o004 != 0)
 }
 
 /// Makes `/dev/stdin` and its kin work. They open the stream's file anew, with a fresh check.
@@ -106,10 +114,8 @@ fn allow_reopening(stream: &File, is_input: bool, plan: &Plan) -> io::Result<()>
     let Some(ruleset) = &plan.ruleset else {
         return Ok(());
     };
-    let mode = OFlag::from_bits_truncate(fcntl(stream, FcntlArg::F_GETFL)?) & OFlag::O_ACCMODE;
-    let rights = match mode {
+    let rights = match access_mode(stream)? {
         OFlag::O_RDONLY => Rights::Read,
-        OFlag::O_RDWR if metadata.is_file() => Rights::Read,
         OFlag::O_RDWR => Rights::Update,
         // Reading is not implied, and the devices that are useful here have rules already.
         _ => return Ok(()),
