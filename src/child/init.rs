@@ -2,7 +2,7 @@
 //! kernel ends every other process, so it exits as soon as the supervisor is gone.
 
 use std::{
-    ffi::CStr,
+    ffi::{CStr, CString},
     os::fd::{AsFd, BorrowedFd},
     time::Duration,
 };
@@ -25,19 +25,29 @@ use nix::{
 use super::{
     Ending, Notice, Request, Stage, Target,
     failure::{During, Result},
-    workload,
+    workload::Workload,
 };
 use crate::{cgroup::Cgroup, plan::Plan, sys};
 
-pub(super) fn serve(plan: &Plan, channel: BorrowedFd) -> Result<()> {
-    let deaths = SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), SfdFlags::SFD_CLOEXEC);
-    let deaths = deaths.during(Stage::Process)?;
-    let entries_before = plan.disposable_cwd.as_deref().map_or(0, visible_entries);
+pub(super) struct Prepared {
+    deaths: SignalFd,
+    workload: Workload,
+}
 
+pub(super) fn prepare(channel: BorrowedFd) -> Result<Prepared> {
+    let deaths = SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), SfdFlags::SFD_CLOEXEC);
     let Some((Request::Start, fds)) = Request::receive(channel).during(Stage::Channel)? else {
-        return Ok(());
+        return Err(Errno::EPIPE).during(Stage::Channel);
     };
-    let command = workload::start(plan, fds)?;
+    Ok(Prepared {
+        deaths: deaths.during(Stage::Process)?,
+        workload: Workload::new(fds)?,
+    })
+}
+
+pub(super) fn serve(plan: &Plan, channel: BorrowedFd, prepared: Prepared) -> Result<()> {
+    let Prepared { deaths, workload } = prepared;
+    let command = workload.start(plan)?;
     Notice::Started.send(channel, &[]).during(Stage::Channel)?;
 
     let mut wait_status = None;
@@ -63,13 +73,14 @@ pub(super) fn serve(plan: &Plan, channel: BorrowedFd) -> Result<()> {
     pass_on(libc::SIGKILL, Target::Everything, command);
     let killed_status = reap(command, true);
     let usage = getrusage(UsageWho::RUSAGE_CHILDREN).during(Stage::Process)?;
-    let entries = plan.disposable_cwd.as_deref().map_or(0, visible_entries);
+    let new_entries =
+        |(folder, planned): &(CString, u64)| visible_entries(folder).saturating_sub(*planned);
     let ending = Ending {
         wait_status: wait_status.or(killed_status).unwrap_or(libc::SIGKILL),
         cpu_time: Duration::from_micros(
             (usage.user_time() + usage.system_time()).num_microseconds() as u64,
         ),
-        dropped_entries: entries.saturating_sub(entries_before),
+        dropped_entries: plan.disposable_cwd.as_ref().map_or(0, new_entries),
         scratch_is_full: plan.enforced.limits.disk.is_some() && scratch_is_full(),
     };
     for exit in plan.cgroup.iter().flat_map(Cgroup::exits) {

@@ -24,12 +24,9 @@ use crate::{
     },
 };
 
-/// The network and cgroup namespaces follow in `setup`.
-const NAMESPACES: i32 = libc::CLONE_NEWUSER
-    | libc::CLONE_NEWNS
-    | libc::CLONE_NEWPID
-    | libc::CLONE_NEWIPC
-    | libc::CLONE_NEWUTS;
+/// The network, UTS and cgroup namespaces follow in `setup`.
+const NAMESPACES: i32 =
+    libc::CLONE_NEWUSER | libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWIPC;
 
 /// For init's helpers, one at a time. It is static because a large stack frame is probed page
 /// by page, and each of those page faults shows in the launch time.
@@ -54,8 +51,8 @@ pub(crate) fn spawn(plan: &Plan, channel: BorrowedFd) -> nix::Result<Forked> {
     // SAFETY: init uses only the kept descriptors, and never returns to the others' owners.
     let outcome = unsafe { sys::fd::close_all_except(&keep) }
         .map_err(Stage::Descriptors.failed())
-        .and_then(|()| setup::isolate(plan, channel, &task_files))
-        .and_then(|()| init::serve(plan, channel));
+        .and_then(|()| setup::isolate(plan, channel, &task_files, || init::prepare(channel)))
+        .and_then(|prepared| init::serve(plan, channel, prepared));
     if let Err(failure) = outcome {
         let _ = Notice::Failed(failure).send(channel, &[]);
     }

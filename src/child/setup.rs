@@ -1,17 +1,20 @@
 //! The order in which init isolates itself. Every command inherits the result.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    sync::OnceLock,
+};
 
 use nix::{
     errno::Errno,
     fcntl::{OFlag, open},
-    sched::{CloneFlags, unshare},
+    sched::{CloneFlags, sched_yield, unshare},
     sys::{
         prctl,
         socket::{AddressFamily, SockFlag, SockType, socket},
         stat::Mode,
     },
-    unistd::{sethostname, setsid, write},
+    unistd::{Pid, sethostname, setsid, write},
 };
 
 use super::{
@@ -24,35 +27,65 @@ use crate::{
     sys::{self, privileges},
 };
 
-pub(super) fn isolate(plan: &Plan, channel: BorrowedFd, task_files: &[BorrowedFd]) -> Result<()> {
-    // The root and the network namespace each take about a third of a launch, so they are
-    // built at the same time.
-    side_by_side(
-        || {
-            // Files can only be created by a mapped user.
-            await_id_maps(channel).during(Stage::Channel)?;
-            become_user(plan).during(Stage::Identity)?;
-            root::build(plan)?;
-            root::enter().during(Stage::Pivot)?;
-            forbid_user_namespaces().during(Stage::UserNamespaces)
-        },
-        || {
-            // The cgroup namespace is rooted where we stand, so joining comes first.
-            for file in task_files {
-                write(file, b"0").during(Stage::Cgroup)?;
-            }
-            unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWCGROUP)
-                .during(Stage::Namespaces)?;
-            raise_loopback().during(Stage::Network)?;
-            sethostname(HOSTNAME).during(Stage::Namespaces)?;
-            // No signal from the caller's terminal arrives here, and none stays ignored.
-            setsid().during(Stage::Session)?;
-            sys::signal::reset_dispositions().during(Stage::Session)?;
-            privileges::clear_bounding_set().during(Stage::Privileges)
-        },
-    )?;
+/// How often init offers its core to others before it goes to sleep on its helper.
+const YIELDS: usize = 200;
 
+/// `meanwhile` is for work that needs neither the root nor any protection in place.
+pub(super) fn isolate<T>(
+    plan: &Plan,
+    channel: BorrowedFd,
+    task_files: &[BorrowedFd],
+    meanwhile: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    // Files can only be created by a mapped user.
+    await_id_maps(channel).during(Stage::Channel)?;
     become_user(plan).during(Stage::Identity)?;
+
+    // The root and the network namespace each take about a third of a launch, so a helper that
+    // shares init's memory, descriptors and root builds the one while init makes the other.
+    let built = OnceLock::new();
+    let mut job = || _ = built.set(make_root(plan));
+    // SAFETY: the job only makes system calls, signals are blocked, and `Helper` reaps it before
+    // the job or the stack is touched. The two share errno, so one's failure can be given the
+    // other's cause; it can't be taken for a success.
+    let pid =
+        unsafe { sys::process::share_memory(libc::CLONE_FILES | libc::CLONE_FS, &STACK, &mut job) };
+    let helper = Helper(pid.during(Stage::Process)?);
+    make_namespaces(task_files)?;
+    let prepared = meanwhile()?;
+
+    // The helper is about done, and waking from sleep would take longer than the rest of its job.
+    let is_built = (0..YIELDS).any(|_| built.get().is_some() || sched_yield().is_err());
+    let _exiting = is_built.then_some(helper);
+    built
+        .get()
+        .copied()
+        .unwrap_or(Err(Errno::ECHILD).during(Stage::Process))?;
+    lock_down(plan).map(|()| prepared)
+}
+
+fn make_root(plan: &Plan) -> Result<()> {
+    root::build(plan)?;
+    forbid_user_namespaces().during(Stage::UserNamespaces)?;
+    root::enter().during(Stage::Pivot)
+}
+
+fn make_namespaces(task_files: &[BorrowedFd]) -> Result<()> {
+    // The cgroup namespace is rooted where we stand, so joining comes first.
+    for file in task_files {
+        write(file, b"0").during(Stage::Cgroup)?;
+    }
+    let rest = CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWCGROUP | CloneFlags::CLONE_NEWUTS;
+    unshare(rest).during(Stage::Namespaces)?;
+    raise_loopback().during(Stage::Network)?;
+    sethostname(HOSTNAME).during(Stage::Namespaces)?;
+    // No signal from the caller's terminal arrives here, and none stays ignored.
+    setsid().during(Stage::Session)?;
+    sys::signal::reset_dispositions().during(Stage::Session)?;
+    privileges::clear_bounding_set().during(Stage::Privileges)
+}
+
+fn lock_down(plan: &Plan) -> Result<()> {
     // init's memory is a copy of the caller's. This puts it out of reach of ptrace and /proc.
     prctl::set_dumpable(false).during(Stage::Privileges)?;
     privileges::clear_capabilities().during(Stage::Privileges)?;
@@ -63,21 +96,15 @@ pub(super) fn isolate(plan: &Plan, channel: BorrowedFd, task_files: &[BorrowedFd
     }
 }
 
-/// Runs `there` in a helper that shares init's memory, descriptors and root, while `here` runs.
-fn side_by_side(there: impl Fn() -> Result<()>, here: impl FnOnce() -> Result<()>) -> Result<()> {
-    let mut helpers_result = Err(Errno::ECHILD).during(Stage::Process);
-    let mut job = || helpers_result = there();
-    let flags = libc::CLONE_FILES | libc::CLONE_FS;
-    // SAFETY: the job only makes system calls, signals are blocked, and the helper is reaped
-    // before the job or the stack is touched. The two share errno, so one's failure can be given
-    // the other's cause; it can't be taken for a success.
-    let helper = unsafe { sys::process::share_memory(flags, &STACK, &mut job) };
-    let helper = helper.during(Stage::Process)?;
-    let own_result = here();
-    if sys::process::reap(Some(helper), true).is_err() {
-        sys::process::exit(1);
+/// Dropping it waits for the helper's exit.
+struct Helper(Pid);
+
+impl Drop for Helper {
+    fn drop(&mut self) {
+        if sys::process::reap(Some(self.0), true).is_err() {
+            sys::process::exit(1);
+        }
     }
-    own_result.and(helpers_result)
 }
 
 /// Capabilities survive this, because no uid is root in the sandbox's namespace.
@@ -108,7 +135,7 @@ fn await_id_maps(channel: BorrowedFd) -> nix::Result<()> {
 /// This holds without seccomp too, and raising it again takes a capability.
 fn forbid_user_namespaces() -> nix::Result<()> {
     let limit = open(
-        c"/proc/sys/user/max_user_namespaces",
+        c"proc/sys/user/max_user_namespaces",
         OFlag::O_WRONLY,
         Mode::empty(),
     )?;

@@ -17,22 +17,36 @@ use crate::{
     sys::{self, fd::Passed, image::Image},
 };
 
-/// Starts the command whose image is the first of `fds`. The others become its descriptors.
-pub(super) fn start(plan: &Plan, mut fds: Passed) -> Result<Pid> {
-    let image = fds[0]
-        .take()
-        .ok_or(Errno::EPROTO)
-        .and_then(|file| Image::map(file.as_fd()));
-    let image = image.during(Stage::Channel)?;
-    // The failure comes back through memory, so a filter needs to allow nothing but execve.
-    let mut failure = None;
-    let mut job = || failure = become_command(plan, &image, &fds).err();
-    let flags = libc::CLONE_VFORK | libc::SIGCHLD;
-    // SAFETY: the job only makes system calls, it unblocks signals only with their default
-    // actions in place, and CLONE_VFORK holds init until the job has executed or exited.
-    let pid = unsafe { sys::process::share_memory(flags, &STACK, &mut job) };
-    let pid = pid.during(Stage::Process)?;
-    failure.map_or(Ok(pid), Err)
+/// A command that is ready to start.
+pub(super) struct Workload {
+    image: Image,
+    fds: Passed,
+}
+
+impl Workload {
+    /// The first of `fds` is the command's image. The others become its descriptors.
+    pub(super) fn new(mut fds: Passed) -> Result<Self> {
+        let image = fds[0]
+            .take()
+            .ok_or(Errno::EPROTO)
+            .and_then(|file| Image::map(file.as_fd()));
+        Ok(Self {
+            image: image.during(Stage::Channel)?,
+            fds,
+        })
+    }
+
+    pub(super) fn start(self, plan: &Plan) -> Result<Pid> {
+        // The failure comes back through memory, so a filter needs to allow nothing but execve.
+        let mut failure = None;
+        let mut job = || failure = become_command(plan, &self.image, &self.fds).err();
+        let flags = libc::CLONE_VFORK | libc::SIGCHLD;
+        // SAFETY: the job only makes system calls, it unblocks signals only with their default
+        // actions in place, and CLONE_VFORK holds init until the job has executed or exited.
+        let pid = unsafe { sys::process::share_memory(flags, &STACK, &mut job) };
+        let pid = pid.during(Stage::Process)?;
+        failure.map_or(Ok(pid), Err)
+    }
 }
 
 fn become_command(plan: &Plan, image: &Image, fds: &Passed) -> Result<Infallible> {

@@ -45,6 +45,18 @@ impl Layout {
         self.ground(path) == Ground::Scratch
     }
 
+    /// How many entries the steps make in `folder`, apart from those that start with a dot.
+    pub(super) fn visible_entries(&self, folder: &Path) -> u64 {
+        let below = self
+            .made
+            .iter()
+            .filter(|made| is_within(made, folder) && made.parent() == Some(folder));
+        let names = below.filter_map(|made| made.file_name());
+        names
+            .filter(|name| !name.as_encoded_bytes().starts_with(b"."))
+            .count() as u64
+    }
+
     fn is_made(&self, path: &Path) -> bool {
         self.made
             .iter()

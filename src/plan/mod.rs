@@ -47,8 +47,8 @@ pub(crate) struct Plan {
     pub(crate) task_rlimit: Option<u64>,
     pub(crate) environment: Environment,
     pub(crate) cwd: PathBuf,
-    /// The working folder, when its files are lost on exit.
-    pub(crate) disposable_cwd: Option<CString>,
+    /// The working folder, when its files are lost on exit, and how many of them the steps make.
+    pub(crate) disposable_cwd: Option<(CString, u64)>,
     pub(crate) enforced: Enforced,
     pub(crate) warnings: Vec<String>,
 }
@@ -98,10 +98,10 @@ impl Plan {
         }
 
         Ok(Self {
-            disposable_cwd: layout
-                .is_scratch(&cwd)
-                .then(|| step::c_path(&cwd))
-                .transpose()?,
+            disposable_cwd: match layout.is_scratch(&cwd) {
+                true => Some((step::c_path(&cwd)?, layout.visible_entries(&cwd))),
+                false => None,
+            },
             steps: layout.into_steps(),
             enforced: Enforced {
                 namespaces: true,

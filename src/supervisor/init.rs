@@ -1,7 +1,10 @@
 //! The supervisor's hold on a sandbox. Dropping it ends every process inside, and then removes
 //! the cgroup.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::{
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::LazyLock,
+};
 
 use nix::{
     errno::Errno,
@@ -62,11 +65,16 @@ impl Init {
         Notice::receive(self.channel.as_fd()).cannot("hear from the sandbox's init")
     }
 
+    /// The answer is kept, so that asking while the command runs makes the exit quicker.
+    pub(super) fn can_be_released(&self) -> bool {
+        static REAPS_ORPHANS: LazyLock<bool> = LazyLock::new(host::reaps_orphans);
+        self.plan.cgroup.as_ref().is_none_or(Cgroup::can_be_left) && *REAPS_ORPHANS
+    }
+
     /// Lets an init that has reported its end take the namespaces apart without being waited
     /// for. The host reaps it after this process exits.
     pub(super) fn release(&mut self) {
-        self.is_released =
-            self.plan.cgroup.as_ref().is_none_or(Cgroup::can_be_left) && host::reaps_orphans();
+        self.is_released = self.can_be_released();
         if self.is_released {
             // init starts on that when the channel closes, which now is when we exit.
             std::mem::forget(self.channel.try_clone());

@@ -199,6 +199,7 @@ impl Run {
         let ending = match self.init.hear()?.map(|(notice, _)| notice) {
             Some(Notice::Started) => {
                 self.phase = Phase::Running;
+                self.init.can_be_released();
                 self.give_up_at = self.give_up_at.filter(|_| self.verdict.is_some());
                 return Ok(Some(Event::Started));
             }
