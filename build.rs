@@ -1,6 +1,7 @@
-//! Compiles the shipped seccomp profiles for the target, so that a launch parses nothing.
+//! Compiles the shipped seccomp profiles for the target, so that a launch parses nothing, and
+//! trims the release binary.
 
-use std::{env, error::Error, fmt::Write, fs, path::Path};
+use std::{env, error::Error, fmt::Write, fs, path::Path, process::Command};
 
 #[path = "src/seccomp/assembler.rs"]
 mod assembler;
@@ -23,5 +24,29 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     source.push(']');
     let path = Path::new(&env::var("OUT_DIR")?).join("shipped_filters.rs");
-    Ok(fs::write(path, source)?)
+    fs::write(path, source)?;
+    drop_unwind_tables()
+}
+
+/// A release build aborts on a panic, so the tables of std and libc, an eighth of the binary,
+/// are never read. Only the LLD that Rust ships, and uses for this target, is known to drop them.
+fn drop_unwind_tables() -> Result<(), Box<dyn Error>> {
+    const TARGET: &str = "x86_64-unknown-linux-gnu";
+    let libraries = Command::new(env::var("RUSTC")?)
+        .args(["--print", "target-libdir"])
+        .output()?;
+    let lld = Path::new(str::from_utf8(&libraries.stdout)?.trim()).with_file_name("bin/gcc-ld");
+    let is_static = env::var("CARGO_CFG_TARGET_FEATURE")?.contains("crt-static");
+    let is_usual = env::var("TARGET")? == TARGET && env::var_os("RUSTC_LINKER").is_none();
+    if env::var("PROFILE")? == "release" && is_static && is_usual && lld.exists() {
+        let script = Path::new(&env::var("OUT_DIR")?).join("discard.ld");
+        let discard = "/DISCARD/ : { *(.eh_frame) *(.gcc_except_table*) }";
+        fs::write(
+            &script,
+            format!("SECTIONS {{ {discard} }} INSERT AFTER .text;"),
+        )?;
+        println!("cargo::rustc-link-arg-bin=hutch=-T{}", script.display());
+        println!("cargo::rustc-link-arg-bin=hutch=-Wl,--no-eh-frame-hdr,--icf=all");
+    }
+    Ok(())
 }

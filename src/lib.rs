@@ -25,7 +25,7 @@ mod sys;
 mod text_file;
 
 #[doc(hidden)]
-pub use cli::main as cli_main;
+pub use cli::{main as cli_main, services_main};
 pub use command::Command;
 pub use error::{Error, ErrorKind};
 pub use outcome::{Enforced, Limits, Outcome, Status};

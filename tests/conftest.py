@@ -87,8 +87,9 @@ def binary(public_folder: Path) -> Path:
         pytest.exit(f"{built} is missing: run `cargo build --release`, or set $HUTCH", 1)
     copy = public_folder / "bin" / "hutch"
     copy.parent.mkdir()
-    shutil.copyfile(built, copy)
-    copy.chmod(0o755)
+    for name in ("hutch", "hutch-services"):
+        shutil.copyfile(built.with_name(name), copy.with_name(name))
+        copy.with_name(name).chmod(0o755)
     return copy
 
 

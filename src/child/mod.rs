@@ -24,9 +24,8 @@ use crate::{
     },
 };
 
-/// The network, UTS and cgroup namespaces follow in `setup`.
-const NAMESPACES: i32 =
-    libc::CLONE_NEWUSER | libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWIPC;
+/// The other namespaces follow in `setup`.
+const NAMESPACES: i32 = libc::CLONE_NEWUSER | libc::CLONE_NEWNS | libc::CLONE_NEWPID;
 
 /// For init's helpers, one at a time. It is static because a large stack frame is probed page
 /// by page, and each of those page faults shows in the launch time.

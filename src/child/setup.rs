@@ -14,7 +14,7 @@ use nix::{
         socket::{AddressFamily, SockFlag, SockType, socket},
         stat::Mode,
     },
-    unistd::{Pid, sethostname, setsid, write},
+    unistd::{Pid, sethostname, write},
 };
 
 use super::{
@@ -30,12 +30,12 @@ use crate::{
 /// How often init offers its core to others before it goes to sleep on its helper.
 const YIELDS: usize = 200;
 
-/// `meanwhile` is for work that needs neither the root nor any protection in place.
+/// `meanwhile` is for work that needs no protection in place. It runs in the helper.
 pub(super) fn isolate<T>(
     plan: &Plan,
     channel: BorrowedFd,
     task_files: &[BorrowedFd],
-    meanwhile: impl FnOnce() -> Result<T>,
+    meanwhile: impl Fn() -> Result<T>,
 ) -> Result<T> {
     // Files can only be created by a mapped user.
     await_id_maps(channel).during(Stage::Channel)?;
@@ -44,24 +44,27 @@ pub(super) fn isolate<T>(
     // The root and the network namespace each take about a third of a launch, so a helper that
     // shares init's memory, descriptors and root builds the one while init makes the other.
     let built = OnceLock::new();
-    let mut job = || _ = built.set(make_root(plan));
+    let mut job = || _ = built.set(make_root(plan).and_then(|()| meanwhile()));
     // SAFETY: the job only makes system calls, signals are blocked, and `Helper` reaps it before
     // the job or the stack is touched. The two share errno, so one's failure can be given the
     // other's cause; it can't be taken for a success.
     let pid =
         unsafe { sys::process::share_memory(libc::CLONE_FILES | libc::CLONE_FS, &STACK, &mut job) };
     let helper = Helper(pid.during(Stage::Process)?);
+    sys::process::move_to_another_core(helper.0);
     make_namespaces(task_files)?;
-    let prepared = meanwhile()?;
+    drop_privileges().during(Stage::Privileges)?;
 
     // The helper is about done, and waking from sleep would take longer than the rest of its job.
-    let is_built = (0..YIELDS).any(|_| built.get().is_some() || sched_yield().is_err());
-    let _exiting = is_built.then_some(helper);
-    built
-        .get()
-        .copied()
+    (0..YIELDS).any(|_| built.get().is_some() || sched_yield().is_err());
+    drop(helper);
+    let prepared = built
+        .into_inner()
         .unwrap_or(Err(Errno::ECHILD).during(Stage::Process))?;
-    lock_down(plan).map(|()| prepared)
+    if let Some(ruleset) = &plan.ruleset {
+        sys::landlock::enforce(ruleset.as_fd()).during(Stage::Landlock)?;
+    }
+    Ok(prepared)
 }
 
 fn make_root(plan: &Plan) -> Result<()> {
@@ -75,25 +78,23 @@ fn make_namespaces(task_files: &[BorrowedFd]) -> Result<()> {
     for file in task_files {
         write(file, b"0").during(Stage::Cgroup)?;
     }
-    let rest = CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWCGROUP | CloneFlags::CLONE_NEWUTS;
+    let rest = CloneFlags::CLONE_NEWNET
+        | CloneFlags::CLONE_NEWCGROUP
+        | CloneFlags::CLONE_NEWUTS
+        | CloneFlags::CLONE_NEWIPC;
     unshare(rest).during(Stage::Namespaces)?;
     raise_loopback().during(Stage::Network)?;
     sethostname(HOSTNAME).during(Stage::Namespaces)?;
-    // No signal from the caller's terminal arrives here, and none stays ignored.
-    setsid().during(Stage::Session)?;
-    sys::signal::reset_dispositions().during(Stage::Session)?;
-    privileges::clear_bounding_set().during(Stage::Privileges)
+    // A signal that the caller ignores would stay ignored across exec.
+    sys::signal::reset_dispositions().during(Stage::Session)
 }
 
-fn lock_down(plan: &Plan) -> Result<()> {
+fn drop_privileges() -> nix::Result<()> {
     // init's memory is a copy of the caller's. This puts it out of reach of ptrace and /proc.
-    prctl::set_dumpable(false).during(Stage::Privileges)?;
-    privileges::clear_capabilities().during(Stage::Privileges)?;
-    prctl::set_no_new_privs().during(Stage::Privileges)?;
-    match &plan.ruleset {
-        Some(ruleset) => sys::landlock::enforce(ruleset.as_fd()).during(Stage::Landlock),
-        None => Ok(()),
-    }
+    prctl::set_dumpable(false)?;
+    privileges::clear_bounding_set()?;
+    privileges::clear_capabilities()?;
+    prctl::set_no_new_privs()
 }
 
 /// Dropping it waits for the helper's exit.

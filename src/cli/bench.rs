@@ -1,7 +1,6 @@
 //! `hutch bench`: what each layer adds to a command's time on this host.
 
 use std::{
-    env,
     ffi::OsString,
     process::{Command, Stdio},
     time::Instant,
@@ -9,7 +8,7 @@ use std::{
 
 use serde::Serialize;
 
-use super::print;
+use super::{hand_over, print};
 use crate::{
     error::{Cannot, Error, Result},
     outcome::milliseconds,
@@ -89,7 +88,7 @@ fn variants(argv: &[OsString]) -> Result<Vec<Row>> {
     bare.args(&argv[1..]);
     let mut rows = vec![row("bare", Some(bare), None)];
 
-    let hutch = env::current_exe().cannot("find the hutch program")?;
+    let hutch = hand_over::sibling("hutch")?;
     let layers = [
         ("landlock", Layer::Landlock),
         ("seccomp", Layer::Seccomp),

@@ -1,6 +1,7 @@
 //! The `hutch` command: parses the command line and hands over to one file for each subcommand.
 
 mod bench;
+mod hand_over;
 mod report;
 mod run;
 mod signals;
@@ -25,7 +26,7 @@ use crate::error::{Cannot, Result};
 
 /// A sandbox for code that AI agents write
 #[derive(Parser)]
-#[command(name = "hutch", version, after_help = run::EXAMPLES)]
+#[command(name = "hutch", bin_name = "hutch", version, after_help = run::EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     job: Job,
@@ -38,27 +39,33 @@ enum Job {
     Bench(bench::Arguments),
 }
 
-/// Runs the `hutch` command, and returns its exit status.
+/// Runs the `hutch` command, and returns its exit status. Whatever is not called from here stays
+/// out of that binary, which keeps it small and quick to start.
 pub fn main(arguments: Vec<OsString>) -> u8 {
-    if let Err(error) = settle_in() {
-        say(&error);
-        return error.exit_status();
-    }
-    let job = match parse(arguments) {
-        Ok(job) => job,
-        Err(error) => return usage(&error),
-    };
-    let result = match job {
-        Job::Run(arguments) => run::main(*arguments),
-        Job::Bench(arguments) => bench::main(&arguments),
-    };
+    with_job(&arguments, |job| match job {
+        Job::Run(run) => run::main(*run),
+        _ => Err(hand_over::to_services(&arguments)),
+    })
+}
+
+/// Runs `hutch-services`, which takes the same command lines and can do every job.
+pub fn services_main(arguments: Vec<OsString>) -> u8 {
+    with_job(&arguments, |job| match job {
+        Job::Run(run) => run::main(*run),
+        Job::Bench(bench) => bench::main(&bench),
+    })
+}
+
+fn with_job(arguments: &[OsString], work: impl FnOnce(Job) -> Result<u8>) -> u8 {
+    let result =
+        settle_in().and_then(|()| parse(arguments).map_or_else(|error| Ok(usage(&error)), work));
     result.unwrap_or_else(|error| {
         say(&error);
         error.exit_status()
     })
 }
 
-fn parse(arguments: Vec<OsString>) -> Result<Job, clap::Error> {
+fn parse(arguments: &[OsString]) -> Result<Job, clap::Error> {
     // A launch should not pay for describing the other subcommands.
     if arguments.get(1).is_some_and(|name| name == "run") {
         let parser = run::Arguments::augment_args(clap::Command::new("run").bin_name("hutch run"));

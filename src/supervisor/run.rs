@@ -67,8 +67,6 @@ impl Run {
         let launched = Instant::now();
         // Landlock rules for the streams must be in place before init enforces the ruleset.
         let Streams { inside, relays } = Streams::connect(streams, &plan)?;
-        let init = Init::launch(plan)?;
-        let plan = &init.plan;
         let program = Program::new(argv, &plan.environment, &plan.cwd)?;
         let fds: Vec<_> = [&program.image]
             .into_iter()
@@ -76,6 +74,7 @@ impl Run {
             .map(AsFd::as_fd)
             .collect();
         let limits = plan.enforced.limits;
+        let init = Init::launch(plan)?;
         let relays = Relays::start(relays, limits.max_output)?;
         init.ask(Request::Start, &fds)?;
         Ok(Self {

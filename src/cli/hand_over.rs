@@ -1,0 +1,36 @@
+//! The two programs of the command are installed side by side, and find each other that way.
+
+use std::{
+    env,
+    ffi::{CString, OsString},
+    path::PathBuf,
+};
+
+use nix::unistd::execv;
+
+use crate::error::{Cannot, Error, Result, cause};
+
+pub(super) fn sibling(name: &str) -> Result<PathBuf> {
+    Ok(env::current_exe()
+        .cannot("find the hutch program")?
+        .with_file_name(name))
+}
+
+/// Replaces this process with `hutch-services`. It only returns if that fails.
+pub(super) fn to_services(arguments: &[OsString]) -> Error {
+    let path = match sibling("hutch-services") {
+        Ok(path) => path.into_os_string(),
+        Err(error) => return error,
+    };
+    // These all came from the kernel, so none holds a zero byte.
+    let c_string = |text: &OsString| CString::new(text.as_encoded_bytes()).unwrap_or_default();
+    let Err(errno) = execv(
+        &c_string(&path),
+        &arguments.iter().map(c_string).collect::<Vec<_>>(),
+    );
+    Error::setup(format!(
+        "this needs {}: {}; install it beside hutch",
+        path.display(),
+        cause(errno)
+    ))
+}
