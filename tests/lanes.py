@@ -18,6 +18,9 @@ from pathlib import Path
 
 IN_CI = os.environ.get("CI") == "true"
 PYTEST = (".venv/bin/python", "-m", "pytest", "-q")
+# These two need a guest with systemd, where tests/guest/cgroups runs them.
+GUEST_ONLY = ("--skip=limits_outlast_a_reload", "--skip=the_cgroup_goes_where")
+CARGO_TEST = ("cargo", "test", "--locked", "--no-fail-fast", "--", *GUEST_ONLY)
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ def lanes(hutch: Path) -> list[Lane]:
         guest("stable"),
         guest("backports"),
         Lane("command", "the hutch command on this machine", pytest("-m", "not root")),
-        Lane("cargo", "the Rust library", ["cargo", "test", "--locked", "--no-fail-fast"]),
+        Lane("cargo", "the Rust library", CARGO_TEST),
         Lane("root", "what only a root caller can try", pytest("-m", "root"), no_root),
     ]
 

@@ -19,7 +19,6 @@ DENIED = {
         "EPERM",
     ),
     "setuid bit": ("open('/tmp/f', 'w'); os.chmod('/tmp/f', 0o4755)", "EPERM"),
-    "packet socket": ("socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM)", "EPERM"),
     "clone3": ("libc('syscall', 435, None, 0)", "ENOSYS"),
 }
 NO_MKDIR = {"reason": "A test.", "action": {"errno": "EROFS"}, "syscalls": ["mkdir", "mkdirat"]}

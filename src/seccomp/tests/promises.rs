@@ -208,7 +208,7 @@ fn only_debug_can_trace() {
 #[test]
 fn filters_are_short_and_the_kernel_can_cache_plain_allows() {
     let filtered = "open openat creat chmod fchmod fchmodat fchmodat2 mknod mknodat clone unshare \
-                    personality socket socketpair setsockopt ioctl seccomp";
+                    personality socket socketpair setsockopt ioctl seccomp prlimit64";
     for (arch, program) in SHIPPED.into_iter().flat_map(|name| Shipped::named(name).0) {
         assert!(program.len() < 256, "{} instructions", program.len());
         for syscall in
