@@ -11,7 +11,7 @@ use crate::{
     error::{Cannot, Result},
     plan::{self, Plan},
     spec::{ByteSize, Cores, Count, Grant, Layer, Limit, Span, Spec, Variable},
-    supervisor::{Event, Run},
+    supervisor::{Event, Keyboard, Run},
 };
 
 /// The most that [`Command::output`] collects unless [`Command::max_output`] says otherwise.
@@ -219,10 +219,11 @@ impl Command {
             Plan::new(id.clone(), spec)?,
             &self.argv,
             [stdin, stdout, stderr],
+            Keyboard::Lines,
         )?;
         let ended = match run.next_event(None)? {
             Event::Ended(outcome) => Some(*outcome),
-            Event::Started | Event::Woken => None,
+            _ => None,
         };
         Child::supervise(id, run, ended, [ours_in, ours_out, ours_err])
     }

@@ -12,6 +12,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use crate::{
     Outcome, Status,
+    child::Target,
     error::{Cannot, Error, Result},
     supervisor::{Event, Run},
     sys::signal::AllBlocked,
@@ -54,6 +55,7 @@ fn supervise(mut run: Run, kill: &EventFd) -> Result<Outcome> {
                 run.end(Status::Signaled);
             }
             Event::Started => {}
+            Event::Suspended => run.signal(libc::SIGCONT, Target::ItsGroup),
         }
     }
 }

@@ -18,6 +18,7 @@ use nix::{
         stat::Mode,
         statfs::statfs,
         time::TimeValLike,
+        wait::{Id, WaitPidFlag, WaitStatus, waitid},
     },
     unistd::{Pid, write},
 };
@@ -36,17 +37,15 @@ pub(super) struct Prepared {
 
 pub(super) fn prepare(channel: BorrowedFd) -> Result<Prepared> {
     let deaths = SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), SfdFlags::SFD_CLOEXEC);
-    let Some((Request::Start, fds)) = Request::receive(channel).during(Stage::Channel)? else {
-        return Err(Errno::EPIPE).during(Stage::Channel);
-    };
     Ok(Prepared {
         deaths: deaths.during(Stage::Process)?,
-        workload: Workload::new(fds)?,
+        workload: Workload::receive(channel)?,
     })
 }
 
 pub(super) fn serve(plan: &Plan, channel: BorrowedFd, prepared: Prepared) -> Result<()> {
     let Prepared { deaths, workload } = prepared;
+    let on_terminal = workload.on_terminal;
     let command = workload.start(plan)?;
     Notice::Started.send(channel, &[]).during(Stage::Channel)?;
 
@@ -60,6 +59,10 @@ pub(super) fn serve(plan: &Plan, channel: BorrowedFd, prepared: Prepared) -> Res
         if sources[1].any() == Some(true) {
             deaths.read_signal().during(Stage::Process)?;
             wait_status = reap(command, false);
+            if on_terminal && has_stopped(command) {
+                // A supervisor that is slow to listen has no use for more of these.
+                let _ = Notice::Stopped.send(channel, &[]);
+            }
         }
         if sources[0].any() == Some(true) {
             match Request::receive(channel).during(Stage::Channel)? {
@@ -114,6 +117,14 @@ fn reap(command: Pid, wait_for_all: bool) -> Option<i32> {
         }
     }
     found
+}
+
+fn has_stopped(command: Pid) -> bool {
+    let change = waitid(
+        Id::Pid(command),
+        WaitPidFlag::WSTOPPED | WaitPidFlag::WNOHANG,
+    );
+    matches!(change, Ok(WaitStatus::Stopped(..)))
 }
 
 /// Caches and settings start with a dot, and nobody misses those.

@@ -31,8 +31,13 @@ fn receive(channel: BorrowedFd) -> Result<Option<(Words, Passed)>> {
 pub(crate) enum Request {
     /// The id maps are written.
     Proceed,
+    /// Make a pseudo-terminal, before `Start`.
+    Terminal,
     /// Run a command. Its image and its standard streams are attached.
-    Start,
+    Start {
+        /// Whether its input is a terminal, for it to run on as the foreground job.
+        on_terminal: bool,
+    },
     Signal(i32, Target),
     /// End every process, and report.
     Finish,
@@ -49,7 +54,8 @@ impl Request {
     pub(crate) fn send(self, channel: BorrowedFd, fds: &[BorrowedFd]) -> Result<()> {
         let words = match self {
             Self::Proceed => [0, 0, 0, 0, 0],
-            Self::Start => [1, 0, 0, 0, 0],
+            Self::Start { on_terminal } => [1, on_terminal.into(), 0, 0, 0],
+            Self::Terminal => [4, 0, 0, 0, 0],
             Self::Signal(signal, target) => [2, signal.into(), target as i64, 0, 0],
             Self::Finish => [3, 0, 0, 0, 0],
         };
@@ -63,7 +69,10 @@ impl Request {
         };
         let request = match words {
             [0, ..] => Self::Proceed,
-            [1, ..] => Self::Start,
+            [1, on_terminal, ..] => Self::Start {
+                on_terminal: on_terminal != 0,
+            },
+            [4, ..] => Self::Terminal,
             [2, signal, 0, ..] => Self::Signal(signal as i32, Target::Command),
             [2, signal, 1, ..] => Self::Signal(signal as i32, Target::ItsGroup),
             [2, signal, 2, ..] => Self::Signal(signal as i32, Target::Everything),
@@ -77,7 +86,11 @@ impl Request {
 /// From init to the supervisor.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Notice {
+    /// The master of a new pseudo-terminal is attached.
+    Terminal,
     Started,
+    /// A signal has stopped the command.
+    Stopped,
     Failed(Failure),
     /// Every other process has ended.
     Ended(Ending),
@@ -96,6 +109,8 @@ impl Notice {
     pub(super) fn send(self, channel: BorrowedFd, fds: &[BorrowedFd]) -> Result<()> {
         let words = match self {
             Self::Started => [0, 0, 0, 0, 0],
+            Self::Terminal => [3, 0, 0, 0, 0],
+            Self::Stopped => [4, 0, 0, 0, 0],
             Self::Failed(Failure {
                 stage,
                 index,
@@ -119,6 +134,8 @@ impl Notice {
         };
         let notice = match words {
             [0, ..] => Self::Started,
+            [3, ..] => Self::Terminal,
+            [4, ..] => Self::Stopped,
             [1, stage, index, errno, _] => Self::Failed(Failure {
                 stage: *Stage::ALL.get(stage as usize).ok_or(Errno::EPROTO)?,
                 index: index as usize,

@@ -1,15 +1,22 @@
 //! The command's own process, from its clone to its exec.
 
-use std::{convert::Infallible, os::fd::AsFd};
+use std::{
+    convert::Infallible,
+    os::fd::{AsFd, BorrowedFd},
+};
 
 use nix::{
     errno::Errno,
-    sys::resource::{Resource, getrlimit, setrlimit},
-    unistd::{Pid, chdir, setsid},
+    fcntl::{OFlag, open},
+    sys::{
+        resource::{Resource, getrlimit, setrlimit},
+        stat::Mode,
+    },
+    unistd::{Pid, chdir, getpid, setpgid, setsid, tcsetpgrp},
 };
 
 use super::{
-    STACK, Stage,
+    Notice, Request, STACK, Stage,
     failure::{During, Result},
 };
 use crate::{
@@ -21,25 +28,49 @@ use crate::{
 pub(super) struct Workload {
     image: Image,
     fds: Passed,
+    pub(super) on_terminal: bool,
 }
 
 impl Workload {
-    /// The first of `fds` is the command's image. The others become its descriptors.
-    pub(super) fn new(mut fds: Passed) -> Result<Self> {
-        let image = fds[0]
-            .take()
-            .ok_or(Errno::EPROTO)
-            .and_then(|file| Image::map(file.as_fd()));
-        Ok(Self {
-            image: image.during(Stage::Channel)?,
-            fds,
-        })
+    pub(super) fn receive(channel: BorrowedFd) -> Result<Self> {
+        loop {
+            match Request::receive(channel).during(Stage::Channel)? {
+                Some((Request::Terminal, _)) => send_terminal(channel).during(Stage::Terminal)?,
+                Some((Request::Start { on_terminal }, mut fds)) => {
+                    // The other descriptors become the command's.
+                    let file = fds[0].take().ok_or(Errno::EPROTO);
+                    let image = file
+                        .and_then(|file| Image::map(file.as_fd()))
+                        .during(Stage::Channel)?;
+                    return Ok(Self {
+                        image,
+                        fds,
+                        on_terminal,
+                    });
+                }
+                _ => return Err(Errno::EPIPE).during(Stage::Channel),
+            }
+        }
+    }
+
+    fn terminal(&self) -> Option<BorrowedFd<'_>> {
+        self.fds[1]
+            .as_ref()
+            .filter(|_| self.on_terminal)
+            .map(AsFd::as_fd)
     }
 
     pub(super) fn start(self, plan: &Plan) -> Result<Pid> {
+        // We lead the session and the command is a job in it. The kernel ignores Ctrl-Z for a
+        // job whose parent is in another session.
+        if let Some(terminal) = self.terminal() {
+            setsid()
+                .and_then(|_| sys::terminal::take_control(terminal))
+                .during(Stage::Terminal)?;
+        }
         // The failure comes back through memory, so a filter needs to allow nothing but execve.
         let mut failure = None;
-        let mut job = || failure = become_command(plan, &self.image, &self.fds).err();
+        let mut job = || failure = become_command(plan, &self).err();
         let flags = libc::CLONE_VFORK | libc::SIGCHLD;
         // SAFETY: the job only makes system calls, it unblocks signals only with their default
         // actions in place, and CLONE_VFORK holds init until the job has executed or exited.
@@ -49,8 +80,23 @@ impl Workload {
     }
 }
 
-fn become_command(plan: &Plan, image: &Image, fds: &Passed) -> Result<Infallible> {
-    setsid().during(Stage::Session)?;
+/// The terminal comes from the sandbox's own `/dev/pts`, so that programs can find its name.
+fn send_terminal(channel: BorrowedFd) -> nix::Result<()> {
+    let master = open(
+        c"/dev/ptmx",
+        OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC,
+        Mode::empty(),
+    )?;
+    Notice::Terminal.send(channel, &[master.as_fd()])
+}
+
+fn become_command(plan: &Plan, workload: &Workload) -> Result<Infallible> {
+    let Workload { image, fds, .. } = workload;
+    match workload.terminal() {
+        Some(terminal) => setpgid(getpid(), getpid()).and_then(|()| tcsetpgrp(terminal, getpid())),
+        None => setsid().map(drop),
+    }
+    .during(Stage::Session)?;
     // SAFETY: this process has its own descriptor table, and drops nothing before exec.
     unsafe { sys::fd::renumber(fds) }.during(Stage::Streams)?;
     chdir(image.working_folder()).during(Stage::WorkingFolder)?;

@@ -10,7 +10,7 @@ use crate::{
     error::{Cannot, Result},
     plan::{self, Plan},
     spec::{ByteSize, Span, Spec},
-    supervisor::{Event, Run},
+    supervisor::{Event, Keyboard, Run},
 };
 
 pub(super) const EXAMPLES: &str = "\
@@ -97,10 +97,16 @@ fn run(id: String, spec: &Spec, argv: &[OsString]) -> Result<(Outcome, usize)> {
             .cannot("pass on a standard stream")
     };
     let signals = Signals::catch()?;
-    let mut run = Run::launch(plan, argv, [inherit(0)?, inherit(1)?, inherit(2)?])?;
+    let mut run = Run::launch(
+        plan,
+        argv,
+        [inherit(0)?, inherit(1)?, inherit(2)?],
+        Keyboard::Raw,
+    )?;
     let outcome = loop {
         match run.next_event(Some(signals.as_fd()))? {
             Event::Started => {}
+            Event::Suspended => Signals::suspend_own_job()?,
             Event::Woken => signals.pass_on(&mut run)?,
             Event::Ended(outcome) => break *outcome,
         }

@@ -3,18 +3,19 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use nix::sys::{
-    signal::{SigSet, Signal, raise},
+    signal::{SigSet, Signal, killpg, raise},
     signalfd::{SfdFlags, SignalFd},
 };
+use nix::unistd::getpgrp;
 
 use crate::{
     child::Target,
     error::{Cannot, Result},
-    supervisor::Run,
+    supervisor::{Run, Terminal},
     sys,
 };
 
-const CAUGHT: [Signal; 9] = [
+const CAUGHT: [Signal; 15] = [
     Signal::SIGHUP,
     Signal::SIGINT,
     Signal::SIGQUIT,
@@ -22,6 +23,12 @@ const CAUGHT: [Signal; 9] = [
     Signal::SIGUSR1,
     Signal::SIGUSR2,
     Signal::SIGALRM,
+    Signal::SIGABRT,
+    Signal::SIGIO,
+    Signal::SIGPROF,
+    Signal::SIGPWR,
+    Signal::SIGVTALRM,
+    Signal::SIGXCPU,
     Signal::SIGWINCH,
     Signal::SIGTSTP,
 ];
@@ -48,24 +55,66 @@ impl Signals {
             .cannot("stop catching signals")
     }
 
-    pub(super) fn pass_on(&self, run: &mut Run) -> Result<()> {
+    /// Does what Ctrl-Z would have done, had the terminal not been raw. `pass_on` sees to the rest.
+    pub(super) fn suspend_own_job() -> Result<()> {
+        killpg(getpgrp(), Signal::SIGTSTP).cannot("suspend")
+    }
+
+    pub(super) fn pass_on(&self, command: &mut impl Foreground) -> Result<()> {
         while let Some(info) = self.0.read_signal().cannot("read a signal")? {
             match info.ssi_signo as i32 {
                 // Nothing may run while its supervisor is stopped.
                 libc::SIGTSTP => {
-                    run.signal(libc::SIGSTOP, Target::Everything);
-                    raise(Signal::SIGSTOP).cannot("suspend")?;
-                    run.signal(libc::SIGCONT, Target::Everything);
+                    command.signal(libc::SIGSTOP, Target::Everything);
+                    match command.terminal() {
+                        Some(terminal) => terminal.while_given_back(stop_until_continued),
+                        None => stop_until_continued(),
+                    }
+                    command.signal(libc::SIGCONT, Target::Everything);
+                }
+                libc::SIGWINCH => {
+                    command.terminal().inspect(|terminal| terminal.resize());
+                    // The kernel tells the foreground job of a controlling terminal itself.
+                    if !command
+                        .terminal()
+                        .is_some_and(|terminal| terminal.serves(0))
+                    {
+                        command.signal(libc::SIGWINCH, Target::ItsGroup);
+                    }
                 }
                 // A terminal sends these to a whole job.
-                signal @ (libc::SIGINT | libc::SIGQUIT | libc::SIGHUP | libc::SIGWINCH) => {
-                    run.signal(signal, Target::ItsGroup);
+                signal @ (libc::SIGINT | libc::SIGQUIT | libc::SIGHUP) => {
+                    command.signal(signal, Target::ItsGroup)
                 }
-                signal => run.signal(signal, Target::Command),
+                signal => command.signal(signal, Target::Command),
             }
         }
         Ok(())
     }
+}
+
+/// A command that hutch stands in for in the caller's shell.
+pub(super) trait Foreground {
+    fn signal(&mut self, signal: i32, target: Target);
+    fn terminal(&self) -> Option<&Terminal>;
+}
+
+impl Foreground for Run {
+    fn signal(&mut self, signal: i32, target: Target) {
+        self.signal(signal, target);
+    }
+
+    fn terminal(&self) -> Option<&Terminal> {
+        self.terminal()
+    }
+}
+
+/// Unlike SIGSTOP, this does nothing where no shell could continue us.
+fn stop_until_continued() {
+    let stop = SigSet::from(Signal::SIGTSTP);
+    let _ = raise(Signal::SIGTSTP)
+        .and_then(|()| stop.thread_unblock())
+        .and_then(|()| stop.thread_block());
 }
 
 impl AsFd for Signals {

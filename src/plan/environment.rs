@@ -28,6 +28,20 @@ impl Environment {
         Ok(environment)
     }
 
+    /// On a terminal, a command also learns what kind it is.
+    pub(crate) fn for_command(&self, has_terminal: bool) -> Self {
+        let mut environment = self.clone();
+        for name in ["TERM", "COLORTERM"]
+            .into_iter()
+            .filter(|name| has_terminal && self.get(name).is_none())
+        {
+            if let Some(value) = env::var_os(name) {
+                environment.set(name, value);
+            }
+        }
+        environment
+    }
+
     fn apply(&mut self, variables: &[Variable]) -> Result<()> {
         for Variable { name, value } in variables {
             if name.is_empty() || name.as_encoded_bytes().contains(&b'=') {

@@ -11,12 +11,13 @@ use nix::{
     sys::socket::{AddressFamily, SockFlag, SockType, socketpair},
 };
 
+use super::explain;
 use crate::{
     cgroup::Cgroup,
     child::{self, Notice, Request},
-    error::{Cannot, Result},
+    error::{Cannot, Error, Result},
     host,
-    plan::Plan,
+    plan::{Plan, Program},
     sys::{self, fd::Passed, process::Forked},
 };
 
@@ -57,6 +58,20 @@ impl Init {
             // init has gone, and its last notice says why.
             Err(Errno::EPIPE | Errno::ECONNRESET) => Ok(()),
             result => result.cannot("reach the sandbox's init"),
+        }
+    }
+
+    /// The master of a new pseudo-terminal.
+    pub(super) fn new_terminal(&self, program: &Program) -> Result<OwnedFd> {
+        self.ask(Request::Terminal, &[])?;
+        match self.hear()? {
+            Some((Notice::Terminal, [Some(master), ..])) => Ok(master),
+            Some((Notice::Failed(failure), _)) => {
+                Err(explain::failure(failure, &self.plan, program))
+            }
+            _ => Err(Error::setup(
+                "the sandbox was killed while it was being set up",
+            )),
         }
     }
 

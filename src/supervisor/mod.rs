@@ -6,5 +6,9 @@ mod init;
 mod relay;
 mod run;
 mod streams;
+mod terminal;
 
-pub(crate) use self::run::{Event, Run};
+pub(crate) use self::{
+    run::{Event, Run},
+    terminal::{Keyboard, Terminal},
+};

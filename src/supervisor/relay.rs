@@ -17,14 +17,18 @@ use nix::{
     sys::eventfd::{EfdFlags, EventFd},
 };
 
+use super::terminal::Terminal;
 use crate::{
     error::{Cannot, Result, cause},
     sys::signal::AllBlocked,
 };
 
 const CHUNK: usize = 64 * 1024;
+/// The most that an unprivileged process can leave in a pipe, unless the host raised that.
+const LARGEST_PIPE: usize = 1 << 20;
 
-pub(super) enum Relay {
+pub(crate) enum Relay {
+    Keys(Arc<Terminal>),
     Input { host: File, pipe: File },
     Output { pipe: File, host: File },
 }
@@ -32,6 +36,8 @@ pub(super) enum Relay {
 /// What the relay threads have to tell the supervisor.
 pub(super) struct Relays {
     news: EventFd,
+    /// Set once the command has ended. A terminal, or a pipe that others hold, has no end.
+    finished: EventFd,
     budget: AtomicU64,
     over_budget: AtomicBool,
     open_outputs: AtomicUsize,
@@ -46,9 +52,13 @@ impl Relays {
         let outputs = relays
             .iter()
             .filter(|relay| matches!(relay, Relay::Output { .. }));
+        let event = || {
+            EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
+                .cannot("relay the standard streams")
+        };
         let shared = Arc::new(Self {
-            news: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
-                .cannot("relay the standard streams")?,
+            news: event()?,
+            finished: event()?,
             budget: max_output.unwrap_or(u64::MAX).into(),
             over_budget: false.into(),
             open_outputs: outputs.count().into(),
@@ -67,6 +77,7 @@ impl Relays {
     fn copy(&self, relay: Relay) {
         let is_output = matches!(relay, Relay::Output { .. });
         let (name, result) = match relay {
+            Relay::Keys(terminal) => ("input", terminal.copy_keys()),
             Relay::Input { host, pipe } => ("input", copy_input(host, pipe)),
             Relay::Output { pipe, host } => ("output", self.copy_output(pipe, host)),
         };
@@ -86,11 +97,20 @@ impl Relays {
 
     fn copy_output(&self, mut pipe: File, mut host: File) -> io::Result<()> {
         let mut buffer = vec![0; CHUNK];
+        let mut after_the_end = 0;
         loop {
-            let length = pipe.read(&mut buffer)?;
-            if length == 0 {
+            let mut sources =
+                [pipe.as_fd(), self.finished.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            poll(&mut sources, PollTimeout::NONE)?;
+            let [readable, finished] = sources.map(|source| source.any() != Some(false));
+            // The end may have come after the pipe was looked at, so it gets a second look.
+            let readable =
+                readable || poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], 0u8)? > 0;
+            let length = if readable { pipe.read(&mut buffer)? } else { 0 };
+            if length == 0 || after_the_end > LARGEST_PIPE {
                 return Ok(());
             }
+            after_the_end += if finished { length } else { 0 };
             let spend = |left: u64| Some(left.saturating_sub(length as u64));
             let (Ok(left) | Err(left)) = self.budget.fetch_update(SeqCst, SeqCst, spend);
             let allowed = left.min(length as u64) as usize;
@@ -104,6 +124,11 @@ impl Relays {
     /// Readable when one of the answers below has changed, until `acknowledge`.
     pub(super) fn news(&self) -> BorrowedFd<'_> {
         self.news.as_fd()
+    }
+
+    /// Lets the output relays end once they have passed on what is there.
+    pub(super) fn finish(&self) {
+        let _ = self.finished.write(1);
     }
 
     pub(super) fn acknowledge(&self) {

@@ -2,6 +2,8 @@
 
 use std::{
     ffi::OsString,
+    fs::File,
+    io::IsTerminal,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::Arc,
     time::{Duration, Instant},
@@ -13,7 +15,13 @@ use nix::{
     unistd::{SysconfVar, sysconf},
 };
 
-use super::{explain, init::Init, relay::Relays, streams::Streams};
+use super::{
+    explain,
+    init::Init,
+    relay::Relays,
+    streams::Streams,
+    terminal::{Borrowed, Keyboard, Terminal},
+};
 use crate::{
     child::{Ending, Notice, Request, Target},
     error::{Cannot, Error, Result},
@@ -30,6 +38,8 @@ const CPU_TIME_STEP: Duration = Duration::from_millis(5);
 pub(crate) enum Event {
     /// The command has been executed.
     Started,
+    /// The user typed Ctrl-Z, and the command has stopped.
+    Suspended,
     /// The caller's own descriptor is readable.
     Woken,
     Ended(Box<Outcome>),
@@ -47,6 +57,7 @@ pub(crate) struct Run {
     init: Init,
     program: Program,
     relays: Option<Arc<Relays>>,
+    terminal: Option<Borrowed>,
     phase: Phase,
     launched: Instant,
     wall_time: Duration,
@@ -63,24 +74,54 @@ pub(crate) struct Run {
 }
 
 impl Run {
-    pub(crate) fn launch(plan: Plan, argv: &[OsString], streams: [OwnedFd; 3]) -> Result<Self> {
+    pub(crate) fn launch(
+        plan: Plan,
+        argv: &[OsString],
+        streams: [OwnedFd; 3],
+        keyboard: Keyboard,
+    ) -> Result<Self> {
         let launched = Instant::now();
-        // Landlock rules for the streams must be in place before init enforces the ruleset.
-        let Streams { inside, relays } = Streams::connect(streams, &plan)?;
-        let program = Program::new(argv, &plan.environment, &plan.cwd)?;
+        let mut streams = streams.map(File::from);
+        let has_terminal = streams.iter().any(File::is_terminal);
+        let environment = plan.environment.for_command(has_terminal);
+        let program = Program::new(argv, &environment, &plan.cwd)?;
+        let init = Init::launch(plan)?;
+        let (plan, limits) = (&init.plan, init.plan.enforced.limits);
+
+        let (terminal, terminal_relays) = match has_terminal {
+            true => {
+                let master = init.new_terminal(&program)?;
+                let joined = Terminal::join(&mut streams, master, keyboard)
+                    .cannot("connect the terminal")?;
+                (Some(joined.0), joined.1)
+            }
+            false => (None, Vec::new()),
+        };
+        let is_terminal = |number| {
+            terminal
+                .as_ref()
+                .is_some_and(|terminal| terminal.serves(number))
+        };
+        // This adds Landlock rules, and init enforces the ruleset once it has the command.
+        let Streams { inside, mut relays } = Streams::connect(streams, is_terminal, plan)?;
+        relays.extend(terminal_relays);
+        let relays = Relays::start(relays, limits.max_output)?;
         let fds: Vec<_> = [&program.image]
             .into_iter()
             .chain(&inside)
             .map(AsFd::as_fd)
             .collect();
-        let limits = plan.enforced.limits;
-        let init = Init::launch(plan)?;
-        let relays = Relays::start(relays, limits.max_output)?;
-        init.ask(Request::Start, &fds)?;
+        init.ask(
+            Request::Start {
+                on_terminal: is_terminal(0),
+            },
+            &fds,
+        )?;
         Ok(Self {
             init,
             program,
             relays,
+            terminal,
             phase: Phase::Starting,
             launched,
             wall_time: Duration::ZERO,
@@ -127,6 +168,10 @@ impl Run {
                 return Ok(Event::Woken);
             }
         }
+    }
+
+    pub(crate) fn terminal(&self) -> Option<&Terminal> {
+        self.terminal.as_deref()
     }
 
     /// Passes a signal on to the command.
@@ -211,6 +256,10 @@ impl Run {
                 self.fault = Some(error.to_string());
                 return Ok(None);
             }
+            Some(Notice::Stopped | Notice::Terminal) => {
+                let is_wished = self.terminal().is_some_and(Terminal::take_suspend_wish);
+                return Ok(is_wished.then_some(Event::Suspended));
+            }
             Some(Notice::Ended(ending)) => Some(ending),
             None => None,
         };
@@ -223,6 +272,7 @@ impl Run {
             ));
         }
         self.phase = Phase::Draining(ending);
+        self.relays.iter().for_each(|relays| relays.finish());
         self.wall_time = self.launched.elapsed();
         self.cpu_check_at = None;
         self.give_up_at = self.is_urgent.then(|| Instant::now() + GRACE);

@@ -3,7 +3,7 @@
 
 use std::{
     fs::{File, Metadata, Permissions},
-    io,
+    io::{self, IsTerminal},
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
         unix::fs::{FileTypeExt, MetadataExt, PermissionsExt},
@@ -31,13 +31,18 @@ pub(super) struct Streams {
 }
 
 impl Streams {
-    pub(super) fn connect(host: [OwnedFd; 3], plan: &Plan) -> Result<Self> {
+    /// The streams for which `is_own_terminal` holds are a terminal of the sandbox.
+    pub(super) fn connect(
+        host: [File; 3],
+        is_own_terminal: impl Fn(usize) -> bool,
+        plan: &Plan,
+    ) -> Result<Self> {
         let mut streams = Self {
             inside: Vec::new(),
             relays: Vec::new(),
         };
         let mut relayed_output = None;
-        for (number, host) in host.into_iter().map(File::from).enumerate() {
+        for (number, host) in host.into_iter().enumerate() {
             let connecting = format_args!("connect {}", NAMES[number]);
             let metadata = host.metadata().cannot(connecting)?;
             if metadata.is_dir() {
@@ -50,7 +55,7 @@ impl Streams {
             let inside = if relayed_output == Some(file) {
                 // One pipe for both keeps their lines in order.
                 streams.inside[1].try_clone()
-            } else if can_hand_in(&host, &metadata, is_input, plan) {
+            } else if is_own_terminal(number) || can_hand_in(&host, &metadata, is_input, plan) {
                 Ok(host)
             } else {
                 relayed_output = (!is_input).then_some(file);
@@ -88,7 +93,9 @@ fn can_hand_in(host: &File, metadata: &Metadata, is_input: bool, plan: &Plan) ->
     if !is_input && plan.enforced.limits.max_output.is_some() {
         return false;
     }
-    if kind.is_char_device() || (kind.is_fifo() && is_anonymous_pipe(host.as_fd())) {
+    if (kind.is_char_device() && !host.is_terminal())
+        || (kind.is_fifo() && is_anonymous_pipe(host.as_fd()))
+    {
         return true;
     }
     // A socket belongs to the host's network and could be connected anew. An output file could
@@ -116,7 +123,7 @@ fn allow_reopening(stream: &File, is_input: bool, plan: &Plan) -> io::Result<()>
     };
     let rights = match access_mode(stream)? {
         OFlag::O_RDONLY => Rights::Read,
-        OFlag::O_RDWR => Rights::Update,
+        OFlag::O_RDWR => Rights::Operate,
         // Reading is not implied, and the devices that are useful here have rules already.
         _ => return Ok(()),
     };

@@ -11,6 +11,7 @@ pub(crate) mod net;
 pub(crate) mod privileges;
 pub(crate) mod process;
 pub(crate) mod signal;
+pub(crate) mod terminal;
 
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 
