@@ -1,0 +1,321 @@
+"""The client of the control protocol (docs/protocol.md): starts a supervisor and its commands.
+
+An idle sandbox costs the caller no descriptor, and a running command costs one. Only the process
+that made a sandbox or a job ends it, so a forked child may exit freely.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import json
+import os
+import select
+import socket
+import struct
+import subprocess
+import threading
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ._binary import find_services
+from ._errors import SandboxError
+
+_VERSION = 1
+_MAX_MESSAGE = 4 << 20
+# Only a supervisor that is stopped or stuck takes this long to answer.
+_PATIENCE_SECONDS = 120.0
+_LONGEST_POLL_MS = 2**31 - 1
+
+
+class Ending(NamedTuple):
+    """How a command ended. `status` is exited, signaled, timeout, memory or output."""
+
+    status: str
+    exit_code: int | None
+    signal: int | None
+
+
+def deadline_after(seconds: float | None) -> float | None:
+    return None if seconds is None else time.monotonic() + seconds
+
+
+def poll(events: Mapping[int, int], deadline: float | None) -> dict[int, int]:
+    """Waits for any of the descriptors' events. The answer is empty at the deadline."""
+    poller = select.poll()
+    for fd, mask in events.items():
+        poller.register(fd, mask)
+    if deadline is None:
+        return dict(poller.poll())
+    return dict(poller.poll(min(max(deadline - time.monotonic(), 0) * 1000, _LONGEST_POLL_MS)))
+
+
+class _Connection:
+    """One conversation with a supervisor. One thread may receive while others send."""
+
+    def __init__(self, name: str) -> None:
+        self._maker = os.getpid()
+        self._sending = threading.RLock()
+        self._partial = b""
+        try:
+            self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        except OSError as error:
+            raise SandboxError(f"cannot connect to the sandbox: {error}") from error
+        try:
+            self._socket.settimeout(None)
+            self._socket.connect("\0" + name)
+            credentials = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        except OSError as error:
+            self._socket.close()
+            raise _ended() from error
+        if struct.unpack("iII", credentials)[1] != os.geteuid():
+            self._socket.close()
+            raise SandboxError("the sandbox has ended, and another user holds its socket", "ended")
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, op: str, fds: Sequence[int] = (), **fields: object) -> None:
+        line = json.dumps({"version": _VERSION, "op": op, **fields}).encode() + b"\n"
+        if len(line) > _MAX_MESSAGE:
+            raise SandboxError(
+                "the command and its variables exceed 4 MiB; pass the data on standard input",
+                "invalid_input",
+            )
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
+        try:
+            with self._sending:
+                sent = self._socket.sendmsg([line], rights, socket.MSG_NOSIGNAL)
+                if sent < len(line):
+                    self._socket.sendall(line[sent:], socket.MSG_NOSIGNAL)
+        except ConnectionError as error:
+            raise _ended() from error
+        except OSError as error:
+            raise SandboxError(f"cannot send a request to the sandbox: {error}") from error
+
+    def receive(self, deadline: float | None) -> dict[str, Any] | None:
+        """The next message, or None at the deadline.
+
+        It reads nothing past that message, so the socket stays readable if another follows.
+        """
+        while not self._partial.endswith(b"\n"):
+            if self.fileno() < 0:
+                raise _ended()
+            if not poll({self.fileno(): select.POLLIN}, deadline):
+                return None
+            try:
+                waiting = self._socket.recv(1 << 16, socket.MSG_PEEK)
+                if not waiting:
+                    raise _ended()
+                self._partial += self._socket.recv(waiting.find(b"\n") + 1 or len(waiting))
+            except OSError as error:
+                raise _ended() from error
+            if len(self._partial) > _MAX_MESSAGE:
+                raise SandboxError("the supervisor sent a message of over 4 MiB", "protocol")
+        line, self._partial = self._partial, b""
+        return _parse(line)
+
+    def expect(self, event: str) -> dict[str, Any]:
+        message = self.receive(deadline_after(_PATIENCE_SECONDS))
+        if message is None:
+            raise SandboxError("the sandbox's supervisor does not answer", "timeout")
+        if message.get("event") != event:
+            raise SandboxError(f"the supervisor sent {message!r}, not {event!r}", "protocol")
+        return message
+
+    def close(self) -> None:
+        if os.getpid() != self._maker:
+            self._socket.close()
+            return
+        # A forked child may hold a copy, which would keep a plain close from being noticed.
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        with self._sending:
+            self._socket.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_socket"):
+            self._socket.close()
+
+
+class Job:
+    """A command that has started. Closing it ends the command's tree, if it still runs."""
+
+    def __init__(self, connection: _Connection) -> None:
+        self._connection = connection
+        self._receiving = threading.Lock()
+        self._outcome: Ending | SandboxError | None = None
+
+    def fileno(self) -> int:
+        """Readable when the command has ended."""
+        return self._connection.fileno()
+
+    def signal(self, number: int, target: str = "group") -> None:
+        """Signals the `command`, its `group` or its `tree`. Does nothing once it has ended."""
+        with contextlib.suppress(SandboxError):
+            self._connection.send("signal", signal=int(number), target=target)
+
+    def kill(self) -> None:
+        """Ends the whole tree, without waiting. Does nothing once it has ended."""
+        with contextlib.suppress(SandboxError):
+            self._connection.send("kill")
+
+    def wait(self, timeout: float | None = None) -> Ending | None:
+        """None if it still runs after `timeout`. Raises SandboxError if the sandbox ended first."""
+        deadline = deadline_after(timeout)
+        if self._receiving.acquire(timeout=-1 if timeout is None else max(timeout, 0)):
+            try:
+                while self._outcome is None and (message := self._connection.receive(deadline)):
+                    if message.get("event") == "ended":
+                        self._outcome = Ending(
+                            message["status"], message.get("exit_code"), message.get("signal")
+                        )
+            except SandboxError as error:
+                self._outcome = SandboxError(str(error), error.kind)
+            finally:
+                self._receiving.release()
+        if isinstance(self._outcome, SandboxError):
+            raise SandboxError(str(self._outcome), self._outcome.kind)
+        return self._outcome
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+class Control:
+    """A live sandbox. It ends on `stop`, when this is collected, or with this process."""
+
+    def __init__(self, supervisor: subprocess.Popen[bytes], info: Mapping[str, Any]) -> None:
+        self.info = info
+        self._stop = weakref.finalize(self, _stop, supervisor, info["socket"], os.getpid())
+
+    @classmethod
+    def launch(cls, options: Mapping[str, object]) -> Control:
+        """Starts a sandbox. `options` is a config file's content, with absolute paths."""
+        config = json.dumps(dict(options)).encode()
+        program = find_services()
+        try:
+            supervisor = subprocess.Popen(
+                [program, "start", "--owner", str(os.getpid()), "--json", "--config", "/dev/stdin"],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise SandboxError(f"cannot run {program}: {error}") from error
+        try:
+            return cls(supervisor, _greet(supervisor, config))
+        except BaseException:
+            _end(supervisor)
+            raise
+
+    def start(
+        self,
+        argv: Sequence[str],
+        fds: Sequence[int],
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        timeout: float | None = None,
+    ) -> Job:
+        """Starts a command on copies of `fds`, which stay the caller's to close."""
+        given = {"env": dict(env) if env else None, "cwd": cwd, "timeout": timeout}
+        fields = {key: value for key, value in given.items() if value is not None}
+        connection = self._connect()
+        try:
+            connection.send("exec", fds, argv=list(argv), **fields)
+            connection.expect("started")
+        except BaseException:
+            connection.close()
+            raise
+        return Job(connection)
+
+    def request(self, op: str, reply: str, **fields: object) -> dict[str, Any]:
+        """Sends a request that has one reply, and returns that."""
+        with contextlib.closing(self._connect()) as connection:
+            connection.send(op, (), **fields)
+            return connection.expect(reply)
+
+    def stop(self) -> None:
+        """Ends the sandbox, and waits until its processes are gone."""
+        self._stop()
+
+    def _connect(self) -> _Connection:
+        if not self._stop.alive:
+            raise SandboxError("the sandbox is closed", "ended")
+        return _Connection(self.info["socket"])
+
+
+def _greet(supervisor: subprocess.Popen[bytes], config: bytes) -> dict[str, Any]:
+    """Hands over the config, and reads the line that says the sandbox is ready."""
+    assert supervisor.stdin
+    assert supervisor.stdout
+    assert supervisor.stderr
+    with supervisor.stdin as stdin, supervisor.stdout as stdout, supervisor.stderr as stderr:
+        with contextlib.suppress(BrokenPipeError):
+            while config:
+                config = config[stdin.write(config) :]
+        stdin.close()
+        said = {stdout.fileno(): b"", stderr.fileno(): b""}
+        events = dict.fromkeys(said, select.POLLIN)
+        deadline = deadline_after(_PATIENCE_SECONDS)
+        while events and not said[stdout.fileno()].endswith(b"\n"):
+            if not (ready := poll(events, deadline)):
+                raise SandboxError("the sandbox did not start in time", "timeout")
+            for fd in ready:
+                chunk = os.read(fd, 1 << 16)
+                said[fd] += chunk
+                if not chunk or len(said[fd]) > _MAX_MESSAGE:
+                    del events[fd]
+        line, complaint = said.values()
+    if line.endswith(b"\n"):
+        return _parse(line)
+    why = complaint.decode(errors="replace").strip().removeprefix("hutch: ")
+    why = why.removeprefix("config file /dev/stdin: ")
+    raise SandboxError(f"cannot start the sandbox: {why or 'its supervisor ended at once'}")
+
+
+def _parse(line: bytes) -> dict[str, Any]:
+    try:
+        message = json.loads(line)
+    except ValueError:
+        message = None
+    if not isinstance(message, dict):
+        raise SandboxError(f"the supervisor sent {line[:80]!r}, which is no message", "protocol")
+    if message.get("event") == "error":
+        raise SandboxError(str(message.get("message")), str(message.get("kind")))
+    return message
+
+
+def _stop(supervisor: subprocess.Popen[bytes], name: str, owner: int) -> None:
+    if os.getpid() != owner:
+        supervisor.poll()  # It is no child of a fork, and this tells Popen so.
+        return
+    try:
+        if supervisor.poll() is None:
+            with contextlib.closing(_Connection(name)) as connection:
+                connection.send("stop")
+                connection.expect("stopped_sandbox")
+            supervisor.wait()
+    except SandboxError:
+        pass
+    finally:
+        _end(supervisor)
+
+
+def _end(supervisor: subprocess.Popen[bytes]) -> None:
+    """SIGTERM comes first, because it lets the supervisor remove its cgroup."""
+    supervisor.terminate()
+    try:
+        supervisor.wait(5)
+    except subprocess.TimeoutExpired:
+        supervisor.kill()
+        supervisor.wait()
+
+
+def _ended() -> SandboxError:
+    return SandboxError("the sandbox has ended", "ended")
