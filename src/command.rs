@@ -110,6 +110,16 @@ impl Command {
         self.with(|spec| spec.rw.push(grant(path, Some(dest.as_ref()))))
     }
 
+    /// Masks a file, folder or link inside a granted folder.
+    pub fn hide(&mut self, path: impl AsRef<Path>) -> &mut Self {
+        self.with(|spec| spec.hide.push(path.as_ref().into()))
+    }
+
+    /// Takes the system's programs from an unpacked root file system.
+    pub fn rootfs(&mut self, folder: impl AsRef<Path>) -> &mut Self {
+        self.with(|spec| spec.rootfs = Some(folder.as_ref().into()))
+    }
+
     /// Limits memory and swap, in bytes. The default is 2 GiB.
     pub fn memory(&mut self, bytes: impl Into<Option<u64>>) -> &mut Self {
         self.with(|spec| spec.memory = Some(Limit(bytes.into().map(ByteSize))))
@@ -216,7 +226,7 @@ impl Command {
             [open(0)?, open(1)?, open(2)?];
         let id = plan::new_id()?;
         let mut run = Run::launch(
-            Plan::new(id.clone(), spec)?,
+            Plan::new(id.clone(), spec, &self.argv)?,
             &self.argv,
             [stdin, stdout, stderr],
             Keyboard::Lines,

@@ -65,6 +65,10 @@ def test_pandas_reads_a_csv_and_matplotlib_writes_a_png(hutch, venv):
 
 @pytest.mark.cgroup
 def test_numpy_starts_under_tight_limits(hutch, venv):
-    code = "import numpy; print((numpy.ones((200, 200)) @ numpy.ones(200))[0])"
+    code = """if True:
+        import numpy, os
+        print((numpy.ones((200, 200)) @ numpy.ones(200))[0], len(os.listdir("/proc/self/task")))
+    """
     limits = ("--cpus", "1", "--pids", "16")
-    assert hutch.run("--ro", venv, *limits, venv / "bin/python", "-c", code).out == "200.0"
+    result = hutch.run("--ro", venv, *limits, venv / "bin/python", "-c", code)
+    assert (result.out, result.stderr) == ("200.0 1", "")

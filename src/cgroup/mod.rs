@@ -140,6 +140,26 @@ impl Cgroup {
         folders
     }
 
+    /// The caller's own cgroup in each v1 hierarchy that has one of `controllers` and that the
+    /// sandbox has no cgroup in. Those that are not mounted are left out.
+    pub(crate) fn callers_folders(&self, controllers: &[&str]) -> Vec<PathBuf> {
+        let Some(Ok(membership)) = (self.version == Version::V1).then(Membership::read) else {
+            return Vec::new();
+        };
+        let mut folders: Vec<_> = (controllers.iter())
+            .filter_map(|controller| membership.hierarchy(controller))
+            .filter(|hierarchy| {
+                hierarchy
+                    .name
+                    .split(',')
+                    .all(|name| self.folder(name).is_none())
+            })
+            .filter_map(|hierarchy| Some(membership.open_own(hierarchy).ok()?.0.path))
+            .collect();
+        folders.dedup();
+        folders
+    }
+
     /// What to poll for a sign that [`Self::oom_kills`] may have risen.
     pub(crate) fn oom_watch(&self) -> Option<(BorrowedFd<'_>, PollFlags)> {
         self.oom.as_ref().map(OomWatch::readiness)

@@ -108,6 +108,25 @@ fn take(step: &Step, plan: &Plan) -> nix::Result<()> {
                 path,
             ),
         },
+        Action::Pin => {
+            let entry = locate_entry(path)?;
+            sys::mount::attach(
+                sys::mount::clone_tree(entry.as_fd())?.as_fd(),
+                entry.as_fd(),
+            )
+        }
+        Action::Mask { is_folder } => {
+            // A device can't be opened on a mount that has devices switched off.
+            let mask = match is_folder {
+                true => sys::mount::empty_folder()?,
+                false => sys::mount::clone_tree(locate(c"/dev/null")?.as_fd())?,
+            };
+            sys::mount::restrict(
+                mask.as_fd(),
+                libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NODEV,
+            )?;
+            sys::mount::attach(mask.as_fd(), locate_entry(path)?.as_fd())
+        }
         Action::Allow { rights, is_folder } => match &plan.ruleset {
             Some(ruleset) => ruleset.allow(locate(path)?.as_fd(), *is_folder, *rights),
             None => Ok(()),
@@ -122,7 +141,16 @@ fn attach(tree: &Tree, mounts: BorrowedFd, path: &CStr) -> nix::Result<()> {
 
 /// The plan's paths hold no links, so one that turns up now was put there by someone else.
 fn locate(path: &CStr) -> nix::Result<OwnedFd> {
-    let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC);
+    open_path(path, OFlag::empty())
+}
+
+/// Like `locate`, but the last name may be a link, which then stands for itself.
+fn locate_entry(path: &CStr) -> nix::Result<OwnedFd> {
+    open_path(path, OFlag::O_NOFOLLOW)
+}
+
+fn open_path(path: &CStr, flags: OFlag) -> nix::Result<OwnedFd> {
+    let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC | flags);
     openat2(
         AT_FDCWD,
         path,

@@ -46,7 +46,7 @@ pub(super) fn main(arguments: Arguments) -> Result<u8> {
         failed => (arguments.spec, failed.and_then(Result::err)),
     };
     if spec.dry_run && config_error.is_none() {
-        let plan = Plan::new(id, &spec)?;
+        let plan = Plan::new(id, &spec, &arguments.command)?;
         warn(&spec, &plan.warnings);
         return print(&plan.describe(&arguments.command)).map(|()| 0);
     }
@@ -87,7 +87,7 @@ fn warn(spec: &Spec, warnings: &[String]) {
 
 /// Returns the outcome, and how many of its warnings were printed before the command started.
 fn run(id: String, spec: &Spec, argv: &[OsString]) -> Result<(Outcome, usize)> {
-    let plan = Plan::new(id, spec)?;
+    let plan = Plan::new(id, spec, argv)?;
     warn(spec, &plan.warnings);
     let already_said = plan.warnings.len();
     let inherit = |number| {

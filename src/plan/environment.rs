@@ -57,7 +57,7 @@ impl Environment {
         Ok(())
     }
 
-    fn set(&mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) {
+    pub(super) fn set(&mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) {
         self.0.retain(|(old, _)| old != name.as_ref());
         self.0.push((name.as_ref().into(), value.as_ref().into()));
     }

@@ -24,11 +24,11 @@ const MAX_GRANTS: usize = 256;
 
 pub(super) struct Granted {
     /// The real path on the host, free of links.
-    source: PathBuf,
+    pub(super) source: PathBuf,
     pub(super) dest: PathBuf,
     /// The caller's own spelling, if it went through a link.
     pub(super) alias: Option<PathBuf>,
-    writable: bool,
+    pub(super) writable: bool,
     metadata: Metadata,
 }
 
@@ -151,6 +151,17 @@ impl Granted {
             writable,
             metadata,
         })
+    }
+
+    /// A part of a `--rootfs`, whose `source` is free of links.
+    pub(super) fn part_of_system(source: PathBuf, dest: PathBuf, metadata: Metadata) -> Self {
+        Self {
+            source,
+            dest,
+            alias: None,
+            writable: false,
+            metadata,
+        }
     }
 
     /// Whether the caller named a device, a socket or a folder of devices.

@@ -181,6 +181,11 @@ impl Layout {
         self.then(dest, Action::Allow { rights, is_folder })
     }
 
+    /// Mounts over an entry that exists already.
+    pub(super) fn cover(&mut self, path: &Path, action: Action) -> Result<()> {
+        self.then(path, action)
+    }
+
     /// Lets a grant be reached by the name that the caller used, where that name is still free.
     pub(super) fn alias(&mut self, alias: Option<&Path>, dest: &Path) -> Result<()> {
         match alias {

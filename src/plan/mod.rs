@@ -7,12 +7,16 @@ mod grants;
 mod identity;
 mod layout;
 mod limits;
+mod masks;
 mod program;
+mod rootfs;
+mod runtimes;
 mod step;
 mod system;
+mod trail;
 
 use std::{
-    ffi::CString,
+    ffi::{CString, OsString},
     path::{Path, PathBuf},
 };
 
@@ -59,14 +63,15 @@ pub(crate) fn new_id() -> Result<String> {
 }
 
 impl Plan {
-    pub(crate) fn new(id: String, spec: &Spec) -> Result<Self> {
+    pub(crate) fn new(id: String, spec: &Spec, argv: &[OsString]) -> Result<Self> {
         let mut warnings = Vec::new();
         let wanted = limits::wanted(spec)?;
         let (profile, filter) = choose_filter(spec)?.unzip();
         let grants = grants::resolve(spec)?;
         let home = system::home(&grants);
         let cwd = grants::working_folder(spec.cwd.as_deref(), &grants, home)?;
-        let environment = Environment::new(spec, home)?;
+        let mut environment = Environment::new(spec, home)?;
+        runtimes::advise(&mut environment, spec);
 
         let identity = Identity::of_caller()?;
         let ruleset = spec.uses(Layer::Landlock).then(Ruleset::new).transpose()?;
@@ -77,8 +82,18 @@ impl Plan {
         } = limits::enforce(&id, spec, wanted, &mut warnings)?;
 
         let mut layout = Layout::default();
-        system::furnish(&mut layout, home, limits.disk, cgroup.as_ref())?;
         let mut maps = OwnerMaps::default();
+        let root = rootfs::resolve(spec)?;
+        system::furnish(&mut layout, home, limits.disk)?;
+        match &root {
+            Some(root) => rootfs::show(&mut layout, root, |part| {
+                part.tree(&identity, &mut maps, &mut warnings)
+            })?,
+            None => system::show_hosts(&mut layout)?,
+        }
+        if let Some(cgroup) = &cgroup {
+            system::show_cgroup(&mut layout, cgroup, runtimes::caters_for_java(spec, argv))?;
+        }
         for grant in &grants {
             let tree = grant.tree(&identity, &mut maps, &mut warnings)?;
             layout.grant(&grant.dest, tree, grant.rights())?;
@@ -86,6 +101,7 @@ impl Plan {
         for grant in &grants {
             layout.alias(grant.alias.as_deref(), &grant.dest)?;
         }
+        masks::apply(&mut layout, spec, root.as_deref(), &grants, &mut warnings)?;
         let shipped = seccomp::SHIPPED
             .iter()
             .any(|name| profile.as_deref() == Some(name));

@@ -35,6 +35,12 @@ pub(crate) enum Action {
         options: CString,
     },
     Grant(Tree),
+    /// Mounts an entry on itself, because a mount point can't be renamed or removed.
+    Pin,
+    /// Covers a folder with an empty one, and anything else with a file that can't be opened.
+    Mask {
+        is_folder: bool,
+    },
     Allow {
         rights: Rights,
         is_folder: bool,
@@ -78,6 +84,8 @@ impl fmt::Display for Step {
                 host if host.starts_with('/') => write!(f, "mount the system's {host} at {path}"),
                 _ => write!(f, "mount scratch space at {path}"),
             },
+            Action::Pin => write!(f, "keep {path} from being moved"),
+            Action::Mask { .. } => write!(f, "hide {path}"),
             Action::Seal => write!(f, "make everything so far read-only"),
             Action::Mount { kind, options, .. } => {
                 let (kind, options) = (kind.to_string_lossy(), options.to_string_lossy());

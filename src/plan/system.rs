@@ -19,10 +19,10 @@ use crate::{
 pub(crate) const HOSTNAME: &str = "hutch";
 pub(super) const USER_NAME: &str = "user";
 
-const PROGRAM_FOLDERS: [&str; 6] = ["usr", "bin", "sbin", "lib", "lib64", "lib32"];
+pub(super) const PROGRAM_FOLDERS: [&str; 6] = ["usr", "bin", "sbin", "lib", "lib64", "lib32"];
 
 /// Entries of `/etc` that programs need.
-const PUBLIC_SETTINGS: &[&str] = &[
+pub(super) const PUBLIC_SETTINGS: &[&str] = &[
     "alternatives",
     "ca-certificates/extracted",
     "crypto-policies",
@@ -60,17 +60,11 @@ pub(super) fn home(grants: &[Granted]) -> &'static Path {
     }
 }
 
-pub(super) fn furnish(
-    layout: &mut Layout,
-    home: &Path,
-    disk: Option<u64>,
-    cgroup: Option<&Cgroup>,
-) -> Result<()> {
+pub(super) fn furnish(layout: &mut Layout, home: &Path, disk: Option<u64>) -> Result<()> {
     layout.allow("/", Rights::List)?;
-    programs(layout)?;
     settings(layout, home)?;
     devices(layout)?;
-    kernel_views(layout, cgroup)?;
+    kernel_views(layout)?;
     scratch(layout, home, disk)
 }
 
@@ -89,17 +83,26 @@ fn mirror(layout: &mut Layout, path: &Path) -> Result<bool> {
     Ok(true)
 }
 
-fn is_out_of_reach(error: &std::io::Error) -> bool {
+pub(super) fn is_out_of_reach(error: &std::io::Error) -> bool {
     use ErrorKind::{NotADirectory, NotFound, PermissionDenied};
     matches!(error.kind(), NotFound | NotADirectory | PermissionDenied)
 }
 
-fn programs(layout: &mut Layout) -> Result<()> {
+/// Shows the host's own programs and their settings.
+pub(super) fn show_hosts(layout: &mut Layout) -> Result<()> {
     for name in PROGRAM_FOLDERS {
         let path = Path::new("/").join(name);
         if mirror(layout, &path)? {
             layout.allow(&path, Rights::ReadAndRun)?;
         }
+    }
+    let java = java_settings(Path::new("/usr/lib/jvm"));
+    for name in PUBLIC_SETTINGS
+        .iter()
+        .copied()
+        .chain(java.iter().map(String::as_str))
+    {
+        mirror(layout, &Path::new("/etc").join(name))?;
     }
     Ok(())
 }
@@ -122,21 +125,13 @@ fn settings(layout: &mut Layout, home: &Path) -> Result<()> {
         Action::File(b"hosts: files dns\n".into()),
     )?;
     layout.link("/etc/mtab", "/proc/self/mounts")?;
-    let java = java_settings();
-    for name in PUBLIC_SETTINGS
-        .iter()
-        .copied()
-        .chain(java.iter().map(String::as_str))
-    {
-        mirror(layout, &Path::new("/etc").join(name))?;
-    }
     layout.allow("/etc", Rights::Read)
 }
 
 /// Debian keeps the settings of `/usr/lib/jvm/java-17-openjdk-amd64` in `/etc/java-17-openjdk`.
 /// That folder is much quicker to list than `/etc`.
-fn java_settings() -> Vec<String> {
-    let installed = fs::read_dir("/usr/lib/jvm").into_iter().flatten().flatten();
+pub(super) fn java_settings(jvm: &Path) -> Vec<String> {
+    let installed = fs::read_dir(jvm).into_iter().flatten().flatten();
     let real = installed.filter(|entry| entry.file_type().is_ok_and(|kind| !kind.is_symlink()));
     let settings = |name: &str| Some(format!("{}-openjdk", name.split_once("-openjdk")?.0));
     real.filter_map(|entry| settings(entry.file_name().to_str()?))
@@ -175,22 +170,34 @@ fn devices(layout: &mut Layout) -> Result<()> {
     layout.allow("/dev", Rights::Operate)
 }
 
-fn kernel_views(layout: &mut Layout, cgroup: Option<&Cgroup>) -> Result<()> {
+fn kernel_views(layout: &mut Layout) -> Result<()> {
     let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
     // init is a copy of the caller. Hiding it also hides the caller's command line.
     layout.kernel("/proc", c"proc", flags, c"hidepid=ptraceable")?;
     layout.allow("/proc", Rights::Update)?;
     layout.make("/sys", Action::Folder(0o755))?;
     mirror(layout, Path::new("/sys/devices/system/cpu"))?;
-    // Runtimes size their heaps and thread pools from what they read here.
-    for (controller, folder) in cgroup.map(Cgroup::folders).unwrap_or_default() {
+    layout.allow("/sys", Rights::Read)
+}
+
+/// Runtimes size their heaps and thread pools from what they read here.
+pub(super) fn show_cgroup(layout: &mut Layout, cgroup: &Cgroup, for_java: bool) -> Result<()> {
+    // Java ignores v1 unless the mount table lists these hierarchies too. They hold the host's
+    // figures, so they go underneath one of the sandbox's own, where nothing can reach them.
+    let mut underneath = match for_java {
+        true => cgroup.callers_folders(&["cpu", "cpuacct", "cpuset"]),
+        false => Vec::new(),
+    };
+    for (controller, folder) in cgroup.folders() {
         let path: PathBuf = Path::new("/sys/fs/cgroup")
             .join(controller)
             .components()
             .collect();
-        layout.system(&folder, &path, true)?;
+        for folder in underneath.drain(..).chain([folder]) {
+            layout.system(&folder, &path, true)?;
+        }
     }
-    layout.allow("/sys", Rights::Read)
+    Ok(())
 }
 
 fn scratch(layout: &mut Layout, home: &Path, disk: Option<u64>) -> Result<()> {

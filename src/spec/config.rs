@@ -43,6 +43,8 @@ impl Spec {
         let grants = self.ro.iter_mut().chain(&mut self.rw);
         let paths = (grants.map(|grant| &mut grant.path))
             .chain(self.seccomp.iter_mut().filter(is_file))
+            .chain(&mut self.hide)
+            .chain(&mut self.rootfs)
             .chain(&mut self.cwd)
             .chain(&mut self.report);
         // An empty path stays empty, and is refused later: it must not become the file's folder.

@@ -52,6 +52,14 @@ pub(crate) struct Spec {
     )]
     pub(crate) rw: Vec<Grant>,
 
+    /// Mask a file, folder or link inside a granted folder
+    #[arg(long, value_name = "PATH", help_heading = "Files and environment")]
+    pub(crate) hide: Vec<PathBuf>,
+
+    /// Take the system's programs from an unpacked root file system
+    #[arg(long, value_name = "DIR", help_heading = "Files and environment")]
+    pub(crate) rootfs: Option<PathBuf>,
+
     /// Set a variable, or pass on yours
     #[arg(
         long,
@@ -130,6 +138,8 @@ impl Spec {
             version: base.version,
             ro: [base.ro, self.ro].concat(),
             rw: [base.rw, self.rw].concat(),
+            hide: [base.hide, self.hide].concat(),
+            rootfs: self.rootfs.or(base.rootfs),
             env: [base.env, self.env].concat(),
             cwd: self.cwd.or(base.cwd),
             memory: self.memory.or(base.memory),

@@ -22,6 +22,22 @@ pub(crate) fn clone_tree(source: BorrowedFd) -> Result<OwnedFd> {
     }
 }
 
+/// A detached tmpfs with nothing in it.
+pub(crate) fn empty_folder() -> Result<OwnedFd> {
+    use rustix::mount::{
+        FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen,
+    };
+    let mount = fsopen(c"tmpfs", FsOpenFlags::FSOPEN_CLOEXEC).and_then(|context| {
+        fsconfig_create(&context)?;
+        fsmount(
+            context,
+            FsMountFlags::FSMOUNT_CLOEXEC,
+            MountAttrFlags::empty(),
+        )
+    });
+    mount.map_err(|errno| nix::errno::Errno::from_raw(errno.raw_os_error()))
+}
+
 pub(crate) fn attach(tree: BorrowedFd, target: BorrowedFd) -> Result<()> {
     let flags = libc::MOVE_MOUNT_F_EMPTY_PATH | libc::MOVE_MOUNT_T_EMPTY_PATH;
     let (tree, target, empty) = (tree.as_raw_fd(), target.as_raw_fd(), c"".as_ptr());

@@ -1,0 +1,81 @@
+"""`--hide` masks a path wherever it shows, leaves the host alone and can't be undone."""
+
+import pytest
+
+READ = "open({!r}).read()"
+
+
+@pytest.mark.guest
+@pytest.mark.parametrize("grant", ["--ro", "--rw"])
+def test_hidden_file_fails_to_open_and_hidden_folder_is_empty(hutch, grant):
+    for name in (".env", "keys/id", "notes"):
+        hutch.write(name, f"{name}\n")
+    script = "cat .env keys/id notes; ls -A keys"
+    assert hutch.sh(script, grant, ".").out.split() == [".env", "keys/id", "notes", "id"]
+    result = hutch.sh(script, grant, ".", "--hide", ".env", "--hide", "keys", "--hide", "keys/id")
+    assert result.out == "notes"
+    assert ".env: Permission denied" in result.stderr
+
+
+def test_hiding_creates_and_changes_nothing(hutch):
+    files = [hutch.write(".env", "secret"), hutch.write("keys/id", "secret")]
+    before = sorted(hutch.folder.rglob("*"))
+    script = "echo x >.env; echo x >keys/new; rm -f .env keys/id; echo done"
+    assert hutch.sh(script, "--rw", ".", "--hide", ".env", "--hide", "keys").out == "done"
+    hutch.run("--rw", ".", "--hide", ".bashrc", "true").assert_refused("--hide .bashrc")
+    assert sorted(hutch.folder.rglob("*")) == before
+    assert [file.read_text() for file in files] == ["secret", "secret"]
+
+
+def test_hidden_link_is_masked_with_its_target(hutch):
+    hutch.write("real/env", "secret")
+    for name, target in {"link": "real/env", "out": "/etc/passwd", "dangling": "gone"}.items():
+        (hutch.folder / name).symlink_to(target)
+    hidden = ("--hide", "link", "--hide", "out", "--hide", "dangling")
+    for name in ("link", "real/env", "out"):
+        assert hutch.attempt(READ.format(name), "--rw", ".") == "ok"
+        assert hutch.attempt(READ.format(name), "--rw", ".", *hidden) == "EACCES"
+
+
+@pytest.mark.parametrize("name", ["a", "a/b", "a/b/secret", "via"])
+def test_way_to_a_hidden_path_cannot_be_moved(hutch, name):
+    hutch.write("a/b/secret")
+    (hutch.folder / "via").symlink_to("a/b")
+    move = f"open('via/new', 'w'); os.rename({name!r}, {name + '2'!r})"
+    assert hutch.attempt(move, "--rw", ".", "--hide", "via/secret") == "EBUSY"
+    assert hutch.attempt(move, "--rw", ".") == "ok"
+
+
+def test_mask_cannot_be_unmounted_even_without_the_other_layers(hutch):
+    hutch.write("secret")
+    options = ("--rw", ".", "--hide", "secret", "--without", "seccomp,landlock")
+    assert hutch.attempt("libc('umount2', b'secret', 2)", *options) == "EPERM"
+
+
+@pytest.mark.parametrize("spelling", ["app/secret", "/one/app/secret", "/two/secret"])
+def test_path_is_hidden_in_every_grant_that_shows_it(hutch, spelling):
+    hutch.write("app/secret", "x")
+    grants = ("--ro", ".:/one", "--rw", "app:/two")
+    script = "cat /one/app/secret /two/secret; true"
+    assert hutch.sh(script, *grants).out == "xx"
+    assert hutch.sh(script, *grants, "--hide", spelling).out == ""
+
+
+@pytest.mark.once
+def test_config_file_hides_and_the_plan_shows_it(hutch):
+    secret = hutch.write("app/.env")
+    config = hutch.write("app/box.toml", 'ro = ["."]\nhide = [".env"]\n')
+    assert f"hide {secret}\n" in hutch.call("run", "--config", config, "--dry-run", "true").stdout
+
+
+@pytest.mark.once
+def test_pointless_or_contradictory_mask_is_refused(hutch):
+    hutch.write("a/b/file")
+    hutch.run("--hide", "a", "true").assert_refused("no granted folder")
+    hutch.run("--ro", ".", "--ro", "a/b", "--hide", "a", "true").assert_refused("cover the grant")
+
+
+@pytest.mark.once
+def test_other_hard_links_are_mentioned(hutch):
+    (hutch.folder / "twin").hardlink_to(hutch.write("secret"))
+    assert hutch.run("--ro", ".", "--hide", "secret", "true").messages("hard links")
