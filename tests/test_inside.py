@@ -123,3 +123,9 @@ def test_arguments_arrive_unchanged(hutch):
     arguments = ["", "two words", "--quiet", "--", "é\n$HOME", os.fsdecode(b"\xff")]
     expected = hutch.outside("printf", "<%s>", *arguments).out
     assert hutch.run("printf", "<%s>", *arguments).out == expected
+
+
+def test_ssh_accepts_its_configuration(hutch):
+    # -G prints the settings and connects to nothing.
+    result = hutch.run("--quiet", "ssh", "-G", "example.com")
+    assert {"user user", "hostname example.com"} <= set(result.out.splitlines())

@@ -1,7 +1,9 @@
 //! The `hutch` command: parses the command line and hands over to one file for each subcommand.
 
 mod bench;
+mod doctor;
 mod hand_over;
+mod manual;
 mod report;
 mod run;
 mod signals;
@@ -37,6 +39,14 @@ enum Job {
     Run(Box<run::Arguments>),
     /// Measure what each layer costs on this host
     Bench(bench::Arguments),
+    /// Try each layer on this host, and print the fix for each gap
+    Doctor(doctor::Arguments),
+    /// Print a shell's completion script
+    Completions {
+        shell: clap_complete::Shell,
+    },
+    /// Print the manual page, for "man -l -"
+    Manual,
 }
 
 /// Runs the `hutch` command, and returns its exit status. Whatever is not called from here stays
@@ -44,6 +54,7 @@ enum Job {
 pub fn main(arguments: Vec<OsString>) -> u8 {
     with_job(&arguments, |job| match job {
         Job::Run(run) => run::main(*run),
+        Job::Doctor(doctor) => doctor::main(&doctor),
         _ => Err(hand_over::to_services(&arguments)),
     })
 }
@@ -53,6 +64,9 @@ pub fn services_main(arguments: Vec<OsString>) -> u8 {
     with_job(&arguments, |job| match job {
         Job::Run(run) => run::main(*run),
         Job::Bench(bench) => bench::main(&bench),
+        Job::Doctor(doctor) => doctor::main(&doctor),
+        Job::Completions { shell } => manual::completions(shell),
+        Job::Manual => manual::page(),
     })
 }
 

@@ -30,10 +30,9 @@ pub(super) fn failure(
             "cannot start in {}: {why}; grant it with --ro or --rw, or choose another --cwd",
             program.cwd.display()
         )),
-        (Stage::Namespaces | Stage::Network | Stage::Root, _)
-            if matches!(errno, Errno::EPERM | Errno::EACCES | Errno::ENOSPC) =>
-        {
-            host::namespaces_refused(errno)
+        (Stage::Namespaces, _) if errno == Errno::ENOSPC => host::namespaces_refused(errno),
+        (Stage::Identity | Stage::Namespaces | Stage::Network | Stage::Root | Stage::Pivot, _) => {
+            host::set_up_refused(stage.action(), errno)
         }
         _ => Error::setup(format!("cannot {}: {why}", stage.action())),
     }
@@ -41,6 +40,9 @@ pub(super) fn failure(
 
 fn step_failure(step: &Step, errno: Errno) -> Error {
     let advice = match (&step.action, errno) {
+        (Action::Mount { kind, .. }, Errno::EPERM) if *kind == c"proc" => {
+            return host::proc_refused(errno);
+        }
         (Action::Grant(_), Errno::ENOENT) => {
             "; hutch creates nothing in a host folder, so create DEST there or choose another"
         }

@@ -13,7 +13,7 @@ use nix::{
 
 use super::explain;
 use crate::{
-    cgroup::Cgroup,
+    cgroup::{Cgroup, Entry},
     child::{self, Notice, Request},
     error::{Cannot, Error, Result},
     host,
@@ -37,7 +37,12 @@ impl Init {
             SockFlag::SOCK_CLOEXEC,
         )
         .cannot("make the channel to init")?;
-        let process = child::spawn(&plan, inits_end.as_fd()).map_err(host::namespaces_refused)?;
+        let enters_cgroup = matches!(
+            plan.cgroup.as_ref().map(Cgroup::entry),
+            Some(Entry::Clone(_))
+        );
+        let process = child::spawn(&plan, inits_end.as_fd())
+            .map_err(|errno| host::clone_refused(errno, enters_cgroup))?;
         drop(inits_end);
         let init = Self {
             process,
@@ -48,7 +53,12 @@ impl Init {
         init.plan
             .identity
             .map_into(init.process.pid)
-            .cannot("map the sandbox's user")?;
+            .map_err(|error| {
+                host::set_up_refused(
+                    "map the sandbox's user",
+                    Errno::try_from(error).unwrap_or(Errno::EIO),
+                )
+            })?;
         init.ask(Request::Proceed, &[])?;
         Ok(init)
     }
