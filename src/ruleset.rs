@@ -4,8 +4,8 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use landlock::{
-    ABI, Access as _, AccessFs, BitFlags, CompatLevel, Compatible, RulesetAttr, RulesetError,
-    Scope, make_bitflags,
+    ABI, Access as _, AccessFs, AccessNet, BitFlags, CompatLevel, Compatible, RulesetAttr,
+    RulesetError, Scope, make_bitflags,
 };
 use nix::errno::Errno;
 
@@ -29,6 +29,18 @@ pub(crate) enum Rights {
 }
 
 impl Rights {
+    /// To follow "allow", before a path.
+    pub(crate) fn wording(self) -> &'static str {
+        match self {
+            Self::List => "listing",
+            Self::Read => "reading",
+            Self::ReadAndRun => "reading and running",
+            Self::Update => "reading and updating",
+            Self::Own => "full use of",
+            Self::Operate => "operating",
+        }
+    }
+
     fn flags(self) -> BitFlags<AccessFs> {
         let read = make_bitflags!(AccessFs::{ReadFile | ReadDir});
         let update = read | AccessFs::WriteFile | AccessFs::Truncate;
@@ -53,8 +65,24 @@ pub(crate) struct Ruleset {
 
 impl Ruleset {
     pub(crate) fn new() -> Result<Self> {
-        let abi = kernel_abi()?;
-        let fd = create(ABI::from(abi))
+        Self::handling(kernel_abi()?, false)
+    }
+
+    /// For a sandbox without namespaces. It denies TCP too, and needs the scope on signals.
+    pub(crate) fn standing_alone() -> Result<Self> {
+        match sys::landlock::abi() {
+            Ok(abi @ 6..) => Self::handling(abi, true),
+            found => Err(Error::unsupported(format!(
+                "--without namespaces needs Landlock ABI 6 to keep signals from your other processes, \
+                 and this host has {}; use Linux 6.12 or later with Landlock, or allow user \
+                 namespaces",
+                found.map_or("none".into(), |abi| format!("ABI {abi}"))
+            ))),
+        }
+    }
+
+    fn handling(abi: i32, network: bool) -> Result<Self> {
+        let fd = create(ABI::from(abi), network)
             .map_err(std::io::Error::other)
             .and_then(|fd| fd.ok_or(Errno::ENOSYS.into()))
             .cannot("make the Landlock ruleset")?;
@@ -81,11 +109,14 @@ impl AsFd for Ruleset {
     }
 }
 
-fn create(abi: ABI) -> Result<Option<OwnedFd>, RulesetError> {
+fn create(abi: ABI, network: bool) -> Result<Option<OwnedFd>, RulesetError> {
     // The crate's default is best effort, which succeeds even when nothing is enforced.
     let mut ruleset = landlock::Ruleset::default()
         .set_compatibility(CompatLevel::HardRequirement)
         .handle_access(AccessFs::from_all(abi))?;
+    if network {
+        ruleset = ruleset.handle_access(AccessNet::from_all(abi))?;
+    }
     if !Scope::from_all(abi).is_empty() {
         ruleset = ruleset.scope(Scope::from_all(abi))?;
     }

@@ -47,6 +47,7 @@ stages! {
     Streams => "connect the standard streams",
     Rlimits => "set the resource limits",
     WorkingFolder => "enter the working folder",
+    Listener => "install the seccomp filter that stands in for the namespaces",
     Seccomp => "install the seccomp filter",
     Execute => "execute the command",
 }

@@ -26,6 +26,7 @@ use nix::{
 use super::{
     Ending, Notice, Request, Stage, Target,
     failure::{During, Result},
+    tree,
     workload::Workload,
 };
 use crate::{cgroup::Cgroup, plan::Plan, sys};
@@ -58,7 +59,7 @@ pub(super) fn serve(plan: &Plan, channel: BorrowedFd, prepared: Prepared) -> Res
         };
         if sources[1].any() == Some(true) {
             deaths.read_signal().during(Stage::Process)?;
-            wait_status = reap(command, false);
+            wait_status = reap(command);
             if on_terminal && has_stopped(command) {
                 // A supervisor that is slow to listen has no use for more of these.
                 let _ = Notice::Stopped.send(channel, &[]);
@@ -66,15 +67,21 @@ pub(super) fn serve(plan: &Plan, channel: BorrowedFd, prepared: Prepared) -> Res
         }
         if sources[0].any() == Some(true) {
             match Request::receive(channel).during(Stage::Channel)? {
-                Some((Request::Signal(signal, target), _)) => pass_on(signal, target, command),
+                Some((Request::Signal(signal, target), _)) => {
+                    pass_on(plan, signal, target, command)
+                }
                 Some(_) => break,
                 None => return Ok(()),
             }
         }
     }
 
-    pass_on(libc::SIGKILL, Target::Everything, command);
-    let killed_status = reap(command, true);
+    let mut killed_status = None;
+    tree::end_all(plan, |pid, status| {
+        if pid == command {
+            killed_status = Some(status);
+        }
+    });
     let usage = getrusage(UsageWho::RUSAGE_CHILDREN).during(Stage::Process)?;
     let new_entries =
         |(folder, planned): &(CString, u64)| visible_entries(folder).saturating_sub(*planned);
@@ -97,21 +104,20 @@ pub(super) fn serve(plan: &Plan, channel: BorrowedFd, prepared: Prepared) -> Res
     Ok(())
 }
 
-fn pass_on(signal: i32, target: Target, command: Pid) {
+fn pass_on(plan: &Plan, signal: i32, target: Target, command: Pid) {
     let target = match target {
         Target::Command => command.as_raw(),
         Target::ItsGroup => -command.as_raw(),
-        // From PID 1, this reaches the processes of its own namespace and no others.
-        Target::Everything => -1,
+        Target::Everything => return tree::signal_all(plan, signal),
     };
     // It only fails when nobody is left to signal.
     let _ = sys::process::kill(target, signal);
 }
 
-/// Reaps the children that have ended, or waits for all. Returns the command's wait status.
-fn reap(command: Pid, wait_for_all: bool) -> Option<i32> {
+/// Reaps the children that have ended. Returns the command's wait status.
+fn reap(command: Pid) -> Option<i32> {
     let mut found = None;
-    while let Ok(Some((pid, status))) = sys::process::reap(None, wait_for_all) {
+    while let Ok(Some((pid, status))) = sys::process::reap(None, false) {
         if pid == command {
             found = Some(status);
         }

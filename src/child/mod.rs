@@ -3,16 +3,19 @@
 #![allow(unsafe_code)]
 
 mod failure;
+mod fenced;
 mod init;
 mod message;
 mod root;
 mod setup;
+mod tree;
 mod workload;
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
 pub(crate) use self::{
     failure::{Failure, Stage},
+    fenced::END_SIGNAL,
     message::{Ending, Notice, Request, Target},
 };
 use crate::{
@@ -38,11 +41,20 @@ pub(crate) fn spawn(plan: &Plan, channel: BorrowedFd) -> nix::Result<Forked> {
         Some(Entry::Tasks(files)) => (None, files),
         None => (None, Vec::new()),
     };
-    let keep = needed_descriptors(plan, channel, &task_files);
+    // Without namespaces our child is the keeper, which stays out of the cgroup and forks init.
+    let (namespaces, cgroup, inits_cgroup) = match plan.fence {
+        None => (NAMESPACES, clone_into, None),
+        Some(_) => (0, None, clone_into),
+    };
+    let keep = needed_descriptors(
+        plan,
+        channel,
+        &[&task_files, inits_cgroup.as_slice()].concat(),
+    );
     // The caller's signal handlers must never run in init.
     let _blocked = sys::signal::AllBlocked::new()?;
     // SAFETY: the child only runs this module's code, and ends in `exit` even if that panics.
-    if let Some(init) = unsafe { sys::process::fork(NAMESPACES, clone_into) }? {
+    if let Some(init) = unsafe { sys::process::fork(namespaces, cgroup) }? {
         return Ok(init);
     }
     let _never_unwind = ExitOnDrop;
@@ -50,22 +62,30 @@ pub(crate) fn spawn(plan: &Plan, channel: BorrowedFd) -> nix::Result<Forked> {
     // SAFETY: init uses only the kept descriptors, and never returns to the others' owners.
     let outcome = unsafe { sys::fd::close_all_except(&keep) }
         .map_err(Stage::Descriptors.failed())
-        .and_then(|()| setup::isolate(plan, channel, &task_files, || init::prepare(channel)))
-        .and_then(|prepared| init::serve(plan, channel, prepared));
+        .and_then(|()| match &plan.fence {
+            Some(fence) => fenced::keep(plan, fence, channel, inits_cgroup, &task_files),
+            None => setup::isolate(plan, channel, &task_files, || init::prepare(channel))
+                .and_then(|prepared| init::serve(plan, channel, prepared)),
+        });
     if let Err(failure) = outcome {
         let _ = Notice::Failed(failure).send(channel, &[]);
     }
     sys::process::exit(0)
 }
 
-fn needed_descriptors(plan: &Plan, channel: BorrowedFd, task_files: &[BorrowedFd]) -> Vec<RawFd> {
+fn needed_descriptors(plan: &Plan, channel: BorrowedFd, entrances: &[BorrowedFd]) -> Vec<RawFd> {
     let trees = plan.steps.iter().filter_map(|step| match &step.action {
         Action::Grant(tree) => tree.prepared.as_ref().map(AsFd::as_fd),
         _ => None,
     });
-    let mut keep: Vec<_> = (trees.chain([channel]).chain(task_files.iter().copied()))
+    let mut keep: Vec<_> = (trees.chain([channel]).chain(entrances.iter().copied()))
         .chain(plan.cgroup.iter().flat_map(Cgroup::exits))
         .chain(plan.ruleset.as_ref().map(AsFd::as_fd))
+        .chain(
+            plan.fence
+                .iter()
+                .flat_map(|fence| [fence.scratch.as_fd(), fence.to_broker.as_fd()]),
+        )
         .map(|fd| fd.as_raw_fd())
         .collect();
     keep.sort_unstable();

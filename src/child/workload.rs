@@ -97,6 +97,9 @@ fn become_command(plan: &Plan, workload: &Workload) -> Result<Infallible> {
         None => setsid().map(drop),
     }
     .during(Stage::Session)?;
+    if let Some(fence) = &plan.fence {
+        super::fenced::confine(plan, fence)?;
+    }
     // SAFETY: this process has its own descriptor table, and drops nothing before exec.
     unsafe { sys::fd::renumber(fds) }.during(Stage::Streams)?;
     chdir(image.working_folder()).during(Stage::WorkingFolder)?;

@@ -23,12 +23,22 @@ impl Plan {
             ("variables", names.join(" ")),
             (
                 "user",
-                format!(
-                    "uid {USER_ID}, which is {} on the host",
-                    self.identity.host_uid
+                match self.fence {
+                    None => format!(
+                        "uid {USER_ID}, which is {} on the host",
+                        self.identity.host_uid
+                    ),
+                    Some(_) => format!("uid {}", self.identity.host_uid),
+                },
+            ),
+            (
+                "namespaces",
+                or_none(
+                    enforced
+                        .namespaces
+                        .then_some("user mount net pid ipc uts cgroup"),
                 ),
             ),
-            ("namespaces", "user mount net pid ipc uts cgroup".into()),
             (
                 "landlock",
                 or_none(enforced.landlock_abi.map(|abi| format!("ABI {abi}"))),
@@ -47,6 +57,9 @@ impl Plan {
             .iter()
             .map(|(name, fact)| format!("{name:<12}{fact}\n"))
             .collect();
+        if let Some(fence) = &self.fence {
+            return text + "\nOn the host's own files:\n" + &fence.describe();
+        }
         text.push_str("\nIn a new tmpfs root:\n");
         for step in &self.steps {
             let is_shown = match &step.action {

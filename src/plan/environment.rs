@@ -18,12 +18,15 @@ const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sb
 pub(crate) struct Environment(Vec<(OsString, OsString)>);
 
 impl Environment {
-    pub(super) fn new(spec: &Spec, home: &Path) -> Result<Self> {
+    pub(super) fn new(spec: &Spec, home: &Path, tmp: Option<&Path>) -> Result<Self> {
         let mut environment = Self::default();
         environment.set("PATH", SYSTEM_PATH);
         environment.set("HOME", home);
         environment.set("LANG", "C.UTF-8");
         environment.set("USER", USER_NAME);
+        if let Some(tmp) = tmp {
+            environment.set("TMPDIR", tmp);
+        }
         environment.apply(&spec.env)?;
         Ok(environment)
     }

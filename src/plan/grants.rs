@@ -29,7 +29,7 @@ pub(super) struct Granted {
     /// The caller's own spelling, if it went through a link.
     pub(super) alias: Option<PathBuf>,
     pub(super) writable: bool,
-    metadata: Metadata,
+    pub(super) metadata: Metadata,
 }
 
 fn flag(writable: bool) -> &'static str {

@@ -32,6 +32,15 @@ pub(crate) struct Identity {
 }
 
 impl Identity {
+    /// The caller, even if that is root: without a mount, no stand-in could write root's grants.
+    pub(super) fn unchanged() -> Self {
+        Self {
+            host_uid: geteuid().as_raw(),
+            host_gid: getegid().as_raw(),
+            is_stand_in: false,
+        }
+    }
+
     pub(super) fn of_caller() -> Result<Self> {
         let (host_uid, host_gid) = (geteuid().as_raw(), getegid().as_raw());
         // The real root owns /proc, under whatever uid our own user namespace shows it.

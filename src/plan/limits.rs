@@ -78,7 +78,9 @@ pub(super) fn wanted(spec: &Spec) -> Result<Limits> {
         pids: set
             .pids
             .or((cgroup && spec.pids.is_none()).then_some(DEFAULT_PIDS)),
-        disk: set.disk.or(spec.disk.is_none().then_some(DEFAULT_DISK)),
+        disk: set
+            .disk
+            .or((spec.disk.is_none() && spec.uses(Layer::Namespaces)).then_some(DEFAULT_DISK)),
         ..set
     })
 }
@@ -116,12 +118,22 @@ pub(super) fn enforce(
     warnings: &mut Vec<String>,
 ) -> Result<Enforcement> {
     // The kernel counts RLIMIT_NPROC for each user namespace, so it can limit tasks by itself.
-    let by_rlimit = |limits: Limits, cgroup| Enforcement {
-        task_rlimit: with_init(limits.pids),
-        limits,
-        cgroup,
-    };
     let set = set_by_caller(spec);
+    let has_rlimit = spec.uses(Layer::Namespaces);
+    let by_rlimit = |limits: Limits, cgroup| {
+        if let (Some(pids), false) = (set.pids, has_rlimit) {
+            return Err(Error::unsupported(format!(
+                "--pids {pids} needs a cgroup under --without namespaces, and this run has none; \
+                 drop it, or set the limit on the container"
+            )));
+        }
+        let pids = limits.pids.filter(|_| has_rlimit);
+        Ok(Enforcement {
+            task_rlimit: with_init(pids),
+            limits: Limits { pids, ..limits },
+            cgroup,
+        })
+    };
     let required = needing_cgroup(&set);
     if let (Some(flag), false) = (&required, spec.uses(Layer::Cgroup)) {
         return Err(Error::invalid(format!(
@@ -129,7 +141,7 @@ pub(super) fn enforce(
         )));
     }
     if !spec.uses(Layer::Cgroup) || (needing_cgroup(&wanted).is_none() && wanted.pids.is_none()) {
-        return Ok(by_rlimit(wanted, None));
+        return by_rlimit(wanted, None);
     }
     let obstacle = match create(id, &wanted) {
         Err(error) if error.kind() == ErrorKind::Unsupported => error,
@@ -147,11 +159,18 @@ pub(super) fn enforce(
             .map_err(|error| Error::new(error.kind(), format!("{flag} needs a cgroup: {error}")))
     });
     let cgroup = cgroup.transpose()?;
-    if wanted.memory != set.memory {
-        warnings.push(format!(
-            "memory is not limited, for want of a cgroup: {obstacle}"
-        ));
-    }
+    let unlimited = match (
+        wanted.memory != set.memory,
+        wanted.pids.is_some() && !has_rlimit,
+    ) {
+        (true, true) => Some("memory and tasks are"),
+        (true, false) => Some("memory is"),
+        (false, true) => Some("tasks are"),
+        (false, false) => None,
+    };
+    warnings.extend(
+        unlimited.map(|what| format!("{what} not limited, for want of a cgroup: {obstacle}")),
+    );
     let memory = set.memory;
-    Ok(by_rlimit(Limits { memory, ..wanted }, cgroup))
+    by_rlimit(Limits { memory, ..wanted }, cgroup)
 }

@@ -3,6 +3,7 @@
 
 mod describe;
 mod environment;
+mod fence;
 mod grants;
 mod identity;
 mod layout;
@@ -22,6 +23,7 @@ use std::{
 
 pub(crate) use self::{
     environment::Environment,
+    fence::Fence,
     grants::refuse_planted_link,
     identity::{Identity, USER_ID},
     program::Program,
@@ -44,6 +46,8 @@ pub(crate) struct Plan {
     pub(crate) identity: Identity,
     /// How to build the root, in order.
     pub(crate) steps: Vec<Step>,
+    /// Stands in for the steps and the namespaces, where there are none.
+    pub(crate) fence: Option<Fence>,
     pub(crate) ruleset: Option<Ruleset>,
     pub(crate) filter: Option<Filter>,
     pub(crate) cgroup: Option<Cgroup>,
@@ -68,13 +72,20 @@ impl Plan {
         let wanted = limits::wanted(spec)?;
         let (profile, filter) = choose_filter(spec)?.unzip();
         let grants = grants::resolve(spec)?;
-        let home = system::home(&grants);
+        let mut fence = Fence::new(&id, spec, &grants)?;
+        let scratch = fence.as_ref().map(|fence| &fence.scratch);
+        let home = scratch.map_or(system::home(&grants), |scratch| &scratch.home);
         let cwd = grants::working_folder(spec.cwd.as_deref(), &grants, home)?;
-        let mut environment = Environment::new(spec, home)?;
+        let mut environment = Environment::new(spec, home, scratch.map(|scratch| &*scratch.tmp))?;
         runtimes::advise(&mut environment, spec);
 
-        let identity = Identity::of_caller()?;
-        let ruleset = spec.uses(Layer::Landlock).then(Ruleset::new).transpose()?;
+        let (identity, ruleset) = match fence {
+            None => (
+                Identity::of_caller()?,
+                spec.uses(Layer::Landlock).then(Ruleset::new).transpose()?,
+            ),
+            Some(_) => (Identity::unchanged(), Some(Ruleset::standing_alone()?)),
+        };
         let Enforcement {
             limits,
             cgroup,
@@ -82,26 +93,31 @@ impl Plan {
         } = limits::enforce(&id, spec, wanted, &mut warnings)?;
 
         let mut layout = Layout::default();
-        let mut maps = OwnerMaps::default();
-        let root = rootfs::resolve(spec)?;
-        system::furnish(&mut layout, home, limits.disk)?;
-        match &root {
-            Some(root) => rootfs::show(&mut layout, root, |part| {
-                part.tree(&identity, &mut maps, &mut warnings)
-            })?,
-            None => system::show_hosts(&mut layout)?,
+        let starts_at_home = cwd == home;
+        if let (Some(fence), Some(ruleset)) = (&mut fence, &ruleset) {
+            fence.allow(ruleset, &grants, cgroup.as_ref(), &cwd)?;
+        } else {
+            let mut maps = OwnerMaps::default();
+            let root = rootfs::resolve(spec)?;
+            system::furnish(&mut layout, home, limits.disk)?;
+            match &root {
+                Some(root) => rootfs::show(&mut layout, root, |part| {
+                    part.tree(&identity, &mut maps, &mut warnings)
+                })?,
+                None => system::show_hosts(&mut layout)?,
+            }
+            if let Some(cgroup) = &cgroup {
+                system::show_cgroup(&mut layout, cgroup, runtimes::caters_for_java(spec, argv))?;
+            }
+            for grant in &grants {
+                let tree = grant.tree(&identity, &mut maps, &mut warnings)?;
+                layout.grant(&grant.dest, tree, grant.rights())?;
+            }
+            for grant in &grants {
+                layout.alias(grant.alias.as_deref(), &grant.dest)?;
+            }
+            masks::apply(&mut layout, spec, root.as_deref(), &grants, &mut warnings)?;
         }
-        if let Some(cgroup) = &cgroup {
-            system::show_cgroup(&mut layout, cgroup, runtimes::caters_for_java(spec, argv))?;
-        }
-        for grant in &grants {
-            let tree = grant.tree(&identity, &mut maps, &mut warnings)?;
-            layout.grant(&grant.dest, tree, grant.rights())?;
-        }
-        for grant in &grants {
-            layout.alias(grant.alias.as_deref(), &grant.dest)?;
-        }
-        masks::apply(&mut layout, spec, root.as_deref(), &grants, &mut warnings)?;
         let shipped = seccomp::SHIPPED
             .iter()
             .any(|name| profile.as_deref() == Some(name));
@@ -114,13 +130,13 @@ impl Plan {
         }
 
         Ok(Self {
-            disposable_cwd: match layout.is_scratch(&cwd) {
+            disposable_cwd: match layout.is_scratch(&cwd) || (fence.is_some() && starts_at_home) {
                 true => Some((step::c_path(&cwd)?, layout.visible_entries(&cwd))),
                 false => None,
             },
             steps: layout.into_steps(),
             enforced: Enforced {
-                namespaces: true,
+                namespaces: fence.is_none(),
                 landlock_abi: ruleset.as_ref().map(Ruleset::abi),
                 seccomp: profile,
                 cgroup: cgroup.as_ref().map(Cgroup::version),
@@ -128,6 +144,7 @@ impl Plan {
             },
             id,
             identity,
+            fence,
             ruleset,
             filter,
             cgroup,

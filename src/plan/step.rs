@@ -103,15 +103,7 @@ impl fmt::Display for Step {
                 )
             }
             Action::Allow { rights, .. } => {
-                let rights = match rights {
-                    Rights::List => "listing",
-                    Rights::Read => "reading",
-                    Rights::ReadAndRun => "reading and running",
-                    Rights::Update => "reading and updating",
-                    Rights::Own => "full use of",
-                    Rights::Operate => "operating",
-                };
-                write!(f, "allow {rights} {path} in Landlock")
+                write!(f, "allow {} {path} in Landlock", rights.wording())
             }
         }
     }

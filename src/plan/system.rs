@@ -128,6 +128,16 @@ fn settings(layout: &mut Layout, home: &Path) -> Result<()> {
     layout.allow("/etc", Rights::Read)
 }
 
+/// The entries of the host's `/etc` that a sandbox may read.
+pub(super) fn public_settings() -> Vec<PathBuf> {
+    let java = java_settings(Path::new("/usr/lib/jvm"));
+    let names = PUBLIC_SETTINGS
+        .iter()
+        .copied()
+        .chain(java.iter().map(String::as_str));
+    names.map(|name| Path::new("/etc").join(name)).collect()
+}
+
 /// Debian keeps the settings of `/usr/lib/jvm/java-17-openjdk-amd64` in `/etc/java-17-openjdk`.
 /// That folder is much quicker to list than `/etc`.
 pub(super) fn java_settings(jvm: &Path) -> Vec<String> {

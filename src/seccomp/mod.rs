@@ -3,6 +3,7 @@
 
 mod assembler;
 mod compiler;
+mod fence;
 mod profile;
 mod syscall;
 #[cfg(test)]
@@ -16,6 +17,7 @@ use crate::{
     error::{Error, Result},
     text_file,
 };
+pub(crate) use fence::held_calls;
 pub(crate) use profile::SHIPPED;
 use syscall::Arch;
 

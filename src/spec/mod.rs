@@ -21,6 +21,8 @@ pub(crate) use self::{
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Layer {
+    /// The private view of files, processes and network, for hosts that forbid it
+    Namespaces,
     /// The file allowlist
     Landlock,
     /// The system call filter

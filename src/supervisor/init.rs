@@ -11,7 +11,7 @@ use nix::{
     sys::socket::{AddressFamily, SockFlag, SockType, socketpair},
 };
 
-use super::explain;
+use super::{broker, explain};
 use crate::{
     cgroup::{Cgroup, Entry},
     child::{self, Notice, Request},
@@ -44,12 +44,16 @@ impl Init {
         let process = child::spawn(&plan, inits_end.as_fd())
             .map_err(|errno| host::clone_refused(errno, enters_cgroup))?;
         drop(inits_end);
-        let init = Self {
+        let mut init = Self {
             process,
             channel,
             is_released: false,
             plan,
         };
+        if let Some(fence) = &mut init.plan.fence {
+            broker::start(fence).cannot("start the thread that answers held system calls")?;
+            return Ok(init);
+        }
         init.plan
             .identity
             .map_into(init.process.pid)
@@ -93,7 +97,9 @@ impl Init {
     /// The answer is kept, so that asking while the command runs makes the exit quicker.
     pub(super) fn can_be_released(&self) -> bool {
         static REAPS_ORPHANS: LazyLock<bool> = LazyLock::new(host::reaps_orphans);
-        self.plan.cgroup.as_ref().is_none_or(Cgroup::can_be_left) && *REAPS_ORPHANS
+        self.plan.fence.is_none()
+            && self.plan.cgroup.as_ref().is_none_or(Cgroup::can_be_left)
+            && *REAPS_ORPHANS
     }
 
     /// Lets an init that has reported its end take the namespaces apart without being waited
@@ -107,8 +113,13 @@ impl Init {
     }
 
     pub(super) fn kill(&self) {
+        // Without namespaces the process is init's keeper, which must live to end the others.
+        let signal = match self.plan.fence {
+            None => libc::SIGKILL,
+            Some(_) => child::END_SIGNAL as i32,
+        };
         // It only fails when init has already gone.
-        let _ = self.process.signal(libc::SIGKILL);
+        let _ = self.process.signal(signal);
     }
 }
 

@@ -1,6 +1,7 @@
 //! The side of a sandbox that stays outside its namespaces and its cgroup, and so survives every
 //! limit. It launches init, watches the limits, and says how things ended.
 
+mod broker;
 mod explain;
 mod init;
 mod relay;

@@ -4,8 +4,10 @@
 
 mod entry;
 pub(crate) mod fd;
+pub(crate) mod folder;
 pub(crate) mod image;
 pub(crate) mod landlock;
+pub(crate) mod listener;
 pub(crate) mod mount;
 pub(crate) mod net;
 pub(crate) mod privileges;

@@ -24,9 +24,7 @@ pub(crate) struct Forked {
 
 impl Forked {
     pub(crate) fn signal(&self, signal: i32) -> Result<()> {
-        let pidfd = self.pidfd.as_raw_fd();
-        // SAFETY: no memory is passed.
-        done(unsafe { libc::syscall(libc::SYS_pidfd_send_signal, pidfd, signal, 0usize, 0) })
+        self::signal(self.pidfd.as_fd(), signal)
     }
 }
 
@@ -146,8 +144,36 @@ pub(crate) fn move_to_another_core(process: Pid) {
     }
 }
 
-/// Like kill(2), for real-time signals too.
+/// Signals the process behind a pidfd or an open folder of `/proc`.
+pub(crate) fn signal(process: BorrowedFd, signal: i32) -> Result<()> {
+    let process = process.as_raw_fd();
+    // SAFETY: no memory is passed.
+    done(unsafe { libc::syscall(libc::SYS_pidfd_send_signal, process, signal, 0usize, 0) })
+}
+
+/// Whether `pid`, or any process for `None`, is a child that has not been reaped.
+pub(crate) fn has_child(pid: Option<Pid>) -> bool {
+    let (kind, id) = pid.map_or((libc::P_ALL, 0), |pid| (libc::P_PID, pid.as_raw()));
+    let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
+    // SAFETY: the kernel writes nothing through null pointers.
+    unsafe { libc::syscall(libc::SYS_waitid, kind, id, 0usize, flags, 0usize) == 0 }
+}
+
+/// Signals every other process of the pid namespace that the caller is the init of. From any
+/// other process that would reach the host's, so it is refused.
+pub(crate) fn kill_namespace(signal: i32) -> Result<()> {
+    if nix::unistd::getpid().as_raw() != 1 {
+        return Err(Errno::EPERM);
+    }
+    // SAFETY: no memory is passed.
+    done(unsafe { libc::kill(-1, signal) })
+}
+
+/// Like kill(2), for real-time signals too, but only for one named process or group.
 pub(crate) fn kill(target: i32, signal: i32) -> Result<()> {
+    if (-1..=0).contains(&target) {
+        return Err(Errno::EINVAL);
+    }
     // SAFETY: no memory is passed.
     done(unsafe { libc::kill(target, signal) })
 }

@@ -1,0 +1,118 @@
+//! A sandbox without namespaces. No kernel ends its processes when init dies, so a keeper stands
+//! above init. Both adopt orphans and stay outside Landlock, and whichever is left cleans up.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use nix::{
+    errno::Errno,
+    fcntl::{OFlag, open},
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::{
+        prctl,
+        signal::{SigSet, Signal},
+        signalfd::{SfdFlags, SignalFd},
+        stat::Mode,
+    },
+    unistd::{setsid, write},
+};
+
+use super::{
+    Stage,
+    failure::{During, Result},
+    init, tree,
+};
+use crate::{
+    plan::{Fence, Plan},
+    ruleset::Rights,
+    seccomp::Filter,
+    sys::{self, privileges},
+};
+
+/// Makes the keeper kill init and all below it. The keeper itself is never killed.
+pub(crate) const END_SIGNAL: Signal = Signal::SIGUSR1;
+
+/// The life of the keeper, and of the init that it forks. Both return.
+pub(super) fn keep(
+    plan: &Plan,
+    fence: &Fence,
+    channel: BorrowedFd,
+    clone_into: Option<BorrowedFd>,
+    task_files: &[BorrowedFd],
+) -> Result<()> {
+    // A kill of the caller's process group must leave someone to clean up.
+    setsid().during(Stage::Session)?;
+    sys::signal::reset_dispositions().during(Stage::Session)?;
+    prctl::set_child_subreaper(true).during(Stage::Process)?;
+    // SAFETY: the child goes on in this module's code, and `spawn` ends it with `exit`.
+    let outcome = match unsafe { sys::process::fork(0, clone_into) }.during(Stage::Process)? {
+        Some(init) => watch(init.as_fd(), channel),
+        None => become_init(task_files)
+            .and_then(|()| init::prepare(channel))
+            .and_then(|prepared| init::serve(plan, channel, prepared)),
+    };
+    tree::end_all(plan, |_, _| ());
+    fence.scratch.remove();
+    outcome
+}
+
+/// Returns when init has gone, the supervisor has gone, or the supervisor says so.
+fn watch(init: BorrowedFd, channel: BorrowedFd) -> Result<()> {
+    drop_privileges().during(Stage::Privileges)?;
+    let order = SignalFd::with_flags(&SigSet::from(END_SIGNAL), SfdFlags::SFD_CLOEXEC);
+    let order = order.during(Stage::Process)?;
+    let mut sources = [
+        PollFd::new(init, PollFlags::POLLIN),
+        PollFd::new(order.as_fd(), PollFlags::POLLIN),
+        PollFd::new(channel, PollFlags::empty()),
+    ];
+    while poll(&mut sources, PollTimeout::NONE) == Err(Errno::EINTR) {}
+    Ok(())
+}
+
+fn become_init(task_files: &[BorrowedFd]) -> Result<()> {
+    for file in task_files {
+        write(file, b"0").during(Stage::Cgroup)?;
+    }
+    prctl::set_child_subreaper(true).during(Stage::Process)?;
+    drop_privileges().during(Stage::Privileges)
+}
+
+fn drop_privileges() -> nix::Result<()> {
+    prctl::set_dumpable(false)?;
+    match privileges::clear_bounding_set() {
+        // That takes a capability. With no_new_privs not even uid 0 regains one by exec.
+        Err(Errno::EPERM) => {}
+        result => result?,
+    }
+    privileges::clear_capabilities()?;
+    prctl::set_no_new_privs()
+}
+
+/// Confines a command's own process. This must come before the profile, which refuses listeners.
+pub(super) fn confine(plan: &Plan, fence: &Fence) -> Result<()> {
+    let ruleset = plan
+        .ruleset
+        .as_ref()
+        .ok_or(Errno::ENOSYS)
+        .during(Stage::Landlock)?;
+    let own = open(
+        c"/proc/self",
+        OFlag::O_PATH | OFlag::O_CLOEXEC,
+        Mode::empty(),
+    );
+    let own = own.during(Stage::Landlock)?;
+    (ruleset.allow(own.as_fd(), true, Rights::Read))
+        .and_then(|()| sys::landlock::enforce(ruleset.as_fd()))
+        .during(Stage::Landlock)?;
+    let listener = sys::listener::install(fence.filter.program()).during(Stage::Listener)?;
+    // The rule on /proc/self only lasts while somebody holds that folder open.
+    sys::fd::send(
+        fence.to_broker.as_fd(),
+        b"L",
+        &[listener.as_fd(), own.as_fd()],
+    )
+    .during(Stage::Listener)?;
+    (fence.ceiling.as_ref().map(Filter::program))
+        .map_or(Ok(()), privileges::install_filter)
+        .during(Stage::Seccomp)
+}

@@ -1,0 +1,231 @@
+//! Plans a sandbox without namespaces: the usual allowlist as Landlock rules on the host's own
+//! paths. What only a mount or a namespace could enforce is refused.
+
+use std::{
+    fs::{self, File},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
+    path::{Path, PathBuf},
+    process,
+};
+
+use nix::{
+    errno::Errno,
+    fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2},
+    sys::socket::{AddressFamily, SockFlag, SockType, socketpair},
+    unistd::{getegid, geteuid},
+};
+
+use super::{grants::Granted, scratch::Scratch, system};
+use crate::{
+    cgroup::Cgroup,
+    error::{Cannot, Error, Result},
+    ruleset::{Rights, Ruleset},
+    seccomp::{self, Filter},
+    spec::{Layer, Spec},
+};
+
+/// What stands in for the generated files of `/etc`, and the parts of `/proc` and `/sys` that say
+/// nothing of any process.
+const PUBLIC_FACTS: &str = "/etc/passwd /etc/group /etc/nsswitch.conf /proc/cpuinfo \
+    /proc/filesystems /proc/loadavg /proc/meminfo /proc/stat /proc/uptime /proc/version \
+    /proc/sys/kernel/osrelease /proc/sys/kernel/pid_max /proc/sys/vm/overcommit_memory \
+    /sys/devices/system/cpu";
+const DEVICES: &str = "/dev/null /dev/zero /dev/full /dev/random /dev/urandom /dev/tty";
+
+/// All that takes the place of the namespaces.
+pub(crate) struct Fence {
+    pub(crate) scratch: Scratch,
+    pub(crate) filter: Filter,
+    /// The widest shipped profile, laid under a custom one: `filter` counts on its refusals.
+    pub(crate) ceiling: Option<Filter>,
+    /// Each command sends its filter's listener through here.
+    pub(crate) to_broker: OwnedFd,
+    /// The other end, until the broker takes it.
+    pub(crate) brokers_end: Option<OwnedFd>,
+    pub(crate) places: Vec<Place>,
+}
+
+/// A path with a Landlock rule. It is held open, because /proc forgets a file that nobody holds,
+/// and the rule with it.
+pub(crate) struct Place {
+    pub(crate) path: PathBuf,
+    pub(crate) file: File,
+    pub(crate) rights: Rights,
+}
+
+fn needs_mount(what: impl std::fmt::Display, fix: &str) -> Error {
+    Error::invalid(format!(
+        "{what} needs a mount, which --without namespaces rules out; {fix}"
+    ))
+}
+
+fn refuse_options(spec: &Spec) -> Result<()> {
+    for (layer, name) in [(Layer::Landlock, "landlock"), (Layer::Seccomp, "seccomp")] {
+        if !spec.uses(layer) {
+            return Err(Error::invalid(format!(
+                "--without namespaces and --without {name} together leave no sandbox; drop one"
+            )));
+        }
+    }
+    let mounting = [
+        ("--disk", spec.disk.is_some_and(|limit| limit.0.is_some())),
+        ("--hide", !spec.hide.is_empty()),
+        ("--rootfs", spec.rootfs.is_some()),
+    ];
+    match mounting.iter().find(|(_, is_set)| *is_set) {
+        Some((flag, _)) => Err(needs_mount(flag, "drop it")),
+        None => Ok(()),
+    }
+}
+
+fn refuse_grants(grants: &[Granted]) -> Result<()> {
+    for grant in grants {
+        let (source, metadata) = (grant.source.display(), &grant.metadata);
+        if grant.dest != grant.source
+            && fs::canonicalize(&grant.dest).ok().as_ref() != Some(&grant.source)
+        {
+            let what = format!("showing {source} at {}", grant.dest.display());
+            return Err(needs_mount(what, "drop DEST"));
+        }
+        let covers = |outer: &&Granted| outer.writable && grant.source.starts_with(&outer.source);
+        if let Some(outer) = grants.iter().find(covers).filter(|_| !grant.writable) {
+            let what = format!("--ro {source} inside --rw {}", outer.source.display());
+            return Err(needs_mount(what, "grant the writable parts one by one"));
+        }
+        let by_group = if metadata.gid() == getegid().as_raw() {
+            0o020
+        } else {
+            0
+        };
+        let is_closed = metadata.uid() != 0 && metadata.mode() & (by_group | 0o002) == 0;
+        if grant.writable && is_closed && geteuid().is_root() {
+            return Err(Error::unsupported(format!(
+                "--rw {source}: with --without namespaces root's command has no capabilities, so \
+                 it can't write what uid {} owns; run hutch as that user",
+                metadata.uid()
+            )));
+        }
+    }
+    Ok(())
+}
+
+impl Fence {
+    /// `None` for a sandbox with namespaces.
+    pub(super) fn new(id: &str, spec: &Spec, grants: &[Granted]) -> Result<Option<Self>> {
+        if spec.uses(Layer::Namespaces) {
+            return Ok(None);
+        }
+        refuse_options(spec)?;
+        refuse_grants(grants)?;
+        if fs::read_link("/proc/self").ok() != Some(process::id().to_string().into()) {
+            return Err(Error::unsupported(
+                "--without namespaces finds its processes in /proc, which is missing or belongs \
+                 to another pid namespace; mount a new /proc",
+            ));
+        }
+        let is_shipped = |name: &Path| {
+            seccomp::SHIPPED
+                .iter()
+                .any(|shipped| name.as_os_str() == *shipped)
+        };
+        let is_custom = !spec.seccomp.as_deref().is_none_or(is_shipped);
+        let (to_broker, brokers_end) = socketpair(
+            AddressFamily::Unix,
+            SockType::SeqPacket,
+            None,
+            SockFlag::SOCK_CLOEXEC,
+        )
+        .cannot("make the channel for held system calls")?;
+        Ok(Some(Self {
+            filter: Filter::fence().map_err(Error::setup)?,
+            ceiling: Filter::shipped("debug").filter(|_| is_custom),
+            scratch: Scratch::new(id)?,
+            to_broker,
+            brokers_end: Some(brokers_end),
+            places: Vec::new(),
+        }))
+    }
+
+    /// Fills `ruleset`, and makes sure that `cwd` lies in an allowed place.
+    pub(super) fn allow(
+        &mut self,
+        ruleset: &Ruleset,
+        grants: &[Granted],
+        cgroup: Option<&Cgroup>,
+        cwd: &Path,
+    ) -> Result<()> {
+        let programs = system::PROGRAM_FOLDERS.map(|name| Path::new("/").join(name));
+        let cgroups = cgroup.map(Cgroup::folders).unwrap_or_default();
+        let facts = (system::public_settings().into_iter())
+            .chain(PUBLIC_FACTS.split(' ').map(PathBuf::from))
+            .chain(cgroups.into_iter().map(|(_, folder)| folder));
+        let system = (programs.into_iter().map(|path| (path, Rights::ReadAndRun)))
+            .chain(facts.map(|path| (path, Rights::Read)))
+            .chain(
+                DEVICES
+                    .split(' ')
+                    .map(|path| (path.into(), Rights::Operate)),
+            );
+        for (path, rights) in system {
+            match self.add(ruleset, &path, rights) {
+                // As with mounts, a link only works if what it leads to is allowed.
+                Err(Errno::ENOENT | Errno::ENOTDIR | Errno::EACCES | Errno::ELOOP) => {}
+                result => result.cannot(format_args!("allow {}", path.display()))?,
+            }
+        }
+        let scratch =
+            [&self.scratch.home, &self.scratch.tmp].map(|path| (path.clone(), Rights::Own));
+        let granted = grants
+            .iter()
+            .map(|grant| (grant.source.clone(), grant.rights()));
+        for (path, rights) in scratch.into_iter().chain(granted) {
+            self.add(ruleset, &path, rights)
+                .cannot(format_args!("allow {}", path.display()))?;
+        }
+        let real = fs::canonicalize(cwd).unwrap_or_else(|_| cwd.into());
+        if !self
+            .places
+            .iter()
+            .any(|place| real.starts_with(&place.path))
+        {
+            return Err(Error::invalid(format!(
+                "--cwd {0}: with --without namespaces that is the host's folder; add --ro {0} or \
+                 --rw {0}",
+                cwd.display()
+            )));
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, ruleset: &Ruleset, path: &Path, rights: Rights) -> nix::Result<()> {
+        let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC);
+        let file = File::from(openat2(
+            AT_FDCWD,
+            path,
+            how.resolve(ResolveFlag::RESOLVE_NO_SYMLINKS),
+        )?);
+        let is_folder = file.metadata().is_ok_and(|metadata| metadata.is_dir());
+        ruleset.allow(file.as_fd(), is_folder, rights)?;
+        self.places.push(Place {
+            path: path.into(),
+            file,
+            rights,
+        });
+        Ok(())
+    }
+
+    /// The rules, for `--dry-run`.
+    pub(super) fn describe(&self) -> String {
+        let line = |Place { path, rights, .. }: &Place| {
+            format!(
+                "  allow {} {} in Landlock\n",
+                rights.wording(),
+                path.display()
+            )
+        };
+        self.places.iter().map(line).collect()
+    }
+}

@@ -1,0 +1,99 @@
+//! The second filter of a sandbox without namespaces. It closes what the profiles leave to the
+//! namespaces, and holds for the supervisor those calls whose target decides.
+
+use std::{borrow::Cow, env};
+
+use libc::{EACCES, ENOSYS, ENOTTY, EOPNOTSUPP, EPERM};
+use seccompiler::{SeccompCmpArgLen, SeccompCmpOp};
+
+use super::{
+    Filter,
+    compiler::{self, Condition, Rule},
+    syscall::{Arch, Syscall},
+};
+
+const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
+const ASK: u32 = libc::SECCOMP_RET_USER_NOTIF;
+const WHOLE: u64 = u32::MAX as u64;
+const SCHEDULING: &str =
+    "prlimit64 sched_setaffinity sched_setparam sched_setscheduler sched_setattr";
+
+const fn fail(errno: i32) -> u32 {
+    libc::SECCOMP_RET_ERRNO | errno as u32
+}
+
+/// An argument's index, a mask, and the value of the masked bits.
+type Test = (u8, u64, u64);
+
+/// The first match decides.
+const RULES: &[(&str, &[Test], u32)] = &[
+    // A connected pair of these two types can't be aimed at any other socket.
+    ("socketpair", &[(1, 0xf, libc::SOCK_STREAM as u64)], ALLOW),
+    (
+        "socketpair",
+        &[(1, 0xf, libc::SOCK_SEQPACKET as u64)],
+        ALLOW,
+    ),
+    ("socket socketpair bind connect listen", &[], fail(EACCES)),
+    // Any socket answers these, with the host's interfaces.
+    ("ioctl", &[(1, 0xff00, 0x8900)], fail(ENOTTY)),
+    (SCHEDULING, &[(0, WHOLE, 0)], ALLOW),
+    (SCHEDULING, &[], ASK),
+    // The first argument chooses one process, rather than a group or all of a user's.
+    ("setpriority", &[(0, WHOLE, 0), (1, WHOLE, 0)], ALLOW),
+    ("setpriority", &[(0, WHOLE, 0)], ASK),
+    ("ioprio_set", &[(0, WHOLE, 1), (1, WHOLE, 0)], ALLOW),
+    ("ioprio_set", &[(0, WHOLE, 1)], ASK),
+    ("setpriority ioprio_set", &[], fail(EPERM)),
+    (
+        "chmod fchmod fchmodat fchmodat2 chown lchown fchown fchownat utime utimes futimesat \
+         utimensat",
+        &[],
+        ASK,
+    ),
+    // Copying tools take this for a file system without extended attributes, and go on.
+    (
+        "setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr getxattr lgetxattr \
+         listxattr llistxattr",
+        &[],
+        fail(EOPNOTSUPP),
+    ),
+    (
+        "shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl mq_open \
+         mq_unlink inotify_init inotify_init1 inotify_add_watch",
+        &[],
+        fail(ENOSYS),
+    ),
+];
+
+impl Filter {
+    pub(crate) fn fence() -> Result<Self, String> {
+        let mut rules = Vec::new();
+        for &(names, tests, action) in RULES {
+            let condition = |&(index, mask, value): &Test| Condition {
+                index,
+                width: SeccompCmpArgLen::Dword,
+                op: SeccompCmpOp::MaskedEq(mask),
+                value,
+            };
+            for name in names.split(' ') {
+                rules.push(Rule {
+                    syscall: Syscall::named(name)?,
+                    conditions: tests.iter().map(condition).collect(),
+                    action,
+                });
+            }
+        }
+        let program = compiler::compile(Arch::named(env::consts::ARCH)?, &rules, ALLOW)?;
+        Ok(Self(Cow::Owned(program)))
+    }
+}
+
+/// The numbers and names of the calls that the filter may hold for the supervisor.
+pub(crate) fn held_calls() -> Vec<(u32, &'static str)> {
+    let arch = Arch::named(env::consts::ARCH).ok();
+    let held = RULES.iter().filter(|rule| rule.2 == ASK);
+    held.flat_map(|rule| rule.0.split(' '))
+        .filter_map(|name| Some((Syscall::named(name).ok()?.number(arch?)?, name)))
+        .collect()
+}

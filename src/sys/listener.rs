@@ -1,0 +1,63 @@
+//! Seccomp user notification: a filter that holds calls, and the descriptor that answers them.
+
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+
+use nix::{Result, errno::Errno};
+use seccompiler::sock_filter;
+
+use super::{done, new_fd};
+
+/// A system call that waits for its answer.
+pub(crate) type Call = libc::seccomp_notif;
+
+pub(crate) enum Answer {
+    /// The call returns this, and the kernel does nothing.
+    Return(Result<()>),
+    /// The kernel makes the call. Only sound if the decision read none of the caller's memory.
+    Proceed,
+}
+
+/// Installs `program` for the calling thread, and returns its listener.
+pub(crate) fn install(program: &[sock_filter]) -> Result<OwnedFd> {
+    let program = libc::sock_fprog {
+        len: program.len().try_into().map_err(|_| Errno::E2BIG)?,
+        filter: program.as_ptr().cast_mut().cast(),
+    };
+    let mode = libc::SECCOMP_SET_MODE_FILTER;
+    let flags =
+        libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+    // SAFETY: the kernel only reads the program, and with these flags returns a new descriptor.
+    unsafe { new_fd(libc::syscall(libc::SYS_seccomp, mode, flags, &program)) }
+}
+
+pub(crate) fn receive(listener: BorrowedFd) -> Result<Call> {
+    // SAFETY: this is a plain C structure, which the kernel wants zeroed and then fills.
+    unsafe {
+        let mut call: Call = std::mem::zeroed();
+        let request = libc::SECCOMP_IOCTL_NOTIF_RECV;
+        done(libc::ioctl(listener.as_raw_fd(), request, &mut call)).map(|()| call)
+    }
+}
+
+/// Fails once the caller has gone, after which its id may be another process's.
+pub(crate) fn confirm(listener: BorrowedFd, call: &Call) -> Result<()> {
+    let request = libc::SECCOMP_IOCTL_NOTIF_ID_VALID;
+    // SAFETY: the kernel reads one u64.
+    done(unsafe { libc::ioctl(listener.as_raw_fd(), request, &call.id) })
+}
+
+pub(crate) fn answer(listener: BorrowedFd, call: &Call, answer: Answer) -> Result<()> {
+    let (error, flags) = match answer {
+        Answer::Return(result) => (result.err().map_or(0, |errno| -(errno as i32)), 0),
+        Answer::Proceed => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+    };
+    let response = libc::seccomp_notif_resp {
+        id: call.id,
+        val: 0,
+        error,
+        flags,
+    };
+    let request = libc::SECCOMP_IOCTL_NOTIF_SEND;
+    // SAFETY: the kernel reads the response, which has its layout.
+    done(unsafe { libc::ioctl(listener.as_raw_fd(), request, &response) })
+}
