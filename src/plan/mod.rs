@@ -12,6 +12,7 @@ mod masks;
 mod program;
 mod rootfs;
 mod runtimes;
+mod scratch;
 mod step;
 mod system;
 mod trail;
@@ -74,7 +75,8 @@ impl Plan {
         let grants = grants::resolve(spec)?;
         let mut fence = Fence::new(&id, spec, &grants)?;
         let scratch = fence.as_ref().map(|fence| &fence.scratch);
-        let home = scratch.map_or(system::home(&grants), |scratch| &scratch.home);
+        let own_home = scratch.map(|scratch| scratch.home.clone());
+        let home = own_home.as_deref().unwrap_or(system::home(&grants));
         let cwd = grants::working_folder(spec.cwd.as_deref(), &grants, home)?;
         let mut environment = Environment::new(spec, home, scratch.map(|scratch| &*scratch.tmp))?;
         runtimes::advise(&mut environment, spec);
