@@ -120,6 +120,12 @@ impl Command {
         self.with(|spec| spec.rootfs = Some(folder.as_ref().into()))
     }
 
+    /// Shows the installation of `program` read-only and puts it on `PATH`, as is done for the
+    /// command's own. `program` is a name on the caller's `PATH`, or a path.
+    pub fn toolchain(&mut self, program: impl AsRef<Path>) -> &mut Self {
+        self.with(|spec| spec.toolchain.push(program.as_ref().into()))
+    }
+
     /// Limits memory and swap, in bytes. The default is 2 GiB.
     pub fn memory(&mut self, bytes: impl Into<Option<u64>>) -> &mut Self {
         self.with(|spec| spec.memory = Some(Limit(bytes.into().map(ByteSize))))

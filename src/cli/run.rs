@@ -88,6 +88,7 @@ fn warn(spec: &Spec, warnings: &[String]) {
 /// Returns the outcome, and how many of its warnings were printed before the command started.
 fn run(id: String, spec: &Spec, argv: &[OsString]) -> Result<(Outcome, usize)> {
     let plan = Plan::new(id, spec, argv)?;
+    let (view, cwd) = (plan.view.clone(), plan.cwd.clone());
     warn(spec, &plan.warnings);
     let already_said = plan.warnings.len();
     let inherit = |number| {
@@ -103,7 +104,7 @@ fn run(id: String, spec: &Spec, argv: &[OsString]) -> Result<(Outcome, usize)> {
         [inherit(0)?, inherit(1)?, inherit(2)?],
         Keyboard::Raw,
     )?;
-    let outcome = loop {
+    let mut outcome = loop {
         match run.next_event(Some(signals.as_fd()))? {
             Event::Started => {}
             Event::Suspended => Signals::suspend_own_job()?,
@@ -112,6 +113,10 @@ fn run(id: String, spec: &Spec, argv: &[OsString]) -> Result<(Outcome, usize)> {
         }
     };
     run.leave();
+    if outcome.status == Status::Exited && outcome.exit_status() != 0 {
+        let hint = plan::missing_grant(argv, outcome.exit_status(), &view, &cwd);
+        outcome.warnings.extend(hint);
+    }
     Ok((outcome, already_said))
 }
 

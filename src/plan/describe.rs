@@ -18,7 +18,7 @@ impl Plan {
             .map(|(name, _)| name.to_string_lossy())
             .collect();
         let facts = [
-            ("command", format!("{argv:?}")),
+            ("command", format!("{:?}", self.toolchains.command(argv))),
             ("folder", self.cwd.display().to_string()),
             ("variables", names.join(" ")),
             (
@@ -57,6 +57,7 @@ impl Plan {
             .iter()
             .map(|(name, fact)| format!("{name:<12}{fact}\n"))
             .collect();
+        text.push_str(&self.toolchains.describe());
         if let Some(fence) = &self.fence {
             return text + "\nOn the host's own files:\n" + &fence.describe();
         }

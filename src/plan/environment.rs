@@ -3,7 +3,7 @@
 use std::{
     env,
     ffi::{OsStr, OsString},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use super::system::USER_NAME;
@@ -12,7 +12,7 @@ use crate::{
     spec::{Spec, Variable},
 };
 
-const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub(super) const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Clone, Default)]
 pub(crate) struct Environment(Vec<(OsString, OsString)>);
@@ -57,6 +57,21 @@ impl Environment {
                 self.set(name, value);
             }
         }
+        Ok(())
+    }
+
+    pub(super) fn put_first_on_path(&mut self, folders: &[PathBuf]) -> Result<()> {
+        if folders.is_empty() {
+            return Ok(());
+        }
+        let rest = env::split_paths(self.get("PATH").unwrap_or_default());
+        let rest = rest.filter(|folder| !folders.contains(folder));
+        let path = env::join_paths(folders.iter().cloned().chain(rest)).map_err(|_| {
+            Error::invalid(format!(
+                "PATH can't hold a folder with a colon; rename it: {folders:?}"
+            ))
+        })?;
+        self.set("PATH", path);
         Ok(())
     }
 

@@ -70,6 +70,22 @@ pub(super) fn resolve(spec: &Spec) -> Result<Vec<Granted>> {
     Ok(grants)
 }
 
+/// Adds a part of a toolchain, read-only. `path` was real when it was found, and must still be.
+pub(super) fn add_installed(grants: &mut Vec<Granted>, path: &Path) -> Result<()> {
+    let grant = Grant {
+        path: path.into(),
+        dest: None,
+    };
+    let new = Granted::new(&grant, false)?;
+    if new.source != path || new.is_special() {
+        return Err(Error::setup(format!(
+            "{path:?} is no longer a plain part of a toolchain; try again"
+        )));
+    }
+    grants.insert(grants.partition_point(|old| old.dest < new.dest), new);
+    Ok(())
+}
+
 /// An earlier run may have replaced a path in a writable folder with a link to a private one.
 pub(crate) fn refuse_planted_link(flag: &str, path: &Path, spec: &Spec) -> Result<()> {
     for link in path.ancestors().filter(|part| part.is_symlink()) {

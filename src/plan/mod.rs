@@ -5,6 +5,7 @@ mod describe;
 mod environment;
 mod fence;
 mod grants;
+mod hint;
 mod identity;
 mod layout;
 mod limits;
@@ -15,7 +16,9 @@ mod runtimes;
 mod scratch;
 mod step;
 mod system;
+mod toolchain;
 mod trail;
+mod view;
 
 use std::{
     ffi::{CString, OsString},
@@ -26,10 +29,13 @@ pub(crate) use self::{
     environment::Environment,
     fence::Fence,
     grants::refuse_planted_link,
+    hint::missing_grant,
     identity::{Identity, USER_ID},
     program::Program,
     step::{Action, Step, Tree},
     system::HOSTNAME,
+    toolchain::Toolchains,
+    view::View,
 };
 use self::{identity::OwnerMaps, layout::Layout, limits::Enforcement};
 use crate::{
@@ -55,6 +61,8 @@ pub(crate) struct Plan {
     /// RLIMIT_NPROC, where it stands in for a cgroup.
     pub(crate) task_rlimit: Option<u64>,
     pub(crate) environment: Environment,
+    pub(crate) toolchains: Toolchains,
+    pub(crate) view: View,
     pub(crate) cwd: PathBuf,
     /// The working folder, when its files are lost on exit, and how many of them the steps make.
     pub(crate) disposable_cwd: Option<(CString, u64)>,
@@ -68,11 +76,12 @@ pub(crate) fn new_id() -> Result<String> {
 }
 
 impl Plan {
+    /// `argv` is the first command, whose toolchain is shown. It may be empty.
     pub(crate) fn new(id: String, spec: &Spec, argv: &[OsString]) -> Result<Self> {
         let mut warnings = Vec::new();
         let wanted = limits::wanted(spec)?;
         let (profile, filter) = choose_filter(spec)?.unzip();
-        let grants = grants::resolve(spec)?;
+        let mut grants = grants::resolve(spec)?;
         let mut fence = Fence::new(&id, spec, &grants)?;
         let scratch = fence.as_ref().map(|fence| &fence.scratch);
         let own_home = scratch.map(|scratch| scratch.home.clone());
@@ -80,6 +89,8 @@ impl Plan {
         let cwd = grants::working_folder(spec.cwd.as_deref(), &grants, home)?;
         let mut environment = Environment::new(spec, home, scratch.map(|scratch| &*scratch.tmp))?;
         runtimes::advise(&mut environment, spec);
+        let toolchains =
+            Toolchains::expose(spec, argv, (home, &cwd), &mut grants, &mut environment)?;
 
         let (identity, ruleset) = match fence {
             None => (
@@ -118,6 +129,7 @@ impl Plan {
             for grant in &grants {
                 layout.alias(grant.alias.as_deref(), &grant.dest)?;
             }
+            toolchains.link(&mut layout)?;
             masks::apply(&mut layout, spec, root.as_deref(), &grants, &mut warnings)?;
         }
         let shipped = seccomp::SHIPPED
@@ -152,6 +164,8 @@ impl Plan {
             cgroup,
             task_rlimit,
             environment,
+            toolchains,
+            view: View::of(&grants),
             cwd,
             warnings,
         })

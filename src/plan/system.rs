@@ -52,6 +52,21 @@ pub(super) const PUBLIC_SETTINGS: &[&str] = &[
     "texmf",
 ];
 
+/// Whether every sandbox has something of its own at `path`.
+pub(super) fn has_own(path: &Path) -> bool {
+    let is_setting = |name: &Path| {
+        let mut shown = ["passwd", "group", "hosts"].iter().chain(PUBLIC_SETTINGS);
+        shown.any(|shown| name.starts_with(shown))
+    };
+    ["/", "/etc", "/home", "/tmp", "/var/tmp"]
+        .iter()
+        .any(|own| path == Path::new(own))
+        || ["/dev", "/proc", "/sys"]
+            .iter()
+            .any(|own| path.starts_with(own))
+        || path.strip_prefix("/etc").is_ok_and(is_setting)
+}
+
 /// The home folder. It moves when a grant of the host's `/home` would cover it.
 pub(super) fn home(grants: &[Granted]) -> &'static Path {
     match grants.iter().any(|grant| grant.dest == Path::new("/home")) {

@@ -40,11 +40,14 @@ impl Spec {
                 .iter()
                 .any(|name| profile.as_os_str() == *name)
         };
+        let is_path =
+            |program: &&mut PathBuf| program.as_os_str().as_encoded_bytes().contains(&b'/');
         let grants = self.ro.iter_mut().chain(&mut self.rw);
         let paths = (grants.map(|grant| &mut grant.path))
             .chain(self.seccomp.iter_mut().filter(is_file))
             .chain(&mut self.hide)
             .chain(&mut self.rootfs)
+            .chain(self.toolchain.iter_mut().filter(is_path))
             .chain(&mut self.cwd)
             .chain(&mut self.report);
         // An empty path stays empty, and is refused later: it must not become the file's folder.

@@ -62,6 +62,10 @@ pub(crate) struct Spec {
     #[arg(long, value_name = "DIR", help_heading = "Files and environment")]
     pub(crate) rootfs: Option<PathBuf>,
 
+    /// Show a program's installation read-only and put it on PATH, as for the command's own
+    #[arg(long, value_name = "PROGRAM", help_heading = "Files and environment")]
+    pub(crate) toolchain: Vec<PathBuf>,
+
     /// Set a variable, or pass on yours
     #[arg(
         long,
@@ -142,6 +146,7 @@ impl Spec {
             rw: [base.rw, self.rw].concat(),
             hide: [base.hide, self.hide].concat(),
             rootfs: self.rootfs.or(base.rootfs),
+            toolchain: [base.toolchain, self.toolchain].concat(),
             env: [base.env, self.env].concat(),
             cwd: self.cwd.or(base.cwd),
             memory: self.memory.or(base.memory),

@@ -84,7 +84,7 @@ impl Run {
         let mut streams = streams.map(File::from);
         let has_terminal = streams.iter().any(File::is_terminal);
         let environment = plan.environment.for_command(has_terminal);
-        let program = Program::new(argv, &environment, &plan.cwd)?;
+        let program = Program::new(&plan.toolchains.command(argv), &environment, &plan.cwd)?;
         let init = Init::launch(plan)?;
         let (plan, limits) = (&init.plan, init.plan.enforced.limits);
 

@@ -1,0 +1,41 @@
+//! Which of the host's paths a sandbox sees, and where. It only answers questions, and is never
+//! what keeps a path out.
+
+use std::path::{Path, PathBuf};
+
+use super::{grants::Granted, system::PROGRAM_FOLDERS};
+
+/// The host's trees, each with its place inside. Outer ones come first.
+#[derive(Clone, Default)]
+pub(crate) struct View(Vec<(PathBuf, PathBuf)>);
+
+/// Whether every sandbox has `path`, going by its spelling.
+pub(super) fn is_system(path: &Path) -> bool {
+    let top = path.iter().nth(1).filter(|_| path.is_absolute());
+    top.is_some_and(|top| PROGRAM_FOLDERS.iter().any(|folder| top == *folder))
+        && !path.iter().any(|part| part == "..")
+}
+
+impl View {
+    pub(super) fn of(grants: &[Granted]) -> Self {
+        let pair = |grant: &Granted| (grant.source.clone(), grant.dest.clone());
+        Self(grants.iter().map(pair).collect())
+    }
+
+    /// The host's path for one that lies in a grant inside.
+    pub(super) fn on_host(&self, inside: &Path) -> Option<PathBuf> {
+        self.0.iter().rev().find_map(|(source, dest)| {
+            Some(
+                source
+                    .iter()
+                    .chain(inside.strip_prefix(dest).ok()?)
+                    .collect(),
+            )
+        })
+    }
+
+    /// Whether a real path of the host appears anywhere inside.
+    pub(super) fn holds(&self, real: &Path) -> bool {
+        is_system(real) || self.0.iter().any(|(source, _)| real.starts_with(source))
+    }
+}
