@@ -1,0 +1,327 @@
+"""Runs cells inside the sandbox, one at a time, in a `__main__` that holds nothing of ours.
+
+Its start is on the path to every first result: at the top it imports only what a bare interpreter
+has loaded or built in. The other kernel_* modules load when a cell first needs them.
+"""
+
+import _ast
+import _signal  # type: ignore[import-not-found]
+import _thread
+import builtins
+import os
+import sys
+import time
+
+from . import kernel_wire as wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import CodeType
+    from typing import Any
+
+# Out of the way of code that picks small numbers for itself.
+REQUESTS, STDOUT, STDERR = 60, 61, 62
+MAX_TEXT = 1 << 20
+CO_COROUTINE = 0x80
+CO_FUTURE_ANNOTATIONS = 0x1000000
+PLAIN_TYPES = (int, float, bool, str, bytes, complex)
+FIRST_PATH = [entry for entry in sys.path if entry]
+
+
+def load(name: str) -> "Any":
+    """Imports a module for our own use, past the cells' files: one of them may be `token.py`."""
+    if name not in sys.modules:
+        theirs, sys.path = sys.path, FIRST_PATH[:]
+        try:
+            __import__(name)
+        finally:
+            sys.path = theirs
+    return sys.modules[name]
+
+
+def part(name: str) -> "Any":
+    return load(f"{__package__}.kernel_{name}")
+
+
+def encoded(text: str) -> bytes:
+    if len(text) > MAX_TEXT:
+        text = f"{text[:MAX_TEXT]}\n[hutch: {len(text) - MAX_TEXT} characters cut]"
+    return text.encode(errors="backslashreplace")
+
+
+def identities() -> "list[int]":
+    return [os.fstat(fd).st_ino for fd in (REQUESTS, STDOUT, STDERR)]
+
+
+class Link:
+    """Our own copies of the three pipes, so that a cell may do as it likes with 0, 1 and 2."""
+
+    def __init__(self, mark: bytes) -> None:
+        self.mark = mark
+        self.pid = os.getpid()
+        self.sending = _thread.RLock()
+        for fd, copy in enumerate((REQUESTS, STDOUT, STDERR)):
+            os.dup2(fd, copy, inheritable=False)
+        self.identities = identities()
+        self.stdout_end = wire.frames(mark, wire.DONE, b"")[0]
+        nothing = os.open(os.devnull, os.O_RDONLY)
+        os.dup2(nothing, 0)
+        os.close(nothing)
+        for stream in (sys.stdout, sys.stderr):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+
+    def read(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            chunk = os.read(REQUESTS, size - len(data))
+            if not chunk:
+                os._exit(0)
+            data += chunk
+        return data
+
+    def write(self, fd: int, frame: bytes) -> None:
+        while True:
+            try:
+                os.write(fd, frame)
+                return
+            except BlockingIOError:  # The flag is shared with every child. Node sets it.
+                os.set_blocking(fd, True)
+
+    def send(self, kind: int, fields: "dict[str, bytes]") -> None:
+        if os.getpid() == self.pid:
+            with self.sending:
+                for frame in wire.frames(self.mark, kind, wire.pack(fields)):
+                    self.write(STDERR, frame)
+
+    def finish(self, fields: "dict[str, bytes]") -> None:
+        self.write(STDOUT, self.stdout_end)
+        self.send(wire.DONE, fields)
+
+    def mend(self) -> None:
+        """Undoes what a cell did to the standard streams."""
+        try:
+            intact = identities() == self.identities
+        except OSError:
+            intact = False
+        if not intact:
+            os._exit(wire.LOST_DESCRIPTORS_EXIT)
+        os.set_blocking(REQUESTS, True)
+        for name, fd, copy in (("stdout", 1, STDOUT), ("stderr", 2, STDERR)):
+            os.dup2(copy, fd)
+            try:
+                getattr(sys, name).flush()
+            except Exception:
+                io = load("io")
+                raw = io.FileIO(fd, "w", closefd=False)
+                stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+                setattr(sys, name, stream)
+        try:
+            os.fstat(0)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, os.O_RDONLY), True)
+        if getattr(getattr(sys, "stdin", None), "closed", True):
+            sys.stdin = open(0, closefd=False)  # noqa: SIM115
+
+
+class AfterImport:
+    """An import hook that adapts a module as soon as anyone has imported it."""
+
+    def __init__(self, actions: "dict[str, Callable[[Any], None]]") -> None:
+        self.actions = actions
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if name not in self.actions:
+            return None
+        finders: list[Any] = [it for it in sys.meta_path if it is not self]
+        spec = next(filter(None, (it.find_spec(name, path, target) for it in finders)), None)
+        # A loader without a path is shared among modules.
+        if spec and hasattr(spec.loader, "path"):
+            execute = spec.loader.exec_module
+
+            def execute_and_adapt(module: "Any") -> None:
+                execute(module)
+                self.actions[name](module)
+
+            spec.loader.exec_module = execute_and_adapt
+        return spec
+
+
+class Kernel:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.interruptible = False
+        self.fence_passed = False
+        self.count = 0
+        self.flags = _ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        self.unlisted: dict[str, str] = {}
+        main = sys.modules["__main__"] = type(sys)("__main__")
+        self.variables = vars(main)
+        self.variables["__builtins__"] = builtins
+        sys.argv = [""]
+        vars(builtins).update(display=self.display, input=explained_input, __hutch__=self)
+        actions = {"linecache": self.list_sources, "matplotlib": choose_backend}
+        sys.meta_path.insert(0, AfterImport(actions))
+
+    def serve(self, preload: "list[str]") -> None:
+        self.reply(self.attempt(import_all, preload))
+        while True:
+            header = self.link.read(wire.REQUEST_HEADER)
+            source = self.link.read(int.from_bytes(header[1:], "little"))
+            if header[:1] == wire.FENCED_CELL:
+                patience = time.monotonic() + 2
+                while not self.fence_passed and time.monotonic() < patience:
+                    time.sleep(0.001)
+            self.fence_passed = False
+            # A cell may import what the last one wrote or installed.
+            forget_folders()
+            fields = self.attempt(self.evaluate, source.decode(errors="surrogatepass"))
+            if "matplotlib.pyplot" in sys.modules:
+                failure = self.attempt(lambda _: part("rich").show_figures(), None)
+                fields = failure if failure and "name" not in fields else fields
+            self.reply(fields)
+
+    def attempt(self, action: "Callable[[Any], Any]", argument: object) -> "dict[str, bytes]":
+        """Runs code that is not ours. Only here does an interrupt raise."""
+        _signal.signal(_signal.SIGINT, self.on_interrupt)
+        try:
+            try:
+                self.interruptible = True
+                return action(argument) or {}
+            finally:
+                self.interruptible = False
+        except BaseException as error:
+            if os.getpid() != self.link.pid:
+                part("errors").end_child(error)
+            return self.describe(error)
+
+    def describe(self, error: BaseException) -> "dict[str, bytes]":
+        fields = {"name": encoded(type(error).__name__)}
+        try:
+            self.list_sources(load("linecache"))
+            fields.update(part("errors").describe(error))
+        except BaseException:  # Out of descriptors or memory, or the cell broke the library.
+            fields["value"] = encoded(" ".join(it for it in error.args if type(it) is str))
+        return fields
+
+    def reply(self, fields: "dict[str, bytes]") -> None:
+        if os.getpid() != self.link.pid:
+            os._exit(0)  # A fork ran off the end of its cell.
+        _signal.signal(_signal.SIGINT, self.on_interrupt)
+        _signal.signal(_signal.SIGURG, self.on_fence)
+        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, (_signal.SIGINT, _signal.SIGURG))
+        self.link.mend()
+        self.link.finish(fields)
+
+    def on_interrupt(self, _number: int, _frame: object) -> None:
+        if self.interruptible or os.getpid() != self.link.pid:
+            raise KeyboardInterrupt
+        self.link.send(wire.MISSED_INTERRUPT, {})
+
+    def on_fence(self, _number: int, _frame: object) -> None:
+        self.fence_passed = True
+
+    def evaluate(self, source: str) -> "dict[str, bytes] | None":
+        self.count += 1
+        name = f"<cell {self.count}>"
+        self.unlisted[name] = source
+        if "linecache" in sys.modules:
+            self.list_sources(sys.modules["linecache"])
+        value = None
+        for code in self.compile(source, name):
+            value = eval(code, self.variables)
+            if code.co_flags & CO_COROUTINE:
+                value = part("await").complete(value)
+        if value is None:
+            return None
+        self.variables["_"] = value
+        return forms(value)
+
+    def parse(self, source: str, name: str) -> "Any":
+        return compile(source, name, "exec", self.flags | _ast.PyCF_ONLY_AST, True)
+
+    def compile(self, source: str, name: str) -> "list[CodeType]":
+        """The statements, and then the last expression if it is to be shown."""
+        try:
+            tree = self.parse(source, name)
+        except SyntaxError:
+            tree = None
+        if tree is None:
+            source = part("magic").translate(source, lambda text: self.parse(text, name))
+            tree = self.parse(source, name)
+        last = None
+        if tree.body and type(tree.body[-1]) is _ast.Expr and not silenced(source, tree.body[-1]):
+            last = _ast.Expression(tree.body.pop().value)
+        codes = []
+        if tree.body:
+            codes.append(compile(tree, name, "exec", self.flags, True))
+            self.flags |= codes[0].co_flags & CO_FUTURE_ANNOTATIONS
+        if last:
+            codes.append(compile(last, name, "eval", self.flags, True))
+        return codes
+
+    def list_sources(self, linecache: "Any") -> None:
+        """Lets tracebacks, warnings and `inspect` find the cells' lines."""
+        while self.unlisted:
+            name, source = self.unlisted.popitem()
+            lines = [line + "\n" for line in split_lines(source)]
+            linecache.cache[name] = (len(source), None, lines, name)
+
+    def display(self, *values: object) -> None:
+        """Adds each value to the cell's results."""
+        for value in values:
+            self.link.send(wire.DISPLAY, forms(value))
+
+    def magic(self, line: str, body: "str | None" = None) -> object:
+        return part("magic").perform(line, body, sys._getframe(1))
+
+
+def forms(value: object) -> "dict[str, bytes]":
+    if type(value) in PLAIN_TYPES or type(value) in (list, tuple, dict, set):
+        return {"text/plain": encoded(repr(value))}
+    return part("rich").forms(value)  # type: ignore[no-any-return]
+
+
+def split_lines(source: str) -> "list[str]":
+    """Splits as the compiler does, which `splitlines` does not."""
+    return source.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+
+
+def silenced(source: str, last: "Any") -> bool:
+    if ";" not in source:
+        return False
+    line = split_lines(source)[last.end_lineno - 1].encode()
+    return bool(line[last.end_col_offset :].lstrip().startswith(b";"))
+
+
+def forget_folders() -> None:
+    """Python remembers for good that a folder on its path was missing, as pip's is at first."""
+    cache = sys.path_importer_cache
+    for folder in [it for it in os.environ.get("PYTHONPATH", "").split(":") if it in cache]:
+        if cache[folder] is not None:
+            cache[folder].invalidate_caches()  # type: ignore[union-attr]
+        elif os.access(folder, os.F_OK):
+            del cache[folder]
+            load("site").addsitedir(folder)
+
+
+def import_all(names: "list[str]") -> None:
+    for name in names:
+        __import__(name)
+
+
+def choose_backend(matplotlib: "Any") -> None:
+    # Not through MPLBACKEND, which would send child processes after a module that they lack.
+    if not os.environ.get("MPLBACKEND"):
+        matplotlib.rcParams["backend"] = f"module://{__package__}.kernel_pyplot"
+
+
+def explained_input(prompt: object = "", read: "Callable[[object], str]" = input) -> str:
+    try:
+        return read(prompt)
+    except EOFError:
+        raise EOFError("a cell has no standard input; put the value in the code") from None
+
+
+def main(mark: bytes, preload: "list[str]") -> None:
+    Kernel(Link(mark)).serve(preload)

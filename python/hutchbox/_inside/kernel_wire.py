@@ -1,0 +1,53 @@
+"""The bytes between the host and the kernel. Both sides import this.
+
+Requests arrive on a pipe of their own. Replies travel within the output streams, as frames that
+start with a random mark: so output and replies keep their order, garbage is only output, and an
+interpreter costs the host no further descriptor. A frame fits one atomic write to a pipe.
+"""
+
+# A request is a kind, a 4-byte size and the code. After a cell that it signalled, the host sends
+# SIGURG and then FENCED_CELL, so that the kernel can let late interrupts pass before it starts.
+CELL, FENCED_CELL = b"c", b"f"
+REQUEST_HEADER = 5
+
+# A frame is the mark, a kind, flags, a 2-byte size and a part of a message.
+DISPLAY, DONE, MISSED_INTERRUPT = b"vdm"
+FIRST, LAST = 1, 2
+MARK_SIZE = 8
+FRAME_HEADER = MARK_SIZE + 4
+MAX_PART = 4096 - FRAME_HEADER
+
+MAX_MESSAGE = 16 << 20
+MAX_FIELDS = 32
+LOST_DESCRIPTORS_EXIT = 119
+
+
+def pack(fields: "dict[str, bytes]") -> bytes:
+    pieces = []
+    for name, value in fields.items():
+        for piece in (name.encode(), value):
+            pieces += [len(piece).to_bytes(4, "little"), piece]
+    return b"".join(pieces)
+
+
+def unpack(message: bytes) -> "dict[str, bytes]":
+    """Makes a bounded number of fields of any bytes."""
+    pieces: list[bytes] = []
+    at = 0
+    while at < len(message) and len(pieces) < 2 * MAX_FIELDS:
+        end = at + 4 + int.from_bytes(message[at : at + 4], "little")
+        pieces.append(message[at + 4 : end])
+        at = end
+    return {
+        pieces[index - 1][:100].decode(errors="replace"): pieces[index]
+        for index in range(1, len(pieces), 2)
+    }
+
+
+def frames(mark: bytes, kind: int, message: bytes) -> "list[bytes]":
+    made = []
+    for at in range(0, len(message) or 1, MAX_PART):
+        part = message[at : at + MAX_PART]
+        flags = (FIRST if at == 0 else 0) | (LAST if at + MAX_PART >= len(message) else 0)
+        made.append(mark + bytes((kind, flags)) + len(part).to_bytes(2, "little") + part)
+    return made

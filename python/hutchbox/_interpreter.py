@@ -1,0 +1,308 @@
+"""A sandbox's Python interpreter, as the host sees it: runs cells, interrupts them, and replaces
+the kernel when it is lost. However a cell ends, the next one can run.
+"""
+
+from __future__ import annotations
+
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from ._cell import Cell, CellError, Restart, RichValue, Status
+from ._control import Control, Ending
+from ._errors import SandboxError
+from ._inside import kernel_wire as wire
+from ._kernel_link import OTHER_VERSION_EXIT, Callback, KernelLink, Reply
+from ._pip_layer import pip_environment, prepare_pip
+
+__all__ = ["Interpreter", "pip_environment", "prepare_pip"]
+
+MAX_CODE = 64 << 20
+_START_SECONDS = 120.0
+# One interrupt is not always enough: `os.system` ignores it, and only its child ends.
+_INTERRUPT_SECONDS = 0.5
+_INTERRUPTS = 4
+# How soon a wait notices `interrupt` or `close`. To wake it at once would cost a descriptor.
+_TICK_SECONDS = 0.05
+_LOST = "the interpreter was restarted: variables are lost, and files are kept"
+
+_T = TypeVar("_T")
+
+
+class Interpreter:
+    """Safe across threads: cells take turns. `env` replaces `pip_environment`'s variables."""
+
+    def __init__(
+        self,
+        control: Control,
+        python: str,
+        preload: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        self._control = control
+        self._python = python
+        self._preload = tuple(preload)
+        self._env = pip_environment(control.info, python) if env is None else env
+        self._compiled = python == sys.executable
+        self._turn = threading.Lock()
+        self._holder: int | None = None
+        self._link: KernelLink | None = None
+        self._greeting: Reply | None = None
+        self._signalled = False
+        self._unreported: tuple[Restart, str] | None = None
+        self._interrupt_asked = False
+        self._closed = False
+
+    def start(self) -> None:
+        """Launches the kernel, without waiting for it."""
+        self._in_turn(self._launch)
+
+    def ready(self) -> None:
+        """Waits until the kernel has imported `preload`."""
+        self._in_turn(lambda: self._greet(b""))
+
+    def run(
+        self,
+        code: str,
+        *,
+        timeout: float | None = None,
+        on_stdout: Callback | None = None,
+        on_stderr: Callback | None = None,
+    ) -> Cell:
+        """Runs a cell. `timeout` counts from when it has its turn and the kernel is ready."""
+        if not isinstance(code, str):
+            raise TypeError(f"a cell's code is a str, not {type(code).__name__}")
+        if timeout is not None and not timeout > 0:
+            raise ValueError(f"a cell's timeout is a positive number of seconds, not {timeout!r}")
+        source = code.encode(errors="surrogatepass")
+        if len(source) > MAX_CODE:
+            raise SandboxError("a cell's code exceeds 64 MiB; put data in a file", "invalid_input")
+        prepare_pip(self._control, self._python, code)
+        return self._in_turn(lambda: self._run(source, timeout, Reply(on_stdout, on_stderr)))
+
+    def interrupt(self) -> None:
+        """Ends the running cell as a timeout would. Does nothing if none runs."""
+        self._interrupt_asked = True
+
+    def close(self) -> None:
+        """Ends the kernel. A cell that is running in another thread raises SandboxError."""
+        self._closed = True
+        # Whoever has the turn may be using the descriptors, and comes here when done.
+        if self._turn.acquire(blocking=False):
+            try:
+                self._discard()
+            finally:
+                self._turn.release()
+
+    def _in_turn(self, action: Callable[[], _T]) -> _T:
+        if self._holder == threading.get_ident():
+            raise SandboxError("a cell's callback can't run another cell", "invalid_input")
+        try:
+            with self._turn:
+                try:
+                    self._holder = threading.get_ident()
+                    self._check_open()
+                    return action()
+                finally:
+                    self._holder = None
+        finally:
+            if self._closed:
+                self.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise SandboxError("the sandbox is closed", "ended")
+
+    def _launch(self) -> KernelLink:
+        if self._link is None:
+            self._greeting, self._signalled = Reply(), False
+            self._link = KernelLink(
+                self._control, self._python, self._preload, self._env, self._compiled
+            )
+        return self._link
+
+    def _discard(self) -> None:
+        link, self._link = self._link, None
+        if link:
+            link.close()
+
+    def _greet(self, request: bytes) -> KernelLink:
+        """Sends the request, which a kernel that is still starting will find when it is ready."""
+        link = self._launch()
+        reply = self._greeting
+        try:
+            link.send(request)
+            if reply is None:
+                return link
+            deadline = time.monotonic() + _START_SECONDS
+            while link.pump(reply, _TICK_SECONDS) and not reply.complete:
+                self._check_open()
+                if time.monotonic() > deadline:
+                    raise SandboxError(f"{self._python} did not start in time", "timeout")
+            if reply.complete:
+                if error := _error(reply.fields):
+                    raise SandboxError(f"cannot preload {', '.join(self._preload)}: {error}")
+                self._greeting = None
+                return link
+            ending = self._bury(link, reply)
+        except BaseException:
+            if reply is None:
+                self._unreported = ("uninterruptible", "a cell was given up while it was sent")
+            self._discard()
+            raise
+        if self._compiled and ending.exit_code == OTHER_VERSION_EXIT:
+            self._compiled = False  # Another root file system has another Python at this path.
+            return self._greet(request)
+        said = reply.streams[1].text().strip()[-2000:]
+        raise SandboxError(f"cannot start {self._python}: {_explain(ending)[1]}\n{said}".strip())
+
+    def _run(self, source: bytes, timeout: float | None, reply: Reply) -> Cell:
+        self._interrupt_asked = False
+        if self._link and self._greeting is None and self._link.has_ended():
+            self._unreported = _explain(self._bury(self._link, Reply()))
+        kind = wire.FENCED_CELL if self._link and self._signalled else wire.CELL
+        link = self._greet(kind + len(source).to_bytes(4, "little") + source)
+        try:
+            self._signalled = False
+            status = self._wait(link, reply, timeout)
+            loss = self._settle(link, reply, interrupt=status != "ok")
+        except BaseException:
+            self._abandon(link, reply)
+            raise
+        cell = _make_cell(reply, status, timeout, loss)
+        earlier, self._unreported = self._unreported, None
+        if earlier:
+            note = f"[hutch: before this cell, {earlier[1]}; {_LOST}]\n"
+            cell = replace(cell, stderr=note + cell.stderr, restarted=cell.restarted or earlier[0])
+        return cell
+
+    def _wait(self, link: KernelLink, reply: Reply, timeout: float | None) -> Status:
+        """Until the cell or the kernel has ended, which is "ok", or the cell must be stopped."""
+        left = float("inf") if timeout is None else timeout
+        deadline = time.monotonic() + left
+        while link.pump(reply, min(left, _TICK_SECONDS)) and not reply.complete:
+            self._check_open()
+            if self._interrupt_asked:
+                return "interrupted"
+            if (left := deadline - time.monotonic()) <= 0:
+                return "timeout"
+        return "ok"
+
+    def _settle(
+        self, link: KernelLink, reply: Reply, interrupt: bool
+    ) -> tuple[Restart, str] | None:
+        """Brings the cell to its end. If that costs the kernel, says why."""
+        if interrupt and not self._interrupt(link, reply):
+            link.job.kill()
+            self._bury(link, reply)
+            return "uninterruptible", "the code could not be interrupted"
+        return None if reply.complete else _explain(self._bury(link, reply))
+
+    def _interrupt(self, link: KernelLink, reply: Reply) -> bool:
+        """False if the cell runs on."""
+        for _ in range(_INTERRUPTS):
+            self._signalled = True
+            link.job.signal(signal.SIGINT)
+            deadline = time.monotonic() + _INTERRUPT_SECONDS
+            while time.monotonic() < deadline:
+                self._check_open()
+                if not link.pump(reply, _TICK_SECONDS) or reply.complete:
+                    link.job.signal(signal.SIGURG, "command")
+                    return True
+                if reply.missed_interrupt:  # It came before the cell had begun.
+                    reply.missed_interrupt = False
+                    time.sleep(0.005)
+                    link.job.signal(signal.SIGINT)
+        return False
+
+    def _abandon(self, link: KernelLink, reply: Reply) -> None:
+        """The caller is leaving, on an exception of its own. Stops the cell that it leaves."""
+        if self._link is not link or self._closed:
+            return
+        for stream in reply.streams:
+            stream.callback = None
+        try:
+            loss = self._settle(link, reply, interrupt=not reply.complete)
+        except BaseException as error:
+            self._unreported = ("uninterruptible", "a cell was given up")
+            self._discard()
+            if not isinstance(error, SandboxError):
+                raise
+        else:
+            self._unreported = loss or self._unreported
+
+    def _bury(self, link: KernelLink, reply: Reply) -> Ending:
+        try:
+            ending = link.job.wait(_START_SECONDS)
+            if ending is None:
+                raise SandboxError("the sandbox's supervisor does not answer", "timeout")
+            link.drain(reply)
+            return ending
+        finally:
+            self._discard()
+
+
+def _explain(ending: Ending) -> tuple[Restart, str]:
+    if ending.status == "memory":
+        return "memory", "the sandbox ran out of memory"
+    if ending.status == "output":
+        return "output", "the output limit was reached"
+    if ending.signal is not None:
+        names = {number.value: number.name for number in signal.Signals}
+        return "crash", f"Python was ended by {names.get(ending.signal, ending.signal)}"
+    if ending.exit_code == wire.LOST_DESCRIPTORS_EXIT:
+        return "descriptors", "the code closed the interpreter's own descriptors"
+    return "exit", f"Python exited with status {ending.exit_code}"
+
+
+def _error(fields: Mapping[str, bytes]) -> CellError | None:
+    if "name" not in fields:
+        return None
+    parts = (fields.get(name, b"") for name in ("name", "value", "traceback"))
+    return CellError(*(part.decode(errors="replace") for part in parts))
+
+
+def _make_cell(
+    reply: Reply, status: Status, timeout: float | None, loss: tuple[Restart, str] | None
+) -> Cell:
+    fields = reply.fields
+    error = _error(fields)
+    if fields and not error:
+        reply.results.append(RichValue(fields, is_main=True))
+    if loss or status != "ok":
+        error = _stopped(status, timeout, loss, error)
+    stdout, stderr = reply.streams
+    out, err = stdout.text(), stderr.text()
+    if reply.dropped_results:
+        err += f"[hutch: {reply.dropped_results} results cut]\n"
+    return Cell(
+        out,
+        err,
+        reply.results,
+        error,
+        "error" if error and status == "ok" else status,
+        loss[0] if loss else None,
+        bool(stdout.cut or stderr.cut or reply.dropped_results),
+    )
+
+
+def _stopped(
+    status: Status,
+    timeout: float | None,
+    loss: tuple[Restart, str] | None,
+    raised: CellError | None,
+) -> CellError:
+    """The error of a cell that did not end of its own accord, with the line where it was."""
+    if status == "timeout":
+        name, facts = "TimeoutError", [f"the cell ran past its timeout of {timeout:g} s"]
+    elif status == "interrupted":
+        name, facts = "KeyboardInterrupt", ["the cell was interrupted"]
+    else:
+        name, facts = "MemoryError" if loss and loss[0] == "memory" else "InterpreterExit", []
+    value = "; ".join(facts + ([loss[1], _LOST] if loss else ["variables are kept"]))
+    where = raised.traceback.removesuffix("KeyboardInterrupt\n") if raised else ""
+    return CellError(name, value, where and f"{where}{name}: {value}\n")

@@ -1,0 +1,49 @@
+"""The private layer in the sandbox's home, which pip installs to and Python imports from first."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ._control import Control
+
+_MENTIONS_PIP = re.compile(r"pip3?\b")
+
+
+def pip_environment(info: Mapping[str, Any], python: str) -> dict[str, str]:
+    """The variables that every command and cell needs to share the layer."""
+    layer = f"{info['home']}/.local"
+    found = re.match(r"python3\.\d+t?", os.path.basename(os.path.realpath(python)))
+    name = found[0] if found else "python{}.{}".format(*sys.version_info)
+    folders = [f"{layer}/lib/{name}/site-packages", f"{layer}/local/lib/{name}/dist-packages"]
+    programs = [f"{layer}/bin", f"{layer}/local/bin", os.path.dirname(python)]
+    system = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+    return {
+        "PATH": ":".join([*filter(None, programs), system]),
+        "PYTHONPATH": ":".join(folders),
+        "PIP_PREFIX": layer,
+        "HUTCH_PYTHON": python,
+        "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+    }
+
+
+def prepare_pip(control: Control, python: str, upcoming: str) -> None:
+    """Completes the layer, if the code or command that is about to run mentions pip.
+
+    The variables alone let pip add packages. To replace a read-only one, or to run where pip is
+    not installed, takes a few files, which a sandbox that never uses pip is spared.
+    """
+    if not _MENTIONS_PIP.search(upcoming):
+        return
+    text = Path(__file__).with_name("_inside").joinpath("kernel_pip.py").read_text()
+    env = pip_environment(control.info, python)
+    with open(os.devnull, "r+b", buffering=0) as nothing:
+        job = control.start([python, "-ISc", text, text], [nothing.fileno()] * 3, env=env)
+    # If it fails, as on a full disk, so will pip, which says why.
+    with contextlib.closing(job):
+        job.wait(30)
