@@ -26,6 +26,8 @@ impl Environment {
         environment.set("USER", USER_NAME);
         if let Some(tmp) = tmp {
             environment.set("TMPDIR", tmp);
+            // The host's /etc/gitconfig then exists and is closed, which git takes for an error.
+            environment.set("GIT_CONFIG_NOSYSTEM", "1");
         }
         environment.apply(&spec.env)?;
         Ok(environment)

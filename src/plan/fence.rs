@@ -33,6 +33,8 @@ const PUBLIC_FACTS: &str = "/etc/passwd /etc/group /etc/nsswitch.conf /proc/cpui
     /proc/filesystems /proc/loadavg /proc/meminfo /proc/stat /proc/uptime /proc/version \
     /proc/sys/kernel/osrelease /proc/sys/kernel/pid_max /proc/sys/vm/overcommit_memory \
     /sys/devices/system/cpu";
+/// pip takes a release file that exists and can't be read for an error.
+const RELEASE_FILES: &str = "/etc/debian_version /etc/lsb-release /etc/redhat-release";
 const DEVICES: &str = "/dev/null /dev/zero /dev/full /dev/random /dev/urandom /dev/tty";
 
 /// All that takes the place of the namespaces.
@@ -161,6 +163,7 @@ impl Fence {
         let cgroups = cgroup.map(Cgroup::folders).unwrap_or_default();
         let facts = (system::public_settings().into_iter())
             .chain(PUBLIC_FACTS.split(' ').map(PathBuf::from))
+            .chain(RELEASE_FILES.split(' ').map(PathBuf::from))
             .chain(cgroups.into_iter().map(|(_, folder)| folder));
         let system = (programs.into_iter().map(|path| (path, Rights::ReadAndRun)))
             .chain(facts.map(|path| (path, Rights::Read)))
