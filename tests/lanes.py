@@ -47,10 +47,23 @@ def lanes(hutch: Path) -> list[Lane]:
         command = [*boot, "env", "CI=true", *pytest("-m", "guest")]
         return Lane(f"guest-{kernel}", about, command, no_guest)
 
+    def odd_host(name: str, about: str, tests: str, *options: str) -> Lane:
+        boot = ["tests/guest/run", *options, "--timeout", "600", "--"]
+        command = [*boot, "env", "CI=true", *pytest(f"tests/guest/hosts.py::{tests}")]
+        return Lane(name, about, command, no_guest)
+
+    no_landlock = ("--user", "--append", "lsm=yama")
+    no_userns = ("--user", "--kernel", "backports", "--append", "sysctl.user.max_user_namespaces=0")
+
     return [
         guest("stable"),
         guest("backports"),
-        Lane("command", "the hutch command on this machine", pytest("-m", "not root")),
+        Lane("cpython", "CPython's tests of processes and sockets", pytest("-m", "long")),
+        odd_host("systemd-root", "root and services", "TestSystemdRoot", "--systemd-root"),
+        odd_host("systemd-login", "a user's login and units", "TestSystemdLogin", "--systemd"),
+        odd_host("no-landlock", "a kernel without Landlock", "TestNoLandlock", *no_landlock),
+        odd_host("no-userns", "no user namespaces", "TestNoUserNamespaces", *no_userns),
+        Lane("command", "the hutch command on this machine", pytest("-m", "not root and not long")),
         Lane("cargo", "the Rust library", CARGO_TEST),
         Lane("root", "what only a root caller can try", pytest("-m", "root"), no_root),
     ]

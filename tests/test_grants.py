@@ -102,3 +102,10 @@ def test_256_grants_are_the_most(hutch):
     grants = [f"--ro={file.parent}" for file in files]
     assert hutch.run(*grants[:256], "cat", *files[:256]).out == "x" * 256
     hutch.run(*grants, "echo", "ran").assert_refused("256")
+
+
+def test_one_missing_path_stops_the_run_instead_of_weakening_it(hutch):
+    grants = ("--ro", hutch.mkdir("first"), "--ro", "absent", "--rw", hutch.mkdir("last"))
+    hutch.run(*grants, "echo", "ran").assert_refused("absent")
+    hutch.mkdir("absent")
+    assert hutch.run(*grants, "echo", "ran").out == "ran"

@@ -20,7 +20,13 @@ CPYTHON_LEFT_OUT = {
     "test_chown_without_permission": "needs a second mapped user",
     "test_user": "needs a second mapped user",
     "test_group": "needs a second mapped group",
+    "test_dh_params": "fails outside a sandbox too, with Debian's OpenSSL",
+    "*UDPLITE*": "needs UDP-Lite sockets, which recent kernels lack outside a sandbox too",
 }
+
+CPYTHON_LONG_LIST = """test_subprocess test_signal test_threading test_multiprocessing_fork
+    test_socket test_ssl test_io test_venv test_zipfile test_poll test_selectors test_fork1
+    test_wait4 test_asyncio.test_subprocess test_asyncio.test_events test_asyncio.test_sendfile"""
 
 PLOT = """
 import sys
@@ -50,13 +56,23 @@ def venv(public_folder):
     return venv
 
 
-def test_cpythons_quick_list_passes(hutch):
+def assert_cpythons_tests_pass(hutch, names, jobs):
     if hutch.outside(PYTHON, "-c", "import test.test_os").code != 0:
         pytest.skip("needs CPython's tests (Debian: libpython3-testsuite)")
-    modules = CPYTHON_QUICK_LIST.split()
+    modules = names.split()
     ignored = [word for name in CPYTHON_LEFT_OUT for word in ("-i", name)]
-    result = hutch.run("--cwd", "/tmp", PYTHON, "-m", "test", "-j2", "-W", *ignored, *modules)
+    result = hutch.run("--cwd", "/tmp", PYTHON, "-m", "test", jobs, "-W", *ignored, *modules)
     assert f"All {len(modules)} tests OK" in result.out
+
+
+def test_cpythons_quick_list_passes(hutch):
+    assert_cpythons_tests_pass(hutch, CPYTHON_QUICK_LIST, "-j2")
+
+
+@pytest.mark.long
+@pytest.mark.once
+def test_cpythons_long_list_passes(hutch):
+    assert_cpythons_tests_pass(hutch, CPYTHON_LONG_LIST, "-j4")
 
 
 def test_pandas_reads_a_csv_and_matplotlib_writes_a_png(hutch, venv):
