@@ -79,3 +79,10 @@ def test_pointless_or_contradictory_mask_is_refused(hutch):
 def test_other_hard_links_are_mentioned(hutch):
     (hutch.folder / "twin").hardlink_to(hutch.write("secret"))
     assert hutch.run("--ro", ".", "--hide", "secret", "true").messages("hard links")
+
+
+@pytest.mark.once
+def test_mask_is_refused_without_namespaces(hutch):
+    hutch.write("secret")
+    options = ("--without", "namespaces", "--ro", ".", "--hide", "secret")
+    hutch.run(*options, "cat", "secret").assert_refused("--hide")

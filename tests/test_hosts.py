@@ -161,6 +161,8 @@ def test_container_with_no_obstacle_runs_a_sandbox(hutch):
 def test_masked_proc_is_named_and_never_worked_around(hutch):
     result = in_container(hutch, "run", "ls", "/proc", masked=True)
     result.assert_refused("masked", "systempaths=unconfined", "--without namespaces")
+    weaker = ("run", "--without", "namespaces", "sh", "-c", "ls /proc || echo closed")
+    assert in_container(hutch, *weaker, masked=True).out == "closed"
     doctor = in_container(hutch, "doctor", masked=True)
     assert doctor.code == 1
     assert "systempaths=unconfined" in doctor.stdout

@@ -56,3 +56,8 @@ def test_absolute_link_leads_to_the_images_own_folder(hutch, image):
 @pytest.mark.parametrize("path", ["missing", "."])
 def test_folder_without_a_system_is_refused(hutch, path):
     hutch.run("--rootfs", path, "true").assert_refused(f"--rootfs {path}")
+
+
+@pytest.mark.once
+def test_image_is_refused_without_namespaces(hutch, image):
+    hutch.run("--without", "namespaces", "--rootfs", image, "sh").assert_refused("--rootfs")

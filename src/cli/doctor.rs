@@ -49,7 +49,7 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
     };
     let default_run = launch(&[], |_| {});
     let runs = default_run.is_ok();
-    let checks = [
+    let mut checks = vec![
         check(
             "namespaces",
             namespaces.map(|_| "user, mount, pid, net, ipc, uts and cgroup".into()),
@@ -79,6 +79,13 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
             }),
         ),
     ];
+    if !can_launch {
+        let weaker = launch(&[Layer::Namespaces], |_| {});
+        checks.push(check(
+            "weaker run",
+            weaker.map(|_| "--without namespaces works here".into()),
+        ));
+    }
     print(&match arguments.json {
         true => format!(
             "{}\n",

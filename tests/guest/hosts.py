@@ -95,4 +95,11 @@ class TestNoUserNamespaces:
         hutch.run("true").assert_refused("user.max_user_namespaces is 0", "--without namespaces")
 
     def test_doctor_blames_the_namespaces_alone(self, hutch):
-        assert layers_that_work(hutch) == {"landlock", "seccomp", "cgroup", "cpu quota"}
+        working = {"landlock", "seccomp", "cgroup", "cpu quota", "weaker run"}
+        assert layers_that_work(hutch) == working
+
+    def test_weaker_sandbox_runs_and_keeps_the_file_allowlist(self, hutch):
+        hutch.write("secret", "granted")
+        command = ("--without", "namespaces", "cat", hutch.folder / "secret")
+        assert hutch.run("--ro", "secret", *command).out == "granted"
+        assert "Permission denied" in hutch.run(*command).stderr
