@@ -309,6 +309,28 @@ def test_a_failure_names_the_option_for_a_hidden_argument(hutch):
     assert hutch.run("sort", f"--files0-from={file}").messages("--ro")
 
 
+def test_a_granted_argument_in_another_folder_names_cwd(hutch):
+    hutch.write("data/file", "rows")
+    assert hutch.run("--ro", "data", "cat", "data/file").messages(f"add --cwd {hutch.folder}")
+    assert hutch.run("--ro", "data", "--cwd", hutch.folder, "cat", "data/file").out == "rows"
+
+
+def test_a_moved_grant_keeps_its_own_links(hutch):
+    script(hutch, "project/real/tool", "echo ran")
+    link(hutch, "project/tools", "real")
+    assert hutch.run("--ro", "project:/work", "/work/tools/tool").out == "ran"
+
+
+@pytest.mark.ordinary
+def test_toolchains_work_without_namespaces(hutch, pyenv):
+    hutch.write(f".local/lib/{STDLIB.name}/site-packages/own.py")
+    code = "import own, sys; print(sys.prefix)"
+    result = hutch.run(
+        "--without", "namespaces", "python3", "-c", code, env=on_path(pyenv / "shims")
+    )
+    assert result.out == f"{pyenv}/versions/3.2.0"
+
+
 def test_there_is_no_hint_without_a_hidden_argument(hutch):
     file = hutch.write("project/file")
     planted = link(hutch, "project/planted", hutch.write(".ssh/key"))

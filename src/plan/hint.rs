@@ -52,13 +52,23 @@ fn hidden_path(path: &Path, view: &View, cwd: &Path) -> Option<String> {
     // What lies in a grant is either there, or a link out of it that a sandbox may have planted.
     let inside = cwd.join(path);
     let is_in_grant = view.on_host(&inside).is_some() && !path.iter().any(|part| part == "..");
-    if is_in_grant || view.holds(&real) || system::has_own(&spelled) {
+    if is_in_grant || system::has_own(&spelled) {
         return None;
     }
     let (shown, here) = (quoted(path), env::current_dir().ok()?);
-    let options = match path.is_relative() && cwd != here && real != here {
-        true => format!("--ro {shown} --cwd {}", quoted(&here)),
-        false => format!("--ro {shown}"),
+    let is_elsewhere = path.is_relative() && cwd != here && real != here;
+    let options = match (view.holds(&real), is_elsewhere) {
+        (false, false) => format!("--ro {shown}"),
+        (false, true) => format!("--ro {shown} --cwd {}", quoted(&here)),
+        (true, true) if view.on_host(&spelled).is_some() => {
+            return Some(format!(
+                "{shown} is granted, but the command started in {}; to start in your folder, add \
+                 --cwd {}",
+                quoted(cwd),
+                quoted(&here)
+            ));
+        }
+        (true, _) => return None,
     };
     Some(format!(
         "{shown} is on the host but not in the sandbox; to let the command read it, add {options}"

@@ -109,6 +109,7 @@ impl Plan {
         let starts_at_home = cwd == home;
         if let (Some(fence), Some(ruleset)) = (&mut fence, &ruleset) {
             fence.allow(ruleset, &grants, cgroup.as_ref(), &cwd)?;
+            toolchains.link_in(&fence.scratch.home)?;
         } else {
             let mut maps = OwnerMaps::default();
             let root = rootfs::resolve(spec)?;

@@ -13,6 +13,7 @@ use std::{
     env,
     ffi::OsString,
     fs,
+    os::unix::fs::symlink,
     path::{Path, PathBuf},
 };
 
@@ -25,7 +26,7 @@ use super::{
     layout::Layout,
 };
 use crate::{
-    error::{Error, Result},
+    error::{Cannot, Error, Result},
     spec::Spec,
 };
 
@@ -80,6 +81,17 @@ impl Toolchains {
     pub(super) fn link(&self, layout: &mut Layout) -> Result<()> {
         let mut links = self.links.iter();
         links.try_for_each(|link| layout.alias(Some(&link.place), &link.target))
+    }
+
+    /// Makes the links that belong in `home`, where that is a new folder of the host.
+    pub(super) fn link_in(&self, home: &Path) -> Result<()> {
+        for Link { place, target } in &self.links {
+            if let Some(folder) = place.parent().filter(|folder| folder.starts_with(home)) {
+                (fs::create_dir_all(folder).and_then(|()| symlink(target, place)))
+                    .cannot(format_args!("make the link {}", place.display()))?;
+            }
+        }
+        Ok(())
     }
 
     /// The first command, with the program that was found in place of its name.

@@ -139,13 +139,9 @@ impl<'a> Search<'a> {
         let plus = plus.filter(|_| rustup::is_proxy(&program));
         let real = self.start(&program, origin, plus)?;
         // An exact path can't fall through to a namesake. One in a grant is exact already.
-        let is_reachable = granted.is_none() && (self.is_shown(&real) || !has_slash(name));
-        let is_linked = self
-            .found
-            .links
-            .iter()
-            .any(|link| real.starts_with(&link.place));
-        if real != program || is_reachable || (granted.is_none() && is_linked) {
+        let is_there =
+            self.is_shown(&real) || self.found.links.iter().any(|link| link.place == real);
+        if is_there && (granted.is_none() || real != program) {
             self.found.program = Some((real, 1 + usize::from(plus.is_some())));
         }
         Ok(())
