@@ -1,5 +1,32 @@
-"""A local code interpreter for agents, in a hutch sandbox."""
+"""A local code interpreter for agents, in a hutch sandbox.
 
-from ._errors import SandboxError
+with Sandbox() as box:
+    print(box.run_python("6 * 7").text)
+"""
 
-__all__ = ["SandboxError"]
+from typing import TYPE_CHECKING
+
+from ._cell import Cell, CellError, RichValue
+from ._commands import Completed, Process
+from ._errors import FileError, SandboxError, SandboxWarning
+from ._files import FileInfo, Files, Transfer
+from ._pool import Lease, Pool
+from ._sandbox import Sandbox
+
+if TYPE_CHECKING:
+    from ._async import AsyncFiles, AsyncProcess, AsyncSandbox
+else:
+    # Importing asyncio takes longer than starting a sandbox, so only its users pay for it.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from . import _async
+
+        return getattr(_async, name)
+
+
+__all__ = [
+    "AsyncFiles", "AsyncProcess", "AsyncSandbox", "Cell", "CellError", "Completed", "FileError",
+    "FileInfo", "Files", "Lease", "Pool", "Process", "RichValue", "Sandbox", "SandboxError",
+    "SandboxWarning", "Transfer",
+]

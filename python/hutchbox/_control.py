@@ -189,7 +189,21 @@ class Control:
 
     def __init__(self, supervisor: subprocess.Popen[bytes], info: Mapping[str, Any]) -> None:
         self.info = info
-        self._stop = weakref.finalize(self, _stop, supervisor, info["socket"], os.getpid())
+        # Set once the sandbox is to take no more requests, which may be before it is stopped.
+        self.refusing = False
+        self._supervisor = supervisor
+        self._owner = os.getpid()
+        self._stopping = threading.RLock()
+        self._stop = weakref.finalize(self, _stop, supervisor, info["socket"], self._owner)
+
+    @property
+    def owned(self) -> bool:
+        """False in a forked child."""
+        return os.getpid() == self._owner
+
+    @property
+    def alive(self) -> bool:
+        return not self.refusing and (not self.owned or self._supervisor.poll() is None)
 
     @classmethod
     def launch(cls, options: Mapping[str, object]) -> Control:
@@ -242,10 +256,13 @@ class Control:
 
     def stop(self) -> None:
         """Ends the sandbox, and waits until its processes are gone."""
-        self._stop()
+        self.refusing = True
+        if self.owned:
+            with self._stopping:
+                self._stop()
 
     def _connect(self) -> _Connection:
-        if not self._stop.alive:
+        if self.refusing:
             raise SandboxError("the sandbox is closed", "ended")
         return _Connection(self.info["socket"])
 

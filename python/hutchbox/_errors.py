@@ -1,10 +1,12 @@
 """What the SDK raises and warns of. A fault of the sandboxed code is a result, never an error."""
 
+import errno
+
 
 class SandboxError(Exception):
     """The sandbox could not do what was asked, or has ended.
 
-    `kind` is one of the control protocol's error kinds, or `ended`, `timeout` or `protocol`.
+    `kind` is one of the control protocol's error kinds, or ended, timeout, file or protocol.
     """
 
     def __init__(self, message: str, kind: str = "setup") -> None:
@@ -14,3 +16,38 @@ class SandboxError(Exception):
 
 class SandboxWarning(UserWarning):
     """The sandbox runs, but not quite as asked, such as without its default memory limit."""
+
+
+class FileError(SandboxError, OSError):
+    """A file call failed. It is also the built-in error for its `errno`, where one is common."""
+
+
+class _NotFound(FileError, FileNotFoundError): ...
+
+
+class _Exists(FileError, FileExistsError): ...
+
+
+class _Denied(FileError, PermissionError): ...
+
+
+class _IsFolder(FileError, IsADirectoryError): ...
+
+
+class _NotFolder(FileError, NotADirectoryError): ...
+
+
+_BY_ERRNO: dict[int, type[FileError]] = {
+    errno.ENOENT: _NotFound,
+    errno.EEXIST: _Exists,
+    errno.EACCES: _Denied,
+    errno.EPERM: _Denied,
+    errno.EISDIR: _IsFolder,
+    errno.ENOTDIR: _NotFolder,
+}
+
+
+def file_error(number: int, message: str) -> FileError:
+    error = _BY_ERRNO.get(number, FileError)(message, "file")
+    error.errno = number
+    return error

@@ -1,0 +1,236 @@
+"""`Pool`: sandboxes started ahead of their jobs. Each serves one job, and is then thrown away.
+
+Threads of the pool's own start and stop them, so a job waits for neither.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from . import _cancel
+from ._commands import StrPath
+from ._control import deadline_after
+from ._errors import SandboxError
+from ._options import Options, resolve
+from ._sandbox import Sandbox
+
+if TYPE_CHECKING:
+    from ._async import AsyncSandbox
+
+# A short job is over before its replacement starts, and so does not share the CPU with it.
+_HEAD_START_SECONDS = 0.05
+
+
+class _Stock:
+    """The pool's state. Its threads hold this and not the pool, which can thus be collected."""
+
+    def __init__(self, options: Options, preload: Sequence[str], size: int) -> None:
+        self._options = options
+        self._preload = preload
+        self._owner = os.getpid()
+        self._changed = threading.Condition()
+        # A failure takes a sandbox's place, so it reaches one job and is then tried again.
+        self.ready: deque[Sandbox | Exception] = deque()
+        self._orders = deque([0.0] * size)  # When each missing sandbox is due to start.
+        self._used: deque[Sandbox] = deque()
+        self._live: set[Sandbox] = set()
+        self._closed = False
+        starters = min(size, len(os.sched_getaffinity(0)))
+        self._threads = [
+            threading.Thread(target=work, name="hutch-pool", daemon=True)
+            for work in (self._stop_used, *[self._start_ordered] * starters)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def await_full(self, size: int) -> Sandbox:
+        """Gives one of the sandboxes to look at, or raises the first failure."""
+        with self._changed:
+            while True:
+                for item in self.ready:
+                    if isinstance(item, Exception):
+                        raise item
+                if len(self.ready) == size and isinstance(first := self.ready[0], Sandbox):
+                    return first
+                self._changed.wait()
+
+    def take(self, timeout: float | None) -> Sandbox:
+        if os.getpid() != self._owner:
+            raise SandboxError("a pool does not work across a fork; make one in this process")
+        deadline = deadline_after(timeout)
+        with self._changed:
+            while not self._closed:
+                if not self.ready:
+                    _cancel.check()
+                    if deadline is not None and time.monotonic() >= deadline:
+                        raise SandboxError(f"no sandbox was ready within {timeout} s", "timeout")
+                    self._changed.wait(0.05)
+                    continue
+                item = self.ready.popleft()
+                self._orders.append(time.monotonic() + (_HEAD_START_SECONDS if self.ready else 0))
+                self._changed.notify_all()
+                if isinstance(item, Exception):
+                    raise item
+                if not item.closed:
+                    return item
+                self._used.append(item)
+        raise SandboxError("the pool is closed", "ended")
+
+    def discard(self, box: Sandbox) -> None:
+        if os.getpid() == self._owner:
+            box._control.refusing = True
+            with self._changed:
+                self._used.append(box)
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:
+            return
+        with self._changed:
+            self._closed = True
+            boxes = list(self._live)
+            self._live.clear()
+            self.ready.clear()
+            self._changed.notify_all()
+        for box in boxes:
+            box.close()
+        # The collector can call this from a pool thread, with the lock that the others need.
+        if threading.current_thread() not in self._threads:
+            for thread in self._threads:
+                thread.join()
+
+    def _start_ordered(self) -> None:
+        while self._next_order():
+            item = self._start()
+            with self._changed:
+                if not self._closed:
+                    self.ready.append(item)
+                    self._changed.notify_all()
+
+    def _next_order(self) -> bool:
+        with self._changed:
+            while not self._closed:
+                delay = self._orders[0] - time.monotonic() if self._orders else None
+                if delay is not None and delay <= 0:
+                    self._orders.popleft()
+                    return True
+                self._changed.wait(delay)
+        return False
+
+    def _start(self) -> Sandbox | Exception:
+        box = None
+        try:
+            box = Sandbox._from_options(self._options, self._preload)
+            with self._changed:
+                if self._closed:
+                    raise SandboxError("the pool is closed", "ended")
+                self._live.add(box)
+            box._interpreter.start()
+            box._interpreter.ready()
+        except Exception as error:
+            if box:
+                self._stop(box)
+            return error
+        return box
+
+    def _stop_used(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._used or self._closed)
+                if not self._used:
+                    return
+                box = self._used.popleft()
+            self._stop(box)
+
+    def _stop(self, box: Sandbox) -> None:
+        box.close()
+        with self._changed:
+            self._live.discard(box)
+
+
+class Lease:
+    """One job's sandbox: a `Sandbox` under `with`, and an `AsyncSandbox` under `async with`."""
+
+    def __init__(self, pool: Pool, timeout: float | None) -> None:
+        self._pool = pool
+        self._timeout = timeout
+        self._box: Sandbox | None = None
+
+    def __enter__(self) -> Sandbox:
+        if self._box:
+            raise RuntimeError("call pool.sandbox() once for each job")
+        self._box = self._pool._stock.take(self._timeout)
+        return self._box
+
+    def __exit__(self, *_: object) -> None:
+        if self._box:
+            self._pool._stock.discard(self._box)
+
+    async def __aenter__(self) -> AsyncSandbox:
+        from ._async import AsyncSandbox
+        from ._threads import in_thread
+
+        return AsyncSandbox._over(await in_thread(self.__enter__, self.__exit__))
+
+    async def __aexit__(self, *_: object) -> None:
+        self.__exit__()
+
+
+class Pool:
+    """Keeps `size` fresh sandboxes ready, each with the modules of `preload` imported inside.
+
+    It returns once they are ready. The other keywords are those of `Sandbox`.
+    """
+
+    def __init__(
+        self,
+        *,
+        preload: Sequence[str] = (),
+        size: int = 4,
+        python: StrPath | None = None,
+        **options: object,
+    ) -> None:
+        if size < 1:
+            raise ValueError(f"a pool's size is at least 1, not {size}")
+        resolved = resolve(python, options)
+        modules = (preload,) if isinstance(preload, str) else tuple(preload)
+        self._stock = _Stock(resolved, modules, size)
+        self._close = weakref.finalize(self, self._stock.close)
+        try:
+            self._stock.await_full(size)._warn(resolved)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def ready(self) -> int:
+        """How many jobs could start now without waiting."""
+        return sum(isinstance(item, Sandbox) for item in self._stock.ready.copy())
+
+    def sandbox(self, *, timeout: float | None = None) -> Lease:
+        """A sandbox for one `with` block. If none is ready, it waits up to `timeout` for one."""
+        return Lease(self, timeout)
+
+    def close(self) -> None:
+        """Ends every sandbox, those in use too, and waits until they are gone."""
+        self._close()
+
+    def __enter__(self) -> Pool:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Pool:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        from ._threads import in_thread
+
+        await in_thread(self.close)

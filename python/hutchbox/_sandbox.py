@@ -1,0 +1,172 @@
+"""`Sandbox`: cells, commands and files in one live sandbox. Any thread may use it."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, overload
+
+from . import _cancel, _commands
+from ._cell import Cell
+from ._commands import OUTPUT_LIMIT, CommandLine, Completed, Input, Listener, Process, StrPath
+from ._control import Control
+from ._errors import SandboxError, SandboxWarning
+from ._files import Files
+from ._interpreter import Interpreter, pip_environment
+from ._options import Options, resolve
+
+
+class Sandbox:
+    """A running sandbox. It ends on `close`, when it is collected, or with this process.
+
+    The keywords are the keys of hutch's config file, such as `ro=["data"]` and `memory="512M"`.
+    `python` names the interpreter for cells; the default is this one, with its packages.
+    """
+
+    files: Files
+
+    def __init__(self, *, python: StrPath | None = None, **options: object) -> None:
+        resolved = resolve(python, options)
+        self._launch(resolved, ())
+        self._warn(resolved)
+
+    @classmethod
+    def _from_options(cls, options: Options, preload: Sequence[str] = ()) -> Sandbox:
+        box = cls.__new__(cls)
+        box._launch(options, preload)
+        return box
+
+    def _launch(self, options: Options, preload: Sequence[str]) -> None:
+        self._control = Control.launch(options.config)
+        self._python = options.python
+        self._interpreter = Interpreter(self._control, options.python, preload)
+        self._one_cell = threading.RLock()
+        self.files = Files(self._control, options.python)
+
+    def _warn(self, options: Options) -> None:
+        try:
+            for text in () if options.config.get("quiet") else self.warnings:
+                warnings.warn(text, SandboxWarning, stacklevel=3)
+        except SandboxWarning:  # The caller's filter makes it an error.
+            self.close()
+            raise
+
+    @property
+    def id(self) -> str:
+        """What `hutch ps` shows, and `hutch exec` takes."""
+        return str(self._control.info["id"])
+
+    @property
+    def warnings(self) -> list[str]:
+        """What hutch warned of at the start."""
+        return list(self._control.info.get("warnings") or ())
+
+    @property
+    def closed(self) -> bool:
+        """Whether it was closed, or has ended by itself."""
+        return not self._control.alive
+
+    def info(self) -> dict[str, Any]:
+        """The sandbox's folders, its use of memory and CPU now, and what is enforced."""
+        reply = self._control.request("info", "info")
+        return {key: value for key, value in reply.items() if key not in ("event", "version")}
+
+    def run_python(
+        self,
+        code: str,
+        *,
+        timeout: float | None = None,
+        on_stdout: Listener | None = None,
+        on_stderr: Listener | None = None,
+    ) -> Cell:
+        """Runs code as a notebook does. Cells take turns, and share their variables."""
+        if not self._control.owned:
+            raise SandboxError("cells do not work across a fork; make a sandbox in this process")
+        # Turns are taken here, so that cancelling a cell that waits can't interrupt another.
+        while not self._one_cell.acquire(timeout=0.05):
+            _cancel.check()
+        try:
+            if self._control.refusing:
+                raise SandboxError("the sandbox is closed", "ended")
+            with _cancel.ended_by(self._interpreter.interrupt):
+                return self._interpreter.run(
+                    code, timeout=timeout, on_stdout=on_stdout, on_stderr=on_stderr
+                )
+        finally:
+            self._one_cell.release()
+
+    def interrupt(self) -> None:
+        """Interrupts the cell that is running, as Ctrl-C would."""
+        self._interpreter.interrupt()
+
+    @overload
+    def run(
+        self,
+        command: CommandLine,
+        *,
+        background: Literal[False] = False,
+        stdin: Input | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: StrPath | None = None,
+        timeout: float | None = None,
+        on_stdout: Listener | None = None,
+        on_stderr: Listener | None = None,
+        output_limit: int = OUTPUT_LIMIT,
+    ) -> Completed: ...
+
+    @overload
+    def run(
+        self,
+        command: CommandLine,
+        *,
+        background: Literal[True],
+        stdin: Input | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: StrPath | None = None,
+        timeout: float | None = None,
+        on_stdout: Listener | None = None,
+        on_stderr: Listener | None = None,
+        output_limit: int = OUTPUT_LIMIT,
+    ) -> Process: ...
+
+    def run(
+        self,
+        command: CommandLine,
+        *,
+        background: bool = False,
+        stdin: Input | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: StrPath | None = None,
+        timeout: float | None = None,
+        on_stdout: Listener | None = None,
+        on_stderr: Listener | None = None,
+        output_limit: int = OUTPUT_LIMIT,
+    ) -> Completed | Process:
+        """Runs a shell line or an argv list. `timeout` ends all that the command started.
+
+        The callbacks get all output as it comes. The result keeps `output_limit` bytes of each
+        stream, from its start and its end.
+        """
+        variables = {**pip_environment(self._control.info, self._python), **(env or {})}
+        request = _commands.Request(
+            command, stdin, variables, cwd, timeout, on_stdout, on_stderr, output_limit
+        )
+        if background:
+            return Process(self._control, request)
+        return _commands.run(self._control, request)
+
+    def close(self) -> None:
+        """Ends every process inside and drops the scratch files. Calls under way raise."""
+        self._control.stop()
+        if self._control.owned:
+            self._interpreter.close()
+
+    def __enter__(self) -> Sandbox:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Sandbox {self.id}{' (closed)' if self.closed else ''}>"
