@@ -1,0 +1,28 @@
+"""Helps tests of the Python package to run it in another process, and to look inside a sandbox."""
+
+import shutil
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import hutchbox
+from harness import PYTHON, Hutch, Result
+
+
+def script_environment(hutch: Hutch) -> dict[str, str]:
+    """Lets any caller import a copy of the package."""
+    library = hutch.binary.parent.parent / "python"
+    if not library.exists():
+        shutil.copytree(Path(hutchbox.__file__).parent, library / "hutchbox")
+    return {"PYTHONPATH": str(library), "HUTCH": str(hutch.binary)}
+
+
+def run_script(hutch: Hutch, code: str, **how: Any) -> Result:
+    """Runs Python on the host as the caller, with `Sandbox` and `Pool` imported."""
+    script = "import os, sys\nfrom hutchbox import Pool, Sandbox\n" + textwrap.dedent(code)
+    return hutch.outside(PYTHON, "-c", script, env=script_environment(hutch), **how)
+
+
+def programs(box: hutchbox.Sandbox) -> list[str]:
+    """The names of the processes inside."""
+    return box.run("cat /proc/[0-9]*/comm").stdout.split()

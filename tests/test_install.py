@@ -1,0 +1,88 @@
+"""hutch as a user installs it, far from the checkout. These build the last commit, not the tree."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import outer
+from harness import PYTHON
+
+pytestmark = [pytest.mark.install, pytest.mark.once]
+CHECKOUT = Path(__file__).resolve().parent.parent
+
+MAIN_JOB = '''
+from hutchbox import Sandbox
+
+with Sandbox() as box:
+    box.files.write("canary", "expendable")
+    assert box.files.exists("canary")
+    cell = box.run_python("""
+import os, subprocess
+print(os.environ.get("AWS_SECRET_KEY", "Key not found!"))
+subprocess.run("rm -rf /*", shell=True, capture_output=True)
+""")
+    print(cell.stdout, cell.error, box.files.exists("/home/user/canary"))
+'''
+
+
+def build(*argv, cwd):
+    """Builds share one target folder, so that dependencies are compiled once."""
+    target = Path(os.environ.get("CARGO_TARGET_DIR", CHECKOUT / "target")).resolve() / "install"
+    env = {**os.environ, "CARGO_TARGET_DIR": str(target)}
+    env.pop("PYTHONPATH", None)
+    subprocess.run(argv, cwd=cwd, env=env, check=True, stdin=subprocess.DEVNULL)
+
+
+@pytest.fixture(scope="module")
+def repository(public_folder):
+    clone = public_folder / "repository"
+    clone.mkdir()
+    # One commit of its own, because cargo can't fetch from a checkout that is shallow.
+    build("git", "archive", "-o", public_folder / "source.tar", "HEAD", cwd=CHECKOUT)
+    build("tar", "xf", public_folder / "source.tar", cwd=clone)
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.com")
+    for step in (("init", "-q"), ("add", "-A"), ("commit", "-qm", "Snapshot")):
+        build("git", *identity, *step, cwd=clone)
+    return clone
+
+
+def install_and_run_the_main_job(hutch, requirement):
+    venv = hutch.folder.parent / "venv"
+    build(PYTHON, "-m", "venv", venv, cwd=hutch.folder)
+    build(venv / "bin/pip", "install", "-q", requirement, cwd=hutch.folder)
+    assert hutch.outside(venv / "bin/hutch", "run", "echo", "42").out == "42"
+    assert list(venv.glob("lib/*/site-packages/hutchbox/py.typed"))
+
+    canary = hutch.write("canary", "precious")
+    fenced = outer.with_read_only_host(hutch)
+    assert fenced.attempt_outside(f"open('{canary}', 'a')") == "ok"
+    env = {"AWS_SECRET_KEY": "made-up", "PATH": "/usr/bin:/bin"}
+    result = fenced.outside(venv / "bin/python", "-c", MAIN_JOB, env=env)
+    assert result.out == "Key not found!\n None False"
+    assert canary.read_text() == "precious"
+
+
+def test_wheel_keeps_a_hostile_cell_from_the_host(hutch, repository):
+    wheels = hutch.folder.parent / "wheels"
+    build(sys.executable, "-m", "pip", "wheel", "-q", "-w", wheels, repository, cwd=hutch.folder)
+    (wheel,) = wheels.iterdir()
+    install_and_run_the_main_job(hutch, wheel)
+
+
+def test_pip_installs_from_a_git_url(hutch, repository):
+    install_and_run_the_main_job(hutch, f"git+{repository.as_uri()}")
+
+
+def test_cargo_installs_from_a_git_url(hutch, repository):
+    root = hutch.folder.parent / "cargo"
+    source = ("--git", repository.as_uri())
+    build("cargo", "install", "-q", "--locked", "--root", root, *source, cwd=hutch.folder)
+    env = {"AWS_SECRET_KEY": "made-up", "PATH": f"{root}/bin:/usr/bin:/bin"}
+    code = "import os; print(os.environ.get('AWS_SECRET_KEY', 'Key not found!'))"
+    assert hutch.outside(root / "bin/hutch", "run", PYTHON, "-c", code, env=env).out == (
+        "Key not found!"
+    )
+    assert hutch.outside(root / "bin/hutch", "ps", env=env).code == 0

@@ -1,0 +1,179 @@
+"""File calls through the Python package, and what a download may do to the host."""
+
+import errno
+import io
+import os
+import stat
+
+import pytest
+
+import host
+from hutchbox import FileError, Files, Sandbox, SandboxError, SandboxWarning
+from hutchbox._inside import transfer
+
+
+def test_files_are_written_read_listed_moved_and_removed(box):
+    data = os.urandom(700_000)
+    box.files.write("a/b/text", "é\r\n")
+    box.files.write("a/data", io.BytesIO(data))
+    assert box.files.read("a/b/text") == "é\r\n"
+    assert box.files.read_bytes("a/data") == data
+    assert [entry[:3] for entry in box.files.list("a")] == [
+        ("b", "a/b", "folder"),
+        ("data", "a/data", "file"),
+    ]
+    box.files.move("a", "/tmp/moved")
+    assert box.files.stat("/tmp/moved/data").size == len(data)
+    assert not box.files.exists("a")
+    with pytest.raises(FileError, match="not empty"):
+        box.files.remove("/tmp/moved")
+    box.files.remove("/tmp/moved", recursive=True)
+    assert box.files.list("/tmp") == []
+
+
+def test_failure_is_both_a_sandbox_error_and_the_built_in_one(box):
+    with pytest.raises(FileNotFoundError, match="cannot read 'missing': No such file") as raised:
+        box.files.read("missing")
+    assert isinstance(raised.value, SandboxError)
+    with pytest.raises(IsADirectoryError):
+        box.files.read("/tmp")
+
+
+@pytest.mark.once
+@pytest.mark.usefixtures("sdk")
+def test_calls_have_the_workloads_rights(hutch):
+    secret, shown = hutch.write("secret", "s"), hutch.write("shown/file", "x")
+    with Sandbox(ro=[shown.parent], disk="1M") as box:
+        assert box.files.read(shown) == "x"
+        box.run(["ln", "-s", secret, "link"])
+        with pytest.raises(FileNotFoundError):
+            box.files.read("link")
+        with pytest.raises(FileError, match="Read-only"):
+            box.files.write(shown, bytes(1 << 22))
+        with pytest.raises(FileError, match="No space"):
+            box.files.write("large", bytes(1 << 22))
+    assert shown.read_text() == "x"
+
+
+@pytest.mark.usefixtures("sdk")
+def test_calls_work_under_the_strict_profile_while_a_cell_runs():
+    with Sandbox(seccomp="strict") as box:
+        code = "import os\nprint('waiting')\nwhile not os.path.exists('go'): pass"
+        cell = box.run_python(code, timeout=60, on_stdout=lambda _: box.files.write("go", ""))
+        assert cell.error is None
+
+
+def test_endless_files_are_refused(box):
+    box.run("mkfifo pipe; truncate -s 1T sparse")
+    for path in ("pipe", "/dev/zero"):
+        with pytest.raises(FileError, match="Not a regular file"):
+            box.files.read(path)
+    with pytest.raises(FileError):
+        box.files.write("pipe", "x")
+    with pytest.raises(FileError, match="max_bytes"):
+        box.files.read_bytes("sparse", max_bytes=1 << 20)
+
+
+@pytest.mark.parametrize(
+    ("script", "kind"),
+    [("sleep 600", "timeout"), ("yes", "protocol"), ("true", "protocol")],
+)
+def test_process_that_stalls_or_babbles_cannot_hang_the_caller(box, script, kind):
+    box.files.write("/tmp/mock", f"#!/bin/sh\nexec {script}")
+    box.run("chmod +x /tmp/mock")
+    files = Files(box._control, "/tmp/mock")
+    with pytest.raises(SandboxError) as raised:
+        files.read("a", timeout=0.5 if kind == "timeout" else 60)
+    assert raised.value.kind == kind
+    with pytest.raises(SandboxError):
+        files.write("a", bytes(1 << 20), timeout=0.5)
+    assert host.eventually(lambda: box.info()["commands"] == 0)
+
+
+def test_folder_goes_in_and_out_unchanged(box, tmp_path):
+    source = tmp_path / "project"
+    (source / "sub/empty").mkdir(parents=True)
+    odd = os.fsdecode(b"\xff\n name")
+    (source / odd).write_bytes(data := os.urandom(600_000))
+    (source / "run").write_text("#!/bin/sh\necho ran")
+    (source / "run").chmod(0o755)
+    (source / "sub/link").symlink_to("../run")
+    assert box.files.upload(source).files == 2
+    assert box.run("project/sub/link").stdout == "ran\n"
+    copy = tmp_path / "new/copy"
+    assert box.files.download("project", copy) == (2, 600_018, ())
+    assert (copy / odd).read_bytes() == data
+    assert os.readlink(copy / "sub/link") == "../run"
+    assert os.access(copy / "run", os.X_OK)
+    assert (copy / "sub/empty").is_dir()
+
+
+def test_upload_does_not_follow_links_in_the_folder(box, tmp_path):
+    (tmp_path / "secret").write_text("s")
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder/link").symlink_to(tmp_path / "secret")
+    assert box.files.upload(tmp_path / "folder").size == 0
+    assert box.files.stat("folder/link").link_target == str(tmp_path / "secret")
+
+
+def test_download_plants_no_link_that_leads_out(box, tmp_path):
+    target = tmp_path / "target"
+    target.mkdir()
+    (target / "mine").symlink_to(tmp_path)
+    links = {"absolute": "/tmp", "up": "..", "here": ".", "twist": "here/..", "via": "mine/x"}
+    box.run("mkdir out; mkfifo out/pipe")
+    for name, destination in links.items():
+        box.run(["ln", "-s", destination, f"out/{name}"])
+    with pytest.warns(SandboxWarning, match="left out 5"):
+        done = box.files.download("out", target)
+    assert set(done.skipped) == {"absolute", "up", "twist", "via", "pipe"}
+    assert sorted(os.listdir(target)) == ["here", "mine"]
+
+
+def test_download_follows_no_link_in_its_target(box, tmp_path):
+    outside, target = tmp_path / "outside", tmp_path / "target"
+    outside.mkdir()
+    target.mkdir()
+    (outside / "file").write_text("kept")
+    (target / "file").symlink_to(outside / "file")
+    (target / "sub").symlink_to(outside)
+    box.run("mkdir -p out/sub; echo new | tee out/file out/sub/file")
+    with pytest.raises(FileError, match="link"):
+        box.files.download("out", target)
+    assert (target / "file").read_text() == "new\n"
+    assert (outside / "file").read_text() == "kept"
+
+
+def test_download_is_bounded_and_keeps_the_old_file(box, tmp_path):
+    box.run("truncate -s 1T sparse; mkdir many; touch many/{1..20}")
+    (tmp_path / "old").write_text("kept")
+    with pytest.raises(FileError, match="max_bytes") as raised:
+        box.files.download("sparse", tmp_path / "old", max_bytes=1 << 20)
+    assert raised.value.errno == errno.EFBIG
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old": "kept"}
+    with pytest.raises(FileError, match="max_files"):
+        box.files.download("many", tmp_path / "many", max_files=10)
+
+
+def receive_mock_file(target, name, mode):
+    stream = io.BytesIO()
+    frames = transfer.Frames(stream.read, stream.write)
+    frames.send(transfer.FOLDER, b"top\0%d" % mode)
+    frames.send(transfer.FILE, b"%s\0%d" % (name, mode))
+    frames.send(transfer.END)
+    frames.send(transfer.END)
+    stream.seek(0)
+    transfer.Receiver(frames, bytes(target), confine=True, max_bytes=1, max_files=1).receive()
+
+
+def test_download_drops_special_mode_bits(tmp_path):
+    receive_mock_file(tmp_path / "target", b"file", stat.S_IFCHR | 0o7777)
+    assert (tmp_path / "target/file").stat().st_mode & ~0o755 == stat.S_IFREG
+    assert (tmp_path / "target").stat().st_mode & ~0o755 == stat.S_IFDIR
+
+
+@pytest.mark.parametrize("name", ["..", "../escaped", "{}/escaped", ""])
+def test_download_refuses_a_name_that_is_a_path(tmp_path, name):
+    with pytest.raises(transfer.Garbled):
+        receive_mock_file(tmp_path / "target", name.format(tmp_path).encode(), 0o644)
+    assert list(tmp_path.rglob("*")) == [tmp_path / "target"]
