@@ -19,6 +19,7 @@ import pytest
 
 import host
 from harness import Caller, Hutch
+from hutchbox import Sandbox
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 
@@ -111,6 +112,18 @@ def hutch(
     if marked("no_cgroup") and gets_cgroup(hutch):
         pytest.skip("needs a caller who can make no cgroup")
     return hutch
+
+
+@pytest.fixture
+def sdk(binary: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    """Points the Python package at the binary under test."""
+    monkeypatch.setenv("HUTCH", str(binary))
+
+
+@pytest.fixture
+def box(sdk: None) -> Iterator[Sandbox]:
+    with Sandbox(quiet=True) as box:
+        yield box
 
 
 @pytest.fixture

@@ -55,7 +55,10 @@ def lanes(hutch: Path) -> list[Lane]:
     no_landlock = ("--user", "--append", "lsm=yama")
     no_userns = ("--user", "--kernel", "backports", "--append", "sysctl.user.max_user_namespaces=0")
 
+    rest = "not (root or long or scale or install)"
+
     return [
+        Lane("install", "the wheel, and pip and cargo with a git URL", pytest("-m", "install")),
         guest("stable"),
         guest("backports"),
         Lane("cpython", "CPython's tests of processes and sockets", pytest("-m", "long")),
@@ -63,7 +66,8 @@ def lanes(hutch: Path) -> list[Lane]:
         odd_host("systemd-login", "a user's login and units", "TestSystemdLogin", "--systemd"),
         odd_host("no-landlock", "a kernel without Landlock", "TestNoLandlock", *no_landlock),
         odd_host("no-userns", "no user namespaces", "TestNoUserNamespaces", *no_userns),
-        Lane("command", "the hutch command on this machine", pytest("-m", "not root and not long")),
+        Lane("scale", "many sandboxes and cells, and a large file", pytest("-m", "scale")),
+        Lane("command", "the command and the Python package on this machine", pytest("-m", rest)),
         Lane("cargo", "the Rust library", CARGO_TEST),
         Lane("root", "what only a root caller can try", pytest("-m", "root"), no_root),
     ]

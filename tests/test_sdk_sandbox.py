@@ -63,7 +63,7 @@ def test_grants_take_text_paths_and_tables(hutch, monkeypatch):
         ({"memroy": "1G"}, "memroy"),
         ({"memory": "lots"}, "lots"),
         ({"ro": ["/no/such/folder"]}, "/no/such/folder"),
-        ({"rw": [""]}, "empty"),
+        ({"rw": [""]}, "--rw"),
         ({"python": "no-such-python"}, "no-such-python"),
     ],
 )

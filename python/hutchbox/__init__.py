@@ -26,7 +26,21 @@ else:
 
 
 __all__ = [
-    "AsyncFiles", "AsyncProcess", "AsyncSandbox", "Cell", "CellError", "Completed", "FileError",
-    "FileInfo", "Files", "Lease", "Pool", "Process", "RichValue", "Sandbox", "SandboxError",
-    "SandboxWarning", "Transfer",
+    "AsyncFiles",
+    "AsyncProcess",
+    "AsyncSandbox",
+    "Cell",
+    "CellError",
+    "Completed",
+    "FileError",
+    "FileInfo",
+    "Files",
+    "Lease",
+    "Pool",
+    "Process",
+    "RichValue",
+    "Sandbox",
+    "SandboxError",
+    "SandboxWarning",
+    "Transfer",
 ]

@@ -142,6 +142,9 @@ class _Execution:
             else:
                 with _cancel.ended_by(self.job.kill):
                     ending = self._serve(self.job)
+                control = self._control()
+                if ending.status == "signaled" and (control is None or control.refusing):
+                    raise SandboxError("the sandbox was closed while the command ran", "ended")
                 self._read_the_rest()
         finally:
             self._close()
@@ -321,7 +324,7 @@ def _start_job(control: Control, request: Request, fds: Sequence[int]) -> Job:
         return control.start(argv, fds, env=request.env, cwd=cwd, timeout=request.timeout)
 
     if not isinstance(request.command, str):
-        return start(*map(os.fspath, request.command))
+        return start(*(os.fspath(word) for word in request.command))
     try:
         return start("/bin/bash", "-c", request.command)
     except SandboxError as error:

@@ -28,6 +28,19 @@ def resolve(python: str | os.PathLike[str] | None, keywords: Mapping[str, object
     return Options(config, interpreter)
 
 
+def chosen_variables(options: Options) -> dict[str, str]:
+    """What `env` sets or passes on, once hutch has accepted it."""
+    env = options.config.get("env", {})
+    if isinstance(env, dict):
+        return env
+    parts = (item.partition("=") for item in env)
+    return {
+        name: value if is_set else os.environ[name]
+        for name, is_set, value in parts
+        if is_set or name in os.environ
+    }
+
+
 def _value(key: str, value: object) -> Any:
     if isinstance(value, list | tuple | set | frozenset):
         return [_item(key, item) for item in value]

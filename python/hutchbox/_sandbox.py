@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
@@ -13,8 +14,9 @@ from ._commands import OUTPUT_LIMIT, CommandLine, Completed, Input, Listener, Pr
 from ._control import Control
 from ._errors import SandboxError, SandboxWarning
 from ._files import Files
-from ._interpreter import Interpreter, pip_environment
-from ._options import Options, resolve
+from ._interpreter import Interpreter
+from ._options import Options, chosen_variables, resolve
+from ._pip_layer import pip_environment, prepare_pip
 
 
 class Sandbox:
@@ -40,7 +42,8 @@ class Sandbox:
     def _launch(self, options: Options, preload: Sequence[str]) -> None:
         self._control = Control.launch(options.config)
         self._python = options.python
-        self._interpreter = Interpreter(self._control, options.python, preload)
+        self._env = _beneath(pip_environment(self._control.info, options.python), options)
+        self._interpreter = Interpreter(self._control, options.python, preload, self._env)
         self._one_cell = threading.RLock()
         self.files = Files(self._control, options.python)
 
@@ -148,7 +151,9 @@ class Sandbox:
         The callbacks get all output as it comes. The result keeps `output_limit` bytes of each
         stream, from its start and its end.
         """
-        variables = {**pip_environment(self._control.info, self._python), **(env or {})}
+        words = [command] if isinstance(command, str) else [os.fspath(word) for word in command]
+        prepare_pip(self._control, self._python, " ".join(words))
+        variables = {**self._env, **(env or {})}
         request = _commands.Request(
             command, stdin, variables, cwd, timeout, on_stdout, on_stderr, output_limit
         )
@@ -170,3 +175,14 @@ class Sandbox:
 
     def __repr__(self) -> str:
         return f"<Sandbox {self.id}{' (closed)' if self.closed else ''}>"
+
+
+def _beneath(ours: Mapping[str, str], options: Options) -> dict[str, str]:
+    """The SDK's variables, giving way to the caller's. A search path has the entries of both."""
+    merged = dict(ours)
+    for name, value in chosen_variables(options).items():
+        if name in ("PATH", "PYTHONPATH") and value:
+            merged[name] = f"{value}:{ours[name]}"
+        else:
+            merged.pop(name, None)
+    return merged
