@@ -17,6 +17,7 @@ SECTIONS: dict[str, Callable[..., sections.Table]] = {
     "throughput": sections.throughput,
     "overhead": sections.overhead,
     "memory": sections.memory,
+    "sdk": sections.sdk,
 }
 
 

@@ -4,6 +4,7 @@ Rivals take turns in a shuffled order, so that a change in the machine's load hi
 """
 
 import functools
+import json
 import os
 import random
 import statistics
@@ -158,4 +159,14 @@ def memory(launchers: Sequence[Launcher], rounds: int = 3) -> Table:
     for launcher in launchers:
         columns = zip(*(sample[launcher.name] for sample in samples), strict=True)
         table.append([launcher.name, *(f"{statistics.median(it):.0f}" for it in columns)])
+    return table
+
+
+def sdk(_launchers: Sequence[Launcher], rounds: int = 31) -> Table:
+    """The Python SDK, each job beside its peer, all with one interpreter."""
+    here = Path(__file__).resolve().parent
+    env = {**os.environ, "PYTHONPATH": str(here.parent / "python")}
+    # `benches/run` puts the peers' environment first on the path.
+    printed = subprocess.check_output(["python3", here / "cells.py", str(rounds)], env=env)
+    table: Table = json.loads(printed)
     return table

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from . import _cancel
 from ._cell import Cell, CellError, Restart, RichValue, Status
 from ._control import Control, Ending
 from ._errors import SandboxError
@@ -81,8 +82,14 @@ class Interpreter:
         source = code.encode(errors="surrogatepass")
         if len(source) > MAX_CODE:
             raise SandboxError("a cell's code exceeds 64 MiB; put data in a file", "invalid_input")
-        prepare_pip(self._control, self._python, code)
-        return self._in_turn(lambda: self._run(source, timeout, Reply(on_stdout, on_stderr)))
+
+        def run_in_turn() -> Cell:
+            self._interrupt_asked = False
+            _cancel.check()  # Its interrupt may have come just before that line.
+            prepare_pip(self._control, self._python, code)
+            return self._run(source, timeout, Reply(on_stdout, on_stderr))
+
+        return self._in_turn(run_in_turn)
 
     def interrupt(self) -> None:
         """Ends the running cell as a timeout would. Does nothing if none runs."""
@@ -161,7 +168,6 @@ class Interpreter:
         raise SandboxError(f"cannot start {self._python}: {_explain(ending)[1]}\n{said}".strip())
 
     def _run(self, source: bytes, timeout: float | None, reply: Reply) -> Cell:
-        self._interrupt_asked = False
         if self._link and self._greeting is None and self._link.has_ended():
             self._unreported = _explain(self._bury(self._link, Reply()))
         kind = wire.FENCED_CELL if self._link and self._signalled else wire.CELL
@@ -240,6 +246,8 @@ class Interpreter:
             ending = link.job.wait(_START_SECONDS)
             if ending is None:
                 raise SandboxError("the sandbox's supervisor does not answer", "timeout")
+            if ending.signal == signal.SIGKILL:
+                self._control.request("info", "info")  # Raises if the whole sandbox has gone.
             link.drain(reply)
             return ending
         finally:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import sys
@@ -32,6 +33,11 @@ def pip_environment(info: Mapping[str, Any], python: str) -> dict[str, str]:
     }
 
 
+@functools.cache
+def _hook() -> str:
+    return Path(__file__).with_name("_inside").joinpath("kernel_pip.py").read_text()
+
+
 def prepare_pip(control: Control, python: str, upcoming: str) -> None:
     """Completes the layer, if the code or command that is about to run mentions pip.
 
@@ -40,7 +46,7 @@ def prepare_pip(control: Control, python: str, upcoming: str) -> None:
     """
     if not _MENTIONS_PIP.search(upcoming):
         return
-    text = Path(__file__).with_name("_inside").joinpath("kernel_pip.py").read_text()
+    text = _hook()
     env = pip_environment(control.info, python)
     with open(os.devnull, "r+b", buffering=0) as nothing:
         job = control.start([python, "-ISc", text, text], [nothing.fileno()] * 3, env=env)

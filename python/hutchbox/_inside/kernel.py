@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 # Out of the way of code that picks small numbers for itself.
 REQUESTS, STDOUT, STDERR = 60, 61, 62
 MAX_TEXT = 1 << 20
+MAX_SOURCES = 1000
+CODE = type((lambda: 0).__code__)
 CO_COROUTINE = 0x80
 CO_FUTURE_ANNOTATIONS = 0x1000000
 PLAIN_TYPES = (int, float, bool, str, bytes, complex)
@@ -155,6 +157,8 @@ class Kernel:
         self.count = 0
         self.flags = _ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         self.unlisted: dict[str, str] = {}
+        self.defining_cells: list[str] = []
+        self.stale_source = ""
         main = sys.modules["__main__"] = type(sys)("__main__")
         self.variables = vars(main)
         self.variables["__builtins__"] = builtins
@@ -225,13 +229,23 @@ class Kernel:
         self.count += 1
         name = f"<cell {self.count}>"
         self.unlisted[name] = source
+        self.unlisted.pop(self.stale_source, None)
         if "linecache" in sys.modules:
+            sys.modules["linecache"].cache.pop(self.stale_source, None)
             self.list_sources(sys.modules["linecache"])
+        self.stale_source = name
+        codes = self.compile(source, name)
+        if CODE in [type(constant) for code in codes for constant in code.co_consts]:
+            # Its functions may show in later tracebacks.
+            self.defining_cells.append(name)
+            full = len(self.defining_cells) > MAX_SOURCES
+            self.stale_source = self.defining_cells.pop(0) if full else ""
         value = None
-        for code in self.compile(source, name):
-            value = eval(code, self.variables)
-            if code.co_flags & CO_COROUTINE:
-                value = part("await").complete(value)
+        if any(code.co_flags & CO_COROUTINE for code in codes):
+            value = part("await").complete(codes, self.variables)
+        else:
+            for code in codes:
+                value = eval(code, self.variables)
         if value is None:
             return None
         self.variables["_"] = value
@@ -319,8 +333,9 @@ def choose_backend(matplotlib: "Any") -> None:
 def explained_input(prompt: object = "", read: "Callable[[object], str]" = input) -> str:
     try:
         return read(prompt)
-    except EOFError:
-        raise EOFError("a cell has no standard input; put the value in the code") from None
+    except EOFError as error:
+        error.args = ("a cell has no standard input; put the value in the code",)
+        raise
 
 
 def main(mark: bytes, preload: "list[str]") -> None:

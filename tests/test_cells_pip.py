@@ -1,0 +1,82 @@
+"""pip installs to a private layer, which cells import from at once. No test uses an index."""
+
+import io
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from cell_users import as_caller, value
+from harness import PYTHON
+
+INSTALL = "install --no-index --find-links /wheels"
+
+
+def add_wheel(hutch, name, version, requires=None):
+    info = f"{name}-{version}.dist-info"
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+    files = {
+        f"{name}.py": f"version = {version}\ndef main(): print(version)",
+        f"{info}/METADATA": metadata + (f"Requires-Dist: {requires}\n" if requires else ""),
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{info}/entry_points.txt": f"[console_scripts]\n{name} = {name}:main\n",
+        f"{info}/RECORD": "",
+    }
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as wheel:
+        for path, text in files.items():
+            wheel.writestr(path, text)
+    return hutch.write(f"wheels/{name}-{version}-py3-none-any.whl", content.getvalue())
+
+
+def succeed(box, command):
+    done = box.run(command)
+    assert done.exit_code == 0, done
+    return done.stdout
+
+
+def test_every_way_to_pip_leads_to_the_layer(hutch):
+    for name in ("one", "two", "three", "four"):
+        add_wheel(hutch, name, 1)
+
+    def check(box):
+        assert box.run_python("import one").error.name == "ModuleNotFoundError"
+        succeed(box, f"pip {INSTALL} one")
+        assert value(box, "import one; one.__file__").startswith("'/home/user/.local/")
+        assert value(box, f"%pip {INSTALL} two\nimport two; two.version") == "1"
+        assert value(box, f"!pip {INSTALL} --user three\nimport three; three.version") == "1"
+        argv = ["-m", "pip", *INSTALL.split(), "four"]
+        value(box, f"import subprocess, sys; subprocess.check_call([sys.executable, *{argv}])")
+        assert value(box, "import four; four.version") == "1"
+        assert succeed(box, "two && python3 -c 'import three'") == "1\n"
+        assert box.run_python(f"%pip {INSTALL} absent").error.name == "CalledProcessError"
+
+    as_caller(hutch, check, ro=[f"{hutch.folder}/wheels:/wheels"])
+    assert hutch.outside(PYTHON, "-c", "import one").code == 1
+    assert not list(Path(sys.prefix).glob("lib/*/site-packages/one*"))
+
+
+@pytest.mark.once
+def test_venv_without_pip_is_built_upon_and_never_changed(hutch):
+    venv = hutch.folder / "venv"
+    assert hutch.outside(PYTHON, "-m", "venv", "--without-pip", venv).code == 0
+    (site,) = venv.glob("lib/*/site-packages")
+    old = add_wheel(hutch, "base", 1)
+    with zipfile.ZipFile(old) as wheel:
+        wheel.extractall(site)
+    old.unlink()
+    add_wheel(hutch, "addon", 1, requires="base")
+    add_wheel(hutch, "base", 2)
+    before = sorted(venv.rglob("*"))
+
+    def check(box):
+        succeed(box, f"pip {INSTALL} addon")
+        assert succeed(box, "python -c 'import addon, base; base.main()'") == "1\n"
+        assert value(box, f"%pip {INSTALL} --upgrade base\nimport base; base.version") == "2"
+        succeed(box, "pip uninstall --yes base")
+        assert succeed(box, "python -c 'import base; base.main()'") == "1\n"
+        succeed(box, f"python -m venv own && own/bin/pip {INSTALL} base && test -x own/bin/base")
+
+    as_caller(hutch, check, python=venv / "bin/python", ro=[f"{hutch.folder}/wheels:/wheels"])
+    assert sorted(venv.rglob("*")) == before
