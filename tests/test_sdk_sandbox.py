@@ -47,6 +47,11 @@ def test_search_paths_in_env_are_kept():
         assert box.run("chmod +x /tmp/bin/tool; tool").stdout == "found\n"
 
 
+def test_other_toolchains_stay_on_the_path():
+    with Sandbox(toolchain="cargo") as box:
+        assert box.run("cargo --version").stdout.startswith("cargo 1.")
+
+
 @pytest.mark.once
 def test_grants_take_text_paths_and_tables(hutch, monkeypatch):
     file = hutch.write("data/n", "6")

@@ -43,6 +43,9 @@ class Sandbox:
         self._control = Control.launch(options.config)
         self._python = options.python
         self._env = _beneath(pip_environment(self._control.info, options.python), options)
+        if len(options.config["toolchain"]) > 1:
+            # Their folders are on the sandbox's own PATH, which ours would replace.
+            self._env["PATH"] = _with_own_path(self._control, self._env["PATH"])
         self._interpreter = Interpreter(self._control, options.python, preload, self._env)
         self._one_cell = threading.RLock()
         self.files = Files(self._control, options.python)
@@ -93,11 +96,14 @@ class Sandbox:
             if self._control.refusing:
                 raise SandboxError("the sandbox is closed", "ended")
             with _cancel.ended_by(self._interpreter.interrupt):
-                return self._interpreter.run(
+                cell = self._interpreter.run(
                     code, timeout=timeout, on_stdout=on_stdout, on_stderr=on_stderr
                 )
         finally:
             self._one_cell.release()
+        if cell.restarted and self._control.refusing:
+            raise SandboxError("the sandbox was closed while the cell ran", "ended")
+        return cell
 
     def interrupt(self) -> None:
         """Interrupts the cell that is running, as Ctrl-C would."""
@@ -181,8 +187,19 @@ def _beneath(ours: Mapping[str, str], options: Options) -> dict[str, str]:
     """The SDK's variables, giving way to the caller's. A search path has the entries of both."""
     merged = dict(ours)
     for name, value in chosen_variables(options).items():
-        if name in ("PATH", "PYTHONPATH") and value:
-            merged[name] = f"{value}:{ours[name]}"
+        if name in ("PATH", "PYTHONPATH"):
+            merged[name] = f"{value}:{ours[name]}".removeprefix(":")
         else:
             merged.pop(name, None)
     return merged
+
+
+def _with_own_path(control: Control, path: str) -> str:
+    """Puts the folders that only the sandbox's own PATH has before the system's."""
+    argv = ["/bin/sh", "-c", 'printf %s "$PATH"']
+    request = _commands.Request(argv, None, {}, None, None, None, None, OUTPUT_LIMIT)
+    own = [folder for folder in _commands.run(control, request).stdout.split(":") if folder]
+    ours = path.split(":")
+    system = next((at for at, folder in enumerate(ours) if folder.startswith("/usr/")), len(ours))
+    extra = [folder for folder in own if folder not in ours]
+    return ":".join([*ours[:system], *extra, *ours[system:]])
