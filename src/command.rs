@@ -219,9 +219,13 @@ impl Command {
     }
 
     fn start(&self, spec: &Spec, defaults: [Stdio; 3]) -> Result<Child> {
-        if spec.dry_run || spec.report.is_some() {
+        if spec.dry_run
+            || spec.report.is_some()
+            || spec.name.is_some()
+            || spec.idle_timeout.is_some()
+        {
             return Err(crate::Error::invalid(
-                "the config keys dry_run and report are for the hutch command; remove them",
+                "the config keys dry_run, report, name and idle_timeout are for the hutch command; remove them",
             ));
         }
         let open = |number: usize| {

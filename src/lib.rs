@@ -11,6 +11,7 @@ mod cgroup;
 mod child;
 mod cli;
 mod command;
+mod control;
 mod error;
 mod host;
 mod outcome;

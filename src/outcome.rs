@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
 
@@ -37,7 +37,7 @@ pub struct Outcome {
 }
 
 /// What ended a sandbox.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Status {
@@ -141,13 +141,35 @@ impl Outcome {
 
     /// The status that the `hutch` command exits with.
     pub fn exit_status(&self) -> u8 {
-        match self.status {
-            Status::Exited if self.exit_code == Some(0) && self.error.is_some() => 125,
-            Status::Exited => self.exit_code.unwrap_or_default() as u8,
-            Status::Signaled => 128 + self.signal.unwrap_or_default() as u8,
-            Status::Timeout => 124,
-            Status::CpuTime | Status::Memory | Status::Output => 137,
-            Status::SetupFailed => 125,
-        }
+        exit_status(
+            self.status,
+            self.exit_code,
+            self.signal,
+            self.error.is_some(),
+        )
     }
+}
+
+pub(crate) fn exit_status(
+    status: Status,
+    exit_code: Option<i32>,
+    signal: Option<i32>,
+    has_fault: bool,
+) -> u8 {
+    match status {
+        Status::Exited if exit_code == Some(0) && has_fault => 125,
+        Status::Exited => exit_code.unwrap_or_default() as u8,
+        Status::Signaled => 128 + signal.unwrap_or_default() as u8,
+        Status::Timeout => 124,
+        Status::CpuTime | Status::Memory | Status::Output => 137,
+        Status::SetupFailed => 125,
+    }
+}
+
+/// The exit code and the signal in a wait status.
+pub(crate) fn decode(wait_status: i32) -> (Option<i32>, Option<i32>) {
+    (
+        libc::WIFEXITED(wait_status).then(|| libc::WEXITSTATUS(wait_status)),
+        libc::WIFSIGNALED(wait_status).then(|| libc::WTERMSIG(wait_status)),
+    )
 }

@@ -186,6 +186,15 @@ impl Cgroup {
         }
     }
 
+    /// The memory in use now, in bytes. It needs a memory limit.
+    pub(crate) fn memory(&self) -> Option<u64> {
+        let file = match self.version {
+            Version::V1 => "memory.usage_in_bytes",
+            Version::V2 => "memory.current",
+        };
+        read_number(&self.folder("memory")?.path().join(file))
+    }
+
     /// The most memory in use at once, in bytes. It needs a memory limit.
     pub(crate) fn peak_memory(&self) -> Option<u64> {
         let file = match self.version {

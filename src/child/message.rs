@@ -2,7 +2,15 @@
 
 use std::{os::fd::BorrowedFd, time::Duration};
 
-use nix::{Result, errno::Errno};
+use nix::{
+    Result,
+    errno::Errno,
+    sys::{
+        resource::{UsageWho, getrusage},
+        time::TimeValLike,
+    },
+};
+use serde::{Deserialize, Serialize};
 
 use super::{Failure, Stage};
 use crate::sys::{self, fd::Passed};
@@ -38,15 +46,22 @@ pub(crate) enum Request {
         /// Whether its input is a terminal, for it to run on as the foreground job.
         on_terminal: bool,
     },
+    /// In place of `Start`: get ready, and run nothing.
+    Idle,
+    /// Fork a keeper, whose channel is attached.
+    Keeper,
     Signal(i32, Target),
     /// End every process, and report.
     Finish,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Target {
+    #[serde(rename = "command")]
     Command,
+    #[serde(rename = "group")]
     ItsGroup,
+    #[serde(rename = "tree")]
     Everything,
 }
 
@@ -56,6 +71,8 @@ impl Request {
             Self::Proceed => [0, 0, 0, 0, 0],
             Self::Start { on_terminal } => [1, on_terminal.into(), 0, 0, 0],
             Self::Terminal => [4, 0, 0, 0, 0],
+            Self::Idle => [5, 0, 0, 0, 0],
+            Self::Keeper => [6, 0, 0, 0, 0],
             Self::Signal(signal, target) => [2, signal.into(), target as i64, 0, 0],
             Self::Finish => [3, 0, 0, 0, 0],
         };
@@ -73,6 +90,8 @@ impl Request {
                 on_terminal: on_terminal != 0,
             },
             [4, ..] => Self::Terminal,
+            [5, ..] => Self::Idle,
+            [6, ..] => Self::Keeper,
             [2, signal, 0, ..] => Self::Signal(signal as i32, Target::Command),
             [2, signal, 1, ..] => Self::Signal(signal as i32, Target::ItsGroup),
             [2, signal, 2, ..] => Self::Signal(signal as i32, Target::Everything),
@@ -88,11 +107,13 @@ impl Request {
 pub(crate) enum Notice {
     /// The master of a new pseudo-terminal is attached.
     Terminal,
+    /// A new keeper's pidfd is attached.
+    Keeper,
     Started,
     /// A signal has stopped the command.
     Stopped,
     Failed(Failure),
-    /// Every other process has ended.
+    /// From init, every other process has ended. From a keeper, its command has.
     Ended(Ending),
 }
 
@@ -105,12 +126,29 @@ pub(crate) struct Ending {
     pub(crate) scratch_is_full: bool,
 }
 
+impl Ending {
+    /// The ending of a command that has been reaped.
+    pub(super) fn of(wait_status: i32) -> Self {
+        let usage = getrusage(UsageWho::RUSAGE_CHILDREN);
+        let micros = usage.map_or(0, |usage| {
+            (usage.user_time() + usage.system_time()).num_microseconds()
+        });
+        Self {
+            wait_status,
+            cpu_time: Duration::from_micros(micros as u64),
+            dropped_entries: 0,
+            scratch_is_full: false,
+        }
+    }
+}
+
 impl Notice {
     pub(super) fn send(self, channel: BorrowedFd, fds: &[BorrowedFd]) -> Result<()> {
         let words = match self {
             Self::Started => [0, 0, 0, 0, 0],
             Self::Terminal => [3, 0, 0, 0, 0],
             Self::Stopped => [4, 0, 0, 0, 0],
+            Self::Keeper => [5, 0, 0, 0, 0],
             Self::Failed(Failure {
                 stage,
                 index,
@@ -136,6 +174,7 @@ impl Notice {
             [0, ..] => Self::Started,
             [3, ..] => Self::Terminal,
             [4, ..] => Self::Stopped,
+            [5, ..] => Self::Keeper,
             [1, stage, index, errno, _] => Self::Failed(Failure {
                 stage: *Stage::ALL.get(stage as usize).ok_or(Errno::EPROTO)?,
                 index: index as usize,

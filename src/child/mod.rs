@@ -5,7 +5,9 @@
 mod failure;
 mod fenced;
 mod init;
+mod keeper;
 mod message;
+mod parent;
 mod root;
 mod setup;
 mod tree;
@@ -17,6 +19,7 @@ pub(crate) use self::{
     failure::{Failure, Stage},
     fenced::END_SIGNAL,
     message::{Ending, Notice, Request, Target},
+    parent::KEEPER_EXIT_SIGNAL,
 };
 use crate::{
     cgroup::{Cgroup, Entry},

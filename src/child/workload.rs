@@ -12,12 +12,13 @@ use nix::{
         resource::{Resource, getrlimit, setrlimit},
         stat::Mode,
     },
-    unistd::{Pid, chdir, getpid, setpgid, setsid, tcsetpgrp},
+    unistd::{chdir, getpid, setpgid, setsid, tcsetpgrp},
 };
 
 use super::{
     Notice, Request, STACK, Stage,
     failure::{During, Result},
+    parent::Command,
 };
 use crate::{
     plan::Plan,
@@ -28,11 +29,12 @@ use crate::{
 pub(super) struct Workload {
     image: Image,
     fds: Passed,
-    pub(super) on_terminal: bool,
+    on_terminal: bool,
 }
 
 impl Workload {
-    pub(super) fn receive(channel: BorrowedFd) -> Result<Self> {
+    /// `None` if the supervisor has no command for us.
+    pub(super) fn receive(channel: BorrowedFd) -> Result<Option<Self>> {
         loop {
             match Request::receive(channel).during(Stage::Channel)? {
                 Some((Request::Terminal, _)) => send_terminal(channel).during(Stage::Terminal)?,
@@ -42,12 +44,13 @@ impl Workload {
                     let image = file
                         .and_then(|file| Image::map(file.as_fd()))
                         .during(Stage::Channel)?;
-                    return Ok(Self {
+                    return Ok(Some(Self {
                         image,
                         fds,
                         on_terminal,
-                    });
+                    }));
                 }
+                Some((Request::Idle, _)) => return Ok(None),
                 _ => return Err(Errno::EPIPE).during(Stage::Channel),
             }
         }
@@ -60,7 +63,7 @@ impl Workload {
             .map(AsFd::as_fd)
     }
 
-    pub(super) fn start(self, plan: &Plan) -> Result<Pid> {
+    pub(super) fn start(self, plan: &Plan) -> Result<Command> {
         // We lead the session and the command is a job in it. The kernel ignores Ctrl-Z for a
         // job whose parent is in another session.
         if let Some(terminal) = self.terminal() {
@@ -76,7 +79,8 @@ impl Workload {
         // actions in place, and CLONE_VFORK holds init until the job has executed or exited.
         let pid = unsafe { sys::process::share_memory(flags, &STACK, &mut job) };
         let pid = pid.during(Stage::Process)?;
-        failure.map_or(Ok(pid), Err)
+        let on_terminal = self.on_terminal;
+        failure.map_or(Ok(Command { pid, on_terminal }), Err)
     }
 }
 

@@ -2,11 +2,16 @@
 
 mod bench;
 mod doctor;
+mod exec;
 mod hand_over;
 mod manual;
+mod named;
+mod ps;
 mod report;
 mod run;
 mod signals;
+mod start;
+mod stop;
 
 use std::{
     ffi::OsString,
@@ -37,6 +42,14 @@ struct Cli {
 #[derive(Subcommand)]
 enum Job {
     Run(Box<run::Arguments>),
+    /// Start a live sandbox, and print its id
+    Start(Box<start::Arguments>),
+    /// Run a command in a live sandbox
+    Exec(exec::Arguments),
+    /// List your live sandboxes
+    Ps(ps::Arguments),
+    /// End a live sandbox
+    Stop(stop::Arguments),
     /// Measure what each layer costs on this host
     Bench(bench::Arguments),
     /// Try each layer on this host, and print the fix for each gap
@@ -53,7 +66,7 @@ enum Job {
 /// out of that binary, which keeps it small and quick to start.
 pub fn main(arguments: Vec<OsString>) -> u8 {
     with_job(&arguments, |job| match job {
-        Job::Run(run) => run::main(*run),
+        Job::Run(run) => run::main(*run, &arguments, None),
         Job::Doctor(doctor) => doctor::main(&doctor),
         _ => Err(hand_over::to_services(&arguments)),
     })
@@ -62,7 +75,11 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
 /// Runs `hutch-services`, which takes the same command lines and can do every job.
 pub fn services_main(arguments: Vec<OsString>) -> u8 {
     with_job(&arguments, |job| match job {
-        Job::Run(run) => run::main(*run),
+        Job::Run(run) => run::main(*run, &arguments, Some(named::launch)),
+        Job::Start(start) => start::main(*start, &arguments),
+        Job::Exec(exec) => exec::main(&exec),
+        Job::Ps(ps) => ps::main(&ps),
+        Job::Stop(stop) => stop::main(&stop),
         Job::Bench(bench) => bench::main(&bench),
         Job::Doctor(doctor) => doctor::main(&doctor),
         Job::Completions { shell } => manual::completions(shell),

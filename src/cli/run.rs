@@ -1,13 +1,18 @@
 //! `hutch run`: one command in a disposable sandbox.
 
-use std::{ffi::OsString, io, os::fd::AsFd, path::PathBuf};
+use std::{
+    ffi::OsString,
+    io,
+    os::fd::{AsFd, OwnedFd},
+    path::PathBuf,
+};
 
 use nix::poll::{PollFd, PollFlags, poll};
 
-use super::{print, report::Report, say, signals::Signals};
+use super::{hand_over, print, report::Report, say, signals::Signals};
 use crate::{
     Outcome, Status, Stdio,
-    error::{Cannot, Result},
+    error::{Cannot, Error, Result},
     plan::{self, Plan},
     spec::{ByteSize, Span, Spec},
     supervisor::{Event, Keyboard, Run},
@@ -39,11 +44,39 @@ pub(super) struct Arguments {
     spec: Spec,
 }
 
-pub(super) fn main(arguments: Arguments) -> Result<u8> {
+type Launcher = fn(Plan, &Spec, &[OsString]) -> Result<Outcome>;
+
+/// Without `reachable`, a named run is handed over to the program that has it.
+pub(super) fn main(
+    arguments: Arguments,
+    command_line: &[OsString],
+    reachable: Option<Launcher>,
+) -> Result<u8> {
+    if arguments.spec.name.is_some() && reachable.is_none() {
+        return Err(hand_over::to_services(command_line));
+    }
     let id = plan::new_id()?;
     let (spec, config_error) = match arguments.config.as_deref().map(Spec::from_file) {
         Some(Ok(file)) => (arguments.spec.over(file), None),
         failed => (arguments.spec, failed.and_then(Result::err)),
+    };
+    if spec.idle_timeout.is_some() {
+        return Err(Error::invalid(
+            "--idle-timeout is for hutch start; a run ends with its command",
+        ));
+    }
+    let launch = match (&spec.name, reachable) {
+        (None, _) => launch,
+        (Some(_), Some(reachable)) => reachable,
+        // The other program reads the config anew, which a pipe does not allow.
+        _ if arguments.config.is_some_and(|path| path.is_file()) => {
+            return Err(hand_over::to_services(command_line));
+        }
+        _ => {
+            return Err(Error::invalid(
+                "a config that comes from a pipe can't hold name; pass --name",
+            ));
+        }
     };
     if spec.dry_run && config_error.is_none() {
         let plan = Plan::new(id, &spec, &arguments.command)?;
@@ -55,7 +88,8 @@ pub(super) fn main(arguments: Arguments) -> Result<u8> {
         .as_deref()
         .map(|path| Report::create(path, &spec))
         .transpose()?;
-    let result = config_error.map_or_else(|| run(id.clone(), &spec, &arguments.command), Err);
+    let result =
+        config_error.map_or_else(|| run(id.clone(), &spec, &arguments.command, launch), Err);
     if let Some(report) = report {
         report.write(&match &result {
             Ok((outcome, _)) => outcome.clone(),
@@ -81,43 +115,55 @@ fn stderr_has_room() -> bool {
     ) != Ok(0)
 }
 
-fn warn(spec: &Spec, warnings: &[String]) {
+pub(super) fn warn(spec: &Spec, warnings: &[String]) {
     warnings.iter().filter(|_| !spec.quiet).for_each(say);
 }
 
 /// Returns the outcome, and how many of its warnings were printed before the command started.
-fn run(id: String, spec: &Spec, argv: &[OsString]) -> Result<(Outcome, usize)> {
+fn run(id: String, spec: &Spec, argv: &[OsString], launch: Launcher) -> Result<(Outcome, usize)> {
     let plan = Plan::new(id, spec, argv)?;
     let (view, cwd) = (plan.view.clone(), plan.cwd.clone());
     warn(spec, &plan.warnings);
     let already_said = plan.warnings.len();
+    let mut outcome = launch(plan, spec, argv)?;
+    if outcome.status == Status::Exited && outcome.exit_status() != 0 {
+        let hint = plan::missing_grant(argv, outcome.exit_status(), &view, &cwd);
+        outcome.warnings.extend(hint);
+    }
+    Ok((outcome, already_said))
+}
+
+fn launch(plan: Plan, _: &Spec, argv: &[OsString]) -> Result<Outcome> {
+    let signals = Signals::catch()?;
+    let mut run = start(plan, argv)?;
+    let outcome = attend(&mut run, &signals)?;
+    run.leave();
+    Ok(outcome)
+}
+
+pub(super) fn inherited_streams() -> Result<[OwnedFd; 3]> {
     let inherit = |number| {
         Stdio::inherit()
             .open(number)
             .map(|ends| ends.0)
             .cannot("pass on a standard stream")
     };
-    let signals = Signals::catch()?;
-    let mut run = Run::launch(
-        plan,
-        argv,
-        [inherit(0)?, inherit(1)?, inherit(2)?],
-        Keyboard::Raw,
-    )?;
-    let mut outcome = loop {
+    Ok([inherit(0)?, inherit(1)?, inherit(2)?])
+}
+
+pub(super) fn start(plan: Plan, argv: &[OsString]) -> Result<Run> {
+    Run::launch(plan, argv, inherited_streams()?, Keyboard::Raw)
+}
+
+pub(super) fn attend(run: &mut Run, signals: &Signals) -> Result<Outcome> {
+    loop {
         match run.next_event(Some(signals.as_fd()))? {
             Event::Started => {}
             Event::Suspended => Signals::suspend_own_job()?,
-            Event::Woken => signals.pass_on(&mut run)?,
-            Event::Ended(outcome) => break *outcome,
+            Event::Woken => signals.pass_on(run)?,
+            Event::Ended(outcome) => return Ok(*outcome),
         }
-    };
-    run.leave();
-    if outcome.status == Status::Exited && outcome.exit_status() != 0 {
-        let hint = plan::missing_grant(argv, outcome.exit_status(), &view, &cwd);
-        outcome.warnings.extend(hint);
     }
-    Ok((outcome, already_said))
 }
 
 fn name_the_limit(outcome: &Outcome) {

@@ -60,6 +60,16 @@ impl Signals {
         killpg(getpgrp(), Signal::SIGTSTP).cannot("suspend")
     }
 
+    /// For a sandbox with no command to pass them to: whether one of them asks it to end.
+    pub(super) fn ask_for_the_end(&self) -> Result<bool> {
+        let signal = self
+            .0
+            .read_signal()
+            .cannot("read a signal")?
+            .map(|info| info.ssi_signo as i32);
+        Ok(signal.is_some_and(|signal| ![libc::SIGWINCH, libc::SIGTSTP].contains(&signal)))
+    }
+
     pub(super) fn pass_on(&self, command: &mut impl Foreground) -> Result<()> {
         while let Some(info) = self.0.read_signal().cannot("read a signal")? {
             match info.ssi_signo as i32 {

@@ -47,7 +47,7 @@ impl Environment {
         environment
     }
 
-    fn apply(&mut self, variables: &[Variable]) -> Result<()> {
+    pub(crate) fn apply(&mut self, variables: &[Variable]) -> Result<()> {
         for Variable { name, value } in variables {
             if name.is_empty() || name.as_encoded_bytes().contains(&b'=') {
                 return Err(Error::invalid(format!(
@@ -82,7 +82,7 @@ impl Environment {
         self.0.push((name.as_ref().into(), value.as_ref().into()));
     }
 
-    pub(super) fn get(&self, name: &str) -> Option<&OsStr> {
+    pub(crate) fn get(&self, name: &str) -> Option<&OsStr> {
         self.iter()
             .find_map(|(known, value)| (known == name).then_some(value))
     }

@@ -63,6 +63,7 @@ pub(crate) struct Plan {
     pub(crate) environment: Environment,
     pub(crate) toolchains: Toolchains,
     pub(crate) view: View,
+    pub(crate) home: PathBuf,
     pub(crate) cwd: PathBuf,
     /// The working folder, when its files are lost on exit, and how many of them the steps make.
     pub(crate) disposable_cwd: Option<(CString, u64)>,
@@ -157,6 +158,7 @@ impl Plan {
                 cgroup: cgroup.as_ref().map(Cgroup::version),
                 limits,
             },
+            home: home.into(),
             id,
             identity,
             fence,

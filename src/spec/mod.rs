@@ -120,6 +120,14 @@ pub(crate) struct Spec {
     )]
     pub(crate) without: Vec<Layer>,
 
+    /// A name for hutch exec, ps and stop
+    #[arg(long)]
+    pub(crate) name: Option<String>,
+
+    /// For hutch start: end after this long without a command [default: 1h]
+    #[arg(long, value_name = "DURATION", help_heading = "Limits")]
+    pub(crate) idle_timeout: Option<Limit<Span>>,
+
     /// Write the outcome to this file as JSON
     #[arg(long, value_name = "FILE")]
     pub(crate) report: Option<PathBuf>,
@@ -136,6 +144,17 @@ pub(crate) struct Spec {
 impl Spec {
     pub(crate) fn uses(&self, layer: Layer) -> bool {
         !self.without.contains(&layer)
+    }
+
+    /// Scratch files count as memory and outlast their command. If they could fill it all, a live
+    /// sandbox would have no room left to run anything, so by default they get half at most.
+    pub(crate) fn for_live_use(mut self) -> Self {
+        if let Some(Limit(Some(ByteSize(memory @ ..0x8000_0000)))) = self.memory
+            && self.uses(Layer::Namespaces)
+        {
+            self.disk.get_or_insert(Limit(Some(ByteSize(memory / 2))));
+        }
+        self
     }
 
     /// Lays these options over `base`: a list adds to it, and anything else replaces.
@@ -158,6 +177,8 @@ impl Spec {
             max_output: self.max_output.or(base.max_output),
             seccomp: self.seccomp.or(base.seccomp),
             without: [base.without, self.without].concat(),
+            name: self.name.or(base.name),
+            idle_timeout: self.idle_timeout.or(base.idle_timeout),
             report: self.report.or(base.report),
             dry_run: self.dry_run || base.dry_run,
             quiet: self.quiet || base.quiet,

@@ -1,14 +1,17 @@
 //! Turns a failure after clone into a sentence that names the cause and the fix.
 
+use std::{ffi::OsStr, path::Path};
+
 use nix::errno::Errno;
 
 use crate::{
     child::{Failure, Stage},
     error::{Error, ErrorKind, cause},
     host,
-    plan::{Action, Plan, Program, Step},
+    plan::{Action, Plan, Step},
 };
 
+/// `program` is the name and the working folder of the command that was being started.
 pub(super) fn failure(
     Failure {
         stage,
@@ -16,8 +19,9 @@ pub(super) fn failure(
         errno,
     }: Failure,
     plan: &Plan,
-    program: &Program,
+    program: Option<(&OsStr, &Path)>,
 ) -> Error {
+    let (name, cwd) = program.unwrap_or((OsStr::new("the command"), &plan.cwd));
     let why = cause(errno);
     match (stage, plan.steps.get(index)) {
         (Stage::Step, Some(step)) => step_failure(step, errno),
@@ -25,10 +29,13 @@ pub(super) fn failure(
             "this host refuses seccomp filters ({why}); use a kernel with CONFIG_SECCOMP_FILTER, \
              or pass --without seccomp"
         )),
-        (Stage::Execute, _) => execute_failure(program, errno),
+        (Stage::Execute, _) => execute_failure(name, errno),
+        (Stage::Process, _) if errno == Errno::EAGAIN => Error::setup(
+            "cannot start a process: the task limit is reached; end some, or raise --pids",
+        ),
         (Stage::WorkingFolder, _) => Error::invalid(format!(
             "cannot start in {}: {why}; grant it with --ro or --rw, or choose another --cwd",
-            program.cwd.display()
+            cwd.display()
         )),
         (Stage::Namespaces, _) if errno == Errno::ENOSPC => host::namespaces_refused(errno),
         (Stage::Identity | Stage::Namespaces | Stage::Network | Stage::Root | Stage::Pivot, _) => {
@@ -55,8 +62,8 @@ fn step_failure(step: &Step, errno: Errno) -> Error {
     Error::setup(format!("cannot {step}: {}{advice}", cause(errno)))
 }
 
-fn execute_failure(program: &Program, errno: Errno) -> Error {
-    let name = program.name.display();
+fn execute_failure(name: &OsStr, errno: Errno) -> Error {
+    let name = name.display();
     let advice = match errno {
         Errno::ENOENT => {
             let message = format!(

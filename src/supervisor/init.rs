@@ -17,7 +17,7 @@ use crate::{
     child::{self, Notice, Request},
     error::{Cannot, Error, Result},
     host,
-    plan::{Plan, Program},
+    plan::Plan,
     sys::{self, fd::Passed, process::Forked},
 };
 
@@ -28,15 +28,19 @@ pub(super) struct Init {
     pub(super) plan: Plan,
 }
 
+pub(super) fn channel_pair() -> Result<(OwnedFd, OwnedFd)> {
+    socketpair(
+        AddressFamily::Unix,
+        SockType::SeqPacket,
+        None,
+        SockFlag::SOCK_CLOEXEC,
+    )
+    .cannot("make a channel into the sandbox")
+}
+
 impl Init {
     pub(super) fn launch(plan: Plan) -> Result<Self> {
-        let (channel, inits_end) = socketpair(
-            AddressFamily::Unix,
-            SockType::SeqPacket,
-            None,
-            SockFlag::SOCK_CLOEXEC,
-        )
-        .cannot("make the channel to init")?;
+        let (channel, inits_end) = channel_pair()?;
         let enters_cgroup = matches!(
             plan.cgroup.as_ref().map(Cgroup::entry),
             Some(Entry::Clone(_))
@@ -76,13 +80,11 @@ impl Init {
     }
 
     /// The master of a new pseudo-terminal.
-    pub(super) fn new_terminal(&self, program: &Program) -> Result<OwnedFd> {
+    pub(super) fn new_terminal(&self) -> Result<OwnedFd> {
         self.ask(Request::Terminal, &[])?;
         match self.hear()? {
             Some((Notice::Terminal, [Some(master), ..])) => Ok(master),
-            Some((Notice::Failed(failure), _)) => {
-                Err(explain::failure(failure, &self.plan, program))
-            }
+            Some((Notice::Failed(failure), _)) => Err(explain::failure(failure, &self.plan, None)),
             _ => Err(Error::setup(
                 "the sandbox was killed while it was being set up",
             )),
@@ -110,6 +112,10 @@ impl Init {
             // init starts on that when the channel closes, which now is when we exit.
             std::mem::forget(self.channel.try_clone());
         }
+    }
+
+    pub(super) fn pidfd(&self) -> BorrowedFd<'_> {
+        self.process.as_fd()
     }
 
     pub(super) fn kill(&self) {

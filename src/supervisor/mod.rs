@@ -4,12 +4,19 @@
 mod broker;
 mod explain;
 mod init;
+mod job;
+mod live;
 mod relay;
 mod run;
 mod streams;
 mod terminal;
+mod tree;
+pub(crate) mod waiting;
 
 pub(crate) use self::{
+    job::{Job, JobEvent, JobOutcome, Keeper, Order},
+    live::Live,
+    relay::Relays,
     run::{Event, Run},
-    terminal::{Keyboard, Terminal},
+    terminal::{Borrowed, Keyboard, Terminal},
 };

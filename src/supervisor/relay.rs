@@ -10,6 +10,7 @@ use std::{
         atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst},
     },
     thread,
+    time::Instant,
 };
 
 use nix::{
@@ -17,7 +18,10 @@ use nix::{
     sys::eventfd::{EfdFlags, EventFd},
 };
 
-use super::terminal::Terminal;
+use super::{
+    terminal::Terminal,
+    waiting::{has_passed, readable, wait_for},
+};
 use crate::{
     error::{Cannot, Result, cause},
     sys::signal::AllBlocked,
@@ -34,7 +38,7 @@ pub(crate) enum Relay {
 }
 
 /// What the relay threads have to tell the supervisor.
-pub(super) struct Relays {
+pub(crate) struct Relays {
     news: EventFd,
     /// Set once the command has ended. A terminal, or a pipe that others hold, has no end.
     finished: EventFd,
@@ -45,7 +49,7 @@ pub(super) struct Relays {
 }
 
 impl Relays {
-    pub(super) fn start(relays: Vec<Relay>, max_output: Option<u64>) -> Result<Option<Arc<Self>>> {
+    pub(crate) fn start(relays: Vec<Relay>, max_output: Option<u64>) -> Result<Option<Arc<Self>>> {
         if relays.is_empty() {
             return Ok(None);
         }
@@ -129,6 +133,16 @@ impl Relays {
     /// Lets the output relays end once they have passed on what is there.
     pub(super) fn finish(&self) {
         let _ = self.finished.write(1);
+    }
+
+    /// Waits until the output that is there has been passed on.
+    pub(crate) fn drain(&self, deadline: Option<Instant>) -> Result<()> {
+        self.finish();
+        while !self.is_drained() && !has_passed(deadline) {
+            wait_for([Some(readable(self.news()))], deadline)?;
+            self.acknowledge();
+        }
+        Ok(())
     }
 
     pub(super) fn acknowledge(&self) {

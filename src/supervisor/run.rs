@@ -9,29 +9,25 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nix::{
-    errno::Errno,
-    poll::{PollFd, PollFlags, ppoll},
-    unistd::{SysconfVar, sysconf},
-};
+use nix::unistd::{SysconfVar, sysconf};
 
 use super::{
     explain,
     init::Init,
+    live::Live,
     relay::Relays,
-    streams::Streams,
+    streams::{Ruleset, Streams},
     terminal::{Borrowed, Keyboard, Terminal},
+    waiting::{GRACE, has_passed, readable, wait_for},
 };
 use crate::{
     child::{Ending, Notice, Request, Target},
     error::{Cannot, Error, Result},
-    outcome::{Outcome, Status, milliseconds},
+    outcome::{Outcome, Status, decode, milliseconds},
     plan::{Plan, Program},
     spec::ByteSize,
 };
 
-/// How long init, or a reader of the output, may take once the end has been decided.
-const GRACE: Duration = Duration::from_secs(1);
 /// The shortest pause between two readings of the CPU time.
 const CPU_TIME_STEP: Duration = Duration::from_millis(5);
 
@@ -54,8 +50,9 @@ enum Phase {
 }
 
 pub(crate) struct Run {
-    init: Init,
-    program: Program,
+    init: Arc<Init>,
+    /// A live sandbox has none of its own.
+    program: Option<Program>,
     relays: Option<Arc<Relays>>,
     terminal: Option<Borrowed>,
     phase: Phase,
@@ -90,7 +87,7 @@ impl Run {
 
         let (terminal, terminal_relays) = match has_terminal {
             true => {
-                let master = init.new_terminal(&program)?;
+                let master = init.new_terminal()?;
                 let joined = Terminal::join(&mut streams, master, keyboard)
                     .cannot("connect the terminal")?;
                 (Some(joined.0), joined.1)
@@ -103,7 +100,8 @@ impl Run {
                 .is_some_and(|terminal| terminal.serves(number))
         };
         // This adds Landlock rules, and init enforces the ruleset once it has the command.
-        let Streams { inside, mut relays } = Streams::connect(streams, is_terminal, plan)?;
+        let Streams { inside, mut relays } =
+            Streams::connect(streams, is_terminal, plan, Ruleset::Open)?;
         relays.extend(terminal_relays);
         let relays = Relays::start(relays, limits.max_output)?;
         let fds: Vec<_> = [&program.image]
@@ -118,10 +116,33 @@ impl Run {
             &fds,
         )?;
         Ok(Self {
-            init,
-            program,
+            program: Some(program),
             relays,
             terminal,
+            ..Self::watching(init, launched)
+        })
+    }
+
+    /// A sandbox with no command of its own. It lasts until `end` or a limit.
+    pub(crate) fn launch_idle(plan: Plan) -> Result<Self> {
+        let launched = Instant::now();
+        let init = Init::launch(plan)?;
+        init.ask(Request::Idle, &[])?;
+        Ok(Self::watching(init, launched))
+    }
+
+    /// A handle for starting further commands. The sandbox is only removed once it is dropped too.
+    pub(crate) fn live(&self) -> Result<Live> {
+        Live::new(Arc::clone(&self.init), self.program.is_some())
+    }
+
+    fn watching(init: Init, launched: Instant) -> Self {
+        let limits = init.plan.enforced.limits;
+        Self {
+            init: init.into(),
+            program: None,
+            relays: None,
+            terminal: None,
             phase: Phase::Starting,
             launched,
             wall_time: Duration::ZERO,
@@ -133,7 +154,7 @@ impl Run {
             is_urgent: false,
             verdict: None,
             fault: None,
-        })
+        }
     }
 
     /// Supervises until something happens that the caller must know, or `wake` is readable.
@@ -200,43 +221,27 @@ impl Run {
 
     /// A quicker drop, for a process that is about to exit.
     pub(crate) fn leave(mut self) {
-        if matches!(self.phase, Phase::Draining(Some(_))) {
-            self.init.release();
+        if let (Phase::Draining(Some(_)), Some(init)) = (self.phase, Arc::get_mut(&mut self.init)) {
+            init.release();
         }
     }
 
     fn sleep(&self, wake: Option<BorrowedFd>) -> Result<[bool; 4]> {
         let alive = !matches!(self.phase, Phase::Draining(_));
-        let readable = |fd| (fd, PollFlags::POLLIN);
         let cgroup = self
             .init
             .plan
             .cgroup
             .as_ref()
-            .filter(|_| alive && self.verdict.is_none());
+            .filter(|_| alive && self.verdict.is_none() && self.program.is_some());
         let sources = [
             alive.then(|| readable(self.init.as_fd())),
             cgroup.and_then(|cgroup| cgroup.oom_watch()),
             self.relays.as_ref().map(|relays| readable(relays.news())),
             wake.map(readable),
         ];
-        let mut fds: Vec<_> = sources
-            .iter()
-            .flatten()
-            .map(|&(fd, flags)| PollFd::new(fd, flags))
-            .collect();
-        let deadline = [self.timeout_at, self.cpu_check_at, self.give_up_at]
-            .into_iter()
-            .flatten()
-            .min();
-        let timeout =
-            deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).into());
-        match ppoll(&mut fds, timeout, None) {
-            Err(Errno::EINTR) => return Ok([false; 4]),
-            result => result.cannot("watch the sandbox")?,
-        };
-        let mut ready = fds.iter().map(|fd| fd.any() != Some(false));
-        Ok(sources.map(|source| source.is_some() && ready.next() == Some(true)))
+        let deadlines = [self.timeout_at, self.cpu_check_at, self.give_up_at];
+        wait_for(sources, deadlines.into_iter().flatten().min())
     }
 
     fn hear(&mut self) -> Result<Option<Event>> {
@@ -248,7 +253,11 @@ impl Run {
                 return Ok(Some(Event::Started));
             }
             Some(Notice::Failed(failure)) => {
-                let error = explain::failure(failure, &self.init.plan, &self.program);
+                let program = self
+                    .program
+                    .as_ref()
+                    .map(|program| (&*program.name, &*program.cwd));
+                let error = explain::failure(failure, &self.init.plan, program);
                 if matches!(self.phase, Phase::Starting) {
                     return Err(error);
                 }
@@ -256,14 +265,16 @@ impl Run {
                 self.fault = Some(error.to_string());
                 return Ok(None);
             }
-            Some(Notice::Stopped | Notice::Terminal) => {
+            Some(Notice::Stopped | Notice::Terminal | Notice::Keeper) => {
                 let is_wished = self.terminal().is_some_and(Terminal::take_suspend_wish);
                 return Ok(is_wished.then_some(Event::Suspended));
             }
             Some(Notice::Ended(ending)) => Some(ending),
             None => None,
         };
-        if self.ran_out_of_memory()? {
+        // A live sandbox outlasts a command that runs out of memory.
+        let is_fatal = self.program.is_some() || (ending.is_none() && self.verdict.is_none());
+        if is_fatal && self.ran_out_of_memory()? {
             self.verdict.get_or_insert(Status::Memory);
         }
         if matches!(self.phase, Phase::Starting) && self.verdict.is_none() {
@@ -333,7 +344,7 @@ impl Run {
     fn outcome(&self, ending: Option<Ending>) -> Result<Outcome> {
         let plan = &self.init.plan;
         let wait_status = ending.map_or(libc::SIGKILL, |ending| ending.wait_status);
-        let exit_code = libc::WIFEXITED(wait_status).then(|| libc::WEXITSTATUS(wait_status));
+        let (exit_code, signal) = decode(wait_status);
         let by_itself = exit_code.map_or(Status::Signaled, |_| Status::Exited);
         let flooded = self
             .relays
@@ -347,7 +358,7 @@ impl Run {
 
         let mut outcome = Outcome::new(plan.id.clone(), status);
         outcome.exit_code = exit_code;
-        outcome.signal = libc::WIFSIGNALED(wait_status).then(|| libc::WTERMSIG(wait_status));
+        outcome.signal = signal;
         outcome.wall_ms = milliseconds(self.wall_time);
         outcome.cpu_ms = self
             .cpu_time()
@@ -395,8 +406,4 @@ impl Run {
 
         warnings
     }
-}
-
-fn has_passed(deadline: Option<Instant>) -> bool {
-    deadline.is_some_and(|deadline| deadline <= Instant::now())
 }

@@ -25,6 +25,13 @@ use crate::{
 const NAMES: [&str; 3] = ["standard input", "standard output", "standard error"];
 const PIPEFS: FsType = FsType(0x5049_5045);
 
+/// Whether Landlock can still be told to let a stream be reopened.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Ruleset {
+    Open,
+    Enforced,
+}
+
 pub(super) struct Streams {
     pub(super) inside: Vec<File>,
     pub(super) relays: Vec<Relay>,
@@ -36,6 +43,7 @@ impl Streams {
         host: [File; 3],
         is_own_terminal: impl Fn(usize) -> bool,
         plan: &Plan,
+        ruleset: Ruleset,
     ) -> Result<Self> {
         let mut streams = Self {
             inside: Vec::new(),
@@ -55,14 +63,17 @@ impl Streams {
             let inside = if relayed_output == Some(file) {
                 // One pipe for both keeps their lines in order.
                 streams.inside[1].try_clone()
-            } else if is_own_terminal(number) || can_hand_in(&host, &metadata, is_input, plan) {
+            } else if is_own_terminal(number)
+                || (can_hand_in(&host, &metadata, is_input, plan)
+                    && (ruleset == Ruleset::Open || !metadata.is_file()))
+            {
                 Ok(host)
             } else {
                 relayed_output = (!is_input).then_some(file);
                 streams.relay(host, is_input)
             };
             let inside = inside.cannot(connecting)?;
-            allow_reopening(&inside, is_input, plan).cannot(connecting)?;
+            allow_reopening(&inside, is_input, plan, ruleset).cannot(connecting)?;
             streams.inside.push(inside);
         }
         Ok(streams)
@@ -77,6 +88,16 @@ impl Streams {
         };
         self.relays.push(relay);
         Ok(inside)
+    }
+}
+
+/// Checks a descriptor beyond the standard three.
+pub(super) fn hand_in_pipe(extra: &File) -> Result<()> {
+    match is_anonymous_pipe(extra.as_fd()) {
+        true => Ok(()),
+        false => Err(Error::invalid(
+            "a descriptor after the third must be a pipe",
+        )),
     }
 }
 
@@ -108,7 +129,7 @@ fn can_hand_in(host: &File, metadata: &Metadata, is_input: bool, plan: &Plan) ->
 }
 
 /// Makes `/dev/stdin` and its kin work. They open the stream's file anew, with a fresh check.
-fn allow_reopening(stream: &File, is_input: bool, plan: &Plan) -> io::Result<()> {
+fn allow_reopening(stream: &File, is_input: bool, plan: &Plan, state: Ruleset) -> io::Result<()> {
     let metadata = stream.metadata()?;
     if metadata.file_type().is_fifo() {
         // Only a holder of an anonymous pipe can reach it, so this opens it to nobody new.
@@ -118,7 +139,7 @@ fn allow_reopening(stream: &File, is_input: bool, plan: &Plan) -> io::Result<()>
         }
         return Ok(());
     }
-    let Some(ruleset) = &plan.ruleset else {
+    let Some(ruleset) = plan.ruleset.as_ref().filter(|_| state == Ruleset::Open) else {
         return Ok(());
     };
     let rights = match access_mode(stream)? {

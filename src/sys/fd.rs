@@ -2,10 +2,15 @@
 
 use std::{
     mem::{size_of, zeroed},
-    os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
 };
 
-use nix::{Result, errno::Errno};
+use nix::{
+    Result,
+    errno::Errno,
+    fcntl::{OFlag, open},
+    sys::stat::Mode,
+};
 
 use super::done;
 
@@ -54,6 +59,29 @@ pub(crate) unsafe fn renumber(fds: &Passed) -> Result<()> {
     let flags = libc::CLOSE_RANGE_CLOEXEC;
     // SAFETY: this only sets a flag on descriptors.
     done(unsafe { libc::syscall(libc::SYS_close_range, count, u32::MAX, flags) })
+}
+
+/// Points each descriptor above 2 that came through exec at `null`, so that a process that lives
+/// on holds none of its caller's pipes open. Our own are all close-on-exec.
+pub(crate) fn replace_inherited(null: BorrowedFd) -> Result<()> {
+    let flags = OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
+    each_name(
+        open(c"/proc/self/fd", flags, Mode::empty())?.as_fd(),
+        |name| {
+            let fd = str::from_utf8(name)
+                .ok()
+                .and_then(|name| name.parse::<RawFd>().ok());
+            // SAFETY: no memory is passed, and the number stays open, so it can't come to mean another.
+            unsafe {
+                if let Some(fd @ 3..) = fd
+                    && libc::fcntl(fd, libc::F_GETFD) == 0
+                {
+                    libc::dup2(null.as_raw_fd(), fd);
+                }
+            }
+            true
+        },
+    )
 }
 
 /// An SCM_RIGHTS control message, laid out as on every 64-bit Linux.

@@ -34,14 +34,14 @@ impl AsFd for Forked {
     }
 }
 
-/// Forks into new `namespaces`, and into a v2 `cgroup`. Returns `None` in the child.
+/// Forks with clone's `flags`, which name new namespaces or an exit signal, and into a v2 `cgroup`. Returns `None` in the child.
 ///
 /// # Safety
 /// Other threads may hold locks, so the child must not allocate, lock or return to the caller's
 /// code: it ends in exec or [`exit`].
-pub(crate) unsafe fn fork(namespaces: i32, cgroup: Option<BorrowedFd>) -> Result<Option<Forked>> {
+pub(crate) unsafe fn fork(flags: i32, cgroup: Option<BorrowedFd>) -> Result<Option<Forked>> {
     const CLONE_INTO_CGROUP: u64 = 1 << 33;
-    let flags = (namespaces | libc::CLONE_PIDFD) as u64;
+    let flags = (flags | libc::CLONE_PIDFD) as u64;
     let mut pidfd: libc::c_int = -1;
     let pid = match cgroup {
         // Container runtimes commonly hide clone3, so it is used only where it is needed.
@@ -182,4 +182,9 @@ pub(crate) fn kill(target: i32, signal: i32) -> Result<()> {
 pub(crate) fn exit(status: i32) -> ! {
     // SAFETY: _exit is always safe to call.
     unsafe { libc::_exit(status) }
+}
+
+pub(crate) fn open_pidfd(pid: i32) -> Result<OwnedFd> {
+    // SAFETY: no memory is passed, and the call returns a new descriptor.
+    unsafe { super::new_fd(libc::syscall(libc::SYS_pidfd_open, pid, 0)) }
 }

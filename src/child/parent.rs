@@ -1,0 +1,102 @@
+//! What init and a keeper have in common as a command's parent: they reap, pass signals on, and
+//! tell when the command has stopped.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use nix::{
+    errno::Errno,
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::{
+        signal::{SigSet, Signal},
+        signalfd::{SfdFlags, SignalFd},
+        wait::{Id, WaitPidFlag, WaitStatus, waitid},
+    },
+    unistd::Pid,
+};
+
+use super::{
+    Notice, Request, Stage, Target,
+    failure::{During, Result},
+};
+use crate::sys::{self, fd::Passed};
+
+/// What a keeper's exit sends to init. The kernel resets this to SIGCHLD for every orphan, so no
+/// other child of init can pass for a keeper.
+pub(crate) const KEEPER_EXIT_SIGNAL: Signal = Signal::SIGURG;
+
+#[derive(Clone, Copy)]
+pub(super) struct Command {
+    pub(super) pid: Pid,
+    pub(super) on_terminal: bool,
+}
+
+pub(super) enum Turn {
+    /// The command has ended with this wait status.
+    Exited(i32),
+    /// A request that is about more than the command.
+    Asked(Request, Passed),
+    /// The supervisor has closed the channel.
+    Abandoned,
+}
+
+/// Readable when a child of whoever reads it has changed state.
+pub(super) fn watch_children() -> Result<SignalFd> {
+    let signals = SigSet::from(Signal::SIGCHLD) | KEEPER_EXIT_SIGNAL;
+    SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC).during(Stage::Process)
+}
+
+pub(super) fn next_turn(
+    channel: BorrowedFd,
+    children: &SignalFd,
+    command: Option<Command>,
+) -> Result<Turn> {
+    loop {
+        let mut sources = [channel, children.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        match poll(&mut sources, PollTimeout::NONE) {
+            Err(Errno::EINTR) => continue,
+            result => result.during(Stage::Channel)?,
+        };
+        if sources[1].any() == Some(true) {
+            children.read_signal().during(Stage::Process)?;
+            if let Some(wait_status) = reap(command) {
+                return Ok(Turn::Exited(wait_status));
+            }
+            if command.is_some_and(|command| command.on_terminal && has_stopped(command.pid)) {
+                // A supervisor that is slow to listen has no use for more of these.
+                let _ = Notice::Stopped.send(channel, &[]);
+            }
+        }
+        if sources[0].any() == Some(true) {
+            // A signal only fails when nobody is left to get it.
+            let _ = match (Request::receive(channel).during(Stage::Channel)?, command) {
+                (Some((Request::Signal(signal, Target::Command), _)), Some(command)) => {
+                    sys::process::kill(command.pid.as_raw(), signal)
+                }
+                (Some((Request::Signal(signal, Target::ItsGroup), _)), Some(command)) => {
+                    sys::process::kill(-command.pid.as_raw(), signal)
+                }
+                (Some((request, fds)), _) => return Ok(Turn::Asked(request, fds)),
+                (None, _) => return Ok(Turn::Abandoned),
+            };
+        }
+    }
+}
+
+/// Reaps the children that have ended. Returns the command's wait status, if it is among them.
+fn reap(command: Option<Command>) -> Option<i32> {
+    let mut found = None;
+    while let Ok(Some((pid, status))) = sys::process::reap(None, false) {
+        if command.is_some_and(|command| command.pid == pid) {
+            found = Some(status);
+        }
+    }
+    found
+}
+
+fn has_stopped(command: Pid) -> bool {
+    let change = waitid(
+        Id::Pid(command),
+        WaitPidFlag::WSTOPPED | WaitPidFlag::WNOHANG,
+    );
+    matches!(change, Ok(WaitStatus::Stopped(..)))
+}

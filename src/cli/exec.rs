@@ -1,0 +1,161 @@
+//! `hutch exec`: a command in a live sandbox, with this process standing in for it.
+
+use std::{
+    env, ffi::OsString, fs::File, io::IsTerminal, os::fd::AsFd, path::PathBuf, time::Instant,
+};
+
+use super::{
+    run::inherited_streams,
+    say,
+    signals::{Foreground, Signals},
+};
+use crate::{
+    Status,
+    child::Target,
+    control::{self, Connection, Exec, Reply, Request},
+    error::{Cannot, Error, Result},
+    spec::{Span, Variable},
+    supervisor::{
+        Borrowed, JobOutcome, Keyboard, Relays, Terminal,
+        waiting::{GRACE, readable, wait_for},
+    },
+};
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// Set a variable, or pass on yours
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    env: Vec<Variable>,
+
+    /// Start in this folder of the sandbox
+    #[arg(long, value_name = "DIR")]
+    cwd: Option<PathBuf>,
+
+    /// End the command's whole tree after this time; the sandbox goes on
+    #[arg(long, value_name = "DURATION")]
+    timeout: Option<Span>,
+
+    /// The sandbox's name or id
+    name: String,
+
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+struct Remote {
+    sandbox: Connection,
+    terminal: Option<Borrowed>,
+}
+
+impl Foreground for Remote {
+    fn signal(&mut self, signal: i32, target: Target) {
+        // If the sandbox has gone, the next read says so.
+        let _ = self.sandbox.ask(&Request::Signal { signal, target }, &[]);
+    }
+
+    fn terminal(&self) -> Option<&Terminal> {
+        self.terminal.as_deref()
+    }
+}
+
+pub(super) fn main(arguments: &Arguments) -> Result<u8> {
+    let outcome = execute(arguments);
+    Signals::release()?;
+    let outcome = outcome?;
+    outcome.error.iter().for_each(say);
+    match (outcome.status, arguments.timeout) {
+        (Status::Timeout, Some(limit)) => say(format_args!(
+            "the time limit ended the command (--timeout {limit})"
+        )),
+        (Status::Memory, _) => say("the sandbox's memory limit ended the command (--memory)"),
+        (Status::Output, _) => say("the sandbox's output limit ended the command (--max-output)"),
+        _ => {}
+    }
+    Ok(outcome.exit_status())
+}
+
+fn execute(arguments: &Arguments) -> Result<JobOutcome> {
+    let mut streams = inherited_streams()?.map(File::from);
+    let has_terminal = streams.iter().any(File::is_terminal);
+    let request = Request::Exec(describe(arguments, has_terminal)?);
+    let mut remote = Remote {
+        sandbox: control::connect(&arguments.name)?,
+        terminal: None,
+    };
+    let signals = Signals::catch()?;
+    let mut relays = None;
+    if has_terminal {
+        remote.sandbox.call(&Request::Terminal, None)?;
+        let master = remote
+            .sandbox
+            .take_fds()
+            .pop()
+            .ok_or_else(|| Error::setup("the sandbox sent no terminal"))?;
+        let (terminal, copies) =
+            Terminal::join(&mut streams, master, Keyboard::Raw).cannot("connect the terminal")?;
+        remote.terminal = Some(terminal);
+        relays = Relays::start(copies, None)?;
+    }
+    remote
+        .sandbox
+        .ask(&request, &streams.each_ref().map(AsFd::as_fd))?;
+    drop(streams);
+    let outcome = attend(&mut remote, &signals)?;
+    if let Some(relays) = relays {
+        relays.drain((outcome.status == Status::Timeout).then(|| Instant::now() + GRACE))?;
+    }
+    Ok(outcome)
+}
+
+fn attend(remote: &mut Remote, signals: &Signals) -> Result<JobOutcome> {
+    loop {
+        match remote.sandbox.take_reply()? {
+            Some(Reply::Ended(outcome)) => return Ok(outcome),
+            Some(Reply::Stopped) if remote.terminal().is_some_and(Terminal::take_suspend_wish) => {
+                Signals::suspend_own_job()?;
+            }
+            Some(_) => {}
+            None => {
+                let sources =
+                    [remote.sandbox.as_fd(), signals.as_fd()].map(|fd| Some(readable(fd)));
+                let [replied, signalled] = wait_for(sources, None)?;
+                if replied && !remote.sandbox.fill()? {
+                    return Err(Error::setup("the sandbox ended while the command ran"));
+                }
+                if signalled {
+                    signals.pass_on(remote)?;
+                }
+            }
+        }
+    }
+}
+
+fn describe(arguments: &Arguments, has_terminal: bool) -> Result<Exec> {
+    let text = |text: OsString| {
+        text.into_string()
+            .map_err(|_| Error::invalid("the arguments and variables of hutch exec must be UTF-8"))
+    };
+    let of_terminal = ["TERM", "COLORTERM"]
+        .iter()
+        .filter(|_| has_terminal)
+        .map(|name| OsString::from(name).into());
+    let variables =
+        of_terminal
+            .chain(arguments.env.iter().cloned())
+            .filter_map(|Variable { name, value }| {
+                let value = value.or_else(|| env::var_os(&name))?;
+                Some(text(name).and_then(|name| Ok((name, text(value)?))))
+            });
+    Ok(Exec {
+        argv: arguments
+            .command
+            .iter()
+            .cloned()
+            .map(text)
+            .collect::<Result<_>>()?,
+        env: Some(variables.collect::<Result<_>>()?),
+        cwd: arguments.cwd.clone(),
+        timeout: arguments.timeout.map(|span| span.0.as_secs_f64()),
+    })
+}

@@ -1,0 +1,181 @@
+//! `hutch start`: a live sandbox. Its supervisor is this process, or a detached copy of it.
+
+use std::{
+    env,
+    ffi::OsString,
+    fs::File,
+    io::{self, Read},
+    os::fd::{AsFd, OwnedFd},
+    path::PathBuf,
+    process::{Command, Stdio},
+    time::Duration,
+};
+
+use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout, setsid};
+
+use super::{print, report::Report, run::warn, signals::Signals};
+use crate::{
+    Outcome, Status,
+    control::{Connection, Listeners, Reply, Server},
+    error::{Cannot, Error, Result},
+    plan::{self, Plan},
+    spec::{Limit, Span, Spec},
+    supervisor::{Event, Run},
+    sys,
+};
+
+const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
+const DETACHED: &str = "--detached";
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  hutch start --name work --rw project --memory 1G
+  hutch exec work -- make test
+  hutch stop work")]
+pub(super) struct Arguments {
+    /// Read options from a TOML or JSON file; a list flag adds to it, any other replaces
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+
+    /// Stay in the foreground as the supervisor, and end when this process does
+    #[arg(long, value_name = "PID")]
+    owner: Option<i32>,
+
+    /// Print all about the sandbox as JSON, instead of its id
+    #[arg(long)]
+    json: bool,
+
+    #[arg(long, hide = true)]
+    detached: bool,
+
+    #[command(flatten)]
+    spec: Spec,
+}
+
+pub(super) fn main(mut arguments: Arguments, command_line: &[OsString]) -> Result<u8> {
+    if arguments.owner.is_none() && !arguments.detached {
+        return detach(command_line);
+    }
+    let file = arguments
+        .config
+        .as_deref()
+        .map(Spec::from_file)
+        .transpose()?;
+    let spec = std::mem::take(&mut arguments.spec)
+        .over(file.unwrap_or_default())
+        .for_live_use();
+    let id = plan::new_id()?;
+    if spec.dry_run {
+        return print(&Plan::new(id, &spec, &[])?.describe(&[])).map(|()| 0);
+    }
+    if arguments.detached {
+        setsid().cannot("leave the caller's session")?;
+    }
+    let report = spec
+        .report
+        .as_deref()
+        .map(|path| Report::create(path, &spec))
+        .transpose()?;
+    let result = supervise(id.clone(), &spec, &arguments);
+    if let Some(report) = report {
+        report.write(&match &result {
+            Ok((outcome, _)) => outcome.clone(),
+            Err(error) => Outcome::setup_failed(id, error),
+        })?;
+    }
+    let (outcome, stoppers) = result?;
+    bid_farewell(&stoppers, &outcome);
+    Ok(if outcome.status == Status::Signaled {
+        0
+    } else {
+        outcome.exit_status()
+    })
+}
+
+/// Tells the clients that asked for the stop that it is done.
+pub(super) fn bid_farewell(stoppers: &[Connection], outcome: &Outcome) {
+    let farewell = Reply::StoppedSandbox {
+        report: serde_json::json!(outcome),
+    };
+    for client in stoppers {
+        // One that has left is no longer waiting.
+        let _ = client.reply(&farewell, &[]);
+    }
+}
+
+/// Starts the supervisor, and passes on what it prints until it closes its output.
+fn detach(command_line: &[OsString]) -> Result<u8> {
+    let mut supervisor = Command::new(env::current_exe().cannot("find the hutch program")?)
+        .args(&command_line[1..2])
+        .arg(DETACHED)
+        .args(&command_line[2..])
+        .stdout(Stdio::piped())
+        .spawn()
+        .cannot("start the supervisor")?;
+    let mut printed = String::new();
+    if let Some(mut output) = supervisor.stdout.take() {
+        output
+            .read_to_string(&mut printed)
+            .cannot("hear from the supervisor")?;
+    }
+    if printed.is_empty() {
+        // It has said why on our standard error.
+        supervisor.wait().cannot("wait for the supervisor")?;
+        return Ok(125);
+    }
+    print(&printed).map(|()| 0)
+}
+
+fn supervise(id: String, spec: &Spec, arguments: &Arguments) -> Result<(Outcome, Vec<Connection>)> {
+    let owner = arguments.owner.map(watch_owner).transpose()?;
+    let listeners = Listeners::bind(&id, spec.name.as_deref())?;
+    let plan = Plan::new(id, spec, &[])?;
+    warn(spec, &plan.warnings);
+    let signals = Signals::catch()?;
+    let mut run = Run::launch_idle(plan)?;
+    let server = Server::new(run.live()?, spec.name.clone())?;
+    let default = Limit(owner.is_none().then_some(Span(DEFAULT_IDLE_TIMEOUT)));
+    let idle_timeout = spec.idle_timeout.unwrap_or(default).0.map(|span| span.0);
+
+    let outcome = server.serve_during(
+        listeners,
+        owner.as_ref().map(AsFd::as_fd),
+        idle_timeout,
+        || {
+            loop {
+                match run.next_event(Some(signals.as_fd()))? {
+                    Event::Started => announce(&server, arguments.json)?,
+                    Event::Woken if signals.ask_for_the_end()? => run.end(Status::Signaled),
+                    Event::Ended(outcome) => return Ok(*outcome),
+                    Event::Woken | Event::Suspended => {}
+                }
+            }
+        },
+    )?;
+    Ok((outcome, server.into_stoppers()))
+}
+
+fn watch_owner(pid: i32) -> Result<OwnedFd> {
+    sys::process::open_pidfd(pid)
+        .map_err(|_| Error::invalid(format!("--owner {pid}: there is no such process")))
+}
+
+/// Says that the sandbox is ready, and lets go of all that the caller might wait on.
+fn announce(server: &Server, json: bool) -> Result<()> {
+    print(&match json {
+        true => {
+            serde_json::to_string(&Reply::Info(server.info())).cannot("describe the sandbox")?
+                + "\n"
+        }
+        false => format!("{}\n", server.live().plan().id),
+    })?;
+    let let_go = || -> io::Result<()> {
+        let null = File::options().read(true).write(true).open("/dev/null")?;
+        dup2_stdin(&null)?;
+        dup2_stdout(&null)?;
+        dup2_stderr(&null)?;
+        Ok(sys::fd::replace_inherited(null.as_fd())?)
+    };
+    let_go().cannot("close the caller's descriptors")
+}

@@ -1,0 +1,135 @@
+//! Where a live sandbox listens, and who may talk to it. The sockets are abstract: they belong to
+//! the host's network namespace and have no file, so no grant shows them and none is left behind.
+
+use std::{
+    collections::BTreeSet,
+    fs, io,
+    os::{
+        fd::AsRawFd,
+        linux::net::SocketAddrExt,
+        unix::{
+            fs::MetadataExt,
+            net::{SocketAddr, UnixListener, UnixStream},
+        },
+    },
+};
+
+use nix::{
+    sys::{
+        socket::{
+            self, AddressFamily, SockFlag, SockType, UnixAddr, getsockopt, setsockopt, sockopt,
+        },
+        time::TimeVal,
+    },
+    unistd::geteuid,
+};
+
+use super::Connection;
+use crate::error::{Cannot, Error, Result};
+
+const MAX_NAME: usize = 64;
+
+pub(super) fn by_id(id: &str) -> String {
+    format!("hutch/{}/{id}", geteuid())
+}
+
+fn by_name(name: &str) -> String {
+    by_id(&format!("name/{name}"))
+}
+
+fn check_name(name: &str) -> Result<()> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    if name.len() <= MAX_NAME
+        && name.starts_with(char::is_alphanumeric)
+        && name.chars().all(is_plain)
+    {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "{name:?} can't be a sandbox's name; use up to {MAX_NAME} letters, digits, dots, dashes and \
+         underscores, starting with a letter or digit"
+    )))
+}
+
+/// The sockets for a sandbox's id, and for its name if it has one.
+pub(crate) struct Listeners(pub(super) [Option<UnixListener>; 2]);
+
+impl Listeners {
+    pub(crate) fn bind(id: &str, name: Option<&str>) -> Result<Self> {
+        let listen = |address: String| {
+            let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(address)?)?;
+            listener.set_nonblocking(true).map(|()| listener)
+        };
+        name.map(check_name).transpose()?;
+        let named = name.map(|name| match listen(by_name(name)) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => Err(Error::invalid(format!(
+                "--name {name} is taken; choose another, or run \"hutch stop {name}\""
+            ))),
+            listener => listener.cannot("open the control socket"),
+        });
+        Ok(Self([
+            Some(listen(by_id(id)).cannot("open the control socket")?),
+            named.transpose()?,
+        ]))
+    }
+}
+
+/// A container that shares the host's network can have our uid, but not our pid namespace.
+pub(super) fn is_owner(peer: &UnixStream) -> bool {
+    let Ok(credentials) = getsockopt(peer, sockopt::PeerCredentials) else {
+        return false;
+    };
+    let namespace = |process: &str| {
+        fs::metadata(format!("/proc/{process}/ns/pid"))
+            .map(|it| it.ino())
+            .ok()
+    };
+    credentials.uid() == geteuid().as_raw()
+        && namespace("self")
+            .is_some_and(|ours| Some(ours) == namespace(&credentials.pid().to_string()))
+}
+
+fn dial(address: &str) -> nix::Result<UnixStream> {
+    let stream = socket::socket(
+        AddressFamily::Unix,
+        SockType::Stream,
+        SockFlag::SOCK_CLOEXEC,
+        None,
+    )?;
+    // Connecting waits while the listener's queue is full.
+    setsockopt(&stream, sockopt::SendTimeout, &TimeVal::new(5, 0))?;
+    socket::connect(
+        stream.as_raw_fd(),
+        &UnixAddr::new_abstract(address.as_bytes())?,
+    )?;
+    Ok(stream.into())
+}
+
+/// Connects to the sandbox with this id or name.
+pub(crate) fn connect(name: &str) -> Result<Connection> {
+    check_name(name)?;
+    let stream = dial(&by_id(name))
+        .or_else(|_| dial(&by_name(name)))
+        .map_err(|_| {
+            Error::invalid(format!(
+                "no live sandbox is called {name}; \"hutch ps\" lists them"
+            ))
+        })?;
+    // Anyone can take a free name, and would be sent our standard streams.
+    match is_owner(&stream) {
+        true => Ok(Connection::new(stream)),
+        false => Err(Error::invalid(format!(
+            "the name {name} is held by another user or container"
+        ))),
+    }
+}
+
+/// The ids under which something listens for this user.
+pub(crate) fn live_ids() -> Result<BTreeSet<String>> {
+    let table = fs::read("/proc/net/unix").cannot("list the host's sockets")?;
+    let (table, prefix) = (String::from_utf8_lossy(&table), format!(" @{}", by_id("")));
+    let ids = table
+        .lines()
+        .filter_map(|line| Some(line.split_once(&prefix)?.1));
+    Ok(ids.filter(|id| !id.contains('/')).map(Into::into).collect())
+}

@@ -1,0 +1,145 @@
+//! The requests and replies of the control protocol.
+
+use std::{collections::BTreeMap, ffi::OsString, path::PathBuf, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{
+    child::Target,
+    error::{Error, ErrorKind, Result},
+    spec::Variable,
+    supervisor::{JobOutcome, Order},
+};
+
+pub(super) const VERSION: u64 = 1;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+pub(crate) enum Request {
+    Info,
+    Terminal,
+    Exec(Exec),
+    Signal { signal: i32, target: Target },
+    Kill,
+    Stop,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Exec {
+    pub(crate) argv: Vec<String>,
+    pub(crate) env: Option<BTreeMap<String, String>>,
+    pub(crate) cwd: Option<PathBuf>,
+    /// In seconds.
+    pub(crate) timeout: Option<f64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub(crate) enum Reply {
+    Info(Box<Info>),
+    Terminal,
+    Started,
+    Stopped,
+    Ended(JobOutcome),
+    StoppedSandbox { report: Value },
+    Error { kind: ErrorKind, message: String },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Info {
+    pub(crate) version: u64,
+    pub(crate) id: String,
+    pub(crate) name: Option<String>,
+    pub(crate) socket: String,
+    pub(crate) pid: u32,
+    pub(crate) home: String,
+    pub(crate) tmp: String,
+    pub(crate) cwd: String,
+    pub(crate) age_ms: f64,
+    pub(crate) cpu_ms: f64,
+    pub(crate) memory_bytes: u64,
+    pub(crate) commands: usize,
+    pub(crate) warnings: Vec<String>,
+    pub(crate) enforced: Value,
+}
+
+impl Request {
+    pub(super) fn parse(line: &[u8]) -> Result<Self> {
+        let malformed = |error| Error::invalid(format!("malformed request: {error}"));
+        let mut fields: serde_json::Map<_, _> = serde_json::from_slice(line).map_err(malformed)?;
+        if fields.remove("version") != Some(VERSION.into()) {
+            return Err(Error::unsupported(format!(
+                "this sandbox speaks version {VERSION} of the protocol; use the hutch that started it"
+            )));
+        }
+        serde_json::from_value(fields.into()).map_err(malformed)
+    }
+
+    pub(super) fn versioned(&self) -> impl Serialize {
+        #[derive(Serialize)]
+        struct Versioned<'a> {
+            version: u64,
+            #[serde(flatten)]
+            request: &'a Request,
+        }
+        Versioned {
+            version: VERSION,
+            request: self,
+        }
+    }
+}
+
+impl Exec {
+    pub(super) fn into_order(self) -> Result<Order> {
+        let duration = |seconds| {
+            Duration::try_from_secs_f64(seconds)
+                .ok()
+                .filter(|time| !time.is_zero())
+        };
+        let timeout = self.timeout.map(|seconds| {
+            duration(seconds)
+                .ok_or_else(|| Error::invalid("the timeout must be more than zero seconds"))
+        });
+        let variable = |(name, value): (String, String)| Variable {
+            name: name.into(),
+            value: Some(value.into()),
+        };
+        Ok(Order {
+            argv: self.argv.into_iter().map(OsString::from).collect(),
+            env: self.env.into_iter().flatten().map(variable).collect(),
+            cwd: self.cwd,
+            timeout: timeout.transpose()?,
+        })
+    }
+}
+
+impl From<Error> for Reply {
+    fn from(error: Error) -> Self {
+        let (kind, message) = (error.kind(), error.to_string());
+        Self::Error { kind, message }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_survives_the_round_trip() {
+        let request = Request::Signal {
+            signal: 2,
+            target: Target::ItsGroup,
+        };
+        let line = serde_json::to_string(&request.versioned()).unwrap();
+        assert_eq!(
+            line,
+            r#"{"version":1,"op":"signal","signal":2,"target":"group"}"#
+        );
+        assert!(matches!(
+            Request::parse(line.as_bytes()),
+            Ok(Request::Signal { signal: 2, .. })
+        ));
+    }
+}

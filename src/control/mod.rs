@@ -1,0 +1,14 @@
+//! The control protocol of live sandboxes, from both sides. `docs/protocol.md` describes it.
+
+mod address;
+mod connection;
+mod message;
+mod server;
+mod session;
+
+pub(crate) use self::{
+    address::{Listeners, connect, live_ids},
+    connection::Connection,
+    message::{Exec, Info, Reply, Request},
+    server::Server,
+};

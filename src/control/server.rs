@@ -1,0 +1,179 @@
+//! Accepts control connections, and gives each a thread, so that no client or command can hold up
+//! another, or the supervisor's own loop.
+
+use std::{
+    io::ErrorKind,
+    os::fd::{AsFd, BorrowedFd},
+    sync::{Mutex, MutexGuard, PoisonError},
+    thread::{self, Scope},
+    time::{Duration, Instant},
+};
+
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+use super::{Connection, Info, Listeners, address, message::VERSION, session};
+use crate::{
+    error::{Cannot, Result},
+    outcome::milliseconds,
+    supervisor::{
+        Live,
+        waiting::{readable, wait_for},
+    },
+};
+
+/// The pause after a failure to accept, which usually means that descriptors have run out.
+const BACK_OFF: Duration = Duration::from_millis(20);
+
+pub(crate) struct Server {
+    pub(super) live: Live,
+    name: Option<String>,
+    born: Instant,
+    activity: Mutex<Activity>,
+    /// Tells the threads that the sandbox has ended.
+    closing: EventFd,
+}
+
+struct Activity {
+    commands: usize,
+    last: Instant,
+    /// The clients that wait to hear that the sandbox is gone.
+    stoppers: Vec<Connection>,
+}
+
+impl Server {
+    pub(crate) fn new(live: Live, name: Option<String>) -> Result<Self> {
+        let closing =
+            EventFd::from_flags(EfdFlags::EFD_CLOEXEC).cannot("serve the control socket")?;
+        let born = Instant::now();
+        let activity = Activity {
+            commands: 0,
+            last: born,
+            stoppers: Vec::new(),
+        };
+        Ok(Self {
+            live,
+            name,
+            born,
+            activity: activity.into(),
+            closing,
+        })
+    }
+
+    /// Serves while `supervise` runs. The sandbox is also asked to stop when the `owner` pidfd
+    /// becomes readable, or after `idle_timeout` without a command.
+    pub(crate) fn serve_during<T>(
+        &self,
+        listeners: Listeners,
+        owner: Option<BorrowedFd>,
+        idle_timeout: Option<Duration>,
+        supervise: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        thread::scope(|scope| {
+            let accept = move || {
+                // However this ends, nobody could reach the sandbox afterwards.
+                let _ = self.accept(scope, &listeners, owner, idle_timeout);
+                self.request_stop(None);
+            };
+            thread::Builder::new()
+                .spawn_scoped(scope, accept)
+                .cannot("serve the control socket")?;
+            let result = supervise();
+            let _ = self.closing.write(1);
+            result
+        })
+    }
+
+    fn accept<'scope>(
+        &'scope self,
+        scope: &'scope Scope<'scope, '_>,
+        listeners: &Listeners,
+        owner: Option<BorrowedFd>,
+        idle_timeout: Option<Duration>,
+    ) -> Result<()> {
+        loop {
+            let idle_since = Some(self.activity())
+                .filter(|it| it.commands == 0)
+                .map(|it| it.last);
+            if idle_since
+                .zip(idle_timeout)
+                .is_some_and(|(since, limit)| since.elapsed() >= limit)
+            {
+                return Ok(());
+            }
+            let look_again = idle_timeout
+                .and_then(|limit| idle_since.unwrap_or_else(Instant::now).checked_add(limit));
+            let [by_id, by_name] = listeners
+                .0
+                .each_ref()
+                .map(|it| it.as_ref().map(AsFd::as_fd));
+            let sources = [Some(self.closing()), owner, by_id, by_name].map(|fd| fd.map(readable));
+            if let [true, ..] | [_, true, ..] = wait_for(sources, look_again)? {
+                return Ok(());
+            }
+            for listener in listeners.0.iter().flatten() {
+                match listener.accept() {
+                    Ok((stream, _)) if address::is_owner(&stream) => {
+                        let serve = move || session::serve(self, Connection::new(stream));
+                        // Without a thread the connection closes, which the client reports.
+                        let _ = thread::Builder::new().spawn_scoped(scope, serve);
+                    }
+                    Err(error) if error.kind() != ErrorKind::WouldBlock => thread::sleep(BACK_OFF),
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    fn activity(&self) -> MutexGuard<'_, Activity> {
+        self.activity.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn while_busy<T>(&self, command: impl FnOnce() -> T) -> T {
+        self.activity().commands += 1;
+        let result = command();
+        let mut activity = self.activity();
+        (activity.commands, activity.last) = (activity.commands - 1, Instant::now());
+        result
+    }
+
+    pub(super) fn request_stop(&self, client: Option<Connection>) {
+        self.activity().stoppers.extend(client);
+        self.live.kill();
+    }
+
+    pub(super) fn closing(&self) -> BorrowedFd<'_> {
+        self.closing.as_fd()
+    }
+
+    /// Lets go of the sandbox, and returns the clients that wait to hear of its end.
+    pub(crate) fn into_stoppers(self) -> Vec<Connection> {
+        std::mem::take(&mut self.activity().stoppers)
+    }
+
+    pub(crate) fn live(&self) -> &Live {
+        &self.live
+    }
+
+    pub(crate) fn info(&self) -> Box<Info> {
+        let (plan, usage) = (self.live.plan(), self.live.usage());
+        Box::new(Info {
+            version: VERSION,
+            id: plan.id.clone(),
+            name: self.name.clone(),
+            socket: address::by_id(&plan.id),
+            pid: std::process::id(),
+            home: plan.home.to_string_lossy().into(),
+            tmp: plan
+                .environment
+                .get("TMPDIR")
+                .map_or("/tmp".into(), |tmp| tmp.to_string_lossy().into()),
+            cwd: plan.cwd.to_string_lossy().into(),
+            age_ms: milliseconds(self.born.elapsed()),
+            cpu_ms: milliseconds(usage.cpu_time),
+            memory_bytes: usage.memory,
+            commands: self.activity().commands,
+            warnings: plan.warnings.clone(),
+            enforced: serde_json::json!(plan.enforced),
+        })
+    }
+}

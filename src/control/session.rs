@@ -1,0 +1,133 @@
+//! One client's connection to the control socket, from its first request to its last.
+
+use std::{os::fd::AsFd, time::Instant};
+
+use super::{Connection, Exec, Reply, Request, Server};
+use crate::{
+    Status,
+    error::{Error, Result},
+    outcome::milliseconds,
+    supervisor::{
+        Job, JobEvent, JobOutcome, Keeper,
+        waiting::{readable, wait_for},
+    },
+};
+
+pub(super) fn serve(server: &Server, mut client: Connection) {
+    match converse(server, &mut client) {
+        Ok(Some(Request::Stop)) => server.request_stop(Some(client)),
+        Ok(_) => {}
+        // A client that can't be told has left.
+        Err(error) => drop(client.reply(&error.into(), &[])),
+    }
+}
+
+/// Returns the request that ended the conversation, if one did.
+fn converse(server: &Server, client: &mut Connection) -> Result<Option<Request>> {
+    let mut keeper = None;
+    while let Some(request) = next_request(server, client)? {
+        match request {
+            Request::Info => client.reply(&Reply::Info(server.info()), &[])?,
+            Request::Terminal => {
+                keeper = Keeper::new(&server.live, None)?;
+                let master = keeper.as_mut().map(Keeper::new_terminal).transpose()?;
+                client.reply(
+                    &Reply::Terminal,
+                    master.as_ref().map(AsFd::as_fd).as_slice(),
+                )?;
+            }
+            Request::Exec(exec) => {
+                let outcome = server.while_busy(|| execute(server, client, exec, keeper.take()))?;
+                client.reply(&Reply::Ended(outcome), &[])?;
+            }
+            // These can cross a command's end on their way.
+            Request::Signal { .. } | Request::Kill => {}
+            Request::Stop => return Ok(Some(request)),
+        }
+    }
+    Ok(None)
+}
+
+fn next_request(server: &Server, client: &mut Connection) -> Result<Option<Request>> {
+    loop {
+        if let Some(request) = client.take_request()? {
+            return Ok(Some(request));
+        }
+        let [closing, asked] = wait_for(
+            [server.closing(), client.as_fd()].map(|fd| Some(readable(fd))),
+            None,
+        )?;
+        if closing || (asked && !client.fill()?) {
+            return Ok(None);
+        }
+    }
+}
+
+fn execute(
+    server: &Server,
+    client: &mut Connection,
+    exec: Exec,
+    keeper: Option<Keeper>,
+) -> Result<JobOutcome> {
+    let (asked_at, order) = (Instant::now(), exec.into_order()?);
+    let fds = client.take_fds().into_iter().map(Into::into).collect();
+    let deadline = order
+        .timeout
+        .and_then(|timeout| asked_at.checked_add(timeout));
+    let Some(keeper) = keeper.map_or_else(
+        || Keeper::new(&server.live, deadline),
+        |keeper| Ok(Some(keeper)),
+    )?
+    else {
+        client.reply(&Reply::Started, &[])?;
+        return Ok(JobOutcome {
+            status: Status::Timeout,
+            exit_code: None,
+            signal: None,
+            wall_ms: milliseconds(asked_at.elapsed()),
+            cpu_ms: None,
+            error: None,
+        });
+    };
+    let mut job = keeper.start(&order, fds, asked_at)?;
+    let mut has_started = false;
+    let outcome = loop {
+        if let Some(outcome) = obey(client, &mut job)? {
+            break outcome;
+        }
+        match job.next_event(client.as_fd())? {
+            JobEvent::Started => {
+                has_started = true;
+                client.reply(&Reply::Started, &[])?;
+            }
+            JobEvent::Stopped => client.reply(&Reply::Stopped, &[])?,
+            JobEvent::Woken if client.fill()? => {}
+            JobEvent::Woken => return job.kill(Status::Signaled),
+            JobEvent::Ended(outcome) => break outcome,
+        }
+    };
+    // Clients can count on this order, even when the end came first.
+    if !has_started {
+        client.reply(&Reply::Started, &[])?;
+    }
+    Ok(outcome)
+}
+
+/// Carries out the requests that have come for a running command.
+fn obey(client: &mut Connection, job: &mut Job) -> Result<Option<JobOutcome>> {
+    while let Some(request) = client.take_request()? {
+        match request {
+            Request::Signal {
+                signal: signal @ 1..=64,
+                target,
+            } => job.signal(signal, target),
+            Request::Kill => return job.kill(Status::Signaled).map(Some),
+            _ => {
+                return Err(Error::invalid(
+                    "a running command takes only kill, and signals from 1 to 64",
+                ));
+            }
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,353 @@
+//! One command in a live sandbox. Ending it ends its whole tree, and nothing else.
+
+use std::{
+    ffi::OsString,
+    fs::File,
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
+    path::PathBuf,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    explain,
+    init::channel_pair,
+    live::Live,
+    relay::Relays,
+    streams::{Ruleset, Streams, hand_in_pipe},
+    tree::Process,
+    waiting::{GRACE, has_passed, readable, wait_for},
+};
+use crate::{
+    child::{Ending, Notice, Request, Target},
+    error::{Cannot, Error, Result},
+    outcome::{self, Status, milliseconds},
+    plan::Program,
+    spec::Variable,
+    sys::{self, fd::Passed},
+};
+
+/// The pause between two sweeps over a tree that is being killed.
+const SWEEP_PAUSE: Duration = Duration::from_millis(2);
+
+pub(crate) struct Order {
+    pub(crate) argv: Vec<OsString>,
+    pub(crate) env: Vec<Variable>,
+    pub(crate) cwd: Option<PathBuf>,
+    pub(crate) timeout: Option<Duration>,
+}
+
+/// How a command ended. The sandbox goes on.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct JobOutcome {
+    pub(crate) status: Status,
+    pub(crate) exit_code: Option<i32>,
+    pub(crate) signal: Option<i32>,
+    pub(crate) wall_ms: f64,
+    pub(crate) cpu_ms: Option<f64>,
+    pub(crate) error: Option<String>,
+}
+
+impl JobOutcome {
+    pub(crate) fn exit_status(&self) -> u8 {
+        outcome::exit_status(
+            self.status,
+            self.exit_code,
+            self.signal,
+            self.error.is_some(),
+        )
+    }
+}
+
+pub(crate) enum JobEvent {
+    Started,
+    Stopped,
+    /// The caller's own descriptor is readable.
+    Woken,
+    Ended(JobOutcome),
+}
+
+/// A keeper that waits for its command.
+pub(crate) struct Keeper<'a> {
+    live: &'a Live,
+    channel: OwnedFd,
+    process: Process,
+    /// The device and inode of the terminal that it made.
+    terminal: Option<(u64, u64)>,
+}
+
+fn sandbox_gone() -> Error {
+    Error::setup("the sandbox has ended")
+}
+
+fn hear(channel: &OwnedFd) -> Result<Option<(Notice, Passed)>> {
+    Notice::receive(channel.as_fd()).cannot("hear from the sandbox")
+}
+
+impl<'a> Keeper<'a> {
+    /// `None` if the sandbox was too busy to answer before `deadline`.
+    pub(crate) fn new(live: &'a Live, deadline: Option<Instant>) -> Result<Option<Self>> {
+        let (channel, keepers_end) = channel_pair()?;
+        live.init.ask(Request::Keeper, &[keepers_end.as_fd()])?;
+        drop(keepers_end);
+        while wait_for([Some(readable(channel.as_fd()))], deadline)? == [false] {
+            if has_passed(deadline) {
+                return Ok(None);
+            }
+        }
+        let process = match hear(&channel)? {
+            Some((Notice::Keeper, [Some(pidfd), ..])) => Process::from_pidfd(pidfd),
+            Some((Notice::Failed(failure), _)) => {
+                return Err(explain::failure(failure, live.plan(), None));
+            }
+            _ => None,
+        };
+        let process = process.ok_or_else(sandbox_gone)?;
+        Ok(Some(Self {
+            live,
+            channel,
+            process,
+            terminal: None,
+        }))
+    }
+
+    fn ask(&self, request: Request, fds: &[BorrowedFd]) -> Result<()> {
+        request
+            .send(self.channel.as_fd(), fds)
+            .cannot("reach the sandbox")
+    }
+
+    /// The master of a new pseudo-terminal.
+    pub(crate) fn new_terminal(&mut self) -> Result<OwnedFd> {
+        self.ask(Request::Terminal, &[])?;
+        let master = match hear(&self.channel)? {
+            Some((Notice::Terminal, [Some(master), ..])) => master,
+            Some((Notice::Failed(failure), _)) => {
+                return Err(explain::failure(failure, self.live.plan(), None));
+            }
+            _ => return Err(sandbox_gone()),
+        };
+        let peer = sys::terminal::open_peer(master.as_fd()).cannot("open the terminal")?;
+        self.terminal = identity(&peer.into());
+        Ok(master)
+    }
+
+    pub(crate) fn start(
+        self,
+        order: &Order,
+        mut fds: Vec<File>,
+        asked_at: Instant,
+    ) -> Result<Job<'a>> {
+        let plan = self.live.plan();
+        let max_output = plan.enforced.limits.max_output;
+        let mut environment = plan.environment.clone();
+        environment.apply(&order.env)?;
+        let cwd = order
+            .cwd
+            .as_ref()
+            .map_or(plan.cwd.clone(), |cwd| plan.cwd.join(cwd));
+        let program = Program::new(&order.argv, &environment, &cwd)?;
+
+        let extras = fds.split_off(fds.len().min(3));
+        let streams: [File; 3] = fds
+            .try_into()
+            .map_err(|_| Error::invalid("attach the three standard streams"))?;
+        let is_own = streams
+            .each_ref()
+            .map(|stream| self.terminal.is_some() && identity(stream) == self.terminal);
+        let is_own = |number| is_own[number] && (number == 0 || max_output.is_none());
+        let Streams { inside, relays } =
+            Streams::connect(streams, is_own, plan, Ruleset::Enforced)?;
+        extras.iter().try_for_each(hand_in_pipe)?;
+
+        let fds: Vec<_> = [&program.image]
+            .into_iter()
+            .chain(&inside)
+            .chain(&extras)
+            .map(AsFd::as_fd)
+            .collect();
+        let job = Job {
+            oom_kills_before: self.live.oom_kills(),
+            relays: Relays::start(relays, max_output)?,
+            keeper: self,
+            name: program.name.clone(),
+            cwd,
+            asked_at,
+            timeout_at: order
+                .timeout
+                .and_then(|timeout| asked_at.checked_add(timeout)),
+            has_started: false,
+            has_ended: false,
+        };
+        job.keeper.ask(
+            Request::Start {
+                on_terminal: is_own(0),
+            },
+            &fds,
+        )?;
+        Ok(job)
+    }
+}
+
+fn identity(file: &File) -> Option<(u64, u64)> {
+    file.metadata()
+        .ok()
+        .map(|metadata| (metadata.dev(), metadata.ino()))
+}
+
+/// A running command. Dropping it before its end kills it.
+pub(crate) struct Job<'a> {
+    keeper: Keeper<'a>,
+    name: OsString,
+    cwd: PathBuf,
+    relays: Option<Arc<Relays>>,
+    asked_at: Instant,
+    timeout_at: Option<Instant>,
+    oom_kills_before: u64,
+    has_started: bool,
+    has_ended: bool,
+}
+
+impl Job<'_> {
+    pub(crate) fn next_event(&mut self, wake: BorrowedFd) -> Result<JobEvent> {
+        loop {
+            if has_passed(self.timeout_at) {
+                return self.kill(Status::Timeout).map(JobEvent::Ended);
+            }
+            let news = self.relays.as_ref().map(|relays| relays.news());
+            let sources = [Some(self.keeper.channel.as_fd()), news, Some(wake)];
+            let [notice, output, woken] =
+                wait_for(sources.map(|fd| fd.map(readable)), self.timeout_at)?;
+            if output && self.is_flooding() {
+                return self.kill(Status::Output).map(JobEvent::Ended);
+            }
+            if notice {
+                return self.hear();
+            }
+            if woken {
+                return Ok(JobEvent::Woken);
+            }
+        }
+    }
+
+    fn hear(&mut self) -> Result<JobEvent> {
+        match hear(&self.keeper.channel)?.map(|(notice, _)| notice) {
+            Some(Notice::Started) => {
+                self.has_started = true;
+                self.keeper.process.offer_descendants_to_oom_killer();
+                Ok(JobEvent::Started)
+            }
+            Some(Notice::Stopped) => Ok(JobEvent::Stopped),
+            Some(Notice::Ended(ending)) => self.conclude(Some(ending), None).map(JobEvent::Ended),
+            Some(Notice::Failed(failure)) if !self.has_started => {
+                self.has_ended = true;
+                Err(explain::failure(
+                    failure,
+                    self.keeper.live.plan(),
+                    Some((&self.name, &self.cwd)),
+                ))
+            }
+            // Without its keeper nothing could end the command later, so it ends now.
+            _ => {
+                self.kill_tree();
+                self.conclude(None, None).map(JobEvent::Ended)
+            }
+        }
+    }
+
+    fn is_flooding(&self) -> bool {
+        self.relays
+            .as_ref()
+            .inspect(|relays| relays.acknowledge())
+            .is_some_and(|relays| relays.is_over_budget())
+    }
+
+    pub(crate) fn signal(&self, signal: i32, target: Target) {
+        if target == Target::Everything {
+            self.keeper.process.signal_descendants(signal);
+        } else {
+            // Delivery is as good as a signal's: a flood may be thinned.
+            let _ = self.keeper.ask(Request::Signal(signal, target), &[]);
+        }
+    }
+
+    pub(crate) fn kill(&mut self, verdict: Status) -> Result<JobOutcome> {
+        self.kill_tree();
+        self.conclude(None, Some(verdict))
+    }
+
+    /// Sweeps until nothing is alive, or the grace is over: what is then left has been killed,
+    /// and only waits for CPU time to exit.
+    fn kill_tree(&self) {
+        let (keeper, give_up_at) = (&self.keeper.process, Some(Instant::now() + GRACE));
+        // A keeper that has not reported the start could still start the command after a sweep.
+        if !self.has_started {
+            keeper.signal(libc::SIGSTOP);
+        }
+        // A process that moves to its keeper during one walk is missed by it, but not by two.
+        let mut empty_sweeps = 0;
+        while empty_sweeps < 2 && !has_passed(give_up_at) {
+            match keeper.signal_descendants(libc::SIGKILL) + self.keeper.live.kill_strays() {
+                0 => empty_sweeps += 1,
+                _ => {
+                    empty_sweeps = 0;
+                    thread::sleep(SWEEP_PAUSE);
+                }
+            }
+        }
+        // The command may have stopped its keeper, which has the dead to reap.
+        keeper.signal(if self.has_started {
+            libc::SIGCONT
+        } else {
+            libc::SIGKILL
+        });
+    }
+
+    fn conclude(&mut self, ending: Option<Ending>, verdict: Option<Status>) -> Result<JobOutcome> {
+        self.has_ended = true;
+        let wall_ms = milliseconds(self.asked_at.elapsed());
+        if let Some(relays) = &self.relays {
+            let is_urgent = ending.is_none();
+            relays.drain(if is_urgent {
+                Some(Instant::now() + GRACE)
+            } else {
+                self.timeout_at
+            })?;
+        }
+        let (exit_code, signal) =
+            outcome::decode(ending.map_or(libc::SIGKILL, |ending| ending.wait_status));
+        // A shell reports its child's kill as 137.
+        let was_killed = signal == Some(libc::SIGKILL) || exit_code == Some(137);
+        let status = match verdict {
+            Some(verdict) => verdict,
+            None if was_killed && self.keeper.live.oom_kills() > self.oom_kills_before => {
+                Status::Memory
+            }
+            None if self.is_flooding() => Status::Output,
+            None => exit_code.map_or(Status::Signaled, |_| Status::Exited),
+        };
+        Ok(JobOutcome {
+            status,
+            exit_code,
+            signal,
+            wall_ms,
+            cpu_ms: ending.map(|ending| milliseconds(ending.cpu_time)),
+            error: self.relays.as_ref().and_then(|relays| relays.loss()),
+        })
+    }
+}
+
+impl Drop for Job<'_> {
+    fn drop(&mut self) {
+        if !self.has_ended {
+            self.kill_tree();
+        }
+        self.relays.iter().for_each(|relays| relays.finish());
+    }
+}

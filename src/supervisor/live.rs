@@ -1,0 +1,94 @@
+//! A running sandbox as other threads see it: they can start commands in it and measure it.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    init::Init,
+    tree::{Process, Usage},
+};
+use crate::{
+    child::Request,
+    error::{Error, Result},
+    plan::Plan,
+};
+
+pub(crate) struct Live {
+    pub(super) init: Arc<Init>,
+    process: Process,
+    /// Whether init runs a command of its own, whose processes are then no strays.
+    has_own_command: bool,
+}
+
+impl Live {
+    pub(super) fn new(init: Arc<Init>, has_own_command: bool) -> Result<Self> {
+        if !std::fs::exists("/proc/thread-self/children").unwrap_or(false) {
+            return Err(Error::unsupported(
+                "a live sandbox needs a kernel with CONFIG_PROC_CHILDREN to end a command's tree",
+            ));
+        }
+        let process = init
+            .pidfd()
+            .try_clone_to_owned()
+            .ok()
+            .and_then(Process::from_pidfd);
+        Ok(Self {
+            process: process
+                .ok_or_else(|| Error::setup("cannot find the sandbox's init in /proc"))?,
+            init,
+            has_own_command,
+        })
+    }
+
+    pub(crate) fn plan(&self) -> &Plan {
+        &self.init.plan
+    }
+
+    pub(crate) fn usage(&self) -> Usage {
+        let cgroup = self.plan().cgroup.as_ref();
+        let counted: (Option<Duration>, _) = (
+            cgroup.and_then(|cgroup| cgroup.cpu_time()),
+            cgroup.and_then(|cgroup| cgroup.memory()),
+        );
+        let estimate = match counted {
+            (Some(_), Some(_)) => Usage::default(),
+            _ => self.process.usage(),
+        };
+        Usage {
+            cpu_time: counted.0.unwrap_or(estimate.cpu_time),
+            memory: counted.1.unwrap_or(estimate.memory),
+        }
+    }
+
+    /// Ends the sandbox. init may be queued behind its busy processes, so those go first.
+    pub(crate) fn kill(&self) {
+        if !self.has_own_command {
+            self.with_init(|init| init.signal_descendants(libc::SIGKILL));
+        }
+        // If this fails, init has gone.
+        let _ = self.init.ask(Request::Finish, &[]);
+    }
+
+    pub(super) fn kill_strays(&self) -> usize {
+        if self.has_own_command {
+            0
+        } else {
+            self.with_init(Process::kill_strays)
+        }
+    }
+
+    /// Without namespaces, init is the child of the process that we started.
+    fn with_init(&self, action: impl FnOnce(&Process) -> usize) -> usize {
+        match self.plan().fence {
+            None => action(&self.process),
+            Some(_) => self.process.first_child().as_ref().map_or(0, action),
+        }
+    }
+
+    pub(super) fn oom_kills(&self) -> u64 {
+        self.plan()
+            .cgroup
+            .as_ref()
+            .and_then(|cgroup| cgroup.oom_kills().ok())
+            .unwrap_or(0)
+    }
+}

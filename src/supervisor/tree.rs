@@ -1,0 +1,141 @@
+//! A tree of processes as the host's `/proc` shows it. Working from outside, the supervisor needs
+//! no share of a CPU quota that the workload has used up.
+
+use std::{
+    fs,
+    os::fd::{AsFd, AsRawFd, OwnedFd},
+    time::Duration,
+};
+
+use nix::unistd::{SysconfVar, sysconf};
+
+use crate::{child::KEEPER_EXIT_SIGNAL, sys};
+
+/// Each level of a walk holds a descriptor. Deeper processes come up as their ancestors die.
+const MAX_DEPTH: usize = 32;
+
+/// A process, held by a descriptor so that it is never confused with a later one of its number.
+pub(super) struct Process {
+    pid: i32,
+    pidfd: OwnedFd,
+}
+
+#[derive(Default)]
+pub(crate) struct Usage {
+    pub(crate) cpu_time: Duration,
+    pub(crate) memory: u64,
+}
+
+/// The fields of `/proc/PID/stat`, numbered as in proc(5).
+struct Stat(String);
+
+impl Stat {
+    fn read(pid: i32) -> Option<Self> {
+        let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        // The name, in brackets, is the workload's choice, and may hold anything.
+        let rest = bytes.rsplit(|&byte| byte == b')').next()?;
+        String::from_utf8(rest.into()).ok().map(Self)
+    }
+
+    fn field(&self, number: usize) -> u64 {
+        let text = self.0.split_whitespace().nth(number - 3);
+        text.and_then(|text| text.parse().ok()).unwrap_or(0)
+    }
+
+    /// A zombie leader may still have threads that run.
+    fn is_dead(&self) -> bool {
+        self.0.trim_start().starts_with(['Z', 'X']) && self.field(20) <= 1
+    }
+}
+
+impl Process {
+    pub(super) fn from_pidfd(pidfd: OwnedFd) -> Option<Self> {
+        let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd())).ok()?;
+        let pid = info.lines().find_map(|line| line.strip_prefix("Pid:"))?;
+        let pid = pid.trim().parse().ok().filter(|&pid| pid > 0)?;
+        Some(Self { pid, pidfd })
+    }
+
+    pub(super) fn signal(&self, signal: i32) -> bool {
+        sys::process::signal(self.pidfd.as_fd(), signal).is_ok()
+    }
+
+    fn children(&self) -> impl Iterator<Item = (Self, Stat)> {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.pid))
+            .into_iter()
+            .flatten()
+            .flatten();
+        let lists = threads.flat_map(|thread| fs::read_to_string(thread.path().join("children")));
+        let pids: Vec<i32> = lists
+            .flat_map(|list| list.split(' ').flat_map(str::parse).collect::<Vec<_>>())
+            .collect();
+        pids.into_iter().filter_map(|pid| {
+            let child = Self {
+                pid,
+                pidfd: sys::process::open_pidfd(pid).ok()?,
+            };
+            // Both still exist after the reading, so both numbers still meant them.
+            let stat = Stat::read(pid).filter(|stat| stat.field(4) == self.pid as u64)?;
+            (child.signal(0) && self.signal(0)).then_some((child, stat))
+        })
+    }
+
+    pub(super) fn first_child(&self) -> Option<Self> {
+        self.children().next().map(|(child, _)| child)
+    }
+
+    fn walk(&self, depth: usize, visit: &mut dyn FnMut(&Self, &Stat)) {
+        for (child, stat) in self.children() {
+            visit(&child, &stat);
+            if depth < MAX_DEPTH {
+                child.walk(depth + 1, visit);
+            }
+        }
+    }
+
+    /// Signals every descendant, and returns how many were alive. A walk is no snapshot, so only
+    /// one that finds none proves anything.
+    pub(super) fn signal_descendants(&self, signal: i32) -> usize {
+        let mut alive = 0;
+        self.walk(0, &mut |process, stat| {
+            alive += usize::from(!stat.is_dead() && process.signal(signal))
+        });
+        alive
+    }
+
+    /// For init: kills what it has adopted from keepers that were killed.
+    pub(super) fn kill_strays(&self) -> usize {
+        let strays = self
+            .children()
+            .filter(|(_, stat)| stat.field(38) != KEEPER_EXIT_SIGNAL as u64);
+        let kill = |(stray, stat): (Self, Stat)| {
+            usize::from(!stat.is_dead() && stray.signal(libc::SIGKILL))
+                + stray.signal_descendants(libc::SIGKILL)
+        };
+        strays.map(kill).sum()
+    }
+
+    /// Has the kernel take these, and not init or a keeper, when memory runs out.
+    pub(super) fn offer_descendants_to_oom_killer(&self) {
+        self.walk(0, &mut |process, _| {
+            // This is a preference, and a process that has already exited needs none.
+            let _ = fs::write(format!("/proc/{}/oom_score_adj", process.pid), "1000");
+        });
+    }
+
+    /// An estimate for hosts without a cgroup: shared pages count once for each process.
+    pub(super) fn usage(&self) -> Usage {
+        let (mut ticks, mut pages) = (0, 0);
+        let mut add = |stat: &Stat| {
+            ticks += (14..=17).map(|number| stat.field(number)).sum::<u64>();
+            pages += stat.field(24);
+        };
+        Stat::read(self.pid).iter().for_each(&mut add);
+        self.walk(0, &mut |_, stat| add(stat));
+        let setting = |name| sysconf(name).ok().flatten().unwrap_or(1) as u64;
+        Usage {
+            cpu_time: Duration::from_millis(ticks * 1000 / setting(SysconfVar::CLK_TCK)),
+            memory: pages * setting(SysconfVar::PAGE_SIZE),
+        }
+    }
+}
