@@ -16,7 +16,9 @@ from harness import ATTEMPT, PYTHON, Caller
 from live import Live, started
 from terminal import PROMPT, shell_on_terminal
 
-SLEEPERS = "grep -lx sleep /proc/[0-9]*/comm | xargs -r dirname | sed 's|$|/cmdline|' | xargs -r cat"
+SLEEPERS = (
+    "grep -lx sleep /proc/[0-9]*/comm | xargs -r dirname | sed 's|$|/cmdline|' | xargs -r cat"
+)
 ESCAPING_TREE = "trap '' TERM; (setsid sleep 1001 &); sleep 1002 & sleep 1003"
 
 
@@ -47,7 +49,7 @@ def test_commands_share_files_and_may_run_at_once(box):
 
 
 def test_exec_passes_streams_variables_folder_and_status(box):
-    script = "cat /dev/stdin; echo $A $PWD >/dev/stdout; echo oops >&2; exit 3"
+    script = "cat; echo $A $PWD >/dev/stdout; echo oops >&2; exit 3"
     done = box.sh(script, "--env", "A=1", "--cwd", "/tmp", input="in\n", env={"SECRET": "x"})
     assert (done.code, done.stdout, done.stderr) == (3, "in\n1 /tmp\n", "oops\n")
     assert "SECRET" not in box.exec("env", env={"SECRET": "x"}).out
@@ -236,7 +238,9 @@ def test_protocol_works_as_documented(box):
     reader, writer = os.pipe()
     request = {"version": 1, "op": "exec", "argv": ["sh", "-c", "echo $A >&3"], "env": {"A": "1"}}
     with box.connect() as client, client.makefile() as replies, open(os.devnull, "r+") as null:
-        socket.send_fds(client, [json.dumps(request).encode() + b"\n"], [null.fileno()] * 3 + [writer])
+        socket.send_fds(
+            client, [json.dumps(request).encode() + b"\n"], [null.fileno()] * 3 + [writer]
+        )
         assert json.loads(replies.readline()) == {"event": "started"}
         ended = json.loads(replies.readline())
     assert (ended["event"], ended["status"], ended["exit_code"]) == ("ended", "exited", 0)

@@ -1,4 +1,4 @@
-//! A sandbox without namespaces. No kernel ends its processes when init dies, so a keeper stands
+//! A sandbox without namespaces. No kernel ends its processes when init dies, so a warden stands
 //! above init. Both adopt orphans and stay outside Landlock, and whichever is left cleans up.
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -28,10 +28,10 @@ use crate::{
     sys::{self, privileges},
 };
 
-/// Makes the keeper kill init and all below it. The keeper itself is never killed.
+/// Makes the warden kill init and all below it. The warden itself is never killed.
 pub(crate) const END_SIGNAL: Signal = Signal::SIGUSR1;
 
-/// The life of the keeper, and of the init that it forks. Both return.
+/// The life of the warden, and of the init that it forks. Both return.
 pub(super) fn keep(
     plan: &Plan,
     fence: &Fence,

@@ -36,6 +36,15 @@ pub(super) fn prepare(channel: BorrowedFd) -> Result<Prepared> {
 
 pub(super) fn serve(plan: &Plan, channel: BorrowedFd, prepared: Prepared) -> Result<()> {
     let Prepared { children, workload } = prepared;
+    if workload.as_ref().is_some_and(|workload| workload.held) {
+        loop {
+            match Request::receive(channel).during(Stage::Channel)? {
+                Some((Request::Namespaces, [Some(asker), ..])) => send_namespaces(asker.as_fd()),
+                Some((Request::Proceed, _)) => break,
+                _ => return Ok(()),
+            }
+        }
+    }
     let command = workload.map(|workload| workload.start(plan)).transpose()?;
     Notice::Started.send(channel, &[]).during(Stage::Channel)?;
 
@@ -49,6 +58,7 @@ pub(super) fn serve(plan: &Plan, channel: BorrowedFd, prepared: Prepared) -> Res
             Turn::Asked(Request::Keeper, [Some(its_channel), ..]) => {
                 keeper::spawn(plan, its_channel, channel, &children)
             }
+            Turn::Asked(Request::Namespaces, [Some(asker), ..]) => send_namespaces(asker.as_fd()),
             Turn::Asked(..) => {}
             Turn::Abandoned => return Ok(()),
         }
@@ -75,6 +85,23 @@ pub(super) fn serve(plan: &Plan, channel: BorrowedFd, prepared: Prepared) -> Res
     // Exiting keeps a core busy, so it waits until the supervisor has finished.
     while let Ok(Some(_)) = Request::receive(channel) {}
     Ok(())
+}
+
+/// init is out of ptrace's reach, so not even the supervisor can open these by itself.
+fn send_namespaces(asker: BorrowedFd) {
+    let paths = [
+        c"/proc/self/ns/user",
+        c"/proc/self/ns/mnt",
+        c"/proc/self/ns/net",
+    ];
+    let _ = match paths.map(|path| open(path, OFlag::O_CLOEXEC, Mode::empty())) {
+        [Ok(user), Ok(mount), Ok(net)] => {
+            Notice::Namespaces.send(asker, &[user.as_fd(), mount.as_fd(), net.as_fd()])
+        }
+        [Err(errno), ..] | [_, Err(errno), _] | [.., Err(errno)] => {
+            Notice::Failed(Stage::Namespaces.failed()(errno)).send(asker, &[])
+        }
+    };
 }
 
 /// Caches and settings start with a dot, and nobody misses those.

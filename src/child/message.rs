@@ -37,7 +37,7 @@ fn receive(channel: BorrowedFd) -> Result<Option<(Words, Passed)>> {
 /// From the supervisor to init.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Request {
-    /// The id maps are written.
+    /// The id maps are written, or a held command may start.
     Proceed,
     /// Make a pseudo-terminal, before `Start`.
     Terminal,
@@ -45,11 +45,15 @@ pub(crate) enum Request {
     Start {
         /// Whether its input is a terminal, for it to run on as the foreground job.
         on_terminal: bool,
+        /// Whether to wait for `Proceed` first, with the sandbox set up.
+        held: bool,
     },
     /// In place of `Start`: get ready, and run nothing.
     Idle,
     /// Fork a keeper, whose channel is attached.
     Keeper,
+    /// Send the namespaces down the attached channel.
+    Namespaces,
     Signal(i32, Target),
     /// End every process, and report.
     Finish,
@@ -69,7 +73,8 @@ impl Request {
     pub(crate) fn send(self, channel: BorrowedFd, fds: &[BorrowedFd]) -> Result<()> {
         let words = match self {
             Self::Proceed => [0, 0, 0, 0, 0],
-            Self::Start { on_terminal } => [1, on_terminal.into(), 0, 0, 0],
+            Self::Start { on_terminal, held } => [1, on_terminal.into(), held.into(), 0, 0],
+            Self::Namespaces => [7, 0, 0, 0, 0],
             Self::Terminal => [4, 0, 0, 0, 0],
             Self::Idle => [5, 0, 0, 0, 0],
             Self::Keeper => [6, 0, 0, 0, 0],
@@ -86,9 +91,11 @@ impl Request {
         };
         let request = match words {
             [0, ..] => Self::Proceed,
-            [1, on_terminal, ..] => Self::Start {
+            [1, on_terminal, held, ..] => Self::Start {
                 on_terminal: on_terminal != 0,
+                held: held != 0,
             },
+            [7, ..] => Self::Namespaces,
             [4, ..] => Self::Terminal,
             [5, ..] => Self::Idle,
             [6, ..] => Self::Keeper,
@@ -109,6 +116,8 @@ pub(crate) enum Notice {
     Terminal,
     /// A new keeper's pidfd is attached.
     Keeper,
+    /// The user, mount and network namespaces are attached.
+    Namespaces,
     Started,
     /// A signal has stopped the command.
     Stopped,
@@ -149,6 +158,7 @@ impl Notice {
             Self::Terminal => [3, 0, 0, 0, 0],
             Self::Stopped => [4, 0, 0, 0, 0],
             Self::Keeper => [5, 0, 0, 0, 0],
+            Self::Namespaces => [6, 0, 0, 0, 0],
             Self::Failed(Failure {
                 stage,
                 index,
@@ -175,6 +185,7 @@ impl Notice {
             [3, ..] => Self::Terminal,
             [4, ..] => Self::Stopped,
             [5, ..] => Self::Keeper,
+            [6, ..] => Self::Namespaces,
             [1, stage, index, errno, _] => Self::Failed(Failure {
                 stage: *Stage::ALL.get(stage as usize).ok_or(Errno::EPROTO)?,
                 index: index as usize,

@@ -44,7 +44,7 @@ pub(crate) fn spawn(plan: &Plan, channel: BorrowedFd) -> nix::Result<Forked> {
         Some(Entry::Tasks(files)) => (None, files),
         None => (None, Vec::new()),
     };
-    // Without namespaces our child is the keeper, which stays out of the cgroup and forks init.
+    // Without namespaces our child is the warden, which stays out of the cgroup and forks init.
     let (namespaces, cgroup, inits_cgroup) = match plan.fence {
         None => (NAMESPACES, clone_into, None),
         Some(_) => (0, None, clone_into),

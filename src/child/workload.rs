@@ -30,6 +30,7 @@ pub(super) struct Workload {
     image: Image,
     fds: Passed,
     on_terminal: bool,
+    pub(super) held: bool,
 }
 
 impl Workload {
@@ -38,7 +39,7 @@ impl Workload {
         loop {
             match Request::receive(channel).during(Stage::Channel)? {
                 Some((Request::Terminal, _)) => send_terminal(channel).during(Stage::Terminal)?,
-                Some((Request::Start { on_terminal }, mut fds)) => {
+                Some((Request::Start { on_terminal, held }, mut fds)) => {
                     // The other descriptors become the command's.
                     let file = fds[0].take().ok_or(Errno::EPROTO);
                     let image = file
@@ -48,6 +49,7 @@ impl Workload {
                         image,
                         fds,
                         on_terminal,
+                        held,
                     }));
                 }
                 Some((Request::Idle, _)) => return Ok(None),

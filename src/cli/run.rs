@@ -21,7 +21,7 @@ use crate::{
 pub(super) const EXAMPLES: &str = "\
 Examples:
   hutch run -- python3 -c 'print(6*7)'
-  hutch run --ro data --rw out -- python3 data/plot.py
+  hutch run --ro . --rw out -- python3 plot.py
   hutch run --rw . --memory 512M --timeout 30s -- make test
   hutch run --config sandbox.toml --report outcome.json -- ./job
 

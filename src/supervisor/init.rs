@@ -28,6 +28,12 @@ pub(super) struct Init {
     pub(super) plan: Plan,
 }
 
+pub(super) struct Namespaces {
+    pub(super) user: OwnedFd,
+    pub(super) mount: OwnedFd,
+    pub(super) net: OwnedFd,
+}
+
 pub(super) fn channel_pair() -> Result<(OwnedFd, OwnedFd)> {
     socketpair(
         AddressFamily::Unix,
@@ -91,6 +97,22 @@ impl Init {
         }
     }
 
+    /// Waits until the sandbox is set up. If that fails, the main channel tells why.
+    pub(super) fn namespaces(&self) -> Result<Namespaces> {
+        let (ours, inits_end) = channel_pair()?;
+        self.ask(Request::Namespaces, &[inits_end.as_fd()])?;
+        drop(inits_end);
+        match Notice::receive(ours.as_fd()).cannot("hear from the sandbox's init")? {
+            Some((Notice::Namespaces, [Some(user), Some(mount), Some(net), ..])) => {
+                Ok(Namespaces { user, mount, net })
+            }
+            Some((Notice::Failed(failure), _)) => {
+                Err(failure.errno).cannot("open the sandbox's namespaces")
+            }
+            _ => Err(Error::setup("the sandbox has ended")),
+        }
+    }
+
     /// The next notice, or `None` once init has gone.
     pub(super) fn hear(&self) -> Result<Option<(Notice, Passed)>> {
         Notice::receive(self.channel.as_fd()).cannot("hear from the sandbox's init")
@@ -119,7 +141,7 @@ impl Init {
     }
 
     pub(super) fn kill(&self) {
-        // Without namespaces the process is init's keeper, which must live to end the others.
+        // Without namespaces the process is init's warden, which must live to end the others.
         let signal = match self.plan.fence {
             None => libc::SIGKILL,
             Some(_) => child::END_SIGNAL as i32,

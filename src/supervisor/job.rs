@@ -188,6 +188,7 @@ impl<'a> Keeper<'a> {
         job.keeper.ask(
             Request::Start {
                 on_terminal: is_own(0),
+                held: false,
             },
             &fds,
         )?;

@@ -112,6 +112,7 @@ impl Run {
         init.ask(
             Request::Start {
                 on_terminal: is_terminal(0),
+                held: false,
             },
             &fds,
         )?;
@@ -265,7 +266,7 @@ impl Run {
                 self.fault = Some(error.to_string());
                 return Ok(None);
             }
-            Some(Notice::Stopped | Notice::Terminal | Notice::Keeper) => {
+            Some(Notice::Stopped | Notice::Terminal | Notice::Keeper | Notice::Namespaces) => {
                 let is_wished = self.terminal().is_some_and(Terminal::take_suspend_wish);
                 return Ok(is_wished.then_some(Event::Suspended));
             }

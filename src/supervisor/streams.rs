@@ -114,9 +114,11 @@ fn can_hand_in(host: &File, metadata: &Metadata, is_input: bool, plan: &Plan) ->
     if !is_input && plan.enforced.limits.max_output.is_some() {
         return false;
     }
-    if (kind.is_char_device() && !host.is_terminal())
-        || (kind.is_fifo() && is_anonymous_pipe(host.as_fd()))
-    {
+    if kind.is_fifo() && is_anonymous_pipe(host.as_fd()) {
+        // Another user's pipe can't be reopened as /dev/stdout. Copying input would read ahead.
+        return is_input || plan.identity.is_stand_in || metadata.uid() == plan.identity.host_uid;
+    }
+    if kind.is_char_device() && !host.is_terminal() {
         return true;
     }
     // A socket belongs to the host's network and could be connected anew. An output file could
