@@ -9,6 +9,7 @@ import time
 import pytest
 
 from cell_users import in_a_sandbox, value
+from hutchbox import Pool, SandboxError
 
 KEEP = "import os, signal, sys, time\nx = 1\nopen('kept', 'w').close()"
 DESCRIPTORS = """
@@ -93,6 +94,22 @@ def test_running_out_of_memory_restarts_the_interpreter(box):
     cell = box.run_python("big = b'x' * (256 << 20)")
     assert cell.error.name == "MemoryError"
     assert_restarted(box, cell, "memory")
+
+
+@in_a_sandbox(max_output="1M")
+def test_output_limit_restarts_the_interpreter(box):
+    value(box, KEEP)
+    assert_restarted(box, box.run_python("while True: print('x' * 9999)", timeout=20), "output")
+
+
+@pytest.mark.once
+def test_restart_imports_the_preload_again(hutch, monkeypatch):
+    monkeypatch.setenv("HUTCH", str(hutch.binary))
+    with Pool(preload=["decimal"], size=1, quiet=True) as pool, pool.sandbox() as box:
+        assert box.run_python("import os; os._exit(0)").restarted == "exit"
+        assert value(box, "import sys; 'decimal' in sys.modules") == "True"
+    with pytest.raises(SandboxError, match=r"cannot preload.*No module named 'absent'"):
+        Pool(preload=["absent"], size=1, quiet=True)
 
 
 @in_a_sandbox()

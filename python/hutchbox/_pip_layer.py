@@ -23,7 +23,7 @@ def pip_environment(info: Mapping[str, Any], python: str) -> dict[str, str]:
     name = found[0] if found else "python{}.{}".format(*sys.version_info)
     folders = [f"{layer}/lib/{name}/site-packages", f"{layer}/local/lib/{name}/dist-packages"]
     programs = [f"{layer}/bin", f"{layer}/local/bin", os.path.dirname(python)]
-    system = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+    system = info.get("path") or "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
     return {
         "PATH": ":".join([*filter(None, programs), system]),
         "PYTHONPATH": ":".join(folders),

@@ -28,6 +28,7 @@ CODE = type((lambda: 0).__code__)
 CO_COROUTINE = 0x80
 CO_FUTURE_ANNOTATIONS = 0x1000000
 PLAIN_TYPES = (int, float, bool, str, bytes, complex)
+CHANGING_FOLDERS = [os.getcwd(), *os.environ.get("PYTHONPATH", "").split(":")]
 FIRST_PATH = [entry for entry in sys.path if entry]
 
 
@@ -309,12 +310,15 @@ def silenced(source: str, last: "Any") -> bool:
 
 
 def forget_folders() -> None:
-    """Python remembers for good that a folder on its path was missing, as pip's is at first."""
-    cache = sys.path_importer_cache
-    for folder in [it for it in os.environ.get("PYTHONPATH", "").split(":") if it in cache]:
-        if cache[folder] is not None:
-            cache[folder].invalidate_caches()  # type: ignore[union-attr]
-        elif os.access(folder, os.F_OK):
+    """Python remembers what a folder held, and for good that one was missing, as pip's is at first.
+
+    `importlib.invalidate_caches` would do, but is slow, and from 3.13 imports much.
+    """
+    cache: dict[str, Any] = sys.path_importer_cache
+    for folder in CHANGING_FOLDERS:
+        if hasattr(cache.get(folder), "invalidate_caches"):
+            cache[folder].invalidate_caches()
+        elif folder in cache and os.access(folder, os.F_OK):
             del cache[folder]
             load("site").addsitedir(folder)
 

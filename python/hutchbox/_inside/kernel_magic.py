@@ -2,7 +2,6 @@
 and operators are safe, and each line keeps its number.
 """
 
-import importlib
 import os
 import re
 import shlex
@@ -65,7 +64,6 @@ def perform(line: str, body: "str | None", caller: FrameType) -> object:
     elif name == "%%writefile" and rest:
         with open(os.path.expanduser(rest), "w", encoding="utf-8") as file:
             file.write(body or "")
-        importlib.invalidate_caches()
     elif name == "%cd":
         os.chdir(os.path.expanduser(" ".join(shlex.split(rest)) or "~"))
     elif name == "%pwd":
@@ -85,7 +83,6 @@ def run(argv: "list[str]", stdout: "int | None" = None) -> "subprocess.Completed
         return subprocess.run(argv, stdout=stdout, check=False)
     finally:
         forget_folders()
-        importlib.invalidate_caches()
 
 
 def require(name: str, argv: "list[str]") -> None:
