@@ -237,6 +237,7 @@ class Control:
         timeout: float | None = None,
     ) -> Job:
         """Starts a command on copies of `fds`, which stay the caller's to close."""
+        timeout = None if timeout == float("inf") else timeout
         given = {"env": dict(env) if env else None, "cwd": cwd, "timeout": timeout}
         fields = {key: value for key, value in given.items() if value is not None}
         connection = self._connect()
