@@ -14,6 +14,7 @@ mod command;
 mod control;
 mod error;
 mod host;
+mod net;
 mod outcome;
 mod plan;
 mod ruleset;

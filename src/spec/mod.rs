@@ -3,6 +3,7 @@
 
 mod config;
 mod grant;
+mod host;
 mod units;
 mod variable;
 
@@ -12,6 +13,7 @@ use serde::Deserialize;
 
 pub(crate) use self::{
     grant::Grant,
+    host::{AddressRange, HostRule},
     units::{ByteSize, Cores, Count, Limit, Span},
     variable::Variable,
 };

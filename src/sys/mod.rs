@@ -12,6 +12,7 @@ pub(crate) mod mount;
 pub(crate) mod net;
 pub(crate) mod privileges;
 pub(crate) mod process;
+pub(crate) mod resolver;
 pub(crate) mod signal;
 pub(crate) mod terminal;
 

@@ -1,0 +1,205 @@
+//! Reads the first bytes that a client sends, for the host that they ask for. Many sites share
+//! one address, so a TLS or HTTP greeting must name the host that was allowed.
+
+/// The longest greeting that is held back. Browsers' hellos and request heads are far shorter.
+const LONGEST: usize = 64 * 1024;
+const TLS_HANDSHAKE: u8 = 22;
+const METHODS: [&str; 9] = [
+    "GET ", "HEAD ", "POST ", "PUT ", "DELETE ", "CONNECT ", "OPTIONS ", "TRACE ", "PATCH ",
+];
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    NeedMore,
+    Pass,
+    /// Why, as a sentence that is safe to print.
+    Refuse(String),
+}
+
+#[derive(Debug)]
+pub(crate) struct Inspector {
+    allowed: String,
+}
+
+impl Inspector {
+    pub(crate) fn new(allowed_name: impl AsRef<str>) -> Self {
+        let name = allowed_name.as_ref();
+        Self {
+            allowed: name.strip_suffix('.').unwrap_or(name).to_ascii_lowercase(),
+        }
+    }
+
+    pub(crate) fn inspect(&mut self, client_bytes_so_far: &[u8]) -> Verdict {
+        let bytes = &client_bytes_so_far[..client_bytes_so_far.len().min(LONGEST)];
+        let verdict = match bytes {
+            [TLS_HANDSHAKE] | [TLS_HANDSHAKE, 3, ..] => self.tls(bytes),
+            _ => self.http(bytes),
+        };
+        match verdict {
+            Verdict::NeedMore if bytes.len() == LONGEST => self.unreadable("overlong greeting"),
+            verdict => verdict,
+        }
+    }
+
+    fn tls(&self, mut records: &[u8]) -> Verdict {
+        let mut handshake = Vec::new();
+        loop {
+            let Some(header) = records.split_off(..3) else {
+                return Verdict::NeedMore;
+            };
+            if header[0] != TLS_HANDSHAKE {
+                return self.unreadable("malformed TLS hello");
+            }
+            let Some(fragment) = field(&mut records, 2) else {
+                return Verdict::NeedMore;
+            };
+            handshake.extend_from_slice(fragment);
+            if let Some((&kind, mut rest)) = handshake.split_first()
+                && let Some(hello) = field(&mut rest, 3)
+            {
+                return match server_names(hello).filter(|_| kind == 1) {
+                    Some(names) => self.judge("TLS server name", names),
+                    None => self.unreadable("malformed TLS hello"),
+                };
+            }
+        }
+    }
+
+    fn http(&self, bytes: &[u8]) -> Verdict {
+        // Servers skip empty lines before a request.
+        let bytes = bytes.trim_ascii_start();
+        let mut lines = bytes.split_inclusive(|&byte| byte == b'\n');
+        let first = lines.next().unwrap_or_default();
+        if !first.ends_with(b"\n") {
+            return if may_start_request(first) {
+                Verdict::NeedMore
+            } else {
+                Verdict::Pass
+            };
+        }
+        let words: Vec<_> = first
+            .split(u8::is_ascii_whitespace)
+            .filter(|word| !word.is_empty())
+            .collect();
+        let [method, target, .., version] = words[..] else {
+            return Verdict::Pass;
+        };
+        if !starts_with(version, b"HTTP/") {
+            return Verdict::Pass;
+        }
+        let mut hosts = Vec::new();
+        if method == b"CONNECT" {
+            hosts.push(without_port(target));
+        } else if !target.starts_with(b"/")
+            && let Some(scheme) = target.windows(3).position(|three| three == b"://")
+        {
+            let mut parts = target[scheme + 3..].split(|byte| b"/?#".contains(byte));
+            hosts.extend(parts.next().map(without_port));
+        }
+        let mut after_host = false;
+        for line in lines.take_while(|line| line.ends_with(b"\n")) {
+            if matches!(line, b"\r\n" | b"\n") {
+                return self.judge("HTTP host", hosts);
+            }
+            if after_host && line[0].is_ascii_whitespace() {
+                return self.unreadable("folded Host header");
+            }
+            let mut parts = line.splitn(2, |&byte| byte == b':').map(<[u8]>::trim_ascii);
+            after_host = parts
+                .next()
+                .is_some_and(|name| name.eq_ignore_ascii_case(b"host"));
+            if after_host {
+                hosts.extend(parts.next().map(without_port));
+            }
+        }
+        Verdict::NeedMore
+    }
+
+    fn judge(&self, what: &str, names: Vec<&[u8]>) -> Verdict {
+        let allowed = &self.allowed;
+        let differs = |name: &&[u8]| {
+            !name
+                .strip_suffix(b".")
+                .unwrap_or(name)
+                .eq_ignore_ascii_case(allowed.as_bytes())
+        };
+        names
+            .into_iter()
+            .find(differs)
+            .map_or(Verdict::Pass, |name| {
+                let name = name[..name.len().min(253)].escape_ascii();
+                Verdict::Refuse(format!(
+                    "the {what} \"{name}\" differs from {allowed}, which the program connected to"
+                ))
+            })
+    }
+
+    fn unreadable(&self, what: &str) -> Verdict {
+        Verdict::Refuse(format!(
+            "the {what} sent to {} can't be checked",
+            self.allowed
+        ))
+    }
+}
+
+/// Takes a field that starts with its own length, in `width` bytes.
+fn field<'a>(bytes: &mut &'a [u8], width: usize) -> Option<&'a [u8]> {
+    let length = bytes
+        .split_off(..width)?
+        .iter()
+        .fold(0, |sum, &byte| sum << 8 | usize::from(byte));
+    bytes.split_off(..length)
+}
+
+/// Every server name in a ClientHello (RFC 8446, 4.1.2), since servers differ on which counts.
+fn server_names(mut hello: &[u8]) -> Option<Vec<&[u8]>> {
+    let _version_and_random = hello.split_off(..34)?;
+    let _session = field(&mut hello, 1)?;
+    let _ciphers = field(&mut hello, 2)?;
+    let _compression = field(&mut hello, 1)?;
+    let mut extensions = if hello.is_empty() {
+        hello
+    } else {
+        field(&mut hello, 2)?
+    };
+    let mut names = Vec::new();
+    while !extensions.is_empty() {
+        let kind = extensions.split_off(..2)?;
+        let mut body = field(&mut extensions, 2)?;
+        if kind == [0, 0] {
+            let mut list = field(&mut body, 2)?;
+            while list.split_off_first().is_some() {
+                names.push(field(&mut list, 2)?);
+            }
+        }
+    }
+    Some(names)
+}
+
+fn may_start_request(line: &[u8]) -> bool {
+    let known =
+        |method: &&str| method.as_bytes().starts_with(line) || line.starts_with(method.as_bytes());
+    let mut words = line.splitn(2, |&byte| byte == b' ');
+    let capitals = words
+        .next()
+        .is_some_and(|word| word.iter().all(u8::is_ascii_uppercase));
+    let target = words
+        .next()
+        .is_some_and(|word| word.starts_with(b"/") || starts_with(word, b"http"));
+    let text = line
+        .iter()
+        .all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace());
+    text && (METHODS.iter().any(known) || capitals && target)
+}
+
+fn starts_with(word: &[u8], start: &[u8]) -> bool {
+    word.get(..start.len())
+        .is_some_and(|own| own.eq_ignore_ascii_case(start))
+}
+
+fn without_port(authority: &[u8]) -> &[u8] {
+    match authority.iter().rposition(|byte| !byte.is_ascii_digit()) {
+        Some(colon) if authority[colon] == b':' => &authority[..colon],
+        _ => authority,
+    }
+}

@@ -1,0 +1,7 @@
+//! The network allowlist: what a sandbox may reach, and how it gets there.
+
+mod dns;
+mod greeting;
+mod proxy;
+pub(crate) mod public;
+mod upstream;

@@ -1,0 +1,158 @@
+//! The host's own HTTP proxy, as its environment names it. A proxy that is set but can't be used
+//! is never bypassed, and its password appears in no message.
+
+use std::{
+    io::{self, Read, Write},
+    net::{IpAddr, TcpStream, ToSocketAddrs},
+    time::Instant,
+};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use percent_encoding::percent_decode_str;
+
+use super::upstream::{PATIENCE, connect_to_any};
+use crate::spec::AddressRange;
+
+const LONGEST_REPLY: usize = 16 * 1024;
+
+pub(super) struct Proxies {
+    plain: Option<Proxy>,
+    other: Option<Proxy>,
+    exceptions: String,
+}
+
+pub(super) struct Proxy {
+    pub(super) variable: String,
+    url: String,
+}
+
+impl Proxies {
+    pub(super) fn read(variable: impl Fn(&str) -> Option<String>) -> Self {
+        let either_case = |name: &str| {
+            [name.to_ascii_lowercase(), name.to_owned()]
+                .into_iter()
+                .find_map(|name| {
+                    let value = variable(&name).filter(|value| !value.trim().is_empty())?;
+                    Some((name, value))
+                })
+        };
+        let proxy = |name| {
+            let (variable, url) = either_case(name).or_else(|| either_case("ALL_PROXY"))?;
+            Some(Proxy { variable, url })
+        };
+        Self {
+            plain: proxy("HTTP_PROXY"),
+            other: proxy("HTTPS_PROXY"),
+            exceptions: either_case("NO_PROXY")
+                .unwrap_or_default()
+                .1
+                .to_ascii_lowercase(),
+        }
+    }
+
+    pub(super) fn choose(&self, host: &str, port: u16) -> Option<&Proxy> {
+        // To a proxy these would mean its own machine.
+        let local = host == "localhost"
+            || host.ends_with(".localhost")
+            || host
+                .parse()
+                .is_ok_and(|address: IpAddr| address.is_loopback());
+        let excepted = self
+            .exceptions
+            .split([',', ' '])
+            .any(|entry| excepts(entry, host, port));
+        let proxy = if port == 80 { &self.plain } else { &self.other };
+        proxy.as_ref().filter(|_| !local && !excepted)
+    }
+}
+
+fn excepts(entry: &str, host: &str, port: u16) -> bool {
+    let entry = match entry.parse::<AddressRange>() {
+        Ok(_) => entry,
+        Err(_) => entry.strip_suffix(&format!(":{port}")).unwrap_or(entry),
+    };
+    if entry == "*" {
+        return true;
+    }
+    if let Ok(address) = host.parse() {
+        return entry
+            .parse()
+            .is_ok_and(|range: AddressRange| range.contains(address));
+    }
+    let domain = entry.trim_start_matches('*').trim_matches('.');
+    !domain.is_empty()
+        && host
+            .strip_suffix(domain)
+            .is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+}
+
+impl Proxy {
+    pub(super) fn tunnel(&self, host: &str, port: u16) -> Result<TcpStream, String> {
+        let target = if host.contains(':') {
+            format!("[{host}]:{port}")
+        } else {
+            format!("{host}:{port}")
+        };
+        self.ask_for(&target).map_err(|why| {
+            format!("could not reach {target} through the proxy in {}: {why}; correct that variable, or list the host in NO_PROXY", self.variable)
+        })
+    }
+
+    fn ask_for(&self, target: &str) -> io::Result<TcpStream> {
+        let url = self.url.trim();
+        let (scheme, rest) = url.split_once("://").unwrap_or(("http", url));
+        if !scheme.eq_ignore_ascii_case("http") {
+            return Err(io::Error::other("only http:// proxies are supported"));
+        }
+        let (login, place) = rest.rsplit_once('@').unwrap_or(("", rest));
+        let place = place.split('/').next().unwrap_or(place);
+        let (host, port) = match place.rsplit_once(':') {
+            Some((host, port)) if !port.ends_with(']') => (host, port),
+            _ => (place, "80"),
+        };
+        let port = port
+            .parse()
+            .map_err(|_| io::Error::other("its port is not a number"))?;
+        let found = (host.trim_matches(['[', ']']), port).to_socket_addrs()?;
+        let addresses: Vec<_> = found.map(|address| address.ip()).collect();
+        let mut stream = connect_to_any(&addresses, port)?;
+
+        let mut request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n");
+        if !login.is_empty() {
+            let mut pair: Vec<u8> = percent_decode_str(login).collect();
+            pair.extend((!login.contains(':')).then_some(b':'));
+            request += &format!("Proxy-Authorization: Basic {}\r\n", STANDARD.encode(pair));
+        }
+        stream.write_all((request + "\r\n").as_bytes())?;
+        match read_status(&mut stream)? {
+            200..300 => Ok(stream),
+            407 => Err(io::Error::other(
+                "it wants another user name or password (407)",
+            )),
+            status => Err(io::Error::other(format!("it answered {status}"))),
+        }
+    }
+}
+
+/// Reads byte by byte, because what follows the reply belongs to a server that speaks first.
+fn read_status(stream: &mut TcpStream) -> io::Result<u16> {
+    let deadline = Instant::now() + PATIENCE;
+    stream.set_read_timeout(Some(PATIENCE))?;
+    let mut reply = Vec::new();
+    while !reply.ends_with(b"\n\r\n") && !reply.ends_with(b"\n\n") {
+        let mut byte = [0];
+        if reply.len() == LONGEST_REPLY
+            || Instant::now() > deadline
+            || stream.read_exact(&mut byte).is_err()
+        {
+            return Err(io::Error::other("it gave no complete answer"));
+        }
+        reply.extend(byte);
+    }
+    stream.set_read_timeout(None)?;
+    let reply = String::from_utf8_lossy(&reply);
+    let status = reply
+        .strip_prefix("HTTP/")
+        .and_then(|rest| rest.split_ascii_whitespace().nth(1)?.parse().ok());
+    status.ok_or_else(|| io::Error::other("its answer is not HTTP"))
+}

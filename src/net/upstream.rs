@@ -1,0 +1,135 @@
+//! Makes the host's side of a connection that the allowlist has let through. A name is resolved
+//! once, and the connection goes to the very address that was checked.
+
+use std::{
+    env, fmt, fs, io,
+    net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs},
+    time::{Duration, Instant},
+};
+
+use super::{proxy::Proxies, public::is_public};
+use crate::{spec::AddressRange, sys};
+
+pub(super) const PATIENCE: Duration = Duration::from_secs(20);
+/// How long one address may take while another is still to be tried.
+const PATIENCE_WITH_OTHERS_LEFT: Duration = Duration::from_secs(3);
+
+/// Why there is no connection, as a sentence for the user.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Refusal(pub(crate) String);
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+pub(crate) struct Upstream {
+    proxies: Proxies,
+}
+
+impl Upstream {
+    pub(crate) fn from_env() -> Self {
+        sys::resolver::use_only_built_in_sources();
+        Self {
+            proxies: Proxies::read(|name| env::var(name).ok()),
+        }
+    }
+
+    /// Blocks. An address is taken as it is, since a rule has allowed that very address.
+    pub(crate) fn connect(
+        &self,
+        name_or_address: &str,
+        port: u16,
+        allow_private: &[AddressRange],
+    ) -> Result<TcpStream, Refusal> {
+        let host = name_or_address.trim_matches(['[', ']']);
+        if let Some(proxy) = self.proxies.choose(host, port) {
+            return proxy.tunnel(host, port).map_err(Refusal);
+        }
+        let addresses = match host.parse() {
+            Ok(address) => vec![address],
+            Err(_) => {
+                let found = resolve(host)
+                    .map_err(|why| Refusal(format!("could not resolve {host}: {why}")))?;
+                permitted(host, &found, allow_private)?
+            }
+        };
+        connect_to_any(&addresses, port).map_err(|why| {
+            Refusal(format!(
+                "could not connect to {name_or_address}:{port}: {why}"
+            ))
+        })
+    }
+}
+
+/// The final dot keeps the resolver from trying search domains, which would ask for names that
+/// nobody allowed. It also keeps glibc from matching /etc/hosts, so that is read here.
+fn resolve(name: &str) -> io::Result<Vec<IpAddr>> {
+    let listed = in_hosts_file(&fs::read("/etc/hosts").unwrap_or_default(), name);
+    if !listed.is_empty() {
+        return Ok(listed);
+    }
+    let found = (format!("{name}."), 0).to_socket_addrs()?;
+    Ok(found.map(|address| address.ip()).collect())
+}
+
+pub(super) fn in_hosts_file(file: &[u8], name: &str) -> Vec<IpAddr> {
+    let entry = |line: &str| {
+        let mut words = line.split('#').next()?.split_ascii_whitespace();
+        let address = words.next()?.parse().ok()?;
+        words
+            .any(|word| word.eq_ignore_ascii_case(name))
+            .then_some(address)
+    };
+    String::from_utf8_lossy(file)
+        .lines()
+        .filter_map(entry)
+        .collect()
+}
+
+pub(super) fn permitted(
+    name: &str,
+    found: &[IpAddr],
+    allow_private: &[AddressRange],
+) -> Result<Vec<IpAddr>, Refusal> {
+    let open = |&address: &IpAddr| {
+        is_public(address) || allow_private.iter().any(|range| range.contains(address))
+    };
+    let found = found.iter().map(IpAddr::to_canonical);
+    match found.partition::<Vec<_>, _>(open) {
+        (open, closed) if open.is_empty() && !closed.is_empty() => Err(Refusal(format!(
+            "{name} resolves to {0}, which is not a public address; --allow-private {0} would allow it",
+            closed[0]
+        ))),
+        (open, _) => Ok(open),
+    }
+}
+
+/// Takes the families in turn, so that a dead IPv6 route costs one short wait.
+pub(super) fn connect_to_any(addresses: &[IpAddr], port: u16) -> io::Result<TcpStream> {
+    let mut left = addresses.to_vec();
+    let deadline = Instant::now() + PATIENCE;
+    let mut failure = io::Error::other("it has no address");
+    let mut next = 0;
+    while !left.is_empty() && Instant::now() < deadline {
+        let address = left.remove(next);
+        let most = if left.is_empty() {
+            PATIENCE
+        } else {
+            PATIENCE_WITH_OTHERS_LEFT
+        };
+        let wait = deadline
+            .saturating_duration_since(Instant::now())
+            .clamp(Duration::from_millis(1), most);
+        match TcpStream::connect_timeout(&SocketAddr::new(address, port), wait) {
+            Ok(stream) => return Ok(stream),
+            Err(error) => failure = error,
+        }
+        next = left
+            .iter()
+            .position(|other| other.is_ipv4() != address.is_ipv4())
+            .unwrap_or(0);
+    }
+    Err(failure)
+}
