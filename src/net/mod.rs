@@ -4,4 +4,6 @@ mod dns;
 mod greeting;
 mod proxy;
 pub(crate) mod public;
+#[cfg(test)]
+mod tests;
 mod upstream;
