@@ -3,6 +3,7 @@
 use std::{
     ffi::{OsStr, OsString},
     path::Path,
+    str::FromStr,
     time::Duration,
 };
 
@@ -10,7 +11,10 @@ use crate::{
     Child, Outcome, Output, Stdio,
     error::{Cannot, Result},
     plan::{self, Plan},
-    spec::{ByteSize, Cores, Count, Grant, Layer, Limit, Span, Spec, Variable},
+    spec::{
+        AddressRange, ByteSize, Cores, Count, Grant, HostRule, Layer, Limit, Rate, Span, Spec,
+        Variable,
+    },
     supervisor::{Event, Keyboard, Run},
 };
 
@@ -39,6 +43,8 @@ pub struct Command {
     argv: Vec<OsString>,
     spec: Spec,
     streams: [Option<Stdio>; 3],
+    /// The first option that could not be read. Starting reports it.
+    mistake: Option<String>,
 }
 
 fn grant(path: impl AsRef<Path>, dest: Option<&Path>) -> Grant {
@@ -55,6 +61,7 @@ impl Command {
             argv: vec![program.as_ref().into()],
             spec: Spec::default(),
             streams: Default::default(),
+            mistake: None,
         }
     }
 
@@ -124,6 +131,52 @@ impl Command {
     /// command's own. `program` is a name on the caller's `PATH`, or a path.
     pub fn toolchain(&mut self, program: impl AsRef<Path>) -> &mut Self {
         self.with(|spec| spec.toolchain.push(program.as_ref().into()))
+    }
+
+    /// Allows TCP connections to `HOST[:PORT]`: a name, `*.name`, `*`, an address, a CIDR range or
+    /// `localhost:PORT`. Without a port, 80 and 443. This needs the [services](Self::services)
+    /// program. What is refused is named in [`Outcome::warnings`].
+    pub fn allow_net(&mut self, host: impl AsRef<str>) -> &mut Self {
+        let rule = self.read::<HostRule>(host.as_ref());
+        self.with(|spec| spec.allow_net.extend(rule))
+    }
+
+    /// Lets allowed names resolve into a range such as `10.0.0.0/8`. Otherwise they must be public.
+    pub fn allow_private(&mut self, range: impl AsRef<str>) -> &mut Self {
+        let range = self.read::<AddressRange>(range.as_ref());
+        self.with(|spec| spec.allow_private.extend(range))
+    }
+
+    fn read<T: FromStr<Err = String>>(&mut self, text: &str) -> Option<T> {
+        text.parse()
+            .map_err(|why| _ = self.mistake.get_or_insert(why))
+            .ok()
+    }
+
+    /// Limits the outgoing connections in all.
+    pub fn max_connections(&mut self, count: impl Into<Option<u64>>) -> &mut Self {
+        let rate = count.into().map(|count| Rate {
+            count,
+            period: None,
+        });
+        self.with(|spec| spec.max_connections = Some(Limit(rate)))
+    }
+
+    /// Limits the outgoing connections in any stretch of `period`, instead of in all.
+    pub fn max_connections_per(&mut self, count: u64, period: Duration) -> &mut Self {
+        let rate = self.read(&format!("{count}/{}", Span(period)));
+        self.with(|spec| spec.max_connections = Some(Limit(rate)))
+    }
+
+    /// Limits the traffic, sent and received together, in bytes.
+    pub fn max_net_bytes(&mut self, bytes: impl Into<Option<u64>>) -> &mut Self {
+        self.with(|spec| spec.max_net_bytes = Some(Limit(bytes.into().map(ByteSize))))
+    }
+
+    /// Names the `hutch-services` program, which the network needs. By default it is looked for
+    /// beside the current program, and then on `PATH`.
+    pub fn services(&mut self, program: impl AsRef<Path>) -> &mut Self {
+        self.with(|spec| spec.services = Some(program.as_ref().into()))
     }
 
     /// Limits memory and swap, in bytes. The default is 2 GiB.
@@ -219,6 +272,9 @@ impl Command {
     }
 
     fn start(&self, spec: &Spec, defaults: [Stdio; 3]) -> Result<Child> {
+        if let Some(mistake) = &self.mistake {
+            return Err(crate::Error::invalid(mistake));
+        }
         if spec.dry_run
             || spec.report.is_some()
             || spec.name.is_some()

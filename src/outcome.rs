@@ -34,6 +34,9 @@ pub struct Outcome {
     /// A fault of the sandbox that spoils the run, such as output that could not be written.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    /// How many warnings, after the plan's, were shown as they happened.
+    #[serde(skip)]
+    pub(crate) echoed: usize,
 }
 
 /// What ended a sandbox.
@@ -124,6 +127,7 @@ impl Outcome {
             warnings: Vec::new(),
             enforced: Enforced::default(),
             error: None,
+            echoed: 0,
         }
     }
 

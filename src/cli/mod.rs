@@ -29,7 +29,10 @@ use nix::{
     },
 };
 
-use crate::error::{Cannot, Result};
+use crate::{
+    error::{Cannot, Result},
+    net,
+};
 
 /// A sandbox for code that AI agents write
 #[derive(Parser)]
@@ -60,6 +63,8 @@ enum Job {
     },
     /// Print the manual page, for "man -l -"
     Manual,
+    #[command(name = net::wire::SUBCOMMAND, hide = true)]
+    Relay,
 }
 
 /// Runs the `hutch` command, and returns its exit status. Whatever is not called from here stays
@@ -84,6 +89,7 @@ pub fn services_main(arguments: Vec<OsString>) -> u8 {
         Job::Doctor(doctor) => doctor::main(&doctor),
         Job::Completions { shell } => manual::completions(shell),
         Job::Manual => manual::page(),
+        Job::Relay => net::relay::main(),
     })
 }
 

@@ -2,7 +2,7 @@
 
 use std::{
     ffi::OsString,
-    io,
+    io::{self, IsTerminal, Write},
     os::fd::{AsFd, OwnedFd},
     path::PathBuf,
 };
@@ -121,7 +121,8 @@ pub(super) fn warn(spec: &Spec, warnings: &[String]) {
 
 /// Returns the outcome, and how many of its warnings were printed before the command started.
 fn run(id: String, spec: &Spec, argv: &[OsString], launch: Launcher) -> Result<(Outcome, usize)> {
-    let plan = Plan::new(id, spec, argv)?;
+    let mut plan = Plan::new(id, spec, argv)?;
+    plan.network.echo = (!spec.quiet).then_some(say_meanwhile);
     let (view, cwd) = (plan.view.clone(), plan.cwd.clone());
     warn(spec, &plan.warnings);
     let already_said = plan.warnings.len();
@@ -130,7 +131,16 @@ fn run(id: String, spec: &Spec, argv: &[OsString], launch: Launcher) -> Result<(
         let hint = plan::missing_grant(argv, outcome.exit_status(), &view, &cwd);
         outcome.warnings.extend(hint);
     }
+    let already_said = already_said + outcome.echoed;
     Ok((outcome, already_said))
+}
+
+/// While the command runs, the terminal may be raw, where a new line does not return the cursor.
+fn say_meanwhile(line: &str) {
+    say(line);
+    if io::stderr().is_terminal() {
+        let _ = io::stderr().write_all(b"\r");
+    }
 }
 
 fn launch(plan: Plan, _: &Spec, argv: &[OsString]) -> Result<Outcome> {

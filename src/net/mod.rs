@@ -1,9 +1,20 @@
 //! The network allowlist: what a sandbox may reach, and how it gets there.
 
+mod budget;
+mod connection;
+mod divert;
 mod dns;
+mod flow;
+mod gate;
 mod greeting;
+mod inside;
+mod names;
+mod netlink;
 mod proxy;
 pub(crate) mod public;
+pub(crate) mod relay;
+mod slots;
 #[cfg(test)]
 mod tests;
 mod upstream;
+pub(crate) mod wire;

@@ -9,6 +9,11 @@ fn or_none(value: Option<impl Display>) -> String {
     value.map_or("none".into(), |value| value.to_string())
 }
 
+fn list(values: &[impl Display]) -> String {
+    let words: Vec<_> = values.iter().map(ToString::to_string).collect();
+    or_none((!words.is_empty()).then(|| words.join(" ")))
+}
+
 impl Plan {
     pub(crate) fn describe(&self, argv: &[OsString]) -> String {
         let (enforced, limits) = (&self.enforced, &self.enforced.limits);
@@ -52,6 +57,10 @@ impl Plan {
             ("cpu-time", or_none(limits.cpu_time.map(Span))),
             ("timeout", or_none(limits.timeout.map(Span))),
             ("max-output", or_none(limits.max_output.map(ByteSize))),
+            ("allow-net", list(&self.network.rules)),
+            ("private", list(&self.network.private)),
+            ("connections", or_none(self.network.max_connections)),
+            ("net-bytes", or_none(self.network.max_bytes)),
         ];
         let mut text: String = facts
             .iter()

@@ -10,6 +10,7 @@ mod identity;
 mod layout;
 mod limits;
 mod masks;
+mod network;
 mod program;
 mod rootfs;
 mod runtimes;
@@ -31,6 +32,7 @@ pub(crate) use self::{
     grants::refuse_planted_link,
     hint::missing_grant,
     identity::{Identity, USER_ID},
+    network::NetworkPlan,
     program::Program,
     step::{Action, Step, Tree},
     system::HOSTNAME,
@@ -63,6 +65,7 @@ pub(crate) struct Plan {
     pub(crate) environment: Environment,
     pub(crate) toolchains: Toolchains,
     pub(crate) view: View,
+    pub(crate) network: NetworkPlan,
     pub(crate) home: PathBuf,
     pub(crate) cwd: PathBuf,
     /// The working folder, when its files are lost on exit, and how many of them the steps make.
@@ -81,6 +84,7 @@ impl Plan {
     pub(crate) fn new(id: String, spec: &Spec, argv: &[OsString]) -> Result<Self> {
         let mut warnings = Vec::new();
         let wanted = limits::wanted(spec)?;
+        let network = NetworkPlan::new(spec)?;
         let (profile, filter) = choose_filter(spec)?.unzip();
         let mut grants = grants::resolve(spec)?;
         let mut fence = Fence::new(&id, spec, &grants)?;
@@ -168,6 +172,7 @@ impl Plan {
             task_rlimit,
             environment,
             toolchains,
+            network,
             view: View::of(&grants),
             cwd,
             warnings,

@@ -68,6 +68,14 @@ impl HostRule {
         }
     }
 
+    pub(crate) fn is_any(&self) -> bool {
+        self.hosts == Hosts::Any
+    }
+
+    pub(crate) fn ports(&self) -> Vec<u16> {
+        self.port.map_or(WEB_PORTS.into(), |port| vec![port])
+    }
+
     fn allows_port(&self, port: u16) -> bool {
         self.port
             .map_or(WEB_PORTS.contains(&port), |own| own == port)

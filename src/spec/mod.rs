@@ -4,6 +4,7 @@
 mod config;
 mod grant;
 mod host;
+mod rate;
 mod units;
 mod variable;
 
@@ -14,6 +15,7 @@ use serde::Deserialize;
 pub(crate) use self::{
     grant::Grant,
     host::{AddressRange, HostRule},
+    rate::Rate,
     units::{ByteSize, Cores, Count, Limit, Span},
     variable::Variable,
 };
@@ -80,6 +82,27 @@ pub(crate) struct Spec {
     /// Start in this folder [default: yours if it is granted, else /home/user]
     #[arg(long, value_name = "DIR", help_heading = "Files and environment")]
     pub(crate) cwd: Option<PathBuf>,
+
+    /// Allow TCP to a name, *.name, *, an address or a range (ports 80 and 443), or localhost:PORT
+    #[arg(long, value_name = "HOST[:PORT]", help_heading = "Network")]
+    pub(crate) allow_net: Vec<HostRule>,
+
+    /// Let allowed names resolve into this range; otherwise they must be public
+    #[arg(long, value_name = "RANGE", help_heading = "Network")]
+    pub(crate) allow_private: Vec<AddressRange>,
+
+    /// Outgoing connections in all, or in any stretch of that length, such as 10/1s
+    #[arg(long, value_name = "N[/DURATION]", help_heading = "Network")]
+    pub(crate) max_connections: Option<Limit<Rate>>,
+
+    /// Traffic, sent and received together
+    #[arg(long, value_name = "SIZE", help_heading = "Network")]
+    pub(crate) max_net_bytes: Option<Limit<ByteSize>>,
+
+    /// Where `hutch-services` is, which only a Rust program can say.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub(crate) services: Option<PathBuf>,
 
     /// Memory, swap included; "none" lifts any limit [default: 2G]
     #[arg(long, value_name = "SIZE", help_heading = "Limits")]
@@ -170,6 +193,11 @@ impl Spec {
             toolchain: [base.toolchain, self.toolchain].concat(),
             env: [base.env, self.env].concat(),
             cwd: self.cwd.or(base.cwd),
+            allow_net: [base.allow_net, self.allow_net].concat(),
+            allow_private: [base.allow_private, self.allow_private].concat(),
+            max_connections: self.max_connections.or(base.max_connections),
+            max_net_bytes: self.max_net_bytes.or(base.max_net_bytes),
+            services: self.services.or(base.services),
             memory: self.memory.or(base.memory),
             pids: self.pids.or(base.pids),
             disk: self.disk.or(base.disk),

@@ -11,7 +11,7 @@ use nix::{
     sys::socket::{AddressFamily, SockFlag, SockType, socketpair},
 };
 
-use super::{broker, explain};
+use super::{broker, explain, network::Network};
 use crate::{
     cgroup::{Cgroup, Entry},
     child::{self, Notice, Request},
@@ -25,6 +25,7 @@ pub(super) struct Init {
     process: Forked,
     channel: OwnedFd,
     is_released: bool,
+    pub(super) network: Network,
     pub(super) plan: Plan,
 }
 
@@ -58,6 +59,7 @@ impl Init {
             process,
             channel,
             is_released: false,
+            network: Network::default(),
             plan,
         };
         if let Some(fence) = &mut init.plan.fence {

@@ -6,6 +6,8 @@ mod explain;
 mod init;
 mod job;
 mod live;
+mod network;
+mod news;
 mod relay;
 mod run;
 mod streams;

@@ -109,13 +109,17 @@ impl Run {
             .chain(&inside)
             .map(AsFd::as_fd)
             .collect();
+        let held = !plan.network.rules.is_empty();
         init.ask(
             Request::Start {
                 on_terminal: is_terminal(0),
-                held: false,
+                held,
             },
             &fds,
         )?;
+        if held && init.network.open(&init)? {
+            init.ask(Request::Proceed, &[])?;
+        }
         Ok(Self {
             program: Some(program),
             relays,
@@ -129,6 +133,9 @@ impl Run {
         let launched = Instant::now();
         let init = Init::launch(plan)?;
         init.ask(Request::Idle, &[])?;
+        if !init.plan.network.rules.is_empty() {
+            init.network.open(&init)?;
+        }
         Ok(Self::watching(init, launched))
     }
 
@@ -368,7 +375,14 @@ impl Run {
         outcome.peak_memory_bytes = plan.cgroup.as_ref().and_then(|cgroup| cgroup.peak_memory());
         outcome.error = self.fault.clone().or_else(|| self.relays.as_ref()?.loss());
         outcome.enforced = plan.enforced.clone();
-        outcome.warnings = [plan.warnings.clone(), self.closing_warnings(ending)].concat();
+        let (refusals, echoed) = self.init.network.close();
+        outcome.echoed = echoed;
+        outcome.warnings = [
+            plan.warnings.clone(),
+            refusals,
+            self.closing_warnings(ending),
+        ]
+        .concat();
         Ok(outcome)
     }
 

@@ -1,0 +1,88 @@
+//! `--max-connections` and `--max-net-bytes`. An error is the line that the user reads.
+
+use std::{collections::VecDeque, time::Instant};
+
+use crate::spec::{ByteSize, Rate};
+
+#[derive(Default)]
+pub(super) struct Budget {
+    pub(super) connections: Option<Rate>,
+    pub(super) bytes: Option<ByteSize>,
+    opened: u64,
+    /// When each connection of the last period was opened.
+    recent: VecDeque<Instant>,
+    carried: u64,
+}
+
+impl Budget {
+    pub(super) fn open_connection(&mut self, now: Instant) -> Result<(), String> {
+        // There must be room for at least a byte.
+        self.check_bytes(self.carried.saturating_add(1))?;
+        let Some(rate) = self.connections else {
+            return Ok(());
+        };
+        if let Some(period) = rate.period {
+            let old = self.recent.partition_point(|&at| now - at >= period.0);
+            self.recent.drain(..old);
+            self.opened = self.recent.len() as u64;
+        }
+        if self.opened >= rate.count {
+            return Err(format!(
+                "the connection limit refused a new connection (--max-connections {rate})"
+            ));
+        }
+        self.opened += 1;
+        self.recent.extend(rate.period.map(|_| now));
+        Ok(())
+    }
+
+    /// Is asked before the bytes are passed on, so that none goes beyond the budget.
+    pub(super) fn carry(&mut self, bytes: usize) -> Result<(), String> {
+        self.carried = self.carried.saturating_add(bytes as u64);
+        self.check_bytes(self.carried)
+    }
+
+    fn check_bytes(&self, total: u64) -> Result<(), String> {
+        match self.bytes {
+            Some(limit) if total > limit.0 => Err(format!(
+                "the traffic limit cut the network off (--max-net-bytes {limit})"
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    fn opened(rate: &str, seconds: [u64; 5]) -> [bool; 5] {
+        let mut budget = Budget {
+            connections: rate.parse().ok(),
+            ..Budget::default()
+        };
+        let start = Instant::now();
+        seconds.map(|at| (budget.open_connection(start + Duration::from_secs(at))).is_ok())
+    }
+
+    #[test]
+    fn a_rate_recovers_and_a_total_does_not() {
+        let times = [0, 5, 9, 10, 11];
+        assert_eq!(opened("2/10s", times), [true, true, false, true, false]);
+        assert_eq!(opened("2", times), [true, true, false, false, false]);
+    }
+
+    #[test]
+    fn spent_traffic_refuses_bytes_and_connections() {
+        let mut budget = Budget {
+            bytes: Some(ByteSize(10)),
+            ..Budget::default()
+        };
+        assert!(budget.open_connection(Instant::now()).is_ok());
+        assert!(budget.carry(10).is_ok());
+        assert!(budget.open_connection(Instant::now()).is_err());
+        assert!(budget.carry(1).is_err());
+    }
+}

@@ -1,0 +1,146 @@
+//! One admitted connection, on a thread of its own, so that a slow look-up or server stalls no
+//! other. Any end but a clean one is a reset: a download that was cut must not look complete.
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpStream},
+    os::fd::AsFd,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use nix::{
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::socket::{setsockopt, sockopt},
+};
+
+use super::{
+    flow::{Flow, Stop},
+    gate::{Gate, Host, Ticket},
+    greeting::Inspector,
+    upstream::Upstream,
+};
+use crate::error::cause;
+
+const LOCAL_CONNECT_TIME: Duration = Duration::from_secs(10);
+/// An idle connection lasts as long as its peers answer probes, which start after this long.
+const KEEPALIVE_SECONDS: u32 = 60;
+/// A flow that has paused for this long gives its pipe back.
+const REST_MILLISECONDS: u16 = 200;
+/// How long a peer's last words may take to be delivered after it has reset the connection.
+const LAST_WORDS_TIME: Duration = Duration::from_secs(5);
+
+/// Whether closing the socket resets it. That also holds if the relay is killed.
+pub(super) fn reset_on_close(socket: &TcpStream, is_on: bool) -> io::Result<()> {
+    let linger = libc::linger {
+        l_onoff: is_on.into(),
+        l_linger: 0,
+    };
+    Ok(setsockopt(socket, sockopt::Linger, &linger)?)
+}
+
+pub(super) fn serve(ticket: &Ticket, client: &TcpStream, upstream: &Upstream) {
+    if let Err(Stop::Refused(why)) = try_to_serve(ticket, client, upstream) {
+        ticket.gate.say(&why);
+    }
+}
+
+fn try_to_serve(ticket: &Ticket, client: &TcpStream, upstream: &Upstream) -> Result<(), Stop> {
+    let server = Arc::new(connect(ticket, upstream).map_err(Stop::Refused)?);
+    reset_on_close(&server, true)?;
+    if !ticket.attach(&server) {
+        return Err(Stop::Broken);
+    }
+    tune(client)?;
+    tune(&server)?;
+    let inspector = match &ticket.target.host {
+        Host::Name(name) => Some(Inspector::new(name)),
+        Host::Address(_) | Host::Localhost => None,
+    };
+    let flows = [
+        Flow::new(client, &server, inspector),
+        Flow::new(&server, client, None),
+    ];
+    carry(&ticket.gate, [client, &server], flows)?;
+    reset_on_close(client, false)?;
+    Ok(reset_on_close(&server, false)?)
+}
+
+fn connect(ticket: &Ticket, upstream: &Upstream) -> Result<TcpStream, String> {
+    let (target, port) = (&ticket.target, ticket.target.port);
+    let out = |host: &str| (upstream.connect(host, port, &ticket.private)).map_err(|why| why.0);
+    let local = |ip: IpAddr| TcpStream::connect_timeout(&(ip, port).into(), LOCAL_CONNECT_TIME);
+    match &target.host {
+        Host::Name(name) => out(name),
+        Host::Address(address) => out(&address.to_string()),
+        Host::Localhost => local(Ipv4Addr::LOCALHOST.into())
+            .or_else(|error| local(Ipv6Addr::LOCALHOST.into()).or(Err(error)))
+            .map_err(|error| format!("cannot connect to {target} of the host: {}", cause(error))),
+    }
+}
+
+fn tune(socket: &TcpStream) -> io::Result<()> {
+    socket.set_nonblocking(true)?;
+    // The peers have already decided what to send together.
+    socket.set_nodelay(true)?;
+    setsockopt(socket, sockopt::KeepAlive, &true)?;
+    Ok(setsockopt(
+        socket,
+        sockopt::TcpKeepIdle,
+        &KEEPALIVE_SECONDS,
+    )?)
+}
+
+/// Each flow reads the socket with its own index, and writes the other.
+fn carry(gate: &Gate, sockets: [&TcpStream; 2], mut flows: [Flow; 2]) -> Result<(), Stop> {
+    while !flows.iter().all(Flow::has_ended) {
+        let mut fds = Vec::with_capacity(2);
+        for side in 0..2 {
+            let mut wanted = PollFlags::empty();
+            wanted.set(PollFlags::POLLIN, flows[side].wants_to_read());
+            wanted.set(PollFlags::POLLOUT, flows[1 - side].wants_to_write());
+            // A socket that we have shut reports its peer's clean end as a hang-up, without pause.
+            if !wanted.is_empty() || !flows[1 - side].has_ended() {
+                fds.push((side, PollFd::new(sockets[side].as_fd(), wanted)));
+            }
+        }
+        let (sides, mut fds): (Vec<_>, Vec<_>) = fds.into_iter().unzip();
+        let has_pipe = flows.iter().any(Flow::has_spare_pipe);
+        let timeout = PollTimeout::from(has_pipe.then_some(REST_MILLISECONDS));
+        if poll(&mut fds, timeout) == Ok(0) {
+            flows.iter_mut().for_each(Flow::rest);
+        }
+        for (side, fd) in sides.into_iter().zip(fds) {
+            let events = fd.revents().unwrap_or(PollFlags::POLLERR);
+            let is_dead = events.contains(PollFlags::POLLERR)
+                || (events.contains(PollFlags::POLLHUP) && !flows[1 - side].has_ended());
+            if is_dead {
+                deliver_last_words(gate, &mut flows[side], sockets[1 - side])?;
+                return Err(Stop::Broken);
+            }
+            if events.intersects(PollFlags::POLLIN | PollFlags::POLLHUP) {
+                flows[side].advance(gate)?;
+            }
+            if events.contains(PollFlags::POLLOUT) {
+                flows[1 - side].advance(gate)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// A server may answer and then reset, as when it turns down an upload. The answer must arrive.
+fn deliver_last_words(gate: &Gate, flow: &mut Flow, to: &TcpStream) -> Result<(), Stop> {
+    // The socket now only counts as writable once all that it was given has been sent.
+    crate::sys::net::writable_only_when_sent(to.as_fd()).map_err(io::Error::from)?;
+    let deadline = Instant::now() + LAST_WORDS_TIME;
+    loop {
+        let left = deadline.saturating_duration_since(Instant::now());
+        let mut fds = [PollFd::new(to.as_fd(), PollFlags::POLLOUT)];
+        let is_sent = poll(&mut fds, left.as_millis() as u16) == Ok(1);
+        if !is_sent || left.is_zero() || flow.has_ended() {
+            return Ok(());
+        }
+        flow.advance(gate)?;
+    }
+}

@@ -1,0 +1,187 @@
+//! The nftables rules inside the sandbox, which hand chosen TCP connections to the relay's
+//! listeners with their destination intact. They grant nothing: the relay judges each connection.
+
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    os::fd::BorrowedFd,
+};
+
+use super::{
+    names,
+    netlink::{Fields, Requests},
+};
+use crate::spec::HostRule;
+
+const TABLE: &str = "hutch";
+const CHAIN: &str = "divert";
+const MANGLE_PRIORITY: i32 = -150;
+const LIST_ELEMENT: u16 = 1;
+const VALUE: u16 = 1;
+
+/// Packets for an address range and, if it is given, a port.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Match(IpAddr, u8, Option<u16>);
+
+/// Replaces the rules, all in one step.
+pub(super) fn install(
+    netfilter: BorrowedFd,
+    listeners: &[SocketAddr],
+    rules: &[HostRule],
+) -> nix::Result<()> {
+    let (mut on_loopback, mut elsewhere) = (Vec::new(), Vec::new());
+    let (localhost, localhost6) = (Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into());
+    for rule in rules {
+        for port in rule.ports().into_iter().map(Some) {
+            if rule.host_loopback_port().is_some() {
+                on_loopback.extend([Match(localhost, 32, port), Match(localhost6, 128, port)]);
+            } else if let Some(range) = rule.range() {
+                elsewhere.push(Match(range.address(), range.prefix(), port));
+            } else {
+                on_loopback.push(Match(names::FIRST.into(), names::PREFIX, port));
+                if rule.is_any() {
+                    elsewhere.push(Match(Ipv4Addr::UNSPECIFIED.into(), 0, port));
+                    elsewhere.push(Match(Ipv6Addr::UNSPECIFIED.into(), 0, port));
+                }
+            }
+        }
+    }
+    for matches in [&mut on_loopback, &mut elsewhere] {
+        matches.sort();
+        matches.dedup();
+    }
+    let own = [Match(localhost, 8, None), Match(localhost6, 128, None)];
+
+    let mut batch = Requests::default();
+    let subsystem = [0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8];
+    batch.add(libc::NFNL_MSG_BATCH_BEGIN, 0, &subsystem, Fields::default());
+    for &listener in listeners {
+        let family = match listener {
+            SocketAddr::V4(_) => libc::NFPROTO_IPV4,
+            SocketAddr::V6(_) => libc::NFPROTO_IPV6,
+        };
+        let mut add = |kind: i32, flags, fields| {
+            let kind = libc::NFNL_SUBSYS_NFTABLES << 8 | kind;
+            batch.add(kind, flags, &[family as u8, 0, 0, 0], fields);
+        };
+        let table = Fields::default().text(1, TABLE);
+        let hook = Fields::default()
+            .number(1, libc::NF_INET_PRE_ROUTING)
+            .number(2, MANGLE_PRIORITY);
+        let chain = table.clone().text(3, CHAIN).nested(4, hook);
+        let in_chain = table.clone().text(2, CHAIN);
+        add(libc::NFT_MSG_NEWTABLE, libc::NLM_F_CREATE, table);
+        add(libc::NFT_MSG_NEWCHAIN, libc::NLM_F_CREATE, chain);
+        add(libc::NFT_MSG_DELRULE, 0, in_chain.clone());
+        // The rest of loopback stays the sandbox's own, however wide an allowed range is.
+        for (matches, to) in [
+            (&on_loopback[..], Some(listener)),
+            (&own[..], None),
+            (&elsewhere[..], Some(listener)),
+        ] {
+            for wanted in matches {
+                if wanted.0.is_ipv4() == listener.is_ipv4() {
+                    let rule = Rule::default().matching(wanted).diverting(family, to);
+                    let flags = libc::NLM_F_CREATE | libc::NLM_F_APPEND;
+                    add(
+                        libc::NFT_MSG_NEWRULE,
+                        flags,
+                        in_chain.clone().nested(4, rule.0),
+                    );
+                }
+            }
+        }
+    }
+    batch.add(libc::NFNL_MSG_BATCH_END, 0, &subsystem, Fields::default());
+    batch.send(netfilter)
+}
+
+pub(super) fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(address) => address.octets().into(),
+        IpAddr::V6(address) => address.octets().into(),
+    }
+}
+
+/// A list of expressions. Their attributes are numbered as in `linux/netfilter/nf_tables.h`.
+#[derive(Default)]
+struct Rule(Fields);
+
+fn value(bytes: &[u8]) -> Fields {
+    Fields::default().bytes(VALUE, bytes)
+}
+
+impl Rule {
+    fn matching(self, &Match(address, prefix, port): &Match) -> Self {
+        let destination_at = if address.is_ipv4() { 16 } else { 24 };
+        let mut address = octets(address);
+        let mask =
+            &(u128::MAX.unbounded_shl(128 - u32::from(prefix))).to_be_bytes()[..address.len()];
+        address.iter_mut().zip(mask).for_each(|(a, m)| *a &= m);
+        let rule = self
+            .load(libc::NFT_PAYLOAD_NETWORK_HEADER, destination_at, mask.len())
+            .mask(mask)
+            .equals(&address);
+        let Some(port) = port else { return rule };
+        rule.then("meta", |meta| {
+            meta.number(1, libc::NFT_REG_1)
+                .number(2, libc::NFT_META_L4PROTO)
+        })
+        .equals(&[libc::IPPROTO_TCP as u8])
+        .load(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2)
+        .equals(&port.to_be_bytes())
+    }
+
+    /// Without a listener, the packet goes its usual way.
+    fn diverting(mut self, family: i32, listener: Option<SocketAddr>) -> Self {
+        if let Some(listener) = listener {
+            self = self
+                .set(libc::NFT_REG_1, value(&octets(listener.ip())))
+                .set(libc::NFT_REG_2, value(&listener.port().to_be_bytes()))
+                .then("tproxy", |to| {
+                    to.number(1, family)
+                        .number(2, libc::NFT_REG_1)
+                        .number(3, libc::NFT_REG_2)
+                });
+        }
+        let accept = Fields::default().number(1, libc::NF_ACCEPT);
+        self.set(libc::NFT_REG_VERDICT, Fields::default().nested(2, accept))
+    }
+
+    fn load(self, header: i32, offset: i32, length: usize) -> Self {
+        self.then("payload", |load| {
+            load.number(1, libc::NFT_REG_1)
+                .number(2, header)
+                .number(3, offset)
+                .number(4, length as i32)
+        })
+    }
+
+    fn mask(self, mask: &[u8]) -> Self {
+        self.then("bitwise", |and| {
+            and.number(1, libc::NFT_REG_1)
+                .number(2, libc::NFT_REG_1)
+                .number(3, mask.len() as i32)
+                .nested(4, value(mask))
+                .nested(5, value(&vec![0; mask.len()]))
+        })
+    }
+
+    fn equals(self, bytes: &[u8]) -> Self {
+        self.then("cmp", |test| {
+            test.number(1, libc::NFT_REG_1)
+                .number(2, libc::NFT_CMP_EQ)
+                .nested(3, value(bytes))
+        })
+    }
+
+    fn set(self, register: i32, data: Fields) -> Self {
+        self.then("immediate", |set| set.number(1, register).nested(2, data))
+    }
+
+    fn then(self, name: &str, fill: impl FnOnce(Fields) -> Fields) -> Self {
+        let expression = Fields::default()
+            .text(1, name)
+            .nested(2, fill(Fields::default()));
+        Self(self.0.nested(LIST_ELEMENT, expression))
+    }
+}

@@ -1,0 +1,191 @@
+//! One direction of a connection. It reads only when it has passed on all that it holds, so a slow
+//! reader slows the writer and the relay's memory stays bounded.
+
+use std::{
+    io::{self, ErrorKind, Read, Write},
+    net::{Shutdown, TcpStream},
+    os::fd::OwnedFd,
+};
+
+use nix::{
+    fcntl::{FcntlArg, OFlag, SpliceFFlags, fcntl, splice},
+    unistd::pipe2,
+};
+
+use super::{
+    gate::Gate,
+    greeting::{Inspector, Verdict},
+    slots::{Slot, Slots},
+};
+
+const BUFFER: usize = 16 << 10;
+const PIPE_SIZE: usize = 512 << 10;
+/// Pipes count against a quota that all the user's programs share, so only busy flows get one.
+static PIPES: Slots = Slots::new(8);
+
+/// Why a connection can't go on.
+pub(super) enum Stop {
+    Broken,
+    /// With the line for the user.
+    Refused(String),
+}
+
+impl From<io::Error> for Stop {
+    fn from(_: io::Error) -> Self {
+        Self::Broken
+    }
+}
+
+struct Pipe {
+    ends: (OwnedFd, OwnedFd),
+    _slot: Slot,
+}
+
+impl Pipe {
+    fn new() -> Option<Self> {
+        let _slot = PIPES.take()?;
+        let ends = pipe2(OFlag::O_CLOEXEC).ok()?;
+        // The default size works too.
+        let _ = fcntl(&ends.0, FcntlArg::F_SETPIPE_SZ(PIPE_SIZE as i32));
+        Some(Self { ends, _slot })
+    }
+}
+
+pub(super) struct Flow<'a> {
+    from: &'a TcpStream,
+    to: &'a TcpStream,
+    /// Until it has passed the greeting, nothing goes out.
+    inspector: Option<Inspector>,
+    held: Vec<u8>,
+    pipe: Option<Pipe>,
+    in_pipe: usize,
+    has_ended: bool,
+}
+
+/// `None` if the call should be tried again later.
+fn ready(result: Result<usize, impl Into<io::Error>>) -> io::Result<Option<usize>> {
+    match result.map_err(Into::into) {
+        Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+            Ok(None)
+        }
+        result => result.map(Some),
+    }
+}
+
+impl<'a> Flow<'a> {
+    pub(super) fn new(
+        from: &'a TcpStream,
+        to: &'a TcpStream,
+        inspector: Option<Inspector>,
+    ) -> Self {
+        Self {
+            from,
+            to,
+            inspector,
+            held: Vec::new(),
+            pipe: None,
+            in_pipe: 0,
+            has_ended: false,
+        }
+    }
+
+    pub(super) fn wants_to_write(&self) -> bool {
+        self.in_pipe > 0 || (!self.held.is_empty() && self.inspector.is_none())
+    }
+
+    pub(super) fn wants_to_read(&self) -> bool {
+        !self.has_ended && !self.wants_to_write()
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.has_ended
+    }
+
+    pub(super) fn has_spare_pipe(&self) -> bool {
+        self.pipe.is_some() && self.in_pipe == 0
+    }
+
+    pub(super) fn rest(&mut self) {
+        if self.has_spare_pipe() {
+            self.pipe = None;
+        }
+    }
+
+    /// Moves what can be moved without waiting.
+    pub(super) fn advance(&mut self, gate: &Gate) -> Result<(), Stop> {
+        if self.wants_to_read() {
+            match self.read()? {
+                None => {}
+                Some(0) => self.end()?,
+                Some(count) => {
+                    gate.state().budget.carry(count).map_err(Stop::Refused)?;
+                    self.inspect()?;
+                }
+            }
+        }
+        if self.wants_to_write() {
+            self.write()?;
+        }
+        Ok(())
+    }
+
+    fn read(&mut self) -> io::Result<Option<usize>> {
+        if let Some(pipe) = &self.pipe {
+            let flags = SpliceFFlags::SPLICE_F_NONBLOCK;
+            let count = ready(splice(
+                self.from,
+                None,
+                &pipe.ends.1,
+                None,
+                PIPE_SIZE,
+                flags,
+            ))?;
+            self.in_pipe = count.unwrap_or(0);
+            return Ok(count);
+        }
+        let mut buffer = [0; BUFFER];
+        let count = ready(self.from.read(&mut buffer))?;
+        self.held.extend(&buffer[..count.unwrap_or(0)]);
+        if count == Some(BUFFER) && self.inspector.is_none() {
+            self.pipe = Pipe::new();
+        }
+        Ok(count)
+    }
+
+    fn write(&mut self) -> io::Result<()> {
+        match &self.pipe {
+            Some(pipe) if self.held.is_empty() => {
+                let flags = SpliceFFlags::SPLICE_F_NONBLOCK;
+                let moved = splice(&pipe.ends.0, None, self.to, None, self.in_pipe, flags);
+                self.in_pipe -= ready(moved)?.unwrap_or(0);
+            }
+            _ => {
+                let count = ready(self.to.write(&self.held))?.unwrap_or(0);
+                self.held = self.held.split_off(count);
+            }
+        }
+        Ok(())
+    }
+
+    fn inspect(&mut self) -> Result<(), Stop> {
+        let verdict = self.inspector.as_mut().map(|it| it.inspect(&self.held));
+        match verdict {
+            Some(Verdict::Refuse(why)) => return Err(Stop::Refused(why)),
+
+            Some(Verdict::Pass) => self.inspector = None,
+            Some(Verdict::NeedMore) | None => {}
+        }
+        Ok(())
+    }
+
+    /// The other direction carries on.
+    fn end(&mut self) -> Result<(), Stop> {
+        // A greeting that was never finished was never checked.
+        if !self.held.is_empty() {
+            return Err(Stop::Broken);
+        }
+        self.has_ended = true;
+        self.pipe = None;
+        Ok(self.to.shutdown(Shutdown::Write)?)
+    }
+}

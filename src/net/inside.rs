@@ -1,0 +1,205 @@
+//! The relay's sockets in the sandbox's network namespace. That namespace keeps loopback as its
+//! only interface, so without the relay nothing can leave it.
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+};
+
+use libc::{AF_INET, AF_INET6, AF_NETLINK, IPPROTO_TCP, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM};
+use nix::{
+    errno::Errno,
+    sys::socket::{Backlog, SockaddrStorage, bind, listen, setsockopt, sockopt},
+};
+
+use super::{
+    divert::{self, octets},
+    names,
+    netlink::{Fields, Requests},
+};
+use crate::{
+    error::{Cannot, Error, Result, cause},
+    spec::HostRule,
+    sys,
+};
+
+/// The workload can't bind a port this low, so the relay is never in its way.
+const PORT: u16 = 1;
+/// Where resolvers ask when there is no `resolv.conf`.
+const RESOLVER: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 53);
+/// With `AI_ADDRCONFIG`, glibc takes 127.0.0.1 alone to mean that there is no IPv4.
+const SECOND_ADDRESS: [u8; 4] = [127, 0, 0, 2];
+const LOOPBACK_INDEX: [u8; 4] = 1u32.to_ne_bytes();
+
+/// None of these block.
+pub(super) struct Inside {
+    /// One of each for IPv4, and for IPv6 if the kernel has it.
+    pub(super) listeners: Vec<TcpListener>,
+    pub(super) resets: Vec<Resets>,
+    pub(super) dns: UdpSocket,
+    pub(super) dns_listener: TcpListener,
+    addresses: Vec<SocketAddr>,
+    netfilter: OwnedFd,
+}
+
+impl Inside {
+    /// This process owns the user namespace, so it may configure the sockets from outside.
+    pub(super) fn open(user: BorrowedFd, net: BorrowedFd) -> Result<Self> {
+        let kinds = [
+            (AF_NETLINK, SOCK_RAW, libc::NETLINK_ROUTE),
+            (AF_NETLINK, SOCK_RAW, libc::NETLINK_NETFILTER),
+            (AF_INET, SOCK_DGRAM, 0),
+            (AF_INET, SOCK_STREAM, 0),
+            (AF_INET, SOCK_STREAM, 0),
+            (AF_INET, SOCK_RAW, IPPROTO_TCP),
+            (AF_INET6, SOCK_STREAM, 0),
+            (AF_INET6, SOCK_RAW, IPPROTO_TCP),
+        ];
+        let [routes, netfilter, dns, dns_tcp, tcp4, raw4, tcp6, raw6] =
+            sys::net::sockets_in(user, net, kinds).cannot("enter the sandbox's network")?;
+        let netfilter = netfilter.map_err(no_nftables)?;
+        let open = || -> io::Result<Self> {
+            let (routes, dns) = (routes?, dns?);
+            add_second_address(routes.as_fd())?;
+            bind_to(&dns, RESOLVER.into())?;
+            let mut inside = Self {
+                listeners: Vec::new(),
+                resets: Vec::new(),
+                dns: dns.into(),
+                dns_listener: listen_at(dns_tcp?, RESOLVER.into())?,
+                addresses: Vec::new(),
+                netfilter,
+            };
+            let mut catch = |tcp: nix::Result<OwnedFd>, raw: nix::Result<OwnedFd>, at: IpAddr| {
+                let (tcp, address) = (tcp?, SocketAddr::new(at, PORT));
+                make_all_local(routes.as_fd(), at)?;
+                setsockopt(&tcp, sockopt::IpTransparent, &true)?;
+                inside.resets.push(Resets::watch(raw?, at)?);
+                inside.listeners.push(listen_at(tcp, address)?);
+                inside.addresses.push(address);
+                Ok(())
+            };
+            catch(tcp4, raw4, names::FIRST.into())?;
+            match catch(tcp6, raw6, Ipv6Addr::LOCALHOST.into()) {
+                // IPv6 is missing or switched off. Names reach IPv6 servers all the same.
+                Ok(()) | Err(Errno::EAFNOSUPPORT | Errno::EINVAL | Errno::EACCES) => Ok(inside),
+                Err(errno) => Err(errno.into()),
+            }
+        };
+        open().cannot("set up the sandbox's network")
+    }
+
+    pub(super) fn divert(&self, rules: &[HostRule]) -> Result<()> {
+        divert::install(self.netfilter.as_fd(), &self.addresses, rules).map_err(|errno| match errno
+        {
+            Errno::EMSGSIZE => Error::invalid(
+                "--allow-net has too many different ports and addresses; join addresses in ranges",
+            ),
+            _ => no_nftables(errno),
+        })
+    }
+}
+
+fn no_nftables(errno: Errno) -> Error {
+    Error::unsupported(format!(
+        "--allow-net needs nftables with tproxy, and the kernel refused it ({}); as root, run \
+         \"modprobe nft_tproxy\"",
+        cause(errno)
+    ))
+}
+
+fn bind_to(socket: &OwnedFd, address: SocketAddr) -> nix::Result<()> {
+    bind(socket.as_raw_fd(), &SockaddrStorage::from(address))
+}
+
+fn listen_at(socket: OwnedFd, address: SocketAddr) -> nix::Result<TcpListener> {
+    bind_to(&socket, address)?;
+    listen(&socket, Backlog::MAXALLOWABLE)?;
+    Ok(socket.into())
+}
+
+fn add_second_address(routes: BorrowedFd) -> nix::Result<()> {
+    let head = [[AF_INET as u8, 8, 0, libc::RT_SCOPE_HOST], LOOPBACK_INDEX].concat();
+    let fields = Fields::default().bytes(libc::IFA_LOCAL, &SECOND_ADDRESS);
+    create(routes, libc::RTM_NEWADDR, &head, fields)
+}
+
+/// Routes every address of a family to loopback, where the rules and `Resets` can see it.
+fn make_all_local(routes: BorrowedFd, like: IpAddr) -> nix::Result<()> {
+    let (family, source): (_, IpAddr) = match like {
+        IpAddr::V4(_) => (AF_INET, Ipv4Addr::LOCALHOST.into()),
+        IpAddr::V6(_) => (AF_INET6, Ipv6Addr::LOCALHOST.into()),
+    };
+    let kind = [
+        libc::RT_TABLE_LOCAL,
+        libc::RTPROT_STATIC,
+        libc::RT_SCOPE_HOST,
+        libc::RTN_LOCAL,
+    ];
+    let head = [[family as u8, 0, 0, 0], kind, [0; 4]].concat();
+    let fields = Fields::default()
+        .bytes(libc::RTA_OIF, &LOOPBACK_INDEX)
+        .bytes(libc::RTA_PREFSRC, &octets(source));
+    create(routes, libc::RTM_NEWROUTE, &head, fields)
+}
+
+fn create(routes: BorrowedFd, kind: u16, head: &[u8], fields: Fields) -> nix::Result<()> {
+    let mut request = Requests::default();
+    request.add(kind.into(), libc::NLM_F_CREATE, head, fields);
+    request.send(routes)
+}
+
+/// Overhears the resets with which the kernel turns down a connection that no rule diverts. That
+/// way `connect` itself fails, and the user still learns where it was aimed.
+pub(super) struct Resets {
+    /// A raw socket, which is read like a UDP one.
+    socket: UdpSocket,
+    /// IPv4 packets come with their IP header.
+    tcp_at: usize,
+}
+
+impl Resets {
+    fn watch(socket: OwnedFd, like: IpAddr) -> nix::Result<Self> {
+        use libc::{BPF_ABS, BPF_B, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+        const RESET_AND_ACK: u32 = 0x14;
+        let tcp_at = if like.is_ipv4() { 20 } else { 0 };
+        let step = |code: u32, k, jf| libc::sock_filter {
+            code: code as u16,
+            jt: 0,
+            jf,
+            k,
+        };
+        // Only the answer to a first packet has sequence number zero.
+        let filter = [
+            step(BPF_LD | BPF_B | BPF_ABS, tcp_at + 13, 0),
+            step(BPF_JMP | BPF_JEQ, RESET_AND_ACK, 3),
+            step(BPF_LD | BPF_W | BPF_ABS, tcp_at + 4, 0),
+            step(BPF_JMP | BPF_JEQ, 0, 1),
+            step(BPF_RET, u32::MAX, 0),
+            step(BPF_RET, 0, 0),
+        ];
+        sys::net::attach_filter(socket.as_fd(), &filter)?;
+        let socket = UdpSocket::from(socket);
+        // In a running sandbox, other packets may have come before the filter.
+        while socket.recv(&mut [0]).is_ok() {}
+        Ok(Self {
+            socket,
+            tcp_at: tcp_at as usize,
+        })
+    }
+
+    /// The destination of the next connection that was turned down.
+    pub(super) fn next(&self) -> Option<SocketAddr> {
+        let mut packet = [0; 24];
+        let (_, from) = self.socket.recv_from(&mut packet).ok()?;
+        let port = u16::from_be_bytes([packet[self.tcp_at], packet[self.tcp_at + 1]]);
+        Some(SocketAddr::new(from.ip(), port))
+    }
+}
+
+impl AsFd for Resets {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}

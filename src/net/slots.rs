@@ -1,0 +1,29 @@
+//! A cap on how many of something exist at once.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+pub(super) struct Slots(AtomicUsize);
+
+/// Is given back when it is dropped.
+pub(super) struct Slot(&'static Slots);
+
+impl Slots {
+    pub(super) const fn new(count: usize) -> Self {
+        Self(AtomicUsize::new(count))
+    }
+
+    pub(super) fn take(&'static self) -> Option<Slot> {
+        let mut free = self.0.load(Relaxed);
+        while let Err(now) = (self.0).compare_exchange(free, free.checked_sub(1)?, Relaxed, Relaxed)
+        {
+            free = now;
+        }
+        Some(Slot(self))
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.0.0.fetch_add(1, Relaxed);
+    }
+}

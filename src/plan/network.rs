@@ -1,0 +1,45 @@
+//! What the network relay is to enforce, if it is ever started.
+
+use std::path::PathBuf;
+
+use crate::{
+    error::{Error, Result},
+    spec::{AddressRange, ByteSize, HostRule, Layer, Rate, Spec},
+};
+
+pub(crate) struct NetworkPlan {
+    /// The hosts that are allowed at launch.
+    pub(crate) rules: Vec<HostRule>,
+    pub(crate) private: Vec<AddressRange>,
+    pub(crate) max_connections: Option<Rate>,
+    pub(crate) max_bytes: Option<ByteSize>,
+    pub(crate) services: Option<PathBuf>,
+    /// Shows a refusal as it happens. It may block.
+    pub(crate) echo: Option<fn(&str)>,
+}
+
+impl NetworkPlan {
+    pub(super) fn new(spec: &Spec) -> Result<Self> {
+        if !spec.allow_net.is_empty() {
+            Self::check_host(spec.uses(Layer::Namespaces))?;
+        }
+        Ok(Self {
+            rules: spec.allow_net.clone(),
+            private: spec.allow_private.clone(),
+            max_connections: spec.max_connections.and_then(|limit| limit.0),
+            max_bytes: spec.max_net_bytes.and_then(|limit| limit.0),
+            services: spec.services.clone(),
+            echo: None,
+        })
+    }
+
+    pub(crate) fn check_host(has_namespaces: bool) -> Result<()> {
+        match has_namespaces {
+            true => Ok(()),
+            false => Err(Error::unsupported(
+                "--allow-net needs a network namespace, so it can't go with --without namespaces; \
+                 drop one of them",
+            )),
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! The supervisor's hold on the network relay, which only starts once a host is allowed.
+//! A relay that fails or stops answering is killed, and that turns the network off.
+
+use std::{
+    env,
+    os::{
+        fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+        unix::process::CommandExt,
+    },
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use nix::sys::socket::{Shutdown, shutdown};
+
+use super::{
+    init::{Init, Namespaces, channel_pair},
+    news::{News, lock},
+    waiting::{GRACE, has_passed, readable, wait_for},
+};
+use crate::{
+    error::{Cannot, Error, Result, cause},
+    net::wire,
+    plan::NetworkPlan,
+    spec::HostRule,
+    sys,
+};
+
+const SERVICES: &str = "hutch-services";
+/// The first order may have to wait for the kernel to load modules.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+pub(crate) struct Network {
+    relay: Mutex<Option<Relay>>,
+}
+
+impl Network {
+    /// Puts the launch's rules in force. False if the sandbox failed first: init tells why.
+    pub(super) fn open(&self, init: &Init) -> Result<bool> {
+        // The relay loads while init builds the sandbox.
+        let relay = Relay::spawn(&init.plan.network)?;
+        let namespaces = match init.namespaces() {
+            Err(_) if awaits(init.pidfd(), GRACE) => return Ok(false),
+            result => result?,
+        };
+        relay.open(&init.plan.network, &namespaces)?;
+        for rules in init.plan.network.rules.chunks(wire::RULES_PER_ORDER) {
+            let rules: Vec<_> = rules.iter().map(HostRule::to_string).collect();
+            relay.order(wire::ALLOW, &rules.join(" "))?;
+        }
+        *lock(&self.relay) = Some(relay);
+        Ok(true)
+    }
+
+    /// Returns once the rule is in force. A rule that is there already is not added again.
+    #[allow(dead_code)]
+    pub(super) fn allow(&self, init: &Init, rule: &HostRule) -> Result<()> {
+        let mut slot = lock(&self.relay);
+        let relay = match &mut *slot {
+            Some(relay) => relay,
+            empty => {
+                NetworkPlan::check_host(init.plan.fence.is_none())?;
+                let relay = Relay::spawn(&init.plan.network)?;
+                relay.open(&init.plan.network, &init.namespaces()?)?;
+                empty.insert(relay)
+            }
+        };
+        relay.order(wire::ALLOW, &rule.to_string()).map(drop)
+    }
+
+    /// Removes that very rule, and returns how many connections were cut for it.
+    #[allow(dead_code)]
+    pub(super) fn revoke(&self, rule: &HostRule) -> Result<usize> {
+        let slot = lock(&self.relay);
+        let Some(relay) = &*slot else { return Ok(0) };
+        let answer = relay.ask(&format!("{} {rule}", wire::REVOKE), &[], PATIENCE);
+        // A relay that has gone took every connection with it.
+        answer.unwrap_or(Ok(0))
+    }
+
+    /// What was refused since the last call, each line once.
+    #[allow(dead_code)]
+    pub(super) fn take_messages(&self) -> Vec<String> {
+        let slot = lock(&self.relay);
+        slot.as_ref().map_or_else(Vec::new, |relay| {
+            relay.ask(wire::FLUSH, &[], PATIENCE);
+            relay.news.take_fresh()
+        })
+    }
+
+    /// Ends the relay. Returns all that it said, and how many of those lines were echoed.
+    pub(super) fn close(&self) -> (Vec<String>, usize) {
+        lock(&self.relay)
+            .take()
+            .map_or_else(Default::default, |relay| {
+                relay.ask(wire::FLUSH, &[], GRACE);
+                let news = Arc::clone(&relay.news);
+                news.stop();
+                drop(relay);
+                news.finish()
+            })
+    }
+}
+
+/// Dropping it ends the process.
+struct Relay {
+    program: PathBuf,
+    process: Child,
+    /// The program that embeds us may reap our children, which frees their ids.
+    pidfd: Option<OwnedFd>,
+    orders: OwnedFd,
+    news: Arc<News>,
+}
+
+impl Relay {
+    fn spawn(plan: &NetworkPlan) -> Result<Self> {
+        let program = plan.services.clone().map_or_else(find_services, Ok)?;
+        let (orders, relays_end) = channel_pair()?;
+        let news = News::new()?.into();
+        let process = Command::new(&program)
+            .arg(wire::SUBCOMMAND)
+            .stdin(relays_end)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            // Ctrl-C and Ctrl-Z are for the command.
+            .process_group(0)
+            .spawn()
+            .map_err(|error| {
+                let (program, why) = (program.display(), cause(error));
+                Error::setup(format!("cannot start the network relay {program}: {why}"))
+            })?;
+        Ok(Self {
+            pidfd: sys::process::open_pidfd(process.id() as i32).ok(),
+            program,
+            process,
+            orders,
+            news,
+        })
+    }
+
+    fn open(&self, plan: &NetworkPlan, namespaces: &Namespaces) -> Result<()> {
+        let writer = self.news.take_writer();
+        let fds: Vec<_> = (writer.iter().chain([&namespaces.user, &namespaces.net]))
+            .map(AsFd::as_fd)
+            .collect();
+        self.ask(wire::OPEN, &fds, PATIENCE).unwrap_or_else(|| {
+            Err(Error::setup(format!(
+                "{} did not start as a network relay; install the {SERVICES} of this version",
+                self.program.display()
+            )))
+        })?;
+        for range in &plan.private {
+            self.order(wire::PRIVATE, &range.to_string())?;
+        }
+        if let Some(rate) = plan.max_connections {
+            self.order(wire::CONNECTIONS, &rate.to_string())?;
+        }
+        if let Some(bytes) = plan.max_bytes {
+            self.order(wire::BYTES, &bytes.to_string())?;
+        }
+        self.news
+            .follow(plan.echo)
+            .cannot("watch the network relay")
+    }
+
+    fn order(&self, verb: &str, what: &str) -> Result<usize> {
+        self.ask(&format!("{verb} {what}"), &[], PATIENCE)
+            .unwrap_or_else(|| {
+                Err(Error::setup(
+                    "the network relay has ended, so the network stays off; start a new sandbox",
+                ))
+            })
+    }
+
+    /// `None` means that the relay has gone, by now at the latest.
+    fn ask(&self, order: &str, fds: &[BorrowedFd], patience: Duration) -> Option<Result<usize>> {
+        let orders = self.orders.as_fd();
+        let is_answered = wire::send(orders, order, fds).is_ok() && awaits(orders, patience);
+        let Some((answer, _)) = is_answered.then(|| wire::receive(orders)).flatten() else {
+            self.kill();
+            return None;
+        };
+        Some(answer.parse().map_err(|_| Error::setup(answer)))
+    }
+
+    fn kill(&self) {
+        // Either of these ends it, and they only fail when it has gone.
+        let _ = shutdown(self.orders.as_raw_fd(), Shutdown::Both);
+        if let Some(pidfd) = &self.pidfd {
+            let _ = sys::process::signal(pidfd.as_fd(), libc::SIGKILL);
+            awaits(pidfd.as_fd(), PATIENCE);
+        }
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.news.stop();
+        self.kill();
+        let _ = self.process.wait();
+    }
+}
+
+/// Whether `fd` becomes readable in time.
+fn awaits(fd: BorrowedFd, patience: Duration) -> bool {
+    let deadline = Some(Instant::now() + patience);
+    loop {
+        match wait_for([Some(readable(fd))], deadline) {
+            Ok([false]) if !has_passed(deadline) => {}
+            result => return result == Ok([true]),
+        }
+    }
+}
+
+fn find_services() -> Result<PathBuf> {
+    let beside = env::current_exe().map(|own| own.with_file_name(SERVICES));
+    let path = env::var_os("PATH").unwrap_or_default();
+    // A relative entry could lead into a folder that the sandbox writes.
+    let on_path = env::split_paths(&path).filter(|folder| folder.is_absolute());
+    (beside
+        .into_iter()
+        .chain(on_path.map(|folder| folder.join(SERVICES))))
+    .find(|program| Path::is_file(program))
+    .ok_or_else(|| {
+        Error::setup(format!(
+            "--allow-net needs the program {SERVICES}; install it beside this one or on PATH"
+        ))
+    })
+}
