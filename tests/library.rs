@@ -150,3 +150,37 @@ fn a_failed_sandbox_is_an_error_and_a_failed_command_is_not() {
         ErrorKind::NotExecutable
     );
 }
+
+#[test]
+fn an_allowed_port_is_reached_and_a_refusal_is_a_warning() {
+    let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = server.local_addr().unwrap().port();
+    std::thread::spawn(move || {
+        for client in server.incoming() {
+            std::io::Write::write_all(&mut client.unwrap(), b"hello").unwrap();
+        }
+    });
+    let fetch = format!("cat </dev/tcp/127.0.0.1/{port}");
+    let output = Command::new("/bin/bash")
+        .args(["-c", &format!("{fetch}; {fetch}")])
+        .allow_net(format!("localhost:{port}"))
+        .max_connections(1)
+        .services(env!("CARGO_BIN_EXE_hutch-services"))
+        .output()
+        .unwrap();
+    assert_eq!(output.stdout, b"hello");
+    let warnings = output.status.warnings.concat();
+    assert!(warnings.contains("--max-connections 1"), "{warnings}");
+}
+
+#[test]
+fn a_bad_host_or_a_missing_relay_is_an_error() {
+    let start = |host, services| {
+        let mut command = Command::new("/bin/true");
+        let result = command.allow_net(host).services(services).status();
+        result.unwrap_err().to_string()
+    };
+    assert!(start("https://a.test/", "/bin/true").contains("it is a URL"));
+    assert!(start("a.test", "/nowhere").contains("cannot start the network relay"));
+    assert!(start("a.test", "/bin/true").contains("did not start as a network relay"));
+}

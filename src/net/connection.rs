@@ -20,11 +20,13 @@ use super::{
     greeting::Inspector,
     upstream::Upstream,
 };
-use crate::error::cause;
+use crate::{error::cause, sys};
 
 const LOCAL_CONNECT_TIME: Duration = Duration::from_secs(10);
 /// An idle connection lasts as long as its peers answer probes, which start after this long.
 const KEEPALIVE_SECONDS: u32 = 60;
+/// What the kernel queues for a peer that does not read is the host's memory.
+const MOST_UNSENT: i32 = 512 << 10;
 /// A flow that has paused for this long gives its pipe back.
 const REST_MILLISECONDS: u16 = 200;
 /// How long a peer's last words may take to be delivered after it has reset the connection.
@@ -83,6 +85,7 @@ fn tune(socket: &TcpStream) -> io::Result<()> {
     socket.set_nonblocking(true)?;
     // The peers have already decided what to send together.
     socket.set_nodelay(true)?;
+    sys::net::limit_unsent(socket.as_fd(), MOST_UNSENT)?;
     setsockopt(socket, sockopt::KeepAlive, &true)?;
     Ok(setsockopt(
         socket,
@@ -118,11 +121,17 @@ fn carry(gate: &Gate, sockets: [&TcpStream; 2], mut flows: [Flow; 2]) -> Result<
                 deliver_last_words(gate, &mut flows[side], sockets[1 - side])?;
                 return Err(Stop::Broken);
             }
-            if events.intersects(PollFlags::POLLIN | PollFlags::POLLHUP) {
-                flows[side].advance(gate)?;
-            }
-            if events.contains(PollFlags::POLLOUT) {
-                flows[1 - side].advance(gate)?;
+            let readable = PollFlags::POLLIN | PollFlags::POLLHUP;
+            for (index, on) in [(side, readable), (1 - side, PollFlags::POLLOUT)] {
+                if events.intersects(on)
+                    && let Err(stop) = flows[index].advance(gate)
+                {
+                    // A write can meet the reset before poll does.
+                    if matches!(stop, Stop::Broken) && flows[index].wants_to_write() {
+                        deliver_last_words(gate, &mut flows[1 - index], sockets[index])?;
+                    }
+                    return Err(stop);
+                }
             }
         }
     }
@@ -132,7 +141,7 @@ fn carry(gate: &Gate, sockets: [&TcpStream; 2], mut flows: [Flow; 2]) -> Result<
 /// A server may answer and then reset, as when it turns down an upload. The answer must arrive.
 fn deliver_last_words(gate: &Gate, flow: &mut Flow, to: &TcpStream) -> Result<(), Stop> {
     // The socket now only counts as writable once all that it was given has been sent.
-    crate::sys::net::writable_only_when_sent(to.as_fd()).map_err(io::Error::from)?;
+    sys::net::limit_unsent(to.as_fd(), 1).map_err(io::Error::from)?;
     let deadline = Instant::now() + LAST_WORDS_TIME;
     loop {
         let left = deadline.saturating_duration_since(Instant::now());

@@ -119,6 +119,7 @@ impl Plan {
             let mut maps = OwnerMaps::default();
             let root = rootfs::resolve(spec)?;
             system::furnish(&mut layout, home, limits.disk)?;
+            network.furnish(&mut layout)?;
             match &root {
                 Some(root) => rootfs::show(&mut layout, root, |part| {
                     part.tree(&identity, &mut maps, &mut warnings)

@@ -1,7 +1,8 @@
 //! What the network relay is to enforce, if it is ever started.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use super::{layout::Layout, step::Action};
 use crate::{
     error::{Error, Result},
     spec::{AddressRange, ByteSize, HostRule, Layer, Rate, Spec},
@@ -22,6 +23,11 @@ impl NetworkPlan {
     pub(super) fn new(spec: &Spec) -> Result<Self> {
         if !spec.allow_net.is_empty() {
             Self::check_host(spec.uses(Layer::Namespaces))?;
+            if spec.seccomp.as_deref() == Some(Path::new("strict")) {
+                return Err(Error::invalid(
+                    "--allow-net contradicts --seccomp strict, which forbids sockets; drop one of them",
+                ));
+            }
         }
         Ok(Self {
             rules: spec.allow_net.clone(),
@@ -31,6 +37,17 @@ impl NetworkPlan {
             services: spec.services.clone(),
             echo: None,
         })
+    }
+
+    /// Most resolvers ask loopback when this file is missing, but some give up.
+    pub(super) fn furnish(&self, layout: &mut Layout) -> Result<()> {
+        if !self.rules.is_empty() {
+            layout.make(
+                "/etc/resolv.conf",
+                Action::File(b"nameserver 127.0.0.1\n".into()),
+            )?;
+        }
+        Ok(())
     }
 
     pub(crate) fn check_host(has_namespaces: bool) -> Result<()> {

@@ -36,3 +36,18 @@ impl fmt::Display for Rate {
         self.period.map_or(Ok(()), |period| write!(f, "/{period}"))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rate_is_a_count_with_an_optional_period() {
+        for (text, read) in [("100", "100"), ("10/s", "10/1s"), ("5 / 2m", "5/120s")] {
+            assert_eq!(text.parse::<Rate>().unwrap().to_string(), read);
+        }
+        for text in ["", "-1", "1.5", "10/", "10/0s", "/1s", "10/day"] {
+            assert!(text.parse::<Rate>().is_err(), "{text}");
+        }
+    }
+}

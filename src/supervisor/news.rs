@@ -141,3 +141,19 @@ impl News {
         heard
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_of_refusals_is_bounded_and_does_not_hide_the_relays_end() {
+        let mut heard = Heard::default();
+        for number in 0..1000 {
+            heard.add(&format!("refused {}", number / 2));
+        }
+        heard.add(DIED);
+        assert_eq!(heard.all[..2], ["refused 0", "refused 1"]);
+        assert_eq!(heard.all[MOST_LINES..], [TOO_MANY, DIED]);
+    }
+}

@@ -67,9 +67,10 @@ pub(crate) fn attach_filter(socket: BorrowedFd, filter: &[libc::sock_filter]) ->
     unsafe { set_option(socket, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &program) }
 }
 
-pub(crate) fn writable_only_when_sent(socket: BorrowedFd) -> Result<()> {
+/// Makes a TCP socket count as writable only while less than `bytes` wait to be sent.
+pub(crate) fn limit_unsent(socket: BorrowedFd, bytes: i32) -> Result<()> {
     // SAFETY: this option is an int.
-    unsafe { set_option(socket, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, &1i32) }
+    unsafe { set_option(socket, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, &bytes) }
 }
 
 /// Resets a TCP connection, drops what is queued and wakes whoever polls it. Unlike closing, that
