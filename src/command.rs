@@ -15,7 +15,7 @@ use crate::{
         AddressRange, ByteSize, Cores, Count, Grant, HostRule, Layer, Limit, Rate, Span, Spec,
         Variable,
     },
-    supervisor::{Event, Keyboard, Run},
+    supervisor::{Access, Event, Keyboard, Run},
 };
 
 /// The most that [`Command::output`] collects unless [`Command::max_output`] says otherwise.
@@ -250,15 +250,15 @@ impl Command {
 
     /// Starts the command, and returns once it has been executed. Streams default to the caller's.
     pub fn spawn(&mut self) -> Result<Child> {
-        self.start(
-            &self.spec,
-            [Stdio::inherit(), Stdio::inherit(), Stdio::inherit()],
-        )
+        let mut spec = self.spec.clone();
+        spec.has_handle = true;
+        self.start(&spec, [(); 3].map(|()| Stdio::inherit()))
     }
 
     /// Runs the command to its end. Streams default to the caller's.
     pub fn status(&mut self) -> Result<Outcome> {
-        self.spawn()?.wait()
+        self.start(&self.spec, [(); 3].map(|()| Stdio::inherit()))?
+            .wait()
     }
 
     /// Runs the command to its end with no input, and collects its output. Untrusted output needs
@@ -301,6 +301,9 @@ impl Command {
             Event::Ended(outcome) => Some(*outcome),
             _ => None,
         };
-        Child::supervise(id, run, ended, [ours_in, ours_out, ours_err])
+        let access = spec
+            .has_handle
+            .then(|| run.live().map(|live| Access::new(live, &spec.allow_net)));
+        Child::supervise(id, run, access, ended, [ours_in, ours_out, ours_err])
     }
 }

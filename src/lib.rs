@@ -34,3 +34,4 @@ pub use outcome::{Enforced, Limits, Outcome, Status};
 pub use running::{Child, Output};
 pub use spec::Layer;
 pub use stdio::Stdio;
+pub use supervisor::{EndedProcess, Revoked};

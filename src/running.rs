@@ -2,10 +2,13 @@
 //! not anyone waits, and it lives until its handle is dropped or the program ends.
 
 use std::{
+    fmt,
     io::{self, PipeReader, PipeWriter, Read},
     os::fd::{AsFd, OwnedFd},
+    path::{self, Path},
     sync::Arc,
     thread::{self, JoinHandle},
+    time::Duration,
 };
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -14,12 +17,12 @@ use crate::{
     Outcome, Status,
     child::Target,
     error::{Cannot, Error, Result},
-    supervisor::{Event, Run},
+    spec::{ByteSize, Cores, Count, Limit, Spec},
+    supervisor::{Access, Event, Resource, Revoked, Run},
     sys::signal::AllBlocked,
 };
 
 /// A running sandbox. Unlike [`std::process::Child`], dropping it ends every process inside.
-#[derive(Debug)]
 pub struct Child {
     /// The command's input, if it is [piped](crate::Stdio::piped).
     pub stdin: Option<PipeWriter>,
@@ -28,6 +31,8 @@ pub struct Child {
     /// The command's error output, if it is piped.
     pub stderr: Option<PipeReader>,
     id: String,
+    /// It keeps the sandbox from being removed, so `wait` drops it.
+    access: Option<Result<Access>>,
     kill: Arc<EventFd>,
     supervisor: Option<JoinHandle<Result<Outcome>>>,
     result: Option<Result<Outcome>>,
@@ -48,7 +53,7 @@ pub struct Output {
 fn supervise(mut run: Run, kill: &EventFd) -> Result<Outcome> {
     let mut wake = Some(kill.as_fd());
     loop {
-        match run.next_event(wake)? {
+        match run.next_event(wake).inspect_err(|_| run.abort())? {
             Event::Ended(outcome) => return Ok(*outcome),
             Event::Woken => {
                 wake = None;
@@ -64,6 +69,7 @@ impl Child {
     pub(crate) fn supervise(
         id: String,
         run: Run,
+        access: Option<Result<Access>>,
         ended: Option<Outcome>,
         [stdin, stdout, stderr]: [Option<OwnedFd>; 3],
     ) -> Result<Self> {
@@ -79,6 +85,7 @@ impl Child {
             stdout: stdout.map(Into::into),
             stderr: stderr.map(Into::into),
             id,
+            access,
             kill,
             supervisor: Some(supervisor.cannot("start the supervisor's thread")?),
             result: None,
@@ -88,6 +95,72 @@ impl Child {
     /// The sandbox's id, as in [`Outcome::id`].
     pub fn id(&self) -> &str {
         &self.id
+    }
+
+    fn access(&self) -> Result<&Access> {
+        let access = self
+            .access
+            .as_ref()
+            .ok_or_else(|| Error::setup("the sandbox has ended"))?;
+        access.as_ref().map_err(Error::clone)
+    }
+
+    /// Shows a host path read-only under its own name, until it is revoked or `lasts` has passed.
+    /// Returns warnings.
+    pub fn grant_ro(
+        &self,
+        path: impl AsRef<Path>,
+        lasts: impl Into<Option<Duration>>,
+    ) -> Result<Vec<String>> {
+        self.access()?
+            .grant(&path_resource(path.as_ref())?, false, lasts.into())
+    }
+
+    /// Like [`grant_ro`](Self::grant_ro), but writable.
+    pub fn grant_rw(
+        &self,
+        path: impl AsRef<Path>,
+        lasts: impl Into<Option<Duration>>,
+    ) -> Result<Vec<String>> {
+        self.access()?
+            .grant(&path_resource(path.as_ref())?, true, lasts.into())
+    }
+
+    /// Allows connections to `host`, which is spelled as for `--allow-net`.
+    pub fn grant_net(&self, host: &str, lasts: impl Into<Option<Duration>>) -> Result<Vec<String>> {
+        self.access()?
+            .grant(&host_resource(host)?, false, lasts.into())
+    }
+
+    /// Takes a path away, whenever it was granted. Processes that still hold it are ended.
+    pub fn revoke_path(&self, path: impl AsRef<Path>) -> Result<Revoked> {
+        self.access()?.revoke(&path_resource(path.as_ref())?)
+    }
+
+    /// Takes a host away, whenever it was granted. Its connections are cut.
+    pub fn revoke_host(&self, host: &str) -> Result<Revoked> {
+        self.access()?.revoke(&host_resource(host)?)
+    }
+
+    /// Changes the memory limit, in bytes. `None` lifts it.
+    pub fn set_memory(&self, bytes: impl Into<Option<u64>>) -> Result<()> {
+        self.change_limit(|spec| spec.memory = Some(Limit(bytes.into().map(ByteSize))))
+    }
+
+    /// Changes the limit on processes and threads.
+    pub fn set_pids(&self, count: impl Into<Option<u64>>) -> Result<()> {
+        self.change_limit(|spec| spec.pids = Some(Limit(count.into().map(Count))))
+    }
+
+    /// Changes the CPU quota.
+    pub fn set_cpus(&self, cores: impl Into<Option<f64>>) -> Result<()> {
+        self.change_limit(|spec| spec.cpus = Some(Limit(cores.into().map(Cores))))
+    }
+
+    fn change_limit(&self, name_it: impl FnOnce(&mut Spec)) -> Result<()> {
+        let mut spec = Spec::default();
+        name_it(&mut spec);
+        self.access()?.live().change_limits(&spec)
     }
 
     /// Ends every process in the sandbox, without waiting.
@@ -100,6 +173,10 @@ impl Child {
         self.stdin = None;
         if let Some(supervisor) = self.supervisor.take() {
             self.result = supervisor.join().ok();
+            let access = self.access.take().and_then(Result::ok);
+            if let (Some(Ok(outcome)), Some(access)) = (&mut self.result, access) {
+                outcome.warnings.extend(access.take_notes());
+            }
         }
         self.result
             .clone()
@@ -129,6 +206,24 @@ impl Child {
             stderr,
         })
     }
+}
+
+impl fmt::Debug for Child {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Child")
+            .field("id", &self.id)
+            .finish_non_exhaustive()
+    }
+}
+
+fn path_resource(path: &Path) -> Result<Resource> {
+    path::absolute(path)
+        .map(Resource::Path)
+        .cannot(format_args!("resolve {path:?}"))
+}
+
+fn host_resource(host: &str) -> Result<Resource> {
+    host.parse().map(Resource::Host).map_err(Error::invalid)
 }
 
 fn collect(pipe: Option<PipeReader>) -> io::Result<Vec<u8>> {

@@ -1,6 +1,5 @@
 """Runs a test of cells as each kind of caller: the test's body runs in a fork, as that user."""
 
-import ctypes
 import os
 import signal
 import sys
@@ -12,8 +11,6 @@ from typing import Any
 
 from harness import PATIENCE_SECONDS, PYTHON, Hutch
 from hutchbox import Sandbox, SandboxWarning, _kernel_link, _pip_layer
-
-PR_SET_DUMPABLE = 4
 
 Test = Callable[[Sandbox], None]
 
@@ -68,7 +65,6 @@ def _run(hutch: Hutch, test: Test, options: dict[str, Any]) -> None:
         os.setgroups([])
         os.setgid(hutch.caller.gid)
         os.setuid(hutch.caller.uid)
-        ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 1, 0, 0, 0)  # As after an exec by that user.
     with Sandbox(**{"python": python, **options}) as box:
         test(box)
 

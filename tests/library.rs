@@ -184,3 +184,31 @@ fn a_bad_host_or_a_missing_relay_is_an_error() {
     assert!(start("a.test", "/nowhere").contains("cannot start the network relay"));
     assert!(start("a.test", "/bin/true").contains("did not start as a network relay"));
 }
+
+#[test]
+fn a_path_can_be_granted_and_revoked_while_the_command_runs() {
+    let folder = tempfile::tempdir_in("/var/tmp").unwrap();
+    let file = folder.path().join("note");
+    fs::write(&file, "seen\n").unwrap();
+    let mut reader = shell("while read -r _; do cat $0 2>/dev/null || echo hidden; done");
+    let reader = reader
+        .arg(&file)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped());
+    let mut child = reader.spawn().unwrap();
+    let mut stdin = child.stdin.take().unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+    let mut look = || {
+        stdin.write_all(b"\n").unwrap();
+        lines.next().unwrap().unwrap()
+    };
+    assert_eq!(look(), "hidden");
+    child.grant_ro(folder.path(), None).unwrap();
+    assert_eq!(look(), "seen");
+    child.revoke_path(folder.path()).unwrap();
+    assert_eq!(look(), "hidden");
+    assert_eq!(
+        child.revoke_path(folder.path()).unwrap_err().kind(),
+        ErrorKind::InvalidInput
+    );
+}

@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import subprocess
-import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,7 +12,7 @@ from contextlib import suppress
 import pytest
 
 from harness import ATTEMPT, PYTHON, Caller
-from live import Live, started
+from live import Live, eventually, started
 from terminal import PROMPT, shell_on_terminal
 
 SLEEPERS = (
@@ -26,13 +25,6 @@ ESCAPING_TREE = "trap '' TERM; (setsid sleep 1001 &); sleep 1002 & sleep 1003"
 def box(hutch):
     with started(hutch) as box:
         yield box
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def unique_name():
@@ -59,7 +51,7 @@ def test_exec_passes_streams_variables_folder_and_status(box):
 
 def test_files_work_as_streams(hutch, box):
     with hutch.write("in", "text", 0o600).open() as source, hutch.write("out").open("w") as sink:
-        box.sh("cat /dev/stdin; sleep 100 &", stdin=source, stdout=sink)
+        box.sh("cat /dev/stdin; sleep 100 2>&1 &", stdin=source, stdout=sink)
     assert (hutch.folder / "out").read_text() == "text"
 
 

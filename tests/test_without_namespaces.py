@@ -273,19 +273,19 @@ def test_scratch_is_private_and_removed_however_it_was_left(hutch, temporary):
 
 
 @pytest.mark.usefixtures("orphans")
-@pytest.mark.parametrize("end", ["exit", "supervisor", "keeper", "init"])
+@pytest.mark.parametrize("end", ["exit", "supervisor", "warden", "init"])
 def test_nothing_is_left_after_an_exit_or_a_kill(hutch, temporary, end):
     script = "touch file; (setsid sh -c 'sleep 600 & sleep 600' &); echo ready; read line"
     with hutch.running(script, TIER, env={"TMPDIR": str(temporary)}) as process:
         host.descendant_named(process.pid, "sleep")
-        keeper, init, *_ = host.descendants(process.pid)
+        warden, init, *_ = host.descendants(process.pid)
         assert list(temporary.iterdir())
         if end == "exit":
             process.stdin.close()
         else:
-            victims = {"supervisor": process.pid, "keeper": keeper, "init": init}
+            victims = {"supervisor": process.pid, "warden": warden, "init": init}
             os.kill(victims[end], signal.SIGKILL)
-        if end == "keeper":
+        if end == "warden":
             process.kill()
         process.wait(PATIENCE_SECONDS)
         assert host.eventually(lambda: not host.survivors())

@@ -11,6 +11,7 @@ from ._commands import Completed, Process
 from ._errors import FileError, SandboxError, SandboxWarning
 from ._files import FileInfo, Files, Transfer
 from ._pool import Lease, Pool
+from ._revoked import EndedProcess, Revoked
 from ._sandbox import Sandbox
 
 if TYPE_CHECKING:
@@ -32,12 +33,14 @@ __all__ = [
     "Cell",
     "CellError",
     "Completed",
+    "EndedProcess",
     "FileError",
     "FileInfo",
     "Files",
     "Lease",
     "Pool",
     "Process",
+    "Revoked",
     "RichValue",
     "Sandbox",
     "SandboxError",

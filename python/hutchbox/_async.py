@@ -145,6 +145,10 @@ class AsyncSandbox:
 
     info = mirror(Sandbox.info)
     interrupt = mirror(Sandbox.interrupt)
+    grant = mirror(Sandbox.grant)
+    revoke = mirror(Sandbox.revoke)
+    limit = mirror(Sandbox.limit)
+    notes = mirror(Sandbox.notes)
 
     async def run_python(
         self,

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, overload
 
-from . import _cancel, _commands
+from . import _cancel, _commands, _revoked
 from ._cell import Cell
 from ._commands import OUTPUT_LIMIT, CommandLine, Completed, Input, Listener, Process, StrPath
 from ._control import Control
@@ -17,6 +17,7 @@ from ._files import Files
 from ._interpreter import Interpreter
 from ._options import Options, chosen_variables, resolve
 from ._pip_layer import pip_environment, prepare_pip
+from ._revoked import Revoked
 
 
 class Sandbox:
@@ -42,10 +43,10 @@ class Sandbox:
     def _launch(self, options: Options, preload: Sequence[str]) -> None:
         self._control = Control.launch(options.config)
         self._python = options.python
+        self._quiet = bool(options.config.get("quiet"))
+        # Only then can there be notes, and asking for them takes as long as a small cell.
+        self._has_grants_to_watch = bool(options.config.get("allow_net"))
         self._env = _beneath(pip_environment(self._control.info, options.python), options)
-        if len(options.config["toolchain"]) > 1:
-            # Their folders are on the sandbox's own PATH, which ours would replace.
-            self._env["PATH"] = _with_own_path(self._control, self._env["PATH"])
         self._interpreter = Interpreter(self._control, options.python, preload, self._env)
         self._one_cell = threading.RLock()
         self.files = Files(self._control, options.python)
@@ -103,6 +104,8 @@ class Sandbox:
             self._one_cell.release()
         if cell.restarted and self._control.refusing:
             raise SandboxError("the sandbox was closed while the cell ran", "ended")
+        if cell.error:
+            self._explain_failure()
         return cell
 
     def interrupt(self) -> None:
@@ -165,7 +168,53 @@ class Sandbox:
         )
         if background:
             return Process(self._control, request)
-        return _commands.run(self._control, request)
+        done = _commands.run(self._control, request)
+        if not done.ok:
+            self._explain_failure()
+        return done
+
+    def grant(
+        self,
+        *,
+        ro: StrPath | None = None,
+        rw: StrPath | None = None,
+        allow_net: str | None = None,
+        seconds: float | None = None,
+    ) -> None:
+        """Lets the sandbox reach one more path or host, until it is revoked or for `seconds`."""
+        what = {"ro": _absolute(ro), "rw": _absolute(rw), "allow_net": allow_net}
+        reply = self._control.request("grant", "granted", seconds=seconds, **what)
+        self._has_grants_to_watch |= allow_net is not None or seconds is not None
+        for text in () if self._quiet else reply["warnings"]:
+            warnings.warn(text, SandboxWarning, stacklevel=2)
+
+    def revoke(self, *, path: StrPath | None = None, host: str | None = None) -> Revoked:
+        """Takes a grant back. What still holds the path is ended, the interpreter included."""
+        reply = self._control.request("revoke", "revoked", path=_absolute(path), host=host)
+        return _revoked.from_reply(reply)
+
+    def limit(
+        self,
+        *,
+        memory: str | None = None,
+        pids: int | str | None = None,
+        cpus: float | str | None = None,
+    ) -> None:
+        """Changes the limits that are named. "none" lifts one."""
+        self._control.request("limit", "info", memory=memory, pids=pids, cpus=cpus)
+
+    def notes(self) -> list[str]:
+        """The connections refused, and what expiring grants ended, since the last call."""
+        return list(self._control.request("notes", "notes")["notes"])
+
+    def _explain_failure(self) -> None:
+        if self._has_grants_to_watch and not self._quiet:
+            try:
+                notes = self.notes()
+            except SandboxError:  # It has ended since, which the next call reports.
+                return
+            for text in notes:
+                warnings.warn(text, SandboxWarning, stacklevel=3)
 
     def close(self) -> None:
         """Ends every process inside and drops the scratch files. Calls under way raise."""
@@ -183,6 +232,13 @@ class Sandbox:
         return f"<Sandbox {self.id}{' (closed)' if self.closed else ''}>"
 
 
+def _absolute(path: StrPath | None) -> str | None:
+    # Unlike abspath, this leaves ".." to the supervisor, which knows where links lead.
+    if path is None or not os.fspath(path):
+        return None
+    return os.path.join(os.getcwd(), os.path.expanduser(path))
+
+
 def _beneath(ours: Mapping[str, str], options: Options) -> dict[str, str]:
     """The SDK's variables, giving way to the caller's. A search path has the entries of both."""
     merged = dict(ours)
@@ -192,14 +248,3 @@ def _beneath(ours: Mapping[str, str], options: Options) -> dict[str, str]:
         else:
             merged.pop(name, None)
     return merged
-
-
-def _with_own_path(control: Control, path: str) -> str:
-    """Puts the folders that only the sandbox's own PATH has before the system's."""
-    argv = ["/bin/sh", "-c", 'printf %s "$PATH"']
-    request = _commands.Request(argv, None, {}, None, None, None, None, OUTPUT_LIMIT)
-    own = [folder for folder in _commands.run(control, request).stdout.split(":") if folder]
-    ours = path.split(":")
-    system = next((at for at, folder in enumerate(ours) if folder.startswith("/usr/")), len(ours))
-    extra = [folder for folder in own if folder not in ours]
-    return ":".join([*ours[:system], *extra, *ours[system:]])

@@ -69,6 +69,28 @@ impl Limits {
     }
 }
 
+/// Prepares a new memory limit on a cgroup that has `used` bytes.
+pub(super) fn make_way(
+    folder: &Path,
+    version: Version,
+    bytes: u64,
+    used: Option<u64>,
+) -> Result<()> {
+    // v2 would kill to get below it, and v1 would fail half way.
+    if let Some(used) = used.filter(|&used| used > bytes) {
+        return Err(Error::invalid(format!(
+            "the sandbox uses {} MiB of memory, which is more than that; free some first",
+            used.div_ceil(1 << 20)
+        )));
+    }
+    if version == Version::V1 {
+        // v1 keeps the sum with swap above the memory limit. This fails when both are to go down.
+        let memory = MemController::new(folder.to_owned(), PathBuf::new(), false);
+        let _ = memory.set_memswap_limit(i64::try_from(bytes).unwrap_or(i64::MAX));
+    }
+    Ok(())
+}
+
 fn limit_memory(folder: &Path, v2: bool, bytes: u64) -> Result<()> {
     let memory = MemController::new(folder.to_owned(), PathBuf::new(), v2);
     let bytes = i64::try_from(bytes).unwrap_or(i64::MAX);
@@ -104,7 +126,10 @@ fn limit_tasks(folder: &Path, v2: bool, tasks: u64) -> Result<()> {
 }
 
 fn limit_cpus(folder: &Path, v2: bool, cpus: f64) -> Result<()> {
-    let quota = (cpus.min(MOST_CPUS) * CPU_PERIOD_MICROS as f64).round() as i64;
+    let quota = match cpus.is_finite() {
+        true => (cpus.min(MOST_CPUS) * CPU_PERIOD_MICROS as f64).round() as i64,
+        false => -1,
+    };
     let cpu = CpuController::new(folder.to_owned(), PathBuf::new(), v2);
     let limited = cpu.set_cfs_quota_and_period(Some(quota), Some(CPU_PERIOD_MICROS));
     match limited.map_err(errno_of) {

@@ -21,7 +21,7 @@ use cgroups_rs::fs::pid::PidController;
 use nix::fcntl::OFlag;
 use nix::poll::PollFlags;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use folder::Folder;
 use hierarchy::{Membership, Version};
 pub(crate) use limits::Limits;
@@ -92,6 +92,19 @@ impl Cgroup {
             cgroup.oom = Some(OomWatch::new(folder, version)?);
         }
         Ok(cgroup)
+    }
+
+    /// Sets the one of `limits` that belongs to `controller`, on a cgroup in use.
+    pub(crate) fn change(&self, controller: &str, limits: &Limits) -> Result<()> {
+        let folder = self.folder(controller).ok_or_else(|| {
+            Error::unsupported(format!(
+                "this sandbox has no {controller} controller; set that limit at its start"
+            ))
+        })?;
+        if let Some(bytes) = limits.memory {
+            limits::make_way(folder.path(), self.version, bytes, self.memory())?;
+        }
+        limits.apply(controller, folder.path(), self.version)
     }
 
     /// "v1" or "v2".

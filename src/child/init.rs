@@ -4,6 +4,7 @@
 use std::{
     ffi::{CStr, CString},
     os::fd::{AsFd, BorrowedFd},
+    sync::atomic::Ordering::Relaxed,
 };
 
 use nix::{
@@ -20,7 +21,11 @@ use super::{
     tree,
     workload::Workload,
 };
-use crate::{cgroup::Cgroup, plan::Plan, sys};
+use crate::{
+    cgroup::Cgroup,
+    plan::{Action, Plan},
+    sys,
+};
 
 pub(super) struct Prepared {
     children: SignalFd,
@@ -59,6 +64,11 @@ pub(super) fn serve(plan: &Plan, channel: BorrowedFd, prepared: Prepared) -> Res
                 keeper::spawn(plan, its_channel, channel, &children)
             }
             Turn::Asked(Request::Namespaces, [Some(asker), ..]) => send_namespaces(asker.as_fd()),
+            Turn::Asked(Request::MountId(step), [Some(asker), ..]) => {
+                if let Some(Action::Grant(tree)) = plan.steps.get(step).map(|step| &step.action) {
+                    let _ = Notice::Mounted(tree.mount_id.load(Relaxed)).send(asker.as_fd(), &[]);
+                }
+            }
             Turn::Asked(..) => {}
             Turn::Abandoned => return Ok(()),
         }

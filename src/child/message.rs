@@ -54,6 +54,8 @@ pub(crate) enum Request {
     Keeper,
     /// Send the namespaces down the attached channel.
     Namespaces,
+    /// Send the id of the mount that this step made down the attached channel.
+    MountId(usize),
     Signal(i32, Target),
     /// End every process, and report.
     Finish,
@@ -78,6 +80,7 @@ impl Request {
             Self::Terminal => [4, 0, 0, 0, 0],
             Self::Idle => [5, 0, 0, 0, 0],
             Self::Keeper => [6, 0, 0, 0, 0],
+            Self::MountId(step) => [8, step as i64, 0, 0, 0],
             Self::Signal(signal, target) => [2, signal.into(), target as i64, 0, 0],
             Self::Finish => [3, 0, 0, 0, 0],
         };
@@ -96,6 +99,7 @@ impl Request {
                 held: held != 0,
             },
             [7, ..] => Self::Namespaces,
+            [8, step, ..] => Self::MountId(step as usize),
             [4, ..] => Self::Terminal,
             [5, ..] => Self::Idle,
             [6, ..] => Self::Keeper,
@@ -118,6 +122,8 @@ pub(crate) enum Notice {
     Keeper,
     /// The user, mount and network namespaces are attached.
     Namespaces,
+    /// The id of a mount.
+    Mounted(u64),
     Started,
     /// A signal has stopped the command.
     Stopped,
@@ -159,6 +165,7 @@ impl Notice {
             Self::Stopped => [4, 0, 0, 0, 0],
             Self::Keeper => [5, 0, 0, 0, 0],
             Self::Namespaces => [6, 0, 0, 0, 0],
+            Self::Mounted(id) => [7, id as i64, 0, 0, 0],
             Self::Failed(Failure {
                 stage,
                 index,
@@ -186,6 +193,7 @@ impl Notice {
             [4, ..] => Self::Stopped,
             [5, ..] => Self::Keeper,
             [6, ..] => Self::Namespaces,
+            [7, id, ..] => Self::Mounted(id as u64),
             [1, stage, index, errno, _] => Self::Failed(Failure {
                 stage: *Stage::ALL.get(stage as usize).ok_or(Errno::EPROTO)?,
                 index: index as usize,

@@ -11,6 +11,7 @@ mod parent;
 mod root;
 mod setup;
 mod tree;
+mod visitor;
 mod workload;
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
@@ -20,6 +21,7 @@ pub(crate) use self::{
     fenced::END_SIGNAL,
     message::{Ending, Notice, Request, Target},
     parent::KEEPER_EXIT_SIGNAL,
+    visitor::{Errand, send as send_visitor},
 };
 use crate::{
     cgroup::{Cgroup, Entry},

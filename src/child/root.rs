@@ -5,7 +5,8 @@
 
 use std::{
     ffi::CStr,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    sync::atomic::Ordering::Relaxed,
 };
 
 use nix::{
@@ -101,7 +102,13 @@ fn take(step: &Step, plan: &Plan) -> nix::Result<()> {
             options,
         } => mount(Some(*kind), path, Some(*kind), *flags, Some(&**options)),
         Action::Grant(tree) => match &tree.prepared {
-            Some(mounts) => attach(tree, mounts.as_fd(), path),
+            // An open descriptor would keep the mount from ever being revoked.
+            // SAFETY: each step runs once, and init never drops its copy of the plan.
+            Some(mounts) => attach(
+                tree,
+                unsafe { OwnedFd::from_raw_fd(mounts.as_raw_fd()) }.as_fd(),
+                path,
+            ),
             None => attach(
                 tree,
                 sys::mount::clone_tree(locate(&tree.source)?.as_fd())?.as_fd(),
@@ -136,11 +143,13 @@ fn take(step: &Step, plan: &Plan) -> nix::Result<()> {
 
 fn attach(tree: &Tree, mounts: BorrowedFd, path: &CStr) -> nix::Result<()> {
     sys::mount::restrict(mounts, tree.mount_flags)?;
+    tree.mount_id
+        .store(sys::mount::id_of(mounts, c"")?, Relaxed);
     sys::mount::attach(mounts, locate(path)?.as_fd())
 }
 
 /// The plan's paths hold no links, so one that turns up now was put there by someone else.
-fn locate(path: &CStr) -> nix::Result<OwnedFd> {
+pub(super) fn locate(path: &CStr) -> nix::Result<OwnedFd> {
     open_path(path, OFlag::empty())
 }
 

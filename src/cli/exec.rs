@@ -72,6 +72,12 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
         (Status::Output, _) => say("the sandbox's output limit ended the command (--max-output)"),
         _ => {}
     }
+    // The sandbox may have ended by now, and with it the need to know.
+    let notes = control::connect(&arguments.name)
+        .and_then(|mut sandbox| sandbox.call(&Request::Notes, Some(GRACE)));
+    if let Ok(Reply::Notes { notes }) = notes {
+        notes.iter().for_each(say);
+    }
     Ok(outcome.exit_status())
 }
 

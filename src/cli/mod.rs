@@ -3,6 +3,7 @@
 mod bench;
 mod doctor;
 mod exec;
+mod grant;
 mod hand_over;
 mod manual;
 mod named;
@@ -53,6 +54,12 @@ enum Job {
     Ps(ps::Arguments),
     /// End a live sandbox
     Stop(stop::Arguments),
+    /// Let a running sandbox reach a path or a host
+    Grant(grant::Grant),
+    /// Take a grant back, whether it was made at launch or later
+    Revoke(grant::Revoke),
+    /// Change a running sandbox's memory, task or CPU limit
+    Limit(grant::Limits),
     /// Measure what each layer costs on this host
     Bench(bench::Arguments),
     /// Try each layer on this host, and print the fix for each gap
@@ -84,6 +91,9 @@ pub fn services_main(arguments: Vec<OsString>) -> u8 {
         Job::Start(start) => start::main(*start, &arguments),
         Job::Exec(exec) => exec::main(&exec),
         Job::Ps(ps) => ps::main(&ps),
+        Job::Grant(grant) => grant::grant(grant),
+        Job::Revoke(revoke) => grant::revoke(revoke),
+        Job::Limit(limits) => grant::limit(&limits),
         Job::Stop(stop) => stop::main(&stop),
         Job::Bench(bench) => bench::main(&bench),
         Job::Doctor(doctor) => doctor::main(&doctor),

@@ -15,7 +15,7 @@ pub(super) fn launch(plan: Plan, spec: &Spec, argv: &[OsString]) -> Result<Outco
     let listeners = Listeners::bind(&plan.id, spec.name.as_deref())?;
     let signals = Signals::catch()?;
     let mut run = run::start(plan, argv)?;
-    let server = Server::new(run.live()?, spec.name.clone())?;
+    let server = Server::new(run.live()?, spec)?;
     let outcome = server.serve_during(listeners, None, None, || run::attend(&mut run, &signals))?;
     let stoppers = server.into_stoppers();
     drop(run);

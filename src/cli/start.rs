@@ -134,7 +134,7 @@ fn supervise(id: String, spec: &Spec, arguments: &Arguments) -> Result<(Outcome,
     warn(spec, &plan.warnings);
     let signals = Signals::catch()?;
     let mut run = Run::launch_idle(plan)?;
-    let server = Server::new(run.live()?, spec.name.clone())?;
+    let server = Server::new(run.live()?, spec)?;
     let default = Limit(owner.is_none().then_some(Span(DEFAULT_IDLE_TIMEOUT)));
     let idle_timeout = spec.idle_timeout.unwrap_or(default).0.map(|span| span.0);
 

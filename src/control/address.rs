@@ -7,10 +7,7 @@ use std::{
     os::{
         fd::AsRawFd,
         linux::net::SocketAddrExt,
-        unix::{
-            fs::MetadataExt,
-            net::{SocketAddr, UnixListener, UnixStream},
-        },
+        unix::net::{SocketAddr, UnixListener, UnixStream},
     },
 };
 
@@ -79,14 +76,20 @@ pub(super) fn is_owner(peer: &UnixStream) -> bool {
     let Ok(credentials) = getsockopt(peer, sockopt::PeerCredentials) else {
         return false;
     };
-    let namespace = |process: &str| {
-        fs::metadata(format!("/proc/{process}/ns/pid"))
-            .map(|it| it.ino())
-            .ok()
+    // A peer that we can see at all is in our namespace or below it, with one more id for each.
+    let depth = |process: &str| {
+        let status = fs::read(format!("/proc/{process}/status")).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        Some(
+            status
+                .lines()
+                .find(|line| line.starts_with("NSpid:"))?
+                .split_whitespace()
+                .count(),
+        )
     };
     credentials.uid() == geteuid().as_raw()
-        && namespace("self")
-            .is_some_and(|ours| Some(ours) == namespace(&credentials.pid().to_string()))
+        && depth("self").is_some_and(|ours| Some(ours) == depth(&credentials.pid().to_string()))
 }
 
 fn dial(address: &str) -> nix::Result<UnixStream> {

@@ -8,8 +8,8 @@ use serde_json::Value;
 use crate::{
     child::Target,
     error::{Error, ErrorKind, Result},
-    spec::Variable,
-    supervisor::{JobOutcome, Order},
+    spec::{ByteSize, Cores, Count, Limit, Spec, Variable},
+    supervisor::{JobOutcome, Listed, Order, Resource, Revoked},
 };
 
 pub(super) const VERSION: u64 = 1;
@@ -22,6 +22,10 @@ pub(crate) enum Request {
     Exec(Exec),
     Signal { signal: i32, target: Target },
     Kill,
+    Grant(Grant),
+    Revoke(Revoke),
+    Limit(NewLimits),
+    Notes,
     Stop,
 }
 
@@ -36,6 +40,30 @@ pub(crate) struct Exec {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Grant {
+    pub(crate) ro: Option<PathBuf>,
+    pub(crate) rw: Option<PathBuf>,
+    pub(crate) allow_net: Option<String>,
+    pub(crate) seconds: Option<f64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Revoke {
+    pub(crate) path: Option<PathBuf>,
+    pub(crate) host: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct NewLimits {
+    pub(crate) memory: Option<Limit<ByteSize>>,
+    pub(crate) pids: Option<Limit<Count>>,
+    pub(crate) cpus: Option<Limit<Cores>>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub(crate) enum Reply {
     Info(Box<Info>),
@@ -43,6 +71,9 @@ pub(crate) enum Reply {
     Started,
     Stopped,
     Ended(JobOutcome),
+    Granted { warnings: Vec<String> },
+    Revoked(Revoked),
+    Notes { notes: Vec<String> },
     StoppedSandbox { report: Value },
     Error { kind: ErrorKind, message: String },
 }
@@ -57,6 +88,8 @@ pub(crate) struct Info {
     pub(crate) home: String,
     pub(crate) tmp: String,
     pub(crate) cwd: String,
+    pub(crate) path: String,
+    pub(crate) grants: Vec<Listed>,
     pub(crate) age_ms: f64,
     pub(crate) cpu_ms: f64,
     pub(crate) memory_bytes: u64,
@@ -93,15 +126,6 @@ impl Request {
 
 impl Exec {
     pub(super) fn into_order(self) -> Result<Order> {
-        let duration = |seconds| {
-            Duration::try_from_secs_f64(seconds)
-                .ok()
-                .filter(|time| !time.is_zero())
-        };
-        let timeout = self.timeout.map(|seconds| {
-            duration(seconds)
-                .ok_or_else(|| Error::invalid("the timeout must be more than zero seconds"))
-        });
         let variable = |(name, value): (String, String)| Variable {
             name: name.into(),
             value: Some(value.into()),
@@ -110,8 +134,57 @@ impl Exec {
             argv: self.argv.into_iter().map(OsString::from).collect(),
             env: self.env.into_iter().flatten().map(variable).collect(),
             cwd: self.cwd,
-            timeout: timeout.transpose()?,
+            timeout: duration(self.timeout, "the timeout")?,
         })
+    }
+}
+
+fn duration(seconds: Option<f64>, name: &str) -> Result<Option<Duration>> {
+    let positive = |seconds| {
+        let time = Duration::try_from_secs_f64(seconds)
+            .ok()
+            .filter(|time| !time.is_zero());
+        time.ok_or_else(|| Error::invalid(format!("{name} must be more than zero seconds")))
+    };
+    seconds.map(positive).transpose()
+}
+
+impl Grant {
+    /// What to grant, whether writable, and for how long.
+    pub(super) fn into_parts(self) -> Result<(Resource, bool, Option<Duration>)> {
+        if self.ro.is_some() && self.rw.is_some() {
+            return Err(Error::invalid("name one path or one host"));
+        }
+        let writable = self.rw.is_some();
+        let resource = Revoke {
+            path: self.ro.or(self.rw),
+            host: self.allow_net,
+        }
+        .into_resource()?;
+        Ok((
+            resource,
+            writable,
+            duration(self.seconds, "a grant's time")?,
+        ))
+    }
+}
+
+impl Revoke {
+    pub(super) fn into_resource(self) -> Result<Resource> {
+        match (self.path, self.host) {
+            (Some(path), None) if path.is_absolute() => Ok(Resource::Path(path)),
+            (Some(path), None) => Err(Error::invalid(format!("{path:?} must be an absolute path"))),
+            (None, Some(host)) => host.parse().map(Resource::Host).map_err(Error::invalid),
+            _ => Err(Error::invalid("name one path or one host")),
+        }
+    }
+}
+
+impl From<NewLimits> for Spec {
+    fn from(NewLimits { memory, pids, cpus }: NewLimits) -> Self {
+        let mut spec = Self::default();
+        (spec.memory, spec.pids, spec.cpus) = (memory, pids, cpus);
+        spec
     }
 }
 

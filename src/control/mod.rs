@@ -9,6 +9,6 @@ mod session;
 pub(crate) use self::{
     address::{Listeners, connect, live_ids},
     connection::Connection,
-    message::{Exec, Info, Reply, Request},
+    message::{Exec, Grant, Info, NewLimits, Reply, Request, Revoke},
     server::Server,
 };

@@ -15,8 +15,9 @@ use super::{Connection, Info, Listeners, address, message::VERSION, session};
 use crate::{
     error::{Cannot, Result},
     outcome::milliseconds,
+    spec::Spec,
     supervisor::{
-        Live,
+        Access, Live,
         waiting::{readable, wait_for},
     },
 };
@@ -25,7 +26,7 @@ use crate::{
 const BACK_OFF: Duration = Duration::from_millis(20);
 
 pub(crate) struct Server {
-    pub(super) live: Live,
+    pub(super) access: Access,
     name: Option<String>,
     born: Instant,
     activity: Mutex<Activity>,
@@ -41,7 +42,7 @@ struct Activity {
 }
 
 impl Server {
-    pub(crate) fn new(live: Live, name: Option<String>) -> Result<Self> {
+    pub(crate) fn new(live: Live, spec: &Spec) -> Result<Self> {
         let closing =
             EventFd::from_flags(EfdFlags::EFD_CLOEXEC).cannot("serve the control socket")?;
         let born = Instant::now();
@@ -51,8 +52,8 @@ impl Server {
             stoppers: Vec::new(),
         };
         Ok(Self {
-            live,
-            name,
+            access: Access::new(live, &spec.allow_net),
+            name: spec.name.clone(),
             born,
             activity: activity.into(),
             closing,
@@ -138,7 +139,7 @@ impl Server {
 
     pub(super) fn request_stop(&self, client: Option<Connection>) {
         self.activity().stoppers.extend(client);
-        self.live.kill();
+        self.live().kill();
     }
 
     pub(super) fn closing(&self) -> BorrowedFd<'_> {
@@ -151,11 +152,16 @@ impl Server {
     }
 
     pub(crate) fn live(&self) -> &Live {
-        &self.live
+        self.access.live()
     }
 
     pub(crate) fn info(&self) -> Box<Info> {
-        let (plan, usage) = (self.live.plan(), self.live.usage());
+        let (plan, usage) = (self.live().plan(), self.live().usage());
+        let variable = |name| {
+            plan.environment
+                .get(name)
+                .map(|value| value.to_string_lossy().into())
+        };
         Box::new(Info {
             version: VERSION,
             id: plan.id.clone(),
@@ -163,17 +169,16 @@ impl Server {
             socket: address::by_id(&plan.id),
             pid: std::process::id(),
             home: plan.home.to_string_lossy().into(),
-            tmp: plan
-                .environment
-                .get("TMPDIR")
-                .map_or("/tmp".into(), |tmp| tmp.to_string_lossy().into()),
+            tmp: variable("TMPDIR").unwrap_or("/tmp".into()),
+            path: variable("PATH").unwrap_or_default(),
+            grants: self.access.list(),
             cwd: plan.cwd.to_string_lossy().into(),
             age_ms: milliseconds(self.born.elapsed()),
             cpu_ms: milliseconds(usage.cpu_time),
             memory_bytes: usage.memory,
             commands: self.activity().commands,
             warnings: plan.warnings.clone(),
-            enforced: serde_json::json!(plan.enforced),
+            enforced: serde_json::json!(self.live().enforced()),
         })
     }
 }

@@ -29,7 +29,7 @@ fn converse(server: &Server, client: &mut Connection) -> Result<Option<Request>>
         match request {
             Request::Info => client.reply(&Reply::Info(server.info()), &[])?,
             Request::Terminal => {
-                keeper = Keeper::new(&server.live, None)?;
+                keeper = Keeper::new(server.live(), None)?;
                 let master = keeper.as_mut().map(Keeper::new_terminal).transpose()?;
                 client.reply(
                     &Reply::Terminal,
@@ -39,6 +39,23 @@ fn converse(server: &Server, client: &mut Connection) -> Result<Option<Request>>
             Request::Exec(exec) => {
                 let outcome = server.while_busy(|| execute(server, client, exec, keeper.take()))?;
                 client.reply(&Reply::Ended(outcome), &[])?;
+            }
+            Request::Grant(grant) => {
+                let (resource, writable, lasts) = grant.into_parts()?;
+                let warnings = server.access.grant(&resource, writable, lasts)?;
+                client.reply(&Reply::Granted { warnings }, &[])?;
+            }
+            Request::Revoke(revoke) => {
+                let revoked = server.access.revoke(&revoke.into_resource()?)?;
+                client.reply(&Reply::Revoked(revoked), &[])?;
+            }
+            Request::Limit(limits) => {
+                server.live().change_limits(&limits.into())?;
+                client.reply(&Reply::Info(server.info()), &[])?;
+            }
+            Request::Notes => {
+                let notes = server.access.take_notes();
+                client.reply(&Reply::Notes { notes }, &[])?;
             }
             // These can cross a command's end on their way.
             Request::Signal { .. } | Request::Kill => {}
@@ -75,7 +92,7 @@ fn execute(
         .timeout
         .and_then(|timeout| asked_at.checked_add(timeout));
     let Some(keeper) = keeper.map_or_else(
-        || Keeper::new(&server.live, deadline),
+        || Keeper::new(server.live(), deadline),
         |keeper| Ok(Some(keeper)),
     )?
     else {

@@ -20,7 +20,7 @@ use crate::{
     sys,
 };
 
-const MAX_GRANTS: usize = 256;
+pub(crate) const MAX_GRANTS: usize = 256;
 
 pub(super) struct Granted {
     /// The real path on the host, free of links.
@@ -32,7 +32,7 @@ pub(super) struct Granted {
     pub(super) metadata: Metadata,
 }
 
-fn flag(writable: bool) -> &'static str {
+pub(super) fn flag(writable: bool) -> &'static str {
     if writable { "--rw" } else { "--ro" }
 }
 
@@ -116,7 +116,7 @@ fn normalise(path: &Path) -> Option<PathBuf> {
 }
 
 impl Granted {
-    fn new(grant: &Grant, writable: bool) -> Result<Self> {
+    pub(super) fn new(grant: &Grant, writable: bool) -> Result<Self> {
         let path = &grant.path;
         let refuse =
             |why: &str| Error::invalid(format!("{} {}: {why}", flag(writable), path.display()));
@@ -181,7 +181,7 @@ impl Granted {
     }
 
     /// Whether the caller named a device, a socket or a folder of devices.
-    fn is_special(&self) -> bool {
+    pub(super) fn is_special(&self) -> bool {
         match self.metadata.is_dir() {
             true => self.source.starts_with("/dev") && !self.source.starts_with("/dev/shm"),
             false => !self.metadata.is_file(),
@@ -210,6 +210,7 @@ impl Granted {
                 false => None,
             },
             is_folder: self.metadata.is_dir(),
+            mount_id: 0.into(),
             mount_flags: libc::MOUNT_ATTR_NOSUID
                 | flag_if(!self.writable, libc::MOUNT_ATTR_RDONLY)
                 | flag_if(!self.is_special(), libc::MOUNT_ATTR_NODEV),

@@ -45,6 +45,13 @@ impl Layout {
         self.ground(path) == Ground::Scratch
     }
 
+    /// The mounts so far, and whether each is scratch space.
+    pub(super) fn mounts(&self) -> impl Iterator<Item = (PathBuf, bool)> {
+        self.mounts
+            .iter()
+            .map(|(path, ground)| (path.clone(), *ground == Ground::Scratch))
+    }
+
     /// How many entries the steps make in `folder`, apart from those that start with a dot.
     pub(super) fn visible_entries(&self, folder: &Path) -> u64 {
         let below = self

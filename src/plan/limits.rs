@@ -143,7 +143,14 @@ pub(super) fn enforce(
     if !spec.uses(Layer::Cgroup) || (needing_cgroup(&wanted).is_none() && wanted.pids.is_none()) {
         return by_rlimit(wanted, None);
     }
-    let obstacle = match create(id, &wanted) {
+    // A quota can only be set later if the controller is there from the start.
+    let with_cpus = Limits {
+        cpus: wanted.cpus.or(Some(f64::INFINITY)),
+        ..wanted
+    };
+    let roomy =
+        (spec.is_changeable() && wanted.cpus.is_none()).then(|| create(id, &with_cpus).ok());
+    let obstacle = match roomy.flatten().map_or_else(|| create(id, &wanted), Ok) {
         Err(error) if error.kind() == ErrorKind::Unsupported => error,
         created => {
             return Ok(Enforcement {
@@ -173,4 +180,47 @@ pub(super) fn enforce(
     );
     let memory = set.memory;
     by_rlimit(Limits { memory, ..wanted }, cgroup)
+}
+
+/// Sets the memory, task and CPU limits that `spec` names on a running sandbox. `limits` follows
+/// each change that is made.
+pub(crate) fn change(cgroup: Option<&Cgroup>, limits: &mut Limits, spec: &Spec) -> Result<()> {
+    let new = wanted(spec)?;
+    let cgroup = cgroup.ok_or_else(|| {
+        Error::unsupported(
+            "this sandbox has no cgroup, so its limits can't change; run \"hutch doctor\"",
+        )
+    })?;
+    let none = cgroup::Limits::default();
+    if spec.memory.is_some() {
+        cgroup.change(
+            "memory",
+            &cgroup::Limits {
+                memory: new.memory.or(Some(u64::MAX)),
+                ..none
+            },
+        )?;
+        limits.memory = new.memory;
+    }
+    if spec.pids.is_some() {
+        cgroup.change(
+            "pids",
+            &cgroup::Limits {
+                pids: with_init(new.pids).or(Some(u64::MAX)),
+                ..none
+            },
+        )?;
+        limits.pids = new.pids;
+    }
+    if spec.cpus.is_some() {
+        cgroup.change(
+            "cpu",
+            &cgroup::Limits {
+                cpus: new.cpus.or(Some(f64::INFINITY)),
+                ..none
+            },
+        )?;
+        limits.cpus = new.cpus;
+    }
+    Ok(())
 }

@@ -9,6 +9,7 @@ mod hint;
 mod identity;
 mod layout;
 mod limits;
+mod live_paths;
 mod masks;
 mod network;
 mod program;
@@ -29,9 +30,11 @@ use std::{
 pub(crate) use self::{
     environment::Environment,
     fence::Fence,
-    grants::refuse_planted_link,
+    grants::{MAX_GRANTS, refuse_planted_link},
     hint::missing_grant,
     identity::{Identity, USER_ID},
+    limits::change as change_limits,
+    live_paths::{LivePaths, SHELF, Shown, shelf_for},
     network::NetworkPlan,
     program::Program,
     step::{Action, Step, Tree},
@@ -66,6 +69,8 @@ pub(crate) struct Plan {
     pub(crate) toolchains: Toolchains,
     pub(crate) view: View,
     pub(crate) network: NetworkPlan,
+    /// Empty unless the sandbox can be changed while it runs.
+    pub(crate) live_paths: LivePaths,
     pub(crate) home: PathBuf,
     pub(crate) cwd: PathBuf,
     /// The working folder, when its files are lost on exit, and how many of them the steps make.
@@ -110,6 +115,10 @@ impl Plan {
             task_rlimit,
         } = limits::enforce(&id, spec, wanted, &mut warnings)?;
 
+        let mut live_paths = LivePaths::default();
+        if spec.is_changeable() {
+            live_paths.note(spec, &grants);
+        }
         let mut layout = Layout::default();
         let starts_at_home = cwd == home;
         if let (Some(fence), Some(ruleset)) = (&mut fence, &ruleset) {
@@ -128,6 +137,9 @@ impl Plan {
             }
             if let Some(cgroup) = &cgroup {
                 system::show_cgroup(&mut layout, cgroup, runtimes::caters_for_java(spec, argv))?;
+            }
+            if spec.is_changeable() {
+                live_paths.prepare(&mut layout)?;
             }
             for grant in &grants {
                 let tree = grant.tree(&identity, &mut maps, &mut warnings)?;
@@ -175,6 +187,7 @@ impl Plan {
             toolchains,
             network,
             view: View::of(&grants),
+            live_paths,
             cwd,
             warnings,
         })

@@ -6,6 +6,7 @@ use std::{
     fmt,
     os::{fd::OwnedFd, unix::ffi::OsStrExt},
     path::Path,
+    sync::atomic::AtomicU64,
 };
 
 use nix::mount::MsFlags;
@@ -54,6 +55,8 @@ pub(crate) struct Tree {
     pub(crate) prepared: Option<OwnedFd>,
     pub(crate) is_folder: bool,
     pub(crate) mount_flags: u64,
+    /// Filled in by init, in its own copy.
+    pub(crate) mount_id: AtomicU64,
 }
 
 pub(super) fn c_path(path: impl AsRef<Path>) -> Result<CString> {

@@ -42,6 +42,11 @@ pub(crate) struct Spec {
     #[arg(skip)]
     version: Option<u32>,
 
+    /// Whether the caller keeps a handle on the sandbox.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub(crate) has_handle: bool,
+
     /// Show a host file or folder read-only, at its own path unless DEST is given
     #[arg(
         long,
@@ -171,6 +176,11 @@ impl Spec {
         !self.without.contains(&layer)
     }
 
+    /// Whether grants and limits can change while it runs, which costs a little at launch.
+    pub(crate) fn is_changeable(&self) -> bool {
+        self.has_handle || self.name.is_some()
+    }
+
     /// Scratch files count as memory and outlast their command. If they could fill it all, a live
     /// sandbox would have no room left to run anything, so by default they get half at most.
     pub(crate) fn for_live_use(mut self) -> Self {
@@ -179,13 +189,17 @@ impl Spec {
         {
             self.disk.get_or_insert(Limit(Some(ByteSize(memory / 2))));
         }
-        self
+        Self {
+            has_handle: true,
+            ..self
+        }
     }
 
     /// Lays these options over `base`: a list adds to it, and anything else replaces.
     pub(crate) fn over(self, base: Self) -> Self {
         Self {
             version: base.version,
+            has_handle: self.has_handle,
             ro: [base.ro, self.ro].concat(),
             rw: [base.rw, self.rw].concat(),
             hide: [base.hide, self.hide].concat(),

@@ -2,7 +2,7 @@
 
 use std::{fmt, marker::PhantomData, str::FromStr, time::Duration};
 
-use serde::{Deserialize, Deserializer, de};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 const SIZE_UNITS: [char; 4] = ['k', 'm', 'g', 't'];
 
@@ -105,6 +105,12 @@ impl FromStr for Count {
     }
 }
 
+impl fmt::Display for Count {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
 /// A share of the processors, where 1 is one whole core.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Cores(pub(crate) f64);
@@ -117,6 +123,12 @@ impl FromStr for Cores {
             Some((cores, unit)) if unit.is_empty() => Ok(Self(cores)),
             _ => Err(format!("{text:?} is not a number of CPUs; write 2 or 0.5")),
         }
+    }
+}
+
+impl fmt::Display for Cores {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
     }
 }
 
@@ -138,6 +150,12 @@ impl<T: FromStr<Err = String>> FromStr for Limit<T> {
 impl<'de, T: FromStr<Err = String>> Deserialize<'de> for Limit<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(Spelled(PhantomData))
+    }
+}
+
+impl<T: fmt::Display> Serialize for Limit<T> {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(&self.0.as_ref().map_or("none".into(), T::to_string))
     }
 }
 

@@ -3,12 +3,14 @@
 
 use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
-    sync::LazyLock,
+    path::Path,
+    sync::{LazyLock, Mutex, MutexGuard, PoisonError},
 };
 
 use nix::{
     errno::Errno,
     sys::socket::{AddressFamily, SockFlag, SockType, socketpair},
+    unistd::Pid,
 };
 
 use super::{broker, explain, network::Network};
@@ -17,7 +19,8 @@ use crate::{
     child::{self, Notice, Request},
     error::{Cannot, Error, Result},
     host,
-    plan::Plan,
+    outcome::{Enforced, Limits},
+    plan::{Action, Plan, Step},
     sys::{self, fd::Passed, process::Forked},
 };
 
@@ -26,6 +29,8 @@ pub(super) struct Init {
     channel: OwnedFd,
     is_released: bool,
     pub(super) network: Network,
+    /// The limits as they are now. The plan has those of the launch.
+    limits: Mutex<Limits>,
     pub(super) plan: Plan,
 }
 
@@ -60,8 +65,15 @@ impl Init {
             channel,
             is_released: false,
             network: Network::default(),
+            limits: plan.enforced.limits.into(),
             plan,
         };
+        // Our descriptors for the granted mounts would keep them from ever being revoked.
+        for step in &mut init.plan.steps {
+            if let Action::Grant(tree) = &mut step.action {
+                tree.prepared = None;
+            }
+        }
         if let Some(fence) = &mut init.plan.fence {
             broker::start(fence).cannot("start the thread that answers held system calls")?;
             return Ok(init);
@@ -101,10 +113,7 @@ impl Init {
 
     /// Waits until the sandbox is set up. If that fails, the main channel tells why.
     pub(super) fn namespaces(&self) -> Result<Namespaces> {
-        let (ours, inits_end) = channel_pair()?;
-        self.ask(Request::Namespaces, &[inits_end.as_fd()])?;
-        drop(inits_end);
-        match Notice::receive(ours.as_fd()).cannot("hear from the sandbox's init")? {
+        match self.query(Request::Namespaces)? {
             Some((Notice::Namespaces, [Some(user), Some(mount), Some(net), ..])) => {
                 Ok(Namespaces { user, mount, net })
             }
@@ -112,6 +121,45 @@ impl Init {
                 Err(failure.errno).cannot("open the sandbox's namespaces")
             }
             _ => Err(Error::setup("the sandbox has ended")),
+        }
+    }
+
+    /// The id of the mount that the launch made at `dest`.
+    pub(super) fn mount_id(&self, dest: &Path) -> Result<u64> {
+        let is_it = |step: &Step| {
+            matches!(step.action, Action::Grant(_))
+                && dest.as_os_str().as_encoded_bytes()[1..] == *step.path.to_bytes()
+        };
+        let step = self.plan.steps.iter().rposition(is_it);
+        match step
+            .map(|step| self.query(Request::MountId(step)))
+            .transpose()?
+        {
+            Some(Some((Notice::Mounted(id), _))) => Ok(id),
+            _ => Err(Error::setup("the sandbox has ended")),
+        }
+    }
+
+    /// Asks over a channel of its own, so that any thread may.
+    fn query(&self, request: Request) -> Result<Option<(Notice, Passed)>> {
+        let (ours, inits_end) = channel_pair()?;
+        self.ask(request, &[inits_end.as_fd()])?;
+        drop(inits_end);
+        Notice::receive(ours.as_fd()).cannot("hear from the sandbox's init")
+    }
+
+    pub(super) fn pid(&self) -> Pid {
+        self.process.pid
+    }
+
+    pub(super) fn limits(&self) -> MutexGuard<'_, Limits> {
+        self.limits.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn enforced(&self) -> Enforced {
+        Enforced {
+            limits: *self.limits(),
+            ..self.plan.enforced.clone()
         }
     }
 

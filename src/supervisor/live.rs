@@ -9,12 +9,14 @@ use super::{
 use crate::{
     child::Request,
     error::{Error, Result},
-    plan::Plan,
+    outcome::Enforced,
+    plan::{self, Plan},
+    spec::Spec,
 };
 
 pub(crate) struct Live {
     pub(super) init: Arc<Init>,
-    process: Process,
+    pub(super) process: Process,
     /// Whether init runs a command of its own, whose processes are then no strays.
     has_own_command: bool,
 }
@@ -41,6 +43,15 @@ impl Live {
 
     pub(crate) fn plan(&self) -> &Plan {
         &self.init.plan
+    }
+
+    pub(crate) fn enforced(&self) -> Enforced {
+        self.init.enforced()
+    }
+
+    /// Sets the memory, task and CPU limits that `spec` names.
+    pub(crate) fn change_limits(&self, spec: &Spec) -> Result<()> {
+        plan::change_limits(self.plan().cgroup.as_ref(), &mut self.init.limits(), spec)
     }
 
     pub(crate) fn usage(&self) -> Usage {

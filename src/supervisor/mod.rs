@@ -1,6 +1,7 @@
 //! The side of a sandbox that stays outside its namespaces and its cgroup, and so survives every
 //! limit. It launches init, watches the limits, and says how things ended.
 
+mod access;
 mod broker;
 mod explain;
 mod init;
@@ -8,6 +9,7 @@ mod job;
 mod live;
 mod network;
 mod news;
+mod paths;
 mod relay;
 mod run;
 mod streams;
@@ -15,7 +17,9 @@ mod terminal;
 mod tree;
 pub(crate) mod waiting;
 
+pub use self::{access::Revoked, paths::EndedProcess};
 pub(crate) use self::{
+    access::{Access, Listed, Resource},
     job::{Job, JobEvent, JobOutcome, Keeper, Order},
     live::Live,
     relay::Relays,

@@ -56,7 +56,6 @@ impl Network {
     }
 
     /// Returns once the rule is in force. A rule that is there already is not added again.
-    #[allow(dead_code)]
     pub(super) fn allow(&self, init: &Init, rule: &HostRule) -> Result<()> {
         let mut slot = lock(&self.relay);
         let relay = match &mut *slot {
@@ -72,7 +71,6 @@ impl Network {
     }
 
     /// Removes that very rule, and returns how many connections were cut for it.
-    #[allow(dead_code)]
     pub(super) fn revoke(&self, rule: &HostRule) -> Result<usize> {
         let slot = lock(&self.relay);
         let Some(relay) = &*slot else { return Ok(0) };
@@ -82,7 +80,6 @@ impl Network {
     }
 
     /// What was refused since the last call, each line once.
-    #[allow(dead_code)]
     pub(super) fn take_messages(&self) -> Vec<String> {
         let slot = lock(&self.relay);
         slot.as_ref().map_or_else(Vec::new, |relay| {

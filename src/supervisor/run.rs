@@ -227,6 +227,11 @@ impl Run {
         }
     }
 
+    /// Kills the sandbox at once, whoever else holds a handle on it.
+    pub(crate) fn abort(&self) {
+        self.init.kill();
+    }
+
     /// A quicker drop, for a process that is about to exit.
     pub(crate) fn leave(mut self) {
         if let (Phase::Draining(Some(_)), Some(init)) = (self.phase, Arc::get_mut(&mut self.init)) {
@@ -273,7 +278,13 @@ impl Run {
                 self.fault = Some(error.to_string());
                 return Ok(None);
             }
-            Some(Notice::Stopped | Notice::Terminal | Notice::Keeper | Notice::Namespaces) => {
+            Some(
+                Notice::Stopped
+                | Notice::Terminal
+                | Notice::Keeper
+                | Notice::Namespaces
+                | Notice::Mounted(_),
+            ) => {
                 let is_wished = self.terminal().is_some_and(Terminal::take_suspend_wish);
                 return Ok(is_wished.then_some(Event::Suspended));
             }
@@ -374,7 +385,7 @@ impl Run {
             .map(milliseconds);
         outcome.peak_memory_bytes = plan.cgroup.as_ref().and_then(|cgroup| cgroup.peak_memory());
         outcome.error = self.fault.clone().or_else(|| self.relays.as_ref()?.loss());
-        outcome.enforced = plan.enforced.clone();
+        outcome.enforced = self.init.enforced();
         let (refusals, echoed) = self.init.network.close();
         outcome.echoed = echoed;
         outcome.warnings = [
@@ -388,7 +399,7 @@ impl Run {
 
     fn closing_warnings(&self, ending: Option<Ending>) -> Vec<String> {
         let plan = &self.init.plan;
-        let limits = &plan.enforced.limits;
+        let limits = *self.init.limits();
         let mut warnings = Vec::new();
         if let (Some(cgroup), Some(pids)) = (&plan.cgroup, limits.pids)
             && cgroup.refused_forks() > 0

@@ -4,15 +4,13 @@
 use std::{
     fs,
     os::fd::{AsFd, AsRawFd, OwnedFd},
+    path::PathBuf,
     time::Duration,
 };
 
 use nix::unistd::{SysconfVar, sysconf};
 
 use crate::{child::KEEPER_EXIT_SIGNAL, sys};
-
-/// Each level of a walk holds a descriptor. Deeper processes come up as their ancestors die.
-const MAX_DEPTH: usize = 32;
 
 /// A process, held by a descriptor so that it is never confused with a later one of its number.
 pub(super) struct Process {
@@ -80,15 +78,42 @@ impl Process {
         })
     }
 
+    pub(super) fn folder(&self) -> PathBuf {
+        format!("/proc/{}", self.pid).into()
+    }
+
+    /// For init: visits every living process but the keepers.
+    pub(super) fn each_of_workload(&self, mut visit: impl FnMut(&Self)) {
+        self.walk(&mut |process, stat| {
+            let is_keeper =
+                stat.field(4) == self.pid as u64 && stat.field(38) == KEEPER_EXIT_SIGNAL as u64;
+            if !is_keeper && !stat.is_dead() {
+                visit(process);
+            }
+        });
+    }
+
     pub(super) fn first_child(&self) -> Option<Self> {
         self.children().next().map(|(child, _)| child)
     }
 
-    fn walk(&self, depth: usize, visit: &mut dyn FnMut(&Self, &Stat)) {
-        for (child, stat) in self.children() {
-            visit(&child, &stat);
-            if depth < MAX_DEPTH {
-                child.walk(depth + 1, visit);
+    /// Visits every descendant, parents first. The tree may be deeper than there are descriptors,
+    /// so those that wait their turn are known by their id and their start time.
+    fn walk(&self, visit: &mut dyn FnMut(&Self, &Stat)) {
+        const START_TIME: usize = 22;
+        let mut waiting = Vec::new();
+        let mut expand = |parent: &Self, waiting: &mut Vec<_>| {
+            for (child, stat) in parent.children() {
+                visit(&child, &stat);
+                waiting.push((child.pid, stat.field(START_TIME)));
+            }
+        };
+        expand(self, &mut waiting);
+        while let Some((pid, start_time)) = waiting.pop() {
+            if let Ok(pidfd) = sys::process::open_pidfd(pid)
+                && Stat::read(pid).is_some_and(|stat| stat.field(START_TIME) == start_time)
+            {
+                expand(&Self { pid, pidfd }, &mut waiting);
             }
         }
     }
@@ -97,7 +122,7 @@ impl Process {
     /// one that finds none proves anything.
     pub(super) fn signal_descendants(&self, signal: i32) -> usize {
         let mut alive = 0;
-        self.walk(0, &mut |process, stat| {
+        self.walk(&mut |process, stat| {
             alive += usize::from(!stat.is_dead() && process.signal(signal))
         });
         alive
@@ -117,7 +142,7 @@ impl Process {
 
     /// Has the kernel take these, and not init or a keeper, when memory runs out.
     pub(super) fn offer_descendants_to_oom_killer(&self) {
-        self.walk(0, &mut |process, _| {
+        self.walk(&mut |process, _| {
             // This is a preference, and a process that has already exited needs none.
             let _ = fs::write(format!("/proc/{}/oom_score_adj", process.pid), "1000");
         });
@@ -131,7 +156,7 @@ impl Process {
             pages += stat.field(24);
         };
         Stat::read(self.pid).iter().for_each(&mut add);
-        self.walk(0, &mut |_, stat| add(stat));
+        self.walk(&mut |_, stat| add(stat));
         let setting = |name| sysconf(name).ok().flatten().unwrap_or(1) as u64;
         Usage {
             cpu_time: Duration::from_millis(ticks * 1000 / setting(SysconfVar::CLK_TCK)),

@@ -1,8 +1,12 @@
 //! The descriptor-based mount calls.
 
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::{
+    ffi::CStr,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+};
 
-use nix::Result;
+use nix::{Result, errno::Errno};
+use rustix::fs::{AtFlags, StatxFlags, statx};
 
 use super::{done, new_fd};
 
@@ -48,34 +52,39 @@ pub(crate) fn attach(tree: BorrowedFd, target: BorrowedFd) -> Result<()> {
 /// Sets `MOUNT_ATTR_*` flags on a mount and all below it. It also makes them private, or a
 /// later mount on the host would appear there without the flags.
 pub(crate) fn restrict(tree: BorrowedFd, flags: u64) -> Result<()> {
-    set_attributes(tree, libc::AT_RECURSIVE, flags, libc::MS_PRIVATE, 0)
+    change(
+        tree,
+        libc::AT_RECURSIVE,
+        &libc::mount_attr {
+            attr_set: flags,
+            propagation: libc::MS_PRIVATE,
+            ..UNCHANGED
+        },
+    )
 }
 
 /// Shifts the owners in a detached tree through the id maps of the user namespace `map`.
 pub(crate) fn shift_owners(tree: BorrowedFd, map: BorrowedFd, submounts: bool) -> Result<()> {
     let depth = if submounts { libc::AT_RECURSIVE } else { 0 };
-    set_attributes(
+    change(
         tree,
         depth,
-        libc::MOUNT_ATTR_IDMAP,
-        0,
-        map.as_raw_fd() as u64,
+        &libc::mount_attr {
+            attr_set: libc::MOUNT_ATTR_IDMAP,
+            userns_fd: map.as_raw_fd() as u64,
+            ..UNCHANGED
+        },
     )
 }
 
-fn set_attributes(
-    tree: BorrowedFd,
-    depth: i32,
-    set: u64,
-    propagation: u64,
-    map: u64,
-) -> Result<()> {
-    let attributes = libc::mount_attr {
-        attr_set: set,
-        attr_clr: 0,
-        propagation,
-        userns_fd: map,
-    };
+const UNCHANGED: libc::mount_attr = libc::mount_attr {
+    attr_set: 0,
+    attr_clr: 0,
+    propagation: 0,
+    userns_fd: 0,
+};
+
+fn change(tree: BorrowedFd, depth: i32, attributes: &libc::mount_attr) -> Result<()> {
     // SAFETY: the path is a valid string, and the attributes are passed with their size.
     done(unsafe {
         libc::syscall(
@@ -83,8 +92,30 @@ fn set_attributes(
             tree.as_raw_fd(),
             c"".as_ptr(),
             libc::AT_EMPTY_PATH | depth,
-            &attributes,
-            size_of_val(&attributes),
+            attributes,
+            size_of_val(attributes),
         )
     })
+}
+
+/// A detached, writable view of one mount, without those on top of it.
+pub(crate) fn writable_view(mount: BorrowedFd) -> Result<OwnedFd> {
+    let flags = libc::OPEN_TREE_CLONE | libc::OPEN_TREE_CLOEXEC | libc::AT_EMPTY_PATH as u32;
+    let (mount, empty) = (mount.as_raw_fd(), c"".as_ptr());
+    // SAFETY: the path is a valid string, and the call returns a new descriptor.
+    let view = unsafe { new_fd(libc::syscall(libc::SYS_open_tree, mount, empty, flags)) }?;
+    let attributes = libc::mount_attr {
+        attr_clr: libc::MOUNT_ATTR_RDONLY,
+        ..UNCHANGED
+    };
+    change(view.as_fd(), 0, &attributes).map(|()| view)
+}
+
+/// The id that mountinfo gives the mount of `name`, or of `folder` itself for an empty name.
+pub(crate) fn id_of(folder: BorrowedFd, name: &CStr) -> Result<u64> {
+    let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_DONT_SYNC;
+    let found = statx(folder, name, flags, StatxFlags::MNT_ID);
+    found
+        .map(|found| found.stx_mnt_id)
+        .map_err(|error| Errno::from_raw(error.raw_os_error()))
 }

@@ -1,0 +1,117 @@
+//! A short-lived process that joins a running sandbox's namespaces to change its mounts. It stays
+//! outside the pid namespace, so nothing inside can see it.
+
+use std::{
+    ffi::CStr,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+};
+
+use nix::{
+    errno::Errno,
+    fcntl::{OFlag, open},
+    mount::{MntFlags, umount2},
+    sched::{CloneFlags, setns, unshare},
+    sys::stat::Mode,
+    unistd::fchdir,
+};
+
+use super::{ExitOnDrop, Notice, Stage, root};
+use crate::{
+    plan::Tree,
+    sys::{self, process::Forked},
+};
+
+pub(crate) enum Errand<'a> {
+    /// Fetch the root, and a writable view of its tmpfs.
+    Roots,
+    /// Mount a tree on an entry of the sandbox, and fetch its mount's id.
+    Attach(&'a Tree, BorrowedFd<'a>),
+    /// Unmount `name` in `folder` if it is the mount `id`. Without `lazily`, a mount that anyone
+    /// still holds gives EBUSY.
+    Detach {
+        folder: &'a CStr,
+        name: &'a CStr,
+        id: u64,
+        lazily: bool,
+    },
+}
+
+/// Forks a visitor, which answers on `channel`.
+pub(crate) fn send(
+    errand: &Errand,
+    [user, mount]: [BorrowedFd; 2],
+    channel: BorrowedFd,
+) -> nix::Result<Forked> {
+    let _blocked = sys::signal::AllBlocked::new()?;
+    // SAFETY: the child only runs this module's code, and ends in `exit` even if that panics.
+    if let Some(visitor) = unsafe { sys::process::fork(0, None) }? {
+        return Ok(visitor);
+    }
+    let _never_return = ExitOnDrop;
+    if let Err(errno) = run(errand, user, mount, channel) {
+        let _ = Notice::Failed(Stage::Step.failed()(errno)).send(channel, &[]);
+    }
+    sys::process::exit(0)
+}
+
+fn run(
+    errand: &Errand,
+    user: BorrowedFd,
+    mount: BorrowedFd,
+    channel: BorrowedFd,
+) -> nix::Result<()> {
+    setns(user, CloneFlags::CLONE_NEWUSER)?;
+    let enter = || setns(mount, CloneFlags::CLONE_NEWNS);
+    match *errand {
+        Errand::Roots => {
+            enter()?;
+            let root = open(c"/", OFlag::O_PATH, Mode::empty())?;
+            let writable = sys::mount::writable_view(root.as_fd())?;
+            Notice::Mounted(0).send(channel, &[root.as_fd(), writable.as_fd()])
+        }
+        Errand::Attach(tree, target) => {
+            let copy = tree
+                .prepared
+                .is_none()
+                .then(|| copy_from_host(tree))
+                .transpose()?;
+            let mounts = copy
+                .as_ref()
+                .or(tree.prepared.as_ref())
+                .ok_or(Errno::EBADF)?
+                .as_fd();
+            enter()?;
+            sys::mount::restrict(mounts, tree.mount_flags)?;
+            let id = sys::mount::id_of(mounts, c"")?;
+            sys::mount::attach(mounts, target)?;
+            Notice::Mounted(id).send(channel, &[])
+        }
+        Errand::Detach {
+            folder,
+            name,
+            id,
+            lazily,
+        } => {
+            enter()?;
+            // The workload may rename the folders above, but never a mount point itself.
+            let folder = root::locate(folder)?;
+            if sys::mount::id_of(folder.as_fd(), name)? != id {
+                return Err(Errno::ESTALE);
+            }
+            fchdir(folder)?;
+            let lazily = if lazily {
+                MntFlags::MNT_DETACH
+            } else {
+                MntFlags::empty()
+            };
+            umount2(name, MntFlags::UMOUNT_NOFOLLOW | lazily)?;
+            Notice::Mounted(id).send(channel, &[])
+        }
+    }
+}
+
+/// Only a mount namespace that our user namespace owns may be copied from.
+fn copy_from_host(tree: &Tree) -> nix::Result<OwnedFd> {
+    unshare(CloneFlags::CLONE_NEWNS)?;
+    sys::mount::clone_tree(root::locate(&tree.source)?.as_fd())
+}

@@ -1,0 +1,126 @@
+//! `hutch grant`, `revoke` and `limit`: changes to a running sandbox.
+
+use std::path::{self, PathBuf};
+
+use super::{print, say};
+use crate::{
+    control::{self, Reply, Request},
+    error::{Error, Result, cause},
+    spec::{ByteSize, Cores, Count, HostRule, Limit, Span},
+};
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("what").required(true))]
+pub(super) struct Grant {
+    /// The sandbox's name or id
+    name: String,
+
+    /// Show a host file or folder read-only, under its own name
+    #[arg(long, value_name = "PATH", group = "what")]
+    ro: Option<PathBuf>,
+
+    /// Show a host file or folder writable
+    #[arg(long, value_name = "PATH", group = "what")]
+    rw: Option<PathBuf>,
+
+    /// Allow connections to a host
+    #[arg(long, value_name = "HOST[:PORT]", group = "what")]
+    allow_net: Option<HostRule>,
+
+    /// Revoke it after this time
+    #[arg(long = "for", value_name = "DURATION")]
+    lasts: Option<Span>,
+}
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("what").required(true))]
+pub(super) struct Revoke {
+    /// The sandbox's name or id
+    name: String,
+
+    /// A granted path; processes that still hold it are ended
+    #[arg(long, group = "what")]
+    path: Option<PathBuf>,
+
+    /// An allowed host, as it was granted; its connections are cut
+    #[arg(long, value_name = "HOST[:PORT]", group = "what")]
+    host: Option<HostRule>,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("what").required(true).multiple(true))]
+pub(super) struct Limits {
+    /// The sandbox's name or id
+    name: String,
+
+    /// Memory, swap included; "none" lifts any limit
+    #[arg(long, value_name = "SIZE", group = "what")]
+    memory: Option<Limit<ByteSize>>,
+
+    /// Processes and threads
+    #[arg(long, value_name = "N", group = "what")]
+    pids: Option<Limit<Count>>,
+
+    /// CPU quota, such as 0.5 for half a core
+    #[arg(long, value_name = "N", group = "what")]
+    cpus: Option<Limit<Cores>>,
+}
+
+/// The supervisor stands in another folder.
+fn absolute(path: Option<PathBuf>) -> Result<Option<PathBuf>> {
+    let absolute = |path| {
+        path::absolute(&path).map_err(|error| Error::invalid(format!("{path:?}: {}", cause(error))))
+    };
+    path.map(absolute).transpose()
+}
+
+pub(super) fn grant(arguments: Grant) -> Result<u8> {
+    let request = Request::Grant(control::Grant {
+        ro: absolute(arguments.ro)?,
+        rw: absolute(arguments.rw)?,
+        allow_net: arguments.allow_net.map(|rule| rule.to_string()),
+        seconds: arguments.lasts.map(|span| span.0.as_secs_f64()),
+    });
+    if let Reply::Granted { warnings } = control::connect(&arguments.name)?.call(&request, None)? {
+        warnings.iter().for_each(say);
+    }
+    Ok(0)
+}
+
+pub(super) fn revoke(arguments: Revoke) -> Result<u8> {
+    let request = Request::Revoke(control::Revoke {
+        path: absolute(arguments.path)?,
+        host: arguments.host.map(|rule| rule.to_string()),
+    });
+    let Reply::Revoked(revoked) = control::connect(&arguments.name)?.call(&request, None)? else {
+        return Err(Error::setup("the sandbox did not confirm the revoke"));
+    };
+    if arguments.json {
+        return print(&format!("{}\n", serde_json::json!(revoked))).map(|()| 0);
+    }
+    revoked.warnings.iter().for_each(say);
+    for process in &revoked.ended {
+        say(format_args!(
+            "ended {:?} (pid {}), which held it",
+            process.name, process.pid
+        ));
+    }
+    if revoked.connections > 0 {
+        say(format_args!("connections cut: {}", revoked.connections));
+    }
+    Ok(0)
+}
+
+pub(super) fn limit(arguments: &Limits) -> Result<u8> {
+    let Limits {
+        memory, pids, cpus, ..
+    } = *arguments;
+    let request = Request::Limit(control::NewLimits { memory, pids, cpus });
+    control::connect(&arguments.name)?
+        .call(&request, None)
+        .map(|_| 0)
+}

@@ -1,0 +1,361 @@
+//! Changes what a running sandbox may reach, now or when a grant expires. When a revoke can't be
+//! proven, the sandbox ends.
+
+use std::{
+    path::PathBuf,
+    sync::{Arc, Condvar, Mutex, PoisonError},
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Live,
+    news::lock,
+    paths::{EndedProcess, Paths},
+};
+use crate::{
+    error::{Cannot, Error, Result},
+    outcome::milliseconds,
+    spec::HostRule,
+    sys::signal::AllBlocked,
+};
+
+/// The most notes that wait for a client to fetch them.
+const MAX_NOTES: usize = 100;
+const MAX_HOSTS: usize = 1024;
+
+#[derive(Debug)]
+pub(crate) enum Resource {
+    Path(PathBuf),
+    Host(HostRule),
+}
+
+/// What a revoke had to do.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Revoked {
+    /// The processes that still held the path.
+    pub ended: Vec<EndedProcess>,
+    /// How many connections were cut.
+    pub connections: usize,
+    /// What else the caller should know, such as grants that lay inside this one.
+    pub warnings: Vec<String>,
+}
+
+/// A grant, as `hutch ps --json` lists it.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Listed {
+    /// `ro`, `rw` or `allow_net`.
+    kind: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    path: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    dest: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    host: Option<String>,
+    expires_in_ms: Option<f64>,
+}
+
+pub(crate) struct Access {
+    shared: Arc<Shared>,
+    expirer: Mutex<Option<JoinHandle<()>>>,
+}
+
+struct Shared {
+    live: Live,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+struct State {
+    paths: Paths,
+    hosts: Vec<(HostRule, Option<Instant>)>,
+    notes: Vec<String>,
+    is_closed: bool,
+}
+
+impl Access {
+    /// `hosts` are those that were allowed at launch.
+    pub(crate) fn new(live: Live, hosts: &[HostRule]) -> Self {
+        let state = State {
+            paths: Paths::new(live.plan()),
+            hosts: hosts.iter().map(|rule| (rule.clone(), None)).collect(),
+            notes: Vec::new(),
+            is_closed: false,
+        };
+        let shared = Shared {
+            live,
+            state: state.into(),
+            changed: Condvar::new(),
+        };
+        Self {
+            shared: shared.into(),
+            expirer: None.into(),
+        }
+    }
+
+    pub(crate) fn live(&self) -> &Live {
+        &self.shared.live
+    }
+
+    /// Returns warnings. Granting again sets a new expiry. `writable` only concerns a path.
+    pub(crate) fn grant(
+        &self,
+        resource: &Resource,
+        writable: bool,
+        lasts: Option<Duration>,
+    ) -> Result<Vec<String>> {
+        if lasts.is_some_and(|time| time.is_zero()) {
+            return Err(Error::invalid("a grant must last more than zero seconds"));
+        }
+        if lasts.is_some() {
+            self.start_expirer()?;
+        }
+        let (init, mut state) = (&self.shared.live.init, lock(&self.shared.state));
+        let expires_at = lasts.and_then(|time| Instant::now().checked_add(time));
+        self.shared.changed.notify_all();
+        match resource {
+            Resource::Path(path) => state.paths.grant(init, path, writable, expires_at),
+            Resource::Host(rule) => {
+                if let Some(known) = state.hosts.iter_mut().find(|(known, _)| known == rule) {
+                    known.1 = expires_at;
+                } else if state.hosts.len() < MAX_HOSTS {
+                    init.network.allow(init, rule)?;
+                    state.hosts.push((rule.clone(), expires_at));
+                } else {
+                    return Err(Error::invalid(format!(
+                        "the limit of {MAX_HOSTS} hosts is reached; revoke one"
+                    )));
+                }
+                Ok(Vec::new())
+            }
+        }
+    }
+
+    pub(crate) fn revoke(&self, resource: &Resource) -> Result<Revoked> {
+        let mut state = lock(&self.shared.state);
+        // An expired grant may have been waiting for this one.
+        self.shared.changed.notify_all();
+        match resource {
+            Resource::Host(rule) => {
+                let index = state.hosts.iter().position(|(known, _)| known == rule);
+                let index = index.ok_or_else(|| not_granted(rule))?;
+                self.shared.revoke_host(&mut state, index)
+            }
+            Resource::Path(path) => {
+                state.paths.check_changeable(&self.shared.live.init)?;
+                let outer = |outer: &crate::plan::Shown| {
+                    let (path, outer) = (path.display(), outer.source.display());
+                    Error::invalid(format!(
+                        "{path} lies in the grant of {outer}, and would stay in reach; revoke that"
+                    ))
+                };
+                let Some(first) = state.paths.find(path) else {
+                    return Err(state
+                        .paths
+                        .wider(path)
+                        .map_or_else(|| not_granted(path.display()), outer));
+                };
+                // One path can be shown in several places.
+                let source = state.paths.grants[first].shown.source.clone();
+                let mut revoked = Revoked::default();
+                while let Some(index) = state
+                    .paths
+                    .grants
+                    .iter()
+                    .rposition(|it| it.shown.source == source)
+                {
+                    if let Some(obstacle) = state.paths.obstacle(self.live().plan(), index) {
+                        return Err(outer(obstacle));
+                    }
+                    self.shared.revoke_path(&mut state, index, &mut revoked)?;
+                }
+                Ok(revoked)
+            }
+        }
+    }
+
+    pub(crate) fn list(&self) -> Vec<Listed> {
+        let state = lock(&self.shared.state);
+        let listed = |kind: &str, expires_at: Option<Instant>| Listed {
+            kind: kind.into(),
+            path: None,
+            dest: None,
+            host: None,
+            expires_in_ms: expires_at
+                .map(|at| milliseconds(at.saturating_duration_since(Instant::now()))),
+        };
+        let paths = state
+            .paths
+            .grants
+            .iter()
+            .filter(|it| it.shown.is_named)
+            .map(|it| Listed {
+                path: Some(it.shown.source.to_string_lossy().into()),
+                dest: Some(it.shown.dest.to_string_lossy().into()),
+                ..listed(if it.shown.writable { "rw" } else { "ro" }, it.expires_at)
+            });
+        let hosts = state.hosts.iter().map(|(rule, expires_at)| Listed {
+            host: Some(rule.to_string()),
+            ..listed("allow_net", *expires_at)
+        });
+        paths.chain(hosts).collect()
+    }
+
+    /// What has happened since the last call that the owner should know: refused connections, and
+    /// processes that an expiry ended.
+    pub(crate) fn take_notes(&self) -> Vec<String> {
+        let notes = self
+            .shared
+            .state
+            .try_lock()
+            .map(|mut state| std::mem::take(&mut state.notes));
+        [
+            notes.unwrap_or_default(),
+            self.shared.live.init.network.take_messages(),
+        ]
+        .concat()
+    }
+
+    fn start_expirer(&self) -> Result<()> {
+        let mut expirer = lock(&self.expirer);
+        if expirer.is_none() {
+            let (shared, _blocked) = (
+                Arc::clone(&self.shared),
+                AllBlocked::new().cannot("time the grant")?,
+            );
+            *expirer = Some(
+                thread::Builder::new()
+                    .spawn(move || shared.expire())
+                    .cannot("time the grant")?,
+            );
+        }
+        Ok(())
+    }
+}
+
+fn not_granted(name: impl std::fmt::Display) -> Error {
+    Error::invalid(format!(
+        "{name} is not granted; \"hutch ps --json\" lists what is"
+    ))
+}
+
+impl Drop for Access {
+    fn drop(&mut self) {
+        lock(&self.shared.state).is_closed = true;
+        self.shared.changed.notify_all();
+        if let Some(expirer) = lock(&self.expirer).take() {
+            let _ = expirer.join();
+        }
+    }
+}
+
+impl Shared {
+    fn fail_closed(&self, name: impl std::fmt::Display, error: &Error) -> Error {
+        self.live.init.kill();
+        Error::setup(format!(
+            "the sandbox was ended, because revoking {name} failed: {error}"
+        ))
+    }
+
+    fn revoke_host(&self, state: &mut State, index: usize) -> Result<Revoked> {
+        let (rule, _) = state.hosts.remove(index);
+        let connections = self
+            .live
+            .init
+            .network
+            .revoke(&rule)
+            .map_err(|error| self.fail_closed(&rule, &error))?;
+        Ok(Revoked {
+            connections,
+            ..Revoked::default()
+        })
+    }
+
+    fn revoke_path(&self, state: &mut State, index: usize, revoked: &mut Revoked) -> Result<()> {
+        let source = state.paths.grants[index].shown.source.clone();
+        let (ended, nested) = (state
+            .paths
+            .revoke(&self.live.init, &self.live.process, index))
+        .map_err(|error| self.fail_closed(source.display(), &error))?;
+        revoked.ended.extend(ended);
+        let went_too = nested.iter().filter(|it| it.is_named);
+        revoked.warnings.extend(
+            went_too.map(|it| format!("{} lay inside it, and is revoked too", it.source.display())),
+        );
+        let wider = state.paths.wider(&source);
+        revoked.warnings.extend(wider.map(|it| {
+            format!(
+                "it can still be reached through the grant of {}",
+                it.source.display()
+            )
+        }));
+        Ok(())
+    }
+
+    /// The life of the thread that revokes grants when their time is up.
+    fn expire(&self) {
+        let mut state = lock(&self.state);
+        while !state.is_closed {
+            let paths = state.paths.grants.iter().enumerate().filter(|(index, it)| {
+                // A covered grant gives nothing that the one above it does not, and goes after it.
+                it.expires_at.is_some() && state.paths.obstacle(self.live.plan(), *index).is_none()
+            });
+            let paths = paths.filter_map(|(index, it)| Some((it.expires_at?, index, true)));
+            let hosts = state
+                .hosts
+                .iter()
+                .enumerate()
+                .filter_map(|(index, it)| Some((it.1?, index, false)));
+            match paths.chain(hosts).min() {
+                None => {
+                    state = self
+                        .changed
+                        .wait(state)
+                        .unwrap_or_else(PoisonError::into_inner)
+                }
+                Some((at, ..)) if at > Instant::now() => {
+                    let waited = self
+                        .changed
+                        .wait_timeout(state, at.saturating_duration_since(Instant::now()));
+                    state = waited.unwrap_or_else(PoisonError::into_inner).0;
+                }
+                Some((_, index, is_path)) => {
+                    let note = self
+                        .expire_one(&mut state, index, is_path)
+                        .unwrap_or_else(|error| Some(error.to_string()));
+                    let has_room = state.notes.len() < MAX_NOTES;
+                    state.notes.extend(note.filter(|_| has_room));
+                }
+            }
+        }
+    }
+
+    fn expire_one(&self, state: &mut State, index: usize, is_path: bool) -> Result<Option<String>> {
+        if !is_path {
+            let rule = state.hosts[index].0.clone();
+            let cut = self.revoke_host(state, index)?.connections;
+            return Ok(
+                (cut > 0).then(|| format!("the grant of {rule} expired; connections cut: {cut}"))
+            );
+        }
+        let (source, mut revoked) = (
+            state.paths.grants[index].shown.source.clone(),
+            Revoked::default(),
+        );
+        self.revoke_path(state, index, &mut revoked)?;
+        let ended: Vec<_> = revoked
+            .ended
+            .iter()
+            .map(|it| format!("{:?} (pid {})", it.name, it.pid))
+            .collect();
+        let note = format!(
+            "the grant of {} expired, which ended {}",
+            source.display(),
+            ended.join(", ")
+        );
+        Ok((!ended.is_empty()).then_some(note))
+    }
+}

@@ -1,0 +1,265 @@
+//! Takes a mount away for good. An open file, a mapping or a working folder outlives a lazy
+//! unmount, so whoever holds one is ended. The kernel's refusal to unmount is the proof.
+
+use std::{
+    collections::HashMap,
+    fs,
+    io::ErrorKind,
+    path::{Path, PathBuf},
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use nix::errno::Errno;
+use serde::{Deserialize, Serialize};
+
+use super::mounts::{Location, Mounts};
+use crate::{
+    error::{Cannot, Result},
+    supervisor::tree::Process,
+};
+
+/// How long a file that is only open for a moment gets to be closed.
+const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(30);
+/// How long the signalled get to stop or to exit.
+const SETTLING: Duration = Duration::from_secs(1);
+const PAUSE: Duration = Duration::from_millis(1);
+
+/// A process that a revoke ended.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct EndedProcess {
+    /// Its id inside the sandbox.
+    pub pid: u32,
+    /// Its name, which the process chose itself.
+    pub name: String,
+}
+
+/// How sure it is that a process holds the mount.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Hold {
+    Unlikely,
+    /// It can't be inspected, or has descriptors parked in a socket.
+    Possible,
+    Certain,
+}
+
+pub(super) fn evict(mounts: &Mounts, id: u64, init: &Process) -> Result<Vec<EndedProcess>> {
+    let mut ended = Vec::new();
+    if unmount_within(BENEFIT_OF_DOUBT, mounts, id)? {
+        return Ok(ended);
+    }
+    let frozen = Frozen::new(init);
+    let Some(Location {
+        path,
+        has_submounts,
+    }) = mounts.locate(id)?
+    else {
+        return Ok(ended);
+    };
+    let mut end_from = |least: Hold| {
+        end_each(init, &mut ended, |process| {
+            hold(&process.folder(), &path) >= least
+        });
+    };
+    if has_submounts {
+        // Mounts below make the kernel refuse in any case, and removing a mask first would bare
+        // what it hides. So the proof is that the rest held nothing, and has not run since.
+        end_from(Hold::Possible);
+        mounts.detach(id, &path, true).cannot("unmount it")?;
+        end_each(init, &mut ended, |process| frozen.has_run(process));
+        return Ok(ended);
+    }
+    for least in [Hold::Certain, Hold::Possible, Hold::Unlikely] {
+        end_from(least);
+        if unmount_within(SETTLING / 4, mounts, id)? {
+            return Ok(ended);
+        }
+    }
+    // No process is left, so what still holds it is outside, or waits for the kernel's clean-up.
+    mounts
+        .detach(id, &path, true)
+        .cannot("unmount it")
+        .map(|()| ended)
+}
+
+fn unmount_within(time: Duration, mounts: &Mounts, id: u64) -> Result<bool> {
+    let deadline = Instant::now() + time;
+    loop {
+        match mounts.locate(id)? {
+            None => return Ok(true),
+            Some(place) if place.has_submounts => return Ok(false),
+            Some(place) => match mounts.detach(id, &place.path, false) {
+                Ok(()) => return Ok(true),
+                // The last three mean that it has just been moved.
+                Err(Errno::EBUSY | Errno::ESTALE | Errno::ENOENT | Errno::ELOOP) => {}
+                Err(errno) => return Err(errno).cannot("unmount it"),
+            },
+        }
+        if Instant::now() > deadline {
+            return Ok(false);
+        }
+        sleep(PAUSE);
+    }
+}
+
+/// Kills the chosen processes, and returns when no such process is alive.
+fn end_each(init: &Process, ended: &mut Vec<EndedProcess>, is_chosen: impl Fn(&Process) -> bool) {
+    let deadline = Instant::now() + SETTLING;
+    loop {
+        let mut found = false;
+        init.each_of_workload(|process| {
+            if is_chosen(process) {
+                found = true;
+                let named = describe(&process.folder())
+                    .filter(|named| !ended.iter().any(|it| it.pid == named.pid));
+                ended.extend(named);
+                process.signal(libc::SIGKILL);
+            }
+        });
+        if !found || Instant::now() > deadline {
+            return;
+        }
+        sleep(PAUSE);
+    }
+}
+
+fn status_field(task: &Path, name: &str) -> Option<String> {
+    let status = fs::read(task.join("status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    status
+        .lines()
+        .find_map(|line| Some(line.strip_prefix(name)?.trim().into()))
+}
+
+fn describe(process: &Path) -> Option<EndedProcess> {
+    Some(EndedProcess {
+        pid: status_field(process, "NSpid:")?
+            .split_whitespace()
+            .last()?
+            .parse()
+            .ok()?,
+        name: status_field(process, "Name:")?,
+    })
+}
+
+fn entries(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+}
+
+fn hold(process: &Path, mount: &Path) -> Hold {
+    let mount = mount.as_os_str().as_encoded_bytes();
+    let is_below = |path: &[u8]| {
+        matches!(
+            path.strip_prefix(mount),
+            Some([] | [b'/', ..] | b" (deleted)")
+        )
+    };
+    let mut hold = Hold::Unlikely;
+    // Threads can each have a working folder and a descriptor table.
+    for task in entries(process.join("task")) {
+        if fs::read_dir(task.join("fd")).is_err_and(|error| error.kind() != ErrorKind::NotFound) {
+            hold = Hold::Possible;
+        }
+        for link in [task.join("cwd"), task.join("exe")]
+            .into_iter()
+            .chain(entries(task.join("fd")))
+        {
+            match fs::read_link(&link).map(|target| target.into_os_string().into_encoded_bytes()) {
+                Ok(target) if is_below(&target) => return Hold::Certain,
+                Ok(target) if target.starts_with(b"socket:") && has_parked(&task, &link) => {
+                    hold = Hold::Possible
+                }
+                Err(error) if error.kind() != ErrorKind::NotFound => hold = Hold::Possible,
+                _ => {}
+            }
+        }
+        let maps = fs::read(task.join("maps")).unwrap_or_default();
+        let mut files = maps
+            .split(|&byte| byte == b'\n')
+            .filter_map(|line| Some(&line[line.iter().position(|&byte| byte == b'/')?..]));
+        // A newline in a name is spelled out here, so such a name can't be compared.
+        if files.any(|file| is_below(file) || (mount.contains(&b'\n') && file.contains(&b'\\'))) {
+            return Hold::Certain;
+        }
+    }
+    hold
+}
+
+fn has_parked(task: &Path, fd: &Path) -> bool {
+    let info = fs::read_to_string(task.join("fdinfo").join(fd.file_name().unwrap_or_default()));
+    info.is_ok_and(|info| {
+        info.lines()
+            .filter_map(|line| line.strip_prefix("scm_fds:"))
+            .any(|count| count.trim() != "0")
+    })
+}
+
+/// The workload, stopped until this is dropped.
+struct Frozen<'a> {
+    init: &'a Process,
+    /// Whether each process was running before, and how often it has been scheduled.
+    processes: HashMap<PathBuf, (bool, Vec<Option<String>>)>,
+}
+
+fn is_stopped(process: &Path) -> bool {
+    let state = |task: PathBuf| status_field(&task, "State:");
+    entries(process.join("task"))
+        .filter_map(state)
+        .all(|state| state.starts_with(['T', 't', 'Z']))
+}
+
+fn switches(process: &Path) -> Vec<Option<String>> {
+    entries(process.join("task"))
+        .map(|task| status_field(&task, "voluntary_ctxt_switches:"))
+        .collect()
+}
+
+impl<'a> Frozen<'a> {
+    fn new(init: &'a Process) -> Self {
+        let (mut processes, deadline) = (HashMap::new(), Instant::now() + SETTLING);
+        loop {
+            let mut is_still = true;
+            init.each_of_workload(|process| {
+                let folder = process.folder();
+                let (is_running, switches) = (!is_stopped(&folder), switches(&folder));
+                let known = processes.entry(folder).or_insert((is_running, Vec::new()));
+                // A thread shows as stopped a moment before it leaves the processor.
+                is_still &= !(is_running && process.signal(libc::SIGSTOP)) && known.1 == switches;
+                known.1 = switches;
+            });
+            if is_still || Instant::now() > deadline {
+                return Self { init, processes };
+            }
+            sleep(PAUSE);
+        }
+    }
+
+    /// A process can arrange to be continued, with a timer.
+    fn has_run(&self, process: &Process) -> bool {
+        let folder = process.folder();
+        !is_stopped(&folder)
+            || self
+                .processes
+                .get(&folder)
+                .is_none_or(|known| known.1 != switches(&folder))
+    }
+}
+
+impl Drop for Frozen<'_> {
+    fn drop(&mut self) {
+        self.init.each_of_workload(|process| {
+            if self
+                .processes
+                .get(&process.folder())
+                .is_none_or(|known| known.0)
+            {
+                process.signal(libc::SIGCONT);
+            }
+        });
+    }
+}

@@ -1,0 +1,373 @@
+//! The host paths that a running sandbox sees, and changes to them. A change that could not be
+//! made whole, or that would widen something else, is refused before anything happens.
+
+mod eviction;
+mod mounts;
+mod names;
+
+use std::{
+    fs,
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+    time::Instant,
+};
+
+pub use self::eviction::EndedProcess;
+use self::{mounts::Mounts, names::Names};
+use super::{init::Init, tree::Process};
+use crate::{
+    error::{Cannot, Error, Result},
+    plan::{MAX_GRANTS, Plan, SHELF, Shown, Tree, shelf_for},
+};
+
+pub(super) struct PathGrant {
+    pub(super) shown: Shown,
+    pub(super) expires_at: Option<Instant>,
+    mount: Mount,
+    /// Where it is mounted, if `shown.dest` is only a link to that.
+    shelved: Option<PathBuf>,
+    /// Where the folder of inner grants that stood at `shown.dest` waits meanwhile.
+    displaced: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy)]
+enum Mount {
+    AtLaunch,
+    Later(u64),
+}
+
+/// The way into the sandbox's tree, opened at the first change.
+struct Tools {
+    mounts: Mounts,
+    /// As the workload sees it.
+    tree: Names,
+    /// The root's own tmpfs, writable.
+    skeleton: Names,
+}
+
+pub(super) struct Paths {
+    /// In the order of mounting.
+    pub(super) grants: Vec<PathGrant>,
+    tools: Option<Tools>,
+    made: usize,
+}
+
+fn is_scratch(plan: &Plan, path: &Path) -> bool {
+    let mut mounts = plan.live_paths.own_mounts.iter().rev();
+    mounts
+        .find(|(mount, _)| path.starts_with(mount))
+        .is_some_and(|(_, is_scratch)| *is_scratch)
+}
+
+impl Paths {
+    pub(super) fn new(plan: &Plan) -> Self {
+        let at_launch = &plan.live_paths.at_launch;
+        let grant = |shown: &Shown| PathGrant {
+            shown: shown.clone(),
+            expires_at: None,
+            mount: Mount::AtLaunch,
+            shelved: None,
+            displaced: None,
+        };
+        Self {
+            grants: at_launch.iter().map(grant).collect(),
+            tools: None,
+            made: 0,
+        }
+    }
+
+    fn tools(&mut self, init: &Init) -> Result<&Tools> {
+        if init.plan.fence.is_some() {
+            return Err(Error::unsupported(
+                "paths can't change under --without namespaces, since that takes a mount; start a new sandbox",
+            ));
+        }
+        let tools = match self.tools.take() {
+            Some(tools) => tools,
+            None => {
+                let mounts = Mounts::of(init)?;
+                let (tree, skeleton) = mounts.roots()?;
+                let names = |root| Names::new(root, &init.plan.identity);
+                Tools {
+                    mounts,
+                    tree: names(tree),
+                    skeleton: names(skeleton),
+                }
+            }
+        };
+        Ok(self.tools.insert(tools))
+    }
+
+    /// Returns warnings.
+    pub(super) fn grant(
+        &mut self,
+        init: &Init,
+        path: &Path,
+        writable: bool,
+        expires_at: Option<Instant>,
+    ) -> Result<Vec<String>> {
+        self.tools(init)?;
+        let mut warnings = Vec::new();
+        let writable_now = self
+            .grants
+            .iter()
+            .filter(|it| it.shown.writable)
+            .map(|it| &*it.shown.source);
+        let (shown, tree) = Shown::resolve(
+            path,
+            writable,
+            writable_now,
+            &init.plan.identity,
+            &mut warnings,
+        )?;
+        let refuse =
+            |why: String| Error::invalid(format!("cannot grant {}: {why}", path.display()));
+
+        if let Some(outer) = self
+            .grants
+            .iter_mut()
+            .rev()
+            .find(|it| shown.dest.starts_with(&it.shown.dest))
+        {
+            let (name, is_same) = (
+                outer.shown.source.display(),
+                outer.shown.source == shown.source,
+            );
+            if outer.shown.source != outer.shown.dest || outer.shown.writable != writable {
+                return Err(refuse(format!(
+                    "the grant of {name} holds that place; revoke it first"
+                )));
+            }
+            if is_same && matches!(outer.mount, Mount::Later(_)) {
+                outer.expires_at = expires_at;
+            } else {
+                warnings.push(format!(
+                    "{} is granted already, for as long as {name} is",
+                    path.display()
+                ));
+            }
+            return Ok(warnings);
+        }
+        self.check_place(&init.plan, &shown).map_err(refuse)?;
+
+        self.made += 1;
+        let number = self.made.to_string();
+        let grant = self.tools(init)?.show(&init.plan, shown, &tree, &number);
+        let grant = grant.cannot(format_args!("mount {}", path.display()))?;
+        self.grants.push(PathGrant {
+            expires_at,
+            ..grant
+        });
+        Ok(warnings)
+    }
+
+    fn check_place(&self, plan: &Plan, new: &Shown) -> Result<(), String> {
+        if self.grants.iter().filter(|it| it.shown.is_named).count() >= MAX_GRANTS {
+            return Err(format!(
+                "the limit of {MAX_GRANTS} grants is reached; revoke one"
+            ));
+        }
+        let meets = |one: &Path, other: &Path| one.starts_with(other) || other.starts_with(one);
+        if let Some(hidden) = plan
+            .live_paths
+            .hidden
+            .iter()
+            .find(|hidden| meets(hidden, &new.source))
+        {
+            return Err(format!(
+                "it would show {}, which is hidden",
+                hidden.display()
+            ));
+        }
+        let in_scratch = is_scratch(plan, &new.dest);
+        let mut own = plan.live_paths.own_mounts.iter().map(|(mount, _)| mount);
+        if let Some(own) =
+            own.find(|own| own.starts_with(&new.dest) || (!in_scratch && new.dest.starts_with(own)))
+        {
+            return Err(format!(
+                "the sandbox has its own {}; grant it at launch, with a DEST",
+                own.display()
+            ));
+        }
+        let mut inner = self
+            .grants
+            .iter()
+            .map(|it| &it.shown)
+            .filter(|it| it.dest.starts_with(&new.dest));
+        match inner.find(|inner| inner.source != inner.dest || (inner.writable && !new.writable)) {
+            Some(inner) => Err(format!(
+                "it would cover the grant of {}; revoke that first",
+                inner.source.display()
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// The grant of `path`, which may no longer exist on the host.
+    pub(super) fn find(&self, path: &Path) -> Option<usize> {
+        let real = fs::canonicalize(path).ok();
+        let is_called = |shown: &Shown| {
+            [Some(&shown.source), Some(&shown.dest), shown.alias.as_ref()]
+                .into_iter()
+                .flatten()
+                .any(|name| name == path)
+        };
+        // The name comes first: a link on the host may since have been pointed elsewhere.
+        (self.grants.iter().rposition(|it| is_called(&it.shown))).or_else(|| {
+            self.grants
+                .iter()
+                .rposition(|it| Some(&it.shown.source) == real.as_ref())
+        })
+    }
+
+    /// A wider grant through which `path` stays in reach.
+    pub(super) fn wider(&self, path: &Path) -> Option<&Shown> {
+        self.grants
+            .iter()
+            .map(|it| &it.shown)
+            .find(|it| path.starts_with(&it.source) && path != it.source)
+    }
+
+    /// The grant that has to go before the one at `index` can. Without a grant that lies in
+    /// another, the outer one shows through, and that must not be more.
+    pub(super) fn obstacle(&self, plan: &Plan, index: usize) -> Option<&Shown> {
+        let own = &self.grants[index].shown;
+        let has_masks = plan
+            .live_paths
+            .hidden
+            .iter()
+            .any(|hidden| hidden.starts_with(&own.source));
+        let mut outer = self
+            .grants
+            .iter()
+            .enumerate()
+            .filter(|(other, it)| *other != index && own.dest.starts_with(&it.shown.dest));
+        outer
+            .find(|(other, it)| *other > index || it.shown.writable || !own.writable || has_masks)
+            .map(|(_, it)| &it.shown)
+    }
+
+    /// Takes a grant away, with those that are mounted on it. An error leaves that unproven.
+    pub(super) fn revoke(
+        &mut self,
+        init: &Init,
+        process: &Process,
+        index: usize,
+    ) -> Result<(Vec<EndedProcess>, Vec<Shown>)> {
+        let grant = self.grants.remove(index);
+        let is_nested = |it: &mut PathGrant| it.shown.dest.starts_with(&grant.shown.dest);
+        let nested: Vec<_> = self
+            .grants
+            .extract_if(index.., is_nested)
+            .map(|it| it.shown)
+            .collect();
+        let is_inside_another = self
+            .grants
+            .iter()
+            .any(|it| grant.shown.dest.starts_with(&it.shown.dest));
+        let id = match grant.mount {
+            Mount::AtLaunch => init.mount_id(&grant.shown.dest)?,
+            Mount::Later(id) => id,
+        };
+        let tools = self.tools(init)?;
+        // The name goes first, so that a loop that opens it stops getting in.
+        if grant.shelved.is_some() {
+            tools.unname(&grant).cannot("remove its name")?;
+        }
+        let ended = eviction::evict(&tools.mounts, id, process)?;
+        if !is_inside_another {
+            tools.tidy(&init.plan, &grant);
+        }
+        Ok((ended, nested))
+    }
+
+    pub(super) fn check_changeable(&mut self, init: &Init) -> Result<()> {
+        self.tools(init).map(drop)
+    }
+}
+
+impl Tools {
+    fn names(&self, plan: &Plan, path: &Path) -> &Names {
+        if is_scratch(plan, path) {
+            &self.tree
+        } else {
+            &self.skeleton
+        }
+    }
+
+    fn show(&self, plan: &Plan, shown: Shown, tree: &Tree, number: &str) -> nix::Result<PathGrant> {
+        let dest = &shown.dest.clone();
+        // Scratch space has a Landlock rule already. The last name stays, for its extension.
+        let shelved = (!is_scratch(plan, dest)).then(|| {
+            shelf_for(shown.writable)
+                .join(number)
+                .join(dest.file_name().unwrap_or_default())
+        });
+        let place = shelved.as_deref().unwrap_or(dest);
+        self.names(plan, place).make(place, tree.is_folder)?;
+        let id = self.mounts.attach(tree, self.tree.open(place)?.as_fd())?;
+
+        let displaced = (shelved.is_some() && self.skeleton.open(dest).is_ok())
+            .then(|| Path::new(SHELF).join(number));
+        let named = match (&shelved, &displaced) {
+            (Some(place), Some(aside)) => self
+                .skeleton
+                .link(aside, place)
+                .and_then(|()| self.skeleton.swap(aside, dest)),
+            (Some(place), None) => self.skeleton.link(dest, place),
+            (None, _) => Ok(()),
+        };
+        if let Err(errno) = named {
+            return self.mounts.detach(id, place, true).and(Err(errno));
+        }
+        // A second name is a convenience, and its place may be taken.
+        if let Some(alias) = &shown.alias {
+            let _ = self.names(plan, alias).link(alias, dest);
+        }
+        Ok(PathGrant {
+            shown,
+            expires_at: None,
+            mount: Mount::Later(id),
+            shelved,
+            displaced,
+        })
+    }
+
+    fn unname(&self, grant: &PathGrant) -> nix::Result<()> {
+        let dest = &grant.shown.dest;
+        if let Some(aside) = &grant.displaced {
+            self.skeleton.swap(aside, dest)?;
+        }
+        self.skeleton
+            .remove(grant.displaced.as_ref().unwrap_or(dest))
+    }
+
+    /// Removes the empty places that a grant leaves. They give no access, so failing is harmless.
+    fn tidy(&self, plan: &Plan, grant: &PathGrant) {
+        let dest = &grant.shown.dest;
+        if let Some(shelved) = &grant.shelved {
+            shelved
+                .ancestors()
+                .take(2)
+                .for_each(|made| _ = self.skeleton.remove(made));
+        } else {
+            // In scratch space, a file that the grant only covered is the workload's.
+            let names = self.names(plan, dest);
+            let is_placeholder = |file| {
+                nix::sys::stat::fstat(file)
+                    .is_ok_and(|it| it.st_size == 0 || it.st_mode & libc::S_IFMT == libc::S_IFDIR)
+            };
+            if names.open(dest).is_ok_and(is_placeholder) {
+                let _ = names.remove(dest);
+            }
+        }
+        if !is_scratch(plan, dest) {
+            let is_folder = |path: &&Path| self.skeleton.open(path).is_ok();
+            let _ = dest
+                .ancestors()
+                .skip(1)
+                .filter(is_folder)
+                .try_for_each(|above| self.skeleton.remove(above));
+        }
+    }
+}

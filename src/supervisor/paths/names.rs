@@ -1,0 +1,109 @@
+//! Makes and removes folders and links in a running sandbox, as its user, following no link.
+
+use std::{
+    ffi::OsStr,
+    os::fd::{AsFd, OwnedFd},
+    path::Path,
+};
+
+use nix::{
+    Result,
+    errno::Errno,
+    fcntl::{OFlag, OpenHow, RenameFlags, ResolveFlag, openat2, renameat2},
+    sys::stat::{Mode, SFlag, mkdirat, mknodat},
+    unistd::{Gid, Uid, UnlinkatFlags, setfsgid, setfsuid, symlinkat, unlinkat},
+};
+
+use crate::plan::Identity;
+
+/// A view of the sandbox's tree. Paths are absolute, as the sandbox spells them.
+pub(super) struct Names {
+    pub(super) root: OwnedFd,
+    pub(super) owner: (Uid, Gid),
+}
+
+impl Names {
+    pub(super) fn new(root: OwnedFd, identity: &Identity) -> Self {
+        Self {
+            root,
+            owner: (identity.host_uid.into(), identity.host_gid.into()),
+        }
+    }
+
+    /// The sandbox's file systems only take files of its user. This affects one thread.
+    fn as_owner<T>(&self, action: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (uid, gid) = (setfsuid(self.owner.0), setfsgid(self.owner.1));
+        let result = action();
+        setfsuid(uid);
+        setfsgid(gid);
+        result
+    }
+
+    pub(super) fn open(&self, path: &Path) -> Result<OwnedFd> {
+        let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC);
+        openat2(
+            &self.root,
+            path,
+            how.resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_SYMLINKS),
+        )
+    }
+
+    fn entry<'a>(&self, path: &'a Path) -> Result<(OwnedFd, &'a OsStr)> {
+        let (folder, name) = path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)?;
+        Ok((self.open(folder)?, name))
+    }
+
+    fn with_parents<'a>(&self, path: &'a Path) -> Result<(OwnedFd, &'a OsStr)> {
+        match (self.entry(path), path.parent()) {
+            (Err(Errno::ENOENT), Some(parent)) => {
+                self.make(parent, true).and_then(|()| self.entry(path))
+            }
+            (entry, _) => entry,
+        }
+    }
+
+    /// Makes a folder or an empty file, unless something is there.
+    pub(super) fn make(&self, path: &Path, is_folder: bool) -> Result<()> {
+        let ((folder, name), mode) = (self.with_parents(path)?, Mode::from_bits_truncate(0o755));
+        let made = self.as_owner(|| match is_folder {
+            true => mkdirat(&folder, name, mode),
+            false => mknodat(&folder, name, SFlag::S_IFREG, mode, 0),
+        });
+        made.or_else(|errno| {
+            if errno == Errno::EEXIST {
+                Ok(())
+            } else {
+                Err(errno)
+            }
+        })
+    }
+
+    pub(super) fn link(&self, path: &Path, target: &Path) -> Result<()> {
+        let (folder, name) = self.with_parents(path)?;
+        self.as_owner(|| symlinkat(target, folder.as_fd(), name))
+    }
+
+    pub(super) fn swap(&self, one: &Path, other: &Path) -> Result<()> {
+        let (one, other) = (self.entry(one)?, self.entry(other)?);
+        self.as_owner(|| {
+            renameat2(
+                &one.0,
+                one.1,
+                &other.0,
+                other.1,
+                RenameFlags::RENAME_EXCHANGE,
+            )
+        })
+    }
+
+    /// Removes a link, a file or an empty folder.
+    pub(super) fn remove(&self, path: &Path) -> Result<()> {
+        let (folder, name) = self.entry(path)?;
+        self.as_owner(
+            || match unlinkat(&folder, name, UnlinkatFlags::NoRemoveDir) {
+                Err(Errno::EISDIR) => unlinkat(&folder, name, UnlinkatFlags::RemoveDir),
+                result => result,
+            },
+        )
+    }
+}
