@@ -9,6 +9,7 @@ import os
 import random
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -168,5 +169,14 @@ def sdk(_launchers: Sequence[Launcher], rounds: int = 31) -> Table:
     env = {**os.environ, "PYTHONPATH": str(here.parent / "python")}
     # `benches/run` puts the peers' environment first on the path.
     printed = subprocess.check_output(["python3", here / "cells.py", str(rounds)], env=env)
+    table: Table = json.loads(printed)
+    return table
+
+
+def network(_launchers: Sequence[Launcher], rounds: int = 7) -> Table:
+    """Through --allow-net and directly, to servers on this machine that share its cores."""
+    here = Path(__file__).resolve().parent
+    env = {**os.environ, "PYTHONPATH": str(here.parent / "tests")}
+    printed = subprocess.check_output([sys.executable, here / "network.py", str(rounds)], env=env)
     table: Table = json.loads(printed)
     return table

@@ -11,6 +11,7 @@ import pwd
 import shutil
 import subprocess
 import tempfile
+import uuid
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -20,6 +21,7 @@ import pytest
 import host
 from harness import Caller, Hutch
 from hutchbox import Sandbox
+from lab import Lab, missing_programs, opened
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 
@@ -137,3 +139,25 @@ def gets_cgroup(hutch: Hutch) -> bool:
     result = hutch.run("/bin/true")
     assert result.code == 0, result
     return result.report["enforced"]["cgroup"] is not None
+
+
+@pytest.fixture(scope="module")
+def shared_lab(public_folder: Path) -> Iterator[Lab]:
+    """One for each file, so that its servers are gone before other tests count processes."""
+    if missing := missing_programs():
+        pytest.skip(f"needs {', '.join(missing)}")
+    with opened(public_folder / f"lab-{uuid.uuid4().hex[:8]}") as lab:
+        yield lab
+
+
+@pytest.fixture
+def lab(shared_lab: Lab) -> Lab:
+    """The test network, whose servers have seen nothing yet."""
+    shared_lab.forget()
+    return shared_lab
+
+
+@pytest.fixture
+def online(hutch: Hutch, lab: Lab) -> Hutch:
+    """`hutch`, for a caller inside the lab who trusts its authority."""
+    return lab.admit(hutch)

@@ -55,7 +55,7 @@ def lanes(hutch: Path) -> list[Lane]:
     no_landlock = ("--user", "--append", "lsm=yama")
     no_userns = ("--user", "--kernel", "backports", "--append", "sysctl.user.max_user_namespaces=0")
 
-    rest = "not (root or long or scale or install)"
+    rest = "not (root or long or scale or install or network)"
 
     return [
         Lane("install", "the wheel, and pip and cargo with a git URL", pytest("-m", "install")),
@@ -68,8 +68,11 @@ def lanes(hutch: Path) -> list[Lane]:
         odd_host("no-userns", "no user namespaces", "TestNoUserNamespaces", *no_userns),
         Lane("scale", "many sandboxes and cells, and a large file", pytest("-m", "scale")),
         Lane("command", "the command and the Python package on this machine", pytest("-m", rest)),
+        Lane("network", "the allowlist, with real clients", pytest("-m", "network"), no_root),
         Lane("cargo", "the Rust library", CARGO_TEST),
-        Lane("root", "what only a root caller can try", pytest("-m", "root"), no_root),
+        Lane(
+            "root", "what only a root caller can try", pytest("-m", "root and not network"), no_root
+        ),
     ]
 
 

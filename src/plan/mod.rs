@@ -1,6 +1,7 @@
 //! Turns a `Spec` into all that a launch needs. Every check and allocation happens here, so the
 //! code after clone only executes.
 
+mod certificates;
 mod describe;
 mod environment;
 mod fence;
@@ -134,6 +135,14 @@ impl Plan {
                     part.tree(&identity, &mut maps, &mut warnings)
                 })?,
                 None => system::show_hosts(&mut layout)?,
+            }
+            if spec.is_changeable() || !spec.allow_net.is_empty() {
+                certificates::carry_in(
+                    &mut layout,
+                    &mut environment,
+                    root.is_none(),
+                    &mut warnings,
+                )?;
             }
             if let Some(cgroup) = &cgroup {
                 system::show_cgroup(&mut layout, cgroup, runtimes::caters_for_java(spec, argv))?;
