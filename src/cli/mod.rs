@@ -77,49 +77,52 @@ enum Job {
 /// Runs the `hutch` command, and returns its exit status. Whatever is not called from here stays
 /// out of that binary, which keeps it small and quick to start.
 pub fn main(arguments: Vec<OsString>) -> u8 {
-    with_job(&arguments, |job| match job {
-        Job::Run(run) => run::main(*run, &arguments, None),
-        Job::Doctor(doctor) => doctor::main(&doctor),
+    let parse = || {
+        let parser = run::Arguments::augment_args(clap::Command::new("run").bin_name("hutch run"));
+        run::Arguments::from_arg_matches_mut(&mut parser.try_get_matches_from(&arguments[1..])?)
+    };
+    let finish = match arguments.get(1).and_then(|name| name.to_str()) {
+        Some("run") => return with_job(parse, |run| run::main(run, &arguments, None)),
+        Some("--version" | "-V") => print(concat!("hutch ", env!("CARGO_PKG_VERSION"), "\n")),
         _ => Err(hand_over::to_services(&arguments)),
-    })
+    };
+    conclude(finish.map(|()| 0))
 }
 
 /// Runs `hutch-services`, which takes the same command lines and can do every job.
 pub fn services_main(arguments: Vec<OsString>) -> u8 {
-    with_job(&arguments, |job| match job {
-        Job::Run(run) => run::main(*run, &arguments, Some(named::launch)),
-        Job::Start(start) => start::main(*start, &arguments),
-        Job::Exec(exec) => exec::main(&exec),
-        Job::Ps(ps) => ps::main(&ps),
-        Job::Grant(grant) => grant::grant(grant),
-        Job::Revoke(revoke) => grant::revoke(revoke),
-        Job::Limit(limits) => grant::limit(&limits),
-        Job::Stop(stop) => stop::main(&stop),
-        Job::Bench(bench) => bench::main(&bench),
-        Job::Doctor(doctor) => doctor::main(&doctor),
-        Job::Completions { shell } => manual::completions(shell),
-        Job::Manual => manual::page(),
-        Job::Relay => net::relay::main(),
-    })
+    with_job(
+        || Cli::try_parse_from(&arguments).map(|cli| cli.job),
+        |job| match job {
+            Job::Run(run) => run::main(*run, &arguments, Some(named::launch)),
+            Job::Start(start) => start::main(*start, &arguments),
+            Job::Exec(exec) => exec::main(&exec),
+            Job::Ps(ps) => ps::main(&ps),
+            Job::Grant(grant) => grant::grant(grant),
+            Job::Revoke(revoke) => grant::revoke(revoke),
+            Job::Limit(limits) => grant::limit(&limits),
+            Job::Stop(stop) => stop::main(&stop),
+            Job::Bench(bench) => bench::main(&bench),
+            Job::Doctor(doctor) => doctor::main(&doctor),
+            Job::Completions { shell } => manual::completions(shell),
+            Job::Manual => manual::page(),
+            Job::Relay => net::relay::main(),
+        },
+    )
 }
 
-fn with_job(arguments: &[OsString], work: impl FnOnce(Job) -> Result<u8>) -> u8 {
-    let result =
-        settle_in().and_then(|()| parse(arguments).map_or_else(|error| Ok(usage(&error)), work));
+fn with_job<T>(
+    parse: impl FnOnce() -> Result<T, clap::Error>,
+    work: impl FnOnce(T) -> Result<u8>,
+) -> u8 {
+    conclude(settle_in().and_then(|()| parse().map_or_else(|error| Ok(usage(&error)), work)))
+}
+
+fn conclude(result: Result<u8>) -> u8 {
     result.unwrap_or_else(|error| {
         say(&error);
         error.exit_status()
     })
-}
-
-fn parse(arguments: &[OsString]) -> Result<Job, clap::Error> {
-    // A launch should not pay for describing the other subcommands.
-    if arguments.get(1).is_some_and(|name| name == "run") {
-        let parser = run::Arguments::augment_args(clap::Command::new("run").bin_name("hutch run"));
-        let mut matches = parser.try_get_matches_from(&arguments[1..])?;
-        return run::Arguments::from_arg_matches_mut(&mut matches).map(|run| Job::Run(run.into()));
-    }
-    Cli::try_parse_from(arguments).map(|cli| cli.job)
 }
 
 /// Makes a broken pipe an error instead of a death, and keeps files that we open from being
