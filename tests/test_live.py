@@ -259,3 +259,19 @@ def test_live_sandbox_works_without_namespaces(hutch):
         assert box.exec("cat", "note").out == "kept"
         assert box.info()["home"] == home
     assert not os.path.exists(home)
+
+
+def test_background_process_keeps_its_output_file(hutch, box):
+    log = hutch.write("log")
+    with log.open("a") as file:
+        box.sh("mkfifo go; (cat go; echo later) &", stdout=file, stderr=file)
+    box.sh(": > go")
+    eventually(lambda: log.read_text() == "later\n")
+
+
+def test_stop_does_not_wait_for_a_reader_that_has_stalled(hutch):
+    with started(hutch, "--max-output", "1G") as box:
+        argv = [hutch.binary, "exec", box.id, "sh", "-c", "head -c 100000 /dev/zero; touch done"]
+        with subprocess.Popen(argv, stdout=subprocess.PIPE, **hutch.caller.popen_options()):
+            eventually(lambda: box.exec("test", "-e", "done").code == 0)
+            assert hutch.call("stop", box.id).code == 0

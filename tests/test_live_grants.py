@@ -158,7 +158,7 @@ def test_revoke_that_would_widen_or_change_nothing_is_refused(hutch):
 def test_wider_grant_covers_an_inner_one_until_it_is_revoked(place):
     inner, outer = place.write("project/in/file", "inner"), place.write("project/file", "outer")
     with started(place, "--ro", inner.parent) as box:
-        assert grant(box, "--rw", "project").code == 0
+        assert grant(box, "--ro", "project").code == 0
         assert box.exec("cat", inner, outer).out == "innerouter"
         revoke(box, "project")
         assert box.exec("cat", inner, outer).stdout == "inner"
@@ -271,3 +271,28 @@ def test_limits_change_on_a_live_sandbox(hutch):
 def test_limits_cannot_change_without_a_cgroup(hutch):
     with started(hutch) as box:
         hutch.call("limit", box.id, "--memory", "1G").assert_refused("no cgroup")
+
+
+def test_writable_grant_may_not_cover_a_read_only_one(hutch):
+    guarded = hutch.write("project/git/config")
+    with started(hutch, "--ro", guarded.parent) as box:
+        grant(box, "--rw", "project").assert_refused("would cover", guarded.parent)
+        assert attempt(box, f"open('{guarded}', 'w')") == "EROFS"
+
+
+def test_link_can_be_granted_again_after_it_was_pointed_elsewhere(place):
+    current = place.folder / "current"
+    with started(place) as box:
+        for version in ("v1", "v2"):
+            current.unlink(missing_ok=True)
+            current.symlink_to(place.write(f"{version}/file", version).parent)
+            grant(box, "--ro", current)
+            assert box.exec("cat", current / "file").out == version
+            revoke(box, current)
+
+
+def test_commands_start_at_home_once_their_folder_is_revoked(hutch):
+    with started(hutch, "--rw", ".") as box:
+        assert box.exec("pwd").out == str(hutch.folder)
+        assert revoke(box, ".")["warnings"] == ["commands now start in /home/user"]
+        assert box.exec("pwd").out == "/home/user"

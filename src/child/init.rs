@@ -18,6 +18,7 @@ use super::{
     failure::{During, Result},
     keeper,
     parent::{self, Turn},
+    setup::Helper,
     tree,
     workload::Workload,
 };
@@ -39,7 +40,12 @@ pub(super) fn prepare(channel: BorrowedFd) -> Result<Prepared> {
     })
 }
 
-pub(super) fn serve(plan: &Plan, channel: BorrowedFd, prepared: Prepared) -> Result<()> {
+pub(super) fn serve(
+    plan: &Plan,
+    channel: BorrowedFd,
+    prepared: Prepared,
+    exiting: Option<Helper>,
+) -> Result<()> {
     let Prepared { children, workload } = prepared;
     if workload.as_ref().is_some_and(|workload| workload.held) {
         loop {
@@ -51,6 +57,7 @@ pub(super) fn serve(plan: &Plan, channel: BorrowedFd, prepared: Prepared) -> Res
         }
     }
     let command = workload.map(|workload| workload.start(plan)).transpose()?;
+    drop(exiting);
     Notice::Started.send(channel, &[]).during(Stage::Channel)?;
 
     let mut wait_status = loop {

@@ -26,18 +26,11 @@ pub(crate) use self::{
 use crate::{
     cgroup::{Cgroup, Entry},
     plan::{Action, Plan},
-    sys::{
-        self,
-        process::{Forked, Stack},
-    },
+    sys::{self, process::Forked},
 };
 
 /// The other namespaces follow in `setup`.
 const NAMESPACES: i32 = libc::CLONE_NEWUSER | libc::CLONE_NEWNS | libc::CLONE_NEWPID;
-
-/// For init's helpers, one at a time. It is static because a large stack frame is probed page
-/// by page, and each of those page faults shows in the launch time.
-static STACK: Stack<{ 64 * 1024 }> = Stack::new();
 
 /// Starts the sandbox's init, which lives until the other end of `channel` closes.
 pub(crate) fn spawn(plan: &Plan, channel: BorrowedFd) -> nix::Result<Forked> {
@@ -70,7 +63,7 @@ pub(crate) fn spawn(plan: &Plan, channel: BorrowedFd) -> nix::Result<Forked> {
         .and_then(|()| match &plan.fence {
             Some(fence) => fenced::keep(plan, fence, channel, inits_cgroup, &task_files),
             None => setup::isolate(plan, channel, &task_files, || init::prepare(channel))
-                .and_then(|prepared| init::serve(plan, channel, prepared)),
+                .and_then(|(prepared, helper)| init::serve(plan, channel, prepared, helper)),
         });
     if let Err(failure) = outcome {
         let _ = Notice::Failed(failure).send(channel, &[]);

@@ -18,25 +18,30 @@ use nix::{
 };
 
 use super::{
-    Request, STACK, Stage,
+    Request, Stage,
     failure::{During, Result},
     root,
 };
 use crate::{
     plan::{HOSTNAME, Plan, USER_ID},
-    sys::{self, privileges},
+    sys::{self, privileges, process::Stack},
 };
 
-/// How often init offers its core to others before it goes to sleep on its helper.
-const YIELDS: usize = 200;
+/// It is static because a large stack frame is probed page by page, and each of those page faults
+/// shows in the launch time.
+static HELPERS_STACK: Stack<{ 64 * 1024 }> = Stack::new();
 
-/// `meanwhile` is for work that needs no protection in place. It runs in the helper.
+/// How often init offers its core to others before it goes to sleep on its helper.
+const YIELDS: usize = 400;
+
+/// `meanwhile` is for work that needs no protection in place. It runs in the helper, which is
+/// returned if it has done its job and is still exiting.
 pub(super) fn isolate<T>(
     plan: &Plan,
     channel: BorrowedFd,
     task_files: &[BorrowedFd],
     meanwhile: impl Fn() -> Result<T>,
-) -> Result<T> {
+) -> Result<(T, Option<Helper>)> {
     // Files can only be created by a mapped user.
     await_id_maps(channel).during(Stage::Channel)?;
     become_user(plan).during(Stage::Identity)?;
@@ -45,26 +50,33 @@ pub(super) fn isolate<T>(
     // shares init's memory, descriptors and root builds the one while init makes the other.
     let built = OnceLock::new();
     let mut job = || _ = built.set(make_root(plan).and_then(|()| meanwhile()));
-    // SAFETY: the job only makes system calls, signals are blocked, and `Helper` reaps it before
-    // the job or the stack is touched. The two share errno, so one's failure can be given the
+    // SAFETY: the job only makes system calls, signals are blocked, and the job is only touched
+    // once it has set `built` or been reaped. The stack is used for nothing else.
+    // The two share errno, so one's failure can be given the
     // other's cause; it can't be taken for a success.
-    let pid =
-        unsafe { sys::process::share_memory(libc::CLONE_FILES | libc::CLONE_FS, &STACK, &mut job) };
+    let pid = unsafe {
+        sys::process::share_memory(libc::CLONE_FILES | libc::CLONE_FS, &HELPERS_STACK, &mut job)
+    };
     let helper = Helper(pid.during(Stage::Process)?);
     sys::process::move_to_another_core(helper.0);
     make_namespaces(task_files)?;
     drop_privileges().during(Stage::Privileges)?;
 
     // The helper is about done, and waking from sleep would take longer than the rest of its job.
-    (0..YIELDS).any(|_| built.get().is_some() || sched_yield().is_err());
-    drop(helper);
+    let is_built = (0..YIELDS).any(|_| {
+        let _ = sched_yield();
+        built.get().is_some()
+    });
+    // Until it is reaped it counts as a task.
+    let has_room = plan.enforced.limits.pids != Some(1);
+    let exiting = (is_built && has_room).then_some(helper);
     let prepared = built
         .into_inner()
         .unwrap_or(Err(Errno::ECHILD).during(Stage::Process))?;
     if let Some(ruleset) = &plan.ruleset {
         sys::landlock::enforce(ruleset.as_fd()).during(Stage::Landlock)?;
     }
-    Ok(prepared)
+    Ok((prepared, exiting))
 }
 
 fn make_root(plan: &Plan) -> Result<()> {
@@ -98,7 +110,7 @@ fn drop_privileges() -> nix::Result<()> {
 }
 
 /// Dropping it waits for the helper's exit.
-struct Helper(Pid);
+pub(super) struct Helper(Pid);
 
 impl Drop for Helper {
     fn drop(&mut self) {

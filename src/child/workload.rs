@@ -16,14 +16,17 @@ use nix::{
 };
 
 use super::{
-    Notice, Request, STACK, Stage,
+    Notice, Request, Stage,
     failure::{During, Result},
     parent::Command,
 };
 use crate::{
     plan::Plan,
-    sys::{self, fd::Passed, image::Image},
+    sys::{self, fd::Passed, image::Image, process::Stack},
 };
+
+/// The command's stack until it is executed.
+static STACK: Stack<{ 64 * 1024 }> = Stack::new();
 
 /// A command that is ready to start.
 pub(super) struct Workload {

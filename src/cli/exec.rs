@@ -89,10 +89,14 @@ fn execute(arguments: &Arguments) -> Result<JobOutcome> {
         sandbox: control::connect(&arguments.name)?,
         terminal: None,
     };
+    if has_terminal {
+        remote
+            .sandbox
+            .call(&Request::Terminal, arguments.timeout.map(|span| span.0))?;
+    }
     let signals = Signals::catch()?;
     let mut relays = None;
     if has_terminal {
-        remote.sandbox.call(&Request::Terminal, None)?;
         let master = remote
             .sandbox
             .take_fds()
@@ -109,7 +113,10 @@ fn execute(arguments: &Arguments) -> Result<JobOutcome> {
     drop(streams);
     let outcome = attend(&mut remote, &signals)?;
     if let Some(relays) = relays {
-        relays.drain((outcome.status == Status::Timeout).then(|| Instant::now() + GRACE))?;
+        relays.drain(
+            (outcome.status == Status::Timeout).then(|| Instant::now() + GRACE),
+            [Some(signals.as_fd()), None],
+        )?;
     }
     Ok(outcome)
 }

@@ -10,6 +10,7 @@ mod named;
 mod ps;
 mod report;
 mod run;
+mod shortcut;
 mod signals;
 mod start;
 mod stop;
@@ -21,7 +22,7 @@ use std::{
     os::fd::AsFd,
 };
 
-use clap::{Args, FromArgMatches, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 use nix::{
     fcntl::{FcntlArg, OFlag, fcntl, open},
     sys::{
@@ -77,10 +78,7 @@ enum Job {
 /// Runs the `hutch` command, and returns its exit status. Whatever is not called from here stays
 /// out of that binary, which keeps it small and quick to start.
 pub fn main(arguments: Vec<OsString>) -> u8 {
-    let parse = || {
-        let parser = run::Arguments::augment_args(clap::Command::new("run").bin_name("hutch run"));
-        run::Arguments::from_arg_matches_mut(&mut parser.try_get_matches_from(&arguments[1..])?)
-    };
+    let parse = || run::Arguments::parse(&arguments[1..]);
     let finish = match arguments.get(1).and_then(|name| name.to_str()) {
         Some("run") => return with_job(parse, |run| run::main(run, &arguments, None)),
         Some("--version" | "-V") => print(concat!("hutch ", env!("CARGO_PKG_VERSION"), "\n")),

@@ -16,8 +16,9 @@ pub(super) fn launch(plan: Plan, spec: &Spec, argv: &[OsString]) -> Result<Outco
     let signals = Signals::catch()?;
     let mut run = run::start(plan, argv)?;
     let server = Server::new(run.live()?, spec)?;
-    let outcome = server.serve_during(listeners, None, None, || run::attend(&mut run, &signals))?;
-    let stoppers = server.into_stoppers();
+    let mut outcome =
+        server.serve_during(listeners, None, None, || run::attend(&mut run, &signals))?;
+    let stoppers = server.close(&mut outcome);
     drop(run);
     bid_farewell(&stoppers, &outcome);
     Ok(outcome)

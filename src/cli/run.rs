@@ -7,9 +7,10 @@ use std::{
     path::PathBuf,
 };
 
+use clap::{Args, FromArgMatches};
 use nix::poll::{PollFd, PollFlags, poll};
 
-use super::{hand_over, print, report::Report, say, signals::Signals};
+use super::{hand_over, print, report::Report, say, shortcut, signals::Signals};
 use crate::{
     Outcome, Status, Stdio,
     error::{Cannot, Error, Result},
@@ -38,10 +39,31 @@ pub(super) struct Arguments {
 
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
-    command: Vec<OsString>,
+    pub(super) command: Vec<OsString>,
 
     #[command(flatten)]
-    spec: Spec,
+    pub(super) spec: Spec,
+}
+
+impl Arguments {
+    /// `line` starts with the word `run`.
+    pub(super) fn parse(line: &[OsString]) -> Result<Self, clap::Error> {
+        match shortcut::read(&line[1..]) {
+            Some((spec, command)) => Ok(Self {
+                config: None,
+                command,
+                spec,
+            }),
+            None => Self::parse_with_clap(line),
+        }
+    }
+
+    // Inlined, its large stack frame would cost the shortcut page faults too.
+    #[inline(never)]
+    pub(super) fn parse_with_clap(line: &[OsString]) -> Result<Self, clap::Error> {
+        let parser = Self::augment_args(clap::Command::new("run").bin_name("hutch run"));
+        Self::from_arg_matches_mut(&mut parser.try_get_matches_from(line)?)
+    }
 }
 
 type Launcher = fn(Plan, &Spec, &[OsString]) -> Result<Outcome>;

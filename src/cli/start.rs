@@ -138,7 +138,7 @@ fn supervise(id: String, spec: &Spec, arguments: &Arguments) -> Result<(Outcome,
     let default = Limit(owner.is_none().then_some(Span(DEFAULT_IDLE_TIMEOUT)));
     let idle_timeout = spec.idle_timeout.unwrap_or(default).0.map(|span| span.0);
 
-    let outcome = server.serve_during(
+    let mut outcome = server.serve_during(
         listeners,
         owner.as_ref().map(AsFd::as_fd),
         idle_timeout,
@@ -153,7 +153,8 @@ fn supervise(id: String, spec: &Spec, arguments: &Arguments) -> Result<(Outcome,
             }
         },
     )?;
-    Ok((outcome, server.into_stoppers()))
+    let stoppers = server.close(&mut outcome);
+    Ok((outcome, stoppers))
 }
 
 fn watch_owner(pid: i32) -> Result<OwnedFd> {

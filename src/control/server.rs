@@ -14,7 +14,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use super::{Connection, Info, Listeners, address, message::VERSION, session};
 use crate::{
     error::{Cannot, Result},
-    outcome::milliseconds,
+    outcome::{Outcome, milliseconds},
     spec::Spec,
     supervisor::{
         Access, Live,
@@ -146,8 +146,10 @@ impl Server {
         self.closing.as_fd()
     }
 
-    /// Lets go of the sandbox, and returns the clients that wait to hear of its end.
-    pub(crate) fn into_stoppers(self) -> Vec<Connection> {
+    /// Lets go of the sandbox, and returns the clients that wait to hear of its end. What nobody
+    /// has been told yet goes into `outcome`.
+    pub(crate) fn close(self, outcome: &mut Outcome) -> Vec<Connection> {
+        outcome.warnings.extend(self.access.take_notes());
         std::mem::take(&mut self.activity().stoppers)
     }
 
@@ -172,7 +174,7 @@ impl Server {
             tmp: variable("TMPDIR").unwrap_or("/tmp".into()),
             path: variable("PATH").unwrap_or_default(),
             grants: self.access.list(),
-            cwd: plan.cwd.to_string_lossy().into(),
+            cwd: self.live().cwd().to_string_lossy().into(),
             age_ms: milliseconds(self.born.elapsed()),
             cpu_ms: milliseconds(usage.cpu_time),
             memory_bytes: usage.memory,

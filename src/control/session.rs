@@ -80,11 +80,11 @@ fn next_request(server: &Server, client: &mut Connection) -> Result<Option<Reque
     }
 }
 
-fn execute(
-    server: &Server,
+fn execute<'a>(
+    server: &'a Server,
     client: &mut Connection,
     exec: Exec,
-    keeper: Option<Keeper>,
+    keeper: Option<Keeper<'a>>,
 ) -> Result<JobOutcome> {
     let (asked_at, order) = (Instant::now(), exec.into_order()?);
     let fds = client.take_fds().into_iter().map(Into::into).collect();
@@ -106,7 +106,7 @@ fn execute(
             error: None,
         });
     };
-    let mut job = keeper.start(&order, fds, asked_at)?;
+    let mut job = keeper.start(&order, fds, asked_at, server.closing())?;
     let mut has_started = false;
     let outcome = loop {
         if let Some(outcome) = obey(client, &mut job)? {

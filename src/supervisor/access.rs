@@ -3,7 +3,7 @@
 
 use std::{
     path::PathBuf,
-    sync::{Arc, Condvar, Mutex, PoisonError},
+    sync::{Arc, Condvar, Mutex, PoisonError, atomic::Ordering::Relaxed},
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
@@ -18,6 +18,7 @@ use super::{
 use crate::{
     error::{Cannot, Error, Result},
     outcome::milliseconds,
+    plan::Shown,
     spec::HostRule,
     sys::signal::AllBlocked,
 };
@@ -146,7 +147,7 @@ impl Access {
             }
             Resource::Path(path) => {
                 state.paths.check_changeable(&self.shared.live.init)?;
-                let outer = |outer: &crate::plan::Shown| {
+                let outer = |outer: &Shown| {
                     let (path, outer) = (path.display(), outer.source.display());
                     Error::invalid(format!(
                         "{path} lies in the grant of {outer}, and would stay in reach; revoke that"
@@ -207,16 +208,8 @@ impl Access {
     /// What has happened since the last call that the owner should know: refused connections, and
     /// processes that an expiry ended.
     pub(crate) fn take_notes(&self) -> Vec<String> {
-        let notes = self
-            .shared
-            .state
-            .try_lock()
-            .map(|mut state| std::mem::take(&mut state.notes));
-        [
-            notes.unwrap_or_default(),
-            self.shared.live.init.network.take_messages(),
-        ]
-        .concat()
+        let notes = std::mem::take(&mut lock(&self.shared.state).notes);
+        [notes, self.shared.live.init.network.take_messages()].concat()
     }
 
     fn start_expirer(&self) -> Result<()> {
@@ -268,19 +261,43 @@ impl Shared {
             .network
             .revoke(&rule)
             .map_err(|error| self.fail_closed(&rule, &error))?;
+        let spelled = rule.to_string();
+        let name = spelled.split(':').next().unwrap_or_default();
+        let wider = state
+            .hosts
+            .iter()
+            .filter(|(other, _)| other.knows_name(name));
+        let warnings = wider
+            .map(|(other, _)| format!("{other} is still allowed, and covers that name"))
+            .collect();
         Ok(Revoked {
             connections,
+            warnings,
             ..Revoked::default()
         })
     }
 
     fn revoke_path(&self, state: &mut State, index: usize, revoked: &mut Revoked) -> Result<()> {
-        let source = state.paths.grants[index].shown.source.clone();
+        let Shown { source, dest, .. } = state.paths.grants[index].shown.clone();
         let (ended, nested) = (state
             .paths
             .revoke(&self.live.init, &self.live.process, index))
         .map_err(|error| self.fail_closed(source.display(), &error))?;
         revoked.ended.extend(ended);
+        let cwd = self.live.cwd();
+        if cwd.starts_with(dest)
+            && !state
+                .paths
+                .grants
+                .iter()
+                .any(|it| cwd.starts_with(&it.shown.dest))
+        {
+            self.live.cwd_is_revoked.store(true, Relaxed);
+            revoked.warnings.push(format!(
+                "commands now start in {}",
+                self.live.cwd().display()
+            ));
+        }
         let went_too = nested.iter().filter(|it| it.is_named);
         revoked.warnings.extend(
             went_too.map(|it| format!("{} lay inside it, and is revoked too", it.source.display())),
@@ -351,11 +368,13 @@ impl Shared {
             .iter()
             .map(|it| format!("{:?} (pid {})", it.name, it.pid))
             .collect();
+        let ended = (!ended.is_empty()).then(|| format!("which ended {}", ended.join(", ")));
+        let effects: Vec<_> = ended.into_iter().chain(revoked.warnings).collect();
         let note = format!(
-            "the grant of {} expired, which ended {}",
+            "the grant of {} expired, {}",
             source.display(),
-            ended.join(", ")
+            effects.join("; ")
         );
-        Ok((!ended.is_empty()).then_some(note))
+        Ok((!effects.is_empty()).then_some(note))
     }
 }

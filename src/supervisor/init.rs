@@ -27,7 +27,6 @@ use crate::{
 pub(super) struct Init {
     process: Forked,
     channel: OwnedFd,
-    is_released: bool,
     pub(super) network: Network,
     /// The limits as they are now. The plan has those of the launch.
     limits: Mutex<Limits>,
@@ -63,7 +62,6 @@ impl Init {
         let mut init = Self {
             process,
             channel,
-            is_released: false,
             network: Network::default(),
             limits: plan.enforced.limits.into(),
             plan,
@@ -178,12 +176,14 @@ impl Init {
 
     /// Lets an init that has reported its end take the namespaces apart without being waited
     /// for. The host reaps it after this process exits.
-    pub(super) fn release(&mut self) {
-        self.is_released = self.can_be_released();
-        if self.is_released {
-            // init starts on that when the channel closes, which now is when we exit.
-            std::mem::forget(self.channel.try_clone());
+    /// If this returns true, the cgroup is gone and `self` must not be dropped: init starts when
+    /// the channel closes, which is to be when we exit.
+    pub(super) fn release(&mut self) -> bool {
+        let is_released = self.can_be_released();
+        if is_released {
+            self.plan.cgroup = None;
         }
+        is_released
     }
 
     pub(super) fn pidfd(&self) -> BorrowedFd<'_> {
@@ -210,9 +210,7 @@ impl AsFd for Init {
 
 impl Drop for Init {
     fn drop(&mut self) {
-        if !self.is_released {
-            self.kill();
-            let _ = sys::process::reap(Some(self.process.pid), true);
-        }
+        self.kill();
+        let _ = sys::process::reap(Some(self.process.pid), true);
     }
 }

@@ -143,15 +143,18 @@ impl<'a> Keeper<'a> {
         order: &Order,
         mut fds: Vec<File>,
         asked_at: Instant,
+        closing: BorrowedFd<'a>,
     ) -> Result<Job<'a>> {
         let plan = self.live.plan();
         let max_output = plan.enforced.limits.max_output;
         let mut environment = plan.environment.clone();
         environment.apply(&order.env)?;
-        let cwd = order
-            .cwd
-            .as_ref()
-            .map_or(plan.cwd.clone(), |cwd| plan.cwd.join(cwd));
+        let cwd = self
+            .live
+            .cwd()
+            .iter()
+            .chain(order.cwd.iter().flatten())
+            .collect::<PathBuf>();
         let program = Program::new(&order.argv, &environment, &cwd)?;
 
         let extras = fds.split_off(fds.len().min(3));
@@ -176,6 +179,7 @@ impl<'a> Keeper<'a> {
             oom_kills_before: self.live.oom_kills(),
             relays: Relays::start(relays, max_output)?,
             keeper: self,
+            closing,
             name: program.name.clone(),
             cwd,
             asked_at,
@@ -205,6 +209,8 @@ fn identity(file: &File) -> Option<(u64, u64)> {
 /// A running command. Dropping it before its end kills it.
 pub(crate) struct Job<'a> {
     keeper: Keeper<'a>,
+    /// Readable once the sandbox has ended.
+    closing: BorrowedFd<'a>,
     name: OsString,
     cwd: PathBuf,
     relays: Option<Arc<Relays>>,
@@ -229,7 +235,7 @@ impl Job<'_> {
                 return self.kill(Status::Output).map(JobEvent::Ended);
             }
             if notice {
-                return self.hear();
+                return self.hear(wake);
             }
             if woken {
                 return Ok(JobEvent::Woken);
@@ -237,7 +243,7 @@ impl Job<'_> {
         }
     }
 
-    fn hear(&mut self) -> Result<JobEvent> {
+    fn hear(&mut self, wake: BorrowedFd) -> Result<JobEvent> {
         match hear(&self.keeper.channel)?.map(|(notice, _)| notice) {
             Some(Notice::Started) => {
                 self.has_started = true;
@@ -245,7 +251,13 @@ impl Job<'_> {
                 Ok(JobEvent::Started)
             }
             Some(Notice::Stopped) => Ok(JobEvent::Stopped),
-            Some(Notice::Ended(ending)) => self.conclude(Some(ending), None).map(JobEvent::Ended),
+            Some(Notice::Ended(ending)) => {
+                // A slow reader gets all the output, unless someone wants an end.
+                if let Some(relays) = &self.relays {
+                    relays.drain(self.timeout_at, [Some(wake), Some(self.closing)])?;
+                }
+                self.conclude(Some(ending), None).map(JobEvent::Ended)
+            }
             Some(Notice::Failed(failure)) if !self.has_started => {
                 self.has_ended = true;
                 Err(explain::failure(
@@ -302,6 +314,10 @@ impl Job<'_> {
                 }
             }
         }
+        if !keeper.is_inspectable() {
+            // The sweeps were blind, so only the sandbox's end is sure to end the tree.
+            self.keeper.live.init.kill();
+        }
         // The command may have stopped its keeper, which has the dead to reap.
         keeper.signal(if self.has_started {
             libc::SIGCONT
@@ -314,12 +330,7 @@ impl Job<'_> {
         self.has_ended = true;
         let wall_ms = milliseconds(self.asked_at.elapsed());
         if let Some(relays) = &self.relays {
-            let is_urgent = ending.is_none();
-            relays.drain(if is_urgent {
-                Some(Instant::now() + GRACE)
-            } else {
-                self.timeout_at
-            })?;
+            relays.drain(Some(Instant::now() + GRACE), [None; 2])?;
         }
         let (exit_code, signal) =
             outcome::decode(ending.map_or(libc::SIGKILL, |ending| ending.wait_status));

@@ -1,6 +1,13 @@
 //! A running sandbox as other threads see it: they can start commands in it and measure it.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use super::{
     init::Init,
@@ -19,26 +26,37 @@ pub(crate) struct Live {
     pub(super) process: Process,
     /// Whether init runs a command of its own, whose processes are then no strays.
     has_own_command: bool,
+    pub(super) cwd_is_revoked: AtomicBool,
 }
 
 impl Live {
     pub(super) fn new(init: Arc<Init>, has_own_command: bool) -> Result<Self> {
-        if !std::fs::exists("/proc/thread-self/children").unwrap_or(false) {
-            return Err(Error::unsupported(
-                "a live sandbox needs a kernel with CONFIG_PROC_CHILDREN to end a command's tree",
-            ));
-        }
         let process = init
             .pidfd()
             .try_clone_to_owned()
             .ok()
             .and_then(Process::from_pidfd);
+        let process = process.filter(Process::is_inspectable).ok_or_else(|| {
+            Error::unsupported(
+                "a live sandbox must list its processes in /proc; that takes a kernel with \
+                 CONFIG_PROC_CHILDREN, and root or a /proc without hidepid",
+            )
+        })?;
         Ok(Self {
-            process: process
-                .ok_or_else(|| Error::setup("cannot find the sandbox's init in /proc"))?,
+            process,
             init,
             has_own_command,
+            cwd_is_revoked: false.into(),
         })
+    }
+
+    /// Where a command starts unless it says otherwise.
+    pub(crate) fn cwd(&self) -> &Path {
+        if self.cwd_is_revoked.load(Relaxed) {
+            &self.plan().home
+        } else {
+            &self.plan().cwd
+        }
     }
 
     pub(crate) fn plan(&self) -> &Plan {

@@ -79,28 +79,43 @@ impl Relays {
     }
 
     fn copy(&self, relay: Relay) {
-        let is_output = matches!(relay, Relay::Output { .. });
-        let (name, result) = match relay {
-            Relay::Keys(terminal) => ("input", terminal.copy_keys()),
-            Relay::Input { host, pipe } => ("input", copy_input(host, pipe)),
-            Relay::Output { pipe, host } => ("output", self.copy_output(pipe, host)),
-        };
+        match relay {
+            Relay::Keys(terminal) => self.note_loss("input", terminal.copy_keys()),
+            Relay::Input { host, pipe } => self.note_loss("input", copy_input(host, pipe)),
+            Relay::Output { mut pipe, mut host } => {
+                let (mut buffer, mut is_open) = (vec![0; CHUNK], false);
+                let copied = self.copy_output(&mut pipe, &mut host, &mut buffer);
+                self.note_loss("output", copied.map(|left_open| is_open = left_open));
+                let ends = is_open.then_some((pipe, host));
+                self.open_outputs.fetch_sub(1, SeqCst);
+                let _ = self.news.write(1);
+                // What the command left running may go on writing, with nobody to report to.
+                if let Some((mut pipe, mut host)) = ends {
+                    while !self.is_over_budget()
+                        && self
+                            .pass_on(&mut pipe, &mut host, &mut buffer)
+                            .is_ok_and(|length| length > 0)
+                    {}
+                }
+            }
+        }
+    }
+
+    fn note_loss(&self, stream: &str, result: io::Result<()>) {
         // When a reader leaves, closing our end passes the broken pipe on.
         if let Some(error) = result
             .err()
             .filter(|error| error.kind() != ErrorKind::BrokenPipe)
         {
             let _ = self.loss.set(format!(
-                "some of the command's {name} was lost: {}",
+                "some of the command's {stream} was lost: {}",
                 cause(error)
             ));
         }
-        self.open_outputs.fetch_sub(is_output.into(), SeqCst);
-        let _ = self.news.write(1);
     }
 
-    fn copy_output(&self, mut pipe: File, mut host: File) -> io::Result<()> {
-        let mut buffer = vec![0; CHUNK];
+    /// Copies all that the command wrote, and returns whether the pipe still has a writer.
+    fn copy_output(&self, pipe: &mut File, host: &mut File, buffer: &mut [u8]) -> io::Result<bool> {
         let mut after_the_end = 0;
         loop {
             let mut sources =
@@ -110,19 +125,26 @@ impl Relays {
             // The end may have come after the pipe was looked at, so it gets a second look.
             let readable =
                 readable || poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], 0u8)? > 0;
-            let length = if readable { pipe.read(&mut buffer)? } else { 0 };
-            if length == 0 || after_the_end > LARGEST_PIPE {
-                return Ok(());
+            if !readable || after_the_end > LARGEST_PIPE {
+                return Ok(true);
             }
-            after_the_end += if finished { length } else { 0 };
-            let spend = |left: u64| Some(left.saturating_sub(length as u64));
-            let (Ok(left) | Err(left)) = self.budget.fetch_update(SeqCst, SeqCst, spend);
-            let allowed = left.min(length as u64) as usize;
-            if allowed < length && !self.over_budget.swap(true, SeqCst) {
-                self.news.write(1)?;
+            match self.pass_on(pipe, host, buffer)? {
+                0 => return Ok(false),
+                length => after_the_end += if finished { length } else { 0 },
             }
-            write_patiently(&mut host, &buffer[..allowed])?;
         }
+    }
+
+    /// Reads once, and writes as much as the budget allows.
+    fn pass_on(&self, pipe: &mut File, host: &mut File, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = pipe.read(buffer)?;
+        let spend = |left: u64| Some(left.saturating_sub(length as u64));
+        let (Ok(left) | Err(left)) = self.budget.fetch_update(SeqCst, SeqCst, spend);
+        let allowed = left.min(length as u64) as usize;
+        if allowed < length && !self.over_budget.swap(true, SeqCst) {
+            self.news.write(1)?;
+        }
+        write_patiently(host, &buffer[..allowed]).map(|()| length)
     }
 
     /// Readable when one of the answers below has changed, until `acknowledge`.
@@ -135,11 +157,18 @@ impl Relays {
         let _ = self.finished.write(1);
     }
 
-    /// Waits until the output that is there has been passed on.
-    pub(crate) fn drain(&self, deadline: Option<Instant>) -> Result<()> {
+    /// Waits until the output that is there has been passed on, or one of `unless` is readable.
+    pub(crate) fn drain(
+        &self,
+        deadline: Option<Instant>,
+        unless: [Option<BorrowedFd>; 2],
+    ) -> Result<()> {
         self.finish();
         while !self.is_drained() && !has_passed(deadline) {
-            wait_for([Some(readable(self.news()))], deadline)?;
+            let sources = [Some(self.news()), unless[0], unless[1]].map(|fd| fd.map(readable));
+            if wait_for(sources, deadline)?[1..].contains(&true) {
+                break;
+            }
             self.acknowledge();
         }
         Ok(())

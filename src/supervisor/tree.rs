@@ -78,6 +78,15 @@ impl Process {
         })
     }
 
+    /// Whether its children can be listed. A walk takes a list that it can't read for empty.
+    pub(super) fn is_inspectable(&self) -> bool {
+        fs::read(format!("/proc/{0}/task/{0}/children", self.pid)).is_ok() || !self.signal(0)
+    }
+
+    pub(super) fn pid(&self) -> i32 {
+        self.pid
+    }
+
     pub(super) fn folder(&self) -> PathBuf {
         format!("/proc/{}", self.pid).into()
     }

@@ -17,6 +17,7 @@ use super::mounts::{Location, Mounts};
 use crate::{
     error::{Cannot, Result},
     supervisor::tree::Process,
+    sys,
 };
 
 /// How long a file that is only open for a moment gets to be closed.
@@ -252,14 +253,19 @@ impl<'a> Frozen<'a> {
 
 impl Drop for Frozen<'_> {
     fn drop(&mut self) {
+        let mut stopped_by_us = Vec::new();
         self.init.each_of_workload(|process| {
             if self
                 .processes
                 .get(&process.folder())
                 .is_none_or(|known| known.0)
             {
-                process.signal(libc::SIGCONT);
+                stopped_by_us.push(process.pid());
             }
         });
+        // Children go first, or a shell would wake to find its job stopped.
+        for pid in stopped_by_us.into_iter().rev() {
+            let _ = sys::process::kill(pid, libc::SIGCONT);
+        }
     }
 }

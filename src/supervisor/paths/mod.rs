@@ -150,6 +150,17 @@ impl Paths {
         }
         self.check_place(&init.plan, &shown).map_err(refuse)?;
 
+        let covers = |it: &&PathGrant| {
+            writable && !it.shown.writable && it.shown.dest.starts_with(&shown.dest)
+        };
+        let toolchain = self
+            .grants
+            .iter()
+            .find(covers)
+            .map(|it| it.shown.source.display());
+        warnings
+            .extend(toolchain.map(|part| format!("the toolchain in {part} is now writable too")));
+
         self.made += 1;
         let number = self.made.to_string();
         let grant = self.tools(init)?.show(&init.plan, shown, &tree, &number);
@@ -194,7 +205,9 @@ impl Paths {
             .iter()
             .map(|it| &it.shown)
             .filter(|it| it.dest.starts_with(&new.dest));
-        match inner.find(|inner| inner.source != inner.dest || (inner.writable && !new.writable)) {
+        match inner.find(|inner| {
+            inner.source != inner.dest || (inner.is_named && inner.writable != new.writable)
+        }) {
             Some(inner) => Err(format!(
                 "it would cover the grant of {}; revoke that first",
                 inner.source.display()
@@ -345,6 +358,11 @@ impl Tools {
     /// Removes the empty places that a grant leaves. They give no access, so failing is harmless.
     fn tidy(&self, plan: &Plan, grant: &PathGrant) {
         let dest = &grant.shown.dest;
+        if let Some(alias) = &grant.shown.alias
+            && self.names(plan, alias).is_link_to(alias, dest)
+        {
+            let _ = self.names(plan, alias).remove(alias);
+        }
         if let Some(shelved) = &grant.shelved {
             shelved
                 .ancestors()

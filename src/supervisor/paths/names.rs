@@ -9,7 +9,7 @@ use std::{
 use nix::{
     Result,
     errno::Errno,
-    fcntl::{OFlag, OpenHow, RenameFlags, ResolveFlag, openat2, renameat2},
+    fcntl::{OFlag, OpenHow, RenameFlags, ResolveFlag, openat2, readlinkat, renameat2},
     sys::stat::{Mode, SFlag, mkdirat, mknodat},
     unistd::{Gid, Uid, UnlinkatFlags, setfsgid, setfsuid, symlinkat, unlinkat},
 };
@@ -81,6 +81,12 @@ impl Names {
     pub(super) fn link(&self, path: &Path, target: &Path) -> Result<()> {
         let (folder, name) = self.with_parents(path)?;
         self.as_owner(|| symlinkat(target, folder.as_fd(), name))
+    }
+
+    pub(super) fn is_link_to(&self, path: &Path, target: &Path) -> bool {
+        self.entry(path)
+            .and_then(|(folder, name)| readlinkat(folder, name))
+            .is_ok_and(|found| found == target)
     }
 
     pub(super) fn swap(&self, one: &Path, other: &Path) -> Result<()> {
