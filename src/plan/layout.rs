@@ -72,13 +72,15 @@ impl Layout {
 
     /// Creates `path` and its parents, unless it exists or would lie in a foreign folder.
     pub(super) fn make(&mut self, path: impl AsRef<Path>, action: Action) -> Result<()> {
-        let (path, ground) = (path.as_ref(), self.ground(path.as_ref()));
-        let Some(parent) = path.parent() else {
-            return Ok(());
-        };
-        if ground == Ground::Foreign || self.is_made(path) {
+        let path = path.as_ref();
+        if path.as_os_str() == "/" || self.is_made(path) {
             return Ok(());
         }
+        let (Some(parent), ground @ (Ground::Root | Ground::Scratch)) =
+            (path.parent(), self.ground(path))
+        else {
+            return Ok(());
+        };
         self.make(parent, Action::Folder(0o755))?;
         self.made.push(path.into());
         if matches!(action, Action::Link(_)) {

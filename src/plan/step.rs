@@ -2,7 +2,7 @@
 //! clone is reported as an index into it.
 
 use std::{
-    ffi::{CStr, CString},
+    ffi::{CStr, CString, OsStr},
     fmt,
     os::{fd::OwnedFd, unix::ffi::OsStrExt},
     path::Path,
@@ -67,9 +67,9 @@ pub(super) fn c_path(path: impl AsRef<Path>) -> Result<CString> {
 
 impl Step {
     pub(super) fn new(path: &Path, action: Action) -> Result<Self> {
-        let path = match path.strip_prefix("/").unwrap_or(path) {
-            root if root.as_os_str().is_empty() => c".".into(),
-            below => c_path(below)?,
+        let path = match path.as_os_str().as_bytes() {
+            b"/" => c".".into(),
+            [b'/', below @ ..] | below => c_path(OsStr::from_bytes(below))?,
         };
         Ok(Self { path, action })
     }

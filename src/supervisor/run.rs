@@ -234,11 +234,11 @@ impl Run {
 
     /// A quicker drop, for a process that is about to exit.
     pub(crate) fn leave(mut self) {
-        if let (Phase::Draining(Some(_)), Some(init)) = (self.phase, Arc::get_mut(&mut self.init)) {
-            if init.release() {
-                // Freeing the rest would only dirty pages that init still shares.
-                std::mem::forget(self.init);
-            }
+        if let (Phase::Draining(Some(_)), Some(init)) = (self.phase, Arc::get_mut(&mut self.init))
+            && init.release()
+        {
+            // Freeing the rest would only dirty pages that init still shares.
+            std::mem::forget(self.init);
         }
     }
 
