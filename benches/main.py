@@ -18,6 +18,7 @@ SECTIONS: dict[str, Callable[..., sections.Table]] = {
     "overhead": sections.overhead,
     "memory": sections.memory,
     "sdk": sections.sdk,
+    "grants": sections.grants,
     "network": sections.network,
 }
 

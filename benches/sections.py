@@ -163,20 +163,26 @@ def memory(launchers: Sequence[Launcher], rounds: int = 3) -> Table:
     return table
 
 
-def sdk(_launchers: Sequence[Launcher], rounds: int = 31) -> Table:
-    """The Python SDK, each job beside its peer, all with one interpreter."""
+def table_from(script: str, rounds: int, python: str, imports: str) -> Table:
+    """Runs a script of this folder that prints a table, with `imports` on its path."""
     here = Path(__file__).resolve().parent
-    env = {**os.environ, "PYTHONPATH": str(here.parent / "python")}
-    # `benches/run` puts the peers' environment first on the path.
-    printed = subprocess.check_output(["python3", here / "cells.py", str(rounds)], env=env)
+    env = {**os.environ, "PYTHONPATH": str(here.parent / imports)}
+    printed = subprocess.check_output([python, here / script, str(rounds)], env=env)
     table: Table = json.loads(printed)
     return table
+
+
+def sdk(_launchers: Sequence[Launcher], rounds: int = 31) -> Table:
+    """The Python SDK, each job beside its peer, all with one interpreter."""
+    # `benches/run` puts the peers' environment first on the path.
+    return table_from("cells.py", rounds, "python3", "python")
+
+
+def grants(_launchers: Sequence[Launcher], rounds: int = 31) -> Table:
+    """Changes to a running sandbox. Its first grant of a host also starts the relay."""
+    return table_from("grants.py", rounds, sys.executable, "python")
 
 
 def network(_launchers: Sequence[Launcher], rounds: int = 7) -> Table:
     """Through --allow-net and directly, to servers on this machine that share its cores."""
-    here = Path(__file__).resolve().parent
-    env = {**os.environ, "PYTHONPATH": str(here.parent / "tests")}
-    printed = subprocess.check_output([sys.executable, here / "network.py", str(rounds)], env=env)
-    table: Table = json.loads(printed)
-    return table
+    return table_from("network.py", rounds, sys.executable, "tests")
