@@ -118,7 +118,7 @@ fn become_command(plan: &Plan, workload: &Workload) -> Result<Infallible> {
         lower(Resource::RLIMIT_NPROC, tasks).during(Stage::Rlimits)?;
     }
     sys::signal::unblock_all().during(Stage::Session)?;
-    if let Some(filter) = plan.filter.as_ref().filter(|_| !plan.init_takes_filter) {
+    if let Some(filter) = &plan.filter {
         sys::privileges::install_filter(filter.program()).during(Stage::Seccomp)?;
     }
     Err(image.execute()).during(Stage::Execute)

@@ -63,9 +63,6 @@ pub(crate) struct Plan {
     pub(crate) fence: Option<Fence>,
     pub(crate) ruleset: Option<Ruleset>,
     pub(crate) filter: Option<Filter>,
-    /// Whether init can do its job under the filter. It then installs it once for all commands,
-    /// while the root is still being built.
-    pub(crate) init_takes_filter: bool,
     pub(crate) cgroup: Option<Cgroup>,
     /// RLIMIT_NPROC, where it stands in for a cgroup.
     pub(crate) task_rlimit: Option<u64>,
@@ -180,8 +177,6 @@ impl Plan {
                 false => None,
             },
             steps: layout.into_steps(),
-            init_takes_filter: fence.is_none()
-                && matches!(profile.as_deref(), Some("default" | "debug")),
             enforced: Enforced {
                 namespaces: fence.is_none(),
                 landlock_abi: ruleset.as_ref().map(Ruleset::abi),
