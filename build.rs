@@ -1,5 +1,5 @@
 //! Compiles the shipped seccomp profiles for the target, so that a launch parses nothing, and
-//! trims the release binary.
+//! lays out the release binary.
 
 use std::{env, error::Error, fmt::Write, fs, path::Path, process::Command};
 
@@ -25,12 +25,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     source.push(']');
     let path = Path::new(&env::var("OUT_DIR")?).join("shipped_filters.rs");
     fs::write(path, source)?;
-    drop_unwind_tables()
+    lay_out_release_binary()
 }
 
-/// A release build aborts on a panic, so the tables of std and libc, an eighth of the binary,
-/// are never read. Only the LLD that Rust ships, and uses for this target, is known to drop them.
-fn drop_unwind_tables() -> Result<(), Box<dyn Error>> {
+/// Only the LLD that Rust ships, and uses for this target, is known to take the script.
+fn lay_out_release_binary() -> Result<(), Box<dyn Error>> {
     const TARGET: &str = "x86_64-unknown-linux-gnu";
     let libraries = Command::new(env::var("RUSTC")?)
         .args(["--print", "target-libdir"])
@@ -39,12 +38,8 @@ fn drop_unwind_tables() -> Result<(), Box<dyn Error>> {
     let is_static = env::var("CARGO_CFG_TARGET_FEATURE")?.contains("crt-static");
     let is_usual = env::var("TARGET")? == TARGET && env::var_os("RUSTC_LINKER").is_none();
     if env::var("PROFILE")? == "release" && is_static && is_usual && lld.exists() {
-        let script = Path::new(&env::var("OUT_DIR")?).join("discard.ld");
-        let discard = "/DISCARD/ : { *(.eh_frame) *(.gcc_except_table*) }";
-        fs::write(
-            &script,
-            format!("SECTIONS {{ {discard} }} INSERT AFTER .text;"),
-        )?;
+        let script = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("src/bin/hutch.ld");
+        println!("cargo::rerun-if-changed=src/bin/hutch.ld");
         println!("cargo::rustc-link-arg-bin=hutch=-T{}", script.display());
         println!("cargo::rustc-link-arg-bin=hutch=-Wl,--no-eh-frame-hdr,--icf=all");
     }

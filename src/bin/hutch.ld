@@ -1,0 +1,25 @@
+/* The layout of the release binary. build.rs decides where this applies. */
+SECTIONS {
+  /* A release build aborts on a panic, so the unwind tables of std and libc are never read. */
+  /DISCARD/ : { *(.eh_frame) *(.gcc_except_table*) }
+
+  /* The kernel maps code 64 KiB at a time, in a fault that a launch can feel, and maps it again
+     after a fork. Code that a plain launch never runs is kept out of the way of code that it does.
+     A pattern that is wrong or stale costs time and nothing else. */
+  .text.rare : {
+    *(.text.*toml* .text.*serde* .text.*winnow* .text.*zmij* .text.*strsim* .text.*punycode*)
+    *(.text.*gimli* .text.*addr2line* .text.*backtrace* .text.*miniz* .text.*demangle*)
+    *(.text.*adler* .text.*object4read* .text.*panic* .text.*Debug* .text.*flt2dec*)
+    *(.text.*dec2flt* .text.*5float* .text.*4sort* .text.*btree* .text.*unicode* .text.*4core3net*)
+    *(.text.*clap* .text.*3std7process* .text.*3sys7process4unix*)
+    *(.text.*hutchbox7seccomp* .text.*seccompiler* .text.*toolchain* .text.*7systemd*)
+    *libc.a:*printf*(.text*) *libc.a:*scanf*(.text*) *libc.a:gconv*(.text*) *libc.a:strto*(.text*)
+    *libc.a:w[fgs]*ops.o(.text*) *libc.a:*fileops.o(.text*) *libc.a:io[fgpsvw]*(.text*)
+    *libc.a:*case*-*(.text*) *libc.a:*-sse*(.text*) *libc.a:*-rtm.o(.text*)
+    *libc.a:*cpy-*(.text*) *libc.a:*cat-*(.text*) *libc.a:wcs*-*(.text*) *libc.a:wmem*-*(.text*)
+    *libc.a:res*(.text*) *libc.a:*locale*(.text*) *libc.a:*gettext*(.text*) *libc.a:*msgcat*(.text*)
+    *libc.a:plural*(.text*) *libc.a:mul*(.text*) *libc.a:if*(.text*) *libc.a:tsearch.o(.text*)
+    *libc.a:dl-[cpv][lare][ocr]*(.text*) *libc.a:dl-deps.o(.text*) *libc.a:dl-trampoline.o(.text*)
+    *libgcc_eh.a:unwind-dw2.o(.text*)
+  }
+} INSERT AFTER .text;
