@@ -12,6 +12,7 @@ import marshal
 import os
 import select
 import sys
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import SourceFileLoader
@@ -25,6 +26,7 @@ MAX_OUTPUT = 1 << 20
 MAX_RESULTS = 1000
 MAX_RESULT_BYTES = 64 << 20
 _READ_SIZE = 1 << 16
+_STAY_AWAKE_SECONDS = 0.0003
 _MODULES = ("", "_wire", "_errors", "_await", "_rich", "_pyplot", "_magic")
 
 # Reads the kernel's modules from standard input, and serves them as the package `_hutch`.
@@ -219,6 +221,7 @@ class KernelLink:
             _close_all(theirs)
         self._streams = (_Stream(0, ours[1], mark), _Stream(1, ours[2], mark))
         self._job_fd = self.job.fileno()
+        self._stay_awake_until = 0.0
         self._end_watch = select.poll()
         self._end_watch.register(self._job_fd, select.POLLIN)
 
@@ -231,6 +234,7 @@ class KernelLink:
         self._write()
 
     def _write(self) -> None:
+        self._stay_awake_until = time.monotonic() + _STAY_AWAKE_SECONDS
         with contextlib.suppress(BlockingIOError):
             self._unsent = self._unsent[os.write(self._requests, self._unsent) :]
 
@@ -247,7 +251,10 @@ class KernelLink:
         poller.register(self._job_fd, select.POLLIN)
         if self._unsent:
             poller.register(self._requests, select.POLLOUT)
-        ready = dict(poller.poll(max(seconds, 0) * 1000))
+        # A small cell takes less time than falling asleep and being woken from another core.
+        while not (events := poller.poll(0)) and time.monotonic() < self._stay_awake_until:
+            os.sched_yield()
+        ready = dict(events or poller.poll(max(seconds, 0) * 1000))
         if self._requests in ready:
             self._write()
         for stream in self._streams:
