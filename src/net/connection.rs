@@ -53,6 +53,8 @@ fn try_to_serve(ticket: &Ticket, client: &TcpStream, upstream: &Upstream) -> Res
     if !ticket.attach(&server) {
         return Err(Stop::Broken);
     }
+    // The way in is loopback, where a host's default of BBR only spends time on pacing timers.
+    let _ = setsockopt(client, sockopt::TcpCongestion, &"reno".into());
     tune(client)?;
     tune(&server)?;
     let inspector = match &ticket.target.host {
