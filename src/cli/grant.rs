@@ -119,7 +119,13 @@ pub(super) fn limit(arguments: &Limits) -> Result<u8> {
     let Limits {
         memory, pids, cpus, ..
     } = *arguments;
-    let request = Request::Limit(control::NewLimits { memory, pids, cpus });
+    let request = Request::Limit(control::NewLimits {
+        memory,
+        pids,
+        cpus,
+        timeout: None,
+        cpu_time: None,
+    });
     control::connect(&arguments.name)?
         .call(&request, None)
         .map(|_| 0)

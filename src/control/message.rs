@@ -11,7 +11,7 @@ use crate::{
     event::Context,
     outcome::Status,
     policy::{self, HeldRequest},
-    spec::{ByteSize, Cores, Count, Limit, Spec, Variable},
+    spec::{ByteSize, Cores, Count, Limit, Span, Spec, Variable},
     supervisor::{JobOutcome, Listed, Order, Resource, Revoked, RolledBack},
     worker::wire::DiffFormat,
     workspace::apply::Applied,
@@ -114,6 +114,11 @@ pub(crate) struct NewLimits {
     pub(crate) memory: Option<Limit<ByteSize>>,
     pub(crate) pids: Option<Limit<Count>>,
     pub(crate) cpus: Option<Limit<Cores>>,
+    /// These two count from the request.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) timeout: Option<Limit<Span>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) cpu_time: Option<Limit<Span>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -283,9 +288,10 @@ impl Revoke {
 }
 
 impl From<NewLimits> for Spec {
-    fn from(NewLimits { memory, pids, cpus }: NewLimits) -> Self {
+    fn from(new: NewLimits) -> Self {
         let mut spec = Self::default();
-        (spec.memory, spec.pids, spec.cpus) = (memory, pids, cpus);
+        (spec.memory, spec.pids, spec.cpus) = (new.memory, new.pids, new.cpus);
+        (spec.timeout, spec.cpu_time) = (new.timeout, new.cpu_time);
         spec
     }
 }
