@@ -209,7 +209,8 @@ def test_grants_in_scratch_folders_are_neither_copied_nor_touched(hutch):
         mark = snapshot(box)
         assert bytes_in_marks(box) < 1 << 20
         box.sh("cd /tmp/a; rm rw/big; echo kept > rw/new; touch beside")
-        assert rollback(box, mark)["warnings"] == []
+        [warning] = rollback(box, mark)["warnings"]
+        assert "not rolled back, as --rw writes straight to the host: /tmp/a/rw;" in warning
         assert box.sh("cd /tmp/a; echo *; cat rw/* note").out == "note rw\nkept\nhost"
         box.sh("mv /tmp/a /tmp/moved")
         rollback(box, mark)

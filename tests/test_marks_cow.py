@@ -201,6 +201,25 @@ def test_the_sandbox_goes_on_while_a_diff_lies_unread(hutch, project):
         assert reply.result()["event"] == "diffed"
 
 
+def test_a_diff_stops_at_its_limit_and_at_the_hosts(hutch, project):
+    with started(hutch, "--cow", project, "--cwd", project, "--disk", "4M") as box:
+        box.sh("echo short > a")
+        size = len(diff(box, "patch"))
+        with tempfile.TemporaryFile() as output:
+            for limit, event in [(size, "diffed"), (size - 1, "error")]:
+                reply = ask(box, "diff", [output.fileno()], format="patch", max_bytes=limit)
+                assert reply["event"] == event
+            box.sh("yes $(seq 999) | head -c 3M > big; for n in $(seq 400); do ln big $n; done")
+            message = refusal(box, "diff", [output.fileno()], format="patch", max_bytes=1 << 20)
+            assert "max_bytes=1048576" in message
+            assert os.fstat(output.fileno()).st_size <= size + (1 << 20)
+        reader, writer = os.pipe()
+        with open(reader) as pipe:
+            with open(writer, "w"):
+                message = refusal(box, "diff", [writer], format="patch", max_bytes=1 << 40)
+            assert ("exceeds 16M" in message, pipe.read()) == (True, "")
+
+
 def test_a_removal_counts_in_a_folder_that_was_in_use_when_it_was_applied(hutch, project, keeping):
     with started(hutch, "--cow", project, "--cwd", project, *keeping) as box:
         box.sh("mkdir -p new/inner; touch new/one new/inner/two")

@@ -41,6 +41,7 @@ pub(crate) enum Request {
     },
     Diff {
         format: DiffFormat,
+        max_bytes: Option<u64>,
     },
     Apply(Apply),
     Pending(Pending),

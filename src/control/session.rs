@@ -81,10 +81,11 @@ fn converse(server: &Server, client: &mut Connection) -> Result<Option<Request>>
                 marks.forget(server.live(), mark)?;
                 client.reply(&Reply::Forgotten, &[])?;
             }
-            Request::Diff { format } => {
+            Request::Diff { format, max_bytes } => {
                 let [output] = <[_; 1]>::try_from(client.take_fds())
                     .map_err(|_| Error::invalid("attach one descriptor to write the diff to"))?;
-                let warnings = server.while_busy(|| marks.diff(access, format, &output))?;
+                let warnings =
+                    server.while_busy(|| marks.diff(access, format, max_bytes, &output))?;
                 drop(output);
                 client.reply(&Reply::Diffed { warnings }, &[])?;
             }

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     fs::File,
-    io::{self, Seek},
+    io::{self, Seek, Write},
 };
 
 use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs};
@@ -25,6 +25,25 @@ use crate::{
     },
 };
 
+/// A file that takes only so many bytes.
+struct Bounded {
+    file: File,
+    /// `None` once a write has been refused.
+    room: Option<u64>,
+}
+
+impl Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.room = (self.room).and_then(|room| room.checked_sub(bytes.len() as u64));
+        self.room.ok_or(io::ErrorKind::FileTooLarge)?;
+        self.file.write_all(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
 impl Worker {
     fn layers(&self, layers: &[(Bytes, Slot)]) -> Result<Vec<Layer>> {
         let open = |(source, home): &(Bytes, Slot)| {
@@ -40,18 +59,22 @@ impl Worker {
         format: DiffFormat,
         output: Slot,
         spool: Slot,
-    ) -> Result<Vec<String>> {
+        max_bytes: u64,
+    ) -> Result<Option<Vec<String>>> {
         let format = match format {
             DiffFormat::Json => Format::Json,
             DiffFormat::Patch => Format::Patch,
         };
-        diff::write(
+        let (file, room) = (self.file(spool)?, Some(max_bytes));
+        let mut spool = Bounded { file, room };
+        let written = diff::write(
             &self.layers(layers)?,
             &[],
             format,
             Style::of(&self.file(output)?),
-            &mut self.file(spool)?,
-        )
+            &mut spool,
+        );
+        spool.room.map(|_| written).transpose()
     }
 
     pub(super) fn pour(&self, from: Slot, to: Slot) -> Result<()> {

@@ -95,7 +95,8 @@ pub(crate) fn main() -> Result<u8> {
             format,
             output,
             spool,
-        } => worker.answer(worker.diff(&layers, format, output, spool)),
+            max_bytes,
+        } => worker.answer(worker.diff(&layers, format, output, spool, max_bytes)),
         Task::Pour { from, to } => worker.answer(worker.pour(from, to)),
         Task::Foresee { layers, chosen } => worker.answer(worker.foresee(&layers, &chosen)),
         Task::Apply {

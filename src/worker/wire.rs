@@ -43,13 +43,15 @@ pub(crate) enum Task {
         /// The files that take a process into the sandbox's cgroup.
         cgroup: Vec<Slot>,
     },
-    /// Answers with warnings. A layer is a host folder and its layer home.
+    /// Answers with warnings, or with none if it stopped at `max_bytes`. A layer is a host folder
+    /// and its layer home.
     Diff {
         layers: Vec<(Bytes, Slot)>,
         format: DiffFormat,
         output: Slot,
         /// Takes the diff in `output`'s stead.
         spool: Slot,
+        max_bytes: u64,
     },
     /// Copies all of the file `from`, for as long as `to` has a reader.
     Pour { from: Slot, to: Slot },

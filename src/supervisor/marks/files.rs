@@ -60,6 +60,13 @@ impl Part {
     }
 }
 
+/// The most that the host keeps for a sandbox in one archive or spool.
+pub(super) fn room(plan: &Plan) -> u64 {
+    (plan.enforced.limits.disk).map_or(u64::MAX, |disk| {
+        disk.saturating_mul(ROOM_PER_DISK).max(LEAST_ROOM)
+    })
+}
+
 /// Fails if a rollback would be refused.
 pub(super) fn check(init: &Init, paths: &mut Paths) -> Result<()> {
     (0..init.plan.cows.len()).try_for_each(|index| paths.check_swap(init, index))
@@ -82,9 +89,7 @@ impl Files {
             .filter(|(path, is_scratch)| *is_scratch && !is_granted(path));
 
         let making = "make room for marks";
-        let room = (plan.enforced.limits.disk).map_or(u64::MAX, |disk| {
-            disk.saturating_mul(ROOM_PER_DISK).max(LEAST_ROOM)
-        });
+        let room = room(plan);
         let in_memory = memfd_create(c"hutch-marks", MemfdFlags::CLOEXEC).cannot(making)?;
         let memory = sysinfo().cannot(making)?.ram_total();
         let mut vaults = vec![Vault::new(in_memory, room.min(memory / 4))];

@@ -19,10 +19,11 @@ use self::files::{Files, Mark};
 use super::{
     Access, EndedProcess, Live,
     frozen::{Frozen, describe, end_each},
+    paths::Paths,
     tree::Process,
 };
 use crate::{
-    error::{Error, ErrorKind, Result},
+    error::{Error, ErrorKind, Result, quoted},
     event::Event,
     mutex::lock,
     plan::Plan,
@@ -130,11 +131,12 @@ impl Marks {
             let ended = end_all_but(live, spared)?;
             let _frozen = Frozen::new(&live.process);
             let warnings = files.restore(&live.init, paths, mark);
+            let warnings = warnings.map(|own| not_restored(paths).into_iter().chain(own).collect());
             // Nothing may run again on files that are half restored.
             Ok((ended, warnings.inspect_err(|_| live.init.kill())))
         });
         let (ended, warnings) = restored.map_err(|error| journal.failed("rollback", error))?;
-        let mut warnings = warnings.map_err(|error| {
+        let mut warnings: Vec<_> = warnings.map_err(|error| {
             journal.failed(
                 "rollback",
                 access.end_because("a rollback failed half way", &error),
@@ -157,6 +159,7 @@ impl Marks {
         &self,
         access: &Access,
         format: DiffFormat,
+        max_bytes: Option<u64>,
         output: &OwnedFd,
     ) -> Result<Vec<String>> {
         let live = access.live();
@@ -164,7 +167,7 @@ impl Marks {
         let spool = review::spool_for(output)?;
         let warnings = access.undisturbed(|_| {
             let _frozen = Frozen::new(&live.process);
-            review::diff(&live.init, format, output, spool.as_ref().unwrap_or(output))
+            review::diff(&live.init, format, max_bytes, output, spool.as_ref())
         })?;
         if let Some(spool) = spool {
             review::pour(&live.init, &spool, output)?;
@@ -213,6 +216,20 @@ fn no_such(number: u64) -> Error {
     Error::invalid(format!(
         "this sandbox has no mark {number}; it was forgotten, or never taken"
     ))
+}
+
+/// The warning about the grants that write straight to the host.
+fn not_restored(paths: &Paths) -> Option<String> {
+    let shown = paths.grants.iter().map(|grant| &grant.shown);
+    let names: Vec<_> = (shown.filter(|it| it.writable && !it.is_cow))
+        .map(|it| quoted(&it.dest))
+        .collect();
+    (!names.is_empty()).then(|| {
+        format!(
+            "not rolled back, as --rw writes straight to the host: {}; a --cow folder does go back",
+            names.join(", ")
+        )
+    })
 }
 
 fn is_among(process: &Process, pids: &[u32]) -> bool {

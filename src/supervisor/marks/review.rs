@@ -8,15 +8,18 @@ use std::{
 
 use rustix::fs::{FileType, MemfdFlags, Mode, OFlags, fstat, memfd_create, open};
 
-use super::errand::Errand;
+use super::{errand::Errand, files};
 use crate::{
     error::{Cannot, Error, Result},
     plan::Plan,
     policy::judge_changes,
+    spec::ByteSize,
     supervisor::{Access, cow, frozen::Frozen, init::Init},
     worker::wire::{Bytes, DiffFormat, Slot, Task},
     workspace::apply::{Applied, Verdicts},
 };
+
+const MAX_SPOOL: u64 = 1 << 30;
 
 pub(super) fn check(plan: &Plan, what: &str) -> Result<()> {
     match plan.cows.is_empty() {
@@ -45,21 +48,37 @@ pub(super) fn pour(init: &Init, spool: &OwnedFd, output: &OwnedFd) -> Result<()>
     errand.run(Task::Pour { from, to }, Some(init.pidfd()))
 }
 
-/// Writes to `spool` in the style that suits `output`, and returns warnings.
+/// Writes to `spool`, if there is one, in the style that suits `output`, and returns warnings.
 pub(super) fn diff(
     init: &Init,
     format: DiffFormat,
+    max_bytes: Option<u64>,
     output: &OwnedFd,
-    spool: &OwnedFd,
+    spool: Option<&OwnedFd>,
 ) -> Result<Vec<String>> {
+    let room = spool.map_or(u64::MAX, |_| files::room(&init.plan).min(MAX_SPOOL));
     let (homes, mut errand) = (homes(init)?, Errand::default());
     let task = Task::Diff {
         layers: pass(&mut errand, &init.plan, &homes),
         format,
         output: errand.pass(output),
-        spool: errand.pass(spool),
+        spool: errand.pass(spool.unwrap_or(output)),
+        max_bytes: max_bytes.unwrap_or(u64::MAX).min(room),
     };
-    errand.run(task, Some(init.pidfd()))
+    let warnings: Option<_> = errand.run(task, Some(init.pidfd()))?;
+    warnings.ok_or_else(|| {
+        Error::invalid(match max_bytes.filter(|&asked| asked <= room) {
+            Some(asked) => {
+                format!("the diff exceeds max_bytes={asked}; raise that, or leave out the patch")
+            }
+            None => format!(
+                "the diff exceeds {}, the most that is held for a reader (four times --disk, up \
+                 to {}); have it written to a file, or leave out the patch",
+                ByteSize(room),
+                ByteSize(MAX_SPOOL)
+            ),
+        })
+    })
 }
 
 /// What the policy, if there is one, says of the changes. It may wait for a person, so the workload
