@@ -182,18 +182,19 @@ pub(super) fn enforce(
     by_rlimit(Limits { memory, ..wanted }, cgroup)
 }
 
-/// Sets the memory, task and CPU limits that `spec` names on a running sandbox. `limits` follows
-/// each change that is made.
+/// Sets the limits that `spec` names on a running sandbox. `limits` follows each change that is made.
 pub(crate) fn change(cgroup: Option<&Cgroup>, limits: &mut Limits, spec: &Spec) -> Result<()> {
     let new = wanted(spec)?;
-    let cgroup = cgroup.ok_or_else(|| {
-        Error::unsupported(
-            "this sandbox has no cgroup, so its limits can't change; run \"hutch doctor\"",
-        )
-    })?;
+    let cgroup = || {
+        cgroup.ok_or_else(|| {
+            Error::unsupported(
+                "this sandbox has no cgroup, so its limits can't change; run \"hutch doctor\"",
+            )
+        })
+    };
     let none = cgroup::Limits::default();
     if spec.memory.is_some() {
-        cgroup.change(
+        cgroup()?.change(
             "memory",
             &cgroup::Limits {
                 memory: new.memory.or(Some(u64::MAX)),
@@ -203,7 +204,7 @@ pub(crate) fn change(cgroup: Option<&Cgroup>, limits: &mut Limits, spec: &Spec) 
         limits.memory = new.memory;
     }
     if spec.pids.is_some() {
-        cgroup.change(
+        cgroup()?.change(
             "pids",
             &cgroup::Limits {
                 pids: with_init(new.pids).or(Some(u64::MAX)),
@@ -213,7 +214,7 @@ pub(crate) fn change(cgroup: Option<&Cgroup>, limits: &mut Limits, spec: &Spec) 
         limits.pids = new.pids;
     }
     if spec.cpus.is_some() {
-        cgroup.change(
+        cgroup()?.change(
             "cpu",
             &cgroup::Limits {
                 cpus: new.cpus.or(Some(f64::INFINITY)),
@@ -221,6 +222,12 @@ pub(crate) fn change(cgroup: Option<&Cgroup>, limits: &mut Limits, spec: &Spec) 
             },
         )?;
         limits.cpus = new.cpus;
+    }
+    if spec.cpu_time.is_some() {
+        limits.cpu_time = new.cpu_time;
+    }
+    if spec.timeout.is_some() {
+        limits.timeout = new.timeout;
     }
     Ok(())
 }

@@ -363,7 +363,8 @@ impl Job<'_> {
             outcome::decode(ending.map_or(libc::SIGKILL, |ending| ending.wait_status));
         // A shell reports its child's kill as 137.
         let was_killed = signal == Some(libc::SIGKILL) || exit_code == Some(137);
-        let status = match verdict {
+        let sandboxes_verdict = self.keeper.live.time_limit_struck();
+        let status = match verdict.or(sandboxes_verdict.filter(|_| was_killed)) {
             Some(verdict) => verdict,
             None if was_killed && self.keeper.live.oom_kills() > self.oom_kills_before => {
                 Status::Memory
@@ -401,7 +402,10 @@ impl Job<'_> {
             exit_code,
             error,
         };
-        let mut events = Event::struck(status, &limits).into_iter().chain([finished]);
+        // The sandbox's own limits are recorded at its end.
+        let struck = Event::struck(status, &limits);
+        let struck = struck.filter(|_| live.time_limit_struck() != Some(status));
+        let mut events = struck.into_iter().chain([finished]);
         events.try_for_each(|event| live.plan().journal.record(|| event))
     }
 }

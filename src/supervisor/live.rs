@@ -6,10 +6,11 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use super::{
+    clocks::Clocks,
     init::Init,
     tree::{Process, Usage},
 };
@@ -17,7 +18,7 @@ use crate::{
     child::Request,
     error::{Error, Result},
     event::{self, Event},
-    outcome::Enforced,
+    outcome::{Enforced, Status},
     plan::{self, Plan},
     spec::Spec,
 };
@@ -25,13 +26,22 @@ use crate::{
 pub(crate) struct Live {
     pub(super) init: Arc<Init>,
     pub(super) process: Process,
+    clocks: Arc<Clocks>,
     /// Whether init runs a command of its own, whose processes are then no strays.
     pub(super) has_own_command: bool,
     pub(super) cwd_is_revoked: AtomicBool,
 }
 
+/// The CPU time of all processes so far.
+pub(super) fn cpu_time(init: &Init) -> Result<Duration> {
+    let counted = init.plan.cgroup.as_ref().and_then(|it| it.cpu_time());
+    let estimate = || Process::from_pidfd(init.pidfd().try_clone_to_owned().ok()?);
+    (counted.or_else(|| Some(estimate()?.usage().cpu_time)))
+        .ok_or_else(|| Error::setup("cannot read the sandbox's CPU time"))
+}
+
 impl Live {
-    pub(super) fn new(init: Arc<Init>, has_own_command: bool) -> Result<Self> {
+    pub(super) fn new(init: Arc<Init>, clocks: Arc<Clocks>, has_own_command: bool) -> Result<Self> {
         let process = init
             .pidfd()
             .try_clone_to_owned()
@@ -46,6 +56,7 @@ impl Live {
         Ok(Self {
             process,
             init,
+            clocks,
             has_own_command,
             cwd_is_revoked: false.into(),
         })
@@ -68,7 +79,7 @@ impl Live {
         self.init.enforced()
     }
 
-    /// Sets the memory, task and CPU limits that `spec` names.
+    /// Sets the limits that `spec` names. A timeout and a CPU time count from now.
     pub(crate) fn change_limits(&self, spec: &Spec) -> Result<()> {
         let (plan, mut limits) = (self.plan(), self.init.limits());
         let options = event::options(spec);
@@ -81,7 +92,23 @@ impl Live {
             })?;
         }
         plan::change_limits(plan.cgroup.as_ref(), &mut limits, spec)
-            .map_err(|error| plan.journal.failed("limit", error))
+            .map_err(|error| plan.journal.failed("limit", error))?;
+        if spec.cpu_time.is_some() {
+            let used = cpu_time(&self.init)?;
+            self.clocks.ends().cpu_time = limits.cpu_time.and_then(|time| used.checked_add(time));
+        }
+        if spec.timeout.is_some() {
+            let now = Instant::now();
+            self.clocks.ends().timeout_at = limits.timeout.and_then(|time| now.checked_add(time));
+        }
+        self.clocks.ring();
+        Ok(())
+    }
+
+    /// The time limit that has ended the whole sandbox, if one has.
+    pub(super) fn time_limit_struck(&self) -> Option<Status> {
+        let verdict = self.clocks.verdict.get().copied();
+        verdict.filter(|verdict| matches!(verdict, Status::Timeout | Status::CpuTime))
     }
 
     pub(crate) fn usage(&self) -> Usage {

@@ -3,6 +3,7 @@
 
 mod access;
 mod calls;
+mod clocks;
 mod connections;
 mod cow;
 mod disk;

@@ -12,9 +12,10 @@ use std::{
 use nix::unistd::{SysconfVar, sysconf};
 
 use super::{
+    clocks::{Clocks, Ends},
     cow, disk, explain,
     init::Init,
-    live::Live,
+    live::{self, Live},
     relay::Relays,
     streams::{Ruleset, Streams},
     terminal::{Borrowed, Keyboard, Terminal},
@@ -59,15 +60,13 @@ pub(crate) struct Run {
     phase: Phase,
     launched: Instant,
     wall_time: Duration,
-    timeout_at: Option<Instant>,
+    clocks: Arc<Clocks>,
     cpu_check_at: Option<Instant>,
     disk: Option<disk::Watch>,
     /// When to stop waiting for init or for the output.
     give_up_at: Option<Instant>,
     /// A slow reader gets all the output, unless time is up or the caller wants an end.
     is_urgent: bool,
-    /// Why we ended the sandbox, if we did.
-    verdict: Option<Status>,
     /// What went wrong in init after the command had started.
     fault: Option<String>,
 }
@@ -146,13 +145,18 @@ impl Run {
 
     /// A handle for starting further commands. The sandbox is only removed once it is dropped too.
     pub(crate) fn live(&self) -> Result<Live> {
-        Live::new(Arc::clone(&self.init), self.program.is_some())
+        self.clocks.share()?;
+        let (init, clocks) = (Arc::clone(&self.init), Arc::clone(&self.clocks));
+        Live::new(init, clocks, self.program.is_some())
     }
 
     fn watching(init: Init, launched: Instant, disk: Option<disk::Watch>) -> Self {
         cow::sweep(&init);
         let limits = init.plan.enforced.limits;
-        let timeout_at = init.plan.timeout_at(launched);
+        let clocks = Clocks::new(Ends {
+            timeout_at: init.plan.timeout_at(launched),
+            cpu_time: limits.cpu_time,
+        });
         Self {
             init: init.into(),
             program: None,
@@ -161,12 +165,11 @@ impl Run {
             phase: Phase::Starting,
             launched,
             wall_time: Duration::ZERO,
-            timeout_at,
+            clocks: clocks.into(),
             cpu_check_at: limits.cpu_time.map(|_| launched),
             disk,
             give_up_at: None,
             is_urgent: false,
-            verdict: None,
             fault: None,
         }
     }
@@ -186,7 +189,11 @@ impl Run {
                     .outcome(ending)
                     .map(|outcome| Event::Ended(outcome.into()));
             }
-            let [notice, memory, output, surveyed, unlogged, woken] = self.sleep(wake)?;
+            let [notice, memory, output, surveyed, unlogged, rung, woken] = self.sleep(wake)?;
+            if rung {
+                self.clocks.acknowledge();
+                self.cpu_check_at = Some(Instant::now());
+            }
             if unlogged {
                 self.end(Status::AuditFailed);
             }
@@ -226,7 +233,7 @@ impl Run {
 
     /// Ends every process. init is asked first, because it knows the CPU time.
     pub(crate) fn end(&mut self, verdict: Status) {
-        self.verdict.get_or_insert(verdict);
+        self.clocks.verdict.get_or_init(|| verdict);
         self.is_urgent |= matches!(verdict, Status::Timeout | Status::Signaled);
         let is_draining = matches!(self.phase, Phase::Draining(_));
         if !is_draining {
@@ -252,14 +259,18 @@ impl Run {
         }
     }
 
-    fn sleep(&self, wake: Option<BorrowedFd>) -> Result<[bool; 6]> {
+    fn verdict(&self) -> Option<Status> {
+        self.clocks.verdict.get().copied()
+    }
+
+    fn sleep(&self, wake: Option<BorrowedFd>) -> Result<[bool; 7]> {
         let alive = !matches!(self.phase, Phase::Draining(_));
         let cgroup = self
             .init
             .plan
             .cgroup
             .as_ref()
-            .filter(|_| alive && self.verdict.is_none() && self.program.is_some());
+            .filter(|_| alive && self.verdict().is_none() && self.program.is_some());
         let disk = self
             .disk
             .as_ref()
@@ -271,12 +282,13 @@ impl Run {
             self.relays.as_ref().map(|relays| readable(relays.news())),
             disk.and_then(disk::Watch::news).map(readable),
             alarm
-                .filter(|_| alive && self.verdict.is_none())
+                .filter(|_| alive && self.verdict().is_none())
                 .map(readable),
+            self.clocks.news().filter(|_| alive).map(readable),
             wake.map(readable),
         ];
         let deadlines = [
-            self.timeout_at,
+            self.clocks.ends().timeout_at,
             self.cpu_check_at,
             disk.and_then(disk::Watch::deadline),
             self.give_up_at,
@@ -293,7 +305,7 @@ impl Run {
                 }
                 self.phase = Phase::Running;
                 self.init.can_be_released();
-                self.give_up_at = self.give_up_at.filter(|_| self.verdict.is_some());
+                self.give_up_at = self.give_up_at.filter(|_| self.verdict().is_some());
                 return Ok(Some(Event::Started));
             }
             Some(Notice::Failed(failure)) => {
@@ -323,11 +335,11 @@ impl Run {
             None => None,
         };
         // A live sandbox outlasts a command that runs out of memory.
-        let is_fatal = self.program.is_some() || (ending.is_none() && self.verdict.is_none());
+        let is_fatal = self.program.is_some() || (ending.is_none() && self.verdict().is_none());
         if is_fatal && self.ran_out_of_memory()? {
-            self.verdict.get_or_insert(Status::Memory);
+            self.clocks.verdict.get_or_init(|| Status::Memory);
         }
-        if matches!(self.phase, Phase::Starting) && self.verdict.is_none() {
+        if matches!(self.phase, Phase::Starting) && self.verdict().is_none() {
             return Err(Error::setup(
                 "the sandbox was killed while it was being set up",
             ));
@@ -344,19 +356,16 @@ impl Run {
 
     fn keep_time(&mut self) -> Result<()> {
         let is_draining = matches!(self.phase, Phase::Draining(_));
-        if self
-            .timeout_at
-            .take_if(|at| has_passed(Some(*at)))
-            .is_some()
-        {
+        let mut ends = self.clocks.ends();
+        let is_late = ends.timeout_at.take_if(|at| has_passed(Some(*at)));
+        let cpu_limit = ends.cpu_time;
+        drop(ends);
+        if is_late.is_some() {
             self.end(Status::Timeout);
         }
-        if has_passed(self.cpu_check_at) {
-            self.cpu_check_at = None;
-            let limit = self.init.plan.enforced.limits.cpu_time.unwrap_or_default();
-            let used = self
-                .cpu_time()
-                .ok_or_else(|| Error::setup("cannot read the sandbox's CPU time"))?;
+        let is_due = self.cpu_check_at.take_if(|at| has_passed(Some(*at)));
+        if let (Some(_), Some(limit), false) = (is_due, cpu_limit, is_draining) {
+            let used = live::cpu_time(&self.init)?;
             // The rest can't be spent faster than on every core at once.
             let cores = sysconf(SysconfVar::_NPROCESSORS_CONF)
                 .ok()
@@ -419,7 +428,9 @@ impl Run {
             .as_ref()
             .is_some_and(|relays| relays.is_over_budget());
         // A kill that came too late changed nothing.
-        let verdict = self.verdict.filter(|verdict| *verdict != Status::Signaled);
+        let verdict = self
+            .verdict()
+            .filter(|verdict| *verdict != Status::Signaled);
         let status = verdict
             .or(flooded.then_some(Status::Output))
             .unwrap_or(by_itself);
