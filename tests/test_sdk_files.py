@@ -8,6 +8,7 @@ import stat
 import pytest
 
 import host
+from cell_users import in_a_sandbox
 from hutchbox import FileError, Files, Sandbox, SandboxError, SandboxWarning
 from hutchbox._inside import transfer
 
@@ -29,6 +30,29 @@ def test_files_are_written_read_listed_moved_and_removed(box):
         box.files.remove("/tmp/moved")
     box.files.remove("/tmp/moved", recursive=True)
     assert box.files.list("/tmp") == []
+
+
+@in_a_sandbox(cwd="/tmp")
+def test_a_tilde_is_the_home_folder_on_each_side(box):
+    os.environ["HOME"] = os.path.abspath("home")
+    box.files.write("~/t", "text")
+    box.files.move("~/t", "~/a/u")
+    assert box.run("cat ~/a/u; ls /tmp; pwd", cwd="~/a").stdout == "text/home/user/a\n"
+    box.files.download("~/a", "~/copy")
+    box.files.upload("~/copy/u", "~/back")
+    assert (box.files.read("/home/user/back"), os.listdir()) == ("text", ["home"])
+    box.files.write("./~/file", "")
+    (entry,) = box.files.list()
+    box.files.remove(entry.path, recursive=True)
+    assert (box.files.list(), box.files.exists("~/back")) == ([], True)
+
+
+@in_a_sandbox()
+def test_text_in_another_encoding_is_an_error_until_that_is_named(box):
+    box.files.write("latin", "café".encode("latin-1"))
+    with pytest.raises(UnicodeDecodeError, match="0xe9 in position 3"):
+        box.files.read("latin")
+    assert box.files.read("latin", encoding="latin-1") == "café"
 
 
 def test_failure_is_both_a_sandbox_error_and_the_built_in_one(box):

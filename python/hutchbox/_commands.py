@@ -323,6 +323,8 @@ def _as_stream(stdin: Input | None) -> IO[bytes] | None:
 
 def _start_job(control: Control, request: Request, fds: Sequence[int]) -> Job:
     cwd = None if request.cwd is None else os.fspath(request.cwd)
+    if cwd and cwd.partition("/")[0] == "~":
+        cwd = control.info["home"] + cwd[1:]
 
     def start(*argv: str) -> Job:
         return control.start(argv, fds, env=request.env, cwd=cwd, timeout=request.timeout)

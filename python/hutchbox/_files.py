@@ -55,7 +55,7 @@ class Transfer(NamedTuple):
 
 
 class Files:
-    """The sandbox's files. A relative path starts at the sandbox's starting folder."""
+    """The sandbox's files. A relative path starts at its starting folder, and `~` at its home."""
 
     def __init__(self, control: Control, python: str) -> None:
         self._control = control
@@ -66,7 +66,7 @@ class Files:
         path: StrPath,
         *,
         encoding: str = "utf-8",
-        errors: str = "replace",
+        errors: str = "strict",
         max_bytes: int = READ_BYTES,
         timeout: float | None = CALL_SECONDS,
     ) -> str:
@@ -107,7 +107,8 @@ class Files:
                 entry = _file_info(data)
                 if entry.name in ("", ".", "..") or "/" in entry.name:
                     raise transfer.Garbled
-                parent = "" if os.fspath(path) == "." else path
+                # An entry's name is never the home folder, whatever it starts with.
+                parent = "" if os.fspath(path) == "." and entry.name[0] != "~" else path
                 entries.append(entry._replace(path=os.path.join(parent, entry.name)))
         return entries
 
@@ -152,7 +153,8 @@ class Files:
         timeout: float | None = TRANSFER_SECONDS,
     ) -> Transfer:
         """Copies a host file or folder to the path `remote`, by default under its own name."""
-        remote = os.path.basename(os.path.abspath(local)) if remote is None else remote
+        local = os.path.expanduser(local)
+        remote = f"./{os.path.basename(os.path.abspath(local))}" if remote is None else remote
         with self._call("upload", remote, timeout) as frames:
             tally = transfer.send_tree(frames, os.fsencode(local))
         return _report(tally, "special files")
@@ -169,6 +171,7 @@ class Files:
         """Copies a file or folder to the host path `local`, and touches nothing outside it."""
         if not os.fspath(local):
             raise ValueError('the local path is empty; "." is the current folder')
+        local = os.path.expanduser(local)
         with self._call("download", remote, timeout) as frames:
             tally = transfer.Receiver(
                 frames, os.fsencode(local), confine=True, max_bytes=max_bytes, max_files=max_files

@@ -191,7 +191,7 @@ def _run_block(box: Sandbox, block: CodeBlock, timeout: float | None) -> CodeRes
     command: str | list[str] = block.code
     if named := _FILENAME.match(block.code):
         folder = PurePosixPath(box._control.info["cwd"])
-        path = folder / named[1].strip()
+        path = folder / re.sub("^~(?=/|$)", box._control.info["home"], named[1].strip())
         if ".." in path.parts or folder not in path.parents:
             return CodeResult(1, "Filename is not in the workspace\n")
         box.files.write(path, block.code)

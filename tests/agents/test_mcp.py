@@ -154,6 +154,9 @@ async def test_files_alone_can_be_saved_while_a_command_runs(hutch):
 async def test_faults_and_bad_arguments_are_tool_errors(hutch):
     async with served(hutch) as tools:
         await tools.ok("run_command", command="mkfifo pipe; head -c 9 /dev/zero > zeros")
+        await tools.ok("run_command", command=r"printf 'a\ncaf\351\n' > latin")
+        await tools.ok("write_file", path="wide", content="a" + "é" * 20_000)
+        assert "é[hutch: 10002 more bytes" in await tools.ok("read_file", path="wide")
         for tool, arguments, expected in [
             ("run_python", {"code": "1 / 0"}, r"(?s)^Traceback.*1 / 0.*ZeroDivisionError"),
             ("run_python", {}, '"code" is missing'),
@@ -165,6 +168,7 @@ async def test_faults_and_bad_arguments_are_tool_errors(hutch):
             ("read_file", {"path": "absent"}, "absent: No such file"),
             ("read_file", {"path": "pipe"}, "not a regular file"),
             ("read_file", {"path": "zeros"}, "neither text nor an image"),
+            ("read_file", {"path": "latin"}, "line 2 is not UTF-8.*0xe9"),
             ("read_file", {"path": "zeros", "offset": 0}, '"offset" is wrong'),
             ("list_files", {"path": "zeros"}, "Not a directory"),
         ]:

@@ -3,6 +3,7 @@
 The answer is "T" and text, or "I" and an image. A failure is a line on standard error.
 """
 
+import codecs
 import os
 import stat
 import sys
@@ -31,13 +32,24 @@ def is_image(start: bytes) -> bool:
     return is_webp or start.startswith((b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a"))
 
 
-def lines(file: "BinaryIO") -> "Iterator[bytes]":
+def lines(file: "BinaryIO") -> "Iterator[tuple[bytes, int]]":
+    """The start of each line, and how many bytes follow that."""
     while line := file.readline(MAX_TEXT):
         cut, rest = 0, line
         while rest and not rest.endswith(b"\n"):
             rest = file.readline(1 << 20)
             cut += len(rest)
-        yield line + b"[hutch: %d more bytes in this line]\n" % cut if cut else line
+        yield line, cut
+
+
+def as_text(number: int, line: bytes, cut: int) -> bytes:
+    """A model would write back whatever stood in for a byte, so none does."""
+    try:
+        whole = codecs.utf_8_decode(line, "strict", not cut)[1]
+    except UnicodeDecodeError as error:
+        raise ValueError(f"line {number} is not UTF-8 ({error}); use run_python") from None
+    cut += len(line) - whole
+    return line[:whole] + b"[hutch: %d more bytes in this line]\n" % cut if cut else line
 
 
 def read(path: str, offset: int, limit: int) -> bytes:
@@ -51,11 +63,11 @@ def read(path: str, offset: int, limit: int) -> bytes:
         if b"\0" in start:
             raise ValueError("it is neither text nor an image; use run_python")
         text, number = b"", 0
-        for number, line in enumerate(lines(file), 1):
+        for number, (line, cut) in enumerate(lines(file), 1):
             if number >= offset + limit or (text and len(text) + len(line) > MAX_TEXT):
                 return b"T%s[hutch: there is more; go on with offset=%d]" % (text, number)
             if number >= offset:
-                text += line
+                text += as_text(number, line, cut)
     if offset > max(number, 1):
         raise ValueError(f"the offset is past its last line, which is {number}")
     return b"T" + (text or b"[hutch: the file is empty]")

@@ -266,7 +266,7 @@ def _make_parents(path: bytes) -> None:
 
 def _serve(frames: Frames) -> None:
     """Does one call. An END frame follows whatever it sends."""
-    call, path, other = fields(frames.receive()[1], 3)
+    call, path, other = map(os.path.expanduser, fields(frames.receive()[1], 3))
     if call == b"read":
         with open(_regular(path, os.O_RDONLY), "rb", 0) as source:
             frames.send_content(source.read)

@@ -98,7 +98,7 @@ class Filesystem:
         with self._call(path, user, request_timeout) as (files, path, limit):
             content = files.read_bytes(path, timeout=limit)
         if format == "text":
-            return content.decode(errors="replace")
+            return content.decode()
         return bytearray(content) if format == "bytes" else FileStream(content)
 
     def write(
