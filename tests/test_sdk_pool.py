@@ -87,6 +87,11 @@ def test_sandbox_that_ended_while_waiting_is_not_handed_out():
             assert box.run_python("1").text == "1"
 
 
+def test_an_idle_timeout_is_refused():
+    with pytest.raises(SandboxError, match="timeout= limits each lease"):
+        Pool(idle_timeout=5)
+
+
 def test_bad_preload_fails_at_once_and_leaves_nothing():
     with pytest.raises(SandboxError, match="no_such_module"):
         Pool(preload=["no_such_module"])

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from ._control import Connection
+from ._connection import Connection
 from ._errors import SandboxError, SandboxWarning
 
 if TYPE_CHECKING:

@@ -19,7 +19,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import IO, NamedTuple
 
 from . import _cancel
-from ._control import Control, Ending, Job, deadline_after, poll
+from ._connection import deadline_after, poll
+from ._control import Control, Ending, Job
 from ._errors import SandboxError
 from ._pipes import Pipe, null_device
 
@@ -41,8 +42,8 @@ Listener = Callable[[str], object]
 class Completed(NamedTuple):
     """A command that has ended.
 
-    `status` is exited, signaled, timeout, memory, output, disk or refused. `exit_code` is what
-    `hutch run` would exit with: the command's own, 128 + `signal`, 124 after a timeout, 126 or 127.
+    `status` is exited, signaled, timeout, cpu_time, memory, output, disk or refused. `exit_code`
+    is as of `hutch run`: the command's own, 128 + `signal`, 124 after a timeout, 126 or 127.
     """
 
     stdout: str
@@ -66,6 +67,7 @@ class Request(NamedTuple):
     on_stdout: Listener | None
     on_stderr: Listener | None
     output_limit: int
+    internal: bool = False
 
 
 class _Capture:
@@ -327,7 +329,9 @@ def _start_job(control: Control, request: Request, fds: Sequence[int]) -> Job:
         cwd = control.info["home"] + cwd[1:]
 
     def start(*argv: str) -> Job:
-        return control.start(argv, fds, env=request.env, cwd=cwd, timeout=request.timeout)
+        return control.start(
+            argv, fds, env=request.env, cwd=cwd, timeout=request.timeout, internal=request.internal
+        )
 
     if not isinstance(request.command, str):
         return start(*(os.fspath(word) for word in request.command))

@@ -1,170 +1,52 @@
 """The client of the control protocol (docs/protocol.md): starts a supervisor and its commands.
 
-An idle sandbox costs the caller no descriptor, and a running command costs one. Only the process
-that made a sandbox or a job ends it, so a forked child may exit freely.
+A sandbox costs the caller a descriptor only if it has a deadline, and a running command costs one.
+Only the process that made a sandbox or a job ends it, so a forked child may exit freely.
 """
 
 from __future__ import annotations
 
-import array
 import contextlib
+import functools
 import json
 import os
 import re
 import select
-import socket
-import struct
 import subprocess
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from . import _cancel, _tracing
 from ._binary import find_services
-from ._errors import RefusedError, SandboxError
+from ._connection import (
+    MAX_MESSAGE,
+    PATIENCE_SECONDS,
+    TICK_SECONDS,
+    Connection,
+    deadline_after,
+    parse,
+    poll,
+)
+from ._errors import LimitReached, RefusedError, SandboxError
+from ._notices import Notices
 from ._pipes import Pipe
 
-_VERSION = 1
-_MAX_MESSAGE = 4 << 20
 # The reply to an apply names every path, and comes when they have been written.
 _MAX_APPLIED = 256 << 20
-# Only a supervisor that is stopped or stuck takes this long to answer.
-_PATIENCE_SECONDS = 120.0
-_LONGEST_POLL_MS = 2**31 - 1
-_TICK_SECONDS = 0.05
 _REFUSED_STATUS = 126
-_TOO_LARGE = {
-    "apply": "nothing was applied, as the chosen paths exceed 4 MiB; name their folders",
-    "cell": "the cell exceeds 4 MiB, the most that a policy or a log takes; put data in a file",
-    "exec": "the command and its variables exceed 4 MiB; pass the data on standard input",
-}
+WHOLE_SANDBOX_LIMITS = ("timeout", "cpu_time", "disk")
+# With one of these it can end by itself, and then only its report tells how.
+_DEADLINES = ("timeout", "cpu_time", "idle_timeout")
 
 
 class Ending(NamedTuple):
-    """How a command ended. `status` is exited, signaled, timeout, memory or output."""
+    """How a command ended. `status` is exited, signaled, or the name of a limit."""
 
     status: str
     exit_code: int | None
     signal: int | None
-
-
-def deadline_after(seconds: float | None) -> float | None:
-    return None if seconds is None else time.monotonic() + seconds
-
-
-def poll(events: Mapping[int, int], deadline: float | None) -> dict[int, int]:
-    """Waits for any of the descriptors' events. The answer is empty at the deadline."""
-    poller = select.poll()
-    for fd, mask in events.items():
-        poller.register(fd, mask)
-    if deadline is None:
-        return dict(poller.poll())
-    return dict(poller.poll(min(max(deadline - time.monotonic(), 0) * 1000, _LONGEST_POLL_MS)))
-
-
-class Connection:
-    """One conversation with a supervisor. One thread may receive while others send."""
-
-    def __init__(self, name: str) -> None:
-        self.max_reply = _MAX_MESSAGE
-        self._maker = os.getpid()
-        self._sending = threading.RLock()
-        self._partial = bytearray()
-        try:
-            self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
-        except OSError as error:
-            raise SandboxError(f"cannot connect to the sandbox: {error}") from error
-        try:
-            self._socket.settimeout(None)
-            self._socket.connect("\0" + name)
-            credentials = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        except OSError as error:
-            self._socket.close()
-            raise _ended() from error
-        if struct.unpack("iII", credentials)[1] != os.geteuid():
-            self._socket.close()
-            raise SandboxError("the sandbox has ended, and another user holds its socket", "ended")
-
-    @classmethod
-    def is_offered(cls, name: str) -> bool:
-        try:
-            cls(name).close()
-        except SandboxError as error:
-            return error.kind != "ended"
-        return True
-
-    def fileno(self) -> int:
-        return self._socket.fileno()
-
-    def send(self, op: str, fds: Sequence[int] = (), **fields: object) -> None:
-        line = json.dumps({"version": _VERSION, "op": op, **fields}).encode() + b"\n"
-        if len(line) > _MAX_MESSAGE:
-            raise SandboxError(_TOO_LARGE.get(op, _TOO_LARGE["exec"]), "invalid_input")
-        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
-        try:
-            with self._sending:
-                sent = self._socket.sendmsg([line], rights, socket.MSG_NOSIGNAL)
-                if sent < len(line):
-                    self._socket.sendall(line[sent:], socket.MSG_NOSIGNAL)
-        except ConnectionError as error:
-            raise _ended() from error
-        except OSError as error:
-            raise SandboxError(f"cannot send a request to the sandbox: {error}") from error
-
-    def receive(self, deadline: float | None) -> dict[str, Any] | None:
-        """The next message, or None at the deadline.
-
-        It reads nothing past that message, so the socket stays readable if another follows.
-        """
-        while not self._partial.endswith(b"\n"):
-            if self.fileno() < 0:
-                raise _ended()
-            if not poll({self.fileno(): select.POLLIN}, deadline):
-                return None
-            try:
-                waiting = self._socket.recv(1 << 16, socket.MSG_PEEK)
-                if not waiting:
-                    raise _ended()
-                self._partial += self._socket.recv(waiting.find(b"\n") + 1 or len(waiting))
-            except OSError as error:
-                raise _ended() from error
-            if len(self._partial) > self.max_reply:
-                size = self.max_reply >> 20
-                raise SandboxError(f"the supervisor sent a message of over {size} MiB", "protocol")
-        line, self._partial = bytes(self._partial), bytearray()
-        return _parse(line)
-
-    def expect(self, event: str, patience: float | None = _PATIENCE_SECONDS) -> dict[str, Any]:
-        message = self.receive(deadline_after(patience))
-        if message is None:
-            raise SandboxError("the sandbox's supervisor does not answer", "timeout")
-        if message.get("event") != event:
-            raise SandboxError(f"the supervisor sent {message!r}, not {event!r}", "protocol")
-        return message
-
-    def expect_verdict(
-        self, event: str, check: Callable[[], None] = _cancel.check
-    ) -> dict[str, Any]:
-        """A reply that may wait for a person. `check` raises to give up."""
-        while not poll({self.fileno(): select.POLLIN}, deadline_after(_TICK_SECONDS)):
-            check()
-        return self.expect(event)
-
-    def close(self) -> None:
-        if os.getpid() != self._maker:
-            self._socket.close()
-            return
-        # A forked child may hold a copy, which would keep a plain close from being noticed.
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-        with self._sending:
-            self._socket.close()
-
-    def __del__(self) -> None:
-        if hasattr(self, "_socket"):
-            self._socket.close()
 
 
 class Job:
@@ -214,17 +96,33 @@ class Job:
 class Control:
     """A live sandbox. It ends on `stop`, when this is collected, or with this process."""
 
-    def __init__(self, supervisor: subprocess.Popen[bytes], info: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        supervisor: subprocess.Popen[bytes],
+        info: Mapping[str, Any],
+        options: Mapping[str, object],
+        own_report: IO[bytes] | None,
+    ) -> None:
         self.info = info
         # Set once the sandbox is to take no more requests, which may be before it is stopped.
         self.refusing = False
         self._supervisor = supervisor
         self._owner = os.getpid()
         self._stopping = threading.RLock()
-        self._stop = weakref.finalize(self, _stop, supervisor, info["socket"], self._owner)
-        # Whether it has a policy, an audit log or a trace.
+        self.notices = Notices(info.get("warnings") or (), bool(options.get("quiet")))
+        report = own_report or options.get("report")
+        self._stop = functools.partial(_stop, supervisor, info, self._owner, self.notices, report)
+        self._finalizer = weakref.finalize(self, _stop_and_warn, self._stop, self.notices)
+        # Whether it must hear of each cell: for a policy, a log, a trace, or its grants' masks.
         self.watched = bool(info.get("watched"))
+        self._needs_code = "policy" in options or "audit" in options
+        # Why cells and file calls can't work, in a root file system without Python.
+        self.no_python: str | None = None
         self.report: Mapping[str, Any] = {}
+
+    def require_python(self) -> None:
+        if self.no_python:
+            raise SandboxError(self.no_python, "unsupported")
 
     @property
     def owned(self) -> bool:
@@ -243,6 +141,10 @@ class Control:
 
         `on_socket` gets the socket's name: before the launch, if that waits for an approval.
         """
+        own_report = None
+        if "report" not in options and any(key in options for key in _DEADLINES):
+            own_report = _memory_file()
+            options = {**options, "report": f"/proc/self/fd/{own_report.fileno()}"}
         # With a line for each keyword, the place of a mistake tells which one has it.
         lines = (json.dumps({key: value})[1:-1] for key, value in options.items())
         config = ("{" + ",\n".join(lines) + "}").encode()
@@ -257,14 +159,18 @@ class Control:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
+                pass_fds=[own_report.fileno()] if own_report else [],
                 start_new_session=True,
             )
         except OSError as error:
             raise SandboxError(f"cannot run {program}: {error}") from error
         try:
-            return cls(supervisor, _greet(supervisor, config, "policy" in options, on_socket))
+            info = _greet(supervisor, config, "policy" in options, on_socket)
+            return cls(supervisor, info, options, own_report)
         except BaseException as error:
             _end(supervisor)
+            if own_report:
+                own_report.close()
             if isinstance(error, SandboxError):
                 error.args = (_naming_keyword(str(error), list(options)), *error.args[1:])
             raise
@@ -310,7 +216,13 @@ class Control:
     def cell(self, code: str, check: Callable[[], None]) -> Iterator[dict[str, object]]:
         """Puts a cell to the policy, and records its end as the block fills that in."""
         with contextlib.closing(self._connect()) as connection:
-            connection.send("cell", (), code=code, **_tracing.request_fields())
+            try:
+                connection.send("cell", (), code=code, **_tracing.request_fields())
+            except SandboxError as error:
+                if self._needs_code or error.kind != "invalid_input":
+                    raise
+                # It is too large for a message, and nothing reads it.
+                connection.send("cell", (), code="", **_tracing.request_fields())
             number = connection.expect_verdict("cell", check)["number"]
             ending: dict[str, object] = {"status": "signaled", "error": "the cell was given up"}
             try:
@@ -364,13 +276,29 @@ class Control:
         """Ends the sandbox, and waits until its processes are gone."""
         self.refusing = True
         if self.owned:
-            with self._stopping:
-                self.report = self._stop() or self.report
+            self._collect_report()
+
+    def _collect_report(self) -> None:
+        with self._stopping:
+            if self._finalizer.detach():
+                self.report = self._stop()
 
     def _connect(self) -> Connection:
         if self.refusing:
             raise SandboxError("the sandbox is closed", "ended")
-        return Connection(self.info["socket"])
+        try:
+            return Connection(self.info["socket"])
+        except SandboxError as error:
+            if error.kind == "ended" and self.owned and not self.refusing:
+                raise self._how_it_ended() or error from None
+            raise
+
+    def _how_it_ended(self) -> SandboxError | None:
+        self._collect_report()
+        if (status := self.report.get("status")) in WHOLE_SANDBOX_LIMITS:
+            return LimitReached(status)
+        news = self.notices.at_end
+        return SandboxError("; ".join(["the sandbox has ended", *news]), "ended") if news else None
 
 
 def _greet(
@@ -390,20 +318,20 @@ def _greet(
         stdin.close()
         said = {stdout.fileno(): b"", stderr.fileno(): b""}
         events = dict.fromkeys(said, select.POLLIN)
-        deadline = deadline_after(_PATIENCE_SECONDS)
+        deadline = deadline_after(PATIENCE_SECONDS)
         while events and not said[stdout.fileno()].endswith(b"\n"):
-            while not (ready := poll(events, deadline or deadline_after(_TICK_SECONDS))):
+            while not (ready := poll(events, deadline or deadline_after(TICK_SECONDS))):
                 if deadline:
                     raise SandboxError("the sandbox did not start in time", "timeout")
                 _cancel.check()
             for fd in ready:
                 chunk = os.read(fd, 1 << 16)
                 said[fd] += chunk
-                if not chunk or len(said[fd]) > _MAX_MESSAGE:
+                if not chunk or len(said[fd]) > MAX_MESSAGE:
                     del events[fd]
             first, is_whole, rest = said[stdout.fileno()].partition(b"\n")
             if is_whole and (on_socket or can_be_held):
-                news = _parse(first)
+                news = parse(first)
                 if on_socket:
                     on_socket(news["socket"])
                     on_socket = None
@@ -411,7 +339,7 @@ def _greet(
                     said[stdout.fileno()], deadline = rest, None
         line, complaint = said.values()
     if line.endswith(b"\n"):
-        return _parse(line)
+        return parse(line)
     why = complaint.decode(errors="replace").strip().removeprefix("hutch: ")
     with contextlib.suppress(subprocess.TimeoutExpired):
         if can_be_held and supervisor.wait(5) == _REFUSED_STATUS:
@@ -427,38 +355,57 @@ def _naming_keyword(message: str, keywords: Sequence[str]) -> str:
     return start + why
 
 
-def _parse(line: bytes) -> dict[str, Any]:
-    try:
-        message = json.loads(line)
-    except ValueError:
-        message = None
-    if not isinstance(message, dict):
-        raise SandboxError(f"the supervisor sent {line[:80]!r}, which is no message", "protocol")
-    if message.get("event") == "error":
-        kind = str(message.get("kind"))
-        raise (RefusedError if kind == "refused" else SandboxError)(
-            str(message.get("message")), kind
-        )
-    return message
+def _stop_and_warn(stop: Callable[[], object], notices: Notices) -> None:
+    stop()
+    notices.say()
 
 
-def _stop(supervisor: subprocess.Popen[bytes], name: str, owner: int) -> Mapping[str, Any]:
-    """Returns the report, which is empty if the sandbox had ended by itself."""
-    report: Mapping[str, Any] = {}
+def _stop(
+    supervisor: subprocess.Popen[bytes],
+    info: Mapping[str, Any],
+    owner: int,
+    notices: Notices,
+    report_file: Any,
+) -> Mapping[str, Any]:
+    """Returns the report, which is empty if the sandbox had ended by itself and wrote none."""
+    report: dict[str, Any] = {}
     if os.getpid() != owner:
         supervisor.poll()  # It is no child of a fork, and this tells Popen so.
         return report
     try:
         if supervisor.poll() is None:
-            with contextlib.closing(Connection(name)) as connection:
+            with contextlib.closing(Connection(info["socket"])) as connection:
                 connection.send("stop")
                 report = connection.expect("stopped_sandbox")["report"]
             supervisor.wait()
-    except SandboxError:
-        pass
+    except SandboxError as error:
+        if error.kind == "ended":  # By itself, and it may be saving its changes.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                supervisor.wait(PATIENCE_SECONDS)
     finally:
         _end(supervisor)
+    report = _read_report(report_file, info["id"]) | report if report_file else report
+    notices.add(report.get("warnings", ()))
     return report
+
+
+def _memory_file() -> IO[bytes]:
+    try:
+        return open(os.memfd_create("hutch-report"), "rb")
+    except OSError as error:
+        raise SandboxError(f"cannot make a file for the sandbox's report: {error}") from error
+
+
+def _read_report(file: IO[bytes] | str, sandbox: str) -> dict[str, Any]:
+    """A file that the caller named may be a stream, or be shared with other sandboxes."""
+    if isinstance(file, str) and not os.path.isfile(file):
+        return {}
+    try:
+        with open(file, "rb") if isinstance(file, str) else file as source:
+            report = parse(source.read(MAX_MESSAGE))
+    except (OSError, SandboxError):
+        return {}
+    return report if report.get("id") == sandbox else {}
 
 
 def _end(supervisor: subprocess.Popen[bytes]) -> None:
@@ -469,7 +416,3 @@ def _end(supervisor: subprocess.Popen[bytes]) -> None:
     except subprocess.TimeoutExpired:
         supervisor.kill()
         supervisor.wait()
-
-
-def _ended() -> SandboxError:
-    return SandboxError("the sandbox has ended", "ended")

@@ -22,6 +22,14 @@ class RefusedError(SandboxError):
         super().__init__(message, kind)
 
 
+class LimitReached(SandboxError):
+    """A limit on the whole sandbox ended it. The output is that of the cell which was running."""
+
+    def __init__(self, limit: str, stdout: str = "", stderr: str = "") -> None:
+        super().__init__(f"the sandbox has ended, at its {limit} limit", "ended")
+        self.limit, self.stdout, self.stderr = limit, stdout, stderr
+
+
 class SandboxWarning(UserWarning):
     """The sandbox runs, but not quite as asked, such as without its default memory limit."""
 

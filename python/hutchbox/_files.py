@@ -20,7 +20,8 @@ from typing import IO, NamedTuple
 
 from . import _cancel
 from ._commands import StrPath
-from ._control import Control, Job, deadline_after, poll
+from ._connection import deadline_after, poll
+from ._control import Control, Job
 from ._errors import SandboxError, SandboxWarning, file_error
 from ._inside import transfer
 from ._pipes import Pipe, null_device
@@ -182,6 +183,7 @@ class Files:
     def _call(
         self, name: str, path: StrPath, timeout: float | None, other: StrPath = ""
     ) -> Iterator[transfer.Frames]:
+        self._control.require_python()
         request = [os.fsencode(part) for part in (name, path, other)]
         if any(b"\0" in part or len(part) > 4096 for part in request):
             raise ValueError("a path holds a null byte, or is longer than 4096 bytes")

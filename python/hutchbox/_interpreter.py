@@ -16,8 +16,8 @@ from typing import TypeVar
 
 from . import _cancel
 from ._cell import Cell, CellError, Restart, RichValue, Status
-from ._control import Control, Ending
-from ._errors import RefusedError, SandboxError
+from ._control import WHOLE_SANDBOX_LIMITS, Control, Ending
+from ._errors import LimitReached, RefusedError, SandboxError
 from ._inside import kernel_wire as wire
 from ._kernel_link import OTHER_VERSION_EXIT, Callback, KernelLink, Reply, marks_request
 from ._pip_layer import pip_environment, prepare_pip
@@ -25,6 +25,7 @@ from ._pip_layer import pip_environment, prepare_pip
 __all__ = ["Interpreter", "pip_environment", "prepare_pip"]
 
 MAX_CODE = 64 << 20
+EXIT_SECONDS = 2.0
 _START_SECONDS = 120.0
 # One interrupt is not always enough: `os.system` ignores it, and only its child ends.
 _INTERRUPT_SECONDS = 0.5
@@ -32,6 +33,7 @@ _INTERRUPTS = 4
 # How soon a wait notices `interrupt` or `close`. To wake it at once would cost a descriptor.
 _TICK_SECONDS = 0.05
 _NEWS_SECONDS = 0.25
+_EXIT = wire.EXIT + bytes(4)
 _LOST = "the interpreter was restarted: variables are lost, and files are kept"
 
 _T = TypeVar("_T")
@@ -55,6 +57,10 @@ class Interpreter:
         self._control = control
         self._cwd = cwd
         self.python = python
+        # For a job: the cell is a whole program, whose threads and exit handlers are part of it.
+        self.exits_after_cell = False
+        # Whether the kernel may hold work of a cell's, such as an open file.
+        self.is_used = False
         self._preload = tuple(preload)
         self._env = pip_environment(control.info, python) if env is None else env
         self._compiled = python == sys.executable
@@ -166,6 +172,39 @@ class Interpreter:
         """For a cell's callback: whether the cell is past its timeout, or was interrupted."""
         return self._interrupt_asked or time.monotonic() >= self._deadline
 
+    def exit(self) -> bool:
+        """Lets an idle kernel end as a script does. False if it had to be hurried."""
+        if not self._turn.acquire(blocking=False):
+            return True
+        try:
+            return self.exit_in_turn()
+        except SandboxError:  # The sandbox has ended.
+            return True
+        finally:
+            self._turn.release()
+            if self._closed:
+                self.close()
+
+    def exit_in_turn(self) -> bool:
+        if not (self._link and self.is_used):
+            return True
+        self._interrupt_asked = False
+        try:
+            return self._exit(self._link, Reply(), EXIT_SECONDS)[0] == "ok"
+        finally:
+            self._discard()
+
+    def _exit(
+        self, link: KernelLink, reply: Reply, timeout: float
+    ) -> tuple[Status, tuple[Restart, str] | None]:
+        """Adds its last output to the reply. An exit with 0 is no loss."""
+        endings, reply.endings = reply.endings, [None, None]
+        link.send(_EXIT)
+        status = self._wait(link, reply, timeout)
+        loss = self._settle(link, reply, interrupt=status != "ok")
+        reply.endings = endings
+        return status, None if loss == _explain(Ending("exited", 0, None)) else loss
+
     def close(self) -> None:
         """Ends the kernel. A cell that is running in another thread raises SandboxError."""
         self._closed = True
@@ -227,6 +266,7 @@ class Interpreter:
         self._discard()
         self._link, self._greeting, self._signalled = link, None, False
         self._unreported, self._early_output = None, []
+        self.is_used = link is not None
 
     def _notice_loss(self) -> None:
         patience = max(self._in_doubt_until - time.monotonic(), 0)
@@ -239,6 +279,7 @@ class Interpreter:
 
     def _launch(self) -> KernelLink:
         if self._link is None:
+            self._control.require_python()
             self._greeting, self._signalled = Reply(), False
             self._link = KernelLink.launch(
                 self._control, self.python, self._preload, self._env, self._compiled, self._cwd
@@ -246,7 +287,7 @@ class Interpreter:
         return self._link
 
     def _discard(self) -> None:
-        link, self._link = self._link, None
+        link, self._link, self.is_used = self._link, None, False
         if link:
             link.close()
 
@@ -261,7 +302,7 @@ class Interpreter:
             if self.hear(link, reply):
                 if error := _error(reply.fields):
                     raise SandboxError(f"cannot preload {', '.join(self._preload)}: {error}")
-                self._greeting = None
+                link.greeting, self._greeting = reply.fields, None
                 return link
             ending = self._bury(link, reply)
         except BaseException:
@@ -282,9 +323,11 @@ class Interpreter:
         kind = wire.FENCED_CELL if self._link and self._signalled else wire.CELL
         link = self._greet(kind + len(source).to_bytes(4, "little") + source)
         try:
-            self._signalled = False
+            self._signalled, self.is_used = False, True
             status = self._wait(link, reply, timeout)
             loss = self._settle(link, reply, interrupt=status != "ok")
+            if self.exits_after_cell and status == "ok" and not loss:
+                status, loss = self._exit(link, reply, self._deadline - time.monotonic())
         except BaseException:
             self._abandon(link, reply)
             raise
@@ -355,9 +398,11 @@ class Interpreter:
             ending = link.job.wait(_START_SECONDS)
             if ending is None:
                 raise SandboxError("the sandbox's supervisor does not answer", "timeout")
+            link.drain(reply)
+            if ending.status in WHOLE_SANDBOX_LIMITS:  # The kernel has none of its own.
+                raise LimitReached(ending.status, *(stream.text() for stream in reply.streams))
             if ending.signal == signal.SIGKILL:
                 self._control.request("info", "info")  # Raises if the whole sandbox has gone.
-            link.drain(reply)
             return ending
         finally:
             self._discard()

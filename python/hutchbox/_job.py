@@ -13,7 +13,7 @@ from typing import Literal
 
 from ._cell import Cell, CellError, RichValue
 from ._commands import CommandLine, Completed
-from ._errors import SandboxError
+from ._errors import LimitReached, SandboxError
 from ._sandbox import Sandbox
 
 COLLECT_BYTES = 16 << 20
@@ -21,11 +21,21 @@ COLLECT_BYTES = 16 << 20
 _CLEAN_EXITS = ("", "0", "None", "False")
 
 JobStatus = Literal[
-    "ok", "error", "timeout", "memory", "crash", "output", "disk", "refused", "sandbox_error"
+    "ok",
+    "error",
+    "timeout",
+    "cpu_time",
+    "memory",
+    "crash",
+    "output",
+    "disk",
+    "refused",
+    "sandbox_error",
 ]
 
 _SHARED_STATUSES: dict[str | None, JobStatus] = {
     "timeout": "timeout",
+    "cpu_time": "cpu_time",
     "memory": "memory",
     "output": "output",
     "disk": "disk",
@@ -118,7 +128,11 @@ def run(box: Sandbox, job: Job) -> JobResult:
         if job.command is not None:
             result = _of_command(box.run(job.command, stdin=job.stdin, timeout=job.timeout))
         else:
+            box._interpreter.exits_after_cell = True
             result = _of_cell(box.run_python(job.code or "", timeout=job.timeout))
+    except LimitReached as error:
+        why = CellError("SandboxError", str(error))
+        result = JobResult(_SHARED_STATUSES[error.limit], error.stdout, error.stderr, why)
     except (SandboxError, OSError, ValueError) as error:  # The last: text that is not Unicode.
         result = sandbox_failure(error)
     result = replace(result, seconds=time.monotonic() - began)

@@ -212,11 +212,13 @@ class KernelLink:
         cwd: str | None = None,
     ) -> None:
         self.mark = mark
+        self.greeting: dict[str, bytes] = {}
         # Set once parked forks share the kernel's tree: it ends the rest of that tree.
         self.sweep: Callable[[], None] | None = None
         ours: list[int] = []
         theirs: list[int] = []
         self._close_pipes = weakref.finalize(self, _close_all, ours)
+        self._close_pipes.atexit = False  # The sandbox's own finalizer needs them then.
         try:
             theirs += os.pipe()
             # Opened for reading too, it can't raise SIGPIPE, whatever the caller does with that.

@@ -55,6 +55,10 @@ class Marks:
     def forget(self, mark: Mark) -> None:
         self._interpreter.in_turn(lambda: self._forget(mark))
 
+    def restart(self) -> None:
+        """Drops the variables, and keeps the files and the marks."""
+        self._interpreter.in_turn(self._forks.restart)
+
     def forget_all(self) -> None:
         for number in list(self._saved):
             self.forget(Mark(self._control.info["id"], number, False))

@@ -18,7 +18,8 @@ _SHIPPED_PROFILES = ("default", "strict", "debug")
 
 class Options(NamedTuple):
     config: dict[str, Any]
-    python: str
+    # With `rootfs`, a name or a path inside, or None for the root's own.
+    python: str | None
     on_approval: OnApproval | None = None
 
 
@@ -29,8 +30,10 @@ def resolve(
 ) -> Options:
     """Fixes the paths against the current folder. A keyword that is None keeps its default."""
     config = {key: _value(key, value) for key, value in keywords.items() if value is not None}
-    interpreter = _interpreter(sys.executable if python is None else os.fspath(python))
-    config["toolchain"] = [*config.get("toolchain", ()), interpreter]
+    interpreter = None if python is None else os.fspath(python)
+    if "rootfs" not in config:
+        interpreter = _interpreter(sys.executable if interpreter is None else interpreter)
+        config["toolchain"] = [*config.get("toolchain", ()), interpreter]
     if on_approval is not None and not callable(on_approval):
         raise TypeError(f"on_approval takes a function, not {type(on_approval).__name__}")
     if on_approval is not None and "policy" not in config and not config.get("ask"):

@@ -102,6 +102,16 @@ class ParkedForks:
             raise SandboxError(f"cannot roll back: {_text(fields['refusal'])}", "unsupported")
         return restore_files(_pids(fields, "pids")) + self._enter()
 
+    def restart(self) -> None:
+        """Lets the interpreter exit, and then ends what it has left running."""
+        link = self._interpreter.idle_link()
+        if link and self._interpreter.is_used:
+            if link.sweep is None:
+                self._shelter(link, link.greeting)
+            self._interpreter.exit_in_turn()
+            link.kill()
+        self._interpreter.adopt(None)
+
     def _enter(self) -> list[str]:
         fields = self._interpreter.ask("enter")
         if "refusal" in fields:

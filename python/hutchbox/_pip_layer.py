@@ -62,7 +62,7 @@ def prepare_pip(control: Control, python: str, upcoming: str) -> None:
     The variables alone let pip add packages. To replace a read-only one, or to run where pip is
     not installed, takes a few files, which a sandbox that never uses pip is spared.
     """
-    if not _MENTIONS_PIP.search(upcoming):
+    if control.no_python or not _MENTIONS_PIP.search(upcoming):
         return
     text = _hook()
     env = pip_environment(control.info, python)

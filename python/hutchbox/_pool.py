@@ -1,10 +1,11 @@
 """`Pool`: sandboxes started ahead of their jobs. Each serves one job, and is then thrown away.
 
-Threads of the pool's own start and stop them, so a job waits for neither.
+Threads of the pool's own start them, and stop those whose end nobody needs to wait for.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import time
@@ -17,8 +18,8 @@ from . import _cancel
 from ._approvals import OnApproval
 from ._batch import Batches
 from ._commands import StrPath
-from ._control import deadline_after
-from ._errors import SandboxError
+from ._connection import deadline_after
+from ._errors import SandboxError, SandboxWarning
 from ._options import Options, resolve
 from ._pool_jobs import PoolWorkers
 from ._sandbox import Sandbox
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 
 # A short job is over before its replacement starts, and so does not share the CPU with it.
 _HEAD_START_SECONDS = 0.05
+# The limits that run out, and so must not count while a sandbox waits.
+_CLOCKS = ("timeout", "cpu_time")
 
 
 class _Stock:
@@ -36,6 +39,7 @@ class _Stock:
     def __init__(self, options: Options, preload: Sequence[str], size: int) -> None:
         self._options = options
         self._preload = preload
+        self._clocks = {key: options.config[key] for key in _CLOCKS if key in options.config}
         self._owner = os.getpid()
         self._changed = threading.Condition()
         # A failure takes a sandbox's place, so it reaches one job and is then tried again.
@@ -72,6 +76,19 @@ class _Stock:
     def take(self, timeout: float | None) -> Sandbox:
         self.check_open()
         deadline = deadline_after(timeout)
+        while True:
+            box = self._next_ready(deadline, timeout)
+            try:
+                if self._clocks:
+                    box._control.request("limit", "info", **self._clocks)
+            except BaseException as error:
+                self.discard(box)
+                if not isinstance(error, SandboxError) or error.kind != "ended":
+                    raise
+            else:
+                return box
+
+    def _next_ready(self, deadline: float | None, timeout: float | None) -> Sandbox:
         with self._changed:
             while not self._closed:
                 if not self.ready:
@@ -92,6 +109,7 @@ class _Stock:
 
     def discard(self, box: Sandbox) -> None:
         if os.getpid() == self._owner:
+            box._skip_grace()
             box._control.refusing = True
             with self._changed:
                 self._used.append(box)
@@ -107,11 +125,13 @@ class _Stock:
             self.ready.clear()
             self._changed.notify_all()
         for box in boxes:
-            box.close()
+            box._end()
         # The collector can call this from a pool thread, with the lock that the others need.
         if threading.current_thread() not in self._threads:
             for thread in self._threads:
                 thread.join()
+        for box in boxes:
+            box._control.notices.say()
 
     def _start_ordered(self) -> None:
         while self._next_order():
@@ -139,8 +159,11 @@ class _Stock:
                 if self._closed:
                     raise SandboxError("the pool is closed", "ended")
                 self._live.add(box)
-            box._interpreter.start()
-            box._interpreter.ready()
+            if self._clocks:  # The launch has checked them, and the lease sets them again.
+                box._control.request("limit", "info", **dict.fromkeys(self._clocks, "none"))
+            if self._preload or not box._control.no_python:
+                box._interpreter.start()
+                box._interpreter.ready()
         except Exception as error:
             if box:
                 self._stop(box)
@@ -157,7 +180,8 @@ class _Stock:
             self._stop(box)
 
     def _stop(self, box: Sandbox) -> None:
-        box.close()
+        with contextlib.suppress(SandboxWarning):  # The caller's filter makes it an error.
+            box.close()
         with self._changed:
             self._live.discard(box)
 
@@ -179,8 +203,14 @@ class Lease:
         return self._box
 
     def __exit__(self, *_: object) -> None:
-        if self._box:
-            self._pool._stock.discard(self._box)
+        if box := self._box:
+            try:
+                # Otherwise nobody can tell when it ends, or how.
+                if box._control.owned and box._has_outlet():
+                    box._end()
+                    box._control.notices.say(2)
+            finally:
+                self._pool._stock.discard(box)
 
     async def __aenter__(self) -> AsyncSandbox:
         from ._async import AsyncSandbox
@@ -189,7 +219,9 @@ class Lease:
         return AsyncSandbox._over(await in_thread(self.__enter__, self.__exit__))
 
     async def __aexit__(self, *_: object) -> None:
-        self.__exit__()
+        from ._threads import in_thread
+
+        await in_thread(self.__exit__)
 
 
 class Pool(Batches):
@@ -214,6 +246,12 @@ class Pool(Batches):
             raise SandboxError(
                 "a workspace serves one sandbox at a time, so a pool can't have one; "
                 "use cow= alone, and apply() what a job should keep",
+                "invalid_input",
+            )
+        if options.get("idle_timeout") not in (None, "none"):
+            raise SandboxError(
+                "a pool's sandboxes wait idle, so it can't have an idle_timeout; "
+                "timeout= limits each lease",
                 "invalid_input",
             )
         resolved = resolve(python, options, on_approval)

@@ -65,6 +65,9 @@ class PoolWorkers:
         box = self._take()
         if isinstance(box, Exception):
             return _job.sandbox_failure(f"the sandbox did not start: {box}")
+        # Its program has exited by the end, or met a limit. To drop the rest is a batch's purpose.
+        box._skip_grace()
+        box._control.notices.quiet = True
         try:
             with self._lock:
                 self._boxes.add(box)

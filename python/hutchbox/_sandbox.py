@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar, overload
 
@@ -16,11 +17,12 @@ from ._commands import OUTPUT_LIMIT, CommandLine, Completed, Input, Listener, Pr
 from ._control import Control
 from ._errors import SandboxError, SandboxWarning
 from ._files import Files
-from ._interpreter import Interpreter
+from ._interpreter import EXIT_SECONDS, Interpreter
 from ._marks import Mark, Marks
 from ._options import Options, chosen_variables, resolve
 from ._pip_layer import before_layer, pip_environment, prepare_pip, with_variables
 from ._revoked import Revoked
+from ._rootfs import find_interpreter
 
 _T = TypeVar("_T")
 
@@ -56,25 +58,32 @@ class Sandbox:
         self._approver = None if options.on_approval is None else Approver(options.on_approval)
         on_socket = self._approver.start if self._approver else None
         self._control = Control.launch(options.config, on_socket)
-        self._python = options.python
+        self._python = find_interpreter(self._control, options)
         self._quiet = bool(options.config.get("quiet"))
         # Only then can there be notes, and asking for them takes as long as a small cell.
         self._has_grants_to_watch = any(map(options.config.get, ("allow_net", "policy", "ask")))
-        layer = pip_environment(self._control.info, options.python)
+        layer = pip_environment(self._control.info, self._python)
         self._env = with_variables(layer, chosen_variables(options))
-        self._interpreter = Interpreter(self._control, options.python, preload, self._env)
+        self._interpreter = Interpreter(self._control, self._python, preload, self._env)
+        self._interpreters = [self._interpreter]
+        # As a finalizer, it also covers a sandbox that is collected, or open at Python's exit.
+        self._let_cells_exit = weakref.finalize(self, _let_exit, self._control, self._interpreters)
         self._marks = Marks(self._control, self._interpreter)
         self._one_cell = threading.RLock()
-        self.files = Files(self._control, options.python)
+        self.files = Files(self._control, self._python)
 
     def _with_own_interpreter(self, cwd: str) -> Sandbox:
-        """The same sandbox, whose cells run in one more interpreter. It has no marks."""
+        """The same sandbox, whose cells run in one more interpreter."""
         twin = Sandbox.__new__(Sandbox)
         vars(twin).update(vars(self))
-        del twin._marks
         twin._interpreter = Interpreter(self._control, self._python, (), self._env, cwd)
+        twin._marks = Marks(self._control, twin._interpreter)
         twin._one_cell = threading.RLock()
+        self._interpreters.append(twin._interpreter)
         return twin
+
+    def _restart(self) -> None:
+        self._between_cells(self._marks.restart)
 
     def _warn(self, options: Options) -> None:
         try:
@@ -91,8 +100,8 @@ class Sandbox:
 
     @property
     def warnings(self) -> list[str]:
-        """What hutch warned of at the start."""
-        return list(self._control.info.get("warnings") or ())
+        """What hutch warned of at the start and, once it is closed, at the end."""
+        return self._control.notices.at_start + self._control.notices.at_end
 
     @property
     def closed(self) -> bool:
@@ -102,7 +111,7 @@ class Sandbox:
     @property
     def audit_head(self) -> str | None:
         """After `close`, the last hash of the audit log, for `hutch audit verify --head`."""
-        if self._control.refusing:  # A pool may still be closing it.
+        if self.closed:  # A pool may still be closing it, or it has ended by itself.
             self._control.stop()
         return self._control.report.get("audit_head")
 
@@ -266,6 +275,7 @@ class Sandbox:
         """Lets the sandbox reach one more path or host, until it is revoked or for `seconds`."""
         what = {"ro": _absolute(ro), "rw": _absolute(rw), "allow_net": allow_net}
         reply = self._control.request("grant", "granted", seconds=seconds, **what)
+        self._control.watched |= allow_net is None  # Its masks must follow the host's edits.
         self._has_grants_to_watch |= allow_net is not None or seconds is not None
         for text in () if self._quiet else reply["warnings"]:
             warnings.warn(text, SandboxWarning, stacklevel=2)
@@ -323,19 +333,55 @@ class Sandbox:
                 warnings.warn(text, SandboxWarning, stacklevel=3)
 
     def close(self) -> None:
-        """Ends every process inside and drops the scratch files. Calls under way raise."""
-        self._control.stop()
-        if self._control.owned:
-            self._interpreter.close()
+        """Ends every process inside and drops the scratch files. Calls under way raise.
+
+        An idle interpreter first exits as a script does, which closes its files.
+        """
+        self._end()
+        self._control.notices.say(2)
+
+    def _end(self) -> None:
+        try:
+            self._let_cells_exit()
+        finally:
+            self._control.stop()
+            for interpreter in self._interpreters if self._control.owned else ():
+                interpreter.close()
+
+    def _skip_grace(self) -> None:
+        """Makes its end a kill."""
+        self._let_cells_exit.detach()
+
+    def _has_outlet(self) -> bool:
+        """Whether anything that is done inside can have an effect outside."""
+        try:
+            return self._has_grants_to_watch or any(map(_is_outlet, self.info()["grants"]))
+        except SandboxError:  # It has ended, and may have something to say of that.
+            return True
 
     def __enter__(self) -> Sandbox:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self._end()
+        self._control.notices.say(2)
 
     def __repr__(self) -> str:
         return f"<Sandbox {self.id}{' (closed)' if self.closed else ''}>"
+
+
+def _let_exit(control: Control, interpreters: list[Interpreter]) -> None:
+    for interpreter in interpreters if control.owned else ():
+        if not interpreter.exit():
+            late = f"the interpreter had not exited after {EXIT_SECONDS:g} s"
+            control.notices.add([f"{late}, so a thread or an exit handler was cut short"])
+
+
+def _is_outlet(grant: Mapping[str, Any]) -> bool:
+    """Even a read-only grant is one, if it is of a socket."""
+    return grant["kind"] != "ro" or not any(
+        is_plain(grant["path"]) for is_plain in (os.path.isdir, os.path.isfile)
+    )
 
 
 def _absolute(path: StrPath | None) -> str | None:

@@ -148,9 +148,7 @@ class HutchCodeExecutor(CodeExecutor, Component[HutchCodeExecutorConfig]):
     def _restart(self) -> None:
         if self._box and self._box.closed:
             self._close()
-        box = self._running()
-        interpreter = box._interpreter
-        box._between_cells(lambda: interpreter.in_turn(lambda: interpreter.adopt(None)))
+        self._running()._restart()
 
     def _run_all(self, blocks: list[CodeBlock]) -> CodeResult:
         box, total = self._running(), CodeResult(0, "")

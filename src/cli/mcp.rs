@@ -4,19 +4,21 @@
 use std::{
     env,
     ffi::OsString,
-    io::{self, BufRead, BufReader, Read},
+    io::{self, BufRead, BufReader, PipeReader, Read},
     path::{self, PathBuf},
-    process::{self, Child, Command, Stdio},
+    process::{self, Command},
     thread,
+    time::Duration,
 };
 
-use serde_json::Value;
+use serde::Deserialize;
+use serde_json::{Value, json};
 
 use super::{approve, print, say, start};
 use crate::{
     control::{self, Info, Pending, Reply, Request},
     error::{Cannot, Error, Result},
-    services::mcp,
+    services::mcp::{self, LastWarnings, Settings},
     spec::{Span, Spec},
 };
 
@@ -53,32 +55,77 @@ pub(super) fn main(arguments: Arguments, command_line: &[OsString]) -> Result<u8
         let file = arguments.config.as_deref().map(Spec::from_file);
         let mut spec = arguments.spec.over(file.transpose()?.unwrap_or_default());
         // Another root file system brings its own.
-        if spec.rootfs.is_none() || python.contains('/') {
+        if spec.rootfs.is_none() {
             spec.toolchain.push(python.into());
         }
+        // Only this process reads the config, which may be a pipe.
+        let settings = Settings {
+            workspace: spec.workspace.clone(),
+            holds_requests: spec.ask || spec.policy.is_some(),
+            quiet: spec.quiet,
+        };
+        print(&format!("{}\n", json!(settings)))?;
+        // That is how the server hears of an end that it did not ask for.
+        spec.report.get_or_insert("/dev/stdout".into());
         return start::for_owner(owner, spec);
     }
+    let (output, supervisors_end) = io::pipe().cannot("make a pipe")?;
     let mut supervisor = Command::new(env::current_exe().cannot("find the hutch program")?)
         .args(&command_line[1..2])
         .arg(format!("--supervise-for={}", process::id()))
         .args(&command_line[2..])
-        .stdout(Stdio::piped())
+        .stdout(supervisors_end)
         .spawn()
         .cannot("start the supervisor")?;
-    let mut served = Ok(());
-    if let Some(info) = await_sandbox(&mut supervisor)? {
-        let id = info.id.clone();
-        if info.watched {
-            let name = info.name.clone().unwrap_or_else(|| id.clone());
-            let herald = thread::Builder::new().spawn(move || announce_held(&name));
-            herald.cannot("announce held requests")?;
-        }
-        served = mcp::serve(info, &python, arguments.call_timeout.0);
-        // It may have ended by itself.
-        let _ = control::connect(&id).and_then(|mut it| it.call(&Request::Stop, None));
+    let (mut output, mut served) = (BufReader::new(output), Ok(()));
+    if let Some(ready) = await_sandbox(&mut output)? {
+        served = serve(ready, output, &python, arguments.call_timeout.0);
     }
     let status = supervisor.wait().cannot("wait for the supervisor")?;
     served.map(|()| status.code().map_or(125, |code| code as u8))
+}
+
+/// Serves the client, stops the sandbox, and says what its end dropped or kept.
+fn serve(
+    (settings, info): (Settings, Info),
+    output: BufReader<PipeReader>,
+    python: &str,
+    longest_call: Duration,
+) -> Result<()> {
+    let (id, quiet) = (info.id.clone(), settings.quiet);
+    if settings.holds_requests {
+        let name = info.name.clone().unwrap_or_else(|| id.clone());
+        let herald = thread::Builder::new().spawn(move || announce_held(&name));
+        herald.cannot("announce held requests")?;
+    }
+    let last_warnings = LastWarnings::default();
+    let (heard, said_at_start) = (last_warnings.clone(), info.warnings.clone());
+    let hear_end = move |report: Value| {
+        heard.get_or_init(|| {
+            let mut warnings = Vec::deserialize(&report["warnings"]).unwrap_or_default();
+            warnings.retain(|warning| !said_at_start.contains(warning));
+            warnings.iter().filter(|_| !quiet).for_each(say);
+            warnings
+        });
+    };
+    let hear_report = hear_end.clone();
+    let listener = thread::Builder::new()
+        .spawn(move || serde_json::from_reader(output).map(hear_report))
+        .cannot("hear from the supervisor")?;
+    let served = mcp::serve(info, python, longest_call, &settings, last_warnings);
+    if let Ok(Some(warning)) = &served
+        && !quiet
+    {
+        say(warning);
+    }
+    // It may have ended by itself.
+    if let Ok(Reply::StoppedSandbox { report }) =
+        control::connect(&id).and_then(|mut it| it.call(&Request::Stop, None))
+    {
+        hear_end(report);
+    }
+    let _ = listener.join();
+    served.map(drop)
 }
 
 /// Links are left as they are, because a venv works only through its own path.
@@ -92,13 +139,14 @@ fn interpreter(name: &str) -> Result<String> {
 }
 
 /// `None` if the supervisor ends instead. It has then said why on our standard error.
-fn await_sandbox(supervisor: &mut Child) -> Result<Option<Info>> {
-    let hearing = "hear from the supervisor";
-    let Some(mut output) = supervisor.stdout.take().map(BufReader::new) else {
+fn await_sandbox(output: &mut BufReader<PipeReader>) -> Result<Option<(Settings, Info)>> {
+    let (hearing, mut line) = ("hear from the supervisor", String::new());
+    output.read_line(&mut line).cannot(hearing)?;
+    let Ok(settings) = serde_json::from_str(&line) else {
         return Ok(None);
     };
     loop {
-        let mut line = String::new();
+        line.clear();
         output.read_line(&mut line).cannot(hearing)?;
         let Ok(news) = serde_json::from_str::<Value>(&line) else {
             // Nothing, or the plan of --dry-run.
@@ -106,7 +154,11 @@ fn await_sandbox(supervisor: &mut Child) -> Result<Option<Info>> {
             return print(&line).map(|()| None);
         };
         if news["event"] == "info" {
-            return (serde_json::from_value(news).map_err(io::Error::from)).cannot(hearing);
+            let info = serde_json::from_value(news).map_err(io::Error::from);
+            return Ok(Some((settings, info.cannot(hearing)?)));
+        }
+        if news["event"] != "launch_held" {
+            return Ok(None); // The report of a launch that failed.
         }
         let id = news["id"].as_str().unwrap_or_default();
         say(format_args!(

@@ -114,7 +114,7 @@ def test_it_takes_an_async_sandbox():
 def test_a_named_block_is_saved_and_run_as_a_script(executor):
     script = "# filename: lib/hello.py\nprint(__file__.split('/')[-1])"
     assert run(executor, script, ("sh", "python lib/hello.py")).output == "hello.py\n" * 2
-    for name in ("../out.py", "/tmp/out.py", ""):
+    for name in ("../out.py", "/tmp/out.py", "~", ""):
         assert "not in the workspace" in run(executor, f"# filename: {name}\n1").output
 
 
@@ -157,9 +157,9 @@ def test_a_token_cancels_the_block_and_those_after_it(executor, box, block):
 
 def test_restart_drops_variables_and_stop_closes_only_its_own_sandbox(box):
     executor = HutchCodeExecutor(quiet=True)
-    run(executor, "x = open('kept', 'w')")
+    run(executor, "x = open('kept', 'w'); x.write('unflushed')")
     asyncio.run(executor.restart())
-    assert "NameError" in run(executor, ("sh", "test -e kept"), "x").output
+    assert "NameError" in run(executor, ("sh", "test -s kept"), "x").output
     own = executor.box
     asyncio.run(executor.stop())
     assert own.closed

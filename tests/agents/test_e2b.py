@@ -116,6 +116,25 @@ def test_each_context_has_its_own_variables_and_folder(sandbox):
     until(lambda: sandbox.hutch.info()["commands"] == 1)
 
 
+def test_every_contexts_open_files_are_written_at_a_restart_and_at_the_end(tmp_path):
+    with Sandbox.create(rw=tmp_path, cwd=tmp_path, quiet=True) as sandbox:
+        contexts = [None, sandbox.create_code_context(), sandbox.create_code_context()]
+        for n, context in enumerate(contexts):
+            sandbox.run_code(f"file = open('{n}', 'w'); file.write('kept')", context=context)
+        sandbox.restart_code_context(contexts[1])
+        assert [sandbox.files.read(name) for name in "012"] == ["", "kept", ""]
+    assert [(tmp_path / name).read_text() for name in "012"] == ["kept"] * 3
+
+
+def test_a_root_file_system_runs_cells_commands_and_file_calls():
+    with Sandbox.create(rootfs="/", quiet=True) as sandbox:
+        sandbox.files.write("latin", b"caf\xe9")
+        assert sandbox.run_code("len(open('latin', 'rb').read())").text == "4"
+        assert sandbox.commands.run("ls").stdout == "latin\n"
+        with pytest.raises(UnicodeDecodeError):
+            sandbox.files.read("latin")
+
+
 def test_commands_give_their_output_or_raise(sandbox):
     seen = []
     done = sandbox.commands.run(

@@ -169,10 +169,13 @@ class Kernel:
         sys.meta_path.insert(0, AfterImport(actions))
 
     def serve(self, preload: "list[str]") -> None:
-        self.reply(self.attempt(import_all, preload))
+        self.reply(self.attempt(import_all, preload) or {"keeper": b"%d" % os.getppid()})
         while True:
             header = self.link.read(wire.REQUEST_HEADER)
             source = self.link.read(int.from_bytes(header[1:], "little"))
+            if header[:1] == wire.EXIT:
+                self.variables = {}  # This reference could keep them from being finalized.
+                return
             if header[:1] == wire.MARKS:
                 modules, *call = load("marshal").loads(source)
                 sys.modules[__name__].__loader__.served.update(modules)  # type: ignore[union-attr]
@@ -347,5 +350,20 @@ def explained_input(prompt: object = "", read: "Callable[[object], str]" = input
         raise
 
 
+def flush_files() -> None:
+    """Python does this last: too late if a thread never ends, and in a cycle it may not at all."""
+    io = load("io")
+    kinds = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
+    for file in [it for it in load("gc").get_objects() if type(it) in kinds]:
+        try:
+            if file.seekable():  # A pipe could block.
+                file.flush()
+        except (OSError, ValueError):
+            continue
+
+
 def main(mark: bytes, preload: "list[str]") -> None:
+    """Returns for Python's own exit, which joins threads, runs `atexit` and closes files."""
     Kernel(Link(mark)).serve(preload)
+    flush_files()
+    _signal.signal(_signal.SIGINT, _signal.default_int_handler)

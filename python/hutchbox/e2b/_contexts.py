@@ -98,12 +98,8 @@ class _Python:
         return self._box._between_cells(in_turn)
 
     def reset(self) -> None:
-        interpreter = self._box._interpreter
-        interpreter.interrupt()
-        self._box._between_cells(lambda: interpreter.in_turn(lambda: interpreter.adopt(None)))
-
-    def close(self) -> None:
-        self._box._interpreter.close()
+        self._box.interrupt()
+        self._box._restart()
 
 
 class _Bash:
@@ -137,9 +133,6 @@ class _Bash:
     def reset(self) -> None:
         if self._box.files.exists(self._state):
             self._box.files.remove(self._state)
-
-    def close(self) -> None:
-        """Nothing runs between its cells."""
 
 
 class Contexts:
@@ -193,11 +186,6 @@ class Contexts:
         with self._lock:
             self._all.pop(found.context.id, None)
         found.reset()
-
-    def close(self) -> None:
-        with self._lock:
-            for each in self._all.values():
-                each.close()
 
     def run(
         self,

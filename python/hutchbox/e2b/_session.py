@@ -91,10 +91,13 @@ class Session:
                 return
             if self._timer:
                 self._timer.cancel()
-            why = "reached its timeout; `timeout=` or `set_timeout()` allows it longer"
-            self._end_at, self._timer = end_at, threading.Timer(left, self.kill, [why])
+            self._end_at, self._timer = end_at, threading.Timer(left, self._expire)
             self._timer.daemon = True
             self._timer.start()
+
+    def _expire(self) -> None:
+        self.box._skip_grace()
+        self.kill("reached its timeout; `timeout=` or `set_timeout()` allows it longer")
 
     def kill(self, why: str = "was killed") -> bool:
         with self._lock:
@@ -104,8 +107,6 @@ class Session:
             if self._timer:
                 self._timer.cancel()
         self.box.close()
-        if self.box._control.owned:
-            self.contexts.close()
         return was_running
 
     def info(self) -> SandboxInfo:

@@ -47,6 +47,7 @@ _FILE_ERRORS: dict[int | None, str] = {
     errno.ENAMETOOLONG: "invalid_path",
 }
 _ENDINGS = {
+    "cpu_time": "it reached the sandbox's limit on CPU time",
     "memory": "it reached the sandbox's memory limit",
     "output": "it reached the sandbox's output limit",
     "disk": "it reached the sandbox's disk limit",

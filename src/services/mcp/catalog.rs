@@ -126,7 +126,8 @@ pub(super) fn tools(longest_call: Duration, is_online: bool) -> Vec<Tool> {
         tool(
             "rollback",
             "Bring back the variables and files of a snapshot. Later changes are lost, and \
-             running commands are ended. Every snapshot stays usable.",
+             running commands are ended. Folders that write through to the user's files stay as \
+             they are. Every snapshot stays usable.",
             json!({"snapshot": snapshot}),
             &["snapshot"],
             changes("Roll back").idempotent(true),

@@ -1,6 +1,8 @@
 //! The tools that are one command each: the shell, and the file tools. Those run inside too, so
 //! they have the sandbox's view and rights and no more.
 
+use std::path::Path;
+
 use nix::sys::signal::Signal;
 
 use super::{
@@ -9,7 +11,12 @@ use super::{
     sandbox::{Call, Sandbox},
     wire::inside,
 };
-use crate::{control::Exec, error::Result, outcome::Status, supervisor::JobOutcome};
+use crate::{
+    control::Exec,
+    error::Result,
+    outcome::{Status, milliseconds},
+    supervisor::JobOutcome,
+};
 
 pub(super) fn perform(sandbox: &Sandbox, command: Command, call: &Call) -> Result<Answer> {
     let on_files = |words: &[&str], input: &str| file_tool(sandbox, words, input, call);
@@ -34,8 +41,12 @@ pub(super) fn perform(sandbox: &Sandbox, command: Command, call: &Call) -> Resul
 
 fn shell(sandbox: &Sandbox, line: &str, cwd: Option<String>, call: &Call) -> Result<Answer> {
     sandbox.prepare_pip(line);
+    let from_home = |folder: String| match Path::new(&folder).strip_prefix("~") {
+        Ok(rest) => Path::new(&sandbox.info.home).join(rest),
+        Err(_) => folder.into(),
+    };
     let exec = Exec {
-        cwd: cwd.map(Into::into),
+        cwd: cwd.map(from_home),
         internal: false,
         ..sandbox.helper(&[&sandbox.shell, "-c", line])
     };
@@ -72,7 +83,7 @@ fn file_tool(sandbox: &Sandbox, words: &[&str], input: &str, call: &Call) -> Res
 fn failure(ending: &JobOutcome, call: &Call) -> Option<String> {
     match (ending.status, ending.exit_code) {
         (Status::Exited, Some(0)) => None,
-        (Status::Timeout, _) => Some(format!(
+        (Status::Timeout, _) if ending.wall_ms >= milliseconds(call.timeout) => Some(format!(
             "ran past its timeout of {} s, and was ended",
             call.timeout.as_secs_f64()
         )),
@@ -87,6 +98,8 @@ pub(super) fn how_it_ended(ending: &JobOutcome) -> String {
         (Status::Memory, ..) => "was ended because the sandbox ran out of memory".into(),
         (Status::Output, ..) => "was ended by the output limit".into(),
         (Status::Disk, ..) => "was ended by the disk limit".into(),
+        (Status::CpuTime, ..) => "was ended with the sandbox, whose CPU time ran out".into(),
+        (Status::Timeout, ..) => "was ended with the sandbox, whose time ran out".into(),
         (_, _, Some(signal)) => format!("was ended by {signal}"),
         (_, Some(code), _) => format!("exited with status {code}"),
         _ => "was ended".into(),

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::sandbox::Sandbox;
+use super::{Settings, sandbox::Sandbox};
 
 fn granted(sandbox: &Sandbox, kind: &str, field: &str) -> Vec<String> {
     let grants = sandbox.info.grants.iter().map(|grant| json!(grant));
@@ -11,12 +11,11 @@ fn granted(sandbox: &Sandbox, kind: &str, field: &str) -> Vec<String> {
         .collect()
 }
 
-/// Whether any host is allowed, or may come to be by an approval.
-pub(super) fn is_online(sandbox: &Sandbox) -> bool {
-    sandbox.info.watched || !granted(sandbox, "allow_net", "host").is_empty()
+pub(super) fn has_hosts(sandbox: &Sandbox) -> bool {
+    !granted(sandbox, "allow_net", "host").is_empty()
 }
 
-pub(super) fn write(sandbox: &Sandbox) -> String {
+pub(super) fn write(sandbox: &Sandbox, settings: &Settings) -> String {
     let info = &sandbox.info;
     let mut lines = vec![
         format!(
@@ -40,6 +39,19 @@ pub(super) fn write(sandbox: &Sandbox) -> String {
             lines.push(format!("{meaning}: {}", paths.join(", ")));
         }
     }
+    if !granted(sandbox, "cow", "dest").is_empty() {
+        lines.push(match &settings.workspace {
+            Some(name) => format!(
+                "Changes to copy-on-write folders are kept in the workspace {name}. The user \
+                 applies them with \"hutch workspace apply {name}\"."
+            ),
+            None => "Changes to copy-on-write folders are dropped when the server ends, and no \
+                     tool applies them. If the user wants to keep your work, say so first: the \
+                     server needs --workspace NAME."
+                .into(),
+        });
+    }
+    lines.push("Background commands are ended when the server ends.".into());
     lines.push(match &granted(sandbox, "allow_net", "host")[..] {
         [] => "Network: no host is allowed, so packages can't be downloaded.".into(),
         hosts => format!("Network: only {}", hosts.join(", ")),

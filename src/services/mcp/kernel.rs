@@ -126,6 +126,10 @@ impl Kernel {
         self.process.send(&wire::cell(code, is_fenced));
     }
 
+    pub(super) fn send_exit(&mut self) {
+        self.process.send(&wire::exit());
+    }
+
     /// Has it do its part of a snapshot or a rollback.
     pub(super) fn ask(&mut self, request: &str, address: &str) -> Result<Heard> {
         self.process.send(&wire::marks_request(request, address));

@@ -66,11 +66,7 @@ impl Notebook {
             // That limit ends a command's whole tree, and the first kernel's holds the forks.
             self.resume(parked, None)?;
         }
-        let what = if variables {
-            "variables and files"
-        } else {
-            "files"
-        };
+        let what = scope(variables);
         Ok(Answer::saying(&format!(
             "Snapshot {mark} holds the {what}."
         )))
@@ -79,24 +75,20 @@ impl Notebook {
     pub(super) fn rollback(&mut self, mark: u64) -> Result<Answer> {
         let saved = self.find(mark)?;
         self.notice_loss();
-        let (what, warnings) = match &saved {
-            Saved::Variables(parked) => ("variables and files", self.resume(parked, Some(mark))?),
+        let warnings = match &saved {
+            Saved::Variables(parked) => self.resume(parked, Some(mark))?,
             Saved::Blank => {
                 let warnings = self.restore_files(mark, Vec::new())?;
                 self.adopt(None);
-                ("variables and files", warnings)
+                warnings
             }
-            Saved::Files if self.kernel.is_none() => {
-                ("files", self.restore_files(mark, Vec::new())?)
-            }
+            Saved::Files if self.kernel.is_none() => self.restore_files(mark, Vec::new())?,
             Saved::Files => {
                 let idle = pids(&self.ask("hold", "", "roll back")?, "pids")?;
-                (
-                    "files",
-                    [self.restore_files(mark, idle)?, self.enter()?].concat(),
-                )
+                [self.restore_files(mark, idle)?, self.enter()?].concat()
             }
         };
+        let what = scope(!matches!(saved, Saved::Files));
         let mut answer = Answer::saying(&format!("The {what} are as at snapshot {mark}."));
         answer.note(warnings);
         Ok(answer)
@@ -226,6 +218,14 @@ impl Saved {
             Self::Variables(parked) => Some(parked.pid),
             Self::Files | Self::Blank => None,
         }
+    }
+}
+
+/// Never just "files": those of a writable grant are no part of a snapshot.
+fn scope(variables: bool) -> &'static str {
+    match variables {
+        true => "variables, scratch folders and copy-on-write folders",
+        false => "scratch folders and copy-on-write folders",
     }
 }
 

@@ -12,7 +12,12 @@ mod process;
 mod sandbox;
 mod wire;
 
-use std::{io, os::fd::AsFd, sync::Arc, time::Duration};
+use std::{
+    io,
+    os::fd::AsFd,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use nix::poll::PollFlags;
 use rmcp::{
@@ -23,6 +28,7 @@ use rmcp::{
     },
     service::{RequestContext, ServerInitializeError},
 };
+use serde::{Deserialize, Serialize};
 use tokio::{sync::Mutex, task::spawn_blocking};
 
 use self::{
@@ -37,20 +43,44 @@ use crate::{
     waiting::{GRACE, wait_for},
 };
 
+/// What the server needs of the sandbox's options, and `info` does not say.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Settings {
+    pub(crate) workspace: Option<String>,
+    pub(crate) holds_requests: bool,
+    pub(crate) quiet: bool,
+}
+
+/// The warnings of the sandbox's end, once it has ended.
+pub(crate) type LastWarnings = Arc<OnceLock<Vec<String>>>;
+
 struct Server {
     sandbox: Arc<Sandbox>,
     /// Cells, snapshots and rollbacks take turns, in the order that they came.
     notebook: Arc<Mutex<Notebook>>,
     longest_call: Duration,
+    instructions: String,
+    is_online: bool,
+    last_warnings: LastWarnings,
 }
 
-/// Serves the client on the standard streams until it leaves.
-pub(crate) fn serve(info: Info, python: &str, longest_call: Duration) -> Result<()> {
+/// Serves the client on the standard streams until it leaves. Returns a warning for the user.
+pub(crate) fn serve(
+    info: Info,
+    python: &str,
+    longest_call: Duration,
+    settings: &Settings,
+    last_warnings: LastWarnings,
+) -> Result<Option<String>> {
     let sandbox = Arc::new(Sandbox::new(info, python)?);
+    let notebook = Arc::new(Mutex::new(Notebook::new(Arc::clone(&sandbox))));
     let server = Server {
-        notebook: Arc::new(Mutex::new(Notebook::new(Arc::clone(&sandbox)))),
+        notebook: Arc::clone(&notebook),
+        instructions: instructions::write(&sandbox, settings),
+        is_online: settings.holds_requests || instructions::has_hosts(&sandbox),
         sandbox,
         longest_call,
+        last_warnings,
     };
     let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime = builder.enable_time().build().cannot("start the server")?;
@@ -62,7 +92,8 @@ pub(crate) fn serve(info: Info, python: &str, longest_call: Duration) -> Result<
     });
     // Calls that still run end with the sandbox.
     runtime.shutdown_background();
-    result
+    let warning = notebook.try_lock().ok().and_then(|mut idle| idle.exit());
+    result.map(|()| warning)
 }
 
 async fn converse(server: Server) -> Result<()> {
@@ -112,7 +143,7 @@ impl ServerHandler for Server {
     fn get_info(&self) -> ServerConfig {
         ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
             .with_server_info(Implementation::new("hutch", env!("CARGO_PKG_VERSION")))
-            .with_instructions(instructions::write(&self.sandbox))
+            .with_instructions(&self.instructions)
     }
 
     async fn list_tools(
@@ -121,7 +152,7 @@ impl ServerHandler for Server {
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
         Ok(ListToolsResult {
-            tools: catalog::tools(self.longest_call, instructions::is_online(&self.sandbox)),
+            tools: catalog::tools(self.longest_call, self.is_online),
             ttl_ms: Some(0),
             cache_scope: Some(CacheScope::Private),
             ..ListToolsResult::default()
@@ -143,7 +174,8 @@ impl ServerHandler for Server {
                 }
                 Err(error) => Err(error),
             };
-        let answer = result.unwrap_or_else(|error| Answer::failure(&error.to_string()));
+        let mut answer = result.unwrap_or_else(|error| Answer::failure(&error.to_string()));
+        answer.note(self.last_warnings.get().into_iter().flatten().cloned());
         Ok(answer.finish().into())
     }
 }

@@ -1,7 +1,7 @@
 //! Runs cells, stops them, and replaces the kernel when it is lost. However a cell ends, the next
 //! one can run.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{
     answer::{Answer, Excerpt},
@@ -20,6 +20,7 @@ use crate::{
 pub(super) const LOST: &str = "Python starts afresh: variables are lost, and files are kept";
 /// With the worst of escaping, this fits a message of the control protocol.
 const MAX_CODE: usize = 512 << 10;
+const EXIT_TIME: Duration = Duration::from_secs(2);
 
 pub(super) struct Notebook {
     pub(super) sandbox: Arc<Sandbox>,
@@ -56,14 +57,14 @@ impl Notebook {
             code: code.into(),
             traceparent: None,
         };
-        let leave = (self.sandbox.info.watched).then(|| self.sandbox.ask_leave(&request, call));
-        let leave = leave.transpose()?;
+        // Even if it was not watched at the start: `hutch grant` may have added a folder since.
+        let (mut control, leave) = self.sandbox.ask_leave(&request, call)?;
         let mut record = Record {
             status: Status::Signaled,
             error: Some("the cell was given up".into()),
         };
         let result = self.execute(code, call, &mut record);
-        if let Some((mut control, Reply::Cell { number })) = leave {
+        if let Reply::Cell { number } = leave {
             let Record { status, error } = record;
             let ended = Request::CellEnded {
                 number,
@@ -121,6 +122,20 @@ impl Notebook {
         }
         self.sandbox.add_notes(&mut answer);
         Ok(answer)
+    }
+
+    /// Lets the kernel end as a script does, which closes its files. Warns if it had to be hurried.
+    pub(super) fn exit(&mut self) -> Option<String> {
+        let kernel = self.kernel.as_mut()?;
+        kernel.send_exit();
+        let grace = Call::new(EXIT_TIME, || false);
+        let (status, _) = attend(kernel, &mut Heard::default(), &grace).ok()?;
+        (status == Status::Timeout).then(|| {
+            format!(
+                "Python had not exited after {} s, so a thread or an exit handler was cut short",
+                EXIT_TIME.as_secs()
+            )
+        })
     }
 
     pub(super) fn notice_loss(&mut self) {

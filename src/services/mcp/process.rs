@@ -159,7 +159,7 @@ impl Process {
 
 pub(super) fn ended() -> Error {
     Error::setup(
-        "the sandbox has ended, by one of its limits or by \"hutch stop\"; \
+        "the sandbox has ended, by one of its limits, its idle timeout or \"hutch stop\"; \
          the user must restart this server",
     )
 }

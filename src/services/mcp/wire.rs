@@ -74,6 +74,11 @@ pub(super) fn cell(code: &str, is_fenced: bool) -> Vec<u8> {
     sized(if is_fenced { b'f' } else { b'c' }, code.as_bytes())
 }
 
+/// Has the kernel end as a script does.
+pub(super) fn exit() -> Vec<u8> {
+    sized(b'x', &[])
+}
+
 pub(super) fn marks_request(request: &str, address: &str) -> Vec<u8> {
     let [request, address] = [request, address].map(|text| sized(b'u', text.as_bytes()));
     let call = marshal_tuple(&[marshal_modules(MARK_MODULES), request, address]);

@@ -1,0 +1,166 @@
+"""One connection of the control protocol (docs/protocol.md): lines of JSON, with descriptors."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import json
+import os
+import select
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from . import _cancel
+from ._errors import RefusedError, SandboxError
+
+_VERSION = 1
+MAX_MESSAGE = 4 << 20
+# Only a supervisor that is stopped or stuck takes this long to answer.
+PATIENCE_SECONDS = 120.0
+TICK_SECONDS = 0.05
+_LONGEST_POLL_MS = 2**31 - 1
+_TOO_LARGE = {
+    "apply": "nothing was applied, as the chosen paths exceed 4 MiB; name their folders",
+    "cell": "the cell exceeds 4 MiB, the most that a policy or a log takes; put data in a file",
+    "exec": "the command and its variables exceed 4 MiB; pass the data on standard input",
+}
+
+
+def deadline_after(seconds: float | None) -> float | None:
+    return None if seconds is None else time.monotonic() + seconds
+
+
+def poll(events: Mapping[int, int], deadline: float | None) -> dict[int, int]:
+    """Waits for any of the descriptors' events. The answer is empty at the deadline."""
+    poller = select.poll()
+    for fd, mask in events.items():
+        poller.register(fd, mask)
+    if deadline is None:
+        return dict(poller.poll())
+    return dict(poller.poll(min(max(deadline - time.monotonic(), 0) * 1000, _LONGEST_POLL_MS)))
+
+
+class Connection:
+    """One conversation with a supervisor. One thread may receive while others send."""
+
+    def __init__(self, name: str) -> None:
+        self.max_reply = MAX_MESSAGE
+        self._maker = os.getpid()
+        self._sending = threading.RLock()
+        self._partial = bytearray()
+        try:
+            self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        except OSError as error:
+            raise SandboxError(f"cannot connect to the sandbox: {error}") from error
+        try:
+            self._socket.settimeout(None)
+            self._socket.connect("\0" + name)
+            credentials = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        except OSError as error:
+            self._socket.close()
+            raise _ended() from error
+        if struct.unpack("iII", credentials)[1] != os.geteuid():
+            self._socket.close()
+            raise SandboxError("the sandbox has ended, and another user holds its socket", "ended")
+
+    @classmethod
+    def is_offered(cls, name: str) -> bool:
+        try:
+            cls(name).close()
+        except SandboxError as error:
+            return error.kind != "ended"
+        return True
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, op: str, fds: Sequence[int] = (), **fields: object) -> None:
+        line = json.dumps({"version": _VERSION, "op": op, **fields}).encode() + b"\n"
+        if len(line) > MAX_MESSAGE:
+            raise SandboxError(_TOO_LARGE.get(op, _TOO_LARGE["exec"]), "invalid_input")
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
+        try:
+            with self._sending:
+                sent = self._socket.sendmsg([line], rights, socket.MSG_NOSIGNAL)
+                if sent < len(line):
+                    self._socket.sendall(line[sent:], socket.MSG_NOSIGNAL)
+        except ConnectionError as error:
+            raise _ended() from error
+        except OSError as error:
+            raise SandboxError(f"cannot send a request to the sandbox: {error}") from error
+
+    def receive(self, deadline: float | None) -> dict[str, Any] | None:
+        """The next message, or None at the deadline.
+
+        It reads nothing past that message, so the socket stays readable if another follows.
+        """
+        while not self._partial.endswith(b"\n"):
+            if self.fileno() < 0:
+                raise _ended()
+            if not poll({self.fileno(): select.POLLIN}, deadline):
+                return None
+            try:
+                waiting = self._socket.recv(1 << 16, socket.MSG_PEEK)
+                if not waiting:
+                    raise _ended()
+                self._partial += self._socket.recv(waiting.find(b"\n") + 1 or len(waiting))
+            except OSError as error:
+                raise _ended() from error
+            if len(self._partial) > self.max_reply:
+                size = self.max_reply >> 20
+                raise SandboxError(f"the supervisor sent a message of over {size} MiB", "protocol")
+        line, self._partial = bytes(self._partial), bytearray()
+        return parse(line)
+
+    def expect(self, event: str, patience: float | None = PATIENCE_SECONDS) -> dict[str, Any]:
+        message = self.receive(deadline_after(patience))
+        if message is None:
+            raise SandboxError("the sandbox's supervisor does not answer", "timeout")
+        if message.get("event") != event:
+            raise SandboxError(f"the supervisor sent {message!r}, not {event!r}", "protocol")
+        return message
+
+    def expect_verdict(
+        self, event: str, check: Callable[[], None] = _cancel.check
+    ) -> dict[str, Any]:
+        """A reply that may wait for a person. `check` raises to give up."""
+        while not poll({self.fileno(): select.POLLIN}, deadline_after(TICK_SECONDS)):
+            check()
+        return self.expect(event)
+
+    def close(self) -> None:
+        if os.getpid() != self._maker:
+            self._socket.close()
+            return
+        # A forked child may hold a copy, which would keep a plain close from being noticed.
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        with self._sending:
+            self._socket.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_socket"):
+            self._socket.close()
+
+
+def parse(line: bytes) -> dict[str, Any]:
+    try:
+        message = json.loads(line)
+    except ValueError:
+        message = None
+    if not isinstance(message, dict):
+        raise SandboxError(f"the supervisor sent {line[:80]!r}, which is no message", "protocol")
+    if message.get("event") == "error":
+        kind = str(message.get("kind"))
+        raise (RefusedError if kind == "refused" else SandboxError)(
+            str(message.get("message")), kind
+        )
+    return message
+
+
+def _ended() -> SandboxError:
+    return SandboxError("the sandbox has ended", "ended")

@@ -1,0 +1,89 @@
+"""What `hutch mcp` says of a rollback and of its own end, and what it delivers before that."""
+
+import json
+import subprocess
+from contextlib import contextmanager
+
+from harness import PATIENCE_SECONDS, PYTHON
+
+
+class Server:
+    """A bare client, which any caller can be."""
+
+    def __init__(self, process):
+        self.process = process
+        client = {"name": "test", "version": "1"}
+        hello = self.ask(
+            "initialize", protocolVersion="2025-06-18", capabilities={}, clientInfo=client
+        )
+        self.instructions = hello["instructions"]
+        self.send(method="notifications/initialized")
+
+    def send(self, **message):
+        print(json.dumps({"jsonrpc": "2.0", **message}), file=self.process.stdin, flush=True)
+
+    def ask(self, method, **params):
+        self.send(id=1, method=method, params=params)
+        return json.loads(self.process.stdout.readline())["result"]
+
+    def call(self, tool, **arguments):
+        return self.ask("tools/call", name=tool, arguments=arguments)["content"][0]["text"].strip()
+
+    def leave(self):
+        """Returns what the server logged."""
+        said, log = self.process.communicate(timeout=PATIENCE_SECONDS)
+        assert (self.process.returncode, said) == (0, "")
+        return log
+
+
+@contextmanager
+def served(hutch, *options):
+    argv = (hutch.binary, "mcp", "--python", PYTHON, *options)
+    with subprocess.Popen(**hutch._popen_options(argv, {"stdin": subprocess.PIPE})) as process:
+        try:
+            yield Server(process)
+        finally:
+            process.kill()
+
+
+def test_a_cells_open_file_is_written_when_the_client_leaves(hutch):
+    out = hutch.mkdir("out")
+    with served(hutch, "--rw", "out:/out") as server:
+        code = """if True:
+            import atexit, threading, time
+            file = open('/out/left', 'w'); file.write('kept')
+            atexit.register(file.write, ' to the end')
+            threading.Thread(target=time.sleep, args=[999]).start()"""
+        server.call("run_python", code=code)
+        assert "had not exited after 2 s" in server.leave()
+    assert (out / "left").read_text() == "kept to the end"
+
+
+def test_a_rollback_claims_only_what_went_back(hutch):
+    hutch.write("out/f")
+    with served(hutch, "--rw", "out:/out") as server:
+        server.call("snapshot")
+        server.call("run_command", command="rm /out/f")
+        claim, note = server.call("rollback", snapshot=1).splitlines()
+    assert claim.startswith("The variables, scratch folders and copy-on-write folders are as at")
+    assert "/out" in note
+
+
+def test_the_model_hears_beforehand_and_the_user_afterwards_what_the_end_drops(hutch):
+    project = hutch.mkdir("project")
+    with served(hutch, "--cow", "project:/project") as server:
+        assert "are dropped when the server ends" in server.instructions
+        server.call("write_file", path="/project/new", content="work")
+        assert f"dropped the changes to {project}" in server.leave()
+    with served(hutch, "--cow", "project:/project", "--workspace", "kept") as server:
+        assert "hutch workspace apply kept" in server.instructions
+        server.call("write_file", path="/project/new", content="work")
+        assert "dropped" not in server.leave()
+    assert hutch.call("workspace", "apply", "kept").code == 0
+    assert (project / "new").read_text() == "work"
+
+
+def test_a_root_file_system_brings_its_own_python(hutch):
+    with served(hutch, "--rootfs", "/") as server:
+        assert server.call("run_python", code="6 * 7") == "42"
+        assert server.call("run_command", command="pwd", cwd="~") == "/home/user"
