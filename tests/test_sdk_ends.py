@@ -77,8 +77,10 @@ def test_a_job_whose_end_goes_wrong_is_not_ok():
         "box = Sandbox(**how); box.run_python('1'); box.rollback(box.snapshot())\n"
         "box.run_python(code); box.close()",
         "pool = Pool(size=1, **how)\nwith pool.sandbox() as box: box.run_python(code)",
+        "pool = Pool(size=1, quiet=True)\nwith pool.sandbox() as box:\n"
+        " box.grant(rw='out'); box.run_python(code.replace('/out', os.path.abspath('out')))",
     ],
-    ids=["with", "collected", "exit", "rolled-back", "lease"],
+    ids=["with", "collected", "exit", "rolled-back", "lease", "later-grant"],
 )
 def test_a_cells_open_file_is_written_by_the_end(hutch, out, script):
     setup = f"how, code, atexit = dict(rw='out:/out', quiet=True), {LEAVE_OPEN!r}, False\n"

@@ -379,9 +379,9 @@ def _stop(
                 report = connection.expect("stopped_sandbox")["report"]
             supervisor.wait()
     except SandboxError as error:
-        if error.kind == "ended":  # By itself, and it may be saving its changes.
+        if error.kind == "ended":  # By itself, and a signal now could cost the report.
             with contextlib.suppress(subprocess.TimeoutExpired):
-                supervisor.wait(PATIENCE_SECONDS)
+                supervisor.wait(5)
     finally:
         _end(supervisor)
     report = _read_report(report_file, info["id"]) | report if report_file else report

@@ -206,7 +206,7 @@ class Lease:
         if box := self._box:
             try:
                 # Otherwise nobody can tell when it ends, or how.
-                if box._control.owned and box._has_outlet():
+                if box._control.owned and box._has_outlet:
                     box._end()
                     box._control.notices.say(2)
             finally:

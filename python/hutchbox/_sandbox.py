@@ -62,6 +62,9 @@ class Sandbox:
         self._quiet = bool(options.config.get("quiet"))
         # Only then can there be notes, and asking for them takes as long as a small cell.
         self._has_grants_to_watch = any(map(options.config.get, ("allow_net", "policy", "ask")))
+        # Whether anything that is done inside can have an effect outside.
+        grants = self._control.info["grants"]
+        self._has_outlet = self._has_grants_to_watch or any(map(_is_outlet, grants))
         layer = pip_environment(self._control.info, self._python)
         self._env = with_variables(layer, chosen_variables(options))
         self._interpreter = Interpreter(self._control, self._python, preload, self._env)
@@ -276,6 +279,7 @@ class Sandbox:
         what = {"ro": _absolute(ro), "rw": _absolute(rw), "allow_net": allow_net}
         reply = self._control.request("grant", "granted", seconds=seconds, **what)
         self._control.watched |= allow_net is None  # Its masks must follow the host's edits.
+        self._has_outlet = True
         self._has_grants_to_watch |= allow_net is not None or seconds is not None
         for text in () if self._quiet else reply["warnings"]:
             warnings.warn(text, SandboxWarning, stacklevel=2)
@@ -351,13 +355,6 @@ class Sandbox:
     def _skip_grace(self) -> None:
         """Makes its end a kill."""
         self._let_cells_exit.detach()
-
-    def _has_outlet(self) -> bool:
-        """Whether anything that is done inside can have an effect outside."""
-        try:
-            return self._has_grants_to_watch or any(map(_is_outlet, self.info()["grants"]))
-        except SandboxError:  # It has ended, and may have something to say of that.
-            return True
 
     def __enter__(self) -> Sandbox:
         return self
