@@ -144,12 +144,13 @@ impl Child {
 
     /// Takes a path away, whenever it was granted. Processes that still hold it are ended.
     pub fn revoke_path(&self, path: impl AsRef<Path>) -> Result<Revoked> {
-        self.access()?.revoke(&path_resource(path.as_ref())?)
+        self.access()?
+            .revoke(&path_resource(path.as_ref())?, &|| Ok(()))
     }
 
     /// Takes a host away, whenever it was granted. Its connections are cut.
     pub fn revoke_host(&self, host: &str) -> Result<Revoked> {
-        self.access()?.revoke(&host_resource(host)?)
+        self.access()?.revoke(&host_resource(host)?, &|| Ok(()))
     }
 
     /// Changes the memory limit, in bytes. `None` lifts it.

@@ -56,7 +56,7 @@ def connect(box: Live) -> socket.socket:
         return box.connect()
     client, name = socket.socket(socket.AF_UNIX), f"\0hutch/{box.hutch.caller.uid}/{box.id}"
     # The process must live until the sandbox has checked it, so it waits for a reply.
-    hello = b'{"version": 1, "op": "notes"}\n'
+    hello = b'{"version": 1, "op": "pending"}\n'
     code = f"import _socket; s = _socket.socket(fileno=0); s.connect({name!r}); "
     code += f"s.send({hello!r}); s.recv(65536)"
     assert box.hutch.outside(PYTHON, "-ISc", code, stdin=client).code == 0
@@ -64,10 +64,18 @@ def connect(box: Live) -> socket.socket:
     return client
 
 
-def send(client: socket.socket, op: str, fds: Iterable[int] = (), **fields: object) -> Any:
+def post(client: socket.socket, op: str, fds: Iterable[int] = (), **fields: object) -> None:
     line = json.dumps({"version": 1, "op": op, **fields}).encode() + b"\n"
     socket.send_fds(client, [line], list(fds))
+
+
+def reply(client: socket.socket) -> Any:
     return json.loads(client.makefile().readline())
+
+
+def send(client: socket.socket, op: str, fds: Iterable[int] = (), **fields: object) -> Any:
+    post(client, op, fds, **fields)
+    return reply(client)
 
 
 def ask(box: Live, op: str, fds: Iterable[int] = (), **fields: object) -> Any:
@@ -76,6 +84,6 @@ def ask(box: Live, op: str, fds: Iterable[int] = (), **fields: object) -> Any:
 
 
 def refusal(box: Live, op: str, fds: Iterable[int] = (), **fields: object) -> Any:
-    reply = ask(box, op, fds, **fields)
-    assert reply["event"] == "error", reply
-    return reply["message"]
+    answer = ask(box, op, fds, **fields)
+    assert answer["event"] == "error", answer
+    return answer["message"]

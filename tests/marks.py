@@ -1,11 +1,19 @@
 """Takes a live sandbox's snapshots, and looks at what they keep."""
 
+import fcntl
 import json
+import os
+import socket
+import tempfile
 import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from harness import PYTHON, Arg
-from live import Live, ask
+from host import descendants
+from live import Live, ask, connect, eventually, post
 
 # Prints all that a snapshot promises to keep of the folders that are its arguments.
 SURVEY = """
@@ -35,6 +43,17 @@ def survey(path, name, found):
     return found
 
 print(json.dumps([survey(it, "", {}) for it in sys.argv[1:] if it != "--times"]))
+"""
+
+# Has SIGCONT sent to it every millisecond. A stop cancels a timer whose signal is pending, so
+# there are many.
+WAKE_BY_TIMER = """
+import ctypes, struct
+signal.signal(signal.SIGCONT, lambda *_: None)
+libc, timer = ctypes.CDLL(None), ctypes.c_void_p()
+for first in range(now := time.monotonic_ns(), now + 10**9, 10**6):
+    libc.timer_create(1, struct.pack("8xii48x", signal.SIGCONT, 0), ctypes.byref(timer))
+    libc.timer_settime(timer, 1, struct.pack("4q", 1, 0, *divmod(first, 10**9)), None)
 """
 
 
@@ -73,3 +92,38 @@ def background(box: Live, code: str) -> int:
                 os.close(stream)
     """
     return int(python(box, textwrap.dedent(prelude) + textwrap.dedent(code)))
+
+
+def workers(supervisor: int) -> list[int]:
+    """The processes that work on a sandbox's files."""
+    found = []
+    for pid in descendants(supervisor):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if b"file-worker" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                found.append(pid)
+    return found
+
+
+@contextmanager
+def endless_diff(box: Live, folder: Path) -> Iterator[socket.socket]:
+    """The connection of a diff that is under way, and has 500 GB of holes to read."""
+    assert box.sh(f"cd {folder}; truncate -s 500M $(seq 1000)").code == 0
+    supervisor = (box.info() or {})["pid"]
+    with tempfile.TemporaryFile() as output, connect(box) as client:
+        post(client, "diff", [output.fileno()], format="patch")
+        eventually(lambda: workers(supervisor))
+        yield client
+
+
+@contextmanager
+def stalled_apply(box: Live, folder: Path) -> Iterator[socket.socket]:
+    """The connection of an apply that waits, for as long as the block, for the folder's lock."""
+    held, inode = os.open(folder, os.O_DIRECTORY), f":{folder.stat().st_ino} "
+    try:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        client = connect(box)
+        post(client, "apply")
+        eventually(lambda: Path("/proc/locks").read_text().count(inode) == 2)
+        yield client
+    finally:
+        os.close(held)

@@ -15,7 +15,7 @@ import pytest
 from harness import ATTEMPT, PYTHON
 from host import descendant_named, status
 from hutchbox import Sandbox, SandboxError
-from live import ask, eventually, started
+from live import eventually, started
 
 # Each takes hold of the grant in its own way, and keeps nothing else of it.
 HOLDERS = {
@@ -218,21 +218,6 @@ def test_a_command_waits_for_such_a_revoke_to_end(hutch):
         late = box.sh(f"cat {note}; pwd; sleep 1")
         assert (late.code, late.stdout) == (0, box.sh("echo $HOME").out + "\n")
         assert [process["pid"] for process in revoking.result()["ended"]] == [holding]
-
-
-@pytest.mark.once
-def test_such_a_revoke_waits_for_a_diff_whose_end_would_wake_every_process(hutch):
-    hutch.write("project/.env", "secret")
-    edited, patch = hutch.mkdir("edited"), hutch.folder / "patch"
-    with started(hutch, "--ro", "project", "--cow", edited) as box, ThreadPoolExecutor() as pool:
-        assert box.sh(f"for n in $(seq 20); do seq 200000 >{edited}/$n; done").code == 0
-        with patch.open("w") as output:
-            diff = partial(ask, box, "diff", [output.fileno()], format="patch")
-            diffing = pause_a_crowd(box, pool, diff, size=1)
-            assert revoke(box, "project")["ended"] == []
-            written = patch.stat().st_size
-            assert diffing.result()["event"] == "diffed"
-        assert written == patch.stat().st_size
 
 
 def test_revoke_that_would_widen_or_change_nothing_is_refused(hutch):

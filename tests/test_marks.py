@@ -241,6 +241,8 @@ def test_a_rollback_keeps_later_grants_and_brings_no_revoked_one_back(hutch):
         assert box.sh(f"cat {early}/file {late}/file {alias}/file").stdout == "latelate"
         assert ask(box, "revoke", path=str(late))["event"] == "revoked"
         assert box.sh(f"cat {late}/file").code == 1
+        assert str(late) in rollback(box, mark)["warnings"][0]
+        assert rollback(box, snapshot(box))["warnings"] == []
 
 
 def test_bad_requests_are_refused_and_change_nothing(box):

@@ -13,10 +13,10 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl, openat};
 use nix::sys::stat::{FchmodatFlags, Mode, fchmodat, fstat, mkdirat};
-use nix::unistd::{UnlinkatFlags, Whence, lseek, unlinkat};
+use nix::unistd::{UnlinkatFlags, Whence, lseek, unlinkat, write};
 use rustix::fs::RawDir;
 
-use super::hierarchy::Node;
+use super::{freezer::V1_STATE, hierarchy::Node};
 use crate::error::{Cannot, Error, Result, cause};
 
 const PREFIX: &str = "hutch-";
@@ -100,6 +100,22 @@ fn remove(parent: &File, name: &str) -> nix::Result<()> {
     unlinkat(parent, name, UnlinkatFlags::RemoveDir)
 }
 
+/// Like `remove`, for a supervisor that may have been killed during a pause.
+fn remove_stale(parent: &File, name: &str) -> nix::Result<()> {
+    match remove(parent, name) {
+        Err(Errno::EBUSY) => {}
+        result => return result,
+    }
+    // On v2 its freezer lies inside. On v1 this may be the freezer, whose processes can't die yet.
+    let _ = remove(parent, &format!("{name}/{name}"));
+    let (state, flags) = (
+        format!("{name}/{V1_STATE}"),
+        OFlag::O_WRONLY | OFlag::O_CLOEXEC,
+    );
+    let _ = openat(parent, &*state, flags, Mode::empty()).and_then(|it| write(it, b"THAWED"));
+    remove(parent, name)
+}
+
 /// FNV-1a. Versions of hutch that differed here would clear each other's new cgroups, so a
 /// change needs a new `SUFFIX`.
 fn hash(name: &str) -> u64 {
@@ -139,7 +155,7 @@ fn clear_stale(parent: &File, own: &str, own_exists: bool) {
             .filter(|name| *name != own && is_stale(parent, name));
         // One that another launch removed first counts too: there may be more.
         stale
-            .filter(|name| matches!(remove(parent, name), Ok(()) | Err(Errno::ENOENT)))
+            .filter(|name| matches!(remove_stale(parent, name), Ok(()) | Err(Errno::ENOENT)))
             .count()
     };
     if cgroups <= CROWD || clear(sample(parent, hash(own))) > 0 {

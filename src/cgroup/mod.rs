@@ -2,6 +2,7 @@
 //! Either every limit that was asked for is in force, or no cgroup is made.
 
 mod folder;
+mod freezer;
 mod hierarchy;
 mod limits;
 mod oom;
@@ -23,6 +24,7 @@ use nix::poll::PollFlags;
 
 use crate::error::{Error, Result};
 use folder::Folder;
+pub(crate) use freezer::Freezer;
 use hierarchy::{Membership, Version};
 pub(crate) use limits::Limits;
 use oom::OomWatch;

@@ -29,9 +29,8 @@ pub(super) fn launch(plan: Plan, spec: &Spec, argv: &[OsString]) -> Result<Outco
         return Ok(outcome);
     }
     let mut run = run::start(plan, argv)?;
-    let server = Server::new(run.live()?, spec)?;
-    let mut outcome =
-        server.serve_during(listeners, None, None, || run::attend(&mut run, &signals))?;
+    let server = Server::new(run.live()?, spec, None)?;
+    let mut outcome = server.serve_during(listeners, None, || run::attend(&mut run, &signals))?;
     let stoppers = server.close(&mut outcome);
     drop(run);
     bid_farewell(&stoppers, &outcome);

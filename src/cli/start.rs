@@ -168,25 +168,23 @@ fn supervise(
         }
     }
     let mut run = Run::launch_idle(plan)?;
-    let server = Server::new(run.live()?, spec)?;
     let default = Limit(owner.is_none().then_some(Span(DEFAULT_IDLE_TIMEOUT)));
     let idle_timeout = spec.idle_timeout.unwrap_or(default).0.map(|span| span.0);
+    let server = Server::new(run.live()?, spec, idle_timeout)?;
 
-    let mut outcome = server.serve_during(
-        listeners,
-        owner.as_ref().map(AsFd::as_fd),
-        idle_timeout,
-        || {
-            loop {
-                match run.next_event(Some(signals.as_fd()))? {
-                    Event::Started => announce(&server, arguments.json)?,
-                    Event::Woken if signals.next_fatal()?.is_some() => run.end(Status::Signaled),
-                    Event::Ended(outcome) => return Ok(*outcome),
-                    Event::Woken | Event::Suspended => {}
+    let mut outcome = server.serve_during(listeners, owner.as_ref().map(AsFd::as_fd), || {
+        loop {
+            match run.next_event(Some(signals.as_fd()))? {
+                Event::Started => announce(&server, arguments.json)?,
+                Event::Woken if signals.next_fatal()?.is_some() => {
+                    server.decide_end();
+                    run.end(Status::Signaled);
                 }
+                Event::Ended(outcome) => return Ok(*outcome),
+                Event::Woken | Event::Suspended => {}
             }
-        },
-    )?;
+        }
+    })?;
     let stoppers = server.close(&mut outcome);
     Ok((outcome, stoppers))
 }

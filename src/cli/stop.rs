@@ -1,9 +1,10 @@
-//! `hutch stop`: ends a live sandbox, and returns once it is gone.
+//! `hutch stop`: ends a live sandbox, returns once it is gone, and says what went with it.
 
-use super::print;
+use super::{print, say};
 use crate::{
     control::{self, Reply, Request},
     error::Result,
+    waiting::GRACE,
 };
 
 #[derive(clap::Args)]
@@ -17,10 +18,19 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn main(arguments: &Arguments) -> Result<u8> {
-    match control::connect(&arguments.name)?.call(&Request::Stop, None)? {
-        Reply::StoppedSandbox { report } if arguments.json => {
-            print(&format!("{report}\n")).map(|()| 0)
-        }
-        _ => Ok(0),
+    let connect = || control::connect(&arguments.name);
+    // The report begins with the warnings that the start has printed.
+    let already_said = match connect()?.call(&Request::Info, Some(GRACE / 4)) {
+        Ok(Reply::Info(info)) => info.warnings.len(),
+        _ => 0,
+    };
+    let Reply::StoppedSandbox { report } = connect()?.call(&Request::Stop, None)? else {
+        return Ok(0);
+    };
+    if arguments.json {
+        return print(&format!("{report}\n")).map(|()| 0);
     }
+    let warnings = report["warnings"].as_array().into_iter().flatten();
+    (warnings.skip(already_said).flat_map(|it| it.as_str())).for_each(say);
+    Ok(0)
 }

@@ -87,21 +87,36 @@ pub(super) fn clear(
         client.reply(&Reply::Held { request }, &[])?;
     }
     loop {
-        while let Some(request) = client.take_request()? {
-            match request {
-                Request::Kill => return Ok(Clearance::Withdrawn(libc::SIGKILL)),
-                Request::Signal { signal, .. } if FATAL.contains(&signal) => {
-                    return Ok(Clearance::Withdrawn(signal));
-                }
-                Request::Signal { .. } => {}
-                _ => return Err(Error::invalid("a held request takes only kill and signal")),
-            }
+        if let Some(end) = given_up(client, None)? {
+            return Ok(end);
         }
         match ticket.wait_unless([Some(client.as_fd()), None], deadline) {
             Some(verdict) => return verdict.map(|()| Clearance::Given).map_err(Error::refused),
             None if has_passed(deadline) => return Ok(Clearance::TimedOut),
-            None if client.fill()? => {}
-            None => return Ok(Clearance::Withdrawn(libc::SIGKILL)),
+            None => {}
         }
     }
+}
+
+/// Whether a request that has to wait is over: by its deadline, or by its client's word.
+pub(super) fn given_up(
+    client: &mut Connection,
+    deadline: Option<Instant>,
+) -> Result<Option<Clearance>> {
+    let [has_spoken] = wait_for([Some(readable(client.as_fd()))], Some(Instant::now()))?;
+    let has_left = has_spoken && !client.fill()?;
+    while let Some(request) = client.take_request()? {
+        match request {
+            Request::Kill => return Ok(Some(Clearance::Withdrawn(libc::SIGKILL))),
+            Request::Signal { signal, .. } if FATAL.contains(&signal) => {
+                return Ok(Some(Clearance::Withdrawn(signal)));
+            }
+            Request::Signal { .. } => {}
+            _ => return Err(Error::invalid("a held request takes only kill and signal")),
+        }
+    }
+    Ok(match has_left {
+        true => Some(Clearance::Withdrawn(libc::SIGKILL)),
+        false => has_passed(deadline).then_some(Clearance::TimedOut),
+    })
 }

@@ -75,6 +75,12 @@ impl Connection {
         Ok(format!("uid {}, pid {}", peer.uid(), peer.pid()))
     }
 
+    /// Whether the peer has closed the connection. One that has only stopped sending still listens.
+    pub(super) fn has_left(&self) -> bool {
+        let hang_up = Some((self.as_fd(), PollFlags::empty()));
+        wait_for([hang_up], Some(Instant::now())).is_ok_and(|[has_left]| has_left)
+    }
+
     /// Reads once, and says whether the peer is still there.
     pub(crate) fn fill(&mut self) -> Result<bool> {
         let mut chunk = [0; 8192];

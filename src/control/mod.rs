@@ -1,5 +1,6 @@
 //! The control protocol of live sandboxes, from both sides. `docs/protocol.md` describes it.
 
+mod activity;
 mod address;
 mod answers;
 mod connection;

@@ -3,81 +3,98 @@
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
-    sync::{Mutex, MutexGuard},
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     thread::{self, Scope},
     time::{Duration, Instant},
 };
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use super::{Connection, Info, Listeners, address, message::VERSION, session};
+use super::{
+    Connection, Info, Listeners,
+    activity::{Activity, Kind},
+    address,
+    message::VERSION,
+    session,
+};
 use crate::{
-    error::{Cannot, Result},
+    error::{Cannot, Error, Result},
     mutex::lock,
     outcome::{Outcome, milliseconds},
     plan::Plan,
-    policy::Authority,
+    policy::{Authority, judge},
     spec::Spec,
-    supervisor::{Access, Live, Marks},
+    supervisor::{Access, Helpers, Live, Marks, correct_report},
     waiting::{readable, wait_for},
 };
 
 pub(crate) struct Server {
     pub(super) access: Access,
     pub(super) marks: Marks,
+    pub(super) activity: Activity,
+    pub(super) helpers: Mutex<Helpers>,
+    /// The policy as a workspace names it.
+    pub(super) policy: Option<String>,
     name: Option<String>,
     born: Instant,
-    activity: Mutex<Activity>,
+    idle_timeout: Option<Duration>,
     /// Tells the threads that the sandbox has ended.
     closing: EventFd,
+    /// Set as soon as the end is decided.
+    is_ending: AtomicBool,
+    farewell: Mutex<Farewell>,
 }
 
-struct Activity {
-    commands: usize,
-    last: Instant,
+#[derive(Default)]
+struct Farewell {
     /// The clients that wait to hear that the sandbox is gone.
     stoppers: Vec<Connection>,
+    /// What the end has dropped or kept. No client may take these from the report.
+    warnings: Vec<String>,
+    has_kept_changes: bool,
 }
 
 impl Server {
-    pub(crate) fn new(live: Live, spec: &Spec) -> Result<Self> {
+    pub(crate) fn new(live: Live, spec: &Spec, idle_timeout: Option<Duration>) -> Result<Self> {
         let closing =
             EventFd::from_flags(EfdFlags::EFD_CLOEXEC).cannot("serve the control socket")?;
-        let born = Instant::now();
-        let activity = Activity {
-            commands: 0,
-            last: born,
-            stoppers: Vec::new(),
-        };
         Ok(Self {
             access: Access::new(live, &spec.allow_net),
             marks: Marks::default(),
+            activity: Activity::new(),
+            helpers: Mutex::default(),
+            policy: spec.policy.as_deref().map(judge::shown),
             name: spec.name.clone(),
-            born,
-            activity: activity.into(),
+            born: Instant::now(),
+            idle_timeout,
             closing,
+            is_ending: false.into(),
+            farewell: Mutex::default(),
         })
     }
 
     /// Serves while `supervise` runs. The sandbox is also asked to stop when the `owner` pidfd
-    /// becomes readable, or after `idle_timeout` without a command.
+    /// becomes readable, or when it is idle.
     pub(crate) fn serve_during<T>(
         &self,
         listeners: Listeners,
         owner: Option<BorrowedFd>,
-        idle_timeout: Option<Duration>,
         supervise: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         thread::scope(|scope| {
             let accept = move || {
                 // However this ends, nobody could reach the sandbox afterwards.
-                let _ = self.accept(scope, listeners, owner, idle_timeout);
+                let _ = self.accept(scope, listeners, owner);
                 self.request_stop(None);
             };
             thread::Builder::new()
                 .spawn_scoped(scope, accept)
                 .cannot("serve the control socket")?;
             let result = supervise();
+            self.is_ending.store(true, Relaxed);
             self.live().plan().authority().inspect(|it| it.close());
             let _ = self.closing.write(1);
             result
@@ -89,8 +106,11 @@ impl Server {
         scope: &'scope Scope<'scope, '_>,
         mut listeners: Listeners,
         owner: Option<BorrowedFd>,
-        idle_timeout: Option<Duration>,
     ) -> Result<()> {
+        if let Some(limit) = self.idle_timeout {
+            let watch = move || self.end_when_idle(limit);
+            (thread::Builder::new().spawn_scoped(scope, watch)).cannot("time the sandbox")?;
+        }
         let serve = |client| {
             // Without a thread the connection closes, which the client reports.
             let _ =
@@ -98,41 +118,61 @@ impl Server {
         };
         listeners.early_clients.drain(..).for_each(serve);
         loop {
-            let idle_since = Some(self.activity())
-                .filter(|it| it.commands == 0)
-                .map(|it| it.last);
-            if idle_since
-                .zip(idle_timeout)
-                .is_some_and(|(since, limit)| since.elapsed() >= limit)
-            {
-                return Ok(());
-            }
-            let look_again = idle_timeout
-                .and_then(|limit| idle_since.unwrap_or_else(Instant::now).checked_add(limit));
             let [by_id, by_name] = listeners.fds();
             let sources = [Some(self.closing()), owner, by_id, by_name].map(|fd| fd.map(readable));
-            if let [true, ..] | [_, true, ..] = wait_for(sources, look_again)? {
+            if let [true, ..] | [_, true, ..] = wait_for(sources, None)? {
                 return Ok(());
             }
             listeners.accept().for_each(serve);
         }
     }
 
-    fn activity(&self) -> MutexGuard<'_, Activity> {
-        lock(&self.activity)
-    }
-
-    pub(super) fn while_busy<T>(&self, command: impl FnOnce() -> T) -> T {
-        self.activity().commands += 1;
-        let result = command();
-        let mut activity = self.activity();
-        (activity.commands, activity.last) = (activity.commands - 1, Instant::now());
-        result
+    pub(super) fn while_busy<T>(&self, work: impl FnOnce() -> T) -> T {
+        let _busy = self.activity.begin(Kind::Command);
+        work()
     }
 
     pub(super) fn request_stop(&self, client: Option<Connection>) {
-        self.activity().stoppers.extend(client);
+        lock(&self.farewell).stoppers.extend(client);
+        self.decide_end();
         self.live().kill();
+    }
+
+    /// Cancels the work on files, and notes the processes that the end is about to take.
+    pub(crate) fn decide_end(&self) {
+        let mut farewell = lock(&self.farewell);
+        if !self.is_ending.swap(true, Relaxed) {
+            let names = lock(&self.helpers).name_others(self.live());
+            let line = |names| format!("ended what was still running: {names}");
+            farewell.warnings.extend(names.map(line));
+        }
+    }
+
+    /// `workspace` holds the changes, if there were any to keep.
+    pub(super) fn end_idle(&self, workspace: Option<&str>) {
+        if let Some(name) = workspace {
+            let mut farewell = lock(&self.farewell);
+            farewell.has_kept_changes = true;
+            farewell.warnings.push(format!(
+                "the sandbox was idle, and its changes are kept; see \"hutch workspace diff {name}\""
+            ));
+        }
+        self.request_stop(None);
+    }
+
+    pub(super) fn check_alive(&self) -> Result<()> {
+        match self.is_ending.load(Relaxed) {
+            true => Err(Error::setup("the sandbox has ended")),
+            false => Ok(()),
+        }
+    }
+
+    /// Fails once nobody is left to do `client`'s request for.
+    pub(super) fn check_wanted(&self, client: &Connection) -> Result<()> {
+        match client.has_left() {
+            true => Err(Error::setup("it was cancelled, as its client has left")),
+            false => self.check_alive(),
+        }
     }
 
     pub(super) fn closing(&self) -> BorrowedFd<'_> {
@@ -142,9 +182,16 @@ impl Server {
     /// Lets go of the sandbox, and returns the clients that wait to hear of its end. What nobody
     /// has been told yet goes into `outcome`.
     pub(crate) fn close(self, outcome: &mut Outcome) -> Vec<Connection> {
+        let farewell = std::mem::take(&mut *lock(&self.farewell));
+        correct_report(
+            self.live(),
+            farewell.has_kept_changes,
+            &mut outcome.warnings,
+        );
         outcome.warnings.extend(self.access.take_notes());
+        outcome.warnings.extend(farewell.warnings);
         self.live().plan().journal.end(outcome);
-        std::mem::take(&mut self.activity().stoppers)
+        farewell.stoppers
     }
 
     pub(crate) fn live(&self) -> &Live {
@@ -153,15 +200,18 @@ impl Server {
 
     pub(crate) fn info(&self) -> Box<Info> {
         let usage = self.live().usage();
+        let at_launch = Info::at_launch(self.live().plan(), self.name.clone());
         Box::new(Info {
             grants: self.access.list(),
             cwd: self.live().cwd().to_string_lossy().into(),
             age_ms: milliseconds(self.born.elapsed()),
             cpu_ms: milliseconds(usage.cpu_time),
             memory_bytes: usage.memory,
-            commands: self.activity().commands,
+            commands: self.activity.commands(),
             enforced: serde_json::json!(self.live().enforced()),
-            ..Info::at_launch(self.live().plan(), self.name.clone())
+            // A cell that only waits is in use too, and nothing else tells of that.
+            watched: at_launch.watched || self.idle_timeout.is_some(),
+            ..at_launch
         })
     }
 }

@@ -7,12 +7,14 @@ use std::{
 
 use super::{
     Connection, Exec, Reply, Request, Server,
+    activity::Kind,
     answers::{self, Clearance},
     message::{Apply, Rollback, Snapshot},
 };
 use crate::{
     error::{Error, Result},
     event::{Context, Event},
+    mutex::lock,
     outcome::Status,
     policy::Action,
     supervisor::{Job, JobEvent, JobOutcome, Keeper},
@@ -32,8 +34,9 @@ pub(super) fn serve(server: &Server, mut client: Connection) {
 fn converse(server: &Server, client: &mut Connection) -> Result<Option<Request>> {
     let (access, marks, mut keeper) = (&server.access, &server.marks, None);
     let plan = server.live().plan();
-    let (authority, mut permitted) = (plan.authority(), None);
+    let (authority, mut permitted, mut cells) = (plan.authority(), None, Vec::new());
     while let Some(request) = next_request(server.closing(), client)? {
+        let wanted = &|| server.check_wanted(client);
         match request {
             Request::Info => client.reply(&Reply::Info(server.info()), &[])?,
             Request::Terminal => {
@@ -47,18 +50,26 @@ fn converse(server: &Server, client: &mut Connection) -> Result<Option<Request>>
             Request::Exec(exec) => {
                 let permit = permitted.take().filter(|(argv, _)| *argv == exec.argv);
                 let permit = permit.map(|(_, asked_at)| asked_at);
-                let outcome =
-                    server.while_busy(|| execute(server, client, exec, permit, keeper.take()))?;
+                if exec.internal {
+                    lock(&server.helpers).add(&exec.argv);
+                }
+                let busy = server.activity.begin(if exec.internal {
+                    Kind::Helper
+                } else {
+                    Kind::Command
+                });
+                let outcome = execute(server, client, exec, permit, keeper.take())?;
+                drop(busy);
                 client.reply(&Reply::Ended(outcome), &[])?;
             }
             Request::Grant(grant) => {
                 let (resource, writable, lasts) = grant.into_parts()?;
                 let warnings =
-                    access.grant_for(Some(client.as_fd()), &resource, writable, lasts)?;
+                    access.grant_for(Some(client.as_fd()), wanted, &resource, writable, lasts)?;
                 client.reply(&Reply::Granted { warnings }, &[])?;
             }
             Request::Revoke(revoke) => {
-                let revoked = server.access.revoke(&revoke.into_resource()?)?;
+                let revoked = server.access.revoke(&revoke.into_resource()?, wanted)?;
                 client.reply(&Reply::Revoked(revoked), &[])?;
             }
             Request::Limit(limits) => {
@@ -70,11 +81,15 @@ fn converse(server: &Server, client: &mut Connection) -> Result<Option<Request>>
                 client.reply(&Reply::Notes { notes }, &[])?;
             }
             Request::Snapshot(Snapshot { spare, alone }) => {
-                let mark = server.while_busy(|| marks.snapshot(access, &spare, alone))?;
-                client.reply(&Reply::Snapshot { mark }, &[])?;
+                let mark = server.while_busy(|| marks.snapshot(access, &spare, alone, wanted))?;
+                // Nobody could forget a mark that nobody has heard of.
+                (client.reply(&Reply::Snapshot { mark }, &[]))
+                    .inspect_err(|_| drop(marks.forget(server.live(), mark)))?;
             }
             Request::Rollback(Rollback { mark, spare }) => {
-                let done = server.while_busy(|| marks.rollback(access, mark, &spare))?;
+                let alive = &|| server.check_alive();
+                let done =
+                    server.while_busy(|| marks.rollback(access, mark, &spare, [wanted, alive]))?;
                 client.reply(&Reply::RolledBack(done), &[])?;
             }
             Request::Forget { mark } => {
@@ -84,14 +99,16 @@ fn converse(server: &Server, client: &mut Connection) -> Result<Option<Request>>
             Request::Diff { format, max_bytes } => {
                 let [output] = <[_; 1]>::try_from(client.take_fds())
                     .map_err(|_| Error::invalid("attach one descriptor to write the diff to"))?;
+                let wanted = &|| server.check_wanted(client);
                 let warnings =
-                    server.while_busy(|| marks.diff(access, format, max_bytes, &output))?;
+                    server.while_busy(|| marks.diff(access, format, max_bytes, &output, wanted))?;
                 drop(output);
                 client.reply(&Reply::Diffed { warnings }, &[])?;
             }
             Request::Apply(Apply { paths }) => {
                 let paths = paths.unwrap_or_default();
-                let applied = server.while_busy(|| marks.apply(access, &paths, client.as_fd()))?;
+                let applied =
+                    server.while_busy(|| marks.apply(access, &paths, client.as_fd(), wanted))?;
                 client.reply(&Reply::Applied(applied), &[])?;
             }
             Request::Pending(it) => answers::list(authority, it, client, server.closing())?,
@@ -113,6 +130,7 @@ fn converse(server: &Server, client: &mut Connection) -> Result<Option<Request>>
                     code,
                     caller,
                 })?;
+                cells.push(server.activity.begin(Kind::Cell));
                 client.reply(&Reply::Cell { number }, &[])?;
             }
             Request::CellEnded {
@@ -120,6 +138,7 @@ fn converse(server: &Server, client: &mut Connection) -> Result<Option<Request>>
                 status,
                 error,
             } => {
+                cells.pop();
                 plan.journal.record(|| Event::Finished {
                     number,
                     status,
@@ -189,18 +208,20 @@ fn execute<'a>(
         ))
     };
     let authority = server.live().plan().authority().filter(|_| !is_cleared);
-    match answers::clear(
-        authority,
-        || Action::RunCommand { argv },
-        client,
-        deadline,
-        false,
-    )? {
-        Clearance::Given => {}
-        Clearance::TimedOut => return never_started(client, Status::Timeout, None),
-        Clearance::Withdrawn(by) => return never_started(client, Status::Signaled, Some(by)),
-    }
-    let mut pass = Some(server.access.admit());
+    let action = || Action::RunCommand { argv };
+    let admitted = match answers::clear(authority, action, client, deadline, false)? {
+        Clearance::Given => {
+            (server.access).admit(|| answers::given_up(client, deadline).transpose())
+        }
+        end => Err(Ok(end)),
+    };
+    let mut pass = match admitted {
+        Ok(pass) => Some(pass),
+        Err(end) => match end? {
+            Clearance::Withdrawn(by) => return never_started(client, Status::Signaled, Some(by)),
+            _ => return never_started(client, Status::Timeout, None),
+        },
+    };
     let Some(keeper) = keeper.map_or_else(
         || Keeper::new(server.live(), deadline),
         |keeper| Ok(Some(keeper)),

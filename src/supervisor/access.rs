@@ -1,12 +1,17 @@
 //! Changes what a running sandbox may reach, now or when a grant expires. When a revoke can't be
-//! proven, the sandbox ends.
+//! proven, the sandbox ends. No revoke or expiry waits for work on the sandbox's files.
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     ffi::OsStr,
     fs,
     os::fd::BorrowedFd,
     path::{Path, PathBuf},
-    sync::{Arc, Condvar, Mutex, PoisonError, atomic::Ordering::Relaxed},
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::Ordering::Relaxed,
+        mpsc::{self, RecvTimeoutError},
+    },
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
@@ -15,8 +20,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     EndedProcess, Live,
+    expiry::Timed,
     frozen::SETTLING,
-    gate::{Gate, Pass},
+    gate::{Gate, Pass, TICK, Wanted},
+    hosts::Hosts,
     paths::Paths,
 };
 use crate::{
@@ -32,9 +39,6 @@ use crate::{
 
 /// The most notes that wait for a client to fetch them.
 const MAX_NOTES: usize = 100;
-const MAX_HOSTS: usize = 1024;
-/// How long work on the files waits for a command that is starting. A revoke waits less.
-const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub(crate) enum Resource {
@@ -87,42 +91,45 @@ pub(crate) struct Listed {
 
 pub(crate) struct Access {
     shared: Arc<Shared>,
-    expirer: Mutex<Option<JoinHandle<()>>>,
+    expirers: Mutex<Vec<JoinHandle<()>>>,
+    /// Held by a rollback, which would remove the names of a path that is granted meanwhile.
+    restoring: Mutex<()>,
 }
 
 struct Shared {
     live: Live,
-    state: Mutex<State>,
-    changed: Condvar,
-    /// Only closed with `state` locked.
+    mounted: Timed<Mounted>,
+    hosts: Timed<Hosts>,
+    notes: Mutex<Vec<String>>,
     gate: Gate,
 }
 
-struct State {
+struct Mounted {
     paths: Paths,
-    hosts: Vec<(HostRule, Option<Instant>)>,
-    notes: Vec<String>,
-    is_closed: bool,
+    /// How many paths have been revoked.
+    revokes: u64,
+    /// The places of the revoked `--rw` grants, each with the count after its last revoke.
+    once_writable: BTreeMap<PathBuf, u64>,
 }
 
 impl Access {
     /// `hosts` are those that were allowed at launch.
     pub(crate) fn new(live: Live, hosts: &[HostRule]) -> Self {
-        let state = State {
-            paths: Paths::new(live.plan()),
-            hosts: hosts.iter().map(|rule| (rule.clone(), None)).collect(),
-            notes: Vec::new(),
-            is_closed: false,
-        };
         let shared = Shared {
-            live,
-            state: state.into(),
-            changed: Condvar::new(),
+            mounted: Timed::new(Mounted {
+                paths: Paths::new(live.plan()),
+                revokes: 0,
+                once_writable: BTreeMap::new(),
+            }),
+            hosts: Timed::new(Hosts::new(hosts)),
+            notes: Mutex::default(),
             gate: Gate::default(),
+            live,
         };
         Self {
             shared: shared.into(),
-            expirer: None.into(),
+            expirers: Mutex::default(),
+            restoring: Mutex::default(),
         }
     }
 
@@ -137,13 +144,14 @@ impl Access {
         writable: bool,
         lasts: Option<Duration>,
     ) -> Result<Vec<String>> {
-        self.grant_for(None, resource, writable, lasts)
+        self.grant_for(None, &|| Ok(()), resource, writable, lasts)
     }
 
     /// Like `grant`, but one that is held for approval is withdrawn when `client` leaves.
     pub(crate) fn grant_for(
         &self,
         client: Option<BorrowedFd>,
+        wanted: Wanted,
         resource: &Resource,
         writable: bool,
         lasts: Option<Duration>,
@@ -152,39 +160,28 @@ impl Access {
             return Err(Error::invalid("a grant must last more than zero seconds"));
         }
         if lasts.is_some() {
-            self.start_expirer()?;
+            self.start_expirers()?;
         }
-        // This may wait for a person, so it comes before the lock.
-        let allowed = match resource {
-            Resource::Path(path) if writable => self.ask_policy(path, client)?,
-            _ => None,
-        };
-        let (init, mut state) = (&self.shared.live.init, lock(&self.shared.state));
-        let expires_at = lasts.and_then(|time| Instant::now().checked_add(time));
-        self.shared.changed.notify_all();
-        let journal = &init.plan.journal;
-        journal.record(|| resource.granting(writable, lasts))?;
-        let mut grant = || match resource {
+        let (init, journal) = (&self.live().init, &self.live().plan().journal);
+        let expires_at = || lasts.and_then(|time| Instant::now().checked_add(time));
+        let granted = match resource {
             Resource::Path(path) => {
-                state
-                    .paths
-                    .grant(init, path, writable, allowed.as_deref(), expires_at)
+                // These may wait for a server or a person, so they come before the locks.
+                await_file_system(path, wanted)?;
+                let asked = writable.then(|| self.ask_policy(path, client));
+                let allowed = asked.transpose()?.flatten();
+                let _restoring = lock(&self.restoring);
+                let mut mounted = self.shared.mounted.change();
+                journal.record(|| resource.granting(writable, lasts))?;
+                (mounted.paths).grant(init, path, writable, allowed.as_deref(), expires_at())
             }
             Resource::Host(rule) => {
-                if let Some(known) = state.hosts.iter_mut().find(|(known, _)| known == rule) {
-                    known.1 = expires_at;
-                } else if state.hosts.len() < MAX_HOSTS {
-                    init.network.allow(init, rule)?;
-                    state.hosts.push((rule.clone(), expires_at));
-                } else {
-                    return Err(Error::invalid(format!(
-                        "the limit of {MAX_HOSTS} hosts is reached; revoke one"
-                    )));
-                }
-                Ok(Vec::new())
+                let mut hosts = self.shared.hosts.change();
+                journal.record(|| resource.granting(writable, lasts))?;
+                hosts.grant(init, rule, expires_at()).map(|()| Vec::new())
             }
         };
-        grant().map_err(|error| journal.failed("grant", error))
+        granted.map_err(|error| journal.failed("grant", error))
     }
 
     /// Puts a writable grant to the policy, if there is one, and returns the real path.
@@ -203,18 +200,17 @@ impl Access {
         Ok(Some(real))
     }
 
-    pub(crate) fn revoke(&self, resource: &Resource) -> Result<Revoked> {
-        let mut state = lock(&self.shared.state);
-        // An expired grant may have been waiting for this one.
-        self.shared.changed.notify_all();
+    pub(crate) fn revoke(&self, resource: &Resource, wanted: Wanted) -> Result<Revoked> {
         match resource {
             Resource::Host(rule) => {
-                let index = state.hosts.iter().position(|(known, _)| known == rule);
-                let index = index.ok_or_else(|| not_granted(rule))?;
-                self.shared.record_revoke(rule.to_string(), false);
-                self.shared.revoke_host(&mut state, index)
+                let mut hosts = self.shared.hosts.change();
+                let index = hosts.find(rule).ok_or_else(|| not_granted(rule))?;
+                self.shared.revoke_host(&mut hosts, index, false)
             }
             Resource::Path(path) => {
+                await_file_system(path, wanted)?;
+                // An expired grant may have been waiting for this one.
+                let mut state = self.shared.mounted.change();
                 state.paths.check_changeable(&self.shared.live.init)?;
                 let outer = |outer: &Shown| {
                     let (path, outer) = (path.display(), outer.source.display());
@@ -250,7 +246,7 @@ impl Access {
     }
 
     pub(crate) fn list(&self) -> Vec<Listed> {
-        let state = lock(&self.shared.state);
+        let (state, hosts) = (self.shared.mounted.lock(), self.shared.hosts.lock());
         let listed = |kind: &str, expires_at: Option<Instant>| Listed {
             kind: kind.into(),
             path: None,
@@ -269,7 +265,7 @@ impl Access {
                 dest: Some(it.shown.dest.to_string_lossy().into()),
                 ..listed(it.shown.kind(), it.expires_at)
             });
-        let hosts = state.hosts.iter().map(|(rule, expires_at)| Listed {
+        let hosts = hosts.0.iter().map(|(rule, expires_at)| Listed {
             host: Some(rule.to_string()),
             ..listed("allow_net", *expires_at)
         });
@@ -279,26 +275,48 @@ impl Access {
     /// What has happened since the last call that the owner should know: refused connections, and
     /// processes that an expiry ended.
     pub(crate) fn take_notes(&self) -> Vec<String> {
-        let notes = std::mem::take(&mut lock(&self.shared.state).notes);
+        let notes = std::mem::take(&mut *lock(&self.shared.notes));
         let init = &self.shared.live.init;
         let messages = init.network.take_messages();
         let refusals = (init.plan.authority()).map(|it| it.approvals.take_notes());
         [notes, refusals.unwrap_or_default(), messages].concat()
     }
 
-    /// Waits until no path is being revoked and no files are worked on, and keeps either from
-    /// beginning until a command has started.
-    pub(crate) fn admit(&self) -> Pass<'_> {
-        self.shared.gate.pass()
+    /// Keeps `note` for the next client that asks, or else for the report.
+    pub(crate) fn note(&self, note: String) {
+        self.shared.note(Ok(Some(note)));
     }
 
-    /// During `work` no grant comes or goes, no command starts, and no folder is rebuilt for a
-    /// rename. The workload is only frozen in here or by a revoke, so no thaw cuts another's pause.
-    pub(super) fn undisturbed<T>(&self, work: impl FnOnce(&mut Paths) -> T) -> T {
-        let mut state = lock(&self.shared.state);
-        let _closed = self.shared.gate.close(PATIENCE);
-        let _paused = self.live().init.calls.as_ref().map(|calls| calls.pause());
-        work(&mut state.paths)
+    /// Waits until no path is being revoked and no files are worked on, and keeps either from
+    /// beginning until a command has started. Meanwhile it keeps asking whether to `give_up`.
+    pub(crate) fn admit<E>(&self, give_up: impl FnMut() -> Option<E>) -> Result<Pass<'_>, E> {
+        self.shared.gate.pass(give_up)
+    }
+
+    pub(super) fn gate(&self) -> &Gate {
+        &self.shared.gate
+    }
+
+    /// How many paths have been revoked, once the revoke that is under way has ended.
+    pub(super) fn revokes(&self) -> u64 {
+        self.shared.mounted.lock().revokes
+    }
+
+    /// The places that have written straight to the host since there had been so many `revokes`.
+    pub(super) fn writable_since(&self, revokes: u64) -> Vec<PathBuf> {
+        let mounted = self.shared.mounted.lock();
+        let granted = mounted.paths.grants.iter().map(|it| &it.shown);
+        let granted = granted.filter(|it| writes_host(it)).map(|it| &it.dest);
+        let revoked = mounted.once_writable.iter().filter(|it| *it.1 > revokes);
+        let places: BTreeSet<_> = granted.chain(revoked.map(|it| it.0)).cloned().collect();
+        places.into_iter().collect()
+    }
+
+    /// Holds new grants of paths back, and returns the links that lead to the present ones.
+    pub(super) fn hold_grants(&self) -> (MutexGuard<'_, ()>, Vec<PathBuf>) {
+        let (held, mounted) = (lock(&self.restoring), self.shared.mounted.lock());
+        let links = mounted.paths.grants.iter().flat_map(|grant| grant.links());
+        (held, links.cloned().collect())
     }
 
     /// Ends the sandbox, and puts the reason in its report.
@@ -308,26 +326,41 @@ impl Access {
             whole if whole.starts_with(ENDED) => whole,
             cause => format!("{ENDED}, because {reason}: {cause}"),
         };
-        lock(&self.shared.state).notes.push(message.clone());
+        lock(&self.shared.notes).push(message.clone());
         self.live().init.kill();
         Error::setup(message)
     }
 
-    fn start_expirer(&self) -> Result<()> {
-        let mut expirer = lock(&self.expirer);
-        if expirer.is_none() {
-            let (shared, _blocked) = (
-                Arc::clone(&self.shared),
-                AllBlocked::new().cannot("time the grant")?,
-            );
-            *expirer = Some(
-                thread::Builder::new()
-                    .spawn(move || shared.expire())
-                    .cannot("time the grant")?,
-            );
+    fn start_expirers(&self) -> Result<()> {
+        let mut expirers = lock(&self.expirers);
+        let lives: [fn(&Shared); 2] = [Shared::expire_paths, Shared::expire_hosts];
+        for life in lives.into_iter().skip(expirers.len()) {
+            let shared = Arc::clone(&self.shared);
+            expirers.push(spawn(move || life(&shared)).cannot("time the grant")?);
         }
         Ok(())
     }
+}
+
+/// The thread takes none of the program's signals.
+fn spawn(job: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
+    let _blocked = AllBlocked::new()?;
+    thread::Builder::new().spawn(job)
+}
+
+/// Returns once the file system of `path` has answered. If it hangs, only a spare thread is lost.
+fn await_file_system(path: &Path, wanted: Wanted) -> Result<()> {
+    let (own, (answer, answered)) = (path.to_owned(), mpsc::channel());
+    let look = move || _ = answer.send(fs::read_dir(own).is_ok_and(|mut it| it.next().is_some()));
+    spawn(look).cannot(format_args!("look at {}", path.display()))?;
+    while let Err(RecvTimeoutError::Timeout) = answered.recv_timeout(TICK) {
+        wanted()?;
+    }
+    Ok(())
+}
+
+fn writes_host(grant: &Shown) -> bool {
+    grant.writable && !grant.is_cow
 }
 
 fn not_granted(name: impl std::fmt::Display) -> Error {
@@ -338,9 +371,9 @@ fn not_granted(name: impl std::fmt::Display) -> Error {
 
 impl Drop for Access {
     fn drop(&mut self) {
-        lock(&self.shared.state).is_closed = true;
-        self.shared.changed.notify_all();
-        if let Some(expirer) = lock(&self.expirer).take() {
+        self.shared.mounted.close();
+        self.shared.hosts.close();
+        for expirer in lock(&self.expirers).drain(..) {
             let _ = expirer.join();
         }
     }
@@ -362,37 +395,30 @@ impl Shared {
         ))
     }
 
-    fn revoke_host(&self, state: &mut State, index: usize) -> Result<Revoked> {
-        let (rule, _) = state.hosts.remove(index);
-        let connections = self
-            .live
-            .init
-            .network
-            .revoke(&rule)
-            .map_err(|error| self.fail_closed(&rule, &error))?;
-        let spelled = rule.to_string();
-        let name = spelled.split(':').next().unwrap_or_default();
-        let wider = state
-            .hosts
-            .iter()
-            .filter(|(other, _)| other.knows_name(name));
-        let warnings = wider
-            .map(|(other, _)| format!("{other} is still allowed, and covers that name"))
-            .collect();
-        Ok(Revoked {
-            connections,
-            warnings,
-            ..Revoked::default()
-        })
+    fn note(&self, outcome: Result<Option<String>>) {
+        let note = outcome.unwrap_or_else(|error| Some(error.to_string()));
+        let mut notes = lock(&self.notes);
+        let has_room = notes.len() < MAX_NOTES;
+        notes.extend(note.filter(|_| has_room));
     }
 
-    fn revoke_path(&self, state: &mut State, index: usize, revoked: &mut Revoked) -> Result<()> {
-        let Shown { source, dest, .. } = state.paths.grants[index].shown.clone();
+    fn revoke_host(&self, hosts: &mut Hosts, index: usize, expired: bool) -> Result<Revoked> {
+        let rule = hosts.0[index].0.to_string();
+        self.record_revoke(&rule, expired);
+        (hosts.revoke(&self.live.init, index)).map_err(|error| self.fail_closed(&rule, &error))
+    }
+
+    fn revoke_path(&self, state: &mut Mounted, index: usize, revoked: &mut Revoked) -> Result<()> {
+        let own = state.paths.grants[index].shown.clone();
+        let (source, dest) = (&own.source, &own.dest);
+        state.revokes += 1;
         // Until the end, so that a command that waited starts in a folder that is still there.
         let closed = self.gate.close(SETTLING);
         let (ended, nested) = (state.paths.revoke(&self.live, &closed, index))
             .map_err(|error| self.fail_closed(source.display(), &error))?;
         revoked.ended.extend(ended);
+        let writable = nested.iter().chain([&own]).filter(|it| writes_host(it));
+        (state.once_writable).extend(writable.map(|it| (it.dest.clone(), state.revokes)));
         let cwd = self.live.cwd();
         if cwd.starts_with(dest)
             && !state
@@ -412,7 +438,7 @@ impl Shared {
         revoked.warnings.extend(
             went_too.map(|it| format!("{} lay inside it, and is revoked too", it.source.display())),
         );
-        let wider = state.paths.wider(&source);
+        let wider = state.paths.wider(source);
         revoked.warnings.extend(wider.map(|it| {
             format!(
                 "it can still be reached through the grant of {}",
@@ -422,53 +448,29 @@ impl Shared {
         Ok(())
     }
 
-    /// The life of the thread that revokes grants when their time is up.
-    fn expire(&self) {
-        let mut state = lock(&self.state);
-        while !state.is_closed {
-            let paths = state.paths.grants.iter().enumerate().filter(|(index, it)| {
-                // A covered grant gives nothing that the one above it does not, and goes after it.
-                it.expires_at.is_some() && state.paths.obstacle(self.live.plan(), *index).is_none()
-            });
-            let paths = paths.filter_map(|(index, it)| Some((it.expires_at?, index, true)));
-            let hosts = state
-                .hosts
-                .iter()
-                .enumerate()
-                .filter_map(|(index, it)| Some((it.1?, index, false)));
-            match paths.chain(hosts).min() {
-                None => {
-                    state = self
-                        .changed
-                        .wait(state)
-                        .unwrap_or_else(PoisonError::into_inner)
-                }
-                Some((at, ..)) if at > Instant::now() => {
-                    let waited = self
-                        .changed
-                        .wait_timeout(state, at.saturating_duration_since(Instant::now()));
-                    state = waited.unwrap_or_else(PoisonError::into_inner).0;
-                }
-                Some((_, index, is_path)) => {
-                    let note = self
-                        .expire_one(&mut state, index, is_path)
-                        .unwrap_or_else(|error| Some(error.to_string()));
-                    let has_room = state.notes.len() < MAX_NOTES;
-                    state.notes.extend(note.filter(|_| has_room));
-                }
-            }
-        }
+    fn expire_hosts(&self) {
+        self.hosts.watch(Hosts::next_expiry, |hosts, index| {
+            let rule = hosts.0[index].0.clone();
+            let cut = (self.revoke_host(hosts, index, true)).map(|it| it.connections);
+            let note = |cut| format!("the grant of {rule} expired; connections cut: {cut}");
+            self.note(cut.map(|cut| (cut > 0).then(|| note(cut))));
+        });
     }
 
-    fn expire_one(&self, state: &mut State, index: usize, is_path: bool) -> Result<Option<String>> {
-        if !is_path {
-            let rule = state.hosts[index].0.clone();
-            self.record_revoke(rule.to_string(), true);
-            let cut = self.revoke_host(state, index)?.connections;
-            return Ok(
-                (cut > 0).then(|| format!("the grant of {rule} expired; connections cut: {cut}"))
-            );
-        }
+    fn expire_paths(&self) {
+        let next = |Mounted { paths, .. }: &Mounted| {
+            let timed = paths.grants.iter().enumerate();
+            (timed.filter_map(|(index, it)| Some((it.expires_at?, index))))
+                // A covered grant gives nothing that the one above it does not, and goes after it.
+                .filter(|&(_, index)| paths.obstacle(self.live.plan(), index).is_none())
+                .min()
+        };
+        (self.mounted).watch(next, |state, index| {
+            self.note(self.expire_path(state, index))
+        });
+    }
+
+    fn expire_path(&self, state: &mut Mounted, index: usize) -> Result<Option<String>> {
         let (source, mut revoked) = (
             state.paths.grants[index].shown.source.clone(),
             Revoked::default(),

@@ -56,11 +56,14 @@ pub(super) fn dropped_changes(init: &Init) -> Option<String> {
         return None;
     }
     extras::require().ok()?;
-    let cows = init.plan.cows.iter().enumerate();
-    let changed: Vec<_> = cows
-        .filter(|(index, _)| upper(init, *index).is_ok_and(|upper| has_changes(&upper)))
-        .map(|(_, cow)| cow.source.to_string_lossy())
-        .collect();
+    let is_changed = |index: &usize| upper(init, *index).is_ok_and(|upper| has_changes(&upper));
+    say_dropped(init, (0..init.plan.cows.len()).filter(is_changed))
+}
+
+/// That line, for the `--cow` folders with these indexes.
+pub(super) fn say_dropped(init: &Init, changed: impl IntoIterator<Item = usize>) -> Option<String> {
+    let source = |index: usize| init.plan.cows[index].source.to_string_lossy();
+    let changed: Vec<_> = changed.into_iter().map(source).collect();
     (!changed.is_empty()).then(|| {
         format!(
             "dropped the changes to {}; to keep them, add --workspace NAME",

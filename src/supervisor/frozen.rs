@@ -16,6 +16,8 @@ use crate::sys;
 /// How long the signalled get to stop or to exit.
 pub(super) const SETTLING: Duration = Duration::from_secs(1);
 pub(super) const PAUSE: Duration = Duration::from_millis(1);
+/// How many processes a message names.
+const MAX_NAMED: usize = 10;
 
 /// A process that a revoke ended.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,6 +72,24 @@ pub(super) fn describe(process: &Path) -> Option<EndedProcess> {
             .ok()?,
         name: status_field(process, "Name:")?,
     })
+}
+
+/// The chosen processes as a message lists them, if there are any.
+pub(super) fn name_each(init: &Process, is_chosen: impl Fn(&Process) -> bool) -> Option<String> {
+    let mut names = Vec::new();
+    init.each_of_workload(|process| {
+        let named = is_chosen(process).then(|| describe(&process.folder()));
+        names.extend(
+            named
+                .flatten()
+                .map(|it| format!("{:?} (pid {})", it.name, it.pid)),
+        );
+    });
+    if names.len() > MAX_NAMED {
+        let rest = names.split_off(MAX_NAMED).len();
+        names.push(format!("and {rest} more"));
+    }
+    (!names.is_empty()).then(|| names.join(", "))
 }
 
 pub(super) fn entries(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
@@ -142,6 +162,7 @@ impl<'a> Frozen<'a> {
                 let (is_running, switches) = (!is_stopped(&folder), switches(&folder));
                 is_still &= !(is_running && process.signal(libc::SIGSTOP)) || is_held(&folder);
                 let known = (self.processes.entry(folder)).or_insert((is_running, Vec::new()));
+                known.0 |= is_running;
                 // A thread shows as stopped a moment before it leaves the processor.
                 is_still &= known.1 == switches;
                 known.1 = switches;
@@ -154,11 +175,14 @@ impl<'a> Frozen<'a> {
         }
     }
 
-    /// Whether every process that settled is still there, and has not stirred.
+    /// Whether just the processes that settled are there, and none has stirred.
     pub(super) fn is_unbroken(&self) -> bool {
-        let mut still = 0;
-        (self.init).each_of_workload(|process| still += usize::from(!self.has_stirred(process)));
-        still == self.count
+        let (mut count, mut is_still) = (0, true);
+        self.init.each_of_workload(|process| {
+            count += 1;
+            is_still = is_still && !self.has_stirred(process);
+        });
+        is_still && count == self.count
     }
 
     /// Like `has_run`, but one that sleeps anywhere in the kernel counts as still.

@@ -7,16 +7,20 @@ mod clocks;
 mod connections;
 mod cow;
 mod disk;
+mod expiry;
 mod explain;
 mod frozen;
 mod gate;
+mod hosts;
 mod init;
 mod job;
+mod leftovers;
 mod live;
 mod marks;
 mod network;
 mod news;
 mod paths;
+mod pause;
 mod relay;
 mod run;
 mod streams;
@@ -27,8 +31,9 @@ pub use self::{access::Revoked, frozen::EndedProcess};
 pub(crate) use self::{
     access::{Access, Listed, Resource},
     job::{Job, JobEvent, JobOutcome, Keeper, Order},
+    leftovers::{Helpers, Pulse},
     live::Live,
-    marks::{Marks, RolledBack},
+    marks::{Marks, RolledBack, correct_report, keep_changes},
     relay::Relays,
     run::{Event, Run},
     terminal::{Borrowed, Keyboard, Terminal},

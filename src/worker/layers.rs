@@ -21,6 +21,7 @@ use crate::{
     workspace::{
         Layer,
         apply::{self, Applied, Fingerprint, Verdict},
+        changes,
         diff::{self, Format, Style},
     },
 };
@@ -77,6 +78,15 @@ impl Worker {
         spool.room.map(|_| written).transpose()
     }
 
+    /// A layer that can't be compared counts as changed.
+    pub(super) fn compare(&self, layers: &[(Bytes, Slot)]) -> Vec<usize> {
+        let is_same = |index: usize| {
+            let opened = self.layers(&layers[index..=index]);
+            (opened.and_then(|opened| changes(&opened[0]))).is_ok_and(|all| all.is_empty())
+        };
+        (0..layers.len()).filter(|&index| !is_same(index)).collect()
+    }
+
     pub(super) fn pour(&self, from: Slot, to: Slot) -> Result<()> {
         let (mut from, mut to) = (self.file(from)?, self.file(to)?);
         match from.rewind().and_then(|()| io::copy(&mut from, &mut to)) {
@@ -97,6 +107,11 @@ impl Worker {
         let chosen: Vec<_> = chosen.iter().map(|path| path.as_path().into()).collect();
         let foreseen = apply::foresee(&self.layers(layers)?, &chosen, true)?.into_iter();
         Ok((foreseen.map(|(path, fingerprint)| (Bytes::of(&path), fingerprint))).collect())
+    }
+
+    /// Looking ahead begins with the recovery.
+    pub(super) fn recover(&self, layers: &[(Bytes, Slot)]) -> Result<()> {
+        apply::foresee(&self.layers(layers)?, &[], false).map(drop)
     }
 
     pub(super) fn apply(

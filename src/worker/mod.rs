@@ -39,6 +39,8 @@ use crate::{
 
 /// How much of a path an error quotes.
 const MAX_QUOTED: usize = 200;
+/// Where a new upper layer is built in the work folder, and the one that it replaced is left.
+const ASIDE: &str = "restored";
 
 struct Worker {
     socket: UnixStream,
@@ -97,6 +99,7 @@ pub(crate) fn main() -> Result<u8> {
             spool,
             max_bytes,
         } => worker.answer(worker.diff(&layers, format, output, spool, max_bytes)),
+        Task::Compare { layers } => worker.answer(Ok(worker.compare(&layers))),
         Task::Pour { from, to } => worker.answer(worker.pour(from, to)),
         Task::Foresee { layers, chosen } => worker.answer(worker.foresee(&layers, &chosen)),
         Task::Apply {
@@ -104,6 +107,7 @@ pub(crate) fn main() -> Result<u8> {
             chosen,
             verdicts,
         } => worker.answer(worker.apply(&layers, &chosen, verdicts)),
+        Task::Recover { layers } => worker.answer(worker.recover(&layers)),
         Task::Refresh { places } => worker.answer(places.iter().try_for_each(layers::refresh)),
     }
 }
@@ -195,11 +199,13 @@ impl Worker {
     ) -> Result<Vec<String>> {
         let archive = self.archive(archive, Span::default())?;
         let restoring = |tree: &Tree| format!("restore {}", tree.path.as_path().display());
-        // The work folder is emptied before each mount, which clears up after a kill too.
-        let aside = format!("{WORK}/restored");
+        let aside = format!("{WORK}/{ASIDE}");
         let mut replaced = Vec::new();
         for (tree, _) in trees.iter().filter(|_| method == Method::Replace) {
             if let Some(home) = tree.home.map(|home| self.fd(home)).transpose()? {
+                let work = tree::open_folder(home, WORK.as_bytes());
+                // If an earlier one stays, the next line fails.
+                let _ = work.and_then(|work| tree::remove(&work, ASIDE.as_bytes(), |_| false));
                 mkdirat(home, &aside, Mode::RWXU).cannot(restoring(tree))?;
                 replaced.push((tree, home));
             }

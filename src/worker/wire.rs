@@ -53,6 +53,8 @@ pub(crate) enum Task {
         spool: Slot,
         max_bytes: u64,
     },
+    /// Answers with the indexes of the layers that change anything.
+    Compare { layers: Vec<(Bytes, Slot)> },
     /// Copies all of the file `from`, for as long as `to` has a reader.
     Pour { from: Slot, to: Slot },
     /// Answers with the host's paths that `Apply` would change, each with its fingerprint.
@@ -67,6 +69,8 @@ pub(crate) enum Task {
         /// What the policy says of each of those paths, if there is one.
         verdicts: Option<BTreeMap<Bytes, Verdict>>,
     },
+    /// Undoes or finishes an `Apply` that was killed.
+    Recover { layers: Vec<(Bytes, Slot)> },
     /// Has the overlays at these places forget what they have looked up.
     Refresh { places: Vec<Bytes> },
 }

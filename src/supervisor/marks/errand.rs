@@ -8,6 +8,7 @@ use std::{
         unix::{net::UnixStream, process::CommandExt},
     },
     path::Path,
+    time::Instant,
 };
 
 use serde::de::DeserializeOwned;
@@ -15,7 +16,10 @@ use serde::de::DeserializeOwned;
 use crate::{
     companion,
     error::{Cannot, Error, Result},
-    supervisor::init::Namespaces,
+    supervisor::{
+        gate::{TICK, Wanted},
+        init::Namespaces,
+    },
     sys::{self, fd::MAX_PASSED},
     waiting::{readable, wait_for},
     worker::wire::{Answer, CARRIER, Order, SUBCOMMAND, Slot, Task},
@@ -43,19 +47,15 @@ impl<'a> Errand<'a> {
         Slot(self.fds.len() - 1)
     }
 
-    /// The worker is killed if `abandon` becomes readable first.
-    pub(super) fn run<T: DeserializeOwned>(
-        self,
-        task: Task,
-        abandon: Option<BorrowedFd>,
-    ) -> Result<T> {
+    /// The worker is killed as soon as its work is no longer `wanted`.
+    pub(super) fn run<T: DeserializeOwned>(self, task: Task, wanted: Wanted) -> Result<T> {
         let (socket, workers_end) = UnixStream::pair().cannot("start a worker")?;
         // Only hutch-services serves the control socket. This name survives an upgrade.
         let mut worker = companion::command(Path::new("/proc/self/exe"), SUBCOMMAND, workers_end)
             .arg0(companion::SERVICES)
             .spawn()
             .cannot("start a worker")?;
-        let text = self.converse(&socket, task, abandon);
+        let text = self.converse(&socket, task, wanted);
         // It has nothing left to do, and these only fail when it has gone.
         let _ = worker.kill();
         let _ = worker.wait();
@@ -64,12 +64,7 @@ impl<'a> Errand<'a> {
         answer.map_err(|(kind, message)| Error::new(kind, message))
     }
 
-    fn converse(
-        self,
-        mut socket: &UnixStream,
-        task: Task,
-        abandon: Option<BorrowedFd>,
-    ) -> Result<Vec<u8>> {
+    fn converse(self, mut socket: &UnixStream, task: Task, wanted: Wanted) -> Result<Vec<u8>> {
         let (namespaces, asking) = (self.namespaces, "reach the worker");
         for fds in self.fds.chunks(MAX_PASSED).chain([&[][..]]) {
             sys::fd::send(socket.as_fd(), &[CARRIER], fds).cannot(asking)?;
@@ -77,15 +72,12 @@ impl<'a> Errand<'a> {
         let order = serde_json::to_vec(&Order { namespaces, task }).cannot(asking)?;
         socket.write_all(&order).cannot(asking)?;
         socket.shutdown(Shutdown::Write).cannot(asking)?;
-        loop {
-            match wait_for(
-                [Some(socket.as_fd()), abandon].map(|fd| fd.map(readable)),
-                None,
-            )? {
-                [true, _] => break,
-                [_, true] => return Err(Error::setup("the sandbox has ended")),
-                _ => {}
-            }
+        while wait_for(
+            [Some(readable(socket.as_fd()))],
+            Some(Instant::now() + TICK),
+        )? == [false]
+        {
+            wanted()?;
         }
         let mut text = Vec::new();
         socket.read_to_end(&mut text).cannot(asking).map(|_| text)

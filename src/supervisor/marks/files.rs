@@ -1,7 +1,7 @@
 //! Copies a sandbox's own files into archives, and back. What lies in memory is kept in memory,
 //! and a layer on disk beside itself, where reflinks can reach.
 
-use std::{collections::BTreeMap, os::fd::OwnedFd, path::PathBuf};
+use std::{collections::BTreeMap, os::fd::OwnedFd, path::PathBuf, sync::Mutex};
 
 use nix::sys::sysinfo::sysinfo;
 use rustix::fs::{MemfdFlags, Mode, OFlags, memfd_create, openat};
@@ -10,10 +10,12 @@ use super::{errand::Errand, vault::Vault};
 use crate::{
     cgroup::{Cgroup, Entry},
     error::{Cannot, Error, Result},
+    mutex::lock,
     plan::Plan,
     spec::ByteSize,
     supervisor::{
         cow,
+        gate::Wanted,
         init::{Init, Namespaces},
         paths::Paths,
     },
@@ -33,12 +35,17 @@ enum Part {
     Layer(usize),
 }
 
-#[derive(Default)]
-pub(super) struct Mark(BTreeMap<Part, Vec<Captured>>);
+pub(super) struct Mark {
+    parts: BTreeMap<Part, Vec<Captured>>,
+    /// How many paths had been revoked when it was taken.
+    pub(super) revokes: u64,
+}
 
 pub(super) struct Files {
     namespaces: Namespaces,
     folders: Vec<PathBuf>,
+    /// A way of its own to the overlays, so that a rollback keeps no revoke waiting.
+    overlays: Mutex<Paths>,
     /// The one in memory, and then the one on disk if a layer lies there.
     vaults: Vec<Vault>,
 }
@@ -65,11 +72,6 @@ pub(super) fn room(plan: &Plan) -> u64 {
     (plan.enforced.limits.disk).map_or(u64::MAX, |disk| {
         disk.saturating_mul(ROOM_PER_DISK).max(LEAST_ROOM)
     })
-}
-
-/// Fails if a rollback would be refused.
-pub(super) fn check(init: &Init, paths: &mut Paths) -> Result<()> {
-    (0..init.plan.cows.len()).try_for_each(|index| paths.check_swap(init, index))
 }
 
 impl Files {
@@ -106,8 +108,14 @@ impl Files {
         Ok(Self {
             namespaces: init.namespaces()?,
             folders: folders.map(|(path, _)| path.clone()).collect(),
+            overlays: Paths::new(plan).into(),
             vaults,
         })
+    }
+
+    /// Fails if a rollback would be refused.
+    pub(super) fn check(&self, init: &Init) -> Result<()> {
+        (0..init.plan.cows.len()).try_for_each(|index| lock(&self.overlays).check_swap(init, index))
     }
 
     fn errand<'a>(
@@ -131,20 +139,35 @@ impl Files {
     }
 
     /// What is as in the `earlier` mark takes no more room.
-    pub(super) fn capture(&mut self, init: &Init, earlier: Option<&Mark>) -> Result<Mark> {
-        let mut mark = Mark::default();
+    pub(super) fn capture(
+        &mut self,
+        init: &Init,
+        earlier: Option<&Mark>,
+        revokes: u64,
+        wanted: Wanted,
+    ) -> Result<Mark> {
+        let mut mark = Mark {
+            parts: BTreeMap::new(),
+            revokes,
+        };
         let layers = (0..init.plan.cows.len()).map(Part::Layer);
         for part in layers.chain([Part::Scratch]) {
-            let earlier = earlier.and_then(|mark| mark.0.get(&part));
-            let trees = self.capture_part(init, part, earlier.map_or(&[], Vec::as_slice));
+            let earlier = earlier.and_then(|mark| mark.parts.get(&part));
+            let trees = self.capture_part(init, part, earlier.map_or(&[], Vec::as_slice), wanted);
             let trees = trees.inspect_err(|_| self.release(&init.plan, &mark))?;
             self.vaults[part.vault(&init.plan)].keep(&trees);
-            mark.0.insert(part, trees);
+            mark.parts.insert(part, trees);
         }
         Ok(mark)
     }
 
-    fn capture_part(&self, init: &Init, part: Part, earlier: &[Captured]) -> Result<Vec<Captured>> {
+    fn capture_part(
+        &self,
+        init: &Init,
+        part: Part,
+        earlier: &[Captured],
+        wanted: Wanted,
+    ) -> Result<Vec<Captured>> {
         let (vault, home) = (&self.vaults[part.vault(&init.plan)], part.home(init)?);
         let (mut errand, trees) = self.errand(&init.plan, part, home.as_ref());
         let earlier = (0..).map(|index| earlier.get(index).map(|tree: &Captured| tree.listing));
@@ -153,7 +176,7 @@ impl Files {
             free: vault.free(),
             trees: trees.into_iter().zip(earlier).collect(),
         };
-        let captured: Option<_> = errand.run(task, Some(init.pidfd()))?;
+        let captured: Option<_> = errand.run(task, wanted)?;
         captured.ok_or_else(|| {
             Error::invalid(format!(
                 "the marks would take more than their limit of {}; forget one, or remove files",
@@ -166,13 +189,13 @@ impl Files {
     pub(super) fn restore(
         &self,
         init: &Init,
-        paths: &mut Paths,
         mark: &Mark,
+        aliases: &[PathBuf],
+        wanted: Wanted,
     ) -> Result<Vec<String>> {
-        let plan = &init.plan;
-        let aliases = paths.grants.iter().flat_map(|grant| grant.links());
-        let aliases: Vec<_> = aliases.map(|alias| Bytes::of(alias)).collect();
-        let restore = |part, method| self.restore_part(init, mark, part, method, &aliases);
+        let (plan, mut paths) = (&init.plan, lock(&self.overlays));
+        let aliases: Vec<_> = aliases.iter().map(|alias| Bytes::of(alias)).collect();
+        let restore = |part, method| self.restore_part(init, mark, part, method, &aliases, wanted);
         let mut swap = |index, method| {
             paths.swap(init, index, || {
                 restore(Part::Layer(index), method).map(drop)
@@ -203,10 +226,16 @@ impl Files {
         part: Part,
         method: Method,
         aliases: &[Bytes],
+        wanted: Wanted,
     ) -> Result<Vec<String>> {
         let (home, entrances) = (part.home(init)?, entrances(&init.plan)?);
         let (mut errand, trees) = self.errand(&init.plan, part, home.as_ref());
-        let listings = mark.0.get(&part).into_iter().flatten().map(|it| it.listing);
+        let listings = mark
+            .parts
+            .get(&part)
+            .into_iter()
+            .flatten()
+            .map(|it| it.listing);
         let task = Task::Restore {
             archive: errand.pass(&self.vaults[part.vault(&init.plan)]),
             trees: trees.into_iter().zip(listings).collect(),
@@ -214,12 +243,12 @@ impl Files {
             method,
             cgroup: entrances.iter().map(|file| errand.pass(file)).collect(),
         };
-        errand.run(task, Some(init.pidfd()))
+        errand.run(task, wanted)
     }
 
     /// Frees what no other mark needs, and what a failed one left.
     pub(super) fn release(&mut self, plan: &Plan, mark: &Mark) {
-        for (part, trees) in &mark.0 {
+        for (part, trees) in &mark.parts {
             self.vaults[part.vault(plan)].release(trees);
         }
         self.vaults.iter().for_each(Vault::trim);

@@ -1,12 +1,15 @@
 //! Snapshots, rollbacks, diffs and applies of a live sandbox's files. The workload stands still
-//! meanwhile, and when a rollback fails half way, the sandbox ends.
+//! meanwhile. Work that is no longer wanted stops and leaves nothing behind, except a rollback that
+//! has begun: that is seen through, and if it fails half way, the sandbox ends.
 
 mod errand;
 mod files;
 mod review;
+mod unapplied;
 mod vault;
 
 use std::{
+    cell::Cell,
     collections::BTreeMap,
     os::fd::{BorrowedFd, OwnedFd},
     path::PathBuf,
@@ -16,14 +19,16 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use self::files::{Files, Mark};
+pub(crate) use self::unapplied::{correct_report, keep_changes};
 use super::{
     Access, EndedProcess, Live,
-    frozen::{Frozen, describe, end_each},
-    paths::Paths,
+    frozen::{describe, end_each, name_each},
+    gate::Wanted,
+    pause::{ATTEMPTS, Pause, Work},
     tree::Process,
 };
 use crate::{
-    error::{Error, ErrorKind, Result, quoted},
+    error::{Error, Result, quoted},
     event::Event,
     mutex::lock,
     plan::Plan,
@@ -32,8 +37,6 @@ use crate::{
 };
 
 const MAX_MARKS: usize = 256;
-/// How many processes an error names.
-const MAX_NAMED: usize = 10;
 const MAX_WARNINGS: usize = 100;
 
 /// What a rollback had to do.
@@ -68,7 +71,14 @@ impl State {
 
 impl Marks {
     /// With `alone`, no process but the `spared` may exist.
-    pub(crate) fn snapshot(&self, access: &Access, spared: &[u32], alone: bool) -> Result<u64> {
+    pub(crate) fn snapshot(
+        &self,
+        access: &Access,
+        spared: &[u32],
+        alone: bool,
+        wanted: Wanted,
+    ) -> Result<u64> {
+        let work = Work::begin(access, wanted)?;
         let (live, state) = (access.live(), &mut *lock(&self.state));
         let files = match &mut state.files {
             Some(files) => files,
@@ -81,22 +91,25 @@ impl Marks {
             )));
         }
         let nearest = state.marks.get(&state.nearest).and_then(Option::as_ref);
-        let mark = access.undisturbed(|paths| {
-        if alone && let Some(others) = name_each(live, |process| !is_among(process, spared)) {
+        let is_other = |process: &Process| !is_among(process, spared);
+        if alone && let Some(others) = name_each(&live.process, is_other) {
             return Err(Error::invalid(format!(
                 "cannot take a snapshot while other processes run: {others}; wait for them or end them"
             )));
         }
-            files::check(&live.init, paths)?;
-            let frozen = Frozen::new(&live.process);
-            let mark = files.capture(&live.init, nearest.or(marks().last()))?;
-            if let Some(restless) = name_each(live, |process| frozen.has_stirred(process)) {
-                files.release(live.plan(), &mark);
-                return Err(Error::invalid(format!(
-                    "cannot take a snapshot, because {restless} did not stay stopped; try again, or end it"
-                )));
+        files.check(&live.init)?;
+        let mark = work.paused(|pause| {
+            let (earlier, revokes) = (nearest.or(marks().last()), access.revokes());
+            let mark = files.capture(&live.init, earlier, revokes, &|| pause.check());
+            // A revoke takes its names out of the scratch folders.
+            let held = match access.revokes() == revokes {
+                true => pause.check(),
+                false => Err(pause.broken_by("the grants")),
+            };
+            if let (Ok(mark), Err(_)) = (&mark, &held) {
+                files.release(live.plan(), mark);
             }
-            Ok(mark)
+            held.and(mark)
         })?;
         state.made += 1;
         state.nearest = state.made;
@@ -105,12 +118,17 @@ impl Marks {
         Ok(state.made)
     }
 
+    /// Once it has begun, it only stops when the sandbox is no longer `alive`.
     pub(crate) fn rollback(
         &self,
         access: &Access,
         number: u64,
         spared: &[u32],
+        [wanted, alive]: [Wanted; 2],
     ) -> Result<RolledBack> {
+        let has_begun = Cell::new(false);
+        let wanted = || if has_begun.get() { alive() } else { wanted() };
+        let work = Work::begin(access, &wanted)?;
         let (live, state) = (access.live(), &mut *lock(&self.state));
         let mark = state.marks.get(&number).ok_or_else(|| no_such(number))?;
         let (mark, files) = mark.as_ref().zip(state.files.as_ref()).ok_or_else(|| {
@@ -126,23 +144,28 @@ impl Marks {
         }
         let journal = &live.plan().journal;
         journal.record(|| Event::Rollback { mark: number })?;
-        let restored = access.undisturbed(|paths| {
-            files::check(&live.init, paths)?;
-            let ended = end_all_but(live, spared)?;
-            let _frozen = Frozen::new(&live.process);
-            let warnings = files.restore(&live.init, paths, mark);
-            let warnings = warnings.map(|own| not_restored(paths).into_iter().chain(own).collect());
-            // Nothing may run again on files that are half restored.
-            Ok((ended, warnings.inspect_err(|_| live.init.kill())))
-        });
-        let (ended, warnings) = restored.map_err(|error| journal.failed("rollback", error))?;
-        let mut warnings: Vec<_> = warnings.map_err(|error| {
+        let restore = || {
+            files.check(&live.init)?;
+            work.check_pausable(|process| is_among(process, spared))?;
+            wanted()?;
+            has_begun.set(true);
+            let mut ended = end_all_but(live, spared)?;
+            let warnings = work.paused(|pause| {
+                let warnings = restore_whole(access, (files, mark), pause, &mut ended, alive);
+                // Nothing may run again on files that are half restored.
+                Ok(warnings.inspect_err(|_| live.init.kill()))
+            })?;
+            Ok((ended, warnings))
+        };
+        let (ended, warnings) = restore().map_err(|error| journal.failed("rollback", error))?;
+        let warnings = warnings.map_err(|error| {
             journal.failed(
                 "rollback",
                 access.end_because("a rollback failed half way", &error),
             )
         })?;
-        warnings.truncate(MAX_WARNINGS);
+        let warnings = not_restored(access, mark).into_iter().chain(warnings);
+        let warnings = warnings.take(MAX_WARNINGS).collect();
         state.nearest = number;
         Ok(RolledBack { ended, warnings })
     }
@@ -161,16 +184,20 @@ impl Marks {
         format: DiffFormat,
         max_bytes: Option<u64>,
         output: &OwnedFd,
+        wanted: Wanted,
     ) -> Result<Vec<String>> {
-        let live = access.live();
-        review::check(live.plan(), "diff")?;
+        let init = &access.live().init;
+        review::check(&init.plan, "diff")?;
         let spool = review::spool_for(output)?;
-        let warnings = access.undisturbed(|_| {
-            let _frozen = Frozen::new(&live.process);
-            review::diff(&live.init, format, max_bytes, output, spool.as_ref())
+        let mut start = None;
+        let warnings = Work::begin(access, wanted)?.paused(|pause| {
+            review::start_over(spool.as_ref().unwrap_or(output), &mut start)?;
+            let check = || pause.check();
+            let warnings = review::diff(init, format, max_bytes, output, spool.as_ref(), &check);
+            check().and(warnings)
         })?;
         if let Some(spool) = spool {
-            review::pour(&live.init, &spool, output)?;
+            review::pour(&spool, output, wanted)?;
         }
         Ok(warnings)
     }
@@ -180,36 +207,55 @@ impl Marks {
         access: &Access,
         chosen: &[PathBuf],
         client: BorrowedFd,
+        wanted: Wanted,
     ) -> Result<Applied> {
-        let live = access.live();
-        review::check(live.plan(), "apply")?;
-        let verdicts = review::judge(access, chosen, client)?;
+        let (init, plan) = (&access.live().init, access.live().plan());
+        review::check(plan, "apply")?;
+        let verdicts = review::judge(access, chosen, client, wanted)?;
+        let work = Work::begin(access, wanted)?;
         let state = &mut *lock(&self.state);
-        access.undisturbed(|_| {
-            let _frozen = Frozen::new(&live.process);
-            // What can't be done afterwards has to be known before.
-            review::refresh(&live.init)?;
-            let applied =
-                (live.plan().journal).apply(chosen, || review::apply(&live.init, chosen, verdicts));
-            let is_host_unchanged = match &applied {
-                Ok(report) => report.applied.is_empty(),
-                Err(error) => error.kind() == ErrorKind::InvalidInput,
-            };
-            if is_host_unchanged {
-                return applied;
-            }
-            let marks: Vec<_> = state.marks.values_mut().map(Option::take).collect();
-            marks
-                .into_iter()
-                .for_each(|mark| state.release(live.plan(), mark));
-            let refreshed = review::refresh(&live.init);
-            applied.and_then(|report| {
-                refreshed
-                    .map(|()| report)
-                    .map_err(|error| Error::setup(format!("the changes were applied, but {error}")))
+        // What can't be done afterwards has to be known before.
+        review::refresh(init)?;
+        let mut refreshed = Ok(());
+        let report = plan.journal.apply(chosen, || {
+            work.paused(|pause| {
+                let (applied, has_written) = review::apply(init, chosen, verdicts.as_ref(), pause);
+                if has_written {
+                    let marks: Vec<_> = state.marks.values_mut().map(Option::take).collect();
+                    marks.into_iter().for_each(|mark| state.release(plan, mark));
+                    refreshed = review::refresh(init);
+                }
+                applied
             })
-        })
+        })?;
+        refreshed
+            .map_err(|error| Error::setup(format!("the changes were applied, but {error}")))?;
+        Ok(report)
     }
+}
+
+/// Restores the files, and again if a revoke or a process that left the pause got in the way.
+fn restore_whole(
+    access: &Access,
+    (files, mark): (&Files, &Mark),
+    pause: &mut Pause,
+    ended: &mut Vec<EndedProcess>,
+    alive: Wanted,
+) -> Result<Vec<String>> {
+    let (mut first_error, mut attempt) = (None, 1);
+    while attempt <= ATTEMPTS {
+        let (revokes, (_held, links)) = (access.revokes(), access.hold_grants());
+        let restored = files.restore(&access.live().init, mark, &links, alive);
+        let is_revoked = access.revokes() != revokes;
+        match restored {
+            Ok(warnings) if !is_revoked && pause.has_held() => return Ok(warnings),
+            Ok(_) => {}
+            Err(error) => _ = first_error.get_or_insert(error),
+        }
+        attempt += usize::from(!is_revoked);
+        pause.mend(ended);
+    }
+    Err(first_error.unwrap_or_else(|| Error::setup("processes kept leaving the pause")))
 }
 
 fn no_such(number: u64) -> Error {
@@ -218,12 +264,10 @@ fn no_such(number: u64) -> Error {
     ))
 }
 
-/// The warning about the grants that write straight to the host.
-fn not_restored(paths: &Paths) -> Option<String> {
-    let shown = paths.grants.iter().map(|grant| &grant.shown);
-    let names: Vec<_> = (shown.filter(|it| it.writable && !it.is_cow))
-        .map(|it| quoted(&it.dest))
-        .collect();
+/// The warning about the grants that have written straight to the host since `mark`.
+fn not_restored(access: &Access, mark: &Mark) -> Option<String> {
+    let places = access.writable_since(mark.revokes);
+    let names: Vec<_> = places.iter().map(|place| quoted(place)).collect();
     (!names.is_empty()).then(|| {
         format!(
             "not rolled back, as --rw writes straight to the host: {}; a --cow folder does go back",
@@ -236,29 +280,13 @@ fn is_among(process: &Process, pids: &[u32]) -> bool {
     describe(&process.folder()).is_some_and(|it| pids.contains(&it.pid))
 }
 
-/// The chosen processes as an error lists them, if there are any.
-fn name_each(live: &Live, is_chosen: impl Fn(&Process) -> bool) -> Option<String> {
-    let mut names = Vec::new();
-    live.process.each_of_workload(|process| {
-        let named = is_chosen(process).then(|| describe(&process.folder()));
-        names.extend(
-            named
-                .flatten()
-                .map(|it| format!("{:?} (pid {})", it.name, it.pid)),
-        );
-    });
-    if names.len() > MAX_NAMED {
-        let rest = names.split_off(MAX_NAMED).len();
-        names.push(format!("and {rest} more"));
-    }
-    (!names.is_empty()).then(|| names.join(", "))
-}
-
 fn end_all_but(live: &Live, spared: &[u32]) -> Result<Vec<EndedProcess>> {
     // The spared keep running: a stopped process gets SIGHUP when its group is orphaned.
     let (mut ended, is_doomed) = (Vec::new(), |process: &Process| !is_among(process, spared));
     for _ in 0..10 {
-        if end_each(&live.process, &mut ended, is_doomed) && name_each(live, is_doomed).is_none() {
+        if end_each(&live.process, &mut ended, is_doomed)
+            && name_each(&live.process, is_doomed).is_none()
+        {
             return Ok(ended);
         }
     }

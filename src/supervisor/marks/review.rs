@@ -1,22 +1,30 @@
 //! `diff` and `apply` on the `--cow` folders of a running sandbox.
 
 use std::{
+    cell::Cell,
     env,
     os::fd::{BorrowedFd, OwnedFd},
     path::{Path, PathBuf},
 };
 
-use rustix::fs::{FileType, MemfdFlags, Mode, OFlags, fstat, memfd_create, open};
+use rustix::fs::{
+    FileType, MemfdFlags, Mode, OFlags, SeekFrom, fstat, ftruncate, memfd_create, open, seek, tell,
+};
 
 use super::{errand::Errand, files};
 use crate::{
-    error::{Cannot, Error, Result},
+    error::{Cannot, Error, ErrorKind, Result},
     plan::Plan,
     policy::judge_changes,
     spec::ByteSize,
-    supervisor::{Access, cow, frozen::Frozen, init::Init},
+    supervisor::{
+        Access, cow,
+        gate::Wanted,
+        init::Init,
+        pause::{Pause, Work},
+    },
     worker::wire::{Bytes, DiffFormat, Slot, Task},
-    workspace::apply::{Applied, Verdicts},
+    workspace::apply::{Applied, Verdict, Verdicts},
 };
 
 const MAX_SPOOL: u64 = 1 << 30;
@@ -42,10 +50,24 @@ pub(super) fn spool_for(output: &OwnedFd) -> Result<Option<OwnedFd>> {
         .cannot("make room for the diff")
 }
 
-pub(super) fn pour(init: &Init, spool: &OwnedFd, output: &OwnedFd) -> Result<()> {
+/// Takes back what an earlier attempt wrote. The first call notes the file's offset and size.
+pub(super) fn start_over(file: &OwnedFd, start: &mut Option<(u64, u64)>) -> Result<()> {
+    let writing = "write the diff";
+    if let Some((offset, size)) = *start {
+        ftruncate(file, size).cannot(writing)?;
+        return seek(file, SeekFrom::Start(offset))
+            .map(drop)
+            .cannot(writing);
+    }
+    let size = fstat(file).cannot(writing)?.st_size as u64;
+    *start = Some((tell(file).cannot(writing)?, size));
+    Ok(())
+}
+
+pub(super) fn pour(spool: &OwnedFd, output: &OwnedFd, wanted: Wanted) -> Result<()> {
     let mut errand = Errand::default();
     let (from, to) = (errand.pass(spool), errand.pass(output));
-    errand.run(Task::Pour { from, to }, Some(init.pidfd()))
+    errand.run(Task::Pour { from, to }, wanted)
 }
 
 /// Writes to `spool`, if there is one, in the style that suits `output`, and returns warnings.
@@ -55,6 +77,7 @@ pub(super) fn diff(
     max_bytes: Option<u64>,
     output: &OwnedFd,
     spool: Option<&OwnedFd>,
+    wanted: Wanted,
 ) -> Result<Vec<String>> {
     let room = spool.map_or(u64::MAX, |_| files::room(&init.plan).min(MAX_SPOOL));
     let (homes, mut errand) = (homes(init)?, Errand::default());
@@ -65,7 +88,7 @@ pub(super) fn diff(
         spool: errand.pass(spool.unwrap_or(output)),
         max_bytes: max_bytes.unwrap_or(u64::MAX).min(room),
     };
-    let warnings: Option<_> = errand.run(task, Some(init.pidfd()))?;
+    let warnings: Option<_> = errand.run(task, wanted)?;
     warnings.ok_or_else(|| {
         Error::invalid(match max_bytes.filter(|&asked| asked <= room) {
             Some(asked) => {
@@ -81,26 +104,34 @@ pub(super) fn diff(
     })
 }
 
+/// The indexes of the `--cow` folders that differ from the host's.
+pub(super) fn changed(init: &Init, wanted: Wanted) -> Result<Vec<usize>> {
+    let (homes, mut errand) = (homes(init)?, Errand::default());
+    let layers = pass(&mut errand, &init.plan, &homes);
+    errand.run(Task::Compare { layers }, wanted)
+}
+
 /// What the policy, if there is one, says of the changes. It may wait for a person, so the workload
 /// only stands still while they are listed.
 pub(super) fn judge(
     access: &Access,
     chosen: &[PathBuf],
     client: BorrowedFd,
+    wanted: Wanted,
 ) -> Result<Option<Verdicts>> {
     let (init, plan) = (&access.live().init, access.live().plan());
     let Some(authority) = plan.authority.as_ref().filter(|it| it.has_policy()) else {
         let mut kept = plan.workspace.iter();
         return kept.try_for_each(|it| it.refuse_unjudged()).map(|()| None);
     };
-    let (homes, mut errand) = (homes(init)?, Errand::default());
-    let task = Task::Foresee {
-        layers: pass(&mut errand, plan, &homes),
-        chosen: (chosen.iter().map(|path| Bytes::of(&on_host(plan, path)))).collect(),
-    };
-    let changed: Vec<(Bytes, _)> = access.undisturbed(|_| {
-        let _frozen = Frozen::new(&access.live().process);
-        errand.run(task, None)
+    let changed: Vec<(Bytes, _)> = Work::begin(access, wanted)?.paused(|pause| {
+        let (homes, mut errand) = (homes(init)?, Errand::default());
+        let task = Task::Foresee {
+            layers: pass(&mut errand, plan, &homes),
+            chosen: (chosen.iter().map(|path| Bytes::of(&on_host(plan, path)))).collect(),
+        };
+        let changed = errand.run(task, &|| pause.check());
+        pause.check().and(changed)
     })?;
     let by_path = |(path, fingerprint): (Bytes, _)| (path.as_path().into(), fingerprint);
     let changed = changed.into_iter().map(by_path).collect();
@@ -113,21 +144,46 @@ pub(super) fn judge(
     )))
 }
 
-/// It is finished even if the sandbox ends meanwhile.
+/// Also says whether the host may have changed. When the apply is cut short, its journal is
+/// replayed at once.
 pub(super) fn apply(
     init: &Init,
     chosen: &[PathBuf],
-    verdicts: Option<Verdicts>,
-) -> Result<Applied> {
-    let by_bytes = |(path, verdict): (PathBuf, _)| (Bytes::of(&path), verdict);
-    let (homes, mut errand) = (homes(init)?, Errand::default());
+    verdicts: Option<&Verdicts>,
+    pause: &Pause,
+) -> (Result<Applied>, bool) {
+    let homes = match homes(init) {
+        Ok(homes) => homes,
+        Err(error) => return (Err(error), false),
+    };
+    let mut errand = Errand::default();
+    let by_bytes = |(path, verdict): (&PathBuf, &Verdict)| (Bytes::of(path), verdict.clone());
     let on_host = |path: &PathBuf| Bytes::of(&on_host(&init.plan, path));
     let task = Task::Apply {
         layers: pass(&mut errand, &init.plan, &homes),
         chosen: chosen.iter().map(on_host).collect(),
-        verdicts: verdicts.map(|all| all.into_iter().map(by_bytes).collect()),
+        verdicts: verdicts.map(|all| all.iter().map(by_bytes).collect()),
     };
-    errand.run(task, None)
+    let is_cut_short = Cell::new(false);
+    let check = || pause.check().inspect_err(|_| is_cut_short.set(true));
+    match errand.run::<Applied>(task, &check) {
+        Ok(report) => {
+            let has_written = !report.applied.is_empty();
+            (Ok(report), has_written)
+        }
+        Err(error) if error.kind() == ErrorKind::InvalidInput && !is_cut_short.get() => {
+            (Err(error), false)
+        }
+        Err(error) => {
+            let mut errand = Errand::default();
+            let layers = pass(&mut errand, &init.plan, &homes);
+            let error = match errand.run(Task::Recover { layers }, &|| Ok(())) {
+                Ok(()) => error,
+                Err(why) => Error::new(error.kind(), format!("{error}; {why}")),
+            };
+            (Err(error), true)
+        }
+    }
 }
 
 /// Has the overlays look at the host's folders anew, and drop the files that were replaced.
@@ -136,7 +192,7 @@ pub(super) fn refresh(init: &Init) -> Result<()> {
     let task = Task::Refresh {
         places: places.collect(),
     };
-    Errand::inside(&init.namespaces()?).run(task, Some(init.pidfd()))
+    Errand::inside(&init.namespaces()?).run(task, &|| Ok(()))
 }
 
 fn homes(init: &Init) -> Result<Vec<OwnedFd>> {

@@ -43,7 +43,8 @@ pub(super) fn evict(
     if unmount_within(BENEFIT_OF_DOUBT, mounts, id)? {
         return Ok(ended);
     }
-    let mut frozen = Frozen::new(init);
+    // Signals are of no use in the freezer, and no process leaves it.
+    let mut frozen = (!*closed.is_frozen).then(|| Frozen::new(init));
     let Some(Location {
         path,
         has_submounts,
@@ -62,12 +63,13 @@ pub(super) fn evict(
         // what it hides. So the proof is that the rest held nothing, and has not run since.
         end_from(Hold::Possible);
         // A death can wake others, as when it orphans their group. So the proof starts here.
-        frozen.settle();
+        frozen.iter_mut().for_each(Frozen::settle);
         let is_whole = end_from(Hold::Possible);
         mounts.detach(id, &path, true).cannot("unmount it")?;
         // One that woke or started may have handed an open file to any other.
-        let is_proven = is_whole && closed.is_clear && frozen.is_unbroken();
-        let is_whole = end_each(init, &mut ended, |it| !is_proven || frozen.has_run(it));
+        let is_proven = is_whole && closed.is_clear && frozen.iter().all(Frozen::is_unbroken);
+        let has_run = |process: &Process| frozen.iter().any(|it| it.has_run(process));
+        let is_whole = end_each(init, &mut ended, |it| !is_proven || has_run(it));
         return is_whole.then_some(ended).ok_or_else(outrun);
     }
     let mut is_whole = false;

@@ -1,0 +1,93 @@
+//! The processes that no command is waiting for: whether they are at work, and what they are called.
+
+use std::{
+    collections::HashSet,
+    fs::{self, File},
+    io::Read,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use super::{
+    Live,
+    frozen::{entries, name_each},
+};
+
+/// Less of a core than one part in this many is a runtime's housekeeping, and no work.
+const IDLE_SHARE: u32 = 1000;
+/// How much of a command line tells a helper from other processes.
+const MAX_LINE: usize = 256;
+
+/// The sandbox's CPU time at the last look.
+pub(crate) struct Pulse {
+    at: Instant,
+    cpu_time: Duration,
+}
+
+impl Pulse {
+    pub(crate) fn of(live: &Live) -> Self {
+        Self {
+            at: Instant::now(),
+            cpu_time: live.usage().cpu_time,
+        }
+    }
+
+    /// Whether a process has computed since the last look, or will go on by itself after a sleep.
+    pub(crate) fn shows_work(&mut self, live: &Live) -> bool {
+        let before = std::mem::replace(self, Self::of(live));
+        let used = self.cpu_time.saturating_sub(before.cpu_time);
+        let mut is_working = used > (self.at - before.at) / IDLE_SHARE;
+        live.process.each_of_workload(|process| {
+            is_working = is_working || entries(process.folder().join("task")).any(|it| naps(&it));
+        });
+        is_working
+    }
+}
+
+fn naps(task: &Path) -> bool {
+    let read = |name| fs::read_to_string(task.join(name)).unwrap_or_default();
+    match read("syscall").split(' ').next().map(str::parse) {
+        Some(Ok(libc::SYS_nanosleep | libc::SYS_clock_nanosleep)) => true,
+        // After a pause, a sleep goes on under this number, and so do these two waits.
+        Some(Ok(libc::SYS_restart_syscall)) => {
+            let place = read("wchan");
+            !place.contains("poll") && !place.contains("futex")
+        }
+        _ => false,
+    }
+}
+
+/// The clients' `internal` commands, known by their arguments, which their forks have too.
+#[derive(Default)]
+pub(crate) struct Helpers(HashSet<Vec<u8>>);
+
+impl Helpers {
+    pub(crate) fn add(&mut self, argv: &[String]) {
+        let words = argv.iter().flat_map(|word| word.bytes().chain([0]));
+        self.0.extend(arguments(words));
+    }
+
+    /// Lists all other processes, if there are any.
+    pub(crate) fn name_others(&self, live: &Live) -> Option<String> {
+        // Without namespaces, init and the keepers are among them, and are forks of this process.
+        let own = arguments_of(Path::new("/proc/self"));
+        name_each(&live.process, |process| {
+            let found = arguments_of(&process.folder());
+            found != own && !found.is_some_and(|found| self.0.contains(&found))
+        })
+    }
+}
+
+fn arguments_of(process: &Path) -> Option<Vec<u8>> {
+    let mut line = Vec::new();
+    let file = File::open(process.join("cmdline")).ok()?;
+    let most = libc::PATH_MAX as usize + MAX_LINE;
+    file.take(most as u64).read_to_end(&mut line).ok()?;
+    arguments(line.into_iter())
+}
+
+/// The program's own name is left out, since a shim may change it.
+fn arguments(line: impl Iterator<Item = u8>) -> Option<Vec<u8>> {
+    let start: Vec<_> = line.skip_while(|&byte| byte != 0).take(MAX_LINE).collect();
+    (start.len() > 1).then_some(start)
+}
