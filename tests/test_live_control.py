@@ -94,6 +94,36 @@ def test_a_cancelled_apply_leaves_the_host_whole(hutch, project):
         assert {(project / name).read_text() for name in names} == {"new"}
 
 
+def test_an_apply_moves_nothing_without_a_last_check_and_a_cancelled_one_keeps_the_marks(
+    hutch, project
+):
+    with started(hutch, "--cow", project) as box:
+        mark, supervisor = snapshot(box), box.info()["pid"]
+        box.sh(f"echo inside > {project}/file")
+        try:
+            with stalled_apply(box, project) as client, client:
+                [worker] = workers(supervisor)
+                os.kill(supervisor, signal.SIGSTOP)
+                eventually(lambda: status(supervisor)["State"].startswith("T"))
+            waits_in = Path(f"/proc/{worker}/wchan")
+            eventually(lambda: has_ended(worker) or "unix" in waits_in.read_text())
+        finally:
+            os.kill(supervisor, signal.SIGCONT)
+        eventually(lambda: box.info()["commands"] == 0)
+        assert (os.listdir(project), (project / "file").read_text()) == (["file"], "host")
+        rollback(box, mark)
+        assert box.sh(f"cat {project}/file").out == "host"
+
+
+def test_a_running_commands_timeout_ends_it_during_work(hutch, project):
+    with started(hutch, "--cow", project) as box, ThreadPoolExecutor() as pool:
+        command = pool.submit(box.sh, "sleep 600", "--timeout", "2s")
+        eventually(lambda: command.done() or box.info()["commands"] == 1)
+        with endless_diff(box, project) as client:
+            assert command.result().code == 124
+            assert is_unanswered(client)
+
+
 @pytest.mark.parametrize("work", [endless_diff, stalled_apply])
 def test_control_is_answered_during_work(hutch, project, work):
     timed, masked = hutch.write("timed/note"), hutch.write("masked/note")

@@ -87,7 +87,7 @@ fn write(arguments: &Arguments, id: &str, journal: &Journal) -> Result<()> {
     }
     let options = apply::Options {
         verdicts: verdicts.as_ref(),
-        mounted: false,
+        ..Default::default()
     };
     let report = journal.apply(&chosen, || apply::attempt(&layers, &chosen, options))?;
     if arguments.json {

@@ -129,6 +129,7 @@ impl Worker {
             apply::Options {
                 verdicts: verdicts.as_ref(),
                 mounted: true,
+                confirm: Some(&|| self.ask_to_commit()),
             },
         )
     }

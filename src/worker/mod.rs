@@ -10,7 +10,7 @@ pub(crate) mod wire;
 
 use std::{
     fs::File,
-    io::{self, BufReader, Write},
+    io::{self, BufReader, Read, Write},
     os::{
         fd::{AsFd, OwnedFd},
         unix::net::UnixStream,
@@ -23,12 +23,12 @@ use nix::{
     unistd::{getppid, write},
 };
 use rustix::fs::{CWD, Mode, OFlags, RenameFlags, ResolveFlags, mkdirat, openat2, renameat_with};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use self::{
     archive::Archive,
     restore::Restoration,
-    wire::{Answer, Bytes, CARRIER, Captured, Method, Order, Slot, Span, Task, Tree},
+    wire::{Answer, Bytes, CARRIER, COMMIT, Captured, Method, Order, Slot, Span, Task, Tree},
 };
 use crate::{
     error::{Cannot, Error, Result, cause},
@@ -68,7 +68,8 @@ pub(crate) fn main() -> Result<u8> {
         }
         worker.fds.extend(fds.into_iter().flatten());
     }
-    let order: Order = serde_json::from_reader(BufReader::new(&worker.socket)).cannot(hearing)?;
+    let mut text = serde_json::Deserializer::from_reader(BufReader::new(&worker.socket));
+    let order = Order::deserialize(&mut text).cannot(hearing)?;
     // A change of user clears the signal, so that comes first.
     let settled = worker
         .enter(order.namespaces)
@@ -134,6 +135,12 @@ impl Worker {
         let answer: Answer<T> = result.map_err(|error| (error.kind(), error.to_string()));
         let text = serde_json::to_vec(&answer).cannot("answer")?;
         (&self.socket).write_all(&text).cannot("answer").map(|()| 0)
+    }
+
+    fn ask_to_commit(&self) -> Result<()> {
+        let (mut socket, asking) = (&self.socket, "ask the supervisor");
+        socket.write_all(&[COMMIT]).cannot(asking)?;
+        socket.read_exact(&mut [COMMIT]).cannot(asking)
     }
 
     /// Becomes the sandbox's user, with capabilities over that user's files alone. In the sandbox's

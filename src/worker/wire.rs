@@ -10,6 +10,8 @@ use crate::{error::ErrorKind, workspace::apply::Verdict};
 pub(crate) const SUBCOMMAND: &str = "file-worker";
 /// Descriptors come attached to bytes of this value. The order follows the first without any.
 pub(crate) const CARRIER: u8 = b'+';
+/// Before its answer, a worker may send this to ask whether to commit. It comes back as the yes.
+pub(crate) const COMMIT: u8 = b'?';
 
 pub(crate) type Answer<T> = Result<T, (ErrorKind, String)>;
 

@@ -1,8 +1,8 @@
 //! Starts a worker, hands it one order with its descriptors, and waits for the answer.
 
 use std::{
+    cell::Cell,
     io::{Read, Write},
-    net::Shutdown,
     os::{
         fd::{AsFd, BorrowedFd},
         unix::{net::UnixStream, process::CommandExt},
@@ -22,13 +22,14 @@ use crate::{
     },
     sys::{self, fd::MAX_PASSED},
     waiting::{readable, wait_for},
-    worker::wire::{Answer, CARRIER, Order, SUBCOMMAND, Slot, Task},
+    worker::wire::{Answer, CARRIER, COMMIT, Order, SUBCOMMAND, Slot, Task},
 };
 
 #[derive(Default)]
 pub(super) struct Errand<'a> {
     fds: Vec<BorrowedFd<'a>>,
     namespaces: Option<[Slot; 2]>,
+    has_committed: Option<&'a Cell<bool>>,
 }
 
 impl<'a> Errand<'a> {
@@ -42,12 +43,20 @@ impl<'a> Errand<'a> {
         errand
     }
 
+    /// For work that asks before it commits. The cell is set when it is told to.
+    pub(super) fn committing(has_committed: &'a Cell<bool>) -> Self {
+        Self {
+            has_committed: Some(has_committed),
+            ..Self::default()
+        }
+    }
+
     pub(super) fn pass(&mut self, fd: &'a impl AsFd) -> Slot {
         self.fds.push(fd.as_fd());
         Slot(self.fds.len() - 1)
     }
 
-    /// The worker is killed as soon as its work is no longer `wanted`.
+    /// The worker is killed as soon as its work is no longer `wanted`, unless it has committed.
     pub(super) fn run<T: DeserializeOwned>(self, task: Task, wanted: Wanted) -> Result<T> {
         let (socket, workers_end) = UnixStream::pair().cannot("start a worker")?;
         // Only hutch-services serves the control socket. This name survives an upgrade.
@@ -71,7 +80,6 @@ impl<'a> Errand<'a> {
         }
         let order = serde_json::to_vec(&Order { namespaces, task }).cannot(asking)?;
         socket.write_all(&order).cannot(asking)?;
-        socket.shutdown(Shutdown::Write).cannot(asking)?;
         while wait_for(
             [Some(readable(socket.as_fd()))],
             Some(Instant::now() + TICK),
@@ -80,6 +88,12 @@ impl<'a> Errand<'a> {
             wanted()?;
         }
         let mut text = Vec::new();
+        socket.take(1).read_to_end(&mut text).cannot(asking)?;
+        if text.pop_if(|first| *first == COMMIT).is_some() {
+            wanted()?;
+            self.has_committed.inspect(|it| it.set(true));
+            socket.write_all(&[COMMIT]).cannot(asking)?;
+        }
         socket.read_to_end(&mut text).cannot(asking).map(|_| text)
     }
 }

@@ -144,8 +144,8 @@ pub(super) fn judge(
     )))
 }
 
-/// Also says whether the host may have changed. When the apply is cut short, its journal is
-/// replayed at once.
+/// Also says whether the host may have changed. Its files are replaced only by copies that were made
+/// while the pause held. When the apply is cut short, its journal is replayed at once.
 pub(super) fn apply(
     init: &Init,
     chosen: &[PathBuf],
@@ -156,7 +156,8 @@ pub(super) fn apply(
         Ok(homes) => homes,
         Err(error) => return (Err(error), false),
     };
-    let mut errand = Errand::default();
+    let (is_cut_short, has_committed) = (Cell::new(false), Cell::new(false));
+    let mut errand = Errand::committing(&has_committed);
     let by_bytes = |(path, verdict): (&PathBuf, &Verdict)| (Bytes::of(path), verdict.clone());
     let on_host = |path: &PathBuf| Bytes::of(&on_host(&init.plan, path));
     let task = Task::Apply {
@@ -164,7 +165,6 @@ pub(super) fn apply(
         chosen: chosen.iter().map(on_host).collect(),
         verdicts: verdicts.map(|all| all.iter().map(by_bytes).collect()),
     };
-    let is_cut_short = Cell::new(false);
     let check = || pause.check().inspect_err(|_| is_cut_short.set(true));
     match errand.run::<Applied>(task, &check) {
         Ok(report) => {
@@ -172,7 +172,7 @@ pub(super) fn apply(
             (Ok(report), has_written)
         }
         Err(error) if error.kind() == ErrorKind::InvalidInput && !is_cut_short.get() => {
-            (Err(error), false)
+            (Err(error), has_committed.get())
         }
         Err(error) => {
             let mut errand = Errand::default();
@@ -181,7 +181,7 @@ pub(super) fn apply(
                 Ok(()) => error,
                 Err(why) => Error::new(error.kind(), format!("{error}; {why}")),
             };
-            (Err(error), true)
+            (Err(error), has_committed.get())
         }
     }
 }

@@ -40,6 +40,8 @@ pub(crate) struct Options<'a> {
     pub(crate) verdicts: Option<&'a Verdicts>,
     /// An overlay is mounted on the layers, so what is applied has to stay in them.
     pub(crate) mounted: bool,
+    /// Has the last word once the layers have been read, before anything of the host's is moved.
+    pub(crate) confirm: Option<&'a dyn Fn() -> Result<()>>,
 }
 
 /// Applies the changes at and below `chosen`, or all if that is empty. A path is the host's, or
@@ -110,7 +112,7 @@ fn write(
     if !report.conflicts.is_empty() {
         return Ok(());
     }
-    let mut outcome = commit(&mut transactions, options.verdicts, &mut report.conflicts);
+    let mut outcome = commit(&mut transactions, options, &mut report.conflicts);
     for site in sites {
         match site.recover() {
             Ok(kept) => report.kept.extend(kept),
@@ -128,10 +130,13 @@ fn write(
 /// Says whether it got through. Either way, the journals tell what is left to do.
 fn commit(
     transactions: &mut [Transaction],
-    verdicts: Option<&Verdicts>,
+    Options {
+        verdicts, confirm, ..
+    }: Options,
     conflicts: &mut Vec<Note>,
 ) -> Result<bool> {
     (transactions.iter_mut()).try_for_each(|transaction| transaction.stage(verdicts))?;
+    confirm.map_or(Ok(()), |confirm| confirm())?;
     for transaction in transactions.iter() {
         if let Some(conflict) = transaction.swap()? {
             conflicts.push(conflict);
