@@ -1,10 +1,15 @@
 """What `hutch mcp` says of a rollback and of its own end, and what it delivers before that."""
 
 import json
+import re
 import subprocess
 from contextlib import contextmanager
 
 from harness import PATIENCE_SECONDS, PYTHON
+from live import Live, eventually
+from marks import endless_diff
+
+KEPT = re.compile(r"hutch workspace diff (idle-\w+)")
 
 
 class Server:
@@ -80,6 +85,29 @@ def test_the_model_hears_beforehand_and_the_user_afterwards_what_the_end_drops(h
         server.call("write_file", path="/project/new", content="work")
         assert "dropped" not in server.leave()
     assert hutch.call("workspace", "apply", "kept").code == 0
+    assert (project / "new").read_text() == "work"
+
+
+def test_the_exit_cancels_a_diff_and_names_what_was_running(hutch):
+    out, project = hutch.mkdir("out"), hutch.mkdir("project")
+    with served(hutch, "--rw", "out:/out", "--cow", project) as server:
+        server.call("run_python", code="file = open('/out/left', 'w'); file.write('kept')")
+        server.call("run_command", command="sleep 999 &")
+        listed = json.loads(hutch.call("ps", "--json").out)
+        [own] = [info["id"] for info in listed if str(project) in str(info["grants"])]
+        with endless_diff(Live(hutch, own), project):
+            log = server.leave()
+    assert re.search(r'still running: "sleep" \(pid \d+\)$', log, re.MULTILINE)
+    assert (out / "left").read_text() == "kept"
+
+
+def test_after_an_idle_end_the_model_and_the_user_hear_of_the_workspace(hutch):
+    project = hutch.mkdir("project")
+    with served(hutch, "--cow", "project:/project", "--idle-timeout", "2s") as server:
+        server.call("run_python", code="open('/project/new', 'w').write('work')")
+        name = next(found for line in server.process.stderr if (found := KEPT.search(line)))[1]
+        eventually(lambda: name in server.call("run_python", code="1"))
+    assert hutch.call("workspace", "apply", name).code == 0
     assert (project / "new").read_text() == "work"
 
 

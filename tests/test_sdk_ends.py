@@ -5,6 +5,7 @@ import gzip
 import os
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,11 +14,13 @@ import host
 from batches import PATIENCE_SECONDS
 from cell_users import as_caller, in_a_sandbox, value
 from harness import PYTHON
-from hutchbox import Job, Pool, Sandbox, SandboxError, SandboxWarning
+from hutchbox import AsyncSandbox, Job, Pool, Sandbox, SandboxError, SandboxWarning
+from marks import workers
 from sdk import programs, run_script
 
 LEAVE_OPEN = "file = open('/out/left', 'w'); file.write('kept')\ndef in_a_cycle(): pass"
 ENDLESS_THREAD = "import threading, time; threading.Thread(target=time.sleep, args=[999]).start()"
+HOLES = "cd /project; truncate -s 500M $(seq 1000)"
 SPIN = "print('began')\nwhile True: pass"
 
 
@@ -206,6 +209,77 @@ def test_closing_names_the_changes_that_it_drops_and_no_scratch_file(hutch, out)
     as_caller(hutch, check)
     unclosed = run_script(hutch, "box = Sandbox(cow='out:/out'); box.run('touch /out/new')")
     assert f"dropped the changes to {out}" in unclosed.stderr
+
+
+def test_closing_cancels_a_diff_and_still_ends_in_order(hutch, out):
+    hutch.mkdir("project")
+
+    def check(box):
+        value(box, LEAVE_OPEN)
+        box.run(HOLES)
+        with ThreadPoolExecutor() as pool:
+            diff = pool.submit(box.diff)
+            assert host.eventually(lambda: workers(box.info()["pid"]))
+            box.close()
+            assert isinstance(diff.exception(), SandboxError)
+        assert "had not exited" not in "".join(box.warnings)
+
+    as_caller(hutch, check, rw="out:/out", cow="project:/project")
+    assert (out / "left").read_text() == "kept"
+
+
+@pytest.mark.once
+@pytest.mark.usefixtures("sdk")
+def test_cancelling_a_task_cancels_its_diff(out):
+    async def main():
+        async with AsyncSandbox(cow=f"{out}:/project", quiet=True) as box:
+            await box.run(HOLES)
+            with pytest.raises(asyncio.TimeoutError):
+                await asyncio.wait_for(box.diff(), 0.3)
+            assert (await box.run("true", timeout=PATIENCE_SECONDS)).ok
+
+    asyncio.run(main())
+
+
+def test_a_diff_is_not_made_past_max_bytes(hutch, out):
+    def check(box):
+        box.run("cd /out; seq 400000 > 0; for name in $(seq 400); do ln 0 $name; done")
+        # Had it gone on, it would have met the larger limit of what is held for a reader.
+        with pytest.raises(SandboxError, match="exceeds max_bytes=1048576"):
+            box.diff(max_bytes=1 << 20)
+
+    as_caller(hutch, check, cow="out:/out", disk="16M")
+
+
+def test_an_idle_end_waits_for_a_cell_and_names_the_workspace_that_it_kept(hutch, out):
+    def check(_):
+        os.environ["HOME"] = str(hutch.folder)
+        box = Sandbox(cow="out:/out", idle_timeout=2, python=PYTHON)
+        value(box, "open('/out/new', 'w').write('work')")
+        box.rollback(box.snapshot())
+        value(box, "import select; select.select([], [], [], 2.5)")
+        assert host.eventually(lambda: box.closed)
+        named = f"hutch workspace diff idle-{box.id}"
+        with pytest.raises(SandboxError, match=named):
+            box.run_python("1")
+        with pytest.warns(SandboxWarning, match=named):
+            box.close()
+        assert not [text for text in box.warnings if "dropped" in text or "running" in text]
+        Path("name").write_text(f"idle-{box.id}")
+
+    as_caller(hutch, check)
+    assert hutch.call("workspace", "apply", (hutch.folder / "name").read_text()).code == 0
+    assert (out / "new").read_text() == "work"
+
+
+@in_a_sandbox()
+def test_closing_names_what_was_running_and_none_of_its_own_helpers(box):
+    value(box, "1")
+    box.rollback(box.snapshot())
+    box.run("sleep 999", background=True)
+    assert host.eventually(lambda: "sleep" in programs(box))
+    with pytest.warns(SandboxWarning, match=r'still running: "sleep" \(pid \d+\)$'):
+        box.close()
 
 
 @in_a_sandbox()

@@ -13,6 +13,7 @@ import os
 import re
 import select
 import subprocess
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -261,14 +262,14 @@ class Control:
         """What the supervisor writes to a pipe that goes with the request, and its reply."""
         pipe, content = Pipe(to_command=False), bytearray()
         with contextlib.closing(pipe), contextlib.closing(self._connect()) as connection:
-            connection.send(op, [pipe.theirs.fileno()], **fields)
+            limit = int(max(0, min(max_bytes, sys.maxsize)))
+            connection.send(op, [pipe.theirs.fileno()], max_bytes=limit, **fields)
             events = dict.fromkeys([pipe.ours.fileno(), connection.fileno()], select.POLLIN)
             while True:
-                answered = connection.fileno() in poll(events, None)
+                _cancel.check()
+                answered = connection.fileno() in poll(events, deadline_after(TICK_SECONDS))
                 while data := pipe.read():
                     content += data
-                    if len(content) > max_bytes:
-                        raise SandboxError(f"the {op} exceeds max_bytes={max_bytes}", "file")
                 if answered:
                     return content, connection.expect(reply)
 

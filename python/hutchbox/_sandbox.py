@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import warnings
@@ -368,7 +369,11 @@ class Sandbox:
 
 
 def _let_exit(control: Control, interpreters: list[Interpreter]) -> None:
-    for interpreter in interpreters if control.owned else ():
+    if not (control.owned and any(interpreter.is_used for interpreter in interpreters)):
+        return
+    with contextlib.suppress(SandboxError):  # It has ended.
+        control.request("prepare_stop", "noted")  # Work on the files would keep them paused.
+    for interpreter in interpreters:
         if not interpreter.exit():
             late = f"the interpreter had not exited after {EXIT_SECONDS:g} s"
             control.notices.add([f"{late}, so a thread or an exit handler was cut short"])

@@ -58,6 +58,7 @@ pub(crate) enum Request {
         status: Status,
         error: Option<String>,
     },
+    PrepareStop,
     Stop,
 }
 

@@ -45,6 +45,8 @@ pub(crate) struct Server {
     closing: EventFd,
     /// Set as soon as the end is decided.
     is_ending: AtomicBool,
+    /// Set when a client is about to stop the sandbox, and needs its processes running until then.
+    refuses_work: AtomicBool,
     farewell: Mutex<Farewell>,
 }
 
@@ -72,6 +74,7 @@ impl Server {
             idle_timeout,
             closing,
             is_ending: false.into(),
+            refuses_work: false.into(),
             farewell: Mutex::default(),
         })
     }
@@ -132,6 +135,11 @@ impl Server {
         work()
     }
 
+    pub(super) fn prepare_stop(&self) {
+        // As activity, this also cancels the copy that an idle end makes.
+        self.while_busy(|| self.refuses_work.store(true, Relaxed));
+    }
+
     pub(super) fn request_stop(&self, client: Option<Connection>) {
         lock(&self.farewell).stoppers.extend(client);
         self.decide_end();
@@ -171,6 +179,7 @@ impl Server {
     pub(super) fn check_wanted(&self, client: &Connection) -> Result<()> {
         match client.has_left() {
             true => Err(Error::setup("it was cancelled, as its client has left")),
+            false if self.refuses_work.load(Relaxed) => Err(Error::setup("the sandbox is ending")),
             false => self.check_alive(),
         }
     }

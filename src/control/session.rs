@@ -147,6 +147,10 @@ fn converse(server: &Server, client: &mut Connection) -> Result<Option<Request>>
                 })?;
                 client.reply(&Reply::Noted, &[])?;
             }
+            Request::PrepareStop => {
+                server.prepare_stop();
+                client.reply(&Reply::Noted, &[])?;
+            }
             // These can cross a command's end on their way.
             Request::Signal { .. } | Request::Kill => {}
             Request::Stop => return Ok(Some(request)),

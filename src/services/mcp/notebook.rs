@@ -127,6 +127,8 @@ impl Notebook {
     /// Lets the kernel end as a script does, which closes its files. Warns if it had to be hurried.
     pub(super) fn exit(&mut self) -> Option<String> {
         let kernel = self.kernel.as_mut()?;
+        // Work on the files would keep it paused.
+        self.sandbox.request(&Request::PrepareStop).ok()?;
         kernel.send_exit();
         let grace = Call::new(EXIT_TIME, || false);
         let (status, _) = attend(kernel, &mut Heard::default(), &grace).ok()?;
