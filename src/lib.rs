@@ -52,7 +52,7 @@ mod workspace;
 pub use cli::{main as cli_main, services_main};
 pub use command::Command;
 pub use error::{Error, ErrorKind};
-pub use outcome::{Enforced, Limits, Outcome, Status};
+pub use outcome::{Enforced, LimitedBy, Limits, Means, Outcome, Status};
 pub use policy::{Answer, HeldRequest};
 pub use running::{Child, Output};
 pub use spec::Layer;

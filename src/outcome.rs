@@ -8,6 +8,9 @@ use crate::error::Error;
 
 const REPORT_VERSION: u32 = 1;
 
+/// The signals with which a user asks for the end.
+pub(crate) const INTERRUPTS: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
+
 /// How a sandbox ended.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
@@ -25,7 +28,7 @@ pub struct Outcome {
     pub wall_ms: f64,
     /// CPU milliseconds of all its processes, where that is known.
     pub cpu_ms: Option<f64>,
-    /// The most memory that it held at once, where a cgroup counted it.
+    /// The most memory that it held at once. Without a cgroup, the most that was seen.
     pub peak_memory_bytes: Option<u64>,
     /// What the caller should know, such as a default limit that this host can't enforce.
     pub warnings: Vec<String>,
@@ -85,6 +88,47 @@ pub struct Enforced {
     pub policy: Option<String>,
     /// The resource limits.
     pub limits: Limits,
+    /// What enforced each of them.
+    pub limited_by: LimitedBy,
+}
+
+/// What enforces a limit.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Means {
+    /// The sandbox's cgroup.
+    Cgroup,
+    /// The supervisor, which measures from outside.
+    Supervisor,
+    /// A resource limit of each process.
+    Rlimit,
+    /// The size of the scratch space's file system.
+    Tmpfs,
+}
+
+/// What enforced each of the [`Limits`]. `None` means unlimited.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct LimitedBy {
+    /// For memory.
+    pub memory: Option<Means>,
+    /// For processes and threads.
+    pub pids: Option<Means>,
+    /// For scratch space.
+    pub disk: Option<Means>,
+    /// For the CPU quota.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<Means>,
+    /// For CPU time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpu_time: Option<Means>,
+    /// For wall time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<Means>,
+    /// For output.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_output: Option<Means>,
 }
 
 /// The resource limits that were in force. `None` means unlimited.
@@ -180,6 +224,12 @@ pub(crate) fn exit_status(
         Status::CpuTime | Status::Memory | Status::Output | Status::Disk => 137,
         Status::AuditFailed | Status::SetupFailed => 125,
     }
+}
+
+/// Whether a wait status shows that somebody wanted the process ended.
+pub(crate) fn is_kill(wait_status: i32) -> bool {
+    let (_, signal) = decode(wait_status);
+    signal.is_some_and(|signal| signal == libc::SIGKILL || INTERRUPTS.contains(&signal))
 }
 
 /// The exit code and the signal in a wait status.

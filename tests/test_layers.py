@@ -35,7 +35,7 @@ def test_cgroup_alone_holds_memory_to_the_default(hutch):
     hog = "print(len(b'x' * (2100 << 20)) >> 20)"
     fenced = outer.with_own_processes(hutch)
     assert fenced.python(hog, *without("landlock", "seccomp")).report["status"] == "memory"
-    assert fenced.python(hog, *without("cgroup")).out == "2100"
+    assert fenced.python(hog, *without("cgroup"), "--memory=none").out == "2100"
 
 
 def test_namespaces_alone_hide_the_hosts_files(hutch):
@@ -51,14 +51,3 @@ def test_report_says_which_layer_was_left_out(hutch, layer):
     enforced = hutch.run(*without(layer), "true").report["enforced"]
     layers = {"landlock": "landlock_abi", "seccomp": "seccomp", "cgroup": "cgroup"}
     assert [name for name, key in layers.items() if enforced[key] is None] == [layer]
-
-
-def test_leaving_out_the_cgroup_lifts_its_defaults_without_a_warning(hutch):
-    result = hutch.run(*without("cgroup"), "true")
-    limits = result.report["enforced"]["limits"]
-    assert (limits["memory"], limits["pids"], limits["disk"]) == (None, None, 1 << 30)
-    assert result.stderr == ""
-
-
-def test_limit_that_needs_the_cgroup_is_refused_without_it(hutch):
-    hutch.run(*without("cgroup"), "--memory", "64M", "echo", "ran").assert_refused("--memory")

@@ -186,19 +186,7 @@ def test_sizes_are_binary_in_any_spelling(hutch, text, size):
 
 
 @pytest.mark.no_cgroup
-class TestWithNoCgroupToBeHad:
-    def test_default_memory_limit_becomes_one_warning(self, hutch):
-        result = hutch.run("echo", "hi")
-        assert result.out == "hi"
-        assert result.stderr.splitlines() == result.messages("cgroup")
-        assert len(result.messages()) == len(result.report["warnings"]) == 1
-        assert result.report["enforced"]["limits"]["memory"] is None
-
-    def test_quiet_keeps_the_warning_in_the_report(self, hutch):
-        result = hutch.run("--quiet", "true")
-        assert result.stderr == ""
-        assert "cgroup" in result.report["warnings"][0]
-
-    @pytest.mark.parametrize("limit", ["--memory=256M", "--cpus=0.5", "--cpu-time=5s"])
-    def test_limit_that_was_asked_for_is_refused(self, hutch, limit):
-        hutch.run(limit, "echo", "ran").assert_refused(limit.split("=")[0], "cgroup")
+def test_with_no_cgroup_to_be_had_only_a_quota_is_refused(hutch):
+    result = hutch.run("--memory=256M", "--cpu-time=5s", "echo", "hi")
+    assert (result.out, result.stderr) == ("hi", "")
+    hutch.run("--cpus=0.5", "echo", "ran").assert_refused("--cpus", "cgroup")

@@ -343,9 +343,9 @@ def test_limits_change_on_a_live_sandbox(hutch):
 
 
 @pytest.mark.no_cgroup
-def test_limits_cannot_change_without_a_cgroup(hutch):
+def test_task_limit_cannot_change_without_a_cgroup(hutch):
     with started(hutch) as box:
-        hutch.call("limit", box.id, "--memory", "1G").assert_refused("no cgroup")
+        hutch.call("limit", box.id, "--pids", "64").assert_refused("no cgroup")
 
 
 def test_writable_grant_may_not_cover_a_read_only_one(hutch):

@@ -86,8 +86,7 @@ def in_project(hutch, files, *command, path=(), **variables):
         pytest.skip(f"needs {command[0]}")
     result = hutch.run("--rw", ".", "--", *command, cwd=hutch.mkdir("project"), env=env)
     output = result.out
-    excused = result.messages("cgroup") if result.report["enforced"]["cgroup"] is None else []
-    assert result.stderr.splitlines() == excused
+    assert result.stderr == ""
     return output
 
 

@@ -195,7 +195,6 @@ def test_a_rollback_names_the_folders_that_did_not_go_back(hutch, out):
 def test_closing_names_the_changes_that_it_drops_and_no_scratch_file(hutch, out):
     def check(_):
         warnings.simplefilter("error")
-        warnings.filterwarnings("ignore", ".*cgroup")
         with Sandbox(cow="out:/out", python=PYTHON) as box:
             box.run_python("open('scratch', 'w')")
         with Pool(size=1, cow="out:/out", python=PYTHON) as pool:

@@ -81,9 +81,9 @@ def test_bad_option_is_named_and_leaves_nothing(options, named):
 
 @pytest.mark.no_cgroup
 def test_missing_default_limit_is_warned_of_once(hutch):
-    loud = run_script(hutch, "for _ in range(3): Sandbox().close()")
+    loud = run_script(hutch, "for _ in range(3): Sandbox(without='namespaces').close()")
     assert loud.stderr.count("SandboxWarning") == 1
-    quiet = run_script(hutch, "print(len(Sandbox(quiet=True).warnings))")
+    quiet = run_script(hutch, "print(len(Sandbox(without='namespaces', quiet=True).warnings))")
     assert (quiet.out, quiet.stderr) == ("1", "")
 
 

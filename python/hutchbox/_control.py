@@ -386,7 +386,7 @@ def _stop(
     finally:
         _end(supervisor)
     report = _read_report(report_file, info["id"]) | report if report_file else report
-    notices.add(report.get("warnings", ()))
+    notices.add(filter(None, [*report.get("warnings", ()), report.get("error")]))
     return report
 
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextvars
 import queue
 import threading
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from . import _cancel, _job
 from ._batch import TICK_SECONDS
+from ._cell import CellError
 from ._errors import SandboxError
 from ._job import Job, JobResult
 from ._sandbox import Sandbox
@@ -80,6 +82,8 @@ class PoolWorkers:
             with self._lock:
                 self._boxes.discard(box)
         self._pool._stock.check_open()
+        if result.ok and (loss := box._control.report.get("error")):
+            return replace(result, status="sandbox_error", error=CellError("SandboxError", loss))
         return result
 
     def _work(self, context: contextvars.Context, index: int, job: Job) -> None:

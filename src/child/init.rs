@@ -8,9 +8,15 @@ use std::{
 };
 
 use nix::{
+    errno::Errno,
     fcntl::{OFlag, open},
     poll::poll,
-    sys::{signalfd::SignalFd, stat::Mode, statfs::statfs},
+    sys::{
+        resource::{UsageWho, getrusage},
+        signalfd::SignalFd,
+        stat::Mode,
+        statfs::statfs,
+    },
     unistd::write,
 };
 
@@ -24,7 +30,7 @@ use super::{
 };
 use crate::{
     cgroup::Cgroup,
-    plan::Plan,
+    plan::{Action, Plan, Step},
     sys::{self, cores::Pinned},
 };
 
@@ -59,7 +65,7 @@ pub(super) fn serve(
             }
         }
     }
-    let command = workload
+    let mut command = workload
         .map(|workload| workload.start(plan, pinned))
         .transpose()?;
     Notice::Started
@@ -71,10 +77,24 @@ pub(super) fn serve(
         pinned.release().during(Stage::Cores)?;
     }
 
-    let mut wait_status = loop {
+    let mut wait_status = None;
+    loop {
         match parent::next_turn(channel, &children, command)? {
-            Turn::Exited(wait_status) => break Some(wait_status),
-            Turn::Asked(Request::Finish, _) => break None,
+            Turn::Exited {
+                wait_status: status,
+                lingers,
+            } => {
+                (command, wait_status) = (None, Some(status));
+                if !lingers {
+                    break;
+                }
+                Notice::LeftRunning
+                    .send(channel, &[])
+                    .during(Stage::Channel)?;
+            }
+            Turn::Alone if wait_status.is_some() => break,
+            Turn::Asked(Request::Finish, _) => break,
+            Turn::Asked(Request::Gauges, _) => send_gauges(plan, channel).during(Stage::Channel)?,
             Turn::Asked(Request::Signal(signal, Target::Everything), _) => {
                 tree::signal_all(plan, signal)
             }
@@ -87,10 +107,10 @@ pub(super) fn serve(
                     let _ = Notice::Mounted(tree.mount_id.load(Relaxed)).send(asker.as_fd(), &[]);
                 }
             }
-            Turn::Asked(..) => {}
+            Turn::Asked(..) | Turn::Alone => {}
             Turn::Abandoned => return Ok(()),
         }
-    };
+    }
 
     tree::end_all(plan, |pid, status| {
         if command.is_some_and(|command| command.pid == pid) {
@@ -102,6 +122,11 @@ pub(super) fn serve(
     let ending = Ending {
         dropped_entries: plan.disposable_cwd.as_ref().map_or(0, new_entries),
         scratch_is_full: plan.enforced.limits.disk.is_some() && scratch_is_full(),
+        largest_process: if plan.counts_memory() {
+            0
+        } else {
+            largest_process()
+        },
         ..Ending::of(wait_status.unwrap_or(libc::SIGKILL))
     };
     for exit in plan.cgroup.iter().flat_map(Cgroup::exits) {
@@ -130,6 +155,56 @@ fn send_namespaces(asker: BorrowedFd) {
             Notice::Failed(Stage::Namespaces.failed()(errno)).send(asker, &[])
         }
     };
+}
+
+/// A table of `/proc/sysvipc` shows the namespace of whoever opened it.
+fn send_gauges(plan: &Plan, channel: BorrowedFd) -> nix::Result<()> {
+    if plan.fence.is_some() {
+        return Notice::Gauges.send(channel, &[]);
+    }
+    let flags = OFlag::O_PATH | OFlag::O_CLOEXEC;
+    let scratch = open(
+        uncovered_scratch(plan).unwrap_or(c"/proc"),
+        flags,
+        Mode::empty(),
+    )?;
+    let scratch = overlay::homes().unwrap_or(scratch.as_fd());
+    let tables = [
+        c"/proc/sysvipc/shm",
+        c"/proc/sysvipc/msg",
+        c"/proc/sysvipc/sem",
+    ];
+    match tables.map(|path| open(path, OFlag::O_CLOEXEC, Mode::empty())) {
+        [Ok(shm), Ok(msg), Ok(sem)] => {
+            Notice::Gauges.send(channel, &[scratch, shm.as_fd(), msg.as_fd(), sem.as_fd()])
+        }
+        // The kernel has no such IPC.
+        [Err(Errno::ENOENT), ..] => Notice::Gauges.send(channel, &[scratch]),
+        [Err(errno), ..] | [_, Err(errno), _] | [.., Err(errno)] => Err(errno),
+    }
+}
+
+/// A scratch folder that no grant has taken the place of. Without one, nothing can be stored.
+fn uncovered_scratch(plan: &Plan) -> Option<&CStr> {
+    let is_scratch = |step: &&Step| matches!(&step.action, Action::Bind(source) if !source.to_bytes().starts_with(b"/"));
+    let is_uncovered = |scratch: &&Step| {
+        let mut grants = (plan.steps.iter()).filter(|step| step.action.trees().next().is_some());
+        let rest = |grant: &Step| scratch.path.to_bytes().strip_prefix(grant.path.to_bytes());
+        !grants.any(|grant| matches!(rest(grant), Some([] | [b'/', ..])))
+    };
+    let found = plan.steps.iter().filter(is_scratch).find(is_uncovered);
+    found.map(|step| &*step.path)
+}
+
+/// A command's peak is at least init's, whose memory it shared until it was executed.
+fn largest_process() -> u64 {
+    let peak = |who| getrusage(who).map_or(0, |usage| usage.max_rss() as u64 * 1024);
+    let largest = peak(UsageWho::RUSAGE_CHILDREN);
+    if largest > peak(UsageWho::RUSAGE_SELF) {
+        largest
+    } else {
+        0
+    }
 }
 
 /// Caches and settings start with a dot, and nobody misses those.

@@ -45,12 +45,19 @@ fn keep(plan: &Plan, channel: BorrowedFd, children: &SignalFd) -> Result<()> {
     Notice::Started.send(channel, &[]).during(Stage::Channel)?;
     loop {
         match parent::next_turn(channel, children, Some(command))? {
-            Turn::Exited(wait_status) => {
-                return Notice::Ended(Ending::of(wait_status))
+            Turn::Exited {
+                wait_status,
+                lingers,
+            } => {
+                let ending = Ending {
+                    lingers,
+                    ..Ending::of(wait_status)
+                };
+                return Notice::Ended(ending)
                     .send(channel, &[])
                     .during(Stage::Channel);
             }
-            Turn::Asked(..) => {}
+            Turn::Asked(..) | Turn::Alone => {}
             Turn::Abandoned => return Ok(()),
         }
     }

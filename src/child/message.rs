@@ -15,9 +15,11 @@ use serde::{Deserialize, Serialize};
 use super::{Failure, Stage};
 use crate::sys::{self, fd::Passed};
 
-type Words = [i64; 5];
+type Words = [i64; 7];
 
-fn send(channel: BorrowedFd, words: Words, fds: &[BorrowedFd]) -> Result<()> {
+/// The words that are left out are zero.
+fn send(channel: BorrowedFd, first: &[i64], fds: &[BorrowedFd]) -> Result<()> {
+    let words: Words = std::array::from_fn(|at| first.get(at).copied().unwrap_or(0));
     sys::fd::send(channel, words.map(i64::to_ne_bytes).as_flattened(), fds).map(drop)
 }
 
@@ -56,6 +58,8 @@ pub(crate) enum Request {
     Namespaces,
     /// Send the id of the mount that this step made down the attached channel.
     MountId(usize),
+    /// Send what shows the memory that no process holds.
+    Gauges,
     Signal(i32, Target),
     /// End every process, and report.
     Finish,
@@ -73,16 +77,17 @@ pub(crate) enum Target {
 
 impl Request {
     pub(crate) fn send(self, channel: BorrowedFd, fds: &[BorrowedFd]) -> Result<()> {
-        let words = match self {
-            Self::Proceed => [0, 0, 0, 0, 0],
-            Self::Start { on_terminal, held } => [1, on_terminal.into(), held.into(), 0, 0],
-            Self::Namespaces => [7, 0, 0, 0, 0],
-            Self::Terminal => [4, 0, 0, 0, 0],
-            Self::Idle => [5, 0, 0, 0, 0],
-            Self::Keeper => [6, 0, 0, 0, 0],
-            Self::MountId(step) => [8, step as i64, 0, 0, 0],
-            Self::Signal(signal, target) => [2, signal.into(), target as i64, 0, 0],
-            Self::Finish => [3, 0, 0, 0, 0],
+        let words: &[i64] = match self {
+            Self::Proceed => &[0],
+            Self::Start { on_terminal, held } => &[1, on_terminal.into(), held.into()],
+            Self::Namespaces => &[7],
+            Self::Terminal => &[4],
+            Self::Idle => &[5],
+            Self::Keeper => &[6],
+            Self::MountId(step) => &[8, step as i64],
+            Self::Gauges => &[9],
+            Self::Signal(signal, target) => &[2, signal.into(), target as i64],
+            Self::Finish => &[3],
         };
         send(channel, words, fds)
     }
@@ -99,6 +104,7 @@ impl Request {
                 held: held != 0,
             },
             [7, ..] => Self::Namespaces,
+            [9, ..] => Self::Gauges,
             [8, step, ..] => Self::MountId(step as usize),
             [4, ..] => Self::Terminal,
             [5, ..] => Self::Idle,
@@ -126,6 +132,10 @@ pub(crate) enum Notice {
     Mounted(u64),
     /// From init, the folder of the layer homes in scratch space is attached, if there is one.
     Started,
+    /// With namespaces, a scratch folder and the tables of System V's IPC are attached.
+    Gauges,
+    /// From init: the command has exited, and what it left running goes on until `Finish`.
+    LeftRunning,
     /// A signal has stopped the command.
     Stopped,
     Failed(Failure),
@@ -140,6 +150,10 @@ pub(crate) struct Ending {
     /// How many entries the command left in a working folder that is about to vanish.
     pub(crate) dropped_entries: u64,
     pub(crate) scratch_is_full: bool,
+    /// The most bytes that one process had resident, or 0 if that is not known.
+    pub(crate) largest_process: u64,
+    /// From a keeper: the command ended by itself, and left processes running.
+    pub(crate) lingers: bool,
 }
 
 impl Ending {
@@ -154,30 +168,36 @@ impl Ending {
             cpu_time: Duration::from_micros(micros as u64),
             dropped_entries: 0,
             scratch_is_full: false,
+            largest_process: 0,
+            lingers: false,
         }
     }
 }
 
 impl Notice {
     pub(super) fn send(self, channel: BorrowedFd, fds: &[BorrowedFd]) -> Result<()> {
-        let words = match self {
-            Self::Started => [0, 0, 0, 0, 0],
-            Self::Terminal => [3, 0, 0, 0, 0],
-            Self::Stopped => [4, 0, 0, 0, 0],
-            Self::Keeper => [5, 0, 0, 0, 0],
-            Self::Namespaces => [6, 0, 0, 0, 0],
-            Self::Mounted(id) => [7, id as i64, 0, 0, 0],
+        let words: &[i64] = match self {
+            Self::Started => &[0],
+            Self::Terminal => &[3],
+            Self::Stopped => &[4],
+            Self::Keeper => &[5],
+            Self::Namespaces => &[6],
+            Self::Mounted(id) => &[7, id as i64],
+            Self::Gauges => &[8],
+            Self::LeftRunning => &[9],
             Self::Failed(Failure {
                 stage,
                 index,
                 errno,
-            }) => [1, stage as i64, index as i64, errno as i64, 0],
-            Self::Ended(ending) => [
+            }) => &[1, stage as i64, index as i64, errno as i64],
+            Self::Ended(ending) => &[
                 2,
                 ending.wait_status.into(),
                 ending.cpu_time.as_micros() as i64,
                 ending.dropped_entries as i64,
                 ending.scratch_is_full.into(),
+                ending.largest_process as i64,
+                ending.lingers.into(),
             ],
         };
         send(channel, words, fds)
@@ -194,17 +214,21 @@ impl Notice {
             [4, ..] => Self::Stopped,
             [5, ..] => Self::Keeper,
             [6, ..] => Self::Namespaces,
+            [8, ..] => Self::Gauges,
+            [9, ..] => Self::LeftRunning,
             [7, id, ..] => Self::Mounted(id as u64),
-            [1, stage, index, errno, _] => Self::Failed(Failure {
+            [1, stage, index, errno, ..] => Self::Failed(Failure {
                 stage: *Stage::ALL.get(stage as usize).ok_or(Errno::EPROTO)?,
                 index: index as usize,
                 errno: Errno::from_raw(errno as i32),
             }),
-            [2, wait_status, cpu_time, dropped, full] => Self::Ended(Ending {
+            [2, wait_status, cpu_time, dropped, full, largest, lingers] => Self::Ended(Ending {
                 wait_status: wait_status as i32,
                 cpu_time: Duration::from_micros(cpu_time as u64),
                 dropped_entries: dropped as u64,
                 scratch_is_full: full != 0,
+                largest_process: largest as u64,
+                lingers: lingers != 0,
             }),
             _ => return Err(Errno::EPROTO),
         };

@@ -18,7 +18,10 @@ use super::{
     Notice, Request, Stage, Target,
     failure::{During, Result},
 };
-use crate::sys::{self, fd::Passed};
+use crate::{
+    outcome::is_kill,
+    sys::{self, fd::Passed},
+};
 
 /// What a keeper's exit sends to init. The kernel resets this to SIGCHLD for every orphan, so no
 /// other child of init can pass for a keeper.
@@ -31,8 +34,10 @@ pub(super) struct Command {
 }
 
 pub(super) enum Turn {
-    /// The command has ended with this wait status.
-    Exited(i32),
+    /// The command has ended. It `lingers` if it ended by itself and left processes running.
+    Exited { wait_status: i32, lingers: bool },
+    /// With no command, the last child has been reaped.
+    Alone,
     /// A request that is about more than the command.
     Asked(Request, Passed),
     /// The supervisor has closed the channel.
@@ -63,8 +68,8 @@ pub(super) fn next_turn(
         };
         if sources[1].any() == Some(true) {
             children.read_signal().during(Stage::Process)?;
-            if let Some(wait_status) = reap(command) {
-                return Ok(Turn::Exited(wait_status));
+            if let Some(turn) = reap(command) {
+                return Ok(turn);
             }
             if command.is_some_and(|command| command.on_terminal && has_stopped(command.pid)) {
                 // A supervisor that is slow to listen has no use for more of these.
@@ -87,15 +92,26 @@ pub(super) fn next_turn(
     }
 }
 
-/// Reaps the children that have ended. Returns the command's wait status, if it is among them.
-fn reap(command: Option<Command>) -> Option<i32> {
+/// Reaps the children that have ended.
+fn reap(command: Option<Command>) -> Option<Turn> {
     let mut found = None;
-    while let Ok(Some((pid, status))) = sys::process::reap(None, false) {
-        if command.is_some_and(|command| command.pid == pid) {
-            found = Some(status);
+    let has_more = loop {
+        match sys::process::reap(None, false) {
+            Ok(Some((pid, status))) if command.is_some_and(|it| it.pid == pid) => {
+                found = Some(status)
+            }
+            Ok(Some(_)) => {}
+            result => break result.is_ok(),
         }
-    }
-    found
+    };
+    let Some(wait_status) = found else {
+        return (!has_more).then_some(Turn::Alone);
+    };
+    let lingers = has_more && !is_kill(wait_status);
+    Some(Turn::Exited {
+        wait_status,
+        lingers,
+    })
 }
 
 fn has_stopped(command: Pid) -> bool {

@@ -9,7 +9,7 @@ use crate::{
     command::Command,
     error::{Error, Result},
     host::trial,
-    outcome::Outcome,
+    outcome::{Means, Outcome},
     plan,
     spec::Layer,
 };
@@ -75,8 +75,11 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
         ),
         check(
             "default run",
-            default_run.map(|outcome| match outcome.enforced.limits.memory {
-                Some(_) => "every layer is in force".into(),
+            default_run.map(|outcome| match outcome.enforced.limited_by.memory {
+                Some(Means::Cgroup) => "every layer is in force".into(),
+                Some(_) => {
+                    "starts with no cgroup: hutch itself watches --memory and --cpu-time".into()
+                }
                 None => "starts, with a warning that memory is not limited".into(),
             }),
         ),

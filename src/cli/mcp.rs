@@ -104,6 +104,7 @@ fn serve(
         heard.get_or_init(|| {
             let mut warnings = Vec::deserialize(&report["warnings"]).unwrap_or_default();
             warnings.retain(|warning| !said_at_start.contains(warning));
+            warnings.extend(report["error"].as_str().map(String::from));
             warnings.iter().filter(|_| !quiet).for_each(say);
             warnings
         });

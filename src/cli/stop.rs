@@ -3,7 +3,7 @@
 use super::{print, say};
 use crate::{
     control::{self, Reply, Request},
-    error::Result,
+    error::{Error, Result},
     waiting::GRACE,
 };
 
@@ -32,5 +32,5 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
     }
     let warnings = report["warnings"].as_array().into_iter().flatten();
     (warnings.skip(already_said).flat_map(|it| it.as_str())).for_each(say);
-    Ok(0)
+    (report["error"].as_str()).map_or(Ok(0), |error| Err(Error::setup(error.to_owned())))
 }

@@ -5,8 +5,11 @@ use std::{
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpStream},
     os::fd::AsFd,
-    sync::Arc,
-    time::{Duration, Instant},
+    sync::{
+        Arc,
+        atomic::Ordering::{Relaxed, Release},
+    },
+    time::Duration,
 };
 
 use nix::{
@@ -15,6 +18,7 @@ use nix::{
 };
 
 use super::{
+    delivery::{self, STALL_TIME},
     flow::{Flow, Stop},
     gate::{Gate, Ticket},
     greeting::Inspector,
@@ -30,8 +34,6 @@ const KEEPALIVE_SECONDS: u32 = 60;
 const MOST_UNSENT: i32 = 512 << 10;
 /// A flow that has paused for this long gives its pipe back.
 const REST_MILLISECONDS: u16 = 200;
-/// How long a peer's last words may take to be delivered after it has reset the connection.
-const LAST_WORDS_TIME: Duration = Duration::from_secs(5);
 
 /// Whether closing the socket resets it. That also holds if the relay is killed.
 pub(super) fn reset_on_close(socket: &TcpStream, is_on: bool) -> io::Result<()> {
@@ -51,7 +53,12 @@ pub(super) fn serve(ticket: &Ticket, client: &TcpStream, upstream: &Upstream) {
 }
 
 fn try_to_serve(ticket: &Ticket, client: &TcpStream, upstream: &Upstream) -> Result<(), Stop> {
-    let server = Arc::new(connect(ticket, upstream).map_err(Stop::Refused)?);
+    let server = connect(ticket, upstream).inspect_err(|_| {
+        if delivery::has_message(client) {
+            ticket.note_loss();
+        }
+    });
+    let server = Arc::new(server.map_err(Stop::Refused)?);
     reset_on_close(&server, true)?;
     if !ticket.attach(&server) {
         return Err(Stop::Broken);
@@ -64,11 +71,22 @@ fn try_to_serve(ticket: &Ticket, client: &TcpStream, upstream: &Upstream) -> Res
         Host::Name(name) => Some(Inspector::new(name)),
         Host::Address(_) | Host::Localhost => None,
     };
-    let flows = [
+    let mut flows = [
         Flow::new(client, &server, inspector, &ticket.account.sent),
         Flow::new(&server, client, None, &ticket.account.received),
     ];
-    carry(&ticket.gate, [client, &server], flows)?;
+    let carried = carry(ticket, [client, &server], &mut flows);
+    if !matches!(carried, Err(Stop::Refused(_))) {
+        let is_sent = delivery::await_sent(&server)
+            && !flows[0].holds_bytes()
+            && !delivery::has_message(client);
+        // A server that answers and hangs up has had its say, and often misses the client's farewell.
+        let has_answered = ticket.account.received.load(Relaxed) > 0 && server.peer_addr().is_err();
+        if !is_sent && !has_answered {
+            ticket.note_loss();
+        }
+    }
+    carried?;
     reset_on_close(client, false)?;
     Ok(reset_on_close(&server, false)?)
 }
@@ -100,8 +118,13 @@ fn tune(socket: &TcpStream) -> io::Result<()> {
 }
 
 /// Each flow reads the socket with its own index, and writes the other.
-fn carry(gate: &Gate, sockets: [&TcpStream; 2], mut flows: [Flow; 2]) -> Result<(), Stop> {
-    while !flows.iter().all(Flow::has_ended) {
+fn carry(ticket: &Ticket, sockets: [&TcpStream; 2], flows: &mut [Flow; 2]) -> Result<(), Stop> {
+    let gate = &*ticket.gate;
+    loop {
+        (ticket.account.is_passed_on).store(flows[0].has_ended(), Release);
+        if flows.iter().all(Flow::has_ended) {
+            return Ok(());
+        }
         let mut fds = Vec::with_capacity(2);
         for side in 0..2 {
             let mut wanted = PollFlags::empty();
@@ -140,19 +163,16 @@ fn carry(gate: &Gate, sockets: [&TcpStream; 2], mut flows: [Flow; 2]) -> Result<
             }
         }
     }
-    Ok(())
 }
 
 /// A server may answer and then reset, as when it turns down an upload. The answer must arrive.
 fn deliver_last_words(gate: &Gate, flow: &mut Flow, to: &TcpStream) -> Result<(), Stop> {
     // The socket now only counts as writable once all that it was given has been sent.
     sys::net::limit_unsent(to.as_fd(), 1).map_err(io::Error::from)?;
-    let deadline = Instant::now() + LAST_WORDS_TIME;
     loop {
-        let left = deadline.saturating_duration_since(Instant::now());
         let mut fds = [PollFd::new(to.as_fd(), PollFlags::POLLOUT)];
-        let is_sent = poll(&mut fds, left.as_millis() as u16) == Ok(1);
-        if !is_sent || left.is_zero() || flow.has_ended() {
+        let is_sent = poll(&mut fds, STALL_TIME.as_millis() as u16) == Ok(1);
+        if !is_sent || flow.has_ended() {
             return Ok(());
         }
         flow.advance(gate)?;

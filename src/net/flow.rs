@@ -106,6 +106,10 @@ impl<'a> Flow<'a> {
         self.has_ended
     }
 
+    pub(super) fn holds_bytes(&self) -> bool {
+        self.in_pipe > 0 || !self.held.is_empty()
+    }
+
     pub(super) fn has_spare_pipe(&self) -> bool {
         self.pipe.is_some() && self.in_pipe == 0
     }

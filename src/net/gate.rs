@@ -7,7 +7,7 @@ use std::{
     os::fd::{AsFd, OwnedFd},
     sync::{
         Arc, Condvar, Mutex, MutexGuard, Once, OnceLock, PoisonError,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
@@ -38,6 +38,8 @@ pub(super) struct Account {
     began: Instant,
     pub(super) sent: AtomicU64,
     pub(super) received: AtomicU64,
+    /// Whether all that the client sent, and its end, has been passed on.
+    pub(super) is_passed_on: AtomicBool,
     /// The first reason for which it was refused or cut.
     stopped: OnceLock<String>,
     entered: Once,
@@ -63,11 +65,13 @@ impl Account {
     }
 }
 
-struct Connection {
-    account: Arc<Account>,
-    client: Arc<TcpStream>,
-    server: Option<Arc<TcpStream>>,
-    is_cut: bool,
+pub(super) struct Connection {
+    pub(super) account: Arc<Account>,
+    pub(super) client: Arc<TcpStream>,
+    pub(super) server: Option<Arc<TcpStream>>,
+    pub(super) is_cut: bool,
+    /// The sandbox has ended and all that it sent has gone out, so a clean close is due.
+    pub(super) is_delivered: bool,
 }
 
 impl Connection {
@@ -87,7 +91,11 @@ pub(super) struct State {
     pub(super) private: Vec<AddressRange>,
     pub(super) budget: Budget,
     names: Names,
-    connections: HashMap<u64, Connection>,
+    pub(super) connections: HashMap<u64, Connection>,
+    /// Whether the sandbox's processes have gone, so that none can learn of a failure.
+    pub(super) is_ending: bool,
+    /// The first connection that has failed since then with bytes undelivered.
+    pub(super) lost: Option<Arc<Account>>,
     last_id: u64,
     /// The last refused query, until its twin for the other address family has come.
     last_refused: Option<(String, u16)>,
@@ -244,6 +252,7 @@ impl Gate {
             began: Instant::now(),
             sent: AtomicU64::new(0),
             received: AtomicU64::new(0),
+            is_passed_on: false.into(),
             stopped: OnceLock::new(),
             entered: Once::new(),
         });
@@ -252,6 +261,7 @@ impl Gate {
             client: Arc::clone(client),
             server: None,
             is_cut: false,
+            is_delivered: false,
         };
         state.connections.insert(account.id, connection);
         Some(Ticket {
@@ -262,18 +272,22 @@ impl Gate {
         })
     }
 
-    /// Cuts every connection, and returns once the ledger has them all.
+    /// Cuts every connection that is not delivered, and returns once the ledger has them all.
     pub(super) fn finish(&self) {
         let Some(ledger) = &self.ledger else { return };
         let mut state = self.state();
-        for connection in state.connections.values_mut() {
+        for connection in state.connections.values_mut().filter(|it| !it.is_delivered) {
             if connection.server.is_none() {
                 connection.account.stop(ENDED);
             }
             connection.cut();
         }
         // Those without a server may be stuck in a look-up, but their counts are final.
-        let is_carrying = |it: &mut State| it.connections.values().any(|it| it.server.is_some());
+        let is_carrying = |it: &mut State| {
+            it.connections
+                .values()
+                .any(|it| it.server.is_some() && it.is_cut)
+        };
         let waited = (self.left).wait_timeout_while(state, SETTLING_TIME, is_carrying);
         let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         for connection in state.connections.values() {
@@ -321,6 +335,15 @@ impl Ticket {
     pub(super) fn refuse(&self, why: &str) {
         self.account.stop(why);
         self.gate.say(why);
+    }
+
+    /// The connection has failed, with bytes of the client's undelivered.
+    pub(super) fn note_loss(&self) {
+        let mut state = self.gate.state();
+        let is_cut = (state.connections.get(&self.account.id)).is_none_or(|it| it.is_cut);
+        if state.is_ending && !is_cut {
+            state.lost.get_or_insert_with(|| Arc::clone(&self.account));
+        }
     }
 
     /// Puts the server's socket within a revoke's reach. False if one came first.

@@ -3,7 +3,7 @@
 
 /// The longest greeting that is held back. Browsers' hellos and request heads are far shorter.
 const LONGEST: usize = 64 * 1024;
-const TLS_HANDSHAKE: u8 = 22;
+pub(super) const TLS_HANDSHAKE: u8 = 22;
 const METHODS: [&str; 9] = [
     "GET ", "HEAD ", "POST ", "PUT ", "DELETE ", "CONNECT ", "OPTIONS ", "TRACE ", "PATCH ",
 ];

@@ -2,6 +2,7 @@
 
 mod budget;
 mod connection;
+mod delivery;
 mod divert;
 mod dns;
 mod flow;

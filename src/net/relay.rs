@@ -21,7 +21,8 @@ use nix::{
 };
 
 use super::{
-    connection, gate::Gate, inside::Inside, ledger::Ledger, slots::Slots, upstream::Upstream, wire,
+    connection, delivery, gate::Gate, inside::Inside, ledger::Ledger, slots::Slots,
+    upstream::Upstream, wire,
 };
 use crate::{
     error::{Cannot, Error, Result, cause},
@@ -105,10 +106,13 @@ impl Relay {
             }
             let is_ready = |index: usize| fds[index].any() != Some(false);
             if is_ready(0) {
-                let Some((order, _)) = wire::receive(orders) else {
+                let Some((order, [attached, ..])) = wire::receive(orders) else {
                     return;
                 };
-                answer(orders, self.obey(&order));
+                match attached {
+                    Some(socket) if order == wire::DELIVER => self.deliver(socket),
+                    _ => answer(orders, self.obey(&order)),
+                }
                 if order == wire::FINISH {
                     return;
                 }
@@ -169,6 +173,19 @@ impl Relay {
             _ => return Err(Error::setup(format!("the relay has no order {verb:?}"))),
         }
         Ok(0)
+    }
+
+    /// The wait has a thread of its own, so that a revoke still gets through.
+    fn deliver(&self, supervisor: OwnedFd) {
+        self.gate.state().is_ending = true;
+        for listener in &self.inside.listeners {
+            while let Ok((client, _)) = listener.accept() {
+                self.take_client(client);
+            }
+        }
+        let gate = Arc::clone(&self.gate);
+        // If this fails the socket closes, which the supervisor takes for a loss.
+        let _ = spawn(move || delivery::complete(&gate, supervisor.as_fd()));
     }
 
     fn note_resets(&self, most: usize) {

@@ -2,7 +2,7 @@
 //! Orders get one answer each, on one socket. News for the user goes the other way, on another.
 //! With a policy, a log or a trace, a third socket carries a report on each connection, as JSON.
 
-use std::os::fd::BorrowedFd;
+use std::{os::fd::BorrowedFd, time::Duration};
 
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::sys::{self, fd::Passed};
 
 /// The relay's subcommand. The number is the version of this protocol.
-pub(crate) const SUBCOMMAND: &str = "relay-2";
+pub(crate) const SUBCOMMAND: &str = "relay-3";
 
 /// Carries the news socket, the user and network namespaces, and any ledger socket. It comes first.
 pub(crate) const OPEN: &str = "open";
@@ -24,6 +24,12 @@ pub(crate) const CONNECTIONS: &str = "connections";
 pub(crate) const BYTES: &str = "bytes";
 /// Is answered once every refusal so far has been sent as news.
 pub(crate) const FLUSH: &str = "flush";
+/// The sandbox's processes have gone. It has no answer but on the socket that it carries: `DELIVERED`
+/// once all that they sent has gone out, or else what was lost. Closing that socket's half hurries it.
+pub(crate) const DELIVER: &str = "deliver";
+pub(crate) const DELIVERED: &str = "delivered";
+/// The longest that it waits.
+pub(crate) const DELIVERY_TIME: Duration = Duration::from_secs(30);
 /// Is answered once every connection has been cut and reported. It comes last.
 pub(crate) const FINISH: &str = "finish";
 

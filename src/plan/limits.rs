@@ -1,10 +1,13 @@
 //! Which limits apply and what enforces them. A limit that the caller set is enforced or refused;
 //! a default that this host can't enforce becomes a warning.
 
+use std::{path::Path, time::Duration};
+
+use super::Plan;
 use crate::{
     cgroup::{self, Cgroup},
     error::{Error, ErrorKind, Result},
-    outcome::Limits,
+    outcome::{LimitedBy, Limits, Means},
     spec::{ByteSize, Layer, Limit, Span, Spec},
 };
 
@@ -70,14 +73,11 @@ pub(super) fn wanted(spec: &Spec) -> Result<Limits> {
             "{rule}; write \"none\" to lift the limit"
         )));
     }
-    let cgroup = spec.uses(Layer::Cgroup);
     Ok(Limits {
         memory: set
             .memory
-            .or((cgroup && spec.memory.is_none()).then_some(DEFAULT_MEMORY)),
-        pids: set
-            .pids
-            .or((cgroup && spec.pids.is_none()).then_some(DEFAULT_PIDS)),
+            .or(spec.memory.is_none().then_some(DEFAULT_MEMORY)),
+        pids: set.pids.or(spec.pids.is_none().then_some(DEFAULT_PIDS)),
         disk: set
             .disk
             .or((spec.disk.is_none() && spec.uses(Layer::Namespaces)).then_some(DEFAULT_DISK)),
@@ -85,15 +85,57 @@ pub(super) fn wanted(spec: &Spec) -> Result<Limits> {
     })
 }
 
-/// The first of `limits` that nothing but a cgroup can enforce, as its flag.
-fn needing_cgroup(limits: &Limits) -> Option<String> {
-    (limits
-        .memory
-        .map(|bytes| format!("--memory {}", ByteSize(bytes))))
-    .or(limits.cpus.map(|cores| format!("--cpus {cores}")))
-    .or(limits
-        .cpu_time
-        .map(|time| format!("--cpu-time {}", Span(time))))
+/// Whether `/proc` shows the processes that the supervisor has to watch without a cgroup.
+fn can_watch() -> bool {
+    // The kernel may lack these lists, and hidepid hides init as it does another user's process.
+    Path::new("/proc/1/task/1/children").exists()
+}
+
+const BLIND: &str = "without a cgroup, that takes a /proc without hidepid and a kernel with \
+                     CONFIG_PROC_CHILDREN; run \"hutch doctor\"";
+
+/// The first of `limits` that the supervisor would have to watch, as its flag.
+fn watched(limits: &Limits, cgroup: Option<&Cgroup>) -> Option<String> {
+    let means = means(limits, cgroup, None);
+    let ours = Some(Means::Supervisor);
+    let memory = limits.memory.filter(|_| means.memory == ours);
+    let cpu_time = limits.cpu_time.filter(|_| means.cpu_time == ours);
+    (memory.map(|bytes| format!("--memory {}", ByteSize(bytes))))
+        .or(cpu_time.map(|time| format!("--cpu-time {}", Span(time))))
+}
+
+fn counts_memory(cgroup: Option<&Cgroup>) -> bool {
+    cgroup.is_some_and(|cgroup| cgroup.oom_watch().is_some())
+}
+
+pub(super) fn means(
+    limits: &Limits,
+    cgroup: Option<&Cgroup>,
+    task_rlimit: Option<u64>,
+) -> LimitedBy {
+    let cgroup_or = |other, has_it| if has_it { Means::Cgroup } else { other };
+    let counts_time = || cgroup.and_then(Cgroup::cpu_time).is_some();
+    LimitedBy {
+        memory: (limits.memory).map(|_| cgroup_or(Means::Supervisor, counts_memory(cgroup))),
+        pids: (limits.pids).map(|_| cgroup_or(Means::Rlimit, task_rlimit.is_none())),
+        disk: limits.disk.map(|_| Means::Tmpfs),
+        cpus: limits.cpus.map(|_| Means::Cgroup),
+        cpu_time: (limits.cpu_time).map(|_| cgroup_or(Means::Supervisor, counts_time())),
+        timeout: limits.timeout.map(|_| Means::Supervisor),
+        max_output: limits.max_output.map(|_| Means::Supervisor),
+    }
+}
+
+impl Plan {
+    /// Whether a cgroup counts the sandbox's memory.
+    pub(crate) fn counts_memory(&self) -> bool {
+        counts_memory(self.cgroup.as_ref())
+    }
+
+    /// What enforces each of `limits` on this sandbox.
+    pub(crate) fn means(&self, limits: &Limits) -> LimitedBy {
+        means(limits, self.cgroup.as_ref(), self.task_rlimit)
+    }
 }
 
 /// init counts as a task, and the caller's number is for the command's own.
@@ -111,89 +153,128 @@ fn create(id: &str, limits: &Limits) -> Result<Cgroup> {
     Cgroup::create(id, &limits)
 }
 
+/// A cgroup that enforces all of `wanted`. The error says why there is none.
+fn create_whole(id: &str, spec: &Spec, wanted: Limits) -> Result<Cgroup> {
+    // A controller can only be used later if it is there from the start.
+    let roomy = Limits {
+        cpus: wanted.cpus.or(Some(f64::INFINITY)),
+        cpu_time: Some(Duration::MAX),
+        ..wanted
+    };
+    let roomy = spec.is_changeable().then(|| create(id, &roomy).ok());
+    roomy.flatten().map_or_else(|| create(id, &wanted), Ok)
+}
+
+/// A cgroup for the limits that the caller set, as the missing controller may be one that only a
+/// default needs. Only a quota has no other means.
+fn create_partial(id: &str, set: Limits) -> Result<Option<Cgroup>> {
+    if set.memory.is_none() && set.cpus.is_none() && set.cpu_time.is_none() {
+        return Ok(None);
+    }
+    let quota = Limits {
+        cpus: set.cpus,
+        ..Limits::default()
+    };
+    match (create(id, &Limits { pids: None, ..set }), set.cpus) {
+        (Err(error), None) if error.kind() == ErrorKind::Unsupported => Ok(None),
+        (Err(_), Some(cores)) => create(id, &quota).map(Some).map_err(|error| {
+            Error::new(
+                error.kind(),
+                format!("--cpus {cores} needs a cgroup: {error}"),
+            )
+        }),
+        (created, _) => created.map(Some),
+    }
+}
+
 pub(super) fn enforce(
     id: &str,
     spec: &Spec,
-    wanted: Limits,
+    mut limits: Limits,
     warnings: &mut Vec<String>,
 ) -> Result<Enforcement> {
-    // The kernel counts RLIMIT_NPROC for each user namespace, so it can limit tasks by itself.
     let set = set_by_caller(spec);
-    let has_rlimit = spec.uses(Layer::Namespaces);
-    let by_rlimit = |limits: Limits, cgroup| {
-        if let (Some(pids), false) = (set.pids, has_rlimit) {
+    if let (Some(cores), false) = (set.cpus, spec.uses(Layer::Cgroup)) {
+        return Err(Error::invalid(format!(
+            "--cpus {cores} contradicts --without cgroup, as nothing else can throttle; drop one \
+             of them, or bound the work with --cpu-time"
+        )));
+    }
+    let is_wanted = limits.memory.or(limits.pids).is_some()
+        || limits.cpus.is_some()
+        || limits.cpu_time.is_some();
+    let whole = (is_wanted && spec.uses(Layer::Cgroup)).then(|| create_whole(id, spec, limits));
+    let (cgroup, obstacle) = match whole.transpose() {
+        Ok(None) => (None, None),
+        Err(error) if error.kind() == ErrorKind::Unsupported => {
+            (create_partial(id, set)?, Some(error))
+        }
+        created => {
+            return Ok(Enforcement {
+                limits,
+                cgroup: created?,
+                task_rlimit: None,
+            });
+        }
+    };
+    if watched(&limits, cgroup.as_ref()).is_some() && !can_watch() {
+        if let Some(flag) = watched(&set, cgroup.as_ref()) {
+            return Err(Error::unsupported(format!(
+                "cannot enforce {flag}: {BLIND}"
+            )));
+        }
+        warnings.push(format!("memory is not limited: {BLIND}"));
+        limits.memory = None;
+    }
+    // The kernel counts RLIMIT_NPROC for each user namespace, so only there is it the sandbox's own.
+    if !spec.uses(Layer::Namespaces) && limits.pids.take().is_some() {
+        if let Some(pids) = set.pids {
             return Err(Error::unsupported(format!(
                 "--pids {pids} needs a cgroup under --without namespaces, and this run has none; \
                  drop it, or set the limit on the container"
             )));
         }
-        let pids = limits.pids.filter(|_| has_rlimit);
-        Ok(Enforcement {
-            task_rlimit: with_init(pids),
-            limits: Limits { pids, ..limits },
-            cgroup,
-        })
-    };
-    let required = needing_cgroup(&set);
-    if let (Some(flag), false) = (&required, spec.uses(Layer::Cgroup)) {
-        return Err(Error::invalid(format!(
-            "{flag} contradicts --without cgroup; drop one of them"
-        )));
+        warnings.extend(
+            obstacle.map(|why| format!("tasks are not limited, for want of a cgroup: {why}")),
+        );
     }
-    if !spec.uses(Layer::Cgroup) || (needing_cgroup(&wanted).is_none() && wanted.pids.is_none()) {
-        return by_rlimit(wanted, None);
-    }
-    // A quota can only be set later if the controller is there from the start.
-    let with_cpus = Limits {
-        cpus: wanted.cpus.or(Some(f64::INFINITY)),
-        ..wanted
-    };
-    let roomy =
-        (spec.is_changeable() && wanted.cpus.is_none()).then(|| create(id, &with_cpus).ok());
-    let obstacle = match roomy.flatten().map_or_else(|| create(id, &wanted), Ok) {
-        Err(error) if error.kind() == ErrorKind::Unsupported => error,
-        created => {
-            return Ok(Enforcement {
-                limits: wanted,
-                cgroup: Some(created?),
-                task_rlimit: None,
-            });
-        }
-    };
-    // The missing controller may be one that only a default needs.
-    let cgroup = required.map(|flag| {
-        create(id, &Limits { pids: None, ..set })
-            .map_err(|error| Error::new(error.kind(), format!("{flag} needs a cgroup: {error}")))
-    });
-    let cgroup = cgroup.transpose()?;
-    let unlimited = match (
-        wanted.memory != set.memory,
-        wanted.pids.is_some() && !has_rlimit,
-    ) {
-        (true, true) => Some("memory and tasks are"),
-        (true, false) => Some("memory is"),
-        (false, true) => Some("tasks are"),
-        (false, false) => None,
-    };
-    warnings.extend(
-        unlimited.map(|what| format!("{what} not limited, for want of a cgroup: {obstacle}")),
-    );
-    let memory = set.memory;
-    by_rlimit(Limits { memory, ..wanted }, cgroup)
+    Ok(Enforcement {
+        task_rlimit: with_init(limits.pids),
+        limits,
+        cgroup,
+    })
 }
 
 /// Sets the limits that `spec` names on a running sandbox. `limits` follows each change that is made.
-pub(crate) fn change(cgroup: Option<&Cgroup>, limits: &mut Limits, spec: &Spec) -> Result<()> {
+/// `memory_in_use` is for a sandbox whose memory no cgroup counts.
+pub(crate) fn change(
+    plan: &Plan,
+    limits: &mut Limits,
+    spec: &Spec,
+    memory_in_use: impl FnOnce() -> u64,
+) -> Result<()> {
     let new = wanted(spec)?;
     let cgroup = || {
-        cgroup.ok_or_else(|| {
+        plan.cgroup.as_ref().ok_or_else(|| {
             Error::unsupported(
-                "this sandbox has no cgroup, so its limits can't change; run \"hutch doctor\"",
+                "this sandbox has no cgroup, so --pids and --cpus can't change; run \"hutch doctor\"",
             )
         })
     };
+    if spec.pids.is_some() || spec.cpus.is_some() {
+        cgroup()?;
+    }
     let none = cgroup::Limits::default();
-    if spec.memory.is_some() {
+    if spec.memory.is_some() && !plan.counts_memory() {
+        let used = memory_in_use();
+        if new.memory.is_some_and(|bytes| bytes < used) {
+            return Err(Error::invalid(format!(
+                "the sandbox uses {} MiB of memory, which is more than that; free some first",
+                used.div_ceil(1 << 20)
+            )));
+        }
+        limits.memory = new.memory;
+    } else if spec.memory.is_some() {
         cgroup()?.change(
             "memory",
             &cgroup::Limits {

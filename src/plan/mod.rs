@@ -209,6 +209,7 @@ impl Plan {
                     .as_ref()
                     .and(spec.policy.as_deref())
                     .map(judge::shown),
+                limited_by: limits::means(&limits, cgroup.as_ref(), task_rlimit),
                 limits,
             },
             held_calls,

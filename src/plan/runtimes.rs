@@ -1,5 +1,5 @@
 //! Helps language runtimes to size their heaps and thread pools from the sandbox's limits.
-//! It only advises: the cgroup enforces the limits, whatever a runtime makes of this.
+//! It only advises: the limits hold, whatever a runtime makes of this.
 
 use std::{ffi::OsString, num::NonZero, thread};
 

@@ -3,10 +3,7 @@
 use std::{
     ffi::OsString,
     fs::File,
-    os::{
-        fd::{AsFd, BorrowedFd, OwnedFd},
-        unix::fs::MetadataExt,
-    },
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::PathBuf,
     sync::Arc,
     thread,
@@ -18,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     explain,
     init::channel_pair,
+    linger::{FileId, Linger, file_id},
     live::Live,
     relay::Relays,
     streams::{Ruleset, Streams, hand_in_pipe},
@@ -92,8 +90,8 @@ pub(crate) struct Keeper<'a> {
     live: &'a Live,
     channel: OwnedFd,
     process: Process,
-    /// The device and inode of the terminal that it made.
-    terminal: Option<(u64, u64)>,
+    /// The terminal that it made.
+    terminal: Option<FileId>,
 }
 
 fn sandbox_gone() -> Error {
@@ -202,6 +200,8 @@ impl<'a> Keeper<'a> {
             timeout_at: order
                 .timeout
                 .and_then(|timeout| asked_at.checked_add(timeout)),
+            outputs: (!order.internal).then(|| [1, 2].map(|number| identity(&inside[number]))),
+            exited: None,
             has_started: false,
             has_ended: false,
         };
@@ -222,10 +222,8 @@ impl<'a> Keeper<'a> {
     }
 }
 
-fn identity(file: &File) -> Option<(u64, u64)> {
-    file.metadata()
-        .ok()
-        .map(|metadata| (metadata.dev(), metadata.ino()))
+fn identity(file: &File) -> Option<FileId> {
+    file.metadata().ok().map(file_id)
 }
 
 /// A running command. Dropping it before its end kills it.
@@ -241,6 +239,10 @@ pub(crate) struct Job<'a> {
     asked_at: Instant,
     timeout_at: Option<Instant>,
     oom_kills_before: u64,
+    /// Where it writes, unless it is one of a client's own commands, which are not waited for.
+    outputs: Option<[Option<FileId>; 2]>,
+    /// Set while the processes that it left running may still have output to deliver.
+    exited: Option<(Ending, Linger)>,
     has_started: bool,
     has_ended: bool,
 }
@@ -248,18 +250,26 @@ pub(crate) struct Job<'a> {
 impl Job<'_> {
     pub(crate) fn next_event(&mut self, wake: BorrowedFd) -> Result<JobEvent> {
         loop {
-            if has_passed(self.timeout_at) {
+            let is_late = has_passed(self.timeout_at);
+            let is_over = |(_, linger): &mut (_, Linger)| {
+                is_late || linger.is_over(Some(&self.keeper.process))
+            };
+            if let Some((ending, _)) = self.exited.take_if(is_over) {
+                return self.deliver(ending, wake);
+            }
+            if is_late {
                 return self.kill(Status::Timeout).map(JobEvent::Ended);
             }
+            let look_at = self.exited.as_ref().map(|(_, linger)| linger.deadline());
+            let deadline = self.timeout_at.into_iter().chain(look_at).min();
             let news = self.relays.as_ref().map(|relays| relays.news());
             let sources = [Some(self.keeper.channel.as_fd()), news, Some(wake)];
-            let [notice, output, woken] =
-                wait_for(sources.map(|fd| fd.map(readable)), self.timeout_at)?;
+            let [notice, output, woken] = wait_for(sources.map(|fd| fd.map(readable)), deadline)?;
             if output && self.is_flooding() {
                 return self.kill(Status::Output).map(JobEvent::Ended);
             }
-            if notice {
-                return self.hear(wake);
+            if notice && let Some(event) = self.hear(wake)? {
+                return Ok(event);
             }
             if woken {
                 return Ok(JobEvent::Woken);
@@ -267,21 +277,23 @@ impl Job<'_> {
         }
     }
 
-    fn hear(&mut self, wake: BorrowedFd) -> Result<JobEvent> {
-        match hear(&self.keeper.channel)?.map(|(notice, _)| notice) {
+    fn hear(&mut self, wake: BorrowedFd) -> Result<Option<JobEvent>> {
+        // All that is left for the keeper to do is to exit, after the last process.
+        if let Some((ending, _)) = self.exited.take() {
+            return self.deliver(ending, wake).map(Some);
+        }
+        let event = match hear(&self.keeper.channel)?.map(|(notice, _)| notice) {
             Some(Notice::Started) => {
                 self.has_started = true;
                 self.keeper.process.offer_descendants_to_oom_killer();
                 Ok(JobEvent::Started)
             }
             Some(Notice::Stopped) => Ok(JobEvent::Stopped),
-            Some(Notice::Ended(ending)) => {
-                // A slow reader gets all the output, unless someone wants an end.
-                if let Some(relays) = &self.relays {
-                    relays.drain(self.timeout_at, [Some(wake), Some(self.closing)])?;
-                }
-                self.conclude(Some(ending), None).map(JobEvent::Ended)
+            Some(Notice::Ended(ending)) if ending.lingers && self.outputs.is_some() => {
+                self.exited = Some((ending, Linger::new(self.outputs)));
+                return Ok(None);
             }
+            Some(Notice::Ended(ending)) => self.deliver(ending, wake),
             Some(Notice::Failed(failure)) if !self.has_started => {
                 self.has_ended = true;
                 let plan = self.keeper.live.plan();
@@ -294,7 +306,16 @@ impl Job<'_> {
                 self.kill_tree();
                 self.conclude(None, None).map(JobEvent::Ended)
             }
+        };
+        event.map(Some)
+    }
+
+    /// A slow reader gets all the output, unless someone wants an end.
+    fn deliver(&mut self, ending: Ending, wake: BorrowedFd) -> Result<JobEvent> {
+        if let Some(relays) = &self.relays {
+            relays.drain(self.timeout_at, [Some(wake), Some(self.closing)])?;
         }
+        self.conclude(Some(ending), None).map(JobEvent::Ended)
     }
 
     fn is_flooding(&self) -> bool {
@@ -304,7 +325,11 @@ impl Job<'_> {
             .is_some_and(|relays| relays.is_over_budget())
     }
 
-    pub(crate) fn signal(&self, signal: i32, target: Target) {
+    pub(crate) fn signal(&mut self, signal: i32, target: Target) {
+        // With no command to receive it, the signal must still end the grace.
+        if self.exited.is_some() && outcome::INTERRUPTS.contains(&signal) {
+            self.timeout_at = Some(Instant::now());
+        }
         if target == Target::Everything {
             self.keeper.process.signal_descendants(signal);
         } else {

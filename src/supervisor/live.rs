@@ -9,11 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{
-    clocks::Clocks,
-    init::Init,
-    tree::{Process, Usage},
-};
+use super::{clocks::Clocks, init::Init, tree::Process, watch::Watch};
 use crate::{
     child::Request,
     error::{Error, Result},
@@ -27,21 +23,37 @@ pub(crate) struct Live {
     pub(super) init: Arc<Init>,
     pub(super) process: Process,
     clocks: Arc<Clocks>,
+    watch: Arc<Watch>,
     /// Whether init runs a command of its own, whose processes are then no strays.
     pub(super) has_own_command: bool,
     pub(super) cwd_is_revoked: AtomicBool,
 }
 
-/// The CPU time of all processes so far.
-pub(super) fn cpu_time(init: &Init) -> Result<Duration> {
-    let counted = init.plan.cgroup.as_ref().and_then(|it| it.cpu_time());
-    let estimate = || Process::from_pidfd(init.pidfd().try_clone_to_owned().ok()?);
-    (counted.or_else(|| Some(estimate()?.usage().cpu_time)))
-        .ok_or_else(|| Error::setup("cannot read the sandbox's CPU time"))
+pub(crate) struct Usage {
+    pub(crate) cpu_time: Duration,
+    pub(crate) memory: u64,
+}
+
+/// The protections that are in force now.
+pub(super) fn enforced(init: &Init) -> Enforced {
+    let mut enforced = init.enforced();
+    enforced.limited_by = init.plan.means(&enforced.limits);
+    enforced
+}
+
+/// How many processes have been killed for want of memory.
+pub(super) fn memory_kills(init: &Init, watch: &Watch) -> Result<u64> {
+    let cgroup = init.plan.cgroup.as_ref();
+    Ok(cgroup.map_or(Ok(0), |cgroup| cgroup.oom_kills())? + watch.kills())
 }
 
 impl Live {
-    pub(super) fn new(init: Arc<Init>, clocks: Arc<Clocks>, has_own_command: bool) -> Result<Self> {
+    pub(super) fn new(
+        init: Arc<Init>,
+        clocks: Arc<Clocks>,
+        watch: Arc<Watch>,
+        has_own_command: bool,
+    ) -> Result<Self> {
         let process = init
             .pidfd()
             .try_clone_to_owned()
@@ -57,6 +69,7 @@ impl Live {
             process,
             init,
             clocks,
+            watch,
             has_own_command,
             cwd_is_revoked: false.into(),
         })
@@ -76,7 +89,7 @@ impl Live {
     }
 
     pub(crate) fn enforced(&self) -> Enforced {
-        self.init.enforced()
+        enforced(&self.init)
     }
 
     /// Sets the limits that `spec` names. A timeout and a CPU time count from now.
@@ -91,17 +104,19 @@ impl Live {
                 struck: false,
             })?;
         }
-        plan::change_limits(plan.cgroup.as_ref(), &mut limits, spec)
-            .map_err(|error| plan.journal.failed("limit", error))?;
+        let changed =
+            plan::change_limits(plan, &mut limits, spec, || self.watch.memory(&self.init));
+        // The loop reads the limits once they are unlocked, and some may have changed either way.
+        self.clocks.ring();
+        changed.map_err(|error| plan.journal.failed("limit", error))?;
         if spec.cpu_time.is_some() {
-            let used = cpu_time(&self.init)?;
+            let used = self.cpu_time();
             self.clocks.ends().cpu_time = limits.cpu_time.and_then(|time| used.checked_add(time));
         }
         if spec.timeout.is_some() {
             let now = Instant::now();
             self.clocks.ends().timeout_at = limits.timeout.and_then(|time| now.checked_add(time));
         }
-        self.clocks.ring();
         Ok(())
     }
 
@@ -111,19 +126,16 @@ impl Live {
         verdict.filter(|verdict| matches!(verdict, Status::Timeout | Status::CpuTime))
     }
 
+    fn cpu_time(&self) -> Duration {
+        let counted = self.plan().cgroup.as_ref().and_then(|it| it.cpu_time());
+        counted.unwrap_or_else(|| self.watch.cpu_time(&self.init))
+    }
+
     pub(crate) fn usage(&self) -> Usage {
-        let cgroup = self.plan().cgroup.as_ref();
-        let counted: (Option<Duration>, _) = (
-            cgroup.and_then(|cgroup| cgroup.cpu_time()),
-            cgroup.and_then(|cgroup| cgroup.memory()),
-        );
-        let estimate = match counted {
-            (Some(_), Some(_)) => Usage::default(),
-            _ => self.process.usage(),
-        };
+        let counted = self.plan().cgroup.as_ref().and_then(|it| it.memory());
         Usage {
-            cpu_time: counted.0.unwrap_or(estimate.cpu_time),
-            memory: counted.1.unwrap_or(estimate.memory),
+            cpu_time: self.cpu_time(),
+            memory: counted.unwrap_or_else(|| self.watch.memory(&self.init)),
         }
     }
 
@@ -144,12 +156,8 @@ impl Live {
         }
     }
 
-    /// Without namespaces, init is the child of the process that we started.
     fn with_init(&self, action: impl FnOnce(&Process) -> Option<usize>) -> Option<usize> {
-        match self.plan().fence {
-            None => action(&self.process),
-            Some(_) => self.process.first_child().as_ref().map_or(Some(0), action),
-        }
+        self.watch.root(&self.init).map_or(Some(0), action)
     }
 
     pub(super) fn is_over_disk(&self) -> bool {
@@ -157,10 +165,6 @@ impl Live {
     }
 
     pub(super) fn oom_kills(&self) -> u64 {
-        self.plan()
-            .cgroup
-            .as_ref()
-            .and_then(|cgroup| cgroup.oom_kills().ok())
-            .unwrap_or(0)
+        memory_kills(&self.init, &self.watch).unwrap_or(0)
     }
 }

@@ -15,6 +15,7 @@ mod hosts;
 mod init;
 mod job;
 mod leftovers;
+mod linger;
 mod live;
 mod marks;
 mod network;
@@ -26,6 +27,7 @@ mod run;
 mod streams;
 mod terminal;
 mod tree;
+mod watch;
 
 pub use self::{access::Revoked, frozen::EndedProcess};
 pub(crate) use self::{

@@ -97,6 +97,20 @@ impl Network {
         })
     }
 
+    /// For when the sandbox's processes have gone: has what they sent delivered.
+    pub(super) fn deliver(&self) -> Result<Option<Uploads>> {
+        if !extras::are_enabled() {
+            return Ok(None);
+        }
+        let slot = lock(&self.relay);
+        let Some(relay) = &*slot else { return Ok(None) };
+        let (socket, relays_end) = channel_pair()?;
+        // A relay that has gone took every connection with it, and that has been said.
+        let sent = wire::send(relay.orders.as_fd(), wire::DELIVER, &[relays_end.as_fd()]);
+        let deadline = Instant::now() + wire::DELIVERY_TIME + GRACE;
+        Ok(sent.ok().map(|()| Uploads { socket, deadline }))
+    }
+
     /// Ends the relay. Returns all that it said, and how many of those lines were echoed.
     pub(super) fn close(&self) -> (Vec<String>, usize) {
         if !extras::are_enabled() {
@@ -111,6 +125,38 @@ impl Network {
                 drop(relay);
                 news.finish()
             })
+    }
+}
+
+/// What an ended sandbox sent. It is readable once that has been delivered or given up.
+pub(super) struct Uploads {
+    socket: OwnedFd,
+    deadline: Instant,
+}
+
+impl Uploads {
+    /// When the relay should have answered.
+    pub(super) fn deadline(&self) -> Instant {
+        self.deadline
+    }
+
+    /// Has the relay answer at once.
+    pub(super) fn hurry(&self) {
+        let _ = shutdown(self.socket.as_raw_fd(), Shutdown::Write);
+    }
+
+    pub(super) fn loss(self) -> Option<String> {
+        let is_answered = awaits(self.as_fd(), Duration::ZERO);
+        match is_answered.then(|| wire::receive(self.as_fd())).flatten() {
+            Some((answer, _)) => (answer != wire::DELIVERED).then_some(answer),
+            None => Some("what the sandbox sent may be lost: the network relay has failed".into()),
+        }
+    }
+}
+
+impl AsFd for Uploads {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }
 

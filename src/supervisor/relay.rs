@@ -27,7 +27,7 @@ use crate::{
 
 const CHUNK: usize = 64 * 1024;
 /// The most that an unprivileged process can leave in a pipe, unless the host raised that.
-const LARGEST_PIPE: usize = 1 << 20;
+pub(super) const LARGEST_PIPE: usize = 1 << 20;
 
 pub(crate) enum Relay {
     Keys(Arc<Terminal>),

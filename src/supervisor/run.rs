@@ -1,5 +1,7 @@
 //! One command in a sandbox of its own, from launch to outcome.
 
+mod outcome;
+
 use std::{
     ffi::OsString,
     fs::File,
@@ -9,29 +11,25 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nix::unistd::{SysconfVar, sysconf};
-
 use super::{
     clocks::{Clocks, Ends},
     cow, disk, explain,
     init::Init,
+    linger::Linger,
     live::{self, Live},
+    network::Uploads,
     relay::Relays,
     streams::{Ruleset, Streams},
     terminal::{Borrowed, Keyboard, Terminal},
+    watch::{Watch, Watched, time_to_spend},
 };
 use crate::{
     child::{Ending, Notice, Request, Target},
     error::{Cannot, Error, Result},
-    event,
-    outcome::{Outcome, Status, decode, milliseconds},
+    outcome::{INTERRUPTS, Means, Outcome, Status, is_kill},
     plan::{Plan, Program},
-    spec::ByteSize,
     waiting::{GRACE, has_passed, readable, wait_for},
 };
-
-/// The shortest pause between two readings of the CPU time.
-const CPU_TIME_STEP: Duration = Duration::from_millis(5);
 
 pub(crate) enum Event {
     /// The command has been executed.
@@ -51,6 +49,14 @@ enum Phase {
     Draining(Option<Ending>),
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum WatchStart {
+    Unneeded,
+    At(Instant),
+    /// init has been asked for the gauges, and the watch starts with its answer.
+    Asked,
+}
+
 pub(crate) struct Run {
     init: Arc<Init>,
     /// A live sandbox has none of its own.
@@ -62,6 +68,14 @@ pub(crate) struct Run {
     wall_time: Duration,
     clocks: Arc<Clocks>,
     cpu_check_at: Option<Instant>,
+    watch: Arc<Watch>,
+    watch_start: WatchStart,
+    /// The grace of what the command has left running, while it lasts.
+    linger: Option<Linger>,
+    /// A warning that the grace was not enough.
+    cut_short: Option<String>,
+    /// What the sandbox sent, while it is on its way.
+    uploads: Option<Uploads>,
     disk: Option<disk::Watch>,
     /// When to stop waiting for init or for the output.
     give_up_at: Option<Instant>,
@@ -123,12 +137,9 @@ impl Run {
         if held && init.network.open(&init)? {
             init.ask(Request::Proceed, &[])?;
         }
-        Ok(Self {
-            program: Some(program),
-            relays,
-            terminal,
-            ..Self::watching(init, launched, disk)
-        })
+        let mut run = Self::watching(init, launched, disk);
+        (run.program, run.relays, run.terminal) = (Some(program), relays, terminal);
+        Ok(run)
     }
 
     /// A sandbox with no command of its own. It lasts until `end` or a limit.
@@ -147,7 +158,12 @@ impl Run {
     pub(crate) fn live(&self) -> Result<Live> {
         self.clocks.share()?;
         let (init, clocks) = (Arc::clone(&self.init), Arc::clone(&self.clocks));
-        Live::new(init, clocks, self.program.is_some())
+        Live::new(
+            init,
+            clocks,
+            Arc::clone(&self.watch),
+            self.program.is_some(),
+        )
     }
 
     fn watching(init: Init, launched: Instant, disk: Option<disk::Watch>) -> Self {
@@ -166,7 +182,12 @@ impl Run {
             launched,
             wall_time: Duration::ZERO,
             clocks: clocks.into(),
-            cpu_check_at: limits.cpu_time.map(|_| launched),
+            cpu_check_at: None,
+            watch: Arc::default(),
+            watch_start: WatchStart::Unneeded,
+            linger: None,
+            cut_short: None,
+            uploads: None,
             disk,
             give_up_at: None,
             is_urgent: false,
@@ -178,27 +199,36 @@ impl Run {
     pub(crate) fn next_event(&mut self, wake: Option<BorrowedFd>) -> Result<Event> {
         loop {
             self.keep_time()?;
+            let is_delivered = self.uploads.is_none()
+                && (self.relays.as_ref()).is_none_or(|relays| relays.is_drained());
             if let Phase::Draining(ending) = self.phase
-                && (self
-                    .relays
-                    .as_ref()
-                    .is_none_or(|relays| relays.is_drained())
-                    || has_passed(self.give_up_at))
+                && (is_delivered || has_passed(self.give_up_at))
             {
-                return self
-                    .outcome(ending)
-                    .map(|outcome| Event::Ended(outcome.into()));
+                self.hear_of_uploads();
+                return Ok(Event::Ended(self.outcome(ending).into()));
             }
-            let [notice, memory, output, surveyed, unlogged, rung, woken] = self.sleep(wake)?;
+            let [
+                notice,
+                memory,
+                output,
+                surveyed,
+                unlogged,
+                rung,
+                sent,
+                woken,
+            ] = self.sleep(wake)?;
             if rung {
                 self.clocks.acknowledge();
-                self.cpu_check_at = Some(Instant::now());
+                self.take_up_limits();
+            }
+            if sent || has_passed(self.uploads.as_ref().map(Uploads::deadline)) {
+                self.hear_of_uploads();
             }
             if unlogged {
                 self.end(Status::AuditFailed);
             }
             self.watch_disk(surveyed);
-            if memory && self.ran_out_of_memory()? {
+            if (memory || rung && self.program.is_some()) && self.ran_out_of_memory()? {
                 self.end(Status::Memory);
             }
             if let Some(relays) = self.relays.as_ref().filter(|_| output) {
@@ -225,15 +255,17 @@ impl Run {
         // Delivery is as good as a signal's: a flood may be thinned.
         let _ = self.init.ask(Request::Signal(signal, target), &[]);
         // With no command to receive it, the signal must still end a set-up or reader that hangs.
-        let is_fatal = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT].contains(&signal);
-        if is_fatal && !matches!(self.phase, Phase::Running) {
-            self.give_up_at.get_or_insert(Instant::now() + GRACE);
+        let has_command = matches!(self.phase, Phase::Running) && self.linger.is_none();
+        if INTERRUPTS.contains(&signal) && !has_command {
+            self.hurry();
         }
     }
 
     /// Ends every process. init is asked first, because it knows the CPU time.
     pub(crate) fn end(&mut self, verdict: Status) {
         self.clocks.verdict.get_or_init(|| verdict);
+        self.linger = None;
+        self.uploads.iter().for_each(Uploads::hurry);
         self.is_urgent |= matches!(verdict, Status::Timeout | Status::Signaled);
         let is_draining = matches!(self.phase, Phase::Draining(_));
         if !is_draining {
@@ -242,6 +274,26 @@ impl Run {
         if !is_draining || self.is_urgent {
             self.give_up_at.get_or_insert(Instant::now() + GRACE);
         }
+    }
+
+    /// Cuts short every wait that follows the command's end.
+    fn hurry(&mut self) {
+        self.is_urgent = true;
+        self.stop_lingering();
+        self.uploads.iter().for_each(Uploads::hurry);
+        self.give_up_at.get_or_insert(Instant::now() + GRACE);
+    }
+
+    fn stop_lingering(&mut self) {
+        if let Some(linger) = self.linger.take() {
+            self.cut_short = linger.warning();
+            let _ = self.init.ask(Request::Finish, &[]);
+        }
+    }
+
+    fn hear_of_uploads(&mut self) {
+        let loss = self.uploads.take().and_then(Uploads::loss);
+        self.fault = self.fault.take().or(loss);
     }
 
     /// Kills the sandbox at once, whoever else holds a handle on it.
@@ -255,7 +307,7 @@ impl Run {
             && init.release()
         {
             // Freeing the rest would only dirty pages that init still shares.
-            std::mem::forget(self.init);
+            std::mem::forget(Arc::clone(&self.init));
         }
     }
 
@@ -263,7 +315,7 @@ impl Run {
         self.clocks.verdict.get().copied()
     }
 
-    fn sleep(&self, wake: Option<BorrowedFd>) -> Result<[bool; 7]> {
+    fn sleep(&self, wake: Option<BorrowedFd>) -> Result<[bool; 8]> {
         let alive = !matches!(self.phase, Phase::Draining(_));
         let cgroup = self
             .init
@@ -285,11 +337,18 @@ impl Run {
                 .filter(|_| alive && self.verdict().is_none())
                 .map(readable),
             self.clocks.news().filter(|_| alive).map(readable),
+            self.uploads.as_ref().map(|it| readable(it.as_fd())),
             wake.map(readable),
         ];
         let deadlines = [
             self.clocks.ends().timeout_at,
             self.cpu_check_at,
+            match self.watch_start {
+                WatchStart::At(at) if alive => Some(at),
+                _ => None,
+            },
+            self.linger.as_ref().map(Linger::deadline),
+            self.uploads.as_ref().map(Uploads::deadline),
             disk.and_then(disk::Watch::deadline),
             self.give_up_at,
         ];
@@ -306,7 +365,20 @@ impl Run {
                 self.phase = Phase::Running;
                 self.init.can_be_released();
                 self.give_up_at = self.give_up_at.filter(|_| self.verdict().is_some());
+                self.take_up_limits();
                 return Ok(Some(Event::Started));
+            }
+            Some(Notice::Gauges) => {
+                let gauges = attached.unwrap_or_default();
+                if let Err(error) = self.watch.start(&self.init, &self.clocks, gauges) {
+                    self.fault = Some(error.to_string());
+                    self.end(Status::Signaled);
+                }
+                return Ok(None);
+            }
+            Some(Notice::LeftRunning) => {
+                self.linger = self.verdict().is_none().then(|| Linger::new(None));
+                return Ok(None);
             }
             Some(Notice::Failed(failure)) => {
                 let program = self
@@ -348,10 +420,43 @@ impl Run {
         self.init.plan.authority().inspect(|it| it.close());
         self.relays.iter().for_each(|relays| relays.finish());
         self.wall_time = self.launched.elapsed();
-        self.cpu_check_at = None;
-        self.disk = None;
+        (self.cpu_check_at, self.linger, self.disk) = (None, None, None);
+        self.watch.stop();
+        // What a limit or a kill has ended is not waited for. A live sandbox always ends with a
+        // kill, but its commands have ended by themselves.
+        let is_orderly = |ending: Ending| self.program.is_none() || !is_kill(ending.wait_status);
+        if self.verdict().is_none() && ending.is_some_and(is_orderly) {
+            self.uploads = self.init.network.deliver()?;
+        }
+        if self.is_urgent {
+            self.uploads.iter().for_each(Uploads::hurry);
+        }
         self.give_up_at = self.is_urgent.then(|| Instant::now() + GRACE);
         Ok(None)
+    }
+
+    /// Acts on the limits as they are now.
+    fn take_up_limits(&mut self) {
+        if !matches!(self.phase, Phase::Running) {
+            return;
+        }
+        let (limits, cpu_time) = (*self.init.limits(), self.clocks.ends().cpu_time);
+        let means = self.init.plan.means(&limits);
+        let is_ours = |means| means == Some(Means::Supervisor);
+        let watched = Watched {
+            memory: limits.memory.filter(|_| is_ours(means.memory)),
+            cpu_time: cpu_time.filter(|_| is_ours(means.cpu_time)),
+        };
+        self.cpu_check_at = cpu_time.map(|_| Instant::now());
+        if watched != Watched::default() || self.watch_start != WatchStart::Unneeded {
+            self.watch.hold_to(watched);
+        }
+        // Others may ask a live sandbox what it uses at any time.
+        let is_asked = self.program.is_none() && !self.init.plan.counts_memory();
+        let pause = (is_asked.then_some(Duration::ZERO)).or(watched.safe_for(0, Duration::ZERO));
+        if let Some(pause) = pause.filter(|_| self.watch_start != WatchStart::Asked) {
+            self.watch_start = WatchStart::At(self.launched + pause);
+        }
     }
 
     fn keep_time(&mut self) -> Result<()> {
@@ -360,22 +465,26 @@ impl Run {
         let is_late = ends.timeout_at.take_if(|at| has_passed(Some(*at)));
         let cpu_limit = ends.cpu_time;
         drop(ends);
-        if is_late.is_some() {
-            self.end(Status::Timeout);
+        match is_late {
+            // The command itself was in time.
+            Some(_) if self.linger.is_some() => self.hurry(),
+            Some(_) => self.end(Status::Timeout),
+            None => {}
+        }
+        if (self.linger.as_mut()).is_some_and(|it| it.is_over(self.watch.root(&self.init))) {
+            self.stop_lingering();
+        }
+        if matches!(self.watch_start, WatchStart::At(at) if !is_draining && has_passed(Some(at))) {
+            self.watch_start = WatchStart::Asked;
+            self.init.ask(Request::Gauges, &[])?;
         }
         let is_due = self.cpu_check_at.take_if(|at| has_passed(Some(*at)));
         if let (Some(_), Some(limit), false) = (is_due, cpu_limit, is_draining) {
-            let used = live::cpu_time(&self.init)?;
-            // The rest can't be spent faster than on every core at once.
-            let cores = sysconf(SysconfVar::_NPROCESSORS_CONF)
-                .ok()
-                .flatten()
-                .unwrap_or(1024);
-            match limit.checked_sub(used) {
-                Some(left) => {
-                    self.cpu_check_at =
-                        Instant::now().checked_add(CPU_TIME_STEP.max(left / cores as u32))
-                }
+            let counted = self.init.plan.cgroup.as_ref().and_then(|it| it.cpu_time());
+            match limit.checked_sub(counted.unwrap_or_else(|| self.watch.cpu_time_seen())) {
+                // The watch rings when its count passes the limit.
+                Some(_) if counted.is_none() => {}
+                Some(left) => self.cpu_check_at = Instant::now().checked_add(time_to_spend(left)),
                 None => self.end(Status::CpuTime),
             }
         }
@@ -406,106 +515,13 @@ impl Run {
         self.end(Status::Disk);
     }
 
-    fn cpu_time(&self) -> Option<Duration> {
-        self.init.plan.cgroup.as_ref()?.cpu_time()
-    }
-
     fn ran_out_of_memory(&self) -> Result<bool> {
-        let plan = &self.init.plan;
-        match (&plan.cgroup, plan.enforced.limits.memory) {
-            (Some(cgroup), Some(_)) => Ok(cgroup.oom_kills()? > 0),
-            _ => Ok(false),
-        }
+        Ok(live::memory_kills(&self.init, &self.watch)? > 0)
     }
+}
 
-    fn outcome(&self, ending: Option<Ending>) -> Result<Outcome> {
-        let plan = &self.init.plan;
-        let wait_status = ending.map_or(libc::SIGKILL, |ending| ending.wait_status);
-        let (exit_code, signal) = decode(wait_status);
-        let by_itself = exit_code.map_or(Status::Signaled, |_| Status::Exited);
-        let flooded = self
-            .relays
-            .as_ref()
-            .is_some_and(|relays| relays.is_over_budget());
-        // A kill that came too late changed nothing.
-        let verdict = self
-            .verdict()
-            .filter(|verdict| *verdict != Status::Signaled);
-        let status = verdict
-            .or(flooded.then_some(Status::Output))
-            .unwrap_or(by_itself);
-
-        let mut outcome = Outcome::new(plan.id.clone(), status);
-        outcome.exit_code = exit_code;
-        outcome.signal = signal;
-        outcome.wall_ms = milliseconds(self.wall_time);
-        outcome.cpu_ms = self
-            .cpu_time()
-            .or(ending.map(|ending| ending.cpu_time))
-            .map(milliseconds);
-        outcome.peak_memory_bytes = plan.cgroup.as_ref().and_then(|cgroup| cgroup.peak_memory());
-        outcome.error = self.fault.clone().or_else(|| self.relays.as_ref()?.loss());
-        outcome.enforced = self.init.enforced();
-        let (refusals, echoed) = self.init.network.close();
-        let (echoed_notes, notes) =
-            (plan.authority()).map_or_else(Default::default, |it| it.approvals.finish_notes());
-        outcome.echoed = echoed_notes.len() + echoed;
-        outcome.warnings = [
-            plan.warnings.clone(),
-            echoed_notes,
-            refusals,
-            notes,
-            self.closing_warnings(ending),
-        ]
-        .concat();
-        Ok(outcome)
-    }
-
-    /// For a limit that refused something, and let the command go on.
-    fn record_strike(&self, limit: &str, value: impl ToString) {
-        // A failure shows when the exit is recorded.
-        let _ = self.init.plan.journal.record(|| event::Event::Limit {
-            limit: limit.into(),
-            value: value.to_string().into(),
-            struck: true,
-        });
-    }
-
-    fn closing_warnings(&self, ending: Option<Ending>) -> Vec<String> {
-        let plan = &self.init.plan;
-        let limits = *self.init.limits();
-        let mut warnings = Vec::new();
-        if let (Some(cgroup), Some(pids)) = (&plan.cgroup, limits.pids)
-            && cgroup.refused_forks() > 0
-        {
-            self.record_strike("pids", pids);
-            warnings.push(format!(
-                "the task limit refused a new process or thread (--pids {pids})"
-            ));
-        }
-        if let Some(disk) = limits
-            .disk
-            .filter(|_| ending.is_some_and(|ending| ending.scratch_is_full))
-        {
-            self.record_strike("disk", ByteSize(disk));
-            warnings.push(format!(
-                "the scratch space ran full (--disk {})",
-                ByteSize(disk)
-            ));
-        }
-        if let Some(count @ 1..) = ending.map(|ending| ending.dropped_entries) {
-            let (files, them) = if count == 1 {
-                ("file", "it")
-            } else {
-                ("files", "them")
-            };
-            warnings.push(format!(
-                "dropped {count} {files} that the command left in {}; to keep {them}, work in a \
-                 folder granted with --rw",
-                plan.cwd.display()
-            ));
-        }
-        warnings.extend(cow::dropped_changes(&self.init));
-        warnings
+impl Drop for Run {
+    fn drop(&mut self) {
+        self.watch.stop();
     }
 }

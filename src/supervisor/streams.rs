@@ -5,7 +5,7 @@ use std::{
     fs::{File, Metadata, Permissions},
     io::{self, IsTerminal},
     os::{
-        fd::{AsFd, BorrowedFd, OwnedFd},
+        fd::{AsFd, OwnedFd},
         unix::fs::{FileTypeExt, MetadataExt, PermissionsExt},
     },
 };
@@ -101,7 +101,7 @@ pub(super) fn hand_in_pipe(extra: &File) -> Result<()> {
     }
 }
 
-fn is_anonymous_pipe(fd: BorrowedFd) -> bool {
+pub(super) fn is_anonymous_pipe(fd: impl AsFd) -> bool {
     fstatfs(fd).is_ok_and(|fs| fs.filesystem_type() == PIPEFS)
 }
 

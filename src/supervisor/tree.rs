@@ -4,13 +4,14 @@
 use std::{
     collections::HashSet,
     fs,
-    os::fd::{AsFd, AsRawFd, OwnedFd},
-    path::PathBuf,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+    path::{Path, PathBuf},
     time::Duration,
 };
 
 use nix::unistd::{SysconfVar, sysconf};
 
+use super::init::Init;
 use crate::{child::KEEPER_EXIT_SIGNAL, sys};
 
 /// A process, held by a descriptor so that it is never confused with a later one of its number.
@@ -19,21 +20,47 @@ pub(super) struct Process {
     pidfd: OwnedFd,
 }
 
-#[derive(Default)]
-pub(crate) struct Usage {
-    pub(crate) cpu_time: Duration,
-    pub(crate) memory: u64,
+/// A process, by what tells it from a later one of its number. Unlike a descriptor, this is free.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Known {
+    pub(super) pid: i32,
+    start_time: u64,
+}
+
+impl Known {
+    /// `None` once it has been reaped.
+    pub(super) fn open(self) -> Option<Process> {
+        let (pid, pidfd) = (self.pid, sys::process::open_pidfd(self.pid).ok()?);
+        let process = Process { pid, pidfd };
+        (process.known_by(&Stat::of(&process.folder())?) == self).then_some(process)
+    }
 }
 
 /// The fields of `/proc/PID/stat`, numbered as in proc(5).
-struct Stat(String);
+pub(super) struct Stat(String);
 
 impl Stat {
-    fn read(pid: i32) -> Option<Self> {
-        let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    /// Of the process or thread with this folder in `/proc`.
+    pub(super) fn of(folder: &Path) -> Option<Self> {
+        let bytes = fs::read(folder.join("stat")).ok()?;
         // The name, in brackets, is the workload's choice, and may hold anything.
         let rest = bytes.rsplit(|&byte| byte == b')').next()?;
         String::from_utf8(rest.into()).ok().map(Self)
+    }
+
+    pub(super) fn parent(&self) -> i32 {
+        self.field(4) as i32
+    }
+
+    /// The CPU time of the descendants that it has reaped.
+    pub(super) fn childrens_time(&self) -> Duration {
+        let ticks_a_second = sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100);
+        Duration::from_secs(self.field(16) + self.field(17)) / ticks_a_second as u32
+    }
+
+    /// Whether it runs, or waits for a core or a disk.
+    pub(super) fn is_running(&self) -> bool {
+        self.0.trim_start().starts_with(['R', 'D'])
     }
 
     fn field(&self, number: usize) -> u64 {
@@ -47,10 +74,15 @@ impl Stat {
     }
 }
 
-fn child_ids(pid: i32) -> Vec<i32> {
+/// The folders of a process's threads.
+pub(super) fn tasks(pid: i32) -> impl Iterator<Item = PathBuf> {
     let threads = fs::read_dir(format!("/proc/{pid}/task"));
-    (threads.into_iter().flatten().flatten())
-        .flat_map(|thread| fs::read_to_string(thread.path().join("children")))
+    (threads.into_iter().flatten().flatten()).map(|thread| thread.path())
+}
+
+fn child_ids(pid: i32) -> Vec<i32> {
+    tasks(pid)
+        .flat_map(|thread| fs::read_to_string(thread.join("children")))
         .flat_map(|list| list.split(' ').flat_map(str::parse).collect::<Vec<_>>())
         .collect()
 }
@@ -61,6 +93,22 @@ impl Process {
         let pid = info.lines().find_map(|line| line.strip_prefix("Pid:"))?;
         let pid = pid.trim().parse().ok().filter(|&pid| pid > 0)?;
         Some(Self { pid, pidfd })
+    }
+
+    /// Without namespaces, init is the child of the process that we started.
+    pub(super) fn of_init(init: &Init) -> Option<Self> {
+        let started = Self::from_pidfd(init.pidfd().try_clone_to_owned().ok()?)?;
+        match init.plan.fence {
+            None => Some(started),
+            Some(_) => started.children().next().map(|(child, _)| child),
+        }
+    }
+
+    pub(super) fn known_by(&self, stat: &Stat) -> Known {
+        Known {
+            pid: self.pid,
+            start_time: stat.field(22),
+        }
     }
 
     pub(super) fn signal(&self, signal: i32) -> bool {
@@ -74,7 +122,7 @@ impl Process {
                 pidfd: sys::process::open_pidfd(pid).ok()?,
             };
             // Both still exist after the reading, so both numbers still meant them.
-            let stat = Stat::read(pid).filter(|stat| stat.field(4) == self.pid as u64)?;
+            let stat = Stat::of(&child.folder()).filter(|stat| stat.parent() == self.pid)?;
             (child.signal(0) && self.signal(0)).then_some((child, stat))
         })
     }
@@ -94,43 +142,38 @@ impl Process {
 
     /// For init: visits every living process but the keepers. False if it may have missed one.
     pub(super) fn each_of_workload(&self, mut visit: impl FnMut(&Self)) -> bool {
+        self.each_with_stat(|process, _| visit(process))
+    }
+
+    pub(super) fn each_with_stat(&self, mut visit: impl FnMut(&Self, &Stat)) -> bool {
         self.walk_whole(&mut |process, stat| {
             let is_keeper =
-                stat.field(4) == self.pid as u64 && stat.field(38) == KEEPER_EXIT_SIGNAL as u64;
+                stat.parent() == self.pid && stat.field(38) == KEEPER_EXIT_SIGNAL as u64;
             if !is_keeper && !stat.is_dead() {
-                visit(process);
+                visit(process, stat);
             }
         })
     }
 
-    pub(super) fn first_child(&self) -> Option<Self> {
-        self.children().next().map(|(child, _)| child)
-    }
-
     /// Visits every descendant, parents first. The tree may be deeper than there are descriptors,
-    /// so those that wait their turn are known by their id and their start time.
+    /// so those that wait their turn hold none.
     fn walk(&self, visit: &mut dyn FnMut(&Self, &Stat)) {
-        const START_TIME: usize = 22;
         let mut waiting = Vec::new();
         let mut expand = |parent: &Self, waiting: &mut Vec<_>| {
             for (child, stat) in parent.children() {
                 visit(&child, &stat);
-                waiting.push((child.pid, stat.field(START_TIME)));
+                waiting.push(child.known_by(&stat));
             }
         };
         expand(self, &mut waiting);
-        while let Some((pid, start_time)) = waiting.pop() {
-            if let Ok(pidfd) = sys::process::open_pidfd(pid)
-                && Stat::read(pid).is_some_and(|stat| stat.field(START_TIME) == start_time)
-            {
-                expand(&Self { pid, pidfd }, &mut waiting);
-            }
+        while let Some(known) = waiting.pop() {
+            known.open().inspect(|it| expand(it, &mut waiting));
         }
     }
 
     /// Like `walk`, and says whether it met them all. A process that keeps forking and exiting
     /// can stay ahead of a walk, but its latest child is then listed below one that was met.
-    fn walk_whole(&self, visit: &mut dyn FnMut(&Self, &Stat)) -> bool {
+    pub(super) fn walk_whole(&self, visit: &mut dyn FnMut(&Self, &Stat)) -> bool {
         let mut met = HashSet::from([self.pid]);
         self.walk(&mut |process, stat| {
             met.insert(process.pid);
@@ -169,20 +212,10 @@ impl Process {
             let _ = fs::write(format!("/proc/{}/oom_score_adj", process.pid), "1000");
         });
     }
+}
 
-    /// An estimate for hosts without a cgroup: shared pages count once for each process.
-    pub(super) fn usage(&self) -> Usage {
-        let (mut ticks, mut pages) = (0, 0);
-        let mut add = |stat: &Stat| {
-            ticks += (14..=17).map(|number| stat.field(number)).sum::<u64>();
-            pages += stat.field(24);
-        };
-        Stat::read(self.pid).iter().for_each(&mut add);
-        self.walk(&mut |_, stat| add(stat));
-        let setting = |name| sysconf(name).ok().flatten().unwrap_or(1) as u64;
-        Usage {
-            cpu_time: Duration::from_millis(ticks * 1000 / setting(SysconfVar::CLK_TCK)),
-            memory: pages * setting(SysconfVar::PAGE_SIZE),
-        }
+impl AsFd for Process {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.pidfd.as_fd()
     }
 }

@@ -73,6 +73,14 @@ pub(crate) fn limit_unsent(socket: BorrowedFd, bytes: i32) -> Result<()> {
     unsafe { set_option(socket, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, &bytes) }
 }
 
+/// How many bytes of a TCP socket have not been sent yet. Its end counts as one.
+pub(crate) fn unsent(socket: BorrowedFd) -> Result<u64> {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: this request writes one int.
+    done(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCOUTQNSD as _, &mut bytes) })?;
+    Ok(bytes as u64)
+}
+
 /// How many packets found the socket's queue full.
 pub(crate) fn dropped_packets(socket: BorrowedFd) -> Result<u32> {
     let mut figures = [0u32; libc::SK_MEMINFO_DROPS as usize + 1];

@@ -4,6 +4,7 @@ use std::{
     cell::UnsafeCell,
     ffi::c_void,
     os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    time::Duration,
 };
 
 use nix::{Result, errno::Errno, unistd::Pid};
@@ -165,6 +166,45 @@ pub(crate) fn kill(target: i32, signal: i32) -> Result<()> {
 pub(crate) fn exit(status: i32) -> ! {
     // SAFETY: _exit is always safe to call.
     unsafe { libc::_exit(status) }
+}
+
+/// The CPU time of all of a process's threads, those that have exited too.
+pub(crate) fn cpu_time(pid: i32) -> Result<Duration> {
+    let (mut clock, mut time) = (
+        0,
+        libc::timespec {
+            tv_sec: 0,
+            tv_nsec: 0,
+        },
+    );
+    // SAFETY: each call writes one value of the type that it is given.
+    unsafe {
+        if let errno @ 1.. = libc::clock_getcpuclockid(pid, &mut clock) {
+            return Err(Errno::from_raw(errno));
+        }
+        done(libc::clock_gettime(clock, &mut time))?;
+    }
+    Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+}
+
+/// Whether two processes are known to have the same address space.
+pub(crate) fn share_one_memory(one: i32, other: i32) -> bool {
+    const KCMP_VM: i32 = 1;
+    // SAFETY: no memory is passed.
+    unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0usize, 0usize) == 0 }
+}
+
+/// A copy of a descriptor of the process behind a pidfd.
+pub(crate) fn copy_fd(process: BorrowedFd, number: i32) -> Result<OwnedFd> {
+    // SAFETY: no memory is passed, and the call returns a new descriptor.
+    unsafe {
+        super::new_fd(libc::syscall(
+            libc::SYS_pidfd_getfd,
+            process.as_raw_fd(),
+            number,
+            0,
+        ))
+    }
 }
 
 pub(crate) fn open_pidfd(pid: i32) -> Result<OwnedFd> {

@@ -1,0 +1,119 @@
+//! The end of a sandbox's connections. Its programs take a byte for sent once the relay may have it,
+//! so the relay sees those bytes out of the host before it ends, or says that it could not.
+
+use std::{
+    net::TcpStream,
+    os::fd::{AsFd, AsRawFd, BorrowedFd},
+    sync::{
+        Arc,
+        atomic::Ordering::{Acquire, Relaxed},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use nix::sys::socket::{MsgFlags, recv};
+
+use super::{
+    connection::reset_on_close,
+    gate::{Connection, Gate},
+    greeting::TLS_HANDSHAKE,
+    wire::{self, DELIVERY_TIME},
+};
+use crate::{
+    spec::Span,
+    sys,
+    waiting::{readable, wait_for},
+};
+
+/// How long a peer may take no bytes at all, once their sender has gone.
+pub(super) const STALL_TIME: Duration = Duration::from_secs(5);
+/// No event says that a socket which has been shut has sent its last byte.
+const SHORTEST_PAUSE: Duration = Duration::from_micros(200);
+const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+
+/// The bytes that wait for the peer to make room. The kernel repeats those on the wire by itself.
+fn unsent(server: &TcpStream) -> u64 {
+    sys::net::unsent(server.as_fd()).map_or(0, |bytes| bytes.saturating_sub(1))
+}
+
+/// Whether the client has sent something that we have not read. A TLS hello that nobody is left
+/// to follow up is no message.
+pub(super) fn has_message(client: &TcpStream) -> bool {
+    let (mut start, flags) = ([0; 2], MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT);
+    recv(client.as_raw_fd(), &mut start, flags).is_ok_and(|count| count > 0)
+        && start != [TLS_HANDSHAKE, 3]
+}
+
+/// Waits while a server is still taking the last bytes, and says whether it took them all.
+pub(super) fn await_sent(server: &TcpStream) -> bool {
+    let (mut left, mut moved_at) = (unsent(server), Instant::now());
+    while left > 0 && server.peer_addr().is_ok() && moved_at.elapsed() < STALL_TIME {
+        thread::sleep(LONGEST_PAUSE);
+        if std::mem::replace(&mut left, unsent(server)) != left {
+            moved_at = Instant::now();
+        }
+    }
+    left == 0
+}
+
+/// How many bytes have gone out, if more are to follow.
+fn progress(connection: &mut Connection) -> Option<u64> {
+    if connection.is_cut || connection.is_delivered {
+        return None;
+    }
+    let Some(server) = &connection.server else {
+        return has_message(&connection.client).then_some(0);
+    };
+    let is_passed_on = connection.account.is_passed_on.load(Acquire);
+    let (sent, unsent) = (connection.account.sent.load(Relaxed), unsent(server));
+    connection.is_delivered = is_passed_on && unsent == 0 && reset_on_close(server, false).is_ok();
+    (!connection.is_delivered).then_some(sent.saturating_sub(unsent))
+}
+
+/// Waits until all has been delivered, and tells the supervisor.
+pub(super) fn complete(gate: &Gate, supervisor: BorrowedFd) {
+    let began = Instant::now();
+    let (mut moved_at, mut last, mut is_hurried) = (began, Vec::new(), false);
+    let loss = loop {
+        let mut state = gate.state();
+        let (mut now, mut pending) = (Vec::new(), None);
+        for connection in state.connections.values_mut() {
+            if let Some(bytes) = progress(connection) {
+                now.push(bytes);
+                pending = Some(Arc::clone(&connection.account));
+            }
+        }
+        let Some(pending) = pending else {
+            break state
+                .lost
+                .take()
+                .map(|it| (it, "the server did not take it".into()));
+        };
+        drop(state);
+        if now != last {
+            (moved_at, last) = (Instant::now(), now);
+        }
+        let why = if is_hurried {
+            "the wait for it was cut short".into()
+        } else if moved_at.elapsed() >= STALL_TIME {
+            format!("the server took nothing for {}", Span(STALL_TIME))
+        } else if began.elapsed() >= DELIVERY_TIME {
+            format!("the server had not taken it after {}", Span(DELIVERY_TIME))
+        } else {
+            let pause = began.elapsed().clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+            is_hurried =
+                wait_for([Some(readable(supervisor))], Some(Instant::now() + pause)) != Ok([false]);
+            continue;
+        };
+        break Some((pending, why));
+    };
+    let answer = loss.map_or(wire::DELIVERED.into(), |(account, why)| {
+        format!(
+            "some of what the sandbox sent to {} was lost: {why}",
+            account.target
+        )
+    });
+    // It only fails when the supervisor has gone.
+    let _ = wire::send(supervisor, &answer, &[]);
+}
