@@ -31,6 +31,7 @@ pub struct Outcome {
     /// The most memory that it held at once. Without a cgroup, the most that was seen.
     pub peak_memory_bytes: Option<u64>,
     /// What the caller should know, such as a default limit that this host can't enforce.
+    #[serde(serialize_with = "crate::error::as_escaped")]
     pub warnings: Vec<String>,
     /// The protections that were in force.
     pub enforced: Enforced,

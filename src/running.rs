@@ -85,7 +85,10 @@ impl Child {
         let supervisor = thread.spawn(move || {
             let mut result = ended.map_or_else(|| supervise(run, &killed), Ok);
             match &mut result {
-                Ok(outcome) => journal.end(outcome),
+                Ok(outcome) => {
+                    journal.end(outcome);
+                    outcome.warnings = outcome.warnings.iter().map(crate::error::escaped).collect();
+                }
                 Err(error) => drop(journal.fail(&own_id, error)),
             }
             result

@@ -145,7 +145,7 @@ def test_reasons_are_bounded_and_stay_text(hutch):
     assert len(result["reasons"]) == 10
     assert all(len(reason.encode()) < 510 for reason in result["reasons"])
     shown = hutch.call("policy", "check", policy, "--input", json.dumps({"argv": ["\x1b[2J\n"]}))
-    assert shown.out == r"deny: \u001b[2J\u000a"
+    assert shown.out == r"deny: \u001b[2J\n"
 
 
 @pytest.mark.once

@@ -10,7 +10,4 @@ mod record;
 pub(crate) mod timeline;
 pub(crate) mod verify;
 
-pub(crate) use self::{
-    log::Log,
-    record::{escaped, is_unseen},
-};
+pub(crate) use self::log::Log;

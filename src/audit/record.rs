@@ -1,13 +1,13 @@
 //! How an event becomes a line. The line ends in `,"hash":"…"}`, which is the SHA-256 of all the
 //! bytes before that, and those include the hash of the sandbox's previous line.
 
-use std::{collections::BTreeMap, fmt::Write, io};
+use std::{collections::BTreeMap, io};
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::event::Event;
+use crate::{error::escaped, event::Event};
 
 pub(super) const VERSION: u32 = 1;
 /// How every line starts.
@@ -133,31 +133,4 @@ fn shorten(value: &mut Value, room: &mut isize) -> bool {
         _ => {}
     }
     is_cut
-}
-
-/// Whether a terminal or an editor would act on this character, or show nothing for it.
-pub(crate) fn is_unseen(character: char) -> bool {
-    character.is_control()
-        || matches!(character,
-            '\u{ad}' | '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}'
-            | '\u{2060}'..='\u{206f}' | '\u{feff}' | '\u{fff9}'..='\u{fffb}'
-            | '\u{e0000}'..='\u{e007f}')
-}
-
-/// Spells unseen characters as JSON's escapes, which leaves the meaning of compact JSON as it is.
-pub(crate) fn escaped(text: String) -> String {
-    if !text.contains(is_unseen) {
-        return text;
-    }
-    let mut safe = String::with_capacity(text.len());
-    for character in text.chars() {
-        if !is_unseen(character) {
-            safe.push(character);
-            continue;
-        }
-        for unit in character.encode_utf16(&mut [0; 2]) {
-            let _ = write!(safe, "\\u{unit:04x}");
-        }
-    }
-    safe
 }

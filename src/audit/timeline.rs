@@ -3,7 +3,8 @@
 
 use serde_json::{Value, json};
 
-use super::{escaped, reader::Record};
+use super::reader::Record;
+use crate::error::escaped;
 use crate::event::Event;
 
 /// How much of a cell's code is shown.

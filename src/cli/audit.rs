@@ -11,12 +11,11 @@ use serde_json::json;
 use super::{print, say};
 use crate::{
     audit::{
-        escaped,
         reader::{Reader, Record},
         timeline,
         verify::{self, Findings, Verdict},
     },
-    error::{Cannot, Error, Result},
+    error::{Cannot, Error, Result, escaped},
     event::Event,
     spec::Span,
 };
@@ -123,7 +122,7 @@ pub(super) fn main(job: Job) -> Result<u8> {
         }) => {
             let findings = verify::verify(&file, &head, sandbox.as_deref())?;
             print(&match json {
-                true => escaped(serde_json::to_string(&findings).cannot("write JSON")?) + "\n",
+                true => serde_json::to_string(&findings).cannot("write JSON")? + "\n",
                 false => describe(&findings),
             })?;
             Ok(match findings.status {
@@ -180,7 +179,7 @@ impl Show {
             has_records = true;
             if self.chooses(&record) {
                 let text = match self.json {
-                    true => escaped(String::from_utf8_lossy(line.bytes).into()),
+                    true => escaped(line.bytes),
                     false => timeline::line(&record),
                 };
                 written = writeln!(output, "{text}");

@@ -139,7 +139,7 @@ fn table(checks: &[Check]) -> String {
             .find(|earlier| earlier.detail == check.detail);
         let detail = match same {
             Some(earlier) => format!("see {}", earlier.name),
-            None => check.detail.replace(char::is_control, "?"),
+            None => crate::error::escaped(&check.detail),
         };
         let works = if check.works { "yes" } else { "no" };
         text.push_str(&format!("{:<13}{works:<7}{detail}\n", check.name));

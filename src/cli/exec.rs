@@ -182,6 +182,12 @@ fn describe(arguments: &Arguments, has_terminal: bool) -> Result<Exec> {
         text.into_string()
             .map_err(|_| Error::invalid("the arguments and variables of hutch exec must be UTF-8"))
     };
+    arguments.env.iter().try_for_each(Variable::check)?;
+    if arguments.timeout.is_some_and(|span| span.0.is_zero()) {
+        return Err(Error::invalid(
+            "--timeout must be more than zero; leave it out for no limit",
+        ));
+    }
     let of_terminal = ["TERM", "COLORTERM"]
         .iter()
         .filter(|_| has_terminal)

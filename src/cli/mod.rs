@@ -43,7 +43,7 @@ use nix::{
 };
 
 use crate::{
-    error::{Cannot, Result},
+    error::{Cannot, Result, escaped, escaped_but},
     extras,
     journal::trace,
     net, worker,
@@ -205,7 +205,7 @@ fn settle_in() -> Result<()> {
 }
 
 fn usage(error: &clap::Error) -> u8 {
-    let text = error.to_string();
+    let text = escaped_but("\n", error.to_string().as_bytes());
     if !error.use_stderr() {
         return print(&text).map_or(125, |()| 0);
     }
@@ -216,21 +216,15 @@ fn usage(error: &clap::Error) -> u8 {
     125
 }
 
-/// Prints one line of hutch's own on standard error. Paths may come from a sandbox, so control
-/// characters are spelled out.
+/// Prints one line of hutch's own on standard error. Paths in it may come from a sandbox.
 fn say(message: impl Display) {
-    let mut line = String::from("hutch: ");
-    for character in message.to_string().chars() {
-        match character.is_control() {
-            true => line.extend(character.escape_default()),
-            false => line.push(character),
-        }
-    }
-    line.push('\n');
+    let line = format!("hutch: {}\n", escaped(message.to_string()));
     let _ = io::stderr().write_all(line.as_bytes());
 }
 
+/// Only line ends and tabs stay as they are, so a name within a line is for the caller to escape.
 fn print(text: &str) -> Result<()> {
+    let text = escaped_but("\n\t", text.as_bytes());
     let mut stdout = io::stdout();
     match stdout
         .write_all(text.as_bytes())

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::{learn, print};
 use crate::{
-    error::{Error, Result},
+    error::{Error, Result, escaped},
     journal::Journal,
     policy::judge::{self, Judge, Rules},
 };
@@ -79,7 +79,7 @@ fn check(arguments: &Check) -> Result<u8> {
             lines.push(format!("{name}: ok"));
         }
     }
-    let text: String = lines.iter().map(|line| as_text(line) + "\n").collect();
+    let text: String = lines.iter().map(|line| escaped(line) + "\n").collect();
     print(&text).map(|()| u8::from(!is_ok))
 }
 
@@ -109,13 +109,4 @@ impl Trial {
             reasons => format!("{strongest}: {}", reasons.join("; ")),
         }
     }
-}
-
-/// Spells out control characters, in a way that keeps JSON valid.
-fn as_text(line: &str) -> String {
-    let spell = |letter: char| match letter.is_control() {
-        true => format!("\\u{:04x}", u32::from(letter)),
-        false => letter.into(),
-    };
-    line.chars().map(spell).collect()
 }

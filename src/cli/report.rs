@@ -19,7 +19,7 @@ use nix::{
 };
 
 use crate::{
-    error::{Cannot, Error, Result, cause},
+    error::{Cannot, Error, Result, cause, escaped},
     outcome::Outcome,
     spec::{Spec, refuse_planted_link},
 };
@@ -94,7 +94,7 @@ impl Report {
             .map_err(io::Error::from)
             .and_then(|json| {
                 self.reclaim()?;
-                self.file.write_all((json + "\n").as_bytes())
+                self.file.write_all((escaped(json) + "\n").as_bytes())
             });
         written.cannot(format_args!("write the report {}", self.path.display()))
     }

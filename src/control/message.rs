@@ -154,22 +154,44 @@ pub(crate) enum Reply {
     Started,
     Stopped,
     Ended(JobOutcome),
-    Granted { warnings: Vec<String> },
+    Granted {
+        #[serde(serialize_with = "crate::error::as_escaped")]
+        warnings: Vec<String>,
+    },
     Revoked(Revoked),
-    Notes { notes: Vec<String> },
-    Snapshot { mark: u64 },
+    Notes {
+        #[serde(serialize_with = "crate::error::as_escaped")]
+        notes: Vec<String>,
+    },
+    Snapshot {
+        mark: u64,
+    },
     RolledBack(RolledBack),
     Forgotten,
-    Diffed { warnings: Vec<String> },
+    Diffed {
+        #[serde(serialize_with = "crate::error::as_escaped")]
+        warnings: Vec<String>,
+    },
     Applied(Applied),
-    Pending { requests: Vec<HeldRequest> },
+    Pending {
+        requests: Vec<HeldRequest>,
+    },
     Answered,
-    Held { request: HeldRequest },
+    Held {
+        request: HeldRequest,
+    },
     Permitted,
-    Cell { number: u64 },
+    Cell {
+        number: u64,
+    },
     Noted,
-    StoppedSandbox { report: Value },
-    Error { kind: ErrorKind, message: String },
+    StoppedSandbox {
+        report: Value,
+    },
+    Error {
+        kind: ErrorKind,
+        message: String,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -188,6 +210,7 @@ pub(crate) struct Info {
     pub(crate) cpu_ms: f64,
     pub(crate) memory_bytes: u64,
     pub(crate) commands: usize,
+    #[serde(serialize_with = "crate::error::as_escaped")]
     pub(crate) warnings: Vec<String>,
     pub(crate) enforced: Value,
     pub(crate) watched: bool,

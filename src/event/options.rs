@@ -57,6 +57,8 @@ fn each<T, S: Into<Value>>(list: &[T], spell: impl Fn(&T) -> S) -> Value {
 
 /// Only the options that are set. The name and the labels have their own places in a record.
 pub(crate) fn options(spec: &Spec) -> Value {
+    // A name that is refused, such as `TOKEN:abc`, may hold a value.
+    let variables = spec.env.iter().filter(|it| it.check().is_ok());
     let layers = spec.without.iter().flat_map(ValueEnum::to_possible_value);
     let options = [
         ("ro", each(&spec.ro, grant)),
@@ -66,7 +68,7 @@ pub(crate) fn options(spec: &Spec) -> Value {
         ("hide", each(&spec.hide, |path| absolute(path))),
         ("rootfs", json!(spec.rootfs.as_ref().map(absolute))),
         ("toolchain", each(&spec.toolchain, |it| program(it))),
-        ("env", each(&spec.env, |variable| text(&variable.name))),
+        ("env", variables.map(|it| text(&it.name)).collect()),
         ("cwd", json!(spec.cwd.as_ref().map(absolute))),
         ("allow_net", each(&spec.allow_net, ToString::to_string)),
         (

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use serde_json::{Value, json};
 
-use crate::audit::{escaped, is_unseen};
+use crate::error::{escaped, is_unseen};
 
 /// Keys and values, in the order of writing.
 pub(crate) struct Config(Vec<(String, Value)>);

@@ -3,7 +3,10 @@
 use std::{ffi::OsString, fmt::Display, path::Path};
 
 use super::{Action, Plan, USER_ID};
-use crate::spec::{ByteSize, Span};
+use crate::{
+    error::escaped,
+    spec::{ByteSize, Span},
+};
 
 fn or_none(value: Option<impl Display>) -> String {
     value.map_or("none".into(), |value| value.to_string())
@@ -65,7 +68,7 @@ impl Plan {
         ];
         let mut text: String = facts
             .iter()
-            .map(|(name, fact)| format!("{name:<12}{fact}\n"))
+            .map(|(name, fact)| format!("{name:<12}{}\n", escaped(fact)))
             .collect();
         text.push_str(&self.toolchains.describe());
         if let Some(fence) = &self.fence {
@@ -80,7 +83,7 @@ impl Plan {
                 _ => true,
             };
             if is_shown {
-                text.push_str(&format!("  {step}\n"));
+                text.push_str(&format!("  {}\n", escaped(step.to_string())));
             }
         }
         text

@@ -1,6 +1,7 @@
 //! The workload's environment. It starts empty: nothing of the caller's gets in unless named.
 
 use std::{
+    collections::BTreeSet,
     env,
     ffi::{OsStr, OsString},
     path::{Path, PathBuf},
@@ -48,17 +49,21 @@ impl Environment {
     }
 
     pub(crate) fn apply(&mut self, variables: &[Variable]) -> Result<()> {
-        for Variable { name, value } in variables {
-            if name.is_empty() || name.as_encoded_bytes().contains(&b'=') {
-                return Err(Error::invalid(format!(
-                    "--env: {name:?} is not a variable's name; write NAME or NAME=VALUE"
-                )));
-            }
+        if variables.is_empty() {
+            return Ok(());
+        }
+        for variable @ Variable { name, value } in variables {
+            variable.check()?;
             // Passing on a variable that the caller lacks leaves it unset, as it is outside.
             if let Some(value) = value.clone().or_else(|| env::var_os(name)) {
-                self.set(name, value);
+                self.0.push((name.clone(), value));
             }
         }
+        // The last of each name counts. `set` would go through all of them for each one.
+        let mut seen = BTreeSet::new();
+        self.0.reverse();
+        self.0.retain(|(name, _)| seen.insert(name.clone()));
+        self.0.reverse();
         Ok(())
     }
 

@@ -210,7 +210,7 @@ impl Fence {
             format!(
                 "  allow {} {} in Landlock\n",
                 rights.wording(),
-                path.display()
+                crate::error::escaped(path.as_os_str().as_encoded_bytes())
             )
         };
         self.places.iter().map(line).collect()

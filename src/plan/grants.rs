@@ -156,15 +156,23 @@ impl Granted {
     fn named_by(flag: &str, grant: &Grant, writable: bool) -> Result<Self> {
         let path = &grant.path;
         let refuse = |why: &str| Error::invalid(format!("{flag} {}: {why}", path.display()));
-        let unreachable = |error| match path.as_os_str().as_encoded_bytes().contains(&b':') {
-            true => refuse(&format!(
-                "{}; in PATH:DEST, DEST must be absolute",
-                cause(error)
-            )),
-            false => refuse(&format!(
-                "{}; check the path, or create it first",
-                cause(error)
-            )),
+        let no_options = "a grant takes no options such as :ro; use --ro for read-only, --rw for \
+                          writable or --cow for a copy";
+        if let Some(dest) = grant.dest.as_ref().filter(|_| grant.has_mount_options()) {
+            return Err(Error::invalid(format!(
+                "{flag} {}:{}: {no_options}, or end DEST with / if that is its name",
+                path.display(),
+                dest.display()
+            )));
+        }
+        let unreachable = |error| {
+            let fix = match path.to_string_lossy() {
+                _ if grant.has_mount_options() => no_options,
+                text if text.contains(":/") => "a grant has one DEST, and only at launch",
+                text if text.contains(':') => "in PATH:DEST, DEST must be absolute",
+                _ => "check the path, or create it first",
+            };
+            refuse(&format!("{}; {fix}", cause(error)))
         };
         let source = fs::canonicalize(path).map_err(unreachable)?;
         let metadata = fs::metadata(&source).map_err(unreachable)?;

@@ -130,6 +130,7 @@ impl Plan {
         argv: &[OsString],
         journal: &Journal,
     ) -> Result<Self> {
+        spec.check()?;
         let mut warnings = first_warnings(spec, journal)?;
         let wanted = limits::wanted(spec)?;
         let authority = Authority::new(&id, spec, journal)?;

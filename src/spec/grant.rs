@@ -16,7 +16,23 @@ pub(crate) struct Grant {
     pub(crate) dest: Option<PathBuf>,
 }
 
+/// What Docker, Podman and `mount` take after a destination.
+const MOUNT_OPTIONS: &str = "r w ro rw rx rwx readonly read-only readwrite read-write writable cow \
+    o z u cached delegated consistent nocopy noexec nosuid nodev bind rbind private rprivate \
+    shared rshared slave rslave idmap";
+
 impl Grant {
+    /// Whether it ends as `a:/b:ro` does. A final slash tells that such a name is meant.
+    pub(crate) fn has_mount_options(&self) -> bool {
+        let text = self.dest.as_ref().unwrap_or(&self.path).to_string_lossy();
+        let name = text.rsplit('/').next().unwrap_or_default();
+        let mut options = name.split([':', ',']).skip(1);
+        options.any(|option| {
+            let key = option.split('=').next().unwrap_or(option).trim();
+            (MOUNT_OPTIONS.split(' ')).any(|known| key.eq_ignore_ascii_case(known))
+        })
+    }
+
     /// As a config file has it. A folder whose name ends in a colon must not pass for the start
     /// of a DEST, so such a grant is a table.
     pub(crate) fn spelled(&self) -> Value {

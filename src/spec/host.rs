@@ -6,7 +6,10 @@ use std::{fmt, net::IpAddr, str::FromStr};
 use serde::{Deserialize, Deserializer, de};
 
 use super::is_public;
+use crate::error::Error;
 
+/// The most rules that a sandbox holds.
+pub(crate) const MAX_HOSTS: usize = 1024;
 const WEB_PORTS: [u16; 2] = [80, 443];
 
 /// One `--allow-net`.
@@ -32,6 +35,29 @@ impl HostRule {
         hosts: Hosts::Any,
         port: None,
     };
+
+    /// Refuses the words that other tools take for a whole mode. It is no part of parsing, as an
+    /// audit log may hold them.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let Hosts::Name(name) = &self.hosts else {
+            return Ok(());
+        };
+        let fix = match name.as_str() {
+            "all" | "any" | "everything" | "full" | "open" | "unrestricted" | "internet"
+            | "public" | "default" | "bridge" | "true" | "yes" | "on" | "enabled" => {
+                "write '*' for every public host on ports 80 and 443, or '*:PORT'"
+            }
+            "none" | "false" | "no" | "off" | "disabled" | "deny" => {
+                "leave the option out for no network"
+            }
+            "host" | "local" | "loopback" => "write localhost:PORT for a port of this machine",
+            "tcp" | "udp" | "http" | "https" | "port" => "write HOST:PORT or '*:PORT', for TCP",
+            _ => return Ok(()),
+        };
+        Err(Error::invalid(format!(
+            "--allow-net {self}: that would be a host named {name}; {fix}"
+        )))
+    }
 
     /// Whether the rule covers this name on some port, so that the name should resolve.
     pub(crate) fn knows_name(&self, name: &str) -> bool {

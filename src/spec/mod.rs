@@ -19,13 +19,16 @@ use serde::Deserialize;
 
 pub(crate) use self::{
     grant::Grant,
-    host::{AddressRange, HostRule},
+    host::{AddressRange, HostRule, MAX_HOSTS},
     planted::refuse_planted_link,
     public::is_public,
     rate::Rate,
     units::{ByteSize, Cores, Count, Limit, Span},
     variable::Variable,
 };
+use crate::error::{Error, Result};
+
+const MAX_TOOLCHAINS: usize = 256;
 
 /// A protection that a sandbox can knowingly run without.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, clap::ValueEnum)]
@@ -216,6 +219,27 @@ pub(crate) struct Spec {
 }
 
 impl Spec {
+    /// Refuses slips, and lists that would slow a launch, before any work is spent on them.
+    pub(crate) fn check(&self) -> Result<()> {
+        for (flag, count, limit) in [
+            ("--allow-net", self.allow_net.len(), MAX_HOSTS),
+            ("--allow-private", self.allow_private.len(), MAX_HOSTS),
+            ("--toolchain", self.toolchain.len(), MAX_TOOLCHAINS),
+        ] {
+            if count > limit {
+                return Err(Error::invalid(format!(
+                    "{flag} is given {count} times, more than the limit of {limit}; drop some"
+                )));
+            }
+        }
+        if matches!(self.idle_timeout, Some(Limit(Some(Span(time)))) if time.is_zero()) {
+            return Err(Error::invalid(
+                "--idle-timeout must be more than zero; write \"none\" to lift the limit",
+            ));
+        }
+        self.allow_net.iter().try_for_each(HostRule::check)
+    }
+
     pub(crate) fn uses(&self, layer: Layer) -> bool {
         !self.without.contains(&layer)
     }

@@ -1,6 +1,7 @@
 //! An environment variable that the caller sets or passes on.
 
 use std::{
+    env,
     ffi::{OsStr, OsString},
     fmt,
     os::unix::ffi::OsStrExt,
@@ -8,11 +9,39 @@ use std::{
 
 use serde::{Deserializer, de};
 
+use crate::error::{Error, Result};
+
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Variable {
     pub(crate) name: OsString,
     /// `None` passes on the caller's own value.
     pub(crate) value: Option<OsString>,
+}
+
+impl Variable {
+    /// Refuses a name that is a slip, such as `A:1`, `AWS_*`, `.env` or `export A=1`. A name with a
+    /// value has more leeway: .NET reads `Logging:Level`, and npm `npm_config_@scope:registry`.
+    pub(crate) fn check(&self) -> Result<()> {
+        let name = self.name.as_bytes();
+        let is_word = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'_';
+        let is_fine = match (name, &self.value) {
+            ([], _) | ([b'$', ..] | [.., b':' | b'+'], Some(_)) => false,
+            (_, Some(_)) => !name.iter().any(|byte| b"= \t\r\n,*\"'".contains(byte)),
+            (_, None) => name.iter().all(is_word),
+        };
+        if is_fine || !name.contains(&b'=') && env::var_os(&self.name).is_some() {
+            return Ok(());
+        }
+        // What follows the first odd sign may be a secret.
+        let shown = name.split_inclusive(|byte| !is_word(byte)).next();
+        let shown = shown.unwrap_or_default();
+        Err(Error::invalid(format!(
+            "--env \"{}{}\": that is not a variable's name; write NAME=VALUE, or NAME to pass on \
+             yours, with one --env for each and no patterns or files",
+            shown.escape_ascii(),
+            if shown == name { "" } else { "…" }
+        )))
+    }
 }
 
 /// Values are often secrets, so they stay out of logs.

@@ -72,6 +72,7 @@ pub struct Revoked {
     /// How many connections were cut.
     pub connections: usize,
     /// What else the caller should know, such as grants that lay inside this one.
+    #[serde(serialize_with = "crate::error::as_escaped")]
     pub warnings: Vec<String>,
 }
 
@@ -176,6 +177,7 @@ impl Access {
                 (mounted.paths).grant(init, path, writable, allowed.as_deref(), expires_at())
             }
             Resource::Host(rule) => {
+                rule.check()?;
                 let mut hosts = self.shared.hosts.change();
                 journal.record(|| resource.granting(writable, lasts))?;
                 hosts.grant(init, rule, expires_at()).map(|()| Vec::new())

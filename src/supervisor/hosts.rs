@@ -5,10 +5,8 @@ use std::time::Instant;
 use super::{Revoked, init::Init};
 use crate::{
     error::{Error, Result},
-    spec::HostRule,
+    spec::{HostRule, MAX_HOSTS},
 };
-
-const MAX_HOSTS: usize = 1024;
 
 /// Each rule, with its expiry.
 pub(super) struct Hosts(pub(super) Vec<(HostRule, Option<Instant>)>);

@@ -43,6 +43,7 @@ const MAX_WARNINGS: usize = 100;
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct RolledBack {
     ended: Vec<EndedProcess>,
+    #[serde(serialize_with = "crate::error::as_escaped")]
     warnings: Vec<String>,
 }
 
