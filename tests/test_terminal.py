@@ -1,12 +1,14 @@
 """The command gets a terminal of its own, and the caller's stays the caller's."""
 
 import os
+import pty
 import signal
 import termios
 
 import pytest
 
 from harness import PYTHON
+from live import started
 from terminal import PROMPT, shell_on_terminal
 
 INNER = "inner> "
@@ -147,3 +149,90 @@ def test_streams_can_be_reopened_on_a_terminal(screen):
 )
 def test_pseudo_terminals_can_be_opened_inside(hutch, script):
     assert "/dev/pts/" in hutch.sh(script).out
+
+
+@pytest.fixture(params=["run", "exec"])
+def inside(request, hutch):
+    """The start of a line that runs a command in a sandbox with the caller's folder."""
+    if request.param == "run":
+        yield "hutch run -q --ro ."
+    else:
+        with started(hutch, "--ro", ".") as box:
+            yield f"hutch exec {box.id}"
+
+
+CLIPBOARD = [
+    b"\x1b]52;c;aGk=\x07",
+    b"\x1b]052;c;?\x1b\\",
+    b"\x1b]5\n2;c;aGk=\x07",
+    b"\x1b]5522;type=read;aGk=\x1b\\",
+    b"\x1b]1337;Copy=:aGk=\x07",
+    b"\x1b]1337;CopyToClipboard=\x07",
+    b"\x1bPtmux;\x1b\x1b]52;c;aGk=\x07\x1b\\",
+    b"\x1bP\x1b]52;c;aGk=\x07\x1b\\",
+    b'\x1bP@kitty-cmd{"cmd":"get-text"}\x1b\\',
+]
+
+
+def test_clipboard_is_out_of_reach(hutch, screen, inside):
+    hutch.write("sent", b"<" + b"".join(CLIPBOARD) + b"\x9d52;\xc2\x9d52;\x1b]2;title\x07>")
+    assert "\x1b]52;c;aGk=\x07" in screen.enter("cat sent", PROMPT)
+    for command in ("cat sent", "dd if=sent bs=1 status=none"):
+        seen = screen.enter(f"{inside} {command}", PROMPT)
+        assert seen.endswith(f"<\ufffd52;\ufffd52;\x1b]2;title\x07>{PROMPT}")
+    assert screen.enter(f"{inside} cat sent | cmp - sent; echo same=$?", PROMPT).count("same=0")
+
+
+def test_second_terminal_is_filtered_and_reset_too(hutch):
+    (first, output), (second, errors) = pty.openpty(), pty.openpty()
+    hutch.sh(r"printf '\033]52;c;aGk=\007\033[?25l' >&2", "-q", stdout=output, stderr=errors)
+    os.write(errors, b".")
+    seen = b""
+    while not seen.endswith(b"."):
+        seen += os.read(second, 100)
+    for fd in (first, output, second, errors):
+        os.close(fd)
+    assert seen == b"\x1b[?25l\x1b[?25h."
+
+
+MODES_ON = "\x1b[?1049h\x1b[>1u\x1b[?1003;2004h\x1b[?25l"
+MODES_OFF = "\x1b[<u\x1b[?1049l\x1b[?1003l\x1b[?2004l\x1b[?25h"
+
+
+@pytest.mark.parametrize("ending", ["exit", "kill -9 $$", "sleep 100"])
+def test_modes_are_reset_at_the_end(hutch, screen, inside, ending):
+    hutch.write("modes", MODES_ON + "ready")
+    screen.enter(f"{inside} sh -c 'cat modes; {ending}'", "ready")
+    if "sleep" in ending:
+        os.kill(os.tcgetpgrp(screen.master), signal.SIGHUP)
+    assert MODES_OFF in screen.expect(PROMPT)
+
+
+def test_modes_are_off_while_hutch_is_suspended(hutch, screen, inside):
+    hutch.write("modes", MODES_ON + "ready")
+    screen.enter(f"{inside} sh -c 'cat modes; read line'", "ready")
+    screen.type("\x1a")
+    assert MODES_OFF in screen.expect(PROMPT)
+    assert "\x1b[?1003h" in screen.enter("fg", r"\?25l")
+    assert MODES_OFF in screen.enter("", PROMPT)
+
+
+def test_full_screen_program_draws_the_same_as_outside(hutch, screen):
+    hutch.write(
+        "draw.py",
+        "import curses, locale\n"
+        "locale.setlocale(locale.LC_ALL, 'C.UTF-8')\n"
+        "def draw(window):\n"
+        "    curses.curs_set(0); curses.mousemask(-1); curses.init_pair(1, 2, 3); window.box()\n"
+        "    window.addstr(3, 4, 'gr\\u00fc\\u201d', curses.color_pair(1) | curses.A_BOLD)\n"
+        "    window.refresh()\n"
+        "curses.wrapper(draw); print('done')\n",
+    )
+
+    def drawn(prefix):
+        return screen.enter(f"{prefix} {PYTHON} draw.py", "done").split("\n", 1)[1]
+
+    outside = drawn("")
+    screen.expect(PROMPT)
+    assert "grü”" in outside
+    assert drawn("hutch run -q --ro .") == outside

@@ -24,6 +24,7 @@ mod paths;
 mod pause;
 mod relay;
 mod run;
+mod screen;
 mod streams;
 mod terminal;
 mod tree;

@@ -18,7 +18,7 @@ use nix::{
     sys::eventfd::{EfdFlags, EventFd},
 };
 
-use super::terminal::Terminal;
+use super::{screen::Screen, terminal::Terminal};
 use crate::{
     error::{Cannot, Result, cause},
     sys::signal::AllBlocked,
@@ -32,7 +32,7 @@ pub(super) const LARGEST_PIPE: usize = 1 << 20;
 pub(crate) enum Relay {
     Keys(Arc<Terminal>),
     Input { host: File, pipe: File },
-    Output { pipe: File, host: File },
+    Output { pipe: File, host: Arc<Screen> },
 }
 
 /// What the relay threads have to tell the supervisor.
@@ -80,18 +80,19 @@ impl Relays {
         match relay {
             Relay::Keys(terminal) => self.note_loss("input", terminal.copy_keys()),
             Relay::Input { host, pipe } => self.note_loss("input", copy_input(host, pipe)),
-            Relay::Output { mut pipe, mut host } => {
+            Relay::Output { mut pipe, host } => {
                 let (mut buffer, mut is_open) = (vec![0; CHUNK], false);
-                let copied = self.copy_output(&mut pipe, &mut host, &mut buffer);
+                let copied = self.copy_output(&mut pipe, &host, &mut buffer);
                 self.note_loss("output", copied.map(|left_open| is_open = left_open));
+                host.reset();
                 let ends = is_open.then_some((pipe, host));
                 self.open_outputs.fetch_sub(1, SeqCst);
                 let _ = self.news.write(1);
                 // What the command left running may go on writing, with nobody to report to.
-                if let Some((mut pipe, mut host)) = ends {
+                if let Some((mut pipe, host)) = ends {
                     while !self.is_over_budget()
                         && self
-                            .pass_on(&mut pipe, &mut host, &mut buffer)
+                            .pass_on(&mut pipe, &host, &mut buffer)
                             .is_ok_and(|length| length > 0)
                     {}
                 }
@@ -113,7 +114,7 @@ impl Relays {
     }
 
     /// Copies all that the command wrote, and returns whether the pipe still has a writer.
-    fn copy_output(&self, pipe: &mut File, host: &mut File, buffer: &mut [u8]) -> io::Result<bool> {
+    fn copy_output(&self, pipe: &mut File, host: &Screen, buffer: &mut [u8]) -> io::Result<bool> {
         let mut after_the_end = 0;
         loop {
             let mut sources =
@@ -134,7 +135,7 @@ impl Relays {
     }
 
     /// Reads once, and writes as much as the budget allows.
-    fn pass_on(&self, pipe: &mut File, host: &mut File, buffer: &mut [u8]) -> io::Result<usize> {
+    fn pass_on(&self, pipe: &mut File, host: &Screen, buffer: &mut [u8]) -> io::Result<usize> {
         let length = pipe.read(buffer)?;
         let spend = |left: u64| Some(left.saturating_sub(length as u64));
         let (Ok(left) | Err(left)) = self.budget.fetch_update(SeqCst, SeqCst, spend);
@@ -142,7 +143,7 @@ impl Relays {
         if allowed < length && !self.over_budget.swap(true, SeqCst) {
             self.news.write(1)?;
         }
-        write_patiently(host, &buffer[..allowed]).map(|()| length)
+        host.write(&buffer[..allowed]).map(|()| length)
     }
 
     /// Readable when one of the answers below has changed, until `acknowledge`.
@@ -214,7 +215,7 @@ fn copy_input(mut host: File, mut pipe: File) -> io::Result<()> {
 }
 
 /// Like `write_all`, for a descriptor that its owner may have made non-blocking.
-fn write_patiently(host: &mut File, mut bytes: &[u8]) -> io::Result<()> {
+pub(super) fn write_patiently(mut host: &File, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match host.write(bytes) {
             Ok(0) => return Err(ErrorKind::WriteZero.into()),

@@ -15,7 +15,7 @@ use nix::{
     sys::statfs::{FsType, fstatfs},
 };
 
-use super::relay::Relay;
+use super::{relay::Relay, screen::Screen};
 use crate::{
     error::{Cannot, Error, Result},
     plan::Plan,
@@ -84,7 +84,13 @@ impl Streams {
         let (reader, writer) = (OwnedFd::from(reader).into(), OwnedFd::from(writer).into());
         let (relay, inside) = match is_input {
             true => (Relay::Input { host, pipe: writer }, reader),
-            false => (Relay::Output { pipe: reader, host }, writer),
+            false => (
+                Relay::Output {
+                    pipe: reader,
+                    host: Screen::new(host),
+                },
+                writer,
+            ),
         };
         self.relays.push(relay);
         Ok(inside)

@@ -23,7 +23,7 @@ use nix::{
     unistd::{getpgrp, tcgetpgrp},
 };
 
-use super::relay::Relay;
+use super::{relay::Relay, screen::Screen};
 use crate::{mutex::lock, sys};
 
 /// How often to look whether the keyboard has become ours. No signal announces that.
@@ -42,6 +42,7 @@ pub(crate) enum Keyboard {
 
 pub(crate) struct Terminal {
     host: File,
+    screen: Arc<Screen>,
     master: File,
     /// The command's end. While no copy of it is open, reading the master fails.
     inside: File,
@@ -90,6 +91,7 @@ impl Terminal {
         let screen = screen
             .map_or(first, |number| &streams[number])
             .try_clone()?;
+        let screen = Screen::new(screen);
         let terminal = Self {
             // With the output in a pipe, a pager further down may want the keyboard.
             is_interactive: keyboard == Keyboard::Raw
@@ -97,6 +99,7 @@ impl Terminal {
                 && joined[1]
                 && is_foreground(first),
             host: first.try_clone()?,
+            screen: Arc::clone(&screen),
             inside: sys::terminal::open_peer(master.as_fd())?.into(),
             master: master.into(),
             streams: joined,
@@ -176,9 +179,12 @@ impl Terminal {
     /// Restores the caller's terminal for as long as `pause` takes.
     pub(crate) fn while_given_back(&self, pause: impl FnOnce()) {
         let mut state = self.state();
-        self.give_back(&mut state);
-        pause();
-        let _ = self.take_over(&mut state);
+        self.screen.while_reset(|| {
+            self.give_back(&mut state);
+            pause();
+            let _ = self.take_over(&mut state);
+            is_foreground(&self.host)
+        });
     }
 
     /// Whether the user has just asked for a stop. A command must not be able to stop its own
@@ -262,6 +268,8 @@ impl Deref for Borrowed {
 
 impl Drop for Borrowed {
     fn drop(&mut self) {
+        // This goes first, so that the last reports of the mouse are flushed with the input.
+        self.screen.close();
         let mut state = self.state();
         state.is_closed = true;
         self.give_back(&mut state);
