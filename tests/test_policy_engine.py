@@ -73,7 +73,7 @@ def test_a_rule_holds_when_it_is_true_or_a_set_with_members(hutch, rules, holds,
         ('deny.reason := "no"', "`deny` is an object"),
         ("allow := true if input.path\nallow := false if input.action", "line "),
         ("allow := true\ndeny if to_number(input.path) > 1", "line 3"),
-        ("deny if ask\nask if deny", "recurs"),
+        ('allow if count({input.action: 1, "read_file": 2}) == 1', "two values"),
     ],
 )
 def test_a_value_that_makes_no_sense_is_an_error(hutch, rules, why):
@@ -99,6 +99,12 @@ def test_a_value_that_makes_no_sense_is_an_error(hutch, rules, why):
         (HEAD + "deny if startswith(input.path)", 2, "takes 2 arguments"),
         (HEAD + 'deny if regex.match("(", input.path)', 2, "pattern"),
         (HEAD + "deny if {\n  input.port == limit\n}", 3, "limit"),
+        (HEAD + "deny if ask\nask if deny", 3, "recurs"),
+        (HEAD + 'deny if glob.match("/a/{*.pem,b}", ["/"], input.path)', 2, "in the glob"),
+        (HEAD + 'bad := ["a", "(?x)b"]\ndeny if regex.match(bad[_], input.path)', 3, "pattern"),
+        (HEAD + "deny if input.port * 1.5 > 1", 2, "whole number"),
+        (HEAD + "deny if input.port / 3 > 1", 2, "multiply"),
+        (HEAD + "deny if input.port with data.a as 1", 2, "`with`"),
     ],
 )
 def test_a_mistake_is_found_with_its_line_and_nothing_runs(hutch, text, line, why):
@@ -109,6 +115,27 @@ def test_a_mistake_is_found_with_its_line_and_nothing_runs(hutch, text, line, wh
     assert why in problem["message"]
     place = f"{policy}:{line}:" if line else f"{policy}: "
     hutch.run("--policy", policy, "/bin/echo", "ran").assert_refused(place, why)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("condition", "holds"),
+    [
+        ('glob.match("/data/**.csv", ["/"], input.path)', True),
+        ('glob.match("/data/*.csv", ["/"], input.path)', False),
+        ('glob.match("**agent**", ["/"], input.path)', True),
+        ('glob.match("/data/*.csv", [], input.path)', True),
+        ('glob.match("/data/*", [], input.path)', False),
+        ('glob.match(glob.quote_meta("/data/agent/?.csv"), ["/"], input.path)', False),
+        ('regex.template_match("/data/{.*}.csv", input.path, "{", "}")', True),
+        ('not startswith(input.path, "/secret")', True),
+        ('not startswith(input.host, "secret")', False),
+        ('not input.host == "secret"', True),
+    ],
+)
+def test_globs_and_missing_fields_mean_what_they_mean_to_opa(hutch, condition, holds):
+    [result] = tried(hutch, hutch.write("p.rego", f"{HEAD}deny if {condition}"), [READ])
+    assert result["deny"] is holds
 
 
 @pytest.mark.once
@@ -154,7 +181,7 @@ def test_reasons_are_bounded_and_stay_text(hutch):
     [
         (SLOW + "bad if slow", "no answer within 2s"),
         (GREEDY + "bad if greedy", "more than 256 MiB"),
-        ("bad if 1 / 0", "divide by zero"),
+        ("bad if 1 % 0", "divide by zero"),
     ],
     ids=["time", "memory", "error"],
 )

@@ -1,16 +1,15 @@
-//! Finds the mistakes in a policy that regorus would meet only in some later decision, or never:
-//! to Rego a misspelled field is just undefined, and the `deny` that tests it never holds.
+//! Finds the mistakes in a policy that are none to Rego: there a misspelled field is just undefined,
+//! and the `deny` that tests it never holds.
 
-use regorus::unstable::{AssignOp, BUILTINS, BoolOp, Expr, Module, Ref, Rule, RuleHead, Span};
+use regorus::unstable::{AssignOp, BoolOp, Expr, Module, Rule, RuleHead};
 
 use super::{
+    error_at,
     holding::RULES,
-    patterns,
-    syntax::{self, path},
+    syntax::{self, PACKAGE, path, start},
 };
 use crate::policy::judge::wire::{Problem, Severity};
 
-const PACKAGE: [&str; 2] = ["agent", "sandbox"];
 const FIELDS: &[&str] = &[
     "action", "risk", "sandbox", "path", "access", "host", "port", "argv", "code",
 ];
@@ -28,15 +27,21 @@ const RISKS: &[&str] = &["low", "medium", "high"];
 pub(super) fn check(module: &Module) -> Vec<Problem> {
     let mut problems = Vec::new();
     if path(&module.package.refr).is_none_or(|names| names != PACKAGE) {
-        let message = "the package must be agent.sandbox".into();
-        problems.push(at(&module.package.span, Severity::Error, message));
+        let message = "the package must be agent.sandbox";
+        problems.push(error_at(&module.package.span, message));
     }
     problems.extend(module.policy.iter().filter_map(|rule| bad_rule(rule)));
     for expr in syntax::expressions(module) {
-        let errors = bad_call(module, expr).map(|message| (Severity::Error, message));
-        let doubts = unknown_field(expr).or_else(|| unknown_value(expr));
-        let found = errors.or(doubts.map(|message| (Severity::Warning, message)));
-        problems.extend(found.map(|(severity, message)| at(start(expr), severity, message)));
+        // regorus reads on where OPA starts a new statement.
+        if matches!(expr, Expr::Call { span, fcn, .. } if span.line != fcn.span().line) {
+            let message = "this could be a call's arguments; end the line above with `;`";
+            problems.push(error_at(expr.span(), message));
+        }
+        let doubt = unknown_field(expr).or_else(|| unknown_value(expr));
+        problems.extend(doubt.map(|message| Problem {
+            severity: Severity::Warning,
+            ..error_at(start(expr), message)
+        }));
     }
     problems
 }
@@ -48,26 +53,6 @@ pub(super) fn has_keyword_as_rule(module: &Module) -> bool {
         _ => false,
     };
     module.policy.iter().any(|rule| is_keyword(rule))
-}
-
-fn at(span: &Span, severity: Severity, message: String) -> Problem {
-    Problem {
-        line: Some(span.line),
-        column: Some(span.col),
-        severity,
-        message,
-    }
-}
-
-/// regorus places a reference at its last dot.
-fn start(mut expr: &Expr) -> &Span {
-    while let Expr::RefDot { refr, .. }
-    | Expr::RefBrack { refr, .. }
-    | Expr::Call { fcn: refr, .. } = expr
-    {
-        expr = refr;
-    }
-    expr.span()
 }
 
 fn bad_rule(rule: &Rule) -> Option<Problem> {
@@ -84,58 +69,7 @@ fn bad_rule(rule: &Rule) -> Option<Problem> {
     } else {
         return None;
     };
-    Some(at(rule.span(), Severity::Error, message))
-}
-
-fn bad_call(module: &Module, expr: &Expr) -> Option<String> {
-    let Expr::Call { fcn, params, .. } = expr else {
-        return None;
-    };
-    let mut names = path(fcn)?;
-    let name = names.join(".");
-    let imported = module.imports.iter().find_map(|import| {
-        let target = path(&import.refr).filter(|target| target[0] == "data")?;
-        let alias = import.r#as.as_ref().map(Span::text);
-        (alias.or(target.last().copied()) == Some(names[0])).then_some(target)
-    });
-    if let Some(target) = imported {
-        names.splice(..1, target);
-    }
-    let own = match &names[..] {
-        ["data", "agent", "sandbox", own @ ..] => own,
-        own => own,
-    };
-    let defines = |rule: &Rule| {
-        syntax::is_function(rule) && path(syntax::head(rule)).is_some_and(|head| head == own)
-    };
-    if name == "print" || module.policy.iter().any(|rule| defines(rule)) {
-        return None;
-    }
-    match BUILTINS.get(name.as_str()) {
-        None => Some(format!(
-            "the embedded engine has no function {name}; check the name, or use an OPA server"
-        )),
-        // One more takes the result.
-        Some(&(_, count))
-            if ![0, 1]
-                .map(|more| usize::from(count) + more)
-                .contains(&params.len()) =>
-        {
-            Some(format!(
-                "{name} takes {count} arguments, not {}",
-                params.len()
-            ))
-        }
-        Some(_) => bad_pattern(&name, params),
-    }
-}
-
-fn bad_pattern(function: &str, arguments: &[Ref<Expr>]) -> Option<String> {
-    let mut users = patterns::FUNCTIONS.into_iter();
-    let (_, index) = users.find(|&(name, _)| name == function && name != "regex.is_valid")?;
-    let pattern = syntax::string(&arguments[index])?;
-    (!patterns::is_valid(pattern, &arguments[index]))
-        .then(|| format!("the pattern `{pattern}` is invalid, or too large"))
+    Some(error_at(rule.span(), message))
 }
 
 fn unknown_field(expr: &Expr) -> Option<String> {

@@ -4,11 +4,12 @@
 mod embedded;
 mod holding;
 mod lint;
-mod patterns;
+mod rego;
 mod server;
 mod syntax;
 
 use std::{
+    fmt::Display,
     fs::File,
     io::{self, BufRead, BufReader, Write},
     os::{fd::AsFd, unix::net::UnixStream},
@@ -19,6 +20,7 @@ use nix::sys::{
     resource::{Resource, getrlimit, setrlimit},
     signal::{SigSet, Signal},
 };
+use regorus::unstable::Span;
 use serde::Serialize;
 
 use self::{embedded::Embedded, server::Server};
@@ -28,6 +30,9 @@ use crate::{
     sys,
 };
 
+/// What regorus is told to call the policy.
+const FILE: &str = "policy.rego";
+
 pub(crate) fn main() -> Result<u8> {
     let socket = settle_in().cannot("prepare the policy engine")?;
     let mut lines = BufReader::new(&socket).lines().map_while(Result::ok);
@@ -35,7 +40,7 @@ pub(crate) fn main() -> Result<u8> {
     // Each of these only fails once the supervisor has gone.
     let _ = match policy.ok_or_else(|| Error::invalid("only hutch itself starts the judge"))? {
         Policy::Rego(text) => match Embedded::load(&text) {
-            (Some(mut engine), problems) => send(&socket, &problems)
+            (Some(engine), problems) => send(&socket, &problems)
                 .and_then(|()| serve(&socket, lines, |input| engine.evaluate(input))),
             (None, problems) => send(&socket, &problems),
         },
@@ -87,5 +92,28 @@ fn error(message: impl Into<String>) -> Problem {
         column: None,
         severity: Severity::Error,
         message: message.into(),
+    }
+}
+
+fn error_at(span: &Span, message: impl Into<String>) -> Problem {
+    Problem {
+        line: Some(span.line),
+        column: Some(span.col),
+        ..error(holding::shortened(message.into()))
+    }
+}
+
+/// regorus only has its errors as text: `--> FILE:LINE:COLUMN`, an excerpt, and `error: MESSAGE`.
+fn locate(failure: impl Display) -> Problem {
+    let text = format!("{failure:#}");
+    let place = text.split_once(&format!("--> {FILE}:"));
+    let place = place.and_then(|(_, rest)| rest.lines().next()?.split_once(':'));
+    let mut messages = text.lines().filter_map(|line| line.strip_prefix("error: "));
+    let message = messages.find(|message| !message.trim().is_empty());
+    let words: Vec<_> = message.unwrap_or(&text).split_whitespace().collect();
+    Problem {
+        line: place.and_then(|(line, _)| line.parse().ok()),
+        column: place.and_then(|(_, column)| column.parse().ok()),
+        ..error(holding::shortened(words.join(" ")))
     }
 }

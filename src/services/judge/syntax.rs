@@ -1,6 +1,8 @@
 //! Finds the way around a parsed policy.
 
-use regorus::unstable::{Expr, Literal, Module, Query, Ref, Rule, RuleHead};
+use regorus::unstable::{Expr, Literal, Module, Query, Ref, Rule, RuleHead, Span};
+
+pub(super) const PACKAGE: [&str; 2] = ["agent", "sandbox"];
 
 /// The names in a reference such as `input.sandbox["id"]`, if all of them are spelled out.
 pub(super) fn path(expr: &Expr) -> Option<Vec<&str>> {
@@ -28,6 +30,17 @@ pub(super) fn string(expr: &Expr) -> Option<&str> {
         }
         _ => None,
     }
+}
+
+/// regorus places a reference at its last dot.
+pub(super) fn start(mut expr: &Expr) -> &Span {
+    while let Expr::RefDot { refr, .. }
+    | Expr::RefBrack { refr, .. }
+    | Expr::Call { fcn: refr, .. } = expr
+    {
+        expr = refr;
+    }
+    expr.span()
 }
 
 pub(super) fn head(rule: &Rule) -> &Expr {
@@ -116,16 +129,6 @@ impl<'a> Found<'a> {
 
     fn add_parts(&mut self, expr: &'a Expr) {
         match expr {
-            Expr::String { .. }
-            | Expr::RawString { .. }
-            | Expr::Number { .. }
-            | Expr::Bool { .. }
-            | Expr::Null { .. }
-            | Expr::Var { .. } => {}
-            Expr::Array { items, .. } | Expr::Set { items, .. } => self.add(items),
-            Expr::Object { fields, .. } => {
-                self.add(fields.iter().flat_map(|(_, key, value)| [key, value]));
-            }
             Expr::ArrayCompr { term, query, .. } | Expr::SetCompr { term, query, .. } => {
                 self.add([term]);
                 self.add_query(query);
@@ -136,19 +139,40 @@ impl<'a> Found<'a> {
                 self.add([key, value]);
                 self.add_query(query);
             }
-            Expr::Call { params, .. } => self.add(params),
-            Expr::UnaryExpr { expr, .. } | Expr::RefDot { refr: expr, .. } => self.add([expr]),
-            Expr::RefBrack { refr, index, .. } => self.add([refr, index]),
-            Expr::BinExpr { lhs, rhs, .. }
-            | Expr::BoolExpr { lhs, rhs, .. }
-            | Expr::ArithExpr { lhs, rhs, .. }
-            | Expr::AssignExpr { lhs, rhs, .. } => self.add([lhs, rhs]),
-            Expr::Membership {
-                key,
-                value,
-                collection,
-                ..
-            } => self.add(key.iter().chain([value, collection])),
+            _ => self.add(operands(expr)),
         }
+    }
+}
+
+/// The expressions directly in this one, from left to right. A comprehension keeps its own.
+pub(super) fn operands(expr: &Expr) -> Vec<&Ref<Expr>> {
+    match expr {
+        Expr::String { .. }
+        | Expr::RawString { .. }
+        | Expr::Number { .. }
+        | Expr::Bool { .. }
+        | Expr::Null { .. }
+        | Expr::Var { .. }
+        | Expr::ArrayCompr { .. }
+        | Expr::SetCompr { .. }
+        | Expr::ObjectCompr { .. } => Vec::new(),
+        Expr::Array { items, .. } | Expr::Set { items, .. } | Expr::Call { params: items, .. } => {
+            items.iter().collect()
+        }
+        Expr::Object { fields, .. } => {
+            (fields.iter().flat_map(|(_, key, value)| [key, value])).collect()
+        }
+        Expr::UnaryExpr { expr, .. } | Expr::RefDot { refr: expr, .. } => vec![expr],
+        Expr::RefBrack { refr, index, .. } => vec![refr, index],
+        Expr::BinExpr { lhs, rhs, .. }
+        | Expr::BoolExpr { lhs, rhs, .. }
+        | Expr::ArithExpr { lhs, rhs, .. }
+        | Expr::AssignExpr { lhs, rhs, .. } => vec![lhs, rhs],
+        Expr::Membership {
+            key,
+            value,
+            collection,
+            ..
+        } => key.iter().chain([value, collection]).collect(),
     }
 }
