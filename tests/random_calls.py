@@ -3,7 +3,7 @@
 # ruff: noqa: RUF001, SIM905
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from random import Random
 
 # A letter for each argument, which `Arguments.of` reads.
@@ -95,7 +95,7 @@ PIECES: dict[str, tuple[int, int, list[str]]] = {
     "f": (0, 3, [*"a %", *"%s %v %v %d %q %x %f %.2f %5s %-4v %03d %% %t %+d".split()]),
     "#": (1, 2, [*"0 1 1 7 42 - + . .5 e2 _ 0x Inf a".split(), " "]),
 }
-CHOICES: dict[str, list[object]] = {
+CHOICES: dict[str, Sequence[object]] = {
     "i": [-2, -1, 0, 0, 1, 1, 2, 2, 3, 5, 13],
     "I": [-7, -1, 0, 1, 2, 3, 10, 443, 2**31, 2**53 + 1, 1_700_000_000_123_456_789, 2**63 - 1],
     "n": [-2.5, -1, -0.25, 0, 0.1, 0.5, 1, 1.5, 2, 255, 1234567.125],

@@ -3,16 +3,21 @@
 //! any mount, so such a grant is kept apart from every rule, or refused.
 
 use std::{
+    collections::HashSet,
     path::{Path, PathBuf},
     sync::{PoisonError, RwLock, RwLockReadGuard},
 };
 
-use super::{SHELF, Shown, cow::Cow, grants::Granted, layout::Layout, rootfs, system};
+use super::{SHELF, Shown, View, cow::Cow, grants::Granted, layout::Layout, rootfs, system};
 use crate::{
     error::{Error, Result, quoted},
     extras,
+    policy::{Authority, denied_files},
     spec::{Layer, Spec},
 };
+
+/// As many as `--hide` takes.
+const MAX_HIDDEN: usize = 256;
 
 /// The folder without a rule. The grants of the launch go in `0`, each under its whole path.
 pub(crate) fn judged_shelf() -> PathBuf {
@@ -62,9 +67,66 @@ fn cannot_judge(source: &Path, why: impl std::fmt::Display) -> Error {
 
 pub(crate) fn unasked_reads(writable: &Path) -> String {
     format!(
-        "the policy is not asked about reads below the writable {}",
+        "the policy is not asked about reads below the writable {}; only its deny holds, for the \
+         files that are there now",
         quoted(writable)
     )
+}
+
+/// `spec` with the files that the policy denies in its unjudged `grants` added to `--hide`, if
+/// there are any.
+pub(super) fn hiding_denied(
+    spec: &Spec,
+    grants: &[Granted],
+    authority: Option<&Authority>,
+    warnings: &mut Vec<String>,
+) -> Result<Option<Spec>> {
+    let Some(authority) = authority.filter(|it| it.has_policy()) else {
+        return Ok(None);
+    };
+    extras::require()?;
+    let mut covered: HashSet<_> = grants.iter().map(|it| it.dest.clone()).collect();
+    let view = View::of(grants);
+    let on_host = |path: &PathBuf| view.on_host(path).unwrap_or_else(|| path.clone());
+    for real in spec.hide.iter().flat_map(|it| on_host(it).canonicalize()) {
+        let inside = |it: &Granted| Some(it.dest.join(real.strip_prefix(&it.source).ok()?));
+        covered.extend(grants.iter().filter_map(inside));
+    }
+    let mut denied = Vec::new();
+    for grant in grants.iter().filter(|it| !it.is_judged) {
+        let room = MAX_HIDDEN.saturating_sub(spec.hide.len() + denied.len());
+        let tree = (&*grant.source, &*grant.dest);
+        let found = denied_files(authority, tree, |it| covered.contains(it), room)?;
+        let why = match found.first() {
+            None => continue,
+            Some(first) if *first == grant.dest => "drop the grant".into(),
+            Some(_) if found.len() > room => format!(
+                "at most {MAX_HIDDEN} paths can be hidden; --hide the folders of such files, or use --ro"
+            ),
+            Some(_) if !spec.uses(Layer::Namespaces) => {
+                "hiding it takes a mount; drop --without namespaces".into()
+            }
+            Some(_) => {
+                denied.extend(found);
+                continue;
+            }
+        };
+        return Err(Error::refused(format!(
+            "cannot grant {}: the policy denies reading {}; {why}",
+            quoted(&grant.source),
+            quoted(&found[0])
+        )));
+    }
+    let Some(first) = denied.first().map(|it| quoted(it)) else {
+        return Ok(None);
+    };
+    warnings.push(match denied.len() - 1 {
+        0 => format!("the policy's deny hides {first}"),
+        more => format!("the policy's deny hides {first} and {more} more"),
+    });
+    let mut spec = spec.clone();
+    spec.hide.append(&mut denied);
+    Ok(Some(spec))
 }
 
 impl Judged {

@@ -140,6 +140,8 @@ impl Plan {
         let mut grants = grants::resolve(spec)?;
         let policy_file = grants::ask_policy(spec, &grants, authority.as_deref())?;
         let mut judged = Judged::choose(spec, &mut grants, &mut warnings)?;
+        let hiding = judged::hiding_denied(spec, &grants, authority.as_deref(), &mut warnings)?;
+        let spec = hiding.as_ref().unwrap_or(spec);
 
         let mut fence = Fence::new(&id, spec, &grants)?;
         let scratch = fence.as_ref().map(|fence| &fence.scratch);

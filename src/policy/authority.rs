@@ -4,6 +4,7 @@
 use std::{
     ffi::OsString,
     os::fd::BorrowedFd,
+    path::Path,
     sync::{
         Arc, Mutex, OnceLock,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -174,10 +175,35 @@ impl Authority {
         })
     }
 
-    fn rule(&self, action: &Action, is_unlisted: bool) -> Ruling {
+    pub(super) fn may_deny_reads(&self) -> bool {
+        self.judge.as_ref().is_some_and(Judge::may_deny_reads)
+    }
+
+    /// Whether `deny` holds for a file that nothing is reading yet. Only a refusal is recorded.
+    pub(super) fn denies_read(&self, path: &Path) -> Result<bool> {
+        let path = path.to_string_lossy().into();
+        let action = Action::ReadFile { path };
+        let (input, began) = (self.input(&action), Instant::now());
+        let rules = match self.judge.as_ref().map(|judge| judge.evaluate(&input)) {
+            None | Some(Ok(Rules { deny: false, .. })) => return Ok(false),
+            Some(rules) => rules,
+        };
+        let refusal = Verdict::Refuse(String::new());
+        self.record(&input, &rules, &refusal, began.elapsed())?;
+        let failed =
+            |why| Error::refused(format!("cannot tell if it is allowed to {action}: {why}"));
+        rules.map(|_| true).map_err(failed)
+    }
+
+    fn input(&self, action: &Action) -> Value {
         let mut input = json!(action);
         input["risk"] = json!(risk::of(action));
         input["sandbox"] = self.sandbox.clone();
+        input
+    }
+
+    fn rule(&self, action: &Action, is_unlisted: bool) -> Ruling {
+        let input = self.input(action);
         let began = Instant::now();
         let rules = (self.judge.as_ref()).map(|judge| judge.evaluate(&input));
         let took = began.elapsed();

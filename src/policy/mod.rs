@@ -6,6 +6,7 @@ mod approvals;
 mod authority;
 mod callback;
 mod changes;
+mod denied;
 pub(crate) mod judge;
 mod notes;
 mod reach;
@@ -18,6 +19,7 @@ pub(crate) use self::{
     authority::{Authority, Ruling},
     callback::Callback,
     changes::judge_changes,
+    denied::denied_files,
     judge::{Judge, Rules},
     reach::PolicyFile,
 };

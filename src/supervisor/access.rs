@@ -27,12 +27,12 @@ use super::{
     paths::Paths,
 };
 use crate::{
-    error::{Cannot, Error, Result},
+    error::{Cannot, Error, Result, quoted},
     event::{self, Event},
     mutex::lock,
     outcome::milliseconds,
     plan::Shown,
-    policy::Action,
+    policy::{Action, denied_files},
     spec::HostRule,
     sys::signal::AllBlocked,
 };
@@ -199,7 +199,15 @@ impl Access {
             access: "rw".into(),
         };
         authority.require(&action, client)?;
-        Ok(Some(real))
+        // A later grant has no `--hide`.
+        match denied_files(authority, (&real, &real), |_| false, 0)?.first() {
+            None => Ok(Some(real)),
+            Some(file) => Err(Error::refused(format!(
+                "cannot grant {}: the policy's deny must hide {}; grant it at launch, or use --ro",
+                quoted(&real),
+                quoted(file)
+            ))),
+        }
     }
 
     pub(crate) fn revoke(&self, resource: &Resource, wanted: Wanted) -> Result<Revoked> {

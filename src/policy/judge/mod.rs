@@ -123,6 +123,10 @@ impl Judge {
         state.warn = Some(Box::new(warn));
     }
 
+    pub(crate) fn may_deny_reads(&self) -> bool {
+        (lock(&self.state).process.as_ref()).map_or(true, |it| it.may_deny_reads)
+    }
+
     /// An error is the reason for a refusal. A file that was saved before this call counts in it.
     pub(crate) fn evaluate(&self, input: &impl Serialize) -> Result<Rules, String> {
         let began = Instant::now();

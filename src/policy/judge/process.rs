@@ -14,7 +14,7 @@ use std::{
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::wire::{self, Policy, Problem, Rules, Vigil};
+use super::wire::{self, Loaded, Policy, Problem, Rules, Vigil};
 use crate::{
     companion,
     error::{Cannot, Error, Result},
@@ -32,6 +32,7 @@ pub(super) struct Process {
     socket: BufReader<UnixStream>,
     line: Vec<u8>,
     vigil: Vigil,
+    pub(super) may_deny_reads: bool,
 }
 
 impl Process {
@@ -48,16 +49,18 @@ impl Process {
             socket: BufReader::new(socket),
             line: Vec::new(),
             vigil: Vigil::default(),
+            may_deny_reads: true,
         };
         process.set_patience(LOAD_PATIENCE).cannot(&action)?;
-        let problems = process.exchange(policy).map_err(|error| {
+        let loaded: Loaded = process.exchange(policy).map_err(|error| {
             let why = describe(&error, LOAD_PATIENCE);
             Error::setup(format!(
                 "cannot {action}: it {why}; check that it is of this version"
             ))
         })?;
         process.set_patience(PATIENCE).cannot(&action)?;
-        Ok((process, problems))
+        process.may_deny_reads = loaded.may_deny_reads;
+        Ok((process, loaded.problems))
     }
 
     /// The outer error says what became of the process, which must then be dropped.

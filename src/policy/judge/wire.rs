@@ -1,5 +1,5 @@
 //! What the supervisor and the judge process say to each other, as one line of JSON each.
-//! A [`Policy`] is answered by a list of [`Problem`]s. After that, each input is answered by
+//! A [`Policy`] is answered by [`Loaded`]. After that, each input is answered by
 //! [`Rules`] or the text of an error. A process serves one policy for all of its life.
 
 use std::{
@@ -11,7 +11,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::{Deserialize, Serialize};
 
 /// The judge's subcommand. The number is the version of this protocol.
-pub(crate) const SUBCOMMAND: &str = "judge-1";
+pub(crate) const SUBCOMMAND: &str = "judge-2";
 pub(crate) const MEMORY_MIB: u64 = 256;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -22,6 +22,13 @@ pub(crate) enum Policy {
         url: String,
         token: Option<String>,
     },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Loaded {
+    pub(crate) problems: Vec<Problem>,
+    /// False if the policy's text shows that `deny` holds for no `read_file`.
+    pub(crate) may_deny_reads: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

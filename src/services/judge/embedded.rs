@@ -43,6 +43,10 @@ impl Embedded {
         (loaded, problems)
     }
 
+    pub(super) fn may_deny_reads(&self) -> bool {
+        (self.0).may_hold("deny", "read_file", &["path", "risk", "sandbox"])
+    }
+
     pub(super) fn evaluate(&self, input: &str) -> Result<Rules, String> {
         let input = Value::from_json_str(input).map_err(locate);
         let values = (input.and_then(|input| self.0.evaluate(input))).map_err(|problem| {

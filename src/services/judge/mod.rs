@@ -26,7 +26,7 @@ use serde::Serialize;
 use self::{embedded::Embedded, server::Server};
 use crate::{
     error::{Cannot, Error, Result},
-    policy::judge::wire::{self, Policy, Problem, Rules, Severity},
+    policy::judge::wire::{self, Loaded, Policy, Problem, Rules, Severity},
     sys,
 };
 
@@ -37,17 +37,24 @@ pub(crate) fn main() -> Result<u8> {
     let socket = settle_in().cannot("prepare the policy engine")?;
     let mut lines = BufReader::new(&socket).lines().map_while(Result::ok);
     let policy = (lines.next()).and_then(|line| serde_json::from_str(&line).ok());
+    let tell = |problems, may_deny_reads| {
+        let loaded = Loaded {
+            problems,
+            may_deny_reads,
+        };
+        send(&socket, &loaded)
+    };
     // Each of these only fails once the supervisor has gone.
     let _ = match policy.ok_or_else(|| Error::invalid("only hutch itself starts the judge"))? {
         Policy::Rego(text) => match Embedded::load(&text) {
-            (Some(engine), problems) => send(&socket, &problems)
+            (Some(engine), problems) => tell(problems, engine.may_deny_reads())
                 .and_then(|()| serve(&socket, lines, |input| engine.evaluate(input))),
-            (None, problems) => send(&socket, &problems),
+            (None, problems) => tell(problems, true),
         },
         Policy::Server { url, token } => match Server::new(&url, token) {
-            Ok(server) => send(&socket, &[(); 0])
+            Ok(server) => tell(Vec::new(), true)
                 .and_then(|()| serve(&socket, lines, |input| server.evaluate(input))),
-            Err(message) => send(&socket, &[error(message)]),
+            Err(message) => tell(vec![error(message)], true),
         },
     };
     Ok(0)

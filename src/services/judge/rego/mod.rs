@@ -8,6 +8,7 @@ mod body;
 mod builtins;
 mod constants;
 mod eval;
+mod foresight;
 mod functions;
 mod glob;
 mod net;
