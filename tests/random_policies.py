@@ -93,7 +93,8 @@ class Writer:
             lines.append('deny contains sprintf("%v", [tree])')
         for name in ("allow", "ask"):
             lines += self.clauses(lambda name=name: name)  # type: ignore[misc]
-        return "\n".join(lines) + "\n"
+        # OPA mishandles `not true`, so the embedded engine refuses it.
+        return "\n".join(lines).replace("not true", "false") + "\n"
 
     def uses(self) -> list[str]:
         return [use for uses in self.rules.values() for use in uses if "tree." in use]

@@ -104,6 +104,7 @@ def test_a_value_that_makes_no_sense_is_an_error(hutch, rules, why):
         (HEAD + 'bad := ["a", "(?x)b"]\ndeny if regex.match(bad[_], input.path)', 3, "pattern"),
         (HEAD + "deny if input.port * 1.5 > 1", 2, "whole number"),
         (HEAD + "deny if input.port / 3 > 1", 2, "multiply"),
+        (HEAD + "deny contains input.path if not true", 2, "`false`"),
         (HEAD + "deny if input.port with data.a as 1", 2, "`with`"),
     ],
 )

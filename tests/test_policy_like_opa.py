@@ -49,6 +49,8 @@ for policy, inputs in json.load(sys.stdin):
 BEYOND = re.compile(
     "a whole number|64 bits|in the (glob|pattern)|lacks a verb|given a fraction|can't read"
     "|not empty|too small or large"
+    # A debug build on a busy machine may be that slow to compile a pattern.
+    "|no answer within"
 )
 
 

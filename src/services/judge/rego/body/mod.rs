@@ -158,6 +158,10 @@ impl<'a, 'b> Lowering<'a, 'b> {
             Literal::SomeVars { .. } => return Ok(()),
             Literal::Expr { expr, .. } if is_print(expr) => return Ok(()),
             Literal::Expr { expr, .. } => return self.assertion(expr),
+            // OPA may take a body of just this for one that holds.
+            Literal::NotExpr { expr, .. } if expr.span().text() == "true" => {
+                return Err(error_at(expr.span(), "write `not true` as `false`"));
+            }
             Literal::NotExpr { expr, .. } => Step::Not(Box::new(self.negated(expr)?)),
             Literal::SomeIn {
                 key,
@@ -205,7 +209,10 @@ impl<'a, 'b> Lowering<'a, 'b> {
             }
             Expr::AssignExpr { lhs, rhs, .. } => return self.unify(lhs, rhs),
             _ if is_call(expr) => match self.call(expr, true)? {
-                (call, Some(output)) => result(self.pattern(output)?, call),
+                (call, Some(output)) => match self.pattern(output)? {
+                    Pattern::Equal(term) => result(Pattern::Equal(self.store(term)), call),
+                    pattern => result(pattern, call),
+                },
                 (call, None) => Step::Test(call),
             },
             _ => {
