@@ -24,6 +24,8 @@ mod event;
 mod extras;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+#[allow(dead_code)]
+mod git;
 mod host;
 mod journal;
 mod learn;
@@ -31,6 +33,8 @@ mod mount_table;
 mod mutex;
 mod net;
 mod outcome;
+#[allow(dead_code)]
+mod plain_file;
 mod plan;
 mod policy;
 mod ruleset;
@@ -45,6 +49,8 @@ mod sys;
 mod text_file;
 mod trail;
 mod waiting;
+#[allow(dead_code)]
+mod words;
 mod worker;
 mod workspace;
 

@@ -1,0 +1,86 @@
+//! Which of a repository's settings hold a login, and which make git run a program.
+
+use super::config::{self, Setting};
+use crate::words::{holds, is_among};
+
+/// Every setting in these names a program, a file of further settings, or where a login goes.
+const RISKY_SECTIONS: &str = "alias browser credential difftool filter gpg guitool hook imap \
+    include includeif instaweb interactive man mergetool pager protocol sendemail sequence ssh \
+    tar trailer uploadpack url web";
+
+/// These do so in any section.
+const RISKY_KEYS: &str = "alternaterefscommand args askpass browser cmd command driver editor \
+    external fsmonitor gitproxy guitool hookspath pager program proxy receivepack \
+    recentobjectshook sshcommand standalonetransferagent templatedir textconv tool uploadpack vcs";
+
+/// `is_submodule` says that the repository lies in another's `modules`, as git itself makes one.
+pub(crate) fn is_risky(setting: &Setting, is_submodule: bool) -> bool {
+    let value = setting.value.as_deref().unwrap_or_default();
+    match (&*setting.section, &*setting.key) {
+        ("core", "fsmonitor") => !is_among("true false", value),
+        ("core", "worktree") => !is_submodule,
+        ("submodule", "update") => value.starts_with(b"!"),
+        ("lfs", key) => is_among(
+            "path clean smudge args standalonetransferagent",
+            key.as_bytes(),
+        ),
+        // That is how a URL names a program that is to fetch it.
+        (_, "url" | "pushurl") => holds(value, "::") && !holds(value, "["),
+        (section, key) => {
+            is_among(RISKY_SECTIONS, section.as_bytes()) || is_among(RISKY_KEYS, key.as_bytes())
+        }
+    }
+}
+
+/// The file without its logins, if it has any. Comments go too, as they may hold old ones.
+pub(crate) fn without_logins(text: &[u8]) -> Option<Vec<u8>> {
+    let mut lines = text.split(|&byte| byte == b'\n');
+    let has_url = lines.any(|line| without_user(line) != line);
+    let Some(settings) = config::parse(text) else {
+        return (has_url || is_telling(text)).then(Vec::new);
+    };
+    let clean = |it: &Setting| Setting {
+        subsection: it.subsection.as_deref().map(without_user),
+        value: it.value.as_deref().map(without_user),
+        ..it.clone()
+    };
+    let kept = settings.iter().filter(|it| !is_login(it));
+    let kept: Vec<_> = kept.map(clean).collect();
+    (has_url || kept != settings).then(|| config::write(&kept))
+}
+
+fn is_telling(text: &[u8]) -> bool {
+    let text = text.to_ascii_lowercase();
+    let mut words = "extraheader password smtppass token secret apikey".split(' ');
+    words.any(|word| holds(&text, word))
+}
+
+fn is_login(setting: &Setting) -> bool {
+    let value = setting.value.as_deref().unwrap_or_default();
+    is_telling(setting.key.as_bytes())
+        || setting.key == "pass"
+        || (setting.key == "helper" && is_telling(value))
+        || (setting.key == "proxy" && !holds(value, "://") && value.contains(&b'@'))
+}
+
+/// A token often stands in the place of the user's name, so only ssh's plain names stay.
+fn without_user(text: &[u8]) -> Vec<u8> {
+    let (mut clean, mut rest) = (Vec::new(), text);
+    while let Some(at) = rest.windows(3).position(|it| it == b"://") {
+        let (scheme, address) = rest.split_at(at + 3);
+        let end = address.iter().position(|it| b"/ \t\"".contains(it));
+        let host = &address[..end.unwrap_or(address.len())];
+        let user = &host[..host
+            .iter()
+            .rposition(|&it| it == b'@')
+            .map_or(0, |at| at + 1)];
+        let is_plain = scheme.ends_with(b"ssh://") && !user.contains(&b':');
+        clean.extend(scheme);
+        rest = if is_plain {
+            address
+        } else {
+            &address[user.len()..]
+        };
+    }
+    [&clean, rest].concat()
+}

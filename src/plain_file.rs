@@ -1,0 +1,85 @@
+//! Opens and inspects files in folders that a sandbox can write: through no link, never waiting,
+//! and within a bound.
+
+use std::{
+    fs::{self, File, Metadata},
+    io::{self, Read},
+    os::{fd::OwnedFd, unix::fs::MetadataExt},
+    path::Path,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
+
+/// A device and an inode.
+pub(crate) type FileId = (u64, u64);
+
+/// What changes whenever a file or a folder does.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Stamp {
+    pub(crate) id: FileId,
+    pub(crate) mode: u32,
+    pub(crate) size: u64,
+    pub(crate) links: u64,
+    pub(crate) modified: SystemTime,
+    /// Unlike `modified`, nobody can set it.
+    pub(crate) changed: SystemTime,
+    pub(crate) born: Option<SystemTime>,
+}
+
+impl From<Metadata> for Stamp {
+    fn from(it: Metadata) -> Self {
+        Self {
+            id: (it.dev(), it.ino()),
+            mode: it.mode(),
+            size: it.size(),
+            links: it.nlink(),
+            modified: it.modified().unwrap_or(UNIX_EPOCH),
+            changed: UNIX_EPOCH + Duration::new(it.ctime().max(0) as u64, it.ctime_nsec() as u32),
+            born: it.created().ok(),
+        }
+    }
+}
+
+impl Stamp {
+    /// A link stands for itself.
+    pub(crate) fn of(path: &Path) -> io::Result<Self> {
+        fs::symlink_metadata(path).map(Into::into)
+    }
+
+    /// `kind` is one of `S_IFREG` and its kin.
+    pub(crate) fn is(&self, kind: u32) -> bool {
+        self.mode & libc::S_IFMT == kind
+    }
+}
+
+pub(crate) fn open_with(path: &Path, flags: OFlag) -> io::Result<OwnedFd> {
+    let how = OpenHow::new().flags(flags | OFlag::O_CLOEXEC);
+    let how = how.resolve(ResolveFlag::RESOLVE_NO_SYMLINKS);
+    Ok(openat2(AT_FDCWD, path, how)?)
+}
+
+/// A regular file, and its size.
+pub(crate) fn open(path: &Path) -> io::Result<(File, u64)> {
+    let file = File::from(open_with(path, OFlag::O_NONBLOCK | OFlag::O_NOCTTY)?);
+    match file.metadata()? {
+        found if found.is_file() => Ok((file, found.len())),
+        _ => Err(io::ErrorKind::InvalidData.into()),
+    }
+}
+
+/// At most the first `limit` bytes.
+pub(crate) fn read_start(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    let (file, size) = open(path)?;
+    let mut bytes = Vec::with_capacity(size.min(limit) as usize);
+    file.take(size.min(limit)).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// All of a file of at most `limit` bytes.
+pub(crate) fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    match read_start(path, limit + 1)? {
+        bytes if bytes.len() as u64 > limit => Err(io::ErrorKind::FileTooLarge.into()),
+        bytes => Ok(bytes),
+    }
+}
