@@ -8,7 +8,7 @@ use std::{
     ops::Range,
     os::{
         fd::{AsFd, BorrowedFd},
-        unix::ffi::OsStrExt,
+        unix::{ffi::OsStrExt, fs::MetadataExt},
     },
     path::{Path, PathBuf},
     time::{Duration, Instant},
@@ -58,7 +58,7 @@ pub(super) fn write(
     page: &mut Page,
     warnings: &mut Vec<String>,
 ) -> io::Result<()> {
-    let base = common_folder(sections);
+    let base = base_folder(sections);
     // For each reason: the first path, and how many more.
     let mut left_out = BTreeMap::<&str, (String, usize)>::new();
     for (layer, changes) in sections {
@@ -86,14 +86,21 @@ pub(super) fn write(
     Ok(())
 }
 
-/// The patch's paths are relative to this.
-fn common_folder(sections: &[Section]) -> PathBuf {
+/// The patch's paths are relative to this. Anywhere in a repository, `git apply` reads them from
+/// its top, and skips in silence those that then lie outside the working folder.
+fn base_folder(sections: &[Section]) -> PathBuf {
     let mut sources = sections.iter().map(|(layer, _)| &layer.source);
     let mut base = sources.next().cloned().unwrap_or_default();
     for source in sources {
         while !source.starts_with(&base) && base.pop() {}
     }
-    base
+    // As git does, it looks no further than the file system.
+    let device = |folder: &Path| folder.metadata().map(|it| it.dev()).ok();
+    let is_top = |it: &&Path| it.join(".git").is_file() || it.join(".git/HEAD").exists();
+    let mut above = base
+        .ancestors()
+        .take_while(|it| device(it) == device(&base));
+    above.find(is_top).unwrap_or(&base).into()
 }
 
 /// Returns why some or all of the change was left out, if it was.
