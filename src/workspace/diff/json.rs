@@ -1,13 +1,13 @@
 //! The diff for a program: a JSON array with one change a line.
 
-use std::{ffi::OsStr, fmt::Write, io, os::unix::ffi::OsStrExt};
+use std::{ffi::OsStr, io, os::unix::ffi::OsStrExt};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::{Value, json};
 
 use super::{
     Section, Verb,
-    page::{Colour, Page, misleads},
+    page::{Colour, Page, escaped},
 };
 use crate::workspace::Entry;
 
@@ -25,7 +25,7 @@ pub(super) fn write(sections: &[Section], page: &mut Page) -> io::Result<()> {
             set_name(&mut object, "path", change.path.as_os_str());
             left -= 1;
             let comma = if left == 0 { "" } else { "," };
-            page.line(Colour::Plain, harmless(&object) + comma)?;
+            page.line(Colour::Plain, escaped(object.to_string()) + comma)?;
         }
     }
     page.line(Colour::Plain, "]")
@@ -45,16 +45,4 @@ fn set_name(object: &mut Value, key: &str, name: &OsStr) {
     if name.to_str().is_none() {
         object[format!("{key}_base64")] = STANDARD.encode(name.as_bytes()).into();
     }
-}
-
-/// serde escapes only ASCII's control characters, and a terminal obeys more.
-fn harmless(value: &Value) -> String {
-    let mut text = String::new();
-    for character in value.to_string().chars() {
-        match misleads(character) {
-            true => _ = write!(text, "\\u{:04x}", u32::from(character)),
-            false => text.push(character),
-        }
-    }
-    text
 }

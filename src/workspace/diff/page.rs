@@ -3,9 +3,10 @@
 
 use std::{
     env,
-    fmt::Write as _,
     io::{self, BufWriter, IsTerminal, Write},
 };
+
+use crate::error::escaped_but;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Style {
@@ -66,25 +67,7 @@ impl<'a> Page<'a> {
     }
 }
 
-/// Control characters but the tab, and those that reorder the text around them.
-pub(super) fn misleads(character: char) -> bool {
-    character.is_control() && character != '\t'
-        || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-/// Spells out what would mislead a terminal or its reader, and bytes that are not UTF-8.
-pub(crate) fn escaped(bytes: &[u8]) -> String {
-    let mut text = String::with_capacity(bytes.len());
-    for chunk in bytes.utf8_chunks() {
-        for character in chunk.valid().chars() {
-            match misleads(character) {
-                true => text.extend(character.escape_default()),
-                false => text.push(character),
-            }
-        }
-        for byte in chunk.invalid() {
-            let _ = write!(text, "\\x{byte:02x}");
-        }
-    }
-    text
+/// Tabs stay, as a patch's lines are indented with them.
+pub(crate) fn escaped(bytes: impl AsRef<[u8]>) -> String {
+    escaped_but("\t", bytes.as_ref())
 }
