@@ -11,7 +11,6 @@
 compile_error!("hutch runs on Linux, on x86_64 and aarch64");
 
 mod audit;
-#[allow(dead_code)]
 mod autorun;
 mod cgroup;
 mod child;

@@ -1,6 +1,6 @@
 """Seeded random file operations in the working folder, and a description of a tree.
 
-As a program it takes a seed and a count, and prints each outcome and then the tree, as JSON.
+As a program it takes a seed, a count and a mix, and prints the outcomes and the tree as JSON.
 """
 
 import errno
@@ -121,6 +121,15 @@ class Editor:
     def rename(self) -> None:
         os.rename(self.pick(), self.place())
 
+    def rename_and_edit(self) -> None:
+        path = self.place()
+        os.rename(self.pick(stat.S_IFREG), path)
+        self.put(path, b"edited\n", os.O_APPEND)
+
+    def rename_to_withheld(self) -> None:
+        folder = self.pick(stat.S_IFDIR, top=[b"."])
+        os.rename(self.pick(stat.S_IFREG, stat.S_IFLNK), os.path.join(folder, b".mcp.json"))
+
     def delete(self) -> None:
         self.erase(self.pick())
 
@@ -151,9 +160,15 @@ CHANGING = [
     *("create", "make_folder", "symlink", "hard_link", "append", "edit_lines", "edit_lines"),
     *("truncate", "touch", "chmod_file", "chmod_folder", "rename", "rename", "delete", "replace"),
 ]
+# No hard links: an overlay splits those that an apply has put on the host.
+MOVING = [
+    *("rename", "rename", "rename", "rename", "rename_and_edit", "rename_to_withheld"),
+    *("create", "make_folder", "append", "touch", "chmod_file", "delete", "replace"),
+]
+MIXES = {"grow": GROWING, "change": CHANGING, "move": MOVING}
 
 if __name__ == "__main__":
     os.umask(0o022)
-    seed, count, *grow = sys.argv[1:]
-    outcomes = Editor(seed).run(int(count), GROWING if grow else CHANGING)
+    seed, count, mix = sys.argv[1:]
+    outcomes = Editor(seed).run(int(count), MIXES[mix])
     print(json.dumps({"outcomes": outcomes, "tree": describe(".")}))

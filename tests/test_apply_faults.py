@@ -3,6 +3,7 @@
 strace injects the faults, at one modifying system call after the other.
 """
 
+import itertools
 import os
 import re
 import shutil
@@ -10,11 +11,12 @@ import signal
 import subprocess
 import time
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
 from applying import Project
-from harness import PATIENCE_SECONDS
+from harness import PATIENCE_SECONDS, Caller
 
 BEFORE = {"edited": "old", "gone/f": "old", "sub/becomes-folder": "old", "same": "old"}
 WORK = (
@@ -174,3 +176,47 @@ def test_a_full_disk_changes_nothing(hutch):
     result = hutch.outside("unshare", "--mount", "/bin/sh", "-c", script)
     assert result.out.splitlines() == ["125 a ballast old", "a big new 614400"]
     assert result.messages("no space left")
+
+
+def test_a_launch_that_failed_on_a_full_state_disk_is_no_crash(hutch):
+    if os.geteuid() != 0:
+        pytest.skip("needs root")
+    script = """
+        set -e
+        export XDG_STATE_HOME=$PWD/small; cd project
+        hutch run --cow . --workspace w -- sh -c 'echo new >a'
+        cat /dev/zero >../small/ballast || true
+        hutch run --cow . --workspace w -- true || echo $?
+        rm ../small/ballast
+        hutch workspace apply w
+        cat a
+    """
+    hutch.write("project/a", "old")
+    small, caller = hutch.mkdir("small"), hutch.caller
+    mount = f'mount -t tmpfs -o size=1M,uid={caller.uid} tmpfs {small} && exec "$@"'
+    user = (f"--reuid={caller.uid}", f"--regid={caller.gid}", "--clear-groups")
+    wrapper = ("unshare", "--mount", "sh", "-c", mount, "sh", "setpriv", *user)
+    result = replace(hutch, caller=Caller(0, 0), wrapper=wrapper).outside("sh", "-c", script)
+    assert result.out.splitlines() == ["125", "applied 1 change", "new"]
+
+
+@pytest.mark.ordinary
+def test_a_partial_apply_that_is_killed_is_undone_or_has_its_backup(project):
+    """The only other copy of "edited" is in a change that is not chosen."""
+    chosen = ("edited", "gone", "sub", "added")
+    state = project.hutch.folder / ".local/state/hutch"
+    outcomes = set()
+    for name in "linkat", "renameat2", "?renameat", "unlinkat":
+        for number in itertools.count(1):
+            project = prepared(project.hutch)
+            project.run("printf 'old, edited' >moved")
+            killer = traced(project, "-e", f"inject={name}:signal=KILL:when={number}")
+            if killer.call(*chosen).code == 0:
+                break
+            told = project.hutch.call("workspace", "discard", "w").stderr
+            backups = list(state.glob("backups/*"))
+            outcomes.add((bool(backups), "backups" in told))
+            assert project.texts() == (AFTER if backups else BEFORE)
+            for path in BEFORE.keys() - {"same"} if backups else ():
+                assert (backups[0] / path).read_text() == "old"
+    assert outcomes >= {(False, False), (True, True)}

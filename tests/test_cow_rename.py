@@ -252,10 +252,22 @@ def test_a_sandbox_that_ends_half_way_leaves_the_folder_whole(hutch, kept):
     assert hutch.sh("ls */many | wc -l; find . -name '*.hutch-*'", *kept).out == "1500"
 
 
-def test_a_kill_half_way_loses_nothing_in_a_workspace(hutch, kept):
-    with hutch.running(f"{HALF_WAY} echo ready; sleep 600", *kept):
-        pass
-    read = "find . -path '*/many*/*' -type f -exec awk 1 {} +"
-    # The workspace stays locked until the killed sandbox has gone.
-    eventually(lambda: hutch.sh("true", *kept).code == 0)
-    assert sorted(map(int, hutch.sh(read, *kept).out.split())) == list(range(1500))
+@pytest.mark.parametrize("then", ["run", "apply"])
+def test_a_folder_that_a_kill_has_split_is_joined_again(hutch, project, kept, then):
+    for number in range(30):
+        hutch.write(f"project/dir/many/sub{number}/file", "in").parent.chmod(0o555)
+    upper = hutch.folder / ".local/state/hutch/workspaces/kept/layers/0/upper"
+    for _ in range(20):
+        hutch.call("workspace", "discard", "kept")
+        with hutch.running(f"{HALF_WAY} echo ready; sleep 600", *kept):
+            pass
+        # The workspace stays locked until the killed sandbox has gone.
+        eventually(lambda: "in use" not in hutch.call("workspace", "forget", "kept", "x").stderr)
+        if list(upper.glob("dir/many.hutch-rename-*/[0-9]*")):
+            break
+    else:
+        pytest.fail("no kill came in time")
+    if then == "run":
+        script = "ls dir/many | wc -l; cat dir/many/*/file | wc -c; find . -name '*.hutch-*'"
+        assert hutch.sh(script, *kept).out.split() == ["1530", "60"]
+    assert hutch.call("workspace", "apply", "kept").out == "applied 0 changes"

@@ -177,6 +177,15 @@ def test_newer_workspace_is_refused_and_left_alone(hutch, project, name):
     assert (path.read_text(), project.texts(), project.pending()) == before
 
 
+def test_newer_workspace_keeps_its_lock_file(hutch, project):
+    stored = hutch.folder / STATE / "workspaces/w"
+    make_newer(stored / "workspace.json")
+    (stored / "lock").write_text("in a later format")
+    project.call().assert_refused("version 2")
+    hutch.run(*project.options, "true").assert_refused("version 2")
+    assert (stored / "lock").read_text() == "in a later format"
+
+
 @pytest.fixture
 def journal(hutch, project):
     """The stored journal, under the FNV-1a hash of its folder, and what its apply left there."""

@@ -69,6 +69,24 @@ def test_approval_covers_only_the_change_that_was_asked_about(hutch, swap):
         assert names(approve_apply(box, lambda: None)["applied"]) == ["file"]
 
 
+def test_approval_brings_no_hard_link_and_no_attribute(hutch):
+    project = hutch.write("project/guarded", "old").parent
+    rules = policy(hutch, ANY_GRANT, PYTHON_FILES, 'ask if endswith(input.path, "/file")')
+    mark = """python3 -c 'import os; os.setxattr("file", "user.unseen", b"x")'"""
+    with started(hutch, *rules, "--cow", project, "--cwd", project) as box:
+        assert box.sh("echo good >file; ln guarded twin.py; touch a.py; ln a.py b.py").code == 0
+        approve_apply(box, lambda: None)
+        assert box.sh("echo better >file; ln file early.py").code == 0
+        report = approve_apply(box, lambda: box.sh(mark).out)
+    assert names(report["applied"]) == ["early.py", "file"]
+    assert (os.listxattr(project / "file"), os.listxattr(project / "early.py")) == (
+        [],
+        ["user.unseen"],
+    )
+    links = {path.name: path.stat().st_nlink for path in project.iterdir()}
+    assert links == {"a.py": 2, "b.py": 2, "early.py": 1, "file": 1, "guarded": 1, "twin.py": 1}
+
+
 def test_approved_folder_does_not_gain_the_setgid_bit(hutch):
     shared = hutch.mkdir("project/shared")
     shared.chmod(0o2755)

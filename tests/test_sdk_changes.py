@@ -54,7 +54,7 @@ def test_a_diff_lists_the_changes_and_its_patch_makes_them(project):
         assert box.run(EDITS + r"; printf 'caf\xe9\r\n' > $'\xff'").ok
         changes, patch, _ = box.diff()
         assert box.diff(patch=False) == (changes, "", [])
-        with pytest.raises(SandboxError, match="max_bytes"):
+        with pytest.raises(SandboxError, match="max_bytes=10; raise that"):
             box.diff(max_bytes=10)
     odd = os.fsdecode(b"\xff")
     found = {it.path: it for it in changes}

@@ -142,13 +142,36 @@ def test_diff_does_not_read_unchanged_folders(hutch, project):
 
 def test_terminal_gets_colour_and_no_control_characters(hutch, project):
     inside(hutch, project, r"printf '\033]0;x\a\302\233\n' >$(printf 'a\033c\302\233')")
-    assert "\x1b[32m  A a\\u{1b}c\\u{9b}\x1b[0m" in on_terminal(hutch, "diff", "w")
+    assert "\x1b[32m  A a\\u001bc\\u009b\x1b[0m" in on_terminal(hutch, "diff", "w")
     for form in ([], ["--patch"], ["--json"]):
         shown = on_terminal(hutch, "diff", "w", *form, env={"NO_COLOR": "1"})
         assert shown.replace("\n", "").isprintable()
     assert json.loads(shown)[0]["path"] == "a\x1bc\x9b"
     assert "\x1b" not in workspace(hutch, "diff", "w").out
     assert "+\x1b]0;x\a\x9b" in workspace(hutch, "diff", "w", "--patch").out
+
+
+def test_no_output_holds_a_character_that_hides_or_reorders_text(hutch):
+    odd, spelled = "\u202e\x9b\u200b\U000e0041", r"\u202e\u009b\u200b\udb40\udc41"
+    project = hutch.write(f"p{odd}/file").parent
+    inside(hutch, project, f"mkdir -p {odd}/.git hollow{odd}; >{odd}/.git/config; echo in >file")
+    (project / "file").write_text("host")
+    jobs = ("list", "list --json", "diff w", "diff w --json", "diff w --patch", "apply w")
+    for job in (*jobs, "apply w --json", f"apply w {odd}", f"apply --json w hollow{odd}"):
+        result = workspace(hutch, *job.split())
+        assert spelled in result.stdout + result.stderr, job
+        assert (result.stdout + result.stderr).replace("\n", "").isprintable(), job
+    assert json.loads(result.stdout)["applied"][0]["path"] == f"hollow{odd}"
+
+
+@pytest.mark.parametrize("start", ["repository", "repository/deep/sub"])
+def test_patch_of_a_subfolder_applies_in_its_repository(hutch, start):
+    sub = hutch.write("repository/deep/sub/edit", "old\n").parent
+    assert hutch.outside("git", "init", "-q", "repository").out == ""
+    inside(hutch, sub, "echo new | tee edit added")
+    script = "hutch workspace diff w --patch > ../w.patch && git apply ../w.patch"
+    assert hutch.outside("sh", "-c", script, cwd=hutch.folder / start).out == ""
+    assert [(sub / name).read_text() for name in ("edit", "added")] == ["new\n", "new\n"]
 
 
 def test_git_applies_and_reverses_the_patch(hutch, project):
@@ -290,6 +313,23 @@ def test_deep_and_closed_trees_are_shown_copied_and_discarded(hutch, project, st
     assert listed(few_files)[0]["size_bytes"] is not None
     assert workspace(few_files, "discard", "w").out == ""
     assert list(stored.parent.iterdir()) == []
+
+
+def test_changes_past_the_stated_depths_are_refused(hutch, project):
+    def nest(name, depth):
+        code = f"import os\nfor _ in range({depth}): os.mkdir('{name}'); os.chdir('{name}')"
+        assert hutch.python(code, "--cow", project, "--workspace", "w", cwd=project).out == ""
+
+    for name, depth in ("a", 256), ("b", 257):
+        nest(name, depth)
+    assert len(changed(hutch)) == 256 + 257
+    workspace(hutch, "apply", "w", "a", "b").assert_refused(project / "b/b/b", "over 256 folders")
+    assert not (project / "a").exists()
+    assert workspace(hutch, "apply", "w", "a").out == "applied 256 changes"
+    nest("d", 1001)
+    for job in "diff", "apply":
+        workspace(hutch, job, "w").assert_refused(project / "d/d/d", "over 1000 folders")
+    assert workspace(hutch, "discard", "w").out == ""
 
 
 def test_discard_follows_no_link_and_frees_the_name(hutch, project):

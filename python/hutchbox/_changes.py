@@ -55,7 +55,7 @@ class PathNote(NamedTuple):
 
 
 class Applied(NamedTuple):
-    """`kept` lists host files that an interrupted apply set aside, so as to lose no edit."""
+    """`kept` lists where host files were set aside, as in the backup of a partial apply."""
 
     applied: list[PathNote]
     withheld: list[PathNote]
@@ -128,7 +128,7 @@ def _chosen(path: StrPath | Change) -> str:
             f"cannot apply {text!r}: a chosen path is UTF-8 and not empty; name its folder",
             "invalid_input",
         )
-    # A filter over the diff passes git's control files unseen. With the slash they are not named.
+    # A filter over the diff passes hooks and their kin unseen. With the slash they are not named.
     return text + "/" if isinstance(path, Change) else text
 
 

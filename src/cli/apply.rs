@@ -16,7 +16,7 @@ use crate::{
     policy::{Authority, PolicyFile, judge_changes},
     spec::{Spec, Variable},
     workspace::{
-        Layer, Workspace,
+        Layer, Workspace, access,
         apply::{self, Verdicts},
         gain_rights,
     },
@@ -76,6 +76,7 @@ pub(super) fn main(arguments: &Arguments) -> Result<()> {
 
 fn write(arguments: &Arguments, id: &str, journal: &Journal) -> Result<()> {
     let name = &arguments.name;
+    let _helper = access::Helper::start()?;
     let workspace = Workspace::open(name)?;
     let locate = |path: &PathBuf| locate(path, workspace.sources());
     let chosen: Vec<_> = arguments.paths.iter().map(locate).collect();

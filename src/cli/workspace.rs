@@ -6,7 +6,7 @@ use super::{apply, print, say};
 use crate::{
     error::Result,
     workspace::{
-        Listed, Workspace,
+        Listed, Workspace, access,
         diff::{self, Format, Style, escaped},
         gain_rights, list,
     },
@@ -35,6 +35,8 @@ pub(super) enum Job {
     Rollback(Tagged),
     /// Drop a snapshot
     Forget(Tagged),
+    #[command(name = access::SUBCOMMAND, hide = true)]
+    CopyAccess,
 }
 
 #[derive(clap::Args)]
@@ -66,9 +68,10 @@ pub(super) fn main(job: Job) -> Result<u8> {
         Job::Diff(arguments) => show_diff(&arguments)?,
         Job::Apply(arguments) => apply::main(&arguments)?,
         Job::Discard { name } => Workspace::open(&name)?.discard()?,
-        Job::Snapshot(Tagged { name, tag }) => open_with_rights(&name)?.snapshot(&tag)?,
-        Job::Rollback(Tagged { name, tag }) => open_with_rights(&name)?.rollback(&tag)?,
+        Job::Snapshot(Tagged { name, tag }) => copying(&name, |it| it.snapshot(&tag))?,
+        Job::Rollback(Tagged { name, tag }) => copying(&name, |it| it.rollback(&tag))?,
         Job::Forget(Tagged { name, tag }) => open_with_rights(&name)?.forget(&tag)?,
+        Job::CopyAccess => access::serve()?,
     }
     Ok(0)
 }
@@ -77,6 +80,11 @@ fn open_with_rights(name: &str) -> Result<Workspace> {
     let workspace = Workspace::open(name)?;
     gain_rights()?;
     Ok(workspace)
+}
+
+fn copying(name: &str, work: impl FnOnce(Workspace) -> Result<()>) -> Result<()> {
+    let _helper = access::Helper::start()?;
+    work(open_with_rights(name)?)
 }
 
 fn show_diff(arguments: &Diff) -> Result<()> {
@@ -106,7 +114,7 @@ fn show_list(json: bool) -> Result<()> {
 fn table(workspaces: &[Listed]) -> String {
     let joined = |items: &[String]| match items {
         [] => "-".into(),
-        _ => escaped(items.join(", ").as_bytes()),
+        _ => escaped(items.join(", ")),
     };
     let mut rows = vec![["NAME", "SIZE", "IN USE", "SNAPSHOTS", "FOLDERS"].map(String::from)];
     rows.extend(workspaces.iter().map(|it| {

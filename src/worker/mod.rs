@@ -34,7 +34,7 @@ use crate::{
     error::{Cannot, Error, Result, cause},
     plan::USER_ID,
     sys,
-    workspace::{UPPER, WORK, gain_rights},
+    workspace::{UPPER, WORK, access, gain_rights},
 };
 
 /// How much of a path an error quotes.
@@ -70,6 +70,11 @@ pub(crate) fn main() -> Result<u8> {
     }
     let mut text = serde_json::Deserializer::from_reader(BufReader::new(&worker.socket));
     let order = Order::deserialize(&mut text).cannot(hearing)?;
+    let applies = matches!(order.task, Task::Apply { .. });
+    let _helper = match applies.then(access::Helper::start) {
+        Some(Err(error)) => return worker.answer::<()>(Err(error)),
+        started => started,
+    };
     // A change of user clears the signal, so that comes first.
     let settled = worker
         .enter(order.namespaces)

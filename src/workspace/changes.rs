@@ -18,9 +18,10 @@ use super::{
     layer::{Layer, is_opaque, is_whiteout},
     tree::{self, Cursor, Step, Walk},
 };
-use crate::error::{Cannot, Result};
+use crate::error::{Cannot, Error, Result};
 
 /// The paths of nested folders add up with the square of the depth.
+const MAX_DEPTH: usize = 1000;
 const MAX_PATH_BYTES: usize = 512 << 20;
 
 /// A path that differs between the host and the sandbox. At least one side is there.
@@ -91,6 +92,14 @@ pub(crate) fn changes(layer: &Layer) -> Result<Vec<Change>> {
     let names = tree::names(&upper).cannot(format_args!("list the changes to {source}"))?;
     let mut walk = Walk::over(names);
     let result = compare(layer.lower.as_fd(), upper.as_fd(), &mut walk);
+    if walk.depth() == MAX_DEPTH {
+        let top: PathBuf = walk.path.iter().take(3).collect();
+        return Err(Error::invalid(format!(
+            "{source}/{} has changes over {MAX_DEPTH} folders deep, which can be neither listed \
+             nor applied; undo them in a sandbox, roll back, or discard the workspace",
+            top.display()
+        )));
+    }
     let path = tree::abridged(&walk.path);
     result.cannot(format_args!("compare {source}/{path}"))
 }
@@ -112,6 +121,9 @@ fn compare(lower: BorrowedFd, upper: BorrowedFd, walk: &mut Walk) -> io::Result<
             }
             continue;
         };
+        if depth == MAX_DEPTH {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
         let look = |cursor: &Cursor| match cursor.depth() == depth {
             true => tree::look(cursor, &name),
             false => Ok(None),

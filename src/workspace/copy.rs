@@ -16,11 +16,14 @@ use rustix::{
     io::Errno,
 };
 
-use super::tree::{self, Cursor, Step, Walk};
+use super::{
+    access,
+    tree::{self, Cursor, Step, Walk},
+};
 use crate::error::{Cannot, Result};
 
 /// The kernel's bound on one attribute's value, and on a file's list of names.
-const XATTR_MAX: usize = 1 << 16;
+pub(super) const XATTR_MAX: usize = 1 << 16;
 
 /// Fills the empty folder `to` with a copy of what `from` holds, and gives it `from`'s own
 /// attributes. An ordinary user needs [`gain_rights`](super::gain_rights) first.
@@ -119,9 +122,14 @@ fn copy_attributes(from: BorrowedFd, to: BorrowedFd) -> io::Result<()> {
         fs::fchown(to, user, group)?;
     }
     // The rest, such as security labels, are the host's to give.
-    let is_ours =
-        |name: &[u8]| name.starts_with(b"user.") || name.starts_with(b"system.posix_acl_");
-    copy_xattrs(from, to, is_ours)?;
+    let mut has_acl = false;
+    copy_xattrs(from, to, |name| {
+        has_acl |= name.starts_with(b"system.posix_acl_");
+        name.starts_with(b"user.")
+    })?;
+    if has_acl {
+        access::copy(from, to)?;
+    }
     fs::fchmod(to, Mode::from_raw_mode(status.st_mode))?;
     Ok(fs::futimens(to, &times(&status))?)
 }
@@ -129,7 +137,7 @@ fn copy_attributes(from: BorrowedFd, to: BorrowedFd) -> io::Result<()> {
 pub(super) fn copy_xattrs(
     from: BorrowedFd,
     to: BorrowedFd,
-    wanted: fn(&[u8]) -> bool,
+    mut wanted: impl FnMut(&[u8]) -> bool,
 ) -> io::Result<()> {
     let mut names = Vec::with_capacity(XATTR_MAX);
     match fs::flistxattr(from, spare_capacity(&mut names)) {

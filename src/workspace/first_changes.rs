@@ -8,7 +8,7 @@ use std::{
     fs::File,
     io::{self, Write},
     os::fd::{AsFd, BorrowedFd},
-    path::Path,
+    path::{Path, PathBuf},
     time::{SystemTime, UNIX_EPOCH},
 };
 
@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     crash,
-    layer::{Layer, UPPER, is_opaque},
+    layer::{Layer, UPPER, is_opaque, was_copied_up},
     stored::{self, StoredPath},
     tree::{self, Cursor, Step, Walk},
 };
@@ -27,6 +27,7 @@ const RECORD: &str = "first-changes.json";
 /// Holds the boot's id, and was last modified at the start of a run whose changes are not all
 /// recorded and on disk.
 pub(super) const RUN: &str = "run";
+const RUN_DRAFT: &str = "run.new";
 
 /// Seconds and nanoseconds since 1970.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -86,12 +87,15 @@ pub(super) fn begin_run(layer: &Layer) -> Result<()> {
     if tree::look(&layer.home, RUN).cannot(&action)?.is_some() {
         end_run(layer)?;
     }
+    // An empty marker would say that the machine went down, so it gets its name only once written.
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC;
-    let marker = fs::openat(&layer.home, RUN, flags, Mode::RUSR | Mode::WUSR).cannot(&action)?;
+    let marker =
+        fs::openat(&layer.home, RUN_DRAFT, flags, Mode::RUSR | Mode::WUSR).cannot(&action)?;
     let mut marker = File::from(marker);
     (crash::boot().and_then(|boot| marker.write_all(&boot))).cannot(&action)?;
     // The kernel's own stamp may be a tick old, and so older than an edit made before the run.
-    marker.set_modified(SystemTime::now()).cannot(action)
+    marker.set_modified(SystemTime::now()).cannot(&action)?;
+    fs::renameat(&layer.home, RUN_DRAFT, &layer.home, RUN).cannot(action)
 }
 
 pub(super) fn end_run(layer: &Layer) -> Result<()> {
@@ -141,6 +145,12 @@ impl Record {
         self.paths.get(path)
     }
 
+    /// What the layer has and the host lacks, in the folders that both have.
+    pub(super) fn new_paths(&self) -> impl Iterator<Item = &Path> {
+        let new = self.paths.iter().filter(|(_, first)| first.inode.is_none());
+        new.map(|(path, _)| &*path.0)
+    }
+
     /// The start of the first run that changed `path`, or replaced a folder above it.
     pub(super) fn since(&self, path: &Path) -> Option<Time> {
         let own = self.first(path).map(|first| first.since);
@@ -148,7 +158,13 @@ impl Record {
     }
 
     fn covered_since(&self, path: &Path) -> Option<Time> {
-        let firsts = path.ancestors().filter_map(|path| self.first(path));
+        // The folders above a recorded path are recorded too, so the first gap ends the search.
+        let mut above = PathBuf::new();
+        let below_top = path.iter().map_while(|name| {
+            above.push(name);
+            self.first(&above)
+        });
+        let firsts = self.first(Path::new("")).into_iter().chain(below_top);
         firsts.filter(|it| it.covers).map(|it| it.since).min()
     }
 
@@ -185,10 +201,12 @@ impl Record {
         };
         let top = fs::fstat(&lower)?;
         let top_moved = tree::look(&lower, "..")?.is_some_and(|above| moved(&top, &above));
-        // For each host folder entered: its status, and whether it was moved into place.
-        let mut folders = vec![(top, top_moved && !is_ours(Path::new("")))];
+        // For each host folder entered: its status, whether it was moved into place, and since when
+        // it is covered.
+        let root = Path::new("");
+        let mut folders = vec![(top, top_moved && !is_ours(root), self.covered_since(root))];
         let (mut paths, mut orphans, mut deletes) = (BTreeMap::new(), Vec::new(), false);
-        while let (Some(step), Some(&(folder, in_moved))) = (walk.step(), folders.last()) {
+        while let (Some(step), Some(&(folder, in_moved, above))) = (walk.step(), folders.last()) {
             let Step::Entry(name) = step else {
                 upper.leave()?;
                 lower.leave()?;
@@ -218,12 +236,14 @@ impl Record {
                 && host.is_none()
                 && written(&folder)
                 && !path.0.parent().is_some_and(is_ours)
-                && was_copied_up(upper.as_fd(), &name, &ours)
+                && is_copy(upper.as_fd(), &name, &ours)
             {
                 orphans.push(path.clone());
             }
+            let own = self.first(&path.0).filter(|it| it.covers);
+            let covered = above.into_iter().chain(own.map(|it| it.since)).min();
             let first = first.copied().unwrap_or_else(|| First {
-                since: self.covered_since(&path.0).unwrap_or(start),
+                since: covered.unwrap_or(start),
                 inode: host.map(|host| host.st_ino),
                 displaced: in_moved && host.is_some(),
                 covers,
@@ -232,7 +252,7 @@ impl Record {
                 upper.enter_opened(in_upper)?;
                 lower.enter_opened(in_lower)?;
                 let moved = moved(&host, &folder) && !is_ours(&path.0);
-                folders.push((host, in_moved || moved));
+                folders.push((host, in_moved || moved, covered));
                 walk.descend(names);
             }
             paths.insert(path, first);
@@ -246,13 +266,13 @@ impl Record {
 }
 
 /// Whether the overlay made this entry as a copy of one of the host's.
-fn was_copied_up(folder: BorrowedFd, name: &std::ffi::OsStr, status: &Stat) -> bool {
+fn is_copy(folder: BorrowedFd, name: &std::ffi::OsStr, status: &Stat) -> bool {
     let opened = match tree::file_type(status) {
         FileType::RegularFile if status.st_nlink == 1 => tree::open_file(folder, name),
         FileType::Directory => tree::open_folder(folder, name).map(File::from),
         _ => return false,
     };
-    opened.is_ok_and(|it| fs::fgetxattr(it, "user.overlay.origin", &mut [0u8; 0]).is_ok())
+    opened.is_ok_and(|it| was_copied_up(it.as_fd()))
 }
 
 fn birth(folder: BorrowedFd) -> io::Result<Time> {

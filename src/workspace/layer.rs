@@ -8,7 +8,7 @@ use std::{
 };
 
 use rustix::{
-    fs::{self, FileType, Mode, OFlags, Stat},
+    fs::{self, FileType, Mode, OFlags, Stat, XattrFlags},
     io::Errno,
 };
 
@@ -19,6 +19,7 @@ use crate::error::{Cannot, Error, Result};
 pub(crate) const UPPER: &str = "upper";
 /// The overlay's own scratch folder, in a layer home.
 pub(crate) const WORK: &str = "work";
+pub(super) const OPAQUE: &str = "user.overlay.opaque";
 
 #[derive(Debug)]
 pub(crate) struct Layer {
@@ -82,7 +83,21 @@ pub(crate) fn is_whiteout(folder: BorrowedFd, name: &OsStr, status: &Stat) -> io
 
 /// Whether an upper folder hides the host's folder of its name, and so all folders below it do.
 pub(crate) fn is_opaque(folder: BorrowedFd) -> io::Result<bool> {
-    Ok(mark(folder, "user.overlay.opaque")?.is_some_and(|value| value == b"y"))
+    Ok(mark(folder, OPAQUE)?.is_some_and(|value| value == b"y"))
+}
+
+/// Does nothing unless `name` is a folder.
+pub(super) fn make_opaque(upper: BorrowedFd, name: &OsStr) -> io::Result<()> {
+    if tree::is_folder(upper, name)? {
+        let folder = tree::open_folder(upper, name)?;
+        fs::fsetxattr(folder, OPAQUE, b"y", XattrFlags::empty())?;
+    }
+    Ok(())
+}
+
+/// Whether the overlay made an upper file or folder as a copy of one of the host's.
+pub(super) fn was_copied_up(entry: BorrowedFd) -> bool {
+    matches!(mark(entry, "user.overlay.origin"), Ok(Some(_)))
 }
 
 fn mark(file: BorrowedFd, name: &str) -> io::Result<Option<Vec<u8>>> {

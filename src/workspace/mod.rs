@@ -1,6 +1,7 @@
 //! What `--cow` folders changed: where it is kept, and how it is compared, copied and dropped.
 //! A sandbox wrote the layers, so all work on them is done by descriptor and follows no link.
 
+pub(crate) mod access;
 pub(crate) mod apply;
 mod changes;
 mod copy;
@@ -16,6 +17,7 @@ mod snapshots;
 mod store;
 mod stored;
 pub(crate) mod tree;
+pub(crate) mod twins;
 
 pub(crate) use changes::{Change, Entry, Kind, changes, same_contents};
 pub(crate) use layer::{Layer, UPPER, WORK};

@@ -17,10 +17,10 @@ use super::{
     layer::{self, Layer},
     lock::{self, LOCK},
     manifest::{self, MANIFEST, read_sources},
-    tree,
+    tree, twins,
 };
 use crate::{
-    error::{Cannot, Error, Result},
+    error::{Cannot, Error, ErrorKind, Result},
     extras,
 };
 
@@ -56,6 +56,7 @@ impl Workspace {
         for source in sources {
             apply::recover(source)?;
             let layer = workspace.layer(source)?;
+            twins::mend(&layer)?;
             first_changes::begin_run(&layer)?;
             workspace.running.push(layer);
         }
@@ -113,7 +114,9 @@ impl Workspace {
     }
 
     pub(crate) fn layers(&self) -> Result<Vec<Layer>> {
-        self.sources.iter().map(|it| self.layer(it)).collect()
+        let mended = |layer| twins::mend(&layer).map(|()| layer);
+        let layers = self.sources.iter().map(|it| self.layer(it));
+        layers.map(|layer| layer.and_then(mended)).collect()
     }
 
     /// From now on, its changes are only applied under a policy.
@@ -163,6 +166,12 @@ impl Workspace {
 
     fn lock(name: &str, create: bool) -> Result<Self> {
         let path = store()?.join(name);
+        // A newer format is refused before its lock is written. Other faults show under the lock.
+        if let Err(error) = read_sources(&path)
+            && error.kind() == ErrorKind::Unsupported
+        {
+            return Err(error);
+        }
         let (folder, lock) = lock::take(name, &path, create)?;
         Ok(Self {
             name: name.into(),

@@ -1,5 +1,5 @@
-//! Moving about in an untrusted tree: no link is followed, no path is handed to the kernel whole,
-//! and few descriptors are open at any depth.
+//! Moving about in an untrusted tree: no link is followed, no path is too long, and few descriptors
+//! are open at any depth.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -13,7 +13,10 @@ use std::{
 };
 
 use rustix::{
-    fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, fstat, openat, statat, unlinkat},
+    fs::{
+        AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, Stat, fstat, openat, openat2, statat,
+        unlinkat,
+    },
     io::Errno,
 };
 
@@ -41,13 +44,29 @@ pub(crate) fn open_file(parent: impl AsFd, name: impl AsRef<OsStr>) -> Result<Fi
 
 /// Opens the folder that holds `path`, which is relative to `top`, and gives the last name.
 pub(crate) fn open_parent<'a>(top: BorrowedFd, path: &'a Path) -> Result<(OwnedFd, &'a OsStr)> {
-    if path.has_root() || path.iter().any(|name| name == "..") {
-        return Err(Errno::XDEV.into());
+    let (parent, last) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+    Ok((open_below(top, parent)?, last))
+}
+
+/// Opens the folder `path`, which is relative to `top`, and may be empty or of any length.
+pub(crate) fn open_below(top: BorrowedFd, path: &Path) -> Result<OwnedFd> {
+    let how = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+    let (mut folder, mut rest) = (None::<OwnedFd>, path.as_os_str().as_bytes());
+    while !rest.is_empty() {
+        let fitting = rest.get(..libc::PATH_MAX as usize);
+        let cut = fitting.and_then(|it| it.iter().rposition(|&byte| byte == b'/'));
+        let (part, after) = cut.map_or((rest, &[][..]), |cut| (&rest[..cut], &rest[cut + 1..]));
+        let at = folder.as_ref().map_or(top, AsFd::as_fd);
+        folder = Some(openat2(
+            at,
+            part,
+            READ | OFlags::DIRECTORY,
+            Mode::empty(),
+            how,
+        )?);
+        rest = after;
     }
-    let mut names = path.iter();
-    let last = names.next_back().ok_or(Errno::INVAL)?;
-    let parent = names.try_fold(top.try_clone_to_owned()?, open_folder)?;
-    Ok((parent, last))
+    folder.map_or_else(|| open_folder(top, "."), Ok)
 }
 
 /// The status of `name` itself, if there is such an entry.
@@ -56,6 +75,10 @@ pub(crate) fn look(parent: impl AsFd, name: impl AsRef<OsStr>) -> Result<Option<
         Err(Errno::NOENT) => Ok(None),
         result => Ok(Some(result?)),
     }
+}
+
+pub(super) fn is_folder(parent: BorrowedFd, name: &OsStr) -> Result<bool> {
+    Ok(look(parent, name)?.is_some_and(|it| file_type(&it) == FileType::Directory))
 }
 
 pub(crate) fn file_type(status: &Stat) -> FileType {

@@ -21,7 +21,7 @@ const BLOCK: usize = 4096;
 const CHUNK: usize = 32 * BLOCK;
 
 /// A hash of an entry's kind, mode, target and contents, or of there being no entry.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Fingerprint([u8; 32]);
 
 impl Fingerprint {
@@ -51,14 +51,12 @@ impl Fingerprint {
         Ok(Self(hash.finalize().into()))
     }
 
-    pub(super) fn at(top: BorrowedFd, path: &Path) -> io::Result<Self> {
+    /// That of the entry at `path`, if it had `mode`.
+    pub(super) fn at(top: BorrowedFd, path: &Path, mode: u32) -> io::Result<Self> {
         let (parent, name) = tree::open_parent(top, path)?;
         let status = tree::look(&parent, name)?.ok_or(Errno::NOENT)?;
-        Self::of(
-            top,
-            path,
-            Some(&Entry::read(parent.as_fd(), name, &status)?),
-        )
+        let entry = Entry::read(parent.as_fd(), name, &status)?;
+        Self::of(top, path, Some(&Entry { mode, ..entry }))
     }
 }
 
@@ -93,7 +91,12 @@ mod tests {
         for (offset, bytes) in parts {
             file.write_all_at(bytes, *offset).unwrap();
         }
-        Fingerprint::at(File::open(folder.path()).unwrap().as_fd(), "file".as_ref()).unwrap()
+        Fingerprint::at(
+            File::open(folder.path()).unwrap().as_fd(),
+            "file".as_ref(),
+            0,
+        )
+        .unwrap()
     }
 
     #[test]

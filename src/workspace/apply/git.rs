@@ -3,7 +3,7 @@
 use std::{
     ffi::OsStr,
     os::fd::{AsFd, BorrowedFd},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use crate::workspace::tree;
@@ -78,11 +78,15 @@ fn fold(name: &OsStr) -> String {
     name.to_string_lossy().to_uppercase().to_lowercase()
 }
 
+pub(super) fn fold_path(path: &Path) -> PathBuf {
+    fold(path.as_os_str()).into()
+}
+
 pub(super) fn is_git_folder(path: &Path) -> bool {
     path.file_name().is_some_and(|name| fold(name) == ".git")
 }
 
-fn exists(top: BorrowedFd, path: &Path) -> bool {
+pub(super) fn exists(top: BorrowedFd, path: &Path) -> bool {
     let status = tree::open_parent(top, path).and_then(|(at, name)| tree::look(at.as_fd(), name));
     matches!(status, Ok(Some(_)))
 }

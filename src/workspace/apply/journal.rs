@@ -20,7 +20,7 @@ use rustix::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{report::Note, stamp};
+use super::{backup::Backup, report::Note, stamp};
 use crate::{
     error::{Cannot, Error, Result, cause},
     workspace::{
@@ -167,6 +167,11 @@ impl Site {
             if undoes && journal.staged {
                 fs::fsync(parent)?;
             }
+        }
+        let backup = Backup::of(&self.source, &journal.token).map_err(io::Error::other)?;
+        match undoes {
+            true => backup.remove()?,
+            false => kept.extend(backup.note()),
         }
         tree::remove_tree(&self.journals, name)
     }

@@ -3,10 +3,15 @@
 //! New entries are built beside their targets and then exchanged with them. A journal outside the
 //! layer lets the next call undo that, or, once the last exchange is on disk, clear up after it.
 
+mod backup;
 mod conflicts;
 mod fingerprint;
 mod git;
+mod git_named;
+mod hazards;
 mod journal;
+mod moves;
+mod outline;
 mod report;
 mod select;
 mod stage;
@@ -23,8 +28,8 @@ use std::{
 pub(crate) use fingerprint::Fingerprint;
 pub(crate) use report::Applied;
 
-use self::{journal::Site, report::Note, select::Selection, transaction::Transaction};
-use super::{Layer, changes, crash, layer::open_source, tree};
+use self::{journal::Site, report::Note, select::Choice, transaction::Transaction};
+use super::{Change, Layer, changes, crash, layer::open_source, tree};
 use crate::error::{Cannot, Error, Result};
 
 /// What a policy says of a change. With a fingerprint, only the change that has it is allowed.
@@ -53,6 +58,7 @@ pub(crate) fn attempt(layers: &[Layer], chosen: &[PathBuf], options: Options) ->
     layers.sort_by_key(|layer| &layer.source);
     let sites = layers.iter().map(|it| Site::lock(&it.source, &it.lower));
     let sites = sites.collect::<Result<Vec<_>>>()?;
+    backup::expire();
     let mut report = Applied::default();
     for site in &sites {
         report.kept.extend(site.recover()?);
@@ -69,11 +75,12 @@ pub(crate) fn foresee(
     chosen: &[PathBuf],
     mounted: bool,
 ) -> Result<Vec<Foreseen>> {
+    let layers: Vec<_> = layers.iter().collect();
+    layers.iter().try_for_each(|layer| recover(&layer.source))?;
+    let all = all_changes(&layers)?;
+    let (selections, _) = Choice::of(&layers, &all, chosen)?.conclude();
     let mut foreseen = Vec::new();
-    for layer in layers {
-        recover(&layer.source)?;
-        let changes = changes(layer)?;
-        let selection = Selection::of(layer, &changes, chosen, None, &mut Vec::new())?;
+    for (layer, selection) in layers.iter().zip(selections) {
         let upper = layer.upper()?;
         for change in selection.taken {
             let path = select::on_host(&layer.source, change);
@@ -86,6 +93,10 @@ pub(crate) fn foresee(
     Ok(foreseen)
 }
 
+fn all_changes(layers: &[&Layer]) -> Result<Vec<Vec<Change>>> {
+    layers.iter().map(|layer| changes(layer)).collect()
+}
+
 fn write(
     layers: &[&Layer],
     sites: &[Site],
@@ -94,18 +105,15 @@ fn write(
     report: &mut Applied,
 ) -> Result<()> {
     (layers.iter()).try_for_each(|layer| crash::check_apply(layer, chosen))?;
-    let all = layers.iter().map(|layer| changes(layer));
-    let all = all.collect::<Result<Vec<_>>>()?;
-    select::check_chosen(layers, &all, chosen)?;
+    let all = all_changes(layers)?;
+    let mut choice = Choice::of(layers, &all, chosen)?;
+    if let Some(verdicts) = options.verdicts {
+        choice.obey(verdicts);
+    }
+    let selections;
+    (selections, report.withheld) = choice.conclude();
     let mut transactions = Vec::new();
-    for ((layer, site), changes) in layers.iter().zip(sites).zip(&all) {
-        let selection = Selection::of(
-            layer,
-            changes,
-            chosen,
-            options.verdicts,
-            &mut report.withheld,
-        )?;
+    for ((layer, site), selection) in layers.iter().zip(sites).zip(selections) {
         let transaction = Transaction::plan(layer, site, selection, &mut report.conflicts)?;
         transactions.push(transaction);
     }
@@ -121,7 +129,7 @@ fn write(
     }
     if outcome? {
         for transaction in transactions {
-            report.applied.extend(transaction.conclude(options)?);
+            transaction.conclude(options, report)?;
         }
     }
     Ok(())
@@ -135,7 +143,11 @@ fn commit(
     }: Options,
     conflicts: &mut Vec<Note>,
 ) -> Result<bool> {
-    (transactions.iter_mut()).try_for_each(|transaction| transaction.stage(verdicts))?;
+    let selections = || transactions.iter().map(Transaction::selection);
+    let is_partial = selections().any(|it| !it.left.is_empty());
+    // Folders are sealed one by one, so a kill can leave an apply to several partial.
+    let backs_up = is_partial || selections().filter(|it| !it.taken.is_empty()).count() > 1;
+    (transactions.iter_mut()).try_for_each(|it| it.stage(verdicts, backs_up))?;
     confirm.map_or(Ok(()), |confirm| confirm())?;
     for transaction in transactions.iter() {
         if let Some(conflict) = transaction.swap()? {
@@ -144,6 +156,9 @@ fn commit(
         }
     }
     transactions.iter().try_for_each(Transaction::seal)?;
+    if !is_partial {
+        transactions.iter().try_for_each(Transaction::drop_backup)?;
+    }
     Ok(true)
 }
 
@@ -159,7 +174,7 @@ pub(super) fn recover(source: &Path) -> Result<()> {
     match report.kept.is_empty() {
         true => Ok(()),
         false => Err(report.adding_kept_to(Error::setup(
-            "an interrupted apply met newer edits; look at them, then try again",
+            "an interrupted apply set files aside; look at them, then try again",
         ))),
     }
 }

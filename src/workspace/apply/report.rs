@@ -15,7 +15,8 @@ pub(crate) struct Applied {
     pub(crate) withheld: Vec<Note>,
     /// If there are any, nothing was applied.
     pub(crate) conflicts: Vec<Note>,
-    /// Host files that were set aside, as removing them or putting them back would lose an edit.
+    /// Host files that were set aside so as to lose nothing: the backup of a partial apply, and
+    /// files whose paths were edited during one.
     pub(crate) kept: Vec<Note>,
 }
 

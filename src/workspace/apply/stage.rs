@@ -15,28 +15,43 @@ use rustix::{
 };
 
 use super::{
-    git,
+    hazards::Hazards,
+    report::Note,
     select::{PRIVILEGED, Selection},
     stamp,
 };
 use crate::workspace::{
-    Entry, Kind, Layer, UPPER, copy,
+    Entry, Layer, UPPER, access, copy,
+    layer::was_copied_up,
     tree::{self, identity},
 };
 
 /// Up to this many changes are flushed one by one. For more, flushing the file system is faster.
 const FEW: usize = 200;
+const NARROWED: &str = "other users' access only, as its group or its ACL could not be kept";
 
 pub(super) struct Stage<'a> {
-    lower: BorrowedFd<'a>,
+    layer: &'a Layer,
     upper: OwnedFd,
+    selection: &'a Selection<'a>,
+    hazards: Hazards<'a>,
     /// Whom new entries belong to, if the caller is root and so can give them away.
     owner: Option<(u32, u32)>,
     /// Where the host has each file of the layer that has several names.
     linked: HashMap<(u64, u64), PathBuf>,
-    /// Folders whose attributes are still to be set, in the layer and on the host.
-    folders: Vec<(PathBuf, PathBuf)>,
-    flushes_each: bool,
+    /// Folders whose attributes are still to be set, with their places on the host.
+    folders: Vec<(Staged<'a>, PathBuf)>,
+    narrowed: Vec<Note>,
+}
+
+/// An entry of the layer.
+#[derive(Clone, Copy)]
+pub(super) struct Staged<'a> {
+    pub(super) path: &'a Path,
+    /// As it was judged.
+    pub(super) entry: &'a Entry,
+    /// No diff shows hard links or extended attributes, so a person has approved neither.
+    pub(super) is_approved: bool,
 }
 
 pub(super) fn flushes_each(selection: &Selection) -> bool {
@@ -44,128 +59,170 @@ pub(super) fn flushes_each(selection: &Selection) -> bool {
 }
 
 impl<'a> Stage<'a> {
-    pub(super) fn new(layer: &'a Layer, selection: &Selection) -> io::Result<Self> {
-        let (lower, upper) = (layer.lower.as_fd(), tree::open_folder(&layer.home, UPPER)?);
-        let top = fs::fstat(lower)?;
+    pub(super) fn new(
+        layer: &'a Layer,
+        selection: &'a Selection<'a>,
+        has_policy: bool,
+    ) -> io::Result<Self> {
+        let top = fs::fstat(&layer.lower)?;
+        let hazards = Hazards::new(layer, &[], &[]).map_err(io::Error::other)?;
         let changes = selection.taken.iter().chain(&selection.left);
         let changed: BTreeSet<_> = changes.map(|it| it.path.as_path()).collect();
-        // A file that only got a second name is no change itself, so the host's gets that name.
+        // A file that only got a second name is no change itself, so the host's gets that name. But
+        // writing to that would change a file on which no policy has ruled.
         let mut linked = HashMap::new();
         stamp::survey(layer.home.as_fd(), UPPER.as_ref(), |path, status| {
             if tree::file_type(status) == FileType::RegularFile
                 && status.st_nlink > 1
                 && status.st_mode & PRIVILEGED == 0
+                && !has_policy
                 && !changed.contains(path)
-                && !git::is_control([lower, upper.as_fd()], path, false)
+                && hazards.at(path, false).is_none()
             {
                 linked.insert(identity(status), path.to_owned());
             }
         })?;
         Ok(Self {
-            lower,
-            upper,
+            layer,
+            upper: tree::open_folder(&layer.home, UPPER)?,
+            selection,
+            hazards,
             owner: (nix::unistd::geteuid().is_root()).then_some((top.st_uid, top.st_gid)),
             linked,
             folders: Vec::new(),
-            flushes_each: flushes_each(selection),
+            narrowed: Vec::new(),
         })
     }
 
-    /// Copies the layer's entry `path` to the host's `place`. A folder is made empty.
-    pub(super) fn copy(&mut self, path: &Path, kind: Kind, place: &Path) -> io::Result<()> {
+    /// Copies an entry to the host's `place`. A folder is made empty.
+    pub(super) fn copy(&mut self, staged: Staged<'a>, place: &Path) -> io::Result<()> {
+        let (path, lower) = (staged.path, self.layer.lower.as_fd());
         let (from, name) = tree::open_parent(self.upper.as_fd(), path)?;
-        let (to, new_name) = tree::open_parent(self.lower, place)?;
+        let (to, new_name) = tree::open_parent(lower, place)?;
         let status = tree::look(&from, name)?.ok_or(Errno::NOENT)?;
         // A live sandbox must not slip in a link where a file or a folder was judged.
-        if Entry::read(from.as_fd(), name, &status)?.kind != kind {
+        if Entry::read(from.as_fd(), name, &status)?.kind != staged.entry.kind {
             return Err(io::Error::other("it changed meanwhile"));
         }
-        if let Some(first) = self.linked.get(&identity(&status)) {
-            let (folder, first) = tree::open_parent(self.lower, first)?;
+        let kind = tree::file_type(&status);
+        // A second name would be a way round whatever guards the first.
+        let is_linked = kind != FileType::Directory
+            && status.st_nlink > 1
+            && !staged.is_approved
+            && self.hazards.at(path, false).is_none();
+        if let Some(first) = self.linked.get(&identity(&status)).filter(|_| is_linked) {
+            let (folder, first) = tree::open_parent(lower, first)?;
             return Ok(fs::linkat(folder, first, to, new_name, AtFlags::empty())?);
         }
         let (private, flags) = (Mode::RUSR | Mode::WUSR, OFlags::NOFOLLOW | OFlags::CLOEXEC);
-        let owner = self.owner_at(path);
-        match tree::file_type(&status) {
+        match kind {
             FileType::Directory => {
-                self.folders.push((path.into(), place.into()));
-                return Ok(fs::mkdirat(to, new_name, Mode::RWXU)?);
+                self.folders.push((staged, place.into()));
+                fs::mkdirat(to, new_name, Mode::RWXU)?;
             }
             FileType::RegularFile => {
                 let original = tree::open_file(from, name)?;
                 let flags = flags | OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
                 let file = File::from(fs::openat(to, new_name, flags, private)?);
                 copy::copy_contents(&original, &file)?;
-                self.complete(original.as_fd(), file.as_fd(), owner)?;
+                self.complete(staged, original.as_fd(), file.as_fd())?;
             }
             FileType::Fifo => {
                 fs::mknodat(&to, new_name, FileType::Fifo, private, 0)?;
                 let fifo = fs::openat(to, new_name, flags | OFlags::NONBLOCK, Mode::empty())?;
-                set_attributes(fifo.as_fd(), &status, owner)?;
+                self.set_attributes(staged, &status, None, fifo.as_fd())?;
             }
             FileType::Symlink => {
                 fs::symlinkat(fs::readlinkat(from, name, Vec::new())?, &to, new_name)?;
-                complete_link(to.as_fd(), new_name, &status, owner)?;
+                complete_link(to.as_fd(), new_name, &status, self.owner_at(path))?;
             }
             _ => return Err(io::Error::other("it is a device or a socket")),
         }
-        if status.st_nlink > 1 {
+        if is_linked {
             self.linked.insert(identity(&status), place.into());
         }
         Ok(())
     }
 
-    /// Comes last, as filling a folder changes its times.
-    pub(super) fn complete_folders(self) -> io::Result<()> {
-        let open = |top, path| {
-            tree::open_parent(top, path).and_then(|(parent, name)| tree::open_folder(parent, name))
-        };
-        for (path, place) in self.folders.iter().rev() {
-            let (from, to) = (open(self.upper.as_fd(), path)?, open(self.lower, place)?);
-            self.complete(from.as_fd(), to.as_fd(), self.owner_at(path))?;
+    /// Comes last, as filling a folder changes its times. Returns what had to be left out.
+    pub(super) fn complete_folders(mut self) -> io::Result<Vec<Note>> {
+        while let Some((staged, place)) = self.folders.pop() {
+            let from = tree::open_below(self.upper.as_fd(), staged.path)?;
+            let to = tree::open_below(self.layer.lower.as_fd(), &place)?;
+            self.complete(staged, from.as_fd(), to.as_fd())?;
         }
-        Ok(())
+        Ok(self.narrowed)
     }
 
     /// What replaces an entry keeps its owner.
     fn owner_at(&self, path: &Path) -> Option<(Uid, Gid)> {
         let folders = self.owner?;
-        let old = tree::open_parent(self.lower, path).and_then(|(at, name)| tree::look(at, name));
+        let old = tree::open_parent(self.layer.lower.as_fd(), path);
+        let old = old.and_then(|(at, name)| tree::look(at, name));
         let (uid, gid) = (old.ok().flatten()).map_or(folders, |old| (old.st_uid, old.st_gid));
         Some((Uid::from_raw(uid), Gid::from_raw(gid)))
     }
 
-    fn complete(
-        &self,
-        from: BorrowedFd,
-        to: BorrowedFd,
-        owner: Option<(Uid, Gid)>,
-    ) -> io::Result<()> {
-        let is_own =
-            |name: &[u8]| name.starts_with(b"user.") && !name.starts_with(b"user.overlay.");
+    /// The host's entry that this one was moved from or replaces, if it is of the same kind.
+    fn predecessor(&self, path: &Path, status: &Stat) -> io::Result<Option<OwnedFd>> {
+        let Some(&(layer, path)) = self.selection.predecessors.get(path) else {
+            return Ok(None);
+        };
+        let (parent, name) = tree::open_parent(layer.lower.as_fd(), path)?;
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let old = fs::openat(parent, name, flags, Mode::empty())?;
+        Ok((tree::file_type(&fs::fstat(&old)?) == tree::file_type(status)).then_some(old))
+    }
+
+    fn complete(&mut self, staged: Staged, from: BorrowedFd, to: BorrowedFd) -> io::Result<()> {
+        let is_own = |name: &[u8]| {
+            !staged.is_approved && name.starts_with(b"user.") && !name.starts_with(b"user.overlay.")
+        };
         match copy::copy_xattrs(from, to, is_own) {
             Err(error) if error.kind() == io::ErrorKind::Unsupported => {}
             result => result?,
         }
-        set_attributes(to, &fs::fstat(from)?, owner)?;
-        if self.flushes_each {
+        // A file that was moved and edited has no known predecessor, but has brought its ACL along.
+        let copied_up = was_copied_up(from).then_some(from);
+        self.set_attributes(staged, &fs::fstat(from)?, copied_up, to)?;
+        if flushes_each(self.selection) {
             fs::fsync(to)?;
         }
         Ok(())
     }
-}
 
-fn set_attributes(to: BorrowedFd, status: &Stat, owner: Option<(Uid, Gid)>) -> io::Result<()> {
-    let (user, group) = owner.unzip();
-    if owner.is_some() {
-        fs::fchown(to, user, group)?;
+    /// With an ACL, the mode's group bits are its mask. Without that ACL, with an inherited one or
+    /// with another group, the same bits would let others in.
+    fn set_attributes(
+        &mut self,
+        staged: Staged,
+        status: &Stat,
+        copied_up: Option<BorrowedFd>,
+        to: BorrowedFd,
+    ) -> io::Result<()> {
+        let mut mode = match tree::file_type(status) {
+            FileType::Directory => staged.entry.mode,
+            _ => staged.entry.mode & !PRIVILEGED,
+        };
+        let old = self.predecessor(staged.path, status)?;
+        if let Some(model) = old.as_ref().map(AsFd::as_fd).or(copied_up)
+            && let Err(error) = access::copy(model, to)
+        {
+            let Some(Errno::PERM | Errno::INVAL | Errno::NOTSUP) = Errno::from_io_error(&error)
+            else {
+                return Err(error);
+            };
+            let narrow = access::narrow(model, to, mode)?;
+            if std::mem::replace(&mut mode, narrow) != narrow {
+                (self.narrowed).push(Note::new(&self.layer.source, staged.path, NARROWED));
+            }
+        }
+        if let Some((user, group)) = self.owner_at(staged.path) {
+            fs::fchown(to, Some(user), old.is_none().then_some(group))?;
+        }
+        fs::fchmod(to, Mode::from_raw_mode(mode))?;
+        Ok(fs::futimens(to, &copy::times(status))?)
     }
-    let mode = match tree::file_type(status) {
-        FileType::Directory => status.st_mode,
-        _ => status.st_mode & !PRIVILEGED,
-    };
-    fs::fchmod(to, Mode::from_raw_mode(mode))?;
-    Ok(fs::futimens(to, &copy::times(status))?)
 }
 
 fn complete_link(

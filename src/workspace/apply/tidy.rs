@@ -2,27 +2,28 @@
 //! No step changes what a sandbox would see.
 
 use std::{
-    collections::BTreeSet,
     ffi::OsStr,
     io,
     os::fd::{AsFd, BorrowedFd},
     path::Path,
 };
 
-use rustix::fs::{self, AtFlags, FileType, Gid, Mode, Uid, XattrFlags};
+use rustix::fs::{self, AtFlags, FileType, Gid, Mode, Uid};
 
 use crate::workspace::{
     Change, Layer, UPPER,
-    layer::is_opaque,
-    tree::{self, Cursor, Step, Walk},
+    layer::{OPAQUE, is_opaque, make_opaque},
+    tree::{self, Cursor, Step, Walk, is_folder},
 };
 
 /// In the layer home: the tree that is being removed.
 const DOOMED: &str = "applied";
-const OPAQUE: &str = "user.overlay.opaque";
 
 pub(super) fn drop_all_but(layer: &Layer, left: &[&Change]) -> io::Result<()> {
-    let pending: BTreeSet<_> = left.iter().flat_map(|it| it.path.ancestors()).collect();
+    let leads_to_left = |path: &Path| {
+        let next = left.get(left.partition_point(|it| it.path < path));
+        next.is_some_and(|it| it.path.starts_with(path))
+    };
     let mut upper = Cursor::at(tree::open_folder(&layer.home, UPPER)?)?;
     let mut lower = Cursor::at(&layer.lower)?;
     let mut walk = Walk::over(tree::names(&upper)?);
@@ -33,7 +34,7 @@ pub(super) fn drop_all_but(layer: &Layer, left: &[&Change]) -> io::Result<()> {
             lower.leave()?;
             continue;
         };
-        if !pending.contains(walk.path.as_path()) {
+        if !leads_to_left(&walk.path) {
             // In one go: what an opaque folder lacks counts as deleted.
             fs::renameat(&upper, &name, &layer.home, DOOMED)?;
             tree::remove_tree(&layer.home, DOOMED)?;
@@ -41,7 +42,7 @@ pub(super) fn drop_all_but(layer: &Layer, left: &[&Change]) -> io::Result<()> {
             upper.enter(&name)?;
             lower.enter(&name)?;
             if is_opaque(upper.as_fd())? {
-                let is_pending = |name: &OsStr| pending.contains::<Path>(&walk.path.join(name));
+                let is_pending = |name: &OsStr| leads_to_left(&walk.path.join(name));
                 make_clear(upper.as_fd(), lower.as_fd(), is_pending)?;
             }
             walk.descend(tree::names(&upper)?);
@@ -72,18 +73,4 @@ fn make_clear(
         }
     }
     Ok(fs::fremovexattr(upper, OPAQUE)?)
-}
-
-/// Does nothing unless `name` is a folder.
-pub(super) fn make_opaque(upper: BorrowedFd, name: &OsStr) -> io::Result<()> {
-    if is_folder(upper, name)? {
-        let folder = tree::open_folder(upper, name)?;
-        fs::fsetxattr(folder, OPAQUE, b"y", XattrFlags::empty())?;
-    }
-    Ok(())
-}
-
-fn is_folder(parent: BorrowedFd, name: &OsStr) -> io::Result<bool> {
-    let status = tree::look(parent, name)?;
-    Ok(status.is_some_and(|it| tree::file_type(&it) == FileType::Directory))
 }

@@ -14,11 +14,14 @@ use rustix::{
 };
 
 use super::{
-    Fingerprint, Options, Verdicts, conflicts,
+    Fingerprint, Options, Verdicts,
+    backup::Backup,
+    conflicts,
     journal::{Journal, ModeChange, Site, Swap, rename},
-    report::Note,
-    select::{OUTDATED, Selection, on_host, only_sets_mode},
-    stage::{self, Stage},
+    outline::only_sets_mode,
+    report::{Applied, Note},
+    select::{OUTDATED, Selection, on_host},
+    stage::{self, Stage, Staged},
     stamp::{self, ABSENT},
     tidy,
 };
@@ -27,6 +30,7 @@ use crate::{
     workspace::{
         Layer, UPPER, crash,
         first_changes::{Known, Record, Time},
+        layer::make_opaque,
         tree,
     },
 };
@@ -39,6 +43,7 @@ pub(super) struct Transaction<'a> {
     journal: Journal,
     /// The stamp of each touched host path, before and after.
     stamps: BTreeMap<PathBuf, [u64; 2]>,
+    narrowed: Vec<Note>,
 }
 
 impl<'a> Transaction<'a> {
@@ -62,6 +67,7 @@ impl<'a> Transaction<'a> {
                 modes: Vec::new(),
             },
             stamps: BTreeMap::new(),
+            narrowed: Vec::new(),
         };
         for change in this.selection.taken.clone() {
             let path = change.path.as_path();
@@ -111,7 +117,11 @@ impl<'a> Transaction<'a> {
         Ok(this)
     }
 
-    pub(super) fn stage(&mut self, verdicts: Option<&Verdicts>) -> Result<()> {
+    pub(super) fn selection(&self) -> &Selection<'a> {
+        &self.selection
+    }
+
+    pub(super) fn stage(&mut self, verdicts: Option<&Verdicts>, backs_up: bool) -> Result<()> {
         if self.selection.taken.is_empty() {
             return Ok(());
         }
@@ -122,7 +132,7 @@ impl<'a> Transaction<'a> {
         self.remember(|stamps| stamps[..1].into()).cannot(&whole)?;
         self.site.write(&self.journal).cannot(&whole)?;
 
-        let mut stage = Stage::new(layer, &self.selection).cannot(&whole)?;
+        let mut stage = Stage::new(layer, &self.selection, verdicts.is_some()).cannot(&whole)?;
         let (swaps, mut approved) = (&self.journal.swaps, Vec::new());
         for change in &self.selection.taken {
             let Some(after) = change.after.as_ref().filter(|_| !only_sets_mode(change)) else {
@@ -132,20 +142,28 @@ impl<'a> Transaction<'a> {
             let top = &swaps[index].path.0;
             let below = change.path.strip_prefix(top).unwrap_or(Path::new(""));
             let place = joined(&top.with_file_name(self.journal.spare(index)), below);
-            let copied = stage.copy(&change.path, after.kind, &place);
-            copied.cannot(action("write", layer, &change.path))?;
             let verdict = verdicts.and_then(|all| all.get(&on_host(&layer.source, change)));
-            if let Some(Ok(Some(fingerprint))) = verdict {
-                approved.push((&change.path, place, *fingerprint));
-            }
+            let fingerprint = verdict.and_then(|it| *it.as_ref().ok()?);
+            let staged = Staged {
+                path: &change.path,
+                entry: after,
+                is_approved: fingerprint.is_some(),
+            };
+            (stage.copy(staged, &place)).cannot(action("write", layer, &change.path))?;
+            approved.extend(fingerprint.map(|fingerprint| (staged, place, fingerprint)));
         }
-        stage.complete_folders().cannot(&whole)?;
+        self.narrowed = stage.complete_folders().cannot(&whole)?;
         // A process can wake itself and write to the layer, but these copies are out of its reach.
-        for (path, place, fingerprint) in approved {
-            let checked = Fingerprint::at(layer.lower.as_fd(), &place).and_then(|staged| {
-                ((staged == fingerprint).then_some(())).ok_or_else(|| io::Error::other(OUTDATED))
-            });
+        for (Staged { path, entry, .. }, place, fingerprint) in approved {
+            let checked =
+                Fingerprint::at(layer.lower.as_fd(), &place, entry.mode).and_then(|staged| {
+                    ((staged == fingerprint).then_some(()))
+                        .ok_or_else(|| io::Error::other(OUTDATED))
+                });
             checked.cannot(action("write", layer, path))?;
+        }
+        if backs_up {
+            self.backup()?.fill(layer, &self.selection.taken)?;
         }
         self.stamp_staged().cannot(&whole)?;
         self.flush().cannot(&whole)?;
@@ -179,7 +197,15 @@ impl<'a> Transaction<'a> {
         sealed.cannot(action("apply the changes to", self.layer, Path::new("")))
     }
 
-    pub(super) fn conclude(mut self, options: Options) -> Result<Vec<Note>> {
+    pub(super) fn drop_backup(&self) -> Result<()> {
+        (self.backup()?.remove()).cannot(action("drop the backup of", self.layer, Path::new("")))
+    }
+
+    fn backup(&self) -> Result<Backup> {
+        Backup::of(&self.layer.source, &self.journal.token)
+    }
+
+    pub(super) fn conclude(mut self, options: Options, report: &mut Applied) -> Result<()> {
         let (layer, source) = (self.layer, self.layer.source.display());
         let action = format!("drop the changes that were applied to {source} from their layer");
         if !options.mounted {
@@ -193,9 +219,9 @@ impl<'a> Transaction<'a> {
         }
         self.remember(|stamps| stamps[1..].into()).cannot(&action)?;
         let taken = self.selection.taken.iter();
-        Ok(taken
-            .map(|it| Note::new(&layer.source, &it.path, ""))
-            .collect())
+        (report.applied).extend(taken.map(|it| Note::new(&layer.source, &it.path, "")));
+        report.withheld.append(&mut self.narrowed);
+        Ok(())
     }
 
     /// An overlay that still takes a folder for its own keeps no record of a removal there. In an
@@ -204,7 +230,7 @@ impl<'a> Transaction<'a> {
         let upper = tree::open_folder(&self.layer.home, UPPER)?;
         for swap in self.journal.swaps.iter().filter(|swap| swap.new != ABSENT) {
             let (parent, name) = tree::open_parent(upper.as_fd(), &swap.path.0)?;
-            tidy::make_opaque(parent.as_fd(), name)?;
+            make_opaque(parent.as_fd(), name)?;
         }
         Ok(())
     }
@@ -232,8 +258,7 @@ impl<'a> Transaction<'a> {
     }
 
     fn open(&self, folder: &Path) -> io::Result<std::os::fd::OwnedFd> {
-        let top = tree::open_folder(&self.layer.lower, ".")?;
-        folder.iter().try_fold(top, tree::open_folder)
+        tree::open_below(self.layer.lower.as_fd(), folder)
     }
 
     /// Writing in a folder changes it too, which a later apply must not take for the host's doing.

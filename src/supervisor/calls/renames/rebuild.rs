@@ -6,7 +6,7 @@
 use std::{
     collections::HashMap,
     ffi::{OsStr, OsString},
-    os::{fd::OwnedFd, unix::ffi::OsStrExt},
+    os::fd::OwnedFd,
     path::{Path, PathBuf},
 };
 
@@ -22,12 +22,10 @@ use nix::{
 };
 
 use super::entry::{Entry, Place};
-use crate::sys;
+use crate::{sys, workspace::twins};
 
 /// Each level holds a descriptor and a stack frame.
 const MAX_DEPTH: usize = 128;
-/// How much of a folder's name its twin's name repeats.
-const NAME_BYTES: usize = 200;
 
 /// Tells files apart. Btrfs repeats inode numbers in its subvolumes, hence the time.
 type FileId = (u64, u64, i64, i64);
@@ -73,19 +71,14 @@ fn is_stuck(parent: &OwnedFd, name: &OsStr, folder: &Entry) -> Result<bool> {
         return Ok(false);
     }
     let twin = Twin::beside(parent, name)?;
-    mkdirat(&twin.entry.fd, c"filler", Mode::S_IRWXU)?;
+    mkdirat(&twin.entry.fd, twins::FILLER, Mode::S_IRWXU)?;
     let refusal = renameat(parent, name, parent, &*twin.name);
-    unlinkat(&twin.entry.fd, c"filler", UnlinkatFlags::RemoveDir)?;
+    unlinkat(&twin.entry.fd, twins::FILLER, UnlinkatFlags::RemoveDir)?;
     Ok(refusal == Err(Errno::EXDEV))
 }
 
 fn spare_name(like: &OsStr) -> Result<OsString> {
-    let mut name = OsStr::from_bytes(&like.as_bytes()[..like.len().min(NAME_BYTES)]).to_owned();
-    name.push(format!(
-        ".hutch-rename-{:08x}",
-        u32::from_ne_bytes(sys::random()?)
-    ));
-    Ok(name)
+    Ok(twins::name(like, u32::from_ne_bytes(sys::random()?)))
 }
 
 /// A new folder. Dropping it removes it, if it is empty and still has its name.

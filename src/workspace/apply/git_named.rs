@@ -1,0 +1,100 @@
+//! Finds the files outside `.git` that the host's git runs or obeys because its settings name them.
+//! git itself is never run: that is how a planted setting would act.
+
+use std::{
+    env,
+    ffi::OsStr,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
+
+use crate::{
+    git::{config, settings::is_risky},
+    plain_file,
+};
+
+const MAX_FILES: usize = 64;
+
+/// For the working tree at `top`: its hooks, programs and included settings, by their real paths
+/// and by those that lead there. Every value counts, whatever overrides it or is its condition.
+pub(super) fn files(top: &Path, home: Option<&Path>) -> Vec<PathBuf> {
+    let pointed = |file: PathBuf, prefix: &[u8]| {
+        let text = plain_file::read(&file.canonicalize().ok()?, 8 << 10).ok()?;
+        let target = OsStr::from_bytes(text.strip_prefix(prefix)?.trim_ascii());
+        Some(file.parent()?.join(target))
+    };
+    let own = pointed(top.join(".git"), b"gitdir:").unwrap_or(top.join(".git"));
+    let common = pointed(own.join("commondir"), b"").unwrap_or(own.clone());
+    let settings = env::var_os("XDG_CONFIG_HOME").map(PathBuf::from);
+    let mut files = vec![common.join("config"), own.join("config.worktree")];
+    files.push("/etc/gitconfig".into());
+    files.extend(env::var_os("GIT_CONFIG_GLOBAL").map(PathBuf::from));
+    files.extend(home.map(|it| it.join(".gitconfig")));
+    files.extend((settings.or(home.map(|it| it.join(".config")))).map(|it| it.join("git/config")));
+
+    let (mut hooks, mut named) = (vec![common.join("hooks")], Vec::new());
+    for index in 0..MAX_FILES {
+        let Some(file) = files.get(index).cloned() else {
+            break;
+        };
+        let settings = file.canonicalize().and_then(|real| config::read(&real));
+        for setting in settings.unwrap_or_default() {
+            let value = setting.value.as_deref().unwrap_or_default();
+            let from = |folder: &Path, name: &[u8]| {
+                let name = Path::new(OsStr::from_bytes(name));
+                let in_home = name.strip_prefix("~").ok().zip(home);
+                in_home.map_or_else(|| folder.join(name), |(below, home)| home.join(below))
+            };
+            match (&*setting.section, &*setting.key) {
+                _ if value.is_empty() => {}
+                ("core", "hookspath") => hooks.push(from(top, value)),
+                ("include" | "includeif", "path") => {
+                    files.push(from(file.parent().unwrap_or(top), value))
+                }
+                // An alias only runs when it is asked for.
+                ("alias", _) => {}
+                // In a command line, any word may be the script.
+                _ if is_risky(&setting, false) => {
+                    for word in value.split(|byte| b" \t\n\"'!;&|<>()".contains(byte)) {
+                        let path = from(top, word);
+                        if path.is_file() || word.contains(&b'/') && !path.is_dir() {
+                            named.push(path);
+                        }
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+    // Husky's hooks lie in `.husky/_`, and run their namesakes in `.husky`.
+    hooks.extend(Vec::from_iter(
+        (hooks.iter().filter(|it| it.ends_with("_"))).filter_map(|it| Some(it.parent()?.into())),
+    ));
+    for folder in &hooks {
+        let entries = folder.read_dir().into_iter().flatten().flatten();
+        named.extend(entries.map(|it| it.path()).filter(|it| it.is_symlink()));
+    }
+    named.extend(hooks.into_iter().chain(files));
+    named.iter().flat_map(|path| ways_to(path)).collect()
+}
+
+/// The links that `path` leads through, and the place where it ends, which need not exist.
+fn ways_to(path: &Path) -> Vec<PathBuf> {
+    const MAX_LINKS: usize = 40;
+    let (mut found, mut place) = (Vec::new(), PathBuf::new());
+    let mut rest: Vec<_> = path.iter().rev().map(OsStr::to_owned).collect();
+    while let Some(name) = rest.pop() {
+        if name == ".." {
+            place.pop();
+        } else if name != "." {
+            place.push(name);
+        }
+        if let Some(target) = place.read_link().ok().filter(|_| found.len() < MAX_LINKS) {
+            found.push(place.clone());
+            place.pop();
+            rest.extend(target.iter().rev().map(OsStr::to_owned));
+        }
+    }
+    found.push(place);
+    found
+}
