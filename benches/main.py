@@ -20,6 +20,7 @@ SECTIONS: dict[str, Callable[..., sections.Table]] = {
     "memory": sections.memory,
     "sdk": sections.sdk,
     "grants": sections.grants,
+    "masks": sections.masks,
     "network": sections.network,
     "workspaces": sections.workspaces,
     "policy": sections.policy,

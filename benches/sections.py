@@ -183,6 +183,11 @@ def grants(_launchers: Sequence[Launcher], rounds: int = 31) -> Table:
     return table_from("grants.py", rounds, sys.executable, "python")
 
 
+def masks(_launchers: Sequence[Launcher], rounds: int = 21) -> Table:
+    """The search for secrets at a launch, and the time until a running sandbox has masked one."""
+    return table_from("masks.py", rounds, sys.executable, "benches")
+
+
 def network(_launchers: Sequence[Launcher], rounds: int = 7) -> Table:
     """Through --allow-net and directly, to servers on this machine that share its cores."""
     return table_from("network.py", rounds, sys.executable, "tests")

@@ -51,6 +51,14 @@ pub(crate) fn each(
     (lists.iter()).flat_map(|&(why, paths)| paths.split(' ').map(move |path| (path, why)))
 }
 
+/// The names that the paths of `ANYWHERE` start with.
+pub(crate) fn first_names() -> Vec<&'static str> {
+    let paths = each(&ANYWHERE);
+    let mut names: Vec<_> = paths.flat_map(|it| it.0.split('/').next()).collect();
+    names.dedup();
+    names
+}
+
 /// Whether `folder` is the caller's `home`, or that of another user.
 pub(crate) fn is_home(folder: &Path, home: Option<&Path>) -> bool {
     Some(folder) == home

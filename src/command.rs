@@ -142,7 +142,7 @@ impl Command {
         self.with(|spec| spec.workspace = Some(name.as_ref().into()))
     }
 
-    /// Masks a file, folder or link inside a granted folder.
+    /// Masks a file, folder or link inside a granted folder, or all that a glob matches.
     pub fn hide(&mut self, path: impl AsRef<Path>) -> &mut Self {
         self.with(|spec| spec.hide.push(path.as_ref().into()))
     }

@@ -23,7 +23,6 @@ mod event;
 mod extras;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-#[allow(dead_code)]
 mod git;
 mod host;
 mod journal;
@@ -32,7 +31,6 @@ mod mount_table;
 mod mutex;
 mod net;
 mod outcome;
-#[allow(dead_code)]
 mod plain_file;
 mod plan;
 mod policy;
@@ -48,7 +46,6 @@ mod sys;
 mod text_file;
 mod trail;
 mod waiting;
-#[allow(dead_code)]
 mod words;
 mod worker;
 mod workspace;

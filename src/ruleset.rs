@@ -93,6 +93,11 @@ impl Ruleset {
         self.abi as u32
     }
 
+    /// Whether it keeps a command from connecting to a socket in a granted folder.
+    pub(crate) fn governs_sockets(&self) -> bool {
+        AccessFs::from_all(self.abi.into()).contains(AccessFs::ResolveUnix)
+    }
+
     /// Adds a rule. It does not allocate.
     pub(crate) fn allow(&self, at: BorrowedFd, is_folder: bool, rights: Rights) -> nix::Result<()> {
         let possible = match is_folder {

@@ -2,6 +2,8 @@
 
 import pytest
 
+from hutchbox import Sandbox
+
 READ = "open({!r}).read()"
 
 
@@ -87,3 +89,28 @@ def test_mask_is_refused_without_namespaces(hutch):
     hutch.write("secret")
     options = ("--without", "namespaces", "--ro", ".", "--hide", "secret")
     hutch.run(*options, "cat", "secret").assert_refused("--hide")
+
+
+def test_glob_hides_at_any_depth_or_below_its_folder(hutch):
+    names = ["a.db", "x/b.db", "node_modules/c.db", "x/d.log", "x/y/e.log", "f.log", "[id].txt"]
+    for name in names:
+        hutch.write(f"project/{name}", f"{name}\n")
+    hutch.write("project/*.db", "a decoy")
+    script = "cat " + " ".join(f"'{name}'" for name in names) + "; true"
+    how = {"cwd": hutch.folder / "project"}
+    for globs, shown in {
+        ("*.db",): names[3:],
+        ("x/*.log", "[id].*"): [*names[:3], "x/y/e.log", "f.log"],
+        ("x/**/*.log",): [*names[:3], "f.log", "[id].txt"],
+    }.items():
+        options = [word for glob in globs for word in ("--hide", glob)]
+        assert hutch.sh(script, "--ro", ".", *options, **how).out.split() == shown
+
+
+@pytest.mark.once
+def test_glob_in_a_config_or_the_sdk_is_relative_to_no_folder(hutch, sdk):
+    secret = hutch.write("project/deep/a.db", "secret")
+    config = hutch.write("elsewhere/box.toml", 'ro = ["../project"]\nhide = ["*.db"]\n')
+    assert hutch.attempt(READ.format(str(secret)), "--config", config) == "EACCES"
+    with Sandbox(ro=secret.parent.parent, hide="*.db") as box:
+        assert "Permission denied" in box.run(["cat", str(secret)]).stderr

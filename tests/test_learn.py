@@ -114,7 +114,7 @@ def test_odd_names_stay_names(hutch):
 
 
 def test_a_secret_that_was_used_is_not_masked_by_the_narrower_grant(hutch):
-    folder = hutch.write("p/app/.env", "used").parent
+    folder = hutch.write("p/testdata/app/.env", "used").parent
     script = f"ls {folder}; cat {folder}/.env"
     learn_from(hutch, script, "--ro", "p")
     assert hutch.sh(script, *LEARNED).out == "used"

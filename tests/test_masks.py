@@ -1,56 +1,81 @@
-"""A granted folder keeps back its secrets and git's control files, unless they are named."""
+"""A granted folder keeps back its secrets, unless they are named."""
 
 import os
+import socket
 
 import pytest
 
 from live import started
+from projects import KEY, SECRET, checkout, fill, read, writable
 
-GIT = "git -c user.name=A -c user.email=a@example.org -c protocol.file.allow=always"
 SECRETS = (".env", ".env.local", ".env.odd-one", ".envrc", ".netrc", ".npmrc", ".aws/credentials")
 OPEN = (".env.example", ".env.local.sample", ".environment", "main.py")
 IN_HOME = (".ssh/id", ".config/gh/hosts.yml", ".cargo/credentials.toml", ".bash_history")
 
 
-def fill(hutch, names, folder="project"):
-    """Each file holds its own name."""
-    for name in names:
-        hutch.write(f"{folder}/{name}", f"{name}\n")
-    return hutch.folder / folder
-
-
-def read(names, folder="."):
-    return f"cd {folder} && cat {' '.join(names)}; true"
-
-
-def writable(names, folder="."):
-    return f"cd {folder}; for f in {' '.join(names)}; do (: >>$f) && echo $f; done; true"
-
-
-def outside(hutch, script):
-    return hutch.outside("sh", "-ec", script).out
-
-
 @pytest.fixture
 def repository(hutch):
-    fill(hutch, ["file", ".env"])
-    hutch.write("project/.gitignore", ".env\n")
-    hutch.mkdir("project/.git/hooks")
-    outside(hutch, f"cd project; git init -q -b main; git add -A; {GIT} commit -qm first")
-    return hutch.folder / "project"
+    checkout(hutch)
+    return fill(hutch, [".env"])
 
 
 @pytest.mark.guest
 @pytest.mark.parametrize("flag", ["--ro", "--rw", "--cow"])
-def test_secrets_fail_to_open_unless_named(hutch, flag):
+def test_secrets_are_empty_unless_named(hutch, flag):
     project = fill(hutch, SECRETS + OPEN)
     before = sorted(project.rglob("*"))
     script = read(SECRETS + OPEN)
     assert hutch.sh(script, flag, ".", cwd=project).out.split() == [*OPEN]
     named = hutch.sh(script, flag, ".", "--ro", ".env", "--ro", ".aws", cwd=project)
     assert named.out.split() == [".env", ".aws/credentials", *OPEN]
-    assert hutch.attempt("open('.env')", flag, ".:/app", cwd=project) == "EACCES"
+    assert hutch.sh("cat /app/.env", flag, ".:/app", cwd=project).out == ""
     assert sorted(project.rglob("*")) == before
+
+
+@pytest.mark.parametrize("grant", ["project", "."])
+def test_secrets_are_found_at_any_depth(hutch, grant):
+    by_name = ["api/.env", "web/.env.local", "prod.env", "deploy/id_rsa", "infra/.aws/credentials"]
+    by_name += ["infra/terraform.tfstate", "a/b/c/d/.env", "tests/.env"]
+    by_contents = [
+        "certs/server.pem",
+        "ops/github_key",
+        "ops/bastion",
+        "gcp/my-service-account.json",
+    ]
+    test_data = ["tests/server.key", "pkg/testdata/.env", "node_modules/x/.env"]
+    for name in by_name:
+        hutch.write(f"project/{name}", f"{SECRET}\n")
+    for name in by_contents + test_data:
+        hutch.write(f"project/{name}", KEY)
+    script = f"cd {hutch.folder}/project; grep -rl {SECRET} . | cut -c3-"
+    assert sorted(hutch.sh(script, "--ro", grant).out.split()) == sorted(test_data)
+    assert len(hutch.outside("sh", "-c", script).out.split()) == 15
+
+
+def test_certificate_and_public_key_stay_open(hutch):
+    project = fill(hutch, ["certs/ca.pem", "deploy/id_rsa.pub", "keys.json", "Makefile"])
+    result = hutch.sh("cat certs/* deploy/* keys.json Makefile | wc -l", "--ro", ".", cwd=project)
+    assert (result.out, result.messages("masked")) == ("4", [])
+
+
+def test_masked_state_is_no_empty_state(hutch):
+    project = fill(hutch, ["terraform.tfstate"])
+    assert "hutch has masked" in hutch.sh("cat *.tfstate", "--ro", ".", cwd=project).out
+
+
+@pytest.mark.parametrize("flag", ["--ro", "--rw"])
+def test_socket_in_a_granted_folder_is_masked_where_landlock_would_let_it_be(hutch, flag):
+    folder = hutch.mkdir("project/run")
+    connect = "socket.socket(socket.AF_UNIX).connect('run/s')"
+    options, how = ("--without", "landlock", flag, "."), {"cwd": folder.parent}
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(str(folder / "s"))
+        server.listen()
+        os.chown(folder / "s", hutch.caller.uid, hutch.caller.gid)
+        assert hutch.attempt(connect, *options, **how) == "EACCES"
+        assert hutch.attempt(connect, *options, "--rw", "run/s", **how) == "ok"
+    if flag == "--rw":
+        assert hutch.attempt("os.unlink('run/s')", *options, **how) == "ok"
 
 
 def test_hide_works_inside_a_masked_folder(hutch):
@@ -92,18 +117,29 @@ def test_links_are_masked_by_what_they_lead_to(hutch):
     script = "rm .env; mv conf other; " + read([*links, "conf/real", "other/real"])
     assert hutch.sh(script, "--rw", ".", cwd=project).out == ".env.example"
     assert (project / ".env").is_symlink()
-    assert not hutch.run("--ro", ".", "cat", ".env.a", cwd=project).messages("--ro")
+    assert not hutch.run("--ro", ".", "true", cwd=project).messages("--ro .env.a")
     assert hutch.run("--ro", ".", "--ro", ".env", "cat", ".env", cwd=project).out == "conf/real"
 
 
-def test_huge_folder_still_masks_the_usual_names(hutch):
-    names = [".env", ".env.production", ".netrc"]
-    project = fill(hutch, names)
-    for number in range(8000):
-        os.link(project / ".netrc", project / str(number))
-    result = hutch.sh(read(names), "--rw", ".", cwd=project)
+@pytest.mark.scale
+@pytest.mark.once
+def test_search_that_is_cut_short_says_so_and_still_masks_the_top(hutch):
+    project = fill(hutch, [".env", "z/data/file"])
+    for folder in range(9):
+        first = hutch.write(f"project/z/{folder}/first")
+        for number in range(60_000):
+            os.link(first, first.with_name(f"{number}.x"))
+    result = hutch.sh(read([".env"]), "--ro", ".", cwd=project)
     assert result.out == ""
-    assert result.messages("only .env files with the usual names")
+    assert result.messages("the search for secrets stopped at")
+    hutch.run("--ro", ".", "--hide", "*.y", "true", cwd=project).assert_refused("globs")
+
+
+def test_search_follows_no_link(hutch):
+    project, elsewhere = fill(hutch, ["file"]), fill(hutch, [".env"], "elsewhere")
+    (project / "out").symlink_to(elsewhere)
+    (project / "loop").symlink_to(".")
+    assert "mask" not in hutch.call("run", "--ro", project, "--dry-run", "true").out
 
 
 def test_closing_a_folder_does_not_shake_off_its_masks(hutch):
@@ -113,61 +149,31 @@ def test_closing_a_folder_does_not_shake_off_its_masks(hutch):
     result = hutch.sh(script, "--rw", project)
     project.chmod(0o700)
     assert result.stdout == ""
-    assert result.messages("chmod u+rx") or ".env: Permission denied" in result.stderr
+    assert result.messages("chmod u+rx") or result.messages("masked")
 
 
-def test_tools_cope_with_an_ignored_secret(hutch, repository):
-    script = f"""set -e; echo more >>file; git stash -q; git stash pop -q; git add -A
-        {GIT} commit -qm second; git checkout -qb side; git branch other; git checkout -q main
-        git branch -qd other; git gc -q; git status --short; tar cf /tmp/all.tar ."""
-    assert hutch.sh(script, "--rw", ".", cwd=repository).out == ""
-    assert outside(hutch, "git -C project log --format=%s side").split() == ["second", "first"]
+def test_closing_an_inner_folder_does_not_either(hutch):
+    project = fill(hutch, ["api/odd.env"])
+    assert hutch.sh("chmod 0 api", "--rw", ".", cwd=project).code == 0
+    result = hutch.sh("chmod 700 api; cat api/odd.env", "--rw", ".", cwd=project)
+    (project / "api").chmod(0o700)
+    assert result.stdout == ""
 
 
-def test_tracked_secret_gets_a_hint_and_both_ways_on_work(hutch, repository):
-    outside(hutch, f"cd project; git add -f .env; {GIT} commit -qm secret")
-    add = ("git", "add", "-A")
-    assert hutch.run("--rw", ".", *add, cwd=repository).messages(f"--ro {repository}/.env")
-    assert hutch.run("--rw", ".", "--ro", ".env", *add, cwd=repository).code == 0
-    script = "git update-index --assume-unchanged .env && git add -A && git status --short"
-    assert hutch.sh(script, "--rw", ".", cwd=repository).out == ""
+@pytest.mark.parametrize("move", ["mv api node_modules", "mv api fixtures", "mv .aws aws"])
+def test_moving_a_folder_does_not_take_a_secret_out_of_the_search(hutch, move):
+    for name in ("api/.env", ".aws/config"):
+        project = hutch.write(f"project/{name}", SECRET).parent.parent
+    assert hutch.sh(move, "--rw", ".", cwd=project).messages("back from")
+    assert hutch.sh(f"grep -r {SECRET} .; true", "--rw", ".", cwd=project).out == ""
+    assert hutch.outside("cat", "api/.env", ".aws/config", cwd=project).out == SECRET * 2
 
 
-@pytest.mark.guest
-def test_hooks_and_config_are_read_only_unless_named(hutch, repository):
-    script = writable([".git/hooks/pre-commit", ".git/config", ".git/description"])
-    assert hutch.sh(script, "--rw", ".", cwd=repository).out == ".git/description"
-    assert hutch.sh(script, "--rw", ".git", "--cwd", repository, cwd=repository).out == (
-        ".git/description"
-    )
-    for name in (".git", ".git/hooks", ".git/config"):
-        move = f"os.rename({name!r}, {name + '2'!r})"
-        assert hutch.attempt(move, "--rw", ".", cwd=repository) == "EBUSY"
-    named = ("--rw", ".", "--rw", ".git/hooks", "--rw", ".git/config")
-    assert len(hutch.sh(script, *named, cwd=repository).out.split()) == 3
-    assert hutch.run(*named, "git", "config", "a.b", "c", cwd=repository).code == 0
-
-
-def test_submodules_worktrees_and_a_hooks_path_are_guarded(hutch, repository):
-    outside(
-        hutch,
-        f"""git clone -q project library; cd project; {GIT} submodule -q add ../library deps/lib
-        git worktree add -q ../side; mkdir .husky; git config core.hooksPath .husky
-        git config extensions.worktreeConfig true; git -C ../side config --worktree a.b c""",
-    )
-    guarded = [
-        ".git/modules/deps/lib/config",
-        ".git/modules/deps/lib/hooks/pre-commit",
-        ".git/worktrees/side/config.worktree",
-        ".git/worktrees/side/commondir",
-        "deps/lib/.git",
-        ".husky/pre-commit",
-        "../side/.git",
-    ]
-    script = writable([*guarded, "deps/lib/file"])
-    grants = ("--rw", ".", "--rw", "../side")
-    assert hutch.sh(script, *grants, cwd=repository).out == "deps/lib/file"
-    assert outside(hutch, writable(guarded, repository)).split() == guarded
+def test_folder_with_a_secret_can_be_renamed(hutch):
+    project = fill(hutch, ["api/.env", "api/main.py"])
+    script = "import os; os.rename('api/main.py', 'main.py'); os.rename('api', 'server')"
+    assert not hutch.python(script, "--rw", ".", cwd=project).messages("back from")
+    assert (project / "server/.env").read_text() == "api/.env\n"
 
 
 def test_home_folder_keeps_its_keys(hutch):
@@ -230,12 +236,12 @@ def test_without_namespaces_a_secret_is_refused_until_named(hutch, repository):
 
 
 @pytest.mark.once
-def test_plan_gives_each_reason_and_a_failure_gets_a_hint(hutch, repository):
+def test_plan_gives_each_reason_and_a_run_names_its_masks(hutch, repository):
     hutch.write("project/.env.\x1b[2J")
     plan = hutch.call("run", "--rw", ".", "--dry-run", "true", cwd=repository).out
     assert f"mask {repository}/.env (an environment file)" in plan
     assert f"make {repository}/.git/hooks read-only (git's hooks)" in plan
     assert "\x1b" not in plan
-    for command in (("cat", ".env"), ("sh", "-c", ". ./.env")):
-        assert hutch.run("--ro", ".", *command, cwd=repository).messages(f"--ro {repository}/.env")
-    assert not hutch.run("--ro", ".", "false", cwd=repository).messages("--ro")
+    (line,) = hutch.run("--ro", ".", "true", cwd=repository).messages("masked .env, ")
+    assert line.endswith("add --ro .env")
+    assert "\x1b" not in line

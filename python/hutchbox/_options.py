@@ -75,8 +75,9 @@ def _item(key: str, item: object) -> object:
 
 
 def _names_a_path(key: str, text: str) -> bool:
+    is_name_glob = key == "hide" and "/" not in text and ("*" in text or "?" in text)
     return (
-        key in _PATHS
+        (key in _PATHS and not is_name_glob)
         or (key == "seccomp" and text not in _SHIPPED_PROFILES)
         or (key == "policy" and "://" not in text)
         or (key == "toolchain" and "/" in text)

@@ -1,4 +1,4 @@
-//! Mounts the covers that keep a granted folder's secrets and git's control files back.
+//! Mounts the covers that keep a granted folder's secrets and control files back.
 
 use std::{
     ffi::CStr,
@@ -6,56 +6,136 @@ use std::{
 };
 
 use nix::{
+    Result,
     errno::Errno,
+    fcntl::{OFlag, openat},
     sched::{CloneFlags, unshare},
-    sys::stat::fstat,
-    unistd::fchdir,
+    sys::{
+        stat::{
+            FchmodatFlags, Mode, SFlag, UtimensatFlags, fchmodat, fstat, mkdirat, mknodat,
+            utimensat,
+        },
+        time::TimeSpec,
+    },
+    unistd::{fchdir, write},
 };
 
-use super::root::{SITE, locate, locate_entry};
+use super::{
+    root::{SITE, locate, locate_entry},
+    setup,
+};
 use crate::{
-    plan::{Action, Cover, Step},
+    plan::{Action, Cover, Covered, Plan, StandIn, Step},
     sys,
 };
 
-/// An empty folder, or a device, which can't be opened on a mount that has devices switched off.
-/// Unlike an unreadable file, a device is passed over by `tar` and by dotenv loaders.
-pub(super) fn mask(is_folder: bool) -> nix::Result<OwnedFd> {
-    let mask = match is_folder {
-        true => sys::mount::empty_folder()?,
-        false => sys::mount::clone_tree(locate(c"/dev/null")?.as_fd())?,
-    };
-    let flags = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NODEV;
-    sys::mount::restrict(mask.as_fd(), flags).map(|()| mask)
+/// Where a studio can lie in a copy of the host's mounts, once the grants have been taken from it.
+pub(super) const HOSTS_SPARE: &CStr = c"/dev";
+
+/// A tmpfs in which stand-ins are made. Before Linux 6.15 nothing can be mounted from it unless it
+/// is mounted itself, so it covers a `site` in a tree that is about to be thrown away.
+pub(super) struct Studio {
+    site: &'static CStr,
+    folder: Option<OwnedFd>,
+    made: usize,
 }
 
-pub(super) fn cover(path: &CStr, cover: Cover) -> nix::Result<()> {
-    let entry = match locate_entry(path) {
-        // It is gone, or out of the workload's reach too.
-        Err(Errno::ENOENT | Errno::ENOTDIR | Errno::EACCES) => return Ok(()),
-        entry => entry?,
-    };
-    let mount = match cover {
-        Cover::Mask => mask(fstat(&entry)?.st_mode & libc::S_IFMT == libc::S_IFDIR)?,
-        Cover::Pin | Cover::ReadOnly => sys::mount::clone_tree(entry.as_fd())?,
-    };
-    if cover == Cover::ReadOnly {
-        sys::mount::make_top_read_only(mount.as_fd())?;
+impl Studio {
+    pub(super) fn at(site: &'static CStr) -> Self {
+        Self {
+            site,
+            folder: None,
+            made: 0,
+        }
     }
-    sys::mount::attach(mount.as_fd(), entry.as_fd())
+
+    /// A detached, read-only mount.
+    fn make(&mut self, stand_in: &StandIn, is_folder: bool) -> Result<OwnedFd> {
+        let folder = match &self.folder {
+            Some(folder) => folder,
+            None => {
+                let folder = sys::mount::empty_folder()?;
+                sys::mount::attach(folder.as_fd(), locate(self.site)?.as_fd())?;
+                self.folder.insert(folder)
+            }
+        };
+        self.made += 1;
+        let buffer = &mut [0; 48];
+        let name = sys::folder::short_path(buffer, format_args!("{}", self.made));
+        if is_folder {
+            mkdirat(folder, name, Mode::S_IRWXU)?;
+        } else if stand_in.mode & libc::S_IFMT == libc::S_IFSOCK {
+            mknodat(folder, name, SFlag::S_IFSOCK, Mode::S_IRWXU, 0)?;
+        } else {
+            let file = openat(
+                folder,
+                name,
+                OFlag::O_WRONLY | OFlag::O_CREAT,
+                Mode::S_IRWXU,
+            )?;
+            (write(file, &stand_in.contents)? == stand_in.contents.len())
+                .then_some(())
+                .ok_or(Errno::ENOSPC)?;
+        }
+        let (mode, time) = (stand_in.mode & 0o777, TimeSpec::from(stand_in.modified));
+        utimensat(folder, name, &time, &time, UtimensatFlags::FollowSymlink)?;
+        fchmodat(
+            folder,
+            name,
+            Mode::from_bits_truncate(mode),
+            FchmodatFlags::FollowSymlink,
+        )?;
+        let mask =
+            sys::mount::clone_tree(openat(folder, name, OFlag::O_PATH, Mode::empty())?.as_fd())?;
+        let flags = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOSUID;
+        sys::mount::restrict(mask.as_fd(), flags).map(|()| mask)
+    }
+
+    /// The detached mount that goes on `entry`. Only a mask may be made outside its namespace.
+    pub(super) fn cover_for(&mut self, entry: BorrowedFd, covered: &Covered) -> Result<OwnedFd> {
+        if covered.cover == Cover::Mask {
+            let is_folder = fstat(entry)?.st_mode & libc::S_IFMT == libc::S_IFDIR;
+            return self.make(&covered.stand_in, is_folder);
+        }
+        let mount = sys::mount::clone_tree(entry)?;
+        if covered.cover == Cover::ReadOnly {
+            sys::mount::make_top_read_only(mount.as_fd())?;
+        }
+        Ok(mount)
+    }
+
+    pub(super) fn cover(&mut self, path: &CStr, covered: &Covered) -> Result<()> {
+        // The host may replace the entry just before its cover is on.
+        for _ in 0..8 {
+            let entry = match locate_entry(path) {
+                // It is gone, or out of the workload's reach too.
+                Err(Errno::ENOENT | Errno::ENOTDIR | Errno::EACCES) => return Ok(()),
+                entry => entry?,
+            };
+            let mount = self.cover_for(entry.as_fd(), covered);
+            match mount.and_then(|it| sys::mount::attach(it.as_fd(), entry.as_fd())) {
+                Err(Errno::ENOENT) => {}
+                result => return result,
+            }
+        }
+        Err(Errno::EAGAIN)
+    }
 }
 
 /// A copy of the detached `folder` with `guards` on it. Older kernels can't mount on a detached
 /// tree, so it is put together in a mount namespace that nobody else sees.
-pub(super) fn covered(folder: BorrowedFd, guards: &[Step]) -> nix::Result<OwnedFd> {
+pub(super) fn covered(plan: &Plan, folder: BorrowedFd, guards: &[Step]) -> Result<OwnedFd> {
     unshare(CloneFlags::CLONE_NEWNS)?;
     // Private, or the covers would spread to the host's mount.
     sys::mount::restrict(folder, 0)?;
     sys::mount::attach(folder, locate(SITE)?.as_fd())?;
     fchdir(folder)?;
+    // Files can only be created by a mapped user.
+    setup::become_user(plan)?;
+    let mut studio = Studio::at(HOSTS_SPARE);
     for step in guards {
-        if let Action::Guard { cover: kind, .. } = step.action {
-            cover(&step.path, kind)?;
+        if let Action::Guard(covered) = &step.action {
+            studio.cover(&step.path, covered)?;
         }
     }
     sys::mount::clone_tree(folder)

@@ -20,10 +20,11 @@ use nix::{
 use super::{
     Failure, Stage,
     failure::{During, Result},
-    guard, overlay,
+    guard::{HOSTS_SPARE, Studio},
+    overlay,
 };
 use crate::{
-    plan::{Action, Cow, Plan, Step, Tree},
+    plan::{Action, Covered, Cow, Plan, Step, Tree},
     sys,
 };
 
@@ -50,10 +51,10 @@ pub(super) fn build(plan: &Plan) -> Result<()> {
     )
     .during(Stage::Root)?;
     chdir(SITE).during(Stage::Root)?;
-    let callers_umask = umask(Mode::empty());
+    let (callers_umask, mut studio) = (umask(Mode::empty()), Studio::at(HOSTS_SPARE));
     for (index, step) in plan.steps.iter().enumerate() {
         let stage = Stage::Step;
-        take(step, plan).map_err(|errno| Failure {
+        take(step, plan, &mut studio).map_err(|errno| Failure {
             stage,
             index,
             errno,
@@ -69,12 +70,12 @@ pub(super) fn enter() -> nix::Result<()> {
     umount2(c".", MntFlags::MNT_DETACH)
 }
 
-pub(super) fn take(step: &Step, plan: &Plan) -> nix::Result<()> {
+pub(super) fn take(step: &Step, plan: &Plan, studio: &mut Studio) -> nix::Result<()> {
     let path = &*step.path;
     let readable = Mode::from_bits_truncate(0o644);
     match &step.action {
         Action::Folder(mode) => mkdir(path, Mode::from_bits_truncate(*mode)),
-        Action::File(contents) if contents.is_empty() => mknod(path, SFlag::S_IFREG, readable, 0),
+        Action::Placeholder => mknod(path, SFlag::S_IFREG, Mode::empty(), 0),
         Action::File(contents) => {
             let file = open(
                 path,
@@ -105,23 +106,8 @@ pub(super) fn take(step: &Step, plan: &Plan) -> nix::Result<()> {
         Action::Grant(tree) => attach(tree, mounts_of(tree)?.as_fd(), path),
         Action::Overlay(layers) => attach(&layers.lower, overlay::make(layers)?.as_fd(), path),
         Action::HoldHomes => overlay::hold_homes(path),
-        Action::Pin | Action::Mask { .. } | Action::Guard { .. }
-            if is_gone_from_overlay(step, plan) =>
-        {
-            Ok(())
-        }
-        Action::Pin => {
-            let entry = locate_entry(path)?;
-            sys::mount::attach(
-                sys::mount::clone_tree(entry.as_fd())?.as_fd(),
-                entry.as_fd(),
-            )
-        }
-        Action::Mask { is_folder } => sys::mount::attach(
-            guard::mask(*is_folder)?.as_fd(),
-            locate_entry(path)?.as_fd(),
-        ),
-        Action::Guard { cover, .. } => guard::cover(path, *cover),
+        Action::Guard(covered) if is_gone_from_overlay(path, covered, plan) => Ok(()),
+        Action::Guard(covered) => studio.cover(path, covered),
         Action::Allow { rights, is_folder } => match &plan.ruleset {
             Some(ruleset) => ruleset.allow(locate(path)?.as_fd(), *is_folder, *rights),
             None => Ok(()),
@@ -131,17 +117,17 @@ pub(super) fn take(step: &Step, plan: &Plan) -> nix::Result<()> {
 
 /// An earlier run may have removed or replaced an entry of a `--cow` folder. The host's is then
 /// out of reach already.
-fn is_gone_from_overlay(step: &Step, plan: &Plan) -> bool {
+fn is_gone_from_overlay(path: &CStr, covered: &Covered, plan: &Plan) -> bool {
     let lies_in = |cow: &Cow| {
         let place = &cow.place.as_os_str().as_encoded_bytes()[1..];
-        matches!(step.path.to_bytes().strip_prefix(place), Some([b'/', ..]))
+        matches!(path.to_bytes().strip_prefix(place), Some([b'/', ..]))
     };
     plan.cows.iter().any(lies_in)
-        && match (locate_entry(&step.path).and_then(fstat), &step.action) {
-            (Ok(entry), Action::Mask { is_folder }) => {
-                (entry.st_mode & libc::S_IFMT == libc::S_IFDIR) != *is_folder
+        && match locate_entry(path).and_then(fstat) {
+            Ok(entry) => {
+                (entry.st_mode & libc::S_IFMT == libc::S_IFDIR) != covered.stand_in.is_folder()
             }
-            (found, _) => matches!(found, Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP)),
+            Err(errno) => errno == Errno::ELOOP,
         }
 }
 

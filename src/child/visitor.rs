@@ -15,9 +15,13 @@ use nix::{
     unistd::fchdir,
 };
 
-use super::{ExitOnDrop, Notice, Stage, guard, root, setup};
+use super::{
+    ExitOnDrop, Notice, Stage,
+    guard::{self, HOSTS_SPARE, Studio},
+    root, setup,
+};
 use crate::{
-    plan::{Plan, Step, Tree},
+    plan::{Cover, Covered, Plan, Step, Tree},
     sys::{self, process::Forked},
 };
 
@@ -25,7 +29,9 @@ pub(crate) enum Errand<'a> {
     /// Fetch the root, and a writable view of its tmpfs.
     Roots,
     /// Mount a tree with its guards on an entry of the sandbox, and fetch its mount's id.
-    Attach(&'a Tree, &'a [Step], BorrowedFd<'a>),
+    Attach(&'a Plan, &'a Tree, &'a [Step], BorrowedFd<'a>),
+    /// Mount a cover on each of these entries of the sandbox that is still there.
+    Cover(&'a Plan, &'a [(OwnedFd, &'a Covered)]),
     /// Fetch a detached copy of a tree of the host.
     CopyFromHost(&'a Tree),
     /// Fetch a detached copy of a folder that is mounted in the sandbox.
@@ -76,7 +82,7 @@ fn run(
             let writable = sys::mount::writable_view(root.as_fd())?;
             Notice::Mounted(0).send(channel, &[root.as_fd(), writable.as_fd()])
         }
-        Errand::Attach(tree, guards, target) => {
+        Errand::Attach(plan, tree, guards, target) => {
             let copy = tree
                 .prepared
                 .is_none()
@@ -88,7 +94,7 @@ fn run(
                 .ok_or(Errno::EBADF)?
                 .as_fd();
             let covered = (!guards.is_empty())
-                .then(|| guard::covered(mounts, guards))
+                .then(|| guard::covered(plan, mounts, guards))
                 .transpose()?;
             let mounts = covered.as_ref().map_or(mounts, AsFd::as_fd);
             enter()?;
@@ -96,6 +102,28 @@ fn run(
             let id = sys::mount::id_of(mounts, c"")?;
             sys::mount::attach(mounts, target)?;
             Notice::Mounted(id).send(channel, &[])
+        }
+        Errand::Cover(plan, entries) => {
+            unshare(CloneFlags::CLONE_NEWNS)?;
+            let own = open(c"/proc/self/ns/mnt", OFlag::empty(), Mode::empty())?;
+            setup::become_user(plan)?;
+            let mut studio = Studio::at(HOSTS_SPARE);
+            for (entry, covered) in entries {
+                let is_mask = covered.cover == Cover::Mask;
+                setns(
+                    if is_mask { own.as_fd() } else { mount },
+                    CloneFlags::CLONE_NEWNS,
+                )?;
+                let attach = |cover: OwnedFd| {
+                    enter().and_then(|()| sys::mount::attach(cover.as_fd(), entry.as_fd()))
+                };
+                match studio.cover_for(entry.as_fd(), covered).and_then(attach) {
+                    // It has been replaced or unmounted meanwhile.
+                    Ok(()) | Err(Errno::ENOENT) => {}
+                    Err(errno) => return Err(errno),
+                }
+            }
+            Notice::Mounted(0).send(channel, &[])
         }
         Errand::CopyFromHost(tree) => {
             Notice::Mounted(0).send(channel, &[copy_from_host(tree)?.as_fd()])
@@ -110,7 +138,8 @@ fn run(
             unshare(CloneFlags::CLONE_NEWNS)?;
             // An overlay writes to its layers as the user who mounted it.
             setup::become_user(plan)?;
-            steps.iter().try_for_each(|step| root::take(step, plan))?;
+            let mut studio = Studio::at(root::SITE);
+            (steps.iter()).try_for_each(|step| root::take(step, plan, &mut studio))?;
             let whole = sys::mount::clone_tree(root::locate(place)?.as_fd())?;
             enter()?;
             sys::mount::attach(whole.as_fd(), root::locate(place)?.as_fd())?;

@@ -219,7 +219,7 @@ impl Server {
             commands: self.activity.commands(),
             enforced: serde_json::json!(self.live().enforced()),
             // A cell that only waits is in use too, and nothing else tells of that.
-            watched: at_launch.watched || self.idle_timeout.is_some(),
+            watched: at_launch.watched || self.live().has_guards() || self.idle_timeout.is_some(),
             ..at_launch
         })
     }
@@ -249,7 +249,9 @@ impl Info {
             commands: 0,
             warnings: plan.warnings.clone(),
             enforced: serde_json::json!(plan.enforced),
-            watched: plan.journal.is_on() || plan.authority().is_some_and(Authority::has_policy),
+            watched: (plan.live_paths.at_launch.iter()).any(|it| it.is_named)
+                || plan.journal.is_on()
+                || plan.authority().is_some_and(Authority::has_policy),
         }
     }
 }

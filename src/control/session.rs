@@ -123,6 +123,7 @@ fn converse(server: &Server, client: &mut Connection) -> Result<Option<Request>>
             Request::Cell { code, traceparent } => {
                 let action = || Action::RunCode { code: code.clone() };
                 require(server, action, client, false)?;
+                let attended = server.live().attend_cell()?;
                 let number = plan.journal.next_number();
                 let caller = traceparent.as_deref().and_then(Context::parse);
                 plan.journal.record(|| Event::Cell {
@@ -130,7 +131,7 @@ fn converse(server: &Server, client: &mut Connection) -> Result<Option<Request>>
                     code,
                     caller,
                 })?;
-                cells.push(server.activity.begin(Kind::Cell));
+                cells.push((server.activity.begin(Kind::Cell), attended));
                 client.reply(&Reply::Cell { number }, &[])?;
             }
             Request::CellEnded {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::text;
 use crate::{
     seccomp,
-    spec::{Grant, Spec},
+    spec::{Grant, Spec, is_name_glob},
 };
 
 fn absolute(path: impl AsRef<Path>) -> String {
@@ -65,7 +65,16 @@ pub(crate) fn options(spec: &Spec) -> Value {
         ("rw", each(&spec.rw, grant)),
         ("cow", each(&spec.cow, grant)),
         ("workspace", json!(spec.workspace)),
-        ("hide", each(&spec.hide, |path| absolute(path))),
+        (
+            "hide",
+            each(&spec.hide, |path| {
+                if is_name_glob(path) {
+                    text(path)
+                } else {
+                    absolute(path)
+                }
+            }),
+        ),
         ("rootfs", json!(spec.rootfs.as_ref().map(absolute))),
         ("toolchain", each(&spec.toolchain, |it| program(it))),
         ("env", variables.map(|it| text(&it.name)).collect()),

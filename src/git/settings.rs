@@ -1,5 +1,12 @@
 //! Which of a repository's settings hold a login, and which make git run a program.
 
+use std::{
+    env,
+    ffi::OsStr,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
+
 use super::config::{self, Setting};
 use crate::words::{holds, is_among};
 
@@ -30,6 +37,40 @@ pub(crate) fn is_risky(setting: &Setting, is_submodule: bool) -> bool {
             is_among(RISKY_SECTIONS, section.as_bytes()) || is_among(RISKY_KEYS, key.as_bytes())
         }
     }
+}
+
+/// The files that hold for every repository, the weakest first.
+pub(crate) fn users_files(home: Option<&Path>) -> Vec<PathBuf> {
+    let named = |name| {
+        env::var_os(name)
+            .filter(|it| !it.is_empty())
+            .map(PathBuf::from)
+    };
+    let folder = named("XDG_CONFIG_HOME").or(home.map(|it| it.join(".config")));
+    let mut files = vec![named("GIT_CONFIG_SYSTEM").unwrap_or("/etc/gitconfig".into())];
+    files.extend(folder.map(|it| it.join("git/config")));
+    files.extend(home.map(|it| it.join(".gitconfig")));
+    files.extend(named("GIT_CONFIG_GLOBAL"));
+    files
+}
+
+/// The path that a value stands for, if relative ones start at `folder`.
+pub(crate) fn path_from(folder: &Path, value: &[u8], home: Option<&Path>) -> PathBuf {
+    let name = Path::new(OsStr::from_bytes(value));
+    let in_home = name.strip_prefix("~").ok().zip(home);
+    in_home.map_or_else(|| folder.join(name), |(below, home)| home.join(below))
+}
+
+/// The words of the command line that git runs unasked for a setting. Any of them may be a script.
+pub(crate) fn command_words(setting: &Setting) -> impl Iterator<Item = &[u8]> {
+    // An alias only runs when it is asked for.
+    let is_run = setting.section != "alias" && is_risky(setting, false);
+    let line = setting
+        .value
+        .as_deref()
+        .filter(|_| is_run)
+        .unwrap_or_default();
+    (line.split(|byte| b" \t\n\"'!;&|<>()".contains(byte))).filter(|word| !word.is_empty())
 }
 
 /// The file without its logins, if it has any. Comments go too, as they may hold old ones.

@@ -8,13 +8,10 @@ use std::{
 
 use serde_json::Value;
 
-use super::{
-    run::Run,
-    uses::{Uses, rebase},
-};
+use super::{run::Run, uses::Uses};
 use crate::{
     error::{Error, Result},
-    plan::{self, Cover, MAX_GRANTS, Shown},
+    plan::{self, Cover, MAX_GRANTS, Shown, rebase},
     spec::{Grant, Spec},
 };
 
@@ -163,7 +160,8 @@ fn join(entries: impl Iterator<Item = Entry>) -> Result<Vec<Entry>> {
     Ok(kept.into_values().collect())
 }
 
-/// Secrets are looked for at the top of a grant, so a narrower one may mask a file that was used.
+/// A narrower grant may mask a file that was used: it lacks the history, or the folder of test data,
+/// that kept the file open.
 fn lift_new_guards(runs: &[Run], entries: &mut Vec<Entry>) -> Result<()> {
     let mut spec = Spec::default();
     for entry in &*entries {

@@ -15,7 +15,7 @@ use std::{
 
 use crate::{
     error::Result,
-    plan::{self, Cover, Shown},
+    plan::{self, Cover, Shown, rebase},
     spec::Spec,
     trail::MAX_LINKS,
 };
@@ -33,10 +33,6 @@ pub(super) struct Uses {
     pub(super) needs: BTreeMap<PathBuf, bool>,
     /// The folder that the last rename or link started from.
     origin: Option<PathBuf>,
-}
-
-pub(super) fn rebase(path: &Path, from: &Path, to: &Path) -> Option<PathBuf> {
-    Some(to.iter().chain(path.strip_prefix(from).ok()?).collect())
 }
 
 impl Uses {

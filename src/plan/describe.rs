@@ -77,8 +77,7 @@ impl Plan {
         text.push_str("\nIn a new tmpfs root:\n");
         for step in &self.steps {
             let is_shown = match &step.action {
-                Action::Folder(_) => false,
-                Action::File(contents) => !contents.is_empty(),
+                Action::Folder(_) | Action::Placeholder => false,
                 Action::Allow { .. } => self.ruleset.is_some(),
                 _ => true,
             };

@@ -145,6 +145,21 @@ impl Granted {
         })
     }
 
+    /// A plain file or folder that has been granted before.
+    pub(super) fn again(source: &Path, writable: bool) -> Result<Self> {
+        let granted = Self {
+            writable,
+            is_cow: false,
+            ..Self::layer(source)?
+        };
+        match granted.is_special() {
+            true => Err(Error::setup(format!(
+                "{source:?} is no longer a plain file"
+            ))),
+            false => Ok(granted),
+        }
+    }
+
     fn flag(&self) -> &'static str {
         if self.is_cow {
             COW

@@ -33,50 +33,8 @@ pub(crate) fn missing_grant(
             quoted(&repository)
         ));
     }
-    let arguments = || argv.iter().skip(1).take(MAX_ARGUMENTS);
-    (arguments().find_map(|argument| named_mask(argument, view, cwd)))
-        .or_else(|| arguments().find_map(|argument| hidden_path(value_of(argument), view, cwd)))
-        .or_else(|| mask_in_checkout(view, cwd).filter(|_| exit_status == GIT_FATAL))
-}
-
-/// An argument may be a script, so each of its words counts.
-fn named_mask(argument: &OsStr, view: &View, cwd: &Path) -> Option<String> {
-    view.masked.first()?;
-    let words = argument
-        .as_bytes()
-        .split(|byte| b" \t\n'\"=<>;&|(),".contains(byte));
-    let mut words = [argument.as_bytes()]
-        .into_iter()
-        .chain(words.take(MAX_ARGUMENTS));
-    let place = words.find_map(|word| {
-        let path = cwd.join(OsStr::from_bytes(word));
-        view.masked.iter().find(|place| path.starts_with(place))
-    })?;
-    // A sandbox may have planted a link, and a grant would follow it.
-    let on_host = view.on_host(place).filter(|path| !path.is_symlink())?;
-    Some(format!(
-        "{} is masked because it may hold secrets; to let the command read it, add --ro {}",
-        quoted(place.file_name()?.as_ref()),
-        quoted(&on_host)
-    ))
-}
-
-/// Git gives up on a masked file that it is to add or to compare.
-fn mask_in_checkout(view: &View, cwd: &Path) -> Option<String> {
-    let mut near = view
-        .masked
-        .iter()
-        .filter(|place| place.parent().is_some_and(|top| cwd.starts_with(top)));
-    let file = near.find_map(|place| {
-        let file = view.on_host(place).filter(|path| !path.is_symlink())?;
-        (file.is_file() && file.with_file_name(".git").exists()).then_some(file)
-    })?;
-    Some(format!(
-        "{} is masked, which stops git unless it ignores the file; if that is the cause, list it \
-         in .gitignore, or add --ro {}",
-        quoted(file.file_name()?.as_ref()),
-        quoted(&file)
-    ))
+    let mut arguments = argv.iter().skip(1).take(MAX_ARGUMENTS);
+    arguments.find_map(|argument| hidden_path(value_of(argument), view, cwd))
 }
 
 /// The argument, or what follows the sign in `--option=value`.

@@ -8,16 +8,16 @@ use std::{
     sync::{PoisonError, RwLock, RwLockReadGuard},
 };
 
-use super::{SHELF, Shown, View, cow::Cow, grants::Granted, layout::Layout, rootfs, system};
+use super::{
+    SHELF, Shown, View, cow::Cow, grants::Granted, guards::MAX_HIDDEN, layout::Layout, rootfs,
+    system,
+};
 use crate::{
     error::{Error, Result, quoted},
     extras,
     policy::{Authority, denied_files},
     spec::{Layer, Spec},
 };
-
-/// As many as `--hide` takes.
-const MAX_HIDDEN: usize = 256;
 
 /// The folder without a rule. The grants of the launch go in `0`, each under its whole path.
 pub(crate) fn judged_shelf() -> PathBuf {
@@ -73,16 +73,15 @@ pub(crate) fn unasked_reads(writable: &Path) -> String {
     )
 }
 
-/// `spec` with the files that the policy denies in its unjudged `grants` added to `--hide`, if
-/// there are any.
-pub(super) fn hiding_denied(
+/// The files that the policy denies in the unjudged `grants`, as the sandbox spells them.
+pub(super) fn denied_paths(
     spec: &Spec,
     grants: &[Granted],
     authority: Option<&Authority>,
     warnings: &mut Vec<String>,
-) -> Result<Option<Spec>> {
+) -> Result<Vec<PathBuf>> {
     let Some(authority) = authority.filter(|it| it.has_policy()) else {
-        return Ok(None);
+        return Ok(Vec::new());
     };
     extras::require()?;
     let mut covered: HashSet<_> = grants.iter().map(|it| it.dest.clone()).collect();
@@ -118,15 +117,13 @@ pub(super) fn hiding_denied(
         )));
     }
     let Some(first) = denied.first().map(|it| quoted(it)) else {
-        return Ok(None);
+        return Ok(denied);
     };
     warnings.push(match denied.len() - 1 {
         0 => format!("the policy's deny hides {first}"),
         more => format!("the policy's deny hides {first} and {more} more"),
     });
-    let mut spec = spec.clone();
-    spec.hide.append(&mut denied);
-    Ok(Some(spec))
+    Ok(denied)
 }
 
 impl Judged {

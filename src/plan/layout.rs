@@ -109,7 +109,7 @@ impl Layout {
     fn mount_point(&mut self, path: &Path, is_folder: bool, ground: Ground) -> Result<()> {
         let placeholder = match is_folder {
             true => Action::Folder(0o755),
-            false => Action::File(Vec::new()),
+            false => Action::Placeholder,
         };
         self.make(path, placeholder)?;
         self.mounts.push((path.into(), ground));

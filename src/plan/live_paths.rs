@@ -7,9 +7,8 @@ use std::{
 };
 
 use super::{
-    Action, Identity, Step, Tree,
+    Action, Identity, Tree,
     grants::{self, Granted},
-    guards::Guards,
     identity::OwnerMaps,
     layout::Layout,
 };
@@ -38,6 +37,8 @@ pub(crate) struct Shown {
     pub(crate) is_judged: bool,
     /// Whether the caller named it, unlike a part of a toolchain.
     pub(crate) is_named: bool,
+    /// Whether Landlock would allow another file in its place.
+    pub(crate) can_follow: bool,
 }
 
 #[derive(Default)]
@@ -62,10 +63,11 @@ impl Shown {
             is_cow: grant.is_cow,
             is_judged: grant.is_judged,
             is_named,
+            can_follow: true,
         }
     }
 
-    pub(super) fn writes_host(&self) -> bool {
+    pub(crate) fn writes_host(&self) -> bool {
         self.writable && !self.is_cow
     }
 
@@ -107,14 +109,13 @@ impl Shown {
         ))
     }
 
-    /// The covers that a later grant gets, with paths relative to it.
-    pub(crate) fn guards(
-        &self,
-        others: Vec<Self>,
-        log: Option<&Path>,
-        warnings: &mut Vec<String>,
-    ) -> Result<Vec<Step>> {
-        Guards::for_later(self, others, log, warnings)
+    /// What is at its path now, for mounting once more.
+    pub(crate) fn tree(&self, identity: &Identity) -> Result<Tree> {
+        Granted::again(&self.source, self.writable)?.tree(
+            identity,
+            &mut OwnerMaps::default(),
+            &mut Vec::new(),
+        )
     }
 }
 
@@ -143,13 +144,6 @@ impl LivePaths {
         self.at_launch = grants
             .iter()
             .map(|grant| Shown::new(grant, named.contains(&grant.source)))
-            .collect();
-        let view = super::View::of(grants);
-        let on_host = |path: &PathBuf| view.on_host(path).unwrap_or_else(|| path.clone());
-        self.hidden = spec
-            .hide
-            .iter()
-            .flat_map(|path| fs::canonicalize(on_host(path)))
             .collect();
     }
 }

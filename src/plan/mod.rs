@@ -15,7 +15,6 @@ mod judged;
 mod layout;
 mod limits;
 mod live_paths;
-mod masks;
 mod network;
 mod program;
 mod root;
@@ -40,7 +39,10 @@ pub(crate) use self::{
     environment::Environment,
     fence::Fence,
     grants::MAX_GRANTS,
-    guards::{Cover, kept_back},
+    guards::{
+        Cover, Covered, Covers, Finder, Guard, Guarded, Guards, IGNORE_FILE, Role, SET_ASIDE,
+        StandIn, announce, kept_back, places, rebase,
+    },
     hint::missing_grant,
     identity::{Identity, USER_ID},
     judged::{Judged, judged_shelf, unasked_reads},
@@ -53,7 +55,7 @@ pub(crate) use self::{
     toolchain::Toolchains,
     view::{View, is_system},
 };
-use self::{cow::Cows, guards::Guards, layout::Layout, limits::Enforcement, root::Root};
+use self::{cow::Cows, layout::Layout, limits::Enforcement, root::Root};
 use crate::{
     cgroup::Cgroup,
     error::{Cannot, Error, Result},
@@ -86,6 +88,8 @@ pub(crate) struct Plan {
     pub(crate) toolchains: Toolchains,
     pub(crate) view: View,
     pub(crate) network: NetworkPlan,
+    /// The supervisor takes it at the launch.
+    pub(crate) guarded: Guarded,
     /// Empty unless the sandbox can be changed while it runs.
     pub(crate) live_paths: LivePaths,
     /// The `--cow` folders, in the order of mounting.
@@ -140,8 +144,7 @@ impl Plan {
         let mut grants = grants::resolve(spec)?;
         let policy_file = grants::ask_policy(spec, &grants, authority.as_deref())?;
         let mut judged = Judged::choose(spec, &mut grants, &mut warnings)?;
-        let hiding = judged::hiding_denied(spec, &grants, authority.as_deref(), &mut warnings)?;
-        let spec = hiding.as_ref().unwrap_or(spec);
+        let denied = judged::denied_paths(spec, &grants, authority.as_deref(), &mut warnings)?;
 
         let mut fence = Fence::new(&id, spec, &grants)?;
         let scratch = fence.as_ref().map(|fence| &fence.scratch);
@@ -169,8 +172,14 @@ impl Plan {
             extras::require()?;
             live_paths.note(spec, &grants);
         }
-        let guarded = Guards::at_launch(spec, &grants, &toolchains, &mut warnings)?;
-        live_paths.secrets = guarded.secrets();
+        let mut guarded = Guarded::at_launch(
+            (spec, &denied),
+            (&grants, &toolchains),
+            (home, &environment),
+            ruleset.as_ref(),
+            &mut warnings,
+        )?;
+        (live_paths.secrets, live_paths.hidden) = (guarded.secrets(), guarded.hidden());
 
         let mut layout = Layout::default();
         if let (Some(fence), Some(ruleset)) = (&mut fence, &ruleset) {
@@ -183,9 +192,9 @@ impl Plan {
             root.show_system(&network, &mut environment)?;
             root.show_cgroup(cgroup.as_ref(), argv)?;
             root.allow_changes(&mut live_paths, &mut cows, &read_only)?;
-            root.show_grants(&guarded, judged.as_ref(), &mut cows)?;
+            root.show_grants(&mut guarded, judged.as_ref(), &mut cows)?;
             root.link(&toolchains)?;
-            root.mask(&guarded)?;
+            guarded.cover(&mut layout, home)?;
         }
 
         let held_calls = HeldCalls::new(spec, &mut filter, fence.as_mut(), &mut warnings)?;
@@ -227,7 +236,8 @@ impl Plan {
             environment,
             toolchains,
             network,
-            view: View::of(&grants).with_masks(guarded.masked(spec)),
+            view: View::of(&grants),
+            guarded,
             live_paths,
             cows: cows.folders,
             workspace: cows.workspace,

@@ -8,10 +8,10 @@ use std::{
 
 use super::{
     Environment, Identity, Judged, LivePaths, NetworkPlan, Toolchains, certificates, cow::Cows,
-    grants::Granted, guards::Guarded, identity::OwnerMaps, layout::Layout, masks, rootfs, runtimes,
+    grants::Granted, guards::Guarded, identity::OwnerMaps, layout::Layout, rootfs, runtimes,
     system,
 };
-use crate::{cgroup::Cgroup, error::Result, extras, spec::Spec};
+use crate::{cgroup::Cgroup, error::Result, extras, ruleset::Rights, spec::Spec};
 
 pub(super) struct Root<'a> {
     spec: &'a Spec,
@@ -98,17 +98,26 @@ impl<'a> Root<'a> {
     #[inline(always)]
     pub(super) fn show_grants(
         &mut self,
-        guarded: &Guarded,
+        guarded: &mut Guarded,
         judged: Option<&Judged>,
         cows: &mut Cows,
     ) -> Result<()> {
         let (grants, layout) = (self.grants, &mut *self.layout);
-        for grant in grants.iter().filter(|it| guarded.needs_mount(&it.dest)) {
+        for (index, grant) in grants.iter().enumerate() {
+            if !guarded.needs_mount(index) {
+                guarded.places.push(None);
+                continue;
+            }
             let mut tree = |part: &Granted| part.tree(self.identity, &mut self.maps, self.warnings);
             (judged.iter()).try_for_each(|it| it.make_room(layout, grant))?;
             match grant.is_cow {
                 true => layout.overlay(&grant.dest, cows.overlay(grant, tree)?)?,
                 false => layout.grant(&grant.dest, tree(grant)?, grant.rights())?,
+            }
+            guarded.places.push(Some(layout.place_of(&grant.dest)));
+            let shown = &mut guarded.grants[index];
+            if shown.is_named && grant.metadata.is_file() && !grant.is_judged {
+                shown.can_follow = allow_successors(layout, grant, grants, judged.is_some())?;
             }
         }
         for grant in grants {
@@ -121,11 +130,34 @@ impl<'a> Root<'a> {
     pub(super) fn link(&mut self, toolchains: &Toolchains) -> Result<()> {
         toolchains.link(self.layout)
     }
+}
 
-    #[inline(always)]
-    pub(super) fn mask(&mut self, guarded: &Guarded) -> Result<()> {
-        let rootfs = self.rootfs.as_deref();
-        masks::apply(self.layout, self.spec, rootfs, self.grants, self.warnings)?;
-        guarded.cover(self.layout)
+/// A Landlock rule sits on an inode, so a file that the host saves under a granted name needs one
+/// on the folder. The mounts still keep the rest there read-only. Says whether there is such a rule.
+fn allow_successors(
+    layout: &mut Layout,
+    file: &Granted,
+    grants: &[Granted],
+    has_policy: bool,
+) -> Result<bool> {
+    let folder = file.dest.parent().unwrap_or(&file.dest);
+    let mut outer = grants.iter().filter(|it| folder.starts_with(&it.dest));
+    if layout.is_scratch(folder) || outer.any(|it| it.writable || !(file.writable || it.is_judged))
+    {
+        return Ok(true);
     }
+    // Only Landlock keeps these from being read, or written.
+    let needs_landlock =
+        |it: &Granted| it.is_judged || (file.writable && !it.writable && it.is_special());
+    let meets = |it: &&Granted| it.dest.starts_with(folder) || folder.starts_with(&it.dest);
+    if (folder.parent().is_none() && (file.writable || has_policy))
+        || grants.iter().filter(meets).any(needs_landlock)
+    {
+        return Ok(false);
+    }
+    layout.allow(folder, Rights::ReadAndRun)?;
+    if file.writable {
+        layout.allow(folder, Rights::Update)?;
+    }
+    Ok(true)
 }

@@ -11,7 +11,7 @@ use std::{
 
 use nix::mount::MsFlags;
 
-use super::Cover;
+use super::Covered;
 use crate::{
     error::{Error, Result},
     ruleset::Rights,
@@ -26,6 +26,8 @@ pub(crate) struct Step {
 pub(crate) enum Action {
     Folder(u32),
     File(Vec<u8>),
+    /// A file to mount on. It fails to open while a granted file is being replaced.
+    Placeholder,
     Link(CString),
     /// Shows a part of the system, or of the new root if the source is relative.
     Bind(CString),
@@ -40,17 +42,8 @@ pub(crate) enum Action {
     Overlay(Overlay),
     /// Has init keep the folder of layer homes open, which the next mounts cover.
     HoldHomes,
-    /// Mounts an entry on itself, because a mount point can't be renamed or removed.
-    Pin,
-    /// Covers a folder with an empty one, and anything else with a file that can't be opened.
-    Mask {
-        is_folder: bool,
-    },
-    /// One of the covers that a granted folder gets by default.
-    Guard {
-        cover: Cover,
-        why: &'static str,
-    },
+    /// A mask, or another cover on an entry of the host.
+    Guard(Covered),
     Allow {
         rights: Rights,
         is_folder: bool,
@@ -145,7 +138,7 @@ impl fmt::Display for Step {
         let path = format_args!("/{}", if path == "." { "" } else { &path });
         match &self.action {
             Action::Folder(_) => write!(f, "make the folder {path}"),
-            Action::File(_) => write!(f, "make the file {path}"),
+            Action::File(_) | Action::Placeholder => write!(f, "make the file {path}"),
             Action::Link(target) => write!(f, "link {path} to {}", target.to_string_lossy()),
             Action::Bind(source) => match source.to_string_lossy() {
                 host if host.starts_with('/') => write!(f, "mount the system's {host} at {path}"),
@@ -163,9 +156,7 @@ impl fmt::Display for Step {
                 }
             }
             Action::HoldHomes => write!(f, "set scratch space aside for --cow changes"),
-            Action::Pin => write!(f, "keep {path} from being moved"),
-            Action::Mask { .. } => write!(f, "hide {path}"),
-            Action::Guard { cover, why } => cover.describe(f, &path.to_string(), why),
+            Action::Guard(covered) => f.write_str(&covered.describe(path.to_string().as_ref())),
             Action::Seal => write!(f, "make everything so far read-only"),
             Action::Mount { kind, options, .. } => {
                 let (kind, options) = (kind.to_string_lossy(), options.to_string_lossy());

@@ -9,8 +9,6 @@ use super::{grants::Granted, system::PROGRAM_FOLDERS};
 pub(crate) struct View {
     /// The host's trees, each with its place inside. Outer ones come first.
     trees: Vec<(PathBuf, PathBuf)>,
-    /// The places inside that are masked by default.
-    pub(super) masked: Vec<PathBuf>,
 }
 
 /// Whether every sandbox has `path`, going by its spelling.
@@ -25,12 +23,7 @@ impl View {
         let pair = |grant: &Granted| (grant.source.clone(), grant.dest.clone());
         Self {
             trees: grants.iter().map(pair).collect(),
-            masked: Vec::new(),
         }
-    }
-
-    pub(super) fn with_masks(self, masked: Vec<PathBuf>) -> Self {
-        Self { masked, ..self }
     }
 
     /// The host's path for one that lies in a grant inside.

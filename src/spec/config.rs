@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, de::DeserializeOwned};
 
 use super::Spec;
+use super::is_name_glob;
 use crate::{
     error::{Error, Result},
     seccomp, text_file,
@@ -47,7 +48,7 @@ impl Spec {
         let grants = self.ro.iter_mut().chain(&mut self.rw).chain(&mut self.cow);
         let paths = (grants.map(|grant| &mut grant.path))
             .chain(self.seccomp.iter_mut().filter(is_file))
-            .chain(&mut self.hide)
+            .chain(self.hide.iter_mut().filter(|it| !is_name_glob(it)))
             .chain(&mut self.rootfs)
             .chain(self.toolchain.iter_mut().filter(is_path))
             .chain(&mut self.cwd)

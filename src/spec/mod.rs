@@ -4,6 +4,7 @@
 mod config;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod glob;
 mod grant;
 mod host;
 mod label;
@@ -18,6 +19,7 @@ use std::path::PathBuf;
 use serde::Deserialize;
 
 pub(crate) use self::{
+    glob::{is_glob, is_name_glob},
     grant::Grant,
     host::{AddressRange, HostRule, MAX_HOSTS},
     planted::refuse_planted_link,
@@ -85,7 +87,7 @@ pub(crate) struct Spec {
     #[arg(long, value_name = "NAME", help_heading = "Files and environment")]
     pub(crate) workspace: Option<String>,
 
-    /// Mask a file, folder or link inside a granted folder
+    /// Mask a file, folder or link inside a granted folder, or all that a glob matches
     #[arg(long, value_name = "PATH", help_heading = "Files and environment")]
     pub(crate) hide: Vec<PathBuf>,
 

@@ -289,7 +289,13 @@ impl Access {
         let init = &self.shared.live.init;
         let messages = init.network.take_messages();
         let refusals = (init.plan.authority()).map(|it| it.approvals.take_notes());
-        [notes, refusals.unwrap_or_default(), messages].concat()
+        [
+            notes,
+            init.guardian.take_notes(),
+            refusals.unwrap_or_default(),
+            messages,
+        ]
+        .concat()
     }
 
     /// Keeps `note` for the next client that asks, or else for the report.

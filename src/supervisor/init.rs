@@ -5,6 +5,7 @@ use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::Path,
     sync::{LazyLock, Mutex, MutexGuard, OnceLock, atomic::AtomicBool},
+    time::Instant,
 };
 
 use nix::{
@@ -13,7 +14,7 @@ use nix::{
     unistd::Pid,
 };
 
-use super::{calls::Dispatcher, explain, network::Network};
+use super::{calls::Dispatcher, explain, guardian::Guardian, network::Network};
 use crate::{
     cgroup::{Cgroup, Entry},
     child::{self, Notice, Request},
@@ -23,12 +24,16 @@ use crate::{
     outcome::{Enforced, Limits},
     plan::{Plan, Step},
     sys::{self, fd::Passed, process::Forked},
+    waiting::{readable, wait_for},
 };
+
+pub(super) const ENDED: &str = "the sandbox has ended";
 
 pub(super) struct Init {
     process: Forked,
     channel: OwnedFd,
     pub(super) network: Network,
+    pub(super) guardian: Guardian,
     pub(super) calls: Option<Dispatcher>,
     /// The limits as they are now. The plan has those of the launch.
     limits: Mutex<Limits>,
@@ -56,9 +61,10 @@ pub(super) fn channel_pair() -> Result<(OwnedFd, OwnedFd)> {
 }
 
 impl Init {
-    pub(super) fn launch(plan: Plan) -> Result<Self> {
+    pub(super) fn launch(mut plan: Plan) -> Result<Self> {
         plan.journal.begin(&plan.cwd, &plan.enforced)?;
         plan.await_approval()?;
+        let guardian = Guardian::new(std::mem::take(&mut plan.guarded), plan.fence.is_none());
         let (channel, inits_end) = channel_pair()?;
         let enters_cgroup = matches!(
             plan.cgroup.as_ref().map(Cgroup::entry),
@@ -71,6 +77,7 @@ impl Init {
             process,
             channel,
             network: Network::default(),
+            guardian,
             calls: None,
             limits: plan.enforced.limits.into(),
             homes: OnceLock::new(),
@@ -126,7 +133,7 @@ impl Init {
             Some((Notice::Failed(failure), _)) => {
                 Err(failure.errno).cannot("open the sandbox's namespaces")
             }
-            _ => Err(Error::setup("the sandbox has ended")),
+            _ => Err(Error::setup(ENDED)),
         }
     }
 
@@ -142,7 +149,7 @@ impl Init {
             .transpose()?
         {
             Some(Some((Notice::Mounted(id), _))) => Ok(id),
-            _ => Err(Error::setup("the sandbox has ended")),
+            _ => Err(Error::setup(ENDED)),
         }
     }
 
@@ -203,6 +210,10 @@ impl Init {
         self.process.as_fd()
     }
 
+    pub(super) fn has_exited(&self) -> bool {
+        wait_for([Some(readable(self.pidfd()))], Some(Instant::now())).is_ok_and(|[it]| it)
+    }
+
     pub(super) fn kill(&self) {
         // Without namespaces the process is init's warden, which must live to end the others.
         let signal = match self.plan.fence {
@@ -227,5 +238,6 @@ impl Drop for Init {
         self.plan.authority().inspect(|it| it.close());
         let _ = sys::process::reap(Some(self.process.pid), true);
         drop(self.calls.as_ref().map(Dispatcher::pause));
+        self.guardian.close(self, true);
     }
 }

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     explain,
+    guardian::{Attended, Work},
     init::channel_pair,
     linger::{FileId, Linger, file_id},
     live::Live,
@@ -188,7 +189,12 @@ impl<'a> Keeper<'a> {
             .chain(&extras)
             .map(AsFd::as_fd)
             .collect();
+        let work = Work {
+            parent: Some(self.process.pid()),
+            is_busy: !order.internal,
+        };
         let job = Job {
+            attended: self.live.init.guardian.attend(&self.live.init, work)?,
             number: plan.journal.next_number(),
             oom_kills_before: self.live.oom_kills(),
             relays: Relays::start(relays, max_output)?,
@@ -229,6 +235,7 @@ fn identity(file: &File) -> Option<FileId> {
 /// A running command. Dropping it before its end kills it.
 pub(crate) struct Job<'a> {
     keeper: Keeper<'a>,
+    attended: Attended<'a>,
     /// Its number in the journal.
     number: u64,
     /// Readable once the sandbox has ended.
@@ -381,6 +388,7 @@ impl Job<'_> {
     fn conclude(&mut self, ending: Option<Ending>, verdict: Option<Status>) -> Result<JobOutcome> {
         self.has_ended = true;
         let wall_ms = milliseconds(self.asked_at.elapsed());
+        self.attended.end();
         if let Some(relays) = &self.relays {
             relays.drain(Some(Instant::now() + GRACE), [None; 2])?;
         }

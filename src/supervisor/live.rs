@@ -9,7 +9,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{clocks::Clocks, init::Init, tree::Process, watch::Watch};
+use super::{
+    clocks::Clocks,
+    guardian::{Attended, Work},
+    init::Init,
+    tree::Process,
+    watch::Watch,
+};
 use crate::{
     child::Request,
     error::{Error, Result},
@@ -86,6 +92,20 @@ impl Live {
 
     pub(crate) fn plan(&self) -> &Plan {
         &self.init.plan
+    }
+
+    /// Whether it must hear of each cell, to keep its masks up to date.
+    pub(crate) fn has_guards(&self) -> bool {
+        self.init.guardian.is_needed()
+    }
+
+    /// Brings the masks up to date for a cell, which lasts until the result is dropped.
+    pub(crate) fn attend_cell(&self) -> Result<Attended<'_>> {
+        let work = Work {
+            parent: None,
+            is_busy: true,
+        };
+        self.init.guardian.attend(&self.init, work)
     }
 
     pub(crate) fn enforced(&self) -> Enforced {

@@ -11,6 +11,7 @@ mod expiry;
 mod explain;
 mod frozen;
 mod gate;
+mod guardian;
 mod hosts;
 mod init;
 mod job;

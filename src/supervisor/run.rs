@@ -363,6 +363,10 @@ impl Run {
                     self.init.homes.get_or_init(|| homes);
                 }
                 self.phase = Phase::Running;
+                if let Err(error) = (self.init.guardian).start(&self.init, self.program.is_some()) {
+                    self.fault = Some(error.to_string());
+                    self.end(Status::Signaled);
+                }
                 self.init.can_be_released();
                 self.give_up_at = self.give_up_at.filter(|_| self.verdict().is_some());
                 self.take_up_limits();
@@ -422,6 +426,7 @@ impl Run {
         self.wall_time = self.launched.elapsed();
         (self.cpu_check_at, self.linger, self.disk) = (None, None, None);
         self.watch.stop();
+        self.init.guardian.close(&self.init, ending.is_some());
         // What a limit or a kill has ended is not waited for. A live sandbox always ends with a
         // kill, but its commands have ended by themselves.
         let is_orderly = |ending: Ending| self.program.is_none() || !is_kill(ending.wait_status);
@@ -523,5 +528,6 @@ impl Run {
 impl Drop for Run {
     fn drop(&mut self) {
         self.watch.stop();
+        self.init.guardian.stop();
     }
 }

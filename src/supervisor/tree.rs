@@ -69,7 +69,7 @@ impl Stat {
     }
 
     /// A zombie leader may still have threads that run.
-    fn is_dead(&self) -> bool {
+    pub(super) fn is_dead(&self) -> bool {
         self.0.trim_start().starts_with(['Z', 'X']) && self.field(20) <= 1
     }
 }
@@ -146,10 +146,18 @@ impl Process {
     }
 
     pub(super) fn each_with_stat(&self, mut visit: impl FnMut(&Self, &Stat)) -> bool {
+        self.each_with_zombies(|process, stat| {
+            if !stat.is_dead() {
+                visit(process, stat);
+            }
+        })
+    }
+
+    pub(super) fn each_with_zombies(&self, mut visit: impl FnMut(&Self, &Stat)) -> bool {
         self.walk_whole(&mut |process, stat| {
             let is_keeper =
                 stat.parent() == self.pid && stat.field(38) == KEEPER_EXIT_SIGNAL as u64;
-            if !is_keeper && !stat.is_dead() {
+            if !is_keeper {
                 visit(process, stat);
             }
         })

@@ -6,7 +6,7 @@ use std::{
 };
 
 use nix::{Result, errno::Errno};
-use rustix::fs::{AtFlags, StatxFlags, statx};
+use rustix::fs::{AtFlags, StatxAttributes, StatxFlags, statx};
 
 use super::{done, new_fd};
 
@@ -160,5 +160,14 @@ pub(crate) fn id_of(folder: BorrowedFd, name: &CStr) -> Result<u64> {
     let found = statx(folder, name, flags, StatxFlags::MNT_ID);
     found
         .map(|found| found.stx_mnt_id)
+        .map_err(|error| Errno::from_raw(error.raw_os_error()))
+}
+
+/// Whether a mount starts at `entry`.
+pub(crate) fn is_root(entry: BorrowedFd) -> Result<bool> {
+    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+    let found = statx(entry, c"", flags, StatxFlags::empty());
+    found
+        .map(|found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
         .map_err(|error| Errno::from_raw(error.raw_os_error()))
 }

@@ -1,103 +1,239 @@
-//! Finds the files in a writable grant that decide what git later runs on the host.
+//! Finds the files that decide what git later runs on the host, and the logins in its configs.
 
 use std::{
+    collections::BTreeSet,
+    ffi::OsStr,
     fs,
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
 
-use super::{Cover, Guards, secrets::list};
+use super::{
+    Cover, Finder, Guard, Guards, Look, Role, SET_ASIDE, StandIn,
+    search::{Found, Kind},
+};
 use crate::{
-    error::{Result, quoted},
-    plan::{Shown, toolchain::read_untrusted},
+    error::Result,
+    git::{
+        self, Repository, config,
+        settings::{self, without_logins},
+    },
+    plain_file,
 };
 
-/// How many folders of submodules and worktrees are visited for one grant.
-const MAX_FOLDERS: usize = 256;
-const CONTROLS: [(&str, &str); 4] = [
-    ("hooks", HOOKS),
-    ("config", CONFIG),
-    ("config.worktree", CONFIG),
-    ("commondir", POINTER),
-];
 const HOOKS: &str = "git's hooks";
 const CONFIG: &str = "git's config";
-const POINTER: &str = "it names a git repository";
+const SCRIPT: &str = "git's config names it";
+const LOGIN: &str = "git's config, without its logins";
+pub(super) const POINTER: &str = "it names a git repository";
+/// git follows includes as deep.
+const MAX_INCLUDES: usize = 10;
+/// How many hooks, includes or gitlinks of one repository are looked at.
+const MAX_PARTS: usize = 1024;
+const GITLINK: u32 = 0o160000;
 
-pub(super) fn find(guards: &mut Guards, grants: &[Shown]) -> Result<()> {
-    for grant in grants.iter().filter(|it| it.is_named && it.writes_host()) {
-        let (top, dot_git) = (&grant.source, grant.source.join(".git"));
-        let repository = match fs::metadata(&dot_git) {
-            Ok(found) if found.is_file() => {
-                guards.add(&dot_git, Cover::ReadOnly, POINTER, grants)?;
-                let text = read_untrusted(&dot_git).unwrap_or_default();
-                let named = text.strip_prefix("gitdir:").map(|it| top.join(it.trim()));
-                named.and_then(|it| fs::canonicalize(it).ok())
+/// One repository's folder, and the checkout that it is for.
+struct Site<'a> {
+    folder: &'a Path,
+    top: &'a Path,
+    configs: BTreeSet<PathBuf>,
+}
+
+impl Finder {
+    /// Adds the checkouts that the writable repositories' indexes name, as `git status` enters
+    /// those wherever they lie. Only an index that has changed `since` is read.
+    pub(crate) fn follow_gitlinks(&mut self, guards: &Guards, since: std::time::SystemTime) {
+        let entries = guards.found.iter().filter(|it| it.why == POINTER);
+        let tops = entries.filter(|it| it.origin.ends_with(".git"));
+        for repository in tops.flat_map(|it| Repository::at(it.origin.parent()?)) {
+            let stamp = plain_file::Stamp::of(&repository.folder.join("index"));
+            let index = stamp
+                .is_ok_and(|it| it.changed >= since)
+                .then(|| repository.index());
+            let mut linked = Vec::new();
+            if let Some(index) = index.flatten() {
+                index.each(
+                    |_, mode| mode & libc::S_IFMT == GITLINK,
+                    |path, _| linked.push(repository.top.join(OsStr::from_bytes(path))),
+                );
             }
-            Err(_) if is_repository(top) && top.join("objects").is_dir() => Some(top.clone()),
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => None,
-            _ => Some(dot_git),
-        };
-        let is_granted = |path: &PathBuf| grants.iter().any(|it| path.starts_with(&it.source));
-        let mut folders = Vec::from_iter(repository.filter(is_granted));
-        let mut visited = 0;
-        while let Some(folder) = folders.get(visited).cloned() {
-            if visited == MAX_FOLDERS {
-                guards.warnings.push(format!(
-                    "{} has over {MAX_FOLDERS} submodules and worktrees; the hooks and config of \
-                     the rest stay writable",
-                    quoted(top)
-                ));
-                break;
+            let dot_gits = linked.iter().flat_map(fs::canonicalize);
+            for dot_git in dot_gits.map(|it| it.join(".git")).take(MAX_PARTS) {
+                if dot_git.exists() && self.linked.insert(dot_git) {
+                    self.is_unsettled = true;
+                }
             }
-            // A submodule's name may hold slashes, and then its folder lies deeper.
-            let parents = if visited == 0 || is_repository(&folder) {
-                guard_repository(guards, &folder, top, grants)?;
-                vec![folder.join("modules"), folder.join("worktrees")]
-            } else {
-                vec![folder]
+        }
+    }
+}
+
+impl Look<'_> {
+    pub(super) fn guard_repositories(&mut self, found: &[Found]) -> Result<()> {
+        let found = found.iter().filter(|it| it.kind == Kind::Repository);
+        let mut paths: BTreeSet<_> = found.map(|it| it.path.clone()).collect();
+        paths.extend(self.finder.linked.iter().cloned());
+        // Those that a `.git` names come first, as only that tells where their checkout is.
+        let (named, bare): (Vec<_>, Vec<_>) = paths.iter().partition(|it| it.ends_with(".git"));
+        let mut seen = BTreeSet::new();
+        for path in named.into_iter().chain(bare) {
+            let is_named = path.ends_with(".git");
+            if is_named && self.is_written(path) {
+                let cover = if path.is_dir() {
+                    Cover::Pin
+                } else {
+                    Cover::ReadOnly
+                };
+                self.consult(path)?;
+                self.add(Guard::new(path, cover, Role::Way, POINTER))?;
+            }
+            let Some(folder) = git::folder_of(path) else {
+                continue;
             };
-            for parent in parents {
-                let _ = list(&parent, |name| folders.push(parent.join(name)));
+            let top = path.parent().filter(|_| is_named).unwrap_or(&folder);
+            for folder in [git::common_of(&folder), folder.clone()] {
+                if self.is_granted(&folder)
+                    && seen.insert((folder.clone(), is_named.then_some(path)))
+                {
+                    seen.insert((folder.clone(), None));
+                    let configs = BTreeSet::new();
+                    self.guard_repository(&mut Site {
+                        folder: &folder,
+                        top,
+                        configs,
+                    })?;
+                }
             }
-            visited += 1;
         }
+        Ok(())
     }
-    Ok(())
-}
 
-fn is_repository(folder: &Path) -> bool {
-    folder.join("HEAD").is_file()
-}
+    fn guard_repository(&mut self, site: &mut Site) -> Result<()> {
+        let folder = site.folder;
+        self.consult(folder)?;
+        for name in ["config", "config.worktree"] {
+            self.guard_config(&folder.join(name), site, 0)?;
+        }
+        if !self.is_written(folder) {
+            return Ok(());
+        }
+        for file in settings::users_files(self.finder.home.as_deref()) {
+            self.guard_config(&file, site, 1)?;
+        }
+        // `git worktree add` makes one, which leads to the repository that holds it.
+        let is_worktree = folder.ancestors().nth(2) == Some(&git::common_of(folder));
+        let role = if is_worktree { Role::Way } else { Role::Urgent };
+        let pointer = folder.join("commondir");
+        self.consult(&pointer)?;
+        self.add(Guard::new(&pointer, Cover::ReadOnly, role, POINTER))?;
+        self.guard_hooks(&folder.join("hooks"), site.top)
+    }
 
-fn guard_repository(
-    guards: &mut Guards,
-    repository: &Path,
-    top: &Path,
-    grants: &[Shown],
-) -> Result<()> {
-    for (name, why) in CONTROLS {
-        guards.add(&repository.join(name), Cover::ReadOnly, why, grants)?;
+    fn guard_config(&mut self, path: &Path, site: &mut Site, depth: usize) -> Result<()> {
+        let is_spent = depth > MAX_INCLUDES || site.configs.len() > MAX_PARTS;
+        if is_spent || !site.configs.insert(path.into()) || self.consult(path)?.is_none() {
+            return Ok(());
+        }
+        let mut above = site.folder.ancestors().skip(1);
+        let is_submodule =
+            above.any(|it| it.ends_with("modules") && it.with_file_name("HEAD").exists());
+        let role = Role::GitConfig {
+            is_submodule,
+            is_included: depth > 0,
+        };
+        let Some(guard) = self.follow(Guard::new(path, Cover::ReadOnly, role, CONFIG))? else {
+            return Ok(());
+        };
+        let stamp = self.consult(&guard.entry)?;
+        let real = fs::canonicalize(&guard.entry).unwrap_or_default();
+        let text = plain_file::read(&real, config::MAX_BYTES).unwrap_or_default();
+        if let Some((stamp, clean)) =
+            stamp.zip(without_logins(&text).filter(|_| self.is_granted(&real)))
+        {
+            self.guards.found.push(Guard {
+                cover: Cover::Mask,
+                role: Role::Secret,
+                why: LOGIN,
+                stand_in: StandIn::like(&stamp, clean),
+                ..guard.clone()
+            });
+        }
+        if self.is_written(&guard.origin) || self.is_written(&guard.entry) {
+            self.guards.found.push(guard);
+        }
+        let (home, top) = (self.finder.home.clone(), site.top);
+        let from =
+            |folder: &Path, value: &[u8]| settings::path_from(folder, value, home.as_deref());
+        for setting in config::parse(&text).unwrap_or_default() {
+            let value = setting.value.as_deref().unwrap_or_default();
+            match (&*setting.section, &*setting.key) {
+                _ if value.is_empty() => {}
+                ("include" | "includeif", "path") => {
+                    self.guard_config(&from(&path.with_file_name(""), value), site, depth + 1)?
+                }
+                ("core", "hookspath") => self.guard_hooks(&from(top, value), top)?,
+                _ => {
+                    let paths = settings::command_words(&setting).filter(|it| it.contains(&b'/'));
+                    for script in paths.map(|it| from(top, it)).take(MAX_INCLUDES) {
+                        if self.is_written(&script)
+                            && self.consult(&script)?.is_some()
+                            && !script.is_dir()
+                        {
+                            self.add(Guard::new(&script, Cover::ReadOnly, Role::Urgent, SCRIPT))?;
+                        }
+                    }
+                }
+            }
+        }
+        Ok(())
     }
-    let config = read_untrusted(&repository.join("config")).unwrap_or_default();
-    let checkout = setting(&config, "worktree").map(|path| repository.join(path));
-    if let Some(pointer) = checkout.as_ref().map(|checkout| checkout.join(".git"))
-        && pointer.is_file()
-    {
-        guards.add(&pointer, Cover::ReadOnly, POINTER, grants)?;
-    }
-    if let Some(hooks) = setting(&config, "hooksPath") {
-        let hooks = checkout.as_deref().unwrap_or(top).join(hooks);
+
+    fn guard_hooks(&mut self, hooks: &Path, top: &Path) -> Result<()> {
+        self.consult(hooks)?;
+        let Some(real) = fs::canonicalize(hooks)
+            .ok()
+            .filter(|it| self.is_written(it))
+        else {
+            return Ok(());
+        };
         // Hooks at the very top would leave nothing writable.
-        if fs::canonicalize(&hooks).is_ok_and(|hooks| !top.starts_with(hooks)) {
-            guards.add(&hooks, Cover::ReadOnly, HOOKS, grants)?;
+        if top.starts_with(&real) {
+            return Ok(());
         }
+        // husky's hooks only call the scripts of the same names in the folder above.
+        let husky = real.parent().filter(|_| real.ends_with(".husky/_"));
+        let whole = husky.unwrap_or(&real);
+        self.add(Guard {
+            lifted_from: whole.into(),
+            ..Guard::new(hooks, Cover::ReadOnly, Role::Way, HOOKS)
+        })?;
+        if let Some(husky) = husky {
+            self.add(Guard::new(husky, Cover::ReadOnly, Role::Way, HOOKS))?;
+        }
+        for folder in [&*real].into_iter().chain(husky) {
+            self.consult(folder)?;
+            let listed = fs::read_dir(folder).into_iter().flatten().flatten();
+            let mut files: Vec<_> = listed.take(MAX_PARTS).map(|it| it.path()).collect();
+            if files.len() == MAX_PARTS {
+                files.extend(HOOK_NAMES.split(' ').map(|name| folder.join(name)));
+            }
+            for file in files.iter().filter(|it| is_hook(it)) {
+                self.add(Guard {
+                    lifted_from: whole.into(),
+                    ..Guard::new(file, Cover::ReadOnly, Role::Urgent, HOOKS)
+                })?;
+            }
+        }
+        Ok(())
     }
-    Ok(())
 }
 
-/// The last value of `key`, in the plain form in which git writes it.
-fn setting<'a>(config: &'a str, key: &str) -> Option<&'a str> {
-    let mut pairs = config.lines().rev().filter_map(|line| line.split_once('='));
-    let (_, value) = pairs.find(|(name, _)| name.trim().eq_ignore_ascii_case(key))?;
-    Some(value.trim().trim_matches('"'))
+/// What is tried by name in a folder that is too full to list.
+const HOOK_NAMES: &str = "applypatch-msg commit-msg fsmonitor-watchman post-applypatch \
+    post-checkout post-commit post-index-change post-merge post-receive post-rewrite post-update \
+    pre-applypatch pre-auto-gc pre-commit pre-merge-commit pre-push pre-rebase pre-receive \
+    prepare-commit-msg proc-receive push-to-checkout reference-transaction sendemail-validate update";
+
+fn is_hook(path: &Path) -> bool {
+    let name = path.as_os_str().as_bytes();
+    !(name.ends_with(b".sample") || name.ends_with(SET_ASIDE.as_bytes()) || path.is_dir())
 }

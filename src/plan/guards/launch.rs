@@ -1,106 +1,296 @@
-//! The guards of the grants that a sandbox starts with.
+//! The guards of the grants that a sandbox starts with, and of those that it gets later.
 
 use std::path::{Path, PathBuf};
 
-use super::{Cover, Guard, Guards, STATE, places::Covers, secrets};
+use super::{
+    Cover, Covers, Finder, Guard, Guards, HIDDEN, IGNORE_FILE, Role,
+    hide::Hidden,
+    secrets::SOCKET,
+    state::{self, LOG, STATE},
+};
 use crate::{
-    error::Result,
+    error::{Error, Result, quoted},
+    extras,
     plan::{
-        Shown, Toolchains,
-        grants::{self, Granted},
+        Action, Environment, Shown, Step, Toolchains,
+        grants::{self, Granted, flag},
         layout::Layout,
+        rootfs,
+        system::PROGRAM_FOLDERS,
     },
+    ruleset::Ruleset,
     spec::{Layer, Spec},
 };
 
 type KeptBack = Vec<(PathBuf, Cover)>;
 
-pub(in crate::plan) struct Guarded {
-    grants: Vec<Shown>,
-    guards: Guards,
-    covers: Covers,
+/// How many masks a warning names.
+const MAX_NAMED: usize = 5;
+
+/// The first look at a sandbox's grants, which the supervisor goes on from.
+#[derive(Default)]
+pub(crate) struct Guarded {
+    pub(crate) finder: Finder,
+    pub(crate) grants: Vec<Shown>,
+    /// Where each of those is mounted, if it is.
+    pub(crate) places: Vec<Option<PathBuf>>,
+    pub(crate) guards: Guards,
+    pub(crate) covers: Covers,
 }
 
-impl Guards {
+impl Guarded {
     pub(in crate::plan) fn at_launch(
-        spec: &Spec,
-        grants: &[Granted],
-        toolchains: &Toolchains,
+        (spec, denied): (&Spec, &[PathBuf]),
+        (grants, toolchains): (&[Granted], &Toolchains),
+        (home, environment): (&Path, &Environment),
+        ruleset: Option<&Ruleset>,
         warnings: &mut Vec<String>,
-    ) -> Result<Guarded> {
+    ) -> Result<Self> {
+        let is_writable_file = |it: &Granted| it.writable && it.metadata.is_file();
+        let mut finder = Finder {
+            log: spec
+                .audit
+                .as_ref()
+                .and_then(|it| std::path::absolute(it).ok()),
+            masks_pipes: grants.iter().any(is_writable_file),
+            masks_sockets: spec.uses(Layer::Namespaces)
+                && !ruleset.is_some_and(Ruleset::governs_sockets),
+            ..Finder::default()
+        };
         let shown = |grant| Shown::new(grant, !toolchains.added(grant));
         let grants: Vec<_> = grants.iter().map(shown).collect();
-        let state = secrets::missing_state(&grants).filter(|_| spec.uses(Layer::Namespaces));
-        if let Some(state) = state.as_ref().filter(|_| !spec.dry_run) {
-            secrets::make_state(state)?;
-        }
-        let mut guards = Self::find(&grants, spec.audit.as_deref())?;
-        guards
-            .found
-            .extend(state.filter(|_| spec.dry_run).map(|entry| Guard {
-                entry,
-                way: Vec::new(),
-                cover: Cover::Mask,
-                why: STATE,
-            }));
-        let covers = match spec.uses(Layer::Namespaces) {
-            true => guards.covers(&grants, &grants)?,
-            false => guards
-                .refuse_unmounted(&grants)
-                .map(|()| Covers::default())?,
+        let is_elsewhere = |(name, value): (&std::ffi::OsStr, _)| {
+            name == "XDG_CONFIG_HOME" || (name == "HOME" && value != home)
         };
-        warnings.append(&mut guards.warnings);
-        Ok(Guarded {
+        finder.has_ignore_file = !environment.iter().any(is_elsewhere)
+            && !(grants.iter()).any(|it| home.join(IGNORE_FILE).starts_with(&it.dest));
+        if !(spec.hide.is_empty() && denied.is_empty()) {
+            extras::require()?;
+            finder.system = system_views(rootfs::resolve(spec)?.as_deref());
+            finder.hidden = Hidden::new(
+                [&spec.hide, denied],
+                &finder.views(&grants),
+                &grants,
+                warnings,
+            )?;
+        }
+        let state = state::missing_state(&grants).filter(|_| spec.uses(Layer::Namespaces));
+        if let Some(state) = state.as_ref().filter(|_| !spec.dry_run) {
+            state::make_state(state)?;
+        }
+        let mut guards = finder.find(&grants, &grants)?;
+        let unmade = state.filter(|_| spec.dry_run);
+        (guards.found).extend(unmade.map(|it| Guard::new(&it, Cover::Mask, Role::Fixed, STATE)));
+        let covers = match spec.uses(Layer::Namespaces) {
+            true => guards.covers(&grants, &finder.views(&grants))?,
+            false => {
+                guards.refuse_unmounted(&grants)?;
+                warnings.extend(guards.unguarded(&grants));
+                Covers::default()
+            }
+        };
+        warnings.extend(finder.cut_short());
+        warnings.extend(announce(guards.secrets(&grants), &grants));
+        Ok(Self {
+            finder,
             grants,
+            places: Vec::new(),
             guards,
             covers,
         })
     }
+
+    /// It must follow the grants.
+    pub(in crate::plan) fn cover(&self, layout: &mut Layout, home: &Path) -> Result<()> {
+        for (place, covered) in &self.covers.0 {
+            layout.cover(place, Action::Guard(covered.clone()))?;
+        }
+        let lines = self.guards.ignore_lines(&self.grants);
+        if self.finder.has_ignore_file && !lines.is_empty() {
+            let text = lines.into_iter().flatten().collect();
+            layout.make(home.join(IGNORE_FILE), Action::File(text))?;
+        }
+        Ok(())
+    }
+
+    /// A writable file needs no mount of its own in a folder that shows it writable. As a mount
+    /// point it could not be replaced, which is how git and most editors write.
+    pub(in crate::plan) fn needs_mount(&self, index: usize) -> bool {
+        let (own, mut earlier) = (&self.grants[index], self.grants[..index].iter());
+        let shows_it = |outer: &Shown| {
+            let mut above = own.dest.ancestors().flat_map(|it| self.covers.0.get(it));
+            (own.writes_host() && outer.writes_host())
+                && own.source.strip_prefix(&outer.source).ok()
+                    == own.dest.strip_prefix(&outer.dest).ok()
+                && above.all(|it| it.cover == Cover::Pin)
+                && own.source.is_file()
+        };
+        !earlier
+            .rfind(|it| own.dest.starts_with(&it.dest))
+            .is_some_and(shows_it)
+    }
+
+    /// The real paths behind `--hide` and the policy's `deny`.
+    pub(in crate::plan) fn hidden(&self) -> Vec<PathBuf> {
+        let paths = self.finder.hidden.paths.iter();
+        paths.flat_map(|it| it.canonicalize()).collect()
+    }
+
+    /// The host paths that are masked wherever they are not granted by name.
+    pub(in crate::plan) fn secrets(&self) -> Vec<PathBuf> {
+        let masks = self
+            .guards
+            .found
+            .iter()
+            .filter(|it| it.cover == Cover::Mask);
+        masks.map(|it| it.entry.clone()).collect()
+    }
+}
+
+fn system_views(root: Option<&Path>) -> Vec<Shown> {
+    let view = |name: &&str| {
+        let (source, dest) = (
+            root.unwrap_or(Path::new("/")).join(name),
+            Path::new("/").join(name),
+        );
+        let metadata = source.symlink_metadata().ok().filter(|it| it.is_dir())?;
+        Some(Shown::new(
+            &Granted::part_of_system(source, dest, metadata),
+            false,
+        ))
+    };
+    PROGRAM_FOLDERS.iter().filter_map(view).collect()
 }
 
 /// The grants of `spec`, and the host's paths that they mask or keep read-only.
 pub(crate) fn kept_back(spec: &Spec) -> Result<(Vec<Shown>, KeptBack)> {
     let grants = grants::resolve(spec)?;
     let grants: Vec<_> = grants.iter().map(|it| Shown::new(it, true)).collect();
-    let guards = Guards::find(&grants, None)?.found.into_iter();
-    let in_force = guards.filter(|guard| !guard.is_lifted(&grants));
+    let guards = Finder::default().find(&grants, &grants)?.found.into_iter();
+    let in_force = guards.filter(|it| it.cover != Cover::Pin && !it.is_lifted(&grants));
     let kept_back = in_force.map(|guard| (guard.entry, guard.cover)).collect();
     Ok((grants, kept_back))
 }
 
-impl Guarded {
-    /// It must follow the grants.
-    pub(in crate::plan) fn cover(&self, layout: &mut Layout) -> Result<()> {
-        (self.covers.actions()).try_for_each(|(place, action)| layout.cover(place, action))
-    }
+/// The line that keeps a mask from changing a result in silence.
+pub(crate) fn announce<'a>(
+    secrets: impl Iterator<Item = &'a Guard>,
+    grants: &[Shown],
+) -> Option<String> {
+    let mut entries: Vec<_> = secrets.map(|it| &*it.entry).collect();
+    entries.sort_by_key(|it| (it.iter().count(), *it));
+    entries.dedup();
+    let here = std::env::current_dir().ok();
+    let here = here.filter(|here| grants.iter().any(|it| here.starts_with(&it.source)));
+    let short = |entry: &&Path| {
+        quoted(
+            here.as_ref()
+                .and_then(|it| entry.strip_prefix(it).ok())
+                .unwrap_or(entry),
+        )
+    };
+    let names: Vec<_> = entries.iter().take(MAX_NAMED).map(short).collect();
+    // A sandbox may have planted a link, and a grant would follow it.
+    let example = entries.iter().find(|it| !it.is_symlink());
+    Some(format!(
+        "masked {}{}, which may hold secrets; to show one, add --ro {}",
+        names.join(", "),
+        match entries.len().checked_sub(1)? {
+            0..MAX_NAMED => String::new(),
+            last => format!(" and {} more", last + 1 - MAX_NAMED),
+        },
+        example.map_or("PATH".into(), short)
+    ))
+}
 
-    /// A guarded file that is named inside a writable folder needs no mount of its own. As a mount
-    /// point it could not be replaced, which is how git and most editors write.
-    pub(in crate::plan) fn needs_mount(&self, dest: &Path) -> bool {
-        let holders = self.grants.iter().rev();
-        let mut holders = holders.filter(|it| dest.starts_with(&it.dest));
-        let (Some(own), Some(outer)) = (holders.next(), holders.next()) else {
-            return true;
+impl Guard {
+    /// Whether the user may not know of this mask, and can lift it.
+    pub(crate) fn is_announced(&self) -> bool {
+        self.role == Role::Secret && ![HIDDEN, SOCKET].contains(&self.why)
+    }
+}
+
+impl Guards {
+    pub(crate) fn secrets<'a>(&'a self, grants: &'a [Shown]) -> impl Iterator<Item = &'a Guard> {
+        let is_shown = |it: &Guard| {
+            grants
+                .iter()
+                .any(|grant| it.entry.starts_with(&grant.source))
         };
-        let is_shown = (own.writes_host() && outer.writes_host())
-            && self.guards.found.iter().any(|it| it.entry == own.source)
-            && own.source.strip_prefix(&outer.source).ok() == dest.strip_prefix(&outer.dest).ok()
-            && own.source.is_file();
-        !is_shown
+        (self.found.iter())
+            .filter(move |it| it.is_announced() && is_shown(it) && !it.is_lifted(grants))
     }
 
-    /// The host paths that are masked wherever they are not granted by name.
-    pub(in crate::plan) fn secrets(&self) -> Vec<PathBuf> {
-        let found = self.guards.found.iter();
-        let masks = found.filter(|it| it.cover == Cover::Mask);
-        masks.map(|it| it.entry.clone()).collect()
+    /// Makes what the first look at a later grant needs.
+    pub(crate) fn prepare_for(new: &Shown) -> Result<()> {
+        state::missing_state(std::slice::from_ref(new)).map_or(Ok(()), |it| state::make_state(&it))
     }
 
-    /// The places to hint at. With `--hide`, a grant by name might be refused.
-    pub(in crate::plan) fn masked(&self, spec: &Spec) -> Vec<PathBuf> {
-        match spec.hide.is_empty() {
-            true => self.covers.masked(),
-            false => Vec::new(),
+    /// The steps for a grant to a running sandbox, relative to it. The `others` count too, since
+    /// the new one may show them a second time.
+    pub(crate) fn steps_for(&self, new: &Shown, others: &[Shown]) -> Result<Vec<Step>> {
+        let keeps_back = |guard: &&Guard| {
+            new.source.starts_with(&guard.entry)
+                && (new.writes_host() && guard.cover == Cover::ReadOnly
+                    || guard.cover == Cover::Mask)
+                && !guard.is_lifted(others)
+                && !(others.iter()).any(|it| {
+                    it.source.starts_with(&guard.entry) && new.source.starts_with(&it.source)
+                })
+        };
+        if let Some(outer) = others.iter().rfind(|it| new.dest.starts_with(&it.dest))
+            && let Some(guard) = self.found.iter().find(keeps_back)
+        {
+            return Err(Error::invalid(format!(
+                "cannot grant {}: the grant of {} keeps it back ({}); revoke that, then grant this \
+                 path first",
+                quoted(&new.source),
+                quoted(&outer.source),
+                guard.why
+            )));
         }
+        let at_top = Shown {
+            dest: "/".into(),
+            ..new.clone()
+        };
+        let grants = [others, std::slice::from_ref(new)].concat();
+        self.covers(&grants, &[at_top])?.into_steps()
+    }
+
+    /// Landlock can't take a file out of a folder's rule, so without mounts a secret is refused.
+    pub(crate) fn refuse_unmounted(&self, grants: &[Shown]) -> Result<()> {
+        let masks = self.found.iter().filter(|it| it.cover == Cover::Mask);
+        // A link that is masked itself leads out of the grants, where Landlock stops it.
+        let mut masks = masks.filter(|it| !it.is_lifted(grants) && !it.entry.is_symlink());
+        let exposed = masks.find_map(|guard| {
+            let holder = grants
+                .iter()
+                .rfind(|it| guard.entry.starts_with(&it.source));
+            Some((guard, holder?))
+        });
+        let Some((Guard { entry, why, .. }, holder)) = exposed else {
+            return Ok(());
+        };
+        let (flag, entry) = (flag(holder.writes_host()), quoted(entry));
+        let by_name = match *why {
+            STATE => String::new(),
+            LOG => ", or put the log elsewhere".into(),
+            _ => format!(", or add {flag} {entry} to show it"),
+        };
+        Err(Error::invalid(format!(
+            "{flag} {}: masking {entry} ({why}) needs a mount, which --without namespaces rules \
+             out; grant only the parts that are needed{by_name}",
+            quoted(&holder.source)
+        )))
+    }
+
+    fn unguarded(&self, grants: &[Shown]) -> Option<String> {
+        let mut read_only = self.found.iter().filter(|it| it.cover == Cover::ReadOnly);
+        let Guard { entry, .. } = read_only.find(|it| !it.is_lifted(grants))?;
+        Some(format!(
+            "with --without namespaces git's hooks and config stay writable, as do other files \
+             that the host runs, such as {}; check them before you next use that folder",
+            quoted(entry)
+        ))
     }
 }

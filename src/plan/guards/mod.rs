@@ -1,31 +1,45 @@
-//! What a granted folder keeps back unless it is granted by name: its secrets, and what git would
-//! later run on the host. Only the top of a folder is looked at, so the cost is bounded.
+//! What a granted folder keeps back unless it is granted by name: its secrets, and what the host
+//! would later run. The same search runs at the grant, and again whenever the folder has changed.
 
 mod git;
+mod hide;
+mod history;
+mod ignore;
 mod launch;
 mod names;
 mod places;
+mod search;
 mod secrets;
+mod stand_in;
+mod state;
 
 use std::{
-    fmt, fs, io,
-    os::unix::fs::MetadataExt,
+    collections::BTreeSet,
+    fs, io,
     path::{Path, PathBuf},
 };
 
-use nix::unistd::geteuid;
-
-pub(super) use self::launch::Guarded;
-pub(crate) use self::launch::kept_back;
-use super::{Shown, Step, grants::flag};
+pub(super) use self::hide::MAX_HIDDEN;
+use self::{
+    hide::Hidden,
+    search::{Context, Found, Kind, Scope, Search},
+};
+pub(crate) use self::{
+    ignore::IGNORE_FILE,
+    launch::{Guarded, announce, kept_back},
+    names::SET_ASIDE,
+    places::{Covered, Covers, places, rebase},
+    stand_in::StandIn,
+};
+use super::Shown;
 use crate::{
+    autorun,
     error::{Cannot, Error, Result, quoted},
-    extras,
+    plain_file::Stamp,
     trail::Trail,
 };
 
-const STATE: &str = "hutch's own state";
-const LOG: &str = "the audit log";
+const HIDDEN: &str = "--hide";
 
 /// What is mounted on an entry.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -36,219 +50,308 @@ pub(crate) enum Cover {
     Mask,
 }
 
-impl Cover {
-    pub(super) fn describe(self, f: &mut fmt::Formatter, path: &str, why: &str) -> fmt::Result {
-        // The name may be one that a sandbox chose.
-        let path = quoted(path.as_ref());
-        match self {
-            Self::Pin => write!(f, "keep {path} from being moved"),
-            Self::ReadOnly => write!(f, "make {path} read-only ({why})"),
-            Self::Mask => write!(f, "mask {path} ({why})"),
-        }
-    }
+/// What becomes of an entry that the sandbox has made itself.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Role {
+    /// It is covered all the same.
+    Fixed,
+    /// It stays open.
+    Secret,
+    /// It stays writable, and what it leads to is guarded in its turn.
+    Way,
+    /// It is set aside when the command ends. Until then it may be a test's, or part of a checkout.
+    Autorun,
+    /// It is set aside at once, as git, a login or a shell on the host may come by at any time.
+    Urgent,
+    /// It loses the settings that run a program.
+    GitConfig {
+        is_submodule: bool,
+        is_included: bool,
+    },
 }
 
-struct Guard {
-    /// A host path whose parents are real folders.
-    entry: PathBuf,
-    /// The folders and links that lead to it.
-    way: Vec<PathBuf>,
-    cover: Cover,
-    why: &'static str,
-}
-
-pub(super) struct Guards {
-    found: Vec<Guard>,
-    warnings: Vec<String>,
-}
-
-impl Guards {
-    /// Looks through the grants that the caller named. The audit `log` is masked in any grant.
-    fn find(grants: &[Shown], log: Option<&Path>) -> Result<Self> {
-        let mut guards = Self {
-            found: Vec::new(),
-            warnings: Vec::new(),
-        };
-        if let Some(log) = log {
-            extras::require()?;
-            guards.hide_log(log, grants)?;
-        }
-        if grants.iter().any(|grant| grant.is_named) {
-            secrets::find(&mut guards, grants)?;
-            git::find(&mut guards, grants)?;
-        }
-        Ok(guards)
-    }
-
-    /// Unlike a secret, it is not shown when it is granted by name.
-    fn hide_log(&mut self, log: &Path, grants: &[Shown]) -> Result<()> {
-        let real = fs::canonicalize(log).ok();
-        if grants.iter().any(|it| Some(&it.source) == real.as_ref()) {
-            return Err(Error::invalid(format!(
-                "cannot grant {}: it is {LOG}, which the sandbox must not reach; grant a copy",
-                quoted(log)
-            )));
-        }
-        let log = std::path::absolute(log).cannot(format_args!("find {}", log.display()))?;
-        self.add(&log, Cover::Mask, LOG, grants)
-    }
-
-    /// Guards what `path` leads to, if it exists. A link to nothing granted is guarded itself.
-    fn add(
-        &mut self,
-        path: &Path,
-        cover: Cover,
-        why: &'static str,
-        grants: &[Shown],
-    ) -> Result<()> {
-        // Most paths are absent, and this says so in one call.
-        if let Err(error) = fs::symlink_metadata(path)
-            && error.kind() != io::ErrorKind::PermissionDenied
-        {
-            return refuse_unknown(path, &error);
-        }
-        let mut trail = Trail::new(Path::new("/"));
-        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
-            return Ok(());
-        };
-        let is_granted = |path: &Path| grants.iter().any(|it| path.starts_with(&it.source));
-        let reached = trail.follow(parent);
-        let own = trail.end.join(name);
-        let reached = reached.and_then(|()| trail.follow(name.as_ref()));
-        if let Err(error) = &reached {
-            refuse_unknown(path, error)?;
-        }
-        let entry = match reached {
-            Ok(()) if is_granted(&trail.end) => trail.end,
-            Err(error) if is_granted(&trail.end) => {
-                refuse_locked(&trail.end, &error)?;
-                own
-            }
-            _ => own,
-        };
-        if trail.passed.contains(&entry) && !self.found.iter().any(|it| it.entry == entry) {
-            self.found.push(Guard {
-                entry,
-                way: trail.passed,
-                cover,
-                why,
-            });
-        }
-        Ok(())
-    }
-
-    /// The steps for a grant to a running sandbox, relative to it. The other grants count too,
-    /// since the new one may show them a second time.
-    pub(super) fn for_later(
-        new: &Shown,
-        mut grants: Vec<Shown>,
-        log: Option<&Path>,
-        warnings: &mut Vec<String>,
-    ) -> Result<Vec<Step>> {
-        let older = grants.len();
-        grants.push(new.clone());
-        if let Some(state) = secrets::missing_state(&grants[older..]) {
-            secrets::make_state(&state)?;
-        }
-        let mut guards = Self::find(&grants, log)?;
-        let others = &grants[..older];
-        let keeps_back = |guard: &&Guard| {
-            new.source.starts_with(&guard.entry)
-                && (new.writes_host() || guard.cover == Cover::Mask)
-                && !(others.iter()).any(|it| {
-                    it.source.starts_with(&guard.entry) && new.source.starts_with(&it.source)
-                })
-        };
-        if let Some(outer) = others
-            .iter()
-            .rev()
-            .find(|it| new.dest.starts_with(&it.dest))
-            && let Some(guard) = guards.found.iter().find(keeps_back)
-        {
-            return Err(Error::invalid(format!(
-                "cannot grant {}: the grant of {} keeps it back ({}); revoke that, then grant this \
-                 path first",
-                quoted(&new.source),
-                quoted(&outer.source),
-                guard.why
-            )));
-        }
-        warnings.append(&mut guards.warnings);
-        let at_top = Shown {
-            dest: "/".into(),
-            ..new.clone()
-        };
-        let covers = guards.covers(&grants, &[at_top])?;
-        covers
-            .actions()
-            .map(|(place, action)| Step::new(place, action))
-            .collect()
-    }
-
-    /// Landlock can't take a file out of a folder's rule, so without mounts a secret is refused.
-    fn refuse_unmounted(&mut self, grants: &[Shown]) -> Result<()> {
-        let mut in_force = self.found.iter().filter(|it| !it.is_lifted(grants));
-        let mut unguarded = None;
-        let exposed = in_force.find_map(|guard| {
-            let mut holders = grants.iter().rev();
-            let holder = holders.find(|it| guard.entry.starts_with(&it.source))?;
-            if guard.cover == Cover::ReadOnly && holder.writes_host() {
-                unguarded.get_or_insert(&guard.entry);
-            }
-            // A link that is masked itself leads out of the grants, where Landlock stops it.
-            (guard.cover == Cover::Mask && !guard.entry.is_symlink()).then_some((guard, holder))
-        });
-        if let Some((Guard { entry, why, .. }, holder)) = exposed {
-            let (flag, entry) = (flag(holder.writes_host()), quoted(entry));
-            let by_name = match *why {
-                STATE => String::new(),
-                LOG => ", or put the log elsewhere".into(),
-                _ => format!(", or add {flag} {entry} to show it"),
-            };
-            return Err(Error::invalid(format!(
-                "{flag} {}: masking {entry} ({why}) needs a mount, which --without namespaces \
-                 rules out; grant only the parts that are needed{by_name}",
-                quoted(&holder.source)
-            )));
-        }
-        self.warnings.extend(unguarded.map(|entry| {
-            format!(
-                "with --without namespaces git's hooks and config stay writable, such as {}; \
-                 check them before you next run git there",
-                quoted(entry)
-            )
-        }));
-        Ok(())
-    }
+#[derive(Clone)]
+pub(crate) struct Guard {
+    /// The host path that called for it. Its parents are real folders.
+    pub(crate) origin: PathBuf,
+    /// What is covered: `origin`, or what that leads to.
+    pub(crate) entry: PathBuf,
+    /// The folders and links that must stay where they are.
+    pub(crate) way: Vec<PathBuf>,
+    /// A grant by name lifts it if it lies between this folder and `origin`.
+    lifted_from: PathBuf,
+    pub(crate) cover: Cover,
+    pub(crate) role: Role,
+    pub(crate) why: &'static str,
+    stand_in: StandIn,
+    /// What makes git pass over it, if git does not track it.
+    ignore_line: Option<Vec<u8>>,
 }
 
 impl Guard {
-    fn is_lifted(&self, grants: &[Shown]) -> bool {
-        let names_it = |grant: &Shown| grant.is_named && grant.source == self.entry;
-        (grants.iter()).any(|it| names_it(it) && (it.writes_host() || self.cover == Cover::Mask))
+    fn new(origin: &Path, cover: Cover, role: Role, why: &'static str) -> Self {
+        Self {
+            origin: origin.into(),
+            entry: origin.into(),
+            way: Vec::new(),
+            lifted_from: origin.into(),
+            cover,
+            role,
+            why,
+            stand_in: StandIn::default(),
+            ignore_line: None,
+        }
+    }
+
+    /// Whether only the folders that it lies in lead the search to it.
+    pub(crate) fn is_movable_secret(&self) -> bool {
+        self.role == Role::Secret && self.why != secrets::SOCKET && self.way.is_empty()
+    }
+
+    pub(crate) fn is_lifted(&self, grants: &[Shown]) -> bool {
+        let names_it = |Shown { source, .. }: &Shown| {
+            *source == self.entry
+                || (self.origin.starts_with(source) && source.starts_with(&self.lifted_from))
+        };
+        let mut named = grants.iter().filter(|it| it.is_named && names_it(it));
+        self.why != HIDDEN && named.any(|it| it.writes_host() || self.cover == Cover::Mask)
+    }
+}
+
+/// What one look at the grants has found.
+#[derive(Clone, Default)]
+pub(crate) struct Guards {
+    pub(crate) found: Vec<Guard>,
+    /// Files with a secret's name that need no mask, because history shows them.
+    pub(crate) committed: Vec<PathBuf>,
+    /// Whether there are files that hutch has set aside.
+    pub(crate) has_set_aside: bool,
+    /// Each checkout's `info/exclude`, where the sandbox's global ignore file would not be read.
+    exclude_files: Vec<(PathBuf, PathBuf)>,
+}
+
+/// Looks at a sandbox's grants, and remembers enough to tell when it must look again.
+#[derive(Default)]
+pub(crate) struct Finder {
+    search: Search,
+    hidden: Hidden,
+    /// The audit log, which is masked in any grant.
+    pub(crate) log: Option<PathBuf>,
+    /// The caller's.
+    home: Option<PathBuf>,
+    /// The system's folders, in which only `--hide` covers anything.
+    system: Vec<Shown>,
+    /// Whether Landlock leaves sockets, and pipes in read-only grants, within reach.
+    masks_sockets: bool,
+    masks_pipes: bool,
+    /// Whether git inside reads `IGNORE_FILE` in the sandbox's own home.
+    pub(crate) has_ignore_file: bool,
+    /// The folders that have been masked whole since they were granted.
+    whole: Vec<Guard>,
+    /// Checkouts that an index names as parts of itself, wherever they lie.
+    linked: BTreeSet<PathBuf>,
+    /// What else the last look depended on.
+    consulted: Vec<(PathBuf, Option<Stamp>)>,
+    is_unsettled: bool,
+}
+
+/// One look.
+struct Look<'a> {
+    finder: &'a mut Finder,
+    grants: &'a [Shown],
+    /// Those of `grants` that no sandbox has had yet.
+    new: &'a [Shown],
+    guards: Guards,
+}
+
+impl Finder {
+    pub(crate) fn is_stale(&mut self) -> bool {
+        let mut consulted = self.consulted.iter();
+        self.search.is_stale()
+            || self.is_unsettled
+            || consulted.any(|(path, then)| *then != Stamp::of(path).ok())
+    }
+
+    /// Calls for another look.
+    pub(crate) fn unsettle(&mut self) {
+        self.is_unsettled = true;
+    }
+
+    /// Whether the file was in plain view when its folder was granted.
+    pub(crate) fn has_listed(&self, file: &Stamp) -> bool {
+        self.search.first_inodes.contains(&file.id.1)
+    }
+
+    /// Says which part of `grants` the last look left out, if it did.
+    pub(crate) fn cut_short(&self) -> Option<String> {
+        Some(format!(
+            "the search for secrets stopped at {}, at its limit of {} entries or {} seconds; from \
+             there on nothing is masked or guarded, so grant smaller folders",
+            quoted(self.search.cut_at.as_ref()?),
+            search::MAX_ENTRIES,
+            search::MAX_TIME.as_secs()
+        ))
+    }
+
+    /// `new` are those of `grants` that no sandbox has had yet.
+    pub(crate) fn find(&mut self, grants: &[Shown], new: &[Shown]) -> Result<Guards> {
+        (self.consulted, self.is_unsettled) = (Vec::new(), false);
+        let mut look = Look {
+            finder: self,
+            grants,
+            new,
+            guards: Guards::default(),
+        };
+        look.hide_log()?;
+        look.hide_paths()?;
+        if grants.iter().any(|grant| grant.is_named) {
+            look.hide_state()?;
+            look.search()?;
+        }
+        let mut guards = look.guards;
+        guards
+            .found
+            .sort_by(|one, other| one.origin.cmp(&other.origin));
+        Ok(guards)
+    }
+}
+
+impl Look<'_> {
+    fn search(&mut self) -> Result<()> {
+        if !self.new.is_empty() {
+            let home = crate::host::callers_home();
+            self.finder.home = home.and_then(|home| fs::canonicalize(home).ok());
+        }
+        let piecemeal = self.mask_in_homes()?;
+        let home = self.finder.home.clone();
+        let finder = &mut *self.finder;
+        let named = self.grants.iter().filter(|it| it.is_named);
+        let tops = piecemeal.into_iter().map(|folder| (folder, true));
+        let tops = tops.chain(named.map(|it| (it.source.clone(), false)));
+        let masks = (self.guards.found.iter()).filter(|it| it.role == Role::Fixed);
+        let masks = masks
+            .chain(&finder.whole)
+            .filter(|it| it.cover == Cover::Mask);
+        let scope = Scope {
+            tops: Vec::from_iter(tops.map(|(folder, is_credentials)| {
+                let context = Context::at_top(&folder, is_credentials, home.as_deref());
+                (folder, context)
+            })),
+            masked: masks.map(|it| it.entry.clone()).collect(),
+            globs: &finder.hidden.globs,
+            has_new_grant: !self.new.is_empty(),
+            home: home.as_deref(),
+        };
+        let found = finder.search.run(&scope)?;
+        if let (Some(folder), false) = (&finder.search.cut_at, finder.hidden.globs.is_empty()) {
+            return Err(Error::invalid(format!(
+                "cannot match --hide's globs from {} on, as the search stops after {} entries or \
+                 {} seconds; grant smaller folders, or name the paths",
+                quoted(folder),
+                search::MAX_ENTRIES,
+                search::MAX_TIME.as_secs()
+            )));
+        }
+        self.mask_secrets(&found)?;
+        self.guard_repositories(&found)?;
+        for Found { path, kind } in &found {
+            if let (Kind::Autorun(why), true) = (kind, self.is_written(path)) {
+                self.guard_autorun(path, why)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn guard_autorun(&mut self, path: &Path, why: &'static str) -> Result<()> {
+        let tool = path.parent().filter(|folder| {
+            let name = folder.file_name().unwrap_or_default();
+            autorun::first_names().iter().any(|first| name == *first)
+        });
+        let role = match autorun::ANYWHERE.iter().any(|it| it.0 == why) {
+            true => Role::Autorun,
+            false => Role::Urgent,
+        };
+        self.add(Guard {
+            lifted_from: tool.unwrap_or(path).into(),
+            ..Guard::new(path, Cover::ReadOnly, role, why)
+        })
+    }
+
+    fn is_granted(&self, path: &Path) -> bool {
+        self.grants.iter().any(|it| path.starts_with(&it.source))
+    }
+
+    /// Whether the sandbox's writes there reach the host.
+    fn is_written(&self, path: &Path) -> bool {
+        (self.grants.iter()).any(|it| it.writes_host() && path.starts_with(&it.source))
+    }
+
+    fn is_new(&self, path: &Path) -> bool {
+        self.new.iter().any(|it| path.starts_with(&it.source))
+    }
+
+    /// The stamp of `path`, a change of which calls for another look.
+    fn consult(&mut self, path: &Path) -> Result<Option<Stamp>> {
+        let stamp = match Stamp::of(path) {
+            Ok(stamp) => Some(stamp),
+            Err(error) => refuse_unknown(path, &error).map(|()| None)?,
+        };
+        self.finder.is_unsettled |= stamp.is_some_and(|it| !search::has_settled(&it));
+        self.finder.consulted.push((path.into(), stamp));
+        Ok(stamp)
+    }
+
+    /// Guards what `guard.origin` leads to, if it exists.
+    fn add(&mut self, guard: Guard) -> Result<()> {
+        let followed = self.follow(guard)?;
+        self.guards.found.extend(followed);
+        Ok(())
+    }
+
+    /// Makes the guard's paths real. A link to nothing granted stands for itself.
+    fn follow(&self, mut guard: Guard) -> Result<Option<Guard>> {
+        let path = &guard.origin;
+        // Most paths are absent, and this says so in one call.
+        if let Err(error) = fs::symlink_metadata(path) {
+            return refuse_unknown(path, &error).map(|()| None);
+        }
+        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
+            return Ok(None);
+        };
+        let mut trail = Trail::new(Path::new("/"));
+        if let Err(error) = trail.follow(parent) {
+            return refuse_unknown(path, &error).map(|()| None);
+        }
+        let own = trail.end.join(name);
+        let reached = trail.follow(name.as_ref());
+        if let Err(error) = &reached {
+            refuse_unknown(path, error)?;
+        }
+        guard.entry = match reached.is_ok() && self.is_granted(&trail.end) {
+            true => trail.end,
+            false => own.clone(),
+        };
+        // A pin is a mount, and no file can be renamed across one. So a folder is only pinned where
+        // the next search would not find the entry by its name.
+        if guard.entry != *path || guard.role == Role::Fixed {
+            guard.way = trail.passed;
+        }
+        if guard.lifted_from == *path {
+            guard.lifted_from.clone_from(&own);
+        }
+        guard.origin = own;
+        Ok(Some(guard))
     }
 }
 
 /// After these errors the path may well be there, and readable a moment later.
 fn refuse_unknown(path: &Path, error: &io::Error) -> Result<()> {
-    use libc::{EIO, EMFILE, ENFILE, ENOMEM, ESTALE, ETIMEDOUT};
+    use libc::{EIO, EMFILE, ENFILE, ENOMEM, ETIMEDOUT};
     match error.raw_os_error() {
-        Some(errno @ (EIO | EMFILE | ENFILE | ENOMEM | ESTALE | ETIMEDOUT)) => {
+        Some(errno @ (EIO | EMFILE | ENFILE | ENOMEM | ETIMEDOUT)) => {
             Err(io::Error::from_raw_os_error(errno))
                 .cannot(format_args!("look for what to mask at {}", quoted(path)))
         }
         _ => Ok(()),
     }
-}
-
-/// A command could close a folder of its own to the next search, and then open it again.
-fn refuse_locked(folder: &Path, error: &io::Error) -> Result<()> {
-    let is_own = || fs::metadata(folder).is_ok_and(|it| it.uid() == geteuid().as_raw());
-    if error.kind() == io::ErrorKind::PermissionDenied && is_own() {
-        return Err(Error::invalid(format!(
-            "cannot look for what to mask in {0}: permission denied; run chmod u+rx {0}",
-            quoted(folder)
-        )));
-    }
-    Ok(())
 }

@@ -1,24 +1,45 @@
-//! The names that are masked. `docs/masks.md` lists the same, and a test compares the two.
-//! Each list is one string, which costs the launch no relocations.
+//! What a name says about a file. `docs/masks.md` has the same lists, and a test compares them.
 
-/// Each also stands for the names that go on with `.`, `-` or `_`.
-pub(super) const DOTENV: &str = ".env .envrc .flaskenv .dev.vars";
+use crate::words::{holds, is_among};
+
+/// Each also stands for the names that go on with `.`, `-`, `_` or `~`.
+const DOTENV: &str = ".env .envrc .flaskenv .dev.vars";
 
 /// A word that makes such a file an example.
-pub(super) const EXAMPLES: &str = "example examples sample template tmpl tpl dist defaults schema";
+const EXAMPLES: &str = "example examples sample template tmpl tpl dist defaults schema";
 
-/// What is tried by name in a folder that is too large to list.
-pub(super) const USUAL_DOTENV: &str = ".env.local .env.dev .env.development \
+pub(super) const CREDENTIALS: &str = ".dockercfg .git-credentials .my.cnf .netrc .pgpass .pypirc \
+    .s3cfg .secrets .vault-token .vault_pass credentials.json id_dsa id_ecdsa id_ed25519 id_rsa \
+    kubeconfig master.key secrets.json secrets.toml secrets.yaml secrets.yml service-account.json";
+
+/// Every file in these is a secret.
+pub(super) const CREDENTIAL_FOLDERS: &str = ".aws .azure .gnupg .kube .secrets .ssh";
+
+/// Projects have these with plain settings too, so their contents decide.
+pub(super) const SETTINGS: &str = ".npmrc .yarnrc .yarnrc.yml";
+
+/// The endings of files that may hold a private key as text.
+const KEY_ENDINGS: &str = "asc key p8 pem pkcs8 ppk priv private rsa";
+
+const KEY_STORE_ENDINGS: &str = "jks kdbx keystore p12 pfx";
+
+/// With one of these in its name, a `.json` or `.txt` file or one with no ending is read.
+const KEY_WORDS: &str = "account adminsdk cred id_ key priv rsa secret";
+
+/// Keys in these folders stay open.
+pub(super) const TESTS: &str = "__tests__ spec test tests";
+
+/// All in these folders stays open.
+pub(super) const TEST_DATA: &str = "__fixtures__ fixtures test-data test_data testdata";
+
+pub(super) const DEPENDENCIES: &str = ".cache .cargo .gradle .m2 .mypy_cache .nox .npm .nvm \
+    .pnpm-store .pyenv .pytest_cache .ruff_cache .rustup .tox .venv .yarn Pods __pycache__ _deps \
+    bower_components dist-packages node_modules site-packages";
+
+/// What is tried by name in a folder that can't be listed whole.
+pub(super) const USUAL_DOTENV: &str = ".env .envrc .env.local .env.dev .env.development \
     .env.development.local .env.test .env.test.local .env.staging .env.prod .env.production \
     .env.production.local .env.keys .envrc.local";
-
-/// At the top of any granted folder.
-pub(super) const CREDENTIALS: &str = ".aws .azure .dockercfg .git-credentials .gnupg .my.cnf \
-    .netrc .pgpass .pypirc .s3cfg .secrets .ssh .vault-token .vault_pass credentials.json \
-    id_dsa id_ecdsa id_ed25519 id_rsa service-account.json";
-
-/// Projects commit these with plain settings, and git can't work with a masked file that it tracks.
-pub(super) const SETTINGS: &str = ".npmrc .yarnrc .yarnrc.yml";
 
 /// Below a home folder, by reason.
 pub(super) const IN_HOME: [(&str, &str); 6] = [
@@ -60,22 +81,106 @@ pub(super) const IN_HOME: [(&str, &str); 6] = [
     ),
 ];
 
+/// Ends the name of a file that hutch has put out of use.
+pub(crate) const SET_ASIDE: &str = ".hutch-set-aside";
+
+pub(super) const ENVIRONMENT: &str = "an environment file";
+pub(super) const TERRAFORM: &str = "Terraform's state";
+
+/// What a file may be, going by its name.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Suspect {
+    Secret(&'static str),
+    KeyStore,
+    /// A secret if it holds a private key.
+    Key,
+    /// A secret if it starts as a private key does. Its name gives no sign.
+    Unmarked,
+    /// A secret if it holds a login.
+    Settings,
+}
+
+pub(super) fn is_example(name: &[u8]) -> bool {
+    let mut words = name.split(|byte| b".-_".contains(byte));
+    words.any(|word| is_among(EXAMPLES, word))
+}
+
+fn is_dotenv(name: &[u8]) -> bool {
+    // Emacs saves a copy under such a name.
+    let name = name.strip_prefix(b"#").unwrap_or(name);
+    let goes_on = |stem: &str| {
+        let rest = name.strip_prefix(stem.as_bytes());
+        rest.is_some_and(|rest| rest.first().is_none_or(|next| b".-_~#".contains(next)))
+    };
+    // Go's own installation has one.
+    (name.ends_with(b".env") && name != b"go.env")
+        || (name.starts_with(b".") && DOTENV.split(' ').any(goes_on))
+}
+
+/// Google Cloud names a key after its project and twelve hexadecimal digits.
+fn is_cloud_key(stem: &[u8]) -> bool {
+    matches!(stem.last_chunk::<13>(), Some([b'-', id @ ..]) if id.iter().all(u8::is_ascii_hexdigit))
+}
+
+pub(super) fn suspect(name: &[u8]) -> Option<Suspect> {
+    let dot = name.iter().rposition(|&it| it == b'.').filter(|&at| at > 0);
+    let (stem, ending) = dot.map_or((name, &[][..]), |at| (&name[..at], &name[at + 1..]));
+    let has_key_word = || {
+        let stem = stem.to_ascii_lowercase();
+        KEY_WORDS.split(' ').any(|word| holds(&stem, word))
+    };
+    Some(
+        if name.starts_with(b"config") && name.ends_with(SET_ASIDE.as_bytes()) {
+            // The settings that hutch took out of git's config may hold a login.
+            Suspect::Secret("credentials")
+        } else if is_dotenv(name) {
+            (!is_example(name)).then_some(Suspect::Secret(ENVIRONMENT))?
+        } else if is_among(CREDENTIALS, name) {
+            Suspect::Secret("credentials")
+        } else if ending == b"tfstate" || (ending == b"backup" && holds(stem, ".tfstate")) {
+            Suspect::Secret(TERRAFORM)
+        } else if is_among(SETTINGS, name) {
+            Suspect::Settings
+        } else if is_among(KEY_STORE_ENDINGS, ending) && stem != b"debug" {
+            Suspect::KeyStore
+        } else if is_among(KEY_ENDINGS, ending)
+            || (matches!(ending, b"" | b"json" | b"txt") && (has_key_word() || is_cloud_key(stem)))
+        {
+            Suspect::Key
+        } else {
+            ending.is_empty().then_some(Suspect::Unmarked)?
+        },
+    )
+}
+
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
+    use crate::autorun;
 
     #[test]
     fn the_manual_lists_the_same_names() {
         let rows = include_str!("../../../docs/masks.md").lines();
-        let listed: Vec<BTreeSet<_>> = rows
-            .filter(|row| row.starts_with('|') && row.contains('`'))
-            .map(|row| row.split('`').skip(1).step_by(2).collect())
-            .collect();
-        let at_top = [DOTENV, EXAMPLES, CREDENTIALS, SETTINGS, USUAL_DOTENV];
-        let lists = at_top.into_iter().chain(IN_HOME.map(|(_, names)| names));
-        let masked: Vec<BTreeSet<_>> = lists.map(|names| names.split(' ').collect()).collect();
-        assert_eq!(listed, masked);
+        let cells = rows.filter_map(|row| row.strip_suffix("` |")?.rsplit_once("| `"));
+        let listed: Vec<BTreeSet<_>> = cells.map(|it| it.1.split("` `").collect()).collect();
+        let anywhere = [
+            DOTENV,
+            CREDENTIALS,
+            CREDENTIAL_FOLDERS,
+            SETTINGS,
+            KEY_ENDINGS,
+            KEY_WORDS,
+            KEY_STORE_ENDINGS,
+            EXAMPLES,
+            TESTS,
+            TEST_DATA,
+            DEPENDENCIES,
+        ];
+        let by_reason = [&IN_HOME[..], &autorun::ANYWHERE, &autorun::IN_HOME].concat();
+        let lists = anywhere.into_iter().chain(by_reason.iter().map(|it| it.1));
+        let known: Vec<BTreeSet<_>> = lists.map(|names| names.split(' ').collect()).collect();
+        assert_eq!(listed, known);
     }
 }

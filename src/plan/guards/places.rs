@@ -1,104 +1,169 @@
 //! Turns guards on host paths into mounts on each place where the sandbox would see them.
 
-use std::path::{Path, PathBuf};
-
-use super::{Cover, Guards, LOG, secrets::list};
-use crate::{
-    error::{Error, Result, quoted},
-    plan::{Action, Shown},
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
 };
 
-/// A place inside, and what goes on it.
-struct Covered {
-    place: PathBuf,
-    cover: Cover,
-    why: &'static str,
+use super::{Cover, Finder, Guard, Guards, HIDDEN, Role, StandIn};
+use crate::{
+    error::{Error, Result, quoted},
+    plain_file::Stamp,
+    plan::{Action, Shown, Step},
+};
+
+/// Each is a mount, and the kernel has a limit on those.
+const MAX_COVERS: usize = 4096;
+
+/// What goes on a place.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Covered {
+    pub(crate) cover: Cover,
+    pub(crate) why: &'static str,
+    pub(crate) stand_in: StandIn,
 }
 
-/// The mounts to make, each after those above it.
-#[derive(Default)]
-pub(super) struct Covers(Vec<Covered>);
+/// The mounts to make, by their places inside. Each comes after those above it.
+#[derive(Clone, Default)]
+pub(crate) struct Covers(pub(crate) BTreeMap<PathBuf, Covered>);
+
+impl Covered {
+    pub(in crate::plan) fn describe(&self, place: &Path) -> String {
+        // The name may be one that a sandbox chose.
+        let (place, why) = (quoted(place), self.why);
+        match self.cover {
+            Cover::Pin => format!("keep {place} from being moved"),
+            Cover::ReadOnly => format!("make {place} read-only ({why})"),
+            Cover::Mask if why == HIDDEN => format!("hide {place}"),
+            Cover::Mask => format!("mask {place} ({why})"),
+        }
+    }
+}
+
+pub(crate) fn rebase(path: &Path, from: &Path, to: &Path) -> Option<PathBuf> {
+    Some(to.iter().chain(path.strip_prefix(from).ok()?).collect())
+}
+
+/// Every place inside where a host entry shows. A later view covers an earlier one.
+pub(crate) fn places<'a>(
+    entry: &'a Path,
+    views: &'a [Shown],
+) -> impl Iterator<Item = (PathBuf, &'a Shown)> {
+    views.iter().enumerate().filter_map(move |(index, view)| {
+        let place = rebase(entry, &view.source, &view.dest)?;
+        let mut later = views[index + 1..].iter();
+        (!later.any(|later| place.starts_with(&later.dest))).then_some((place, view))
+    })
+}
+
+impl Finder {
+    /// The system's folders, and then `grants`.
+    pub(crate) fn views(&self, grants: &[Shown]) -> Vec<Shown> {
+        [&self.system, grants].concat()
+    }
+}
 
 impl Guards {
-    /// `grants` may lift a guard. `mounted` are those to cover, in the order of mounting.
-    pub(super) fn covers(&self, grants: &[Shown], mounted: &[Shown]) -> Result<Covers> {
+    /// `grants` may lift a guard. `views` are those to cover, in the order of mounting.
+    pub(crate) fn covers(&self, grants: &[Shown], views: &[Shown]) -> Result<Covers> {
         let mut covers = Covers::default();
-        for guard in self.found.iter().filter(|guard| !guard.is_lifted(grants)) {
+        let exclusions: Vec<_> = self.exclusions(grants).collect();
+        let all = self.found.iter().chain(&exclusions);
+        for guard in all.filter(|guard| !guard.is_lifted(grants)) {
             match guard.cover {
-                Cover::Mask => covers.mask(&guard.entry, guard.why, grants, mounted)?,
-                cover => covers.add(&guard.entry, cover, guard.why, mounted),
+                Cover::Mask => covers.mask(guard, grants, views)?,
+                _ => covers.add(guard, views),
             }
             for passed in &guard.way {
-                covers.add(passed, Cover::Pin, "it leads to a guarded path", mounted);
+                let pin = Guard::new(passed, Cover::Pin, Role::Way, guard.why);
+                covers.add(&pin, views);
             }
         }
-        Ok(covers)
+        covers.drop_redundant();
+        match covers.0.iter().nth(MAX_COVERS) {
+            None => Ok(covers),
+            Some((place, _)) => Err(Error::invalid(format!(
+                "over {MAX_COVERS} paths would be masked or guarded, such as {}; --hide their \
+                 folder, or grant smaller ones",
+                quoted(place)
+            ))),
+        }
     }
 }
 
 impl Covers {
     /// A folder that holds a grant is masked entry by entry, around that grant.
-    fn mask(
-        &mut self,
-        entry: &Path,
-        why: &'static str,
-        grants: &[Shown],
-        mounted: &[Shown],
-    ) -> Result<()> {
-        if grants.iter().any(|grant| grant.source == entry) {
+    fn mask(&mut self, guard: &Guard, grants: &[Shown], views: &[Shown]) -> Result<()> {
+        let entry = &guard.entry;
+        if grants.iter().any(|grant| grant.source == *entry) {
             return Ok(());
         }
         if !grants.iter().any(|grant| grant.source.starts_with(entry)) {
-            self.add(entry, Cover::Mask, why, mounted);
+            self.add(guard, views);
             return Ok(());
         }
-        self.add(entry, Cover::ReadOnly, why, mounted);
-        let mut entries = Vec::new();
-        if !list(entry, |name| entries.push(entry.join(name))).is_ok_and(|is_whole| is_whole) {
-            return Err(Error::invalid(format!(
-                "cannot mask {} ({why}) around the grant inside it; grant all of it, or none",
-                quoted(entry)
-            )));
-        }
-        (entries.iter()).try_for_each(|inner| self.mask(inner, why, grants, mounted))
-    }
-
-    fn add(&mut self, entry: &Path, cover: Cover, why: &'static str, mounted: &[Shown]) {
-        for (index, grant) in mounted.iter().enumerate() {
-            let below = entry.strip_prefix(&grant.source).ok();
-            let Some(below) = below.filter(|below| !below.as_os_str().is_empty()) else {
-                continue;
-            };
-            let place = grant.dest.join(below);
-            let is_elsewhere = |later: &Shown| place.starts_with(&later.dest);
-            if (cover != Cover::Mask && !grant.writes_host())
-                || mounted[index + 1..].iter().any(is_elsewhere)
-            {
-                continue;
-            }
-            let new = Covered { place, cover, why };
-            match self.0.binary_search_by(|old| old.place.cmp(&new.place)) {
-                Err(free) => self.0.insert(free, new),
-                Ok(same) if self.0[same].cover < cover => self.0[same] = new,
-                Ok(_) => {}
+        self.add(
+            &Guard::new(entry, Cover::ReadOnly, guard.role, guard.why),
+            views,
+        );
+        let refuse = |_| {
+            Error::invalid(format!(
+                "cannot mask {} ({}) around the grant inside it; grant all of it, or none",
+                quoted(entry),
+                guard.why
+            ))
+        };
+        for inner in fs::read_dir(entry).map_err(refuse)?.take(MAX_COVERS + 1) {
+            let inner = inner.map_err(refuse)?.path();
+            if let Ok(stamp) = Stamp::of(&inner) {
+                let inner = Guard {
+                    stand_in: StandIn::like(&stamp, Vec::new()),
+                    ..Guard::new(&inner, Cover::Mask, guard.role, guard.why)
+                };
+                self.mask(&inner, grants, views)?;
             }
         }
+        Ok(())
     }
 
-    /// The masked places that a grant by name would open.
-    pub(super) fn masked(&self) -> Vec<PathBuf> {
-        let masks = self.0.iter().filter(|it| it.cover == Cover::Mask);
-        let liftable = masks.filter(|it| it.why != LOG);
-        liftable.map(|it| it.place.clone()).collect()
+    fn add(&mut self, guard: &Guard, views: &[Shown]) {
+        for (place, view) in places(&guard.entry, views) {
+            let is_needed = guard.cover == Cover::Mask
+                || view.writes_host()
+                || (view.is_cow && guard.why == HIDDEN);
+            let rank = |cover, why| (cover as u8, why == HIDDEN);
+            let old = self.0.get(&place).map(|it| rank(it.cover, it.why));
+            if is_needed && place != view.dest && old < Some(rank(guard.cover, guard.why)) {
+                let Guard { cover, why, .. } = *guard;
+                let stand_in = guard.stand_in.clone();
+                self.0.insert(
+                    place,
+                    Covered {
+                        cover,
+                        why,
+                        stand_in,
+                    },
+                );
+            }
+        }
     }
 
-    pub(super) fn actions(&self) -> impl Iterator<Item = (&Path, Action)> {
-        (self.0.iter()).map(
-            |&Covered {
-                 ref place,
-                 cover,
-                 why,
-             }| (&**place, Action::Guard { cover, why }),
-        )
+    /// Nothing can be mounted in a stand-in, and nothing moves in a read-only folder.
+    fn drop_redundant(&mut self) {
+        let mut above: Vec<(PathBuf, Cover)> = Vec::new();
+        self.0.retain(|place, own| {
+            above.retain(|(folder, _)| place.starts_with(folder));
+            let outdoes = |cover: Cover| cover != Cover::Pin && cover >= own.cover;
+            let is_needed = !above.iter().any(|it| outdoes(it.1));
+            above.push((place.clone(), own.cover));
+            is_needed
+        });
+    }
+
+    /// The steps, with paths relative to the root of the views.
+    pub(crate) fn into_steps(self) -> Result<Vec<Step>> {
+        let step = |(place, it): (PathBuf, _)| Step::new(&place, Action::Guard(it));
+        self.0.into_iter().map(step).collect()
     }
 }

@@ -1,256 +1,335 @@
-//! Finds the secrets at the top of each granted folder, and those of the home folders in it.
+//! Decides which of the entries that were found are masked, and what stands in for each.
 
 use std::{
-    env,
-    ffi::OsStr,
-    fs::{self, DirBuilder},
-    io,
+    fs, io,
     os::{
-        fd::AsFd,
-        unix::{
-            ffi::OsStrExt,
-            fs::{DirBuilderExt, MetadataExt},
-        },
+        fd::AsRawFd,
+        unix::{ffi::OsStrExt, fs::MetadataExt, net::UnixDatagram},
     },
     path::{Path, PathBuf},
 };
 
-use nix::{
-    fcntl::{OFlag, open},
-    sys::stat::Mode,
-    unistd::geteuid,
-};
+use nix::{fcntl::OFlag, unistd::geteuid};
 
-use super::{Cover, Guards, STATE, names, refuse_locked, refuse_unknown};
+use super::{
+    Cover, Guard, HIDDEN, Look, Role, StandIn, hide,
+    history::{History, Standing},
+    ignore,
+    names::{self, Suspect},
+    search::{Found, Kind},
+    state::from_variable,
+};
 use crate::{
-    error::{Error, Result, cause, quoted},
-    plan::{Shown, toolchain::read_untrusted},
-    sys,
+    autorun,
+    error::{Error, Result, quoted},
+    git::config,
+    plain_file::{self, Stamp},
+    plan::{Shown, is_system, system},
+    words::holds,
 };
 
-/// How many entries of one folder are read.
-const MAX_LISTED: usize = 2000;
+pub(super) const SOCKET: &str = "a socket or pipe of the host";
+const LOCKED: &str = "it can't be searched for secrets";
+/// How much of a file is read to tell whether it holds a key or a login.
+const MAX_READ: u64 = 64 << 10;
+/// How much the stand-ins that come from git's history may hold together.
+const MAX_CONTENTS: usize = 16 << 20;
+/// Terraform takes an empty state for a new one, and would make every resource again.
+const STATE_NOTE: &[u8] = b"hutch has masked this file; grant it by name to use it\n";
 
-pub(super) fn find(guards: &mut Guards, grants: &[Shown]) -> Result<()> {
-    let home = crate::host::callers_home().and_then(|home| fs::canonicalize(home).ok());
-    if let Some(state) = state_folder() {
-        hide_state(guards, &state, grants)?;
+impl Look<'_> {
+    /// Adds a mask that fails to open. A folder is shown empty.
+    pub(super) fn close(&mut self, guard: Guard) -> Result<()> {
+        let closed = self.follow(guard)?.and_then(|guard| self.closed(guard));
+        self.guards.found.extend(closed);
+        Ok(())
     }
-    let settings = from_variable("XDG_CONFIG_HOME");
-    for grant in grants.iter().filter(|grant| grant.is_named) {
-        at_top(guards, grant, grants)?;
-        for home in homes(&grant.source, home.as_deref()) {
-            below(guards, (&home, ""), grant, grants)?;
+
+    fn closed(&self, mut guard: Guard) -> Option<Guard> {
+        let stamp = Stamp::of(&guard.entry).ok()?;
+        guard.stand_in = match stamp.is(libc::S_IFDIR) {
+            true => StandIn::like(&stamp, Vec::new()),
+            false => StandIn::closed(&stamp),
+        };
+        Some(guard)
+    }
+
+    pub(super) fn hide_paths(&mut self) -> Result<()> {
+        for path in self.finder.hidden.paths.clone() {
+            self.consult(&path)?;
+            self.hide(&path, Role::Fixed);
         }
-        if let Some(settings) = &settings {
-            below(guards, (settings, ".config/"), grant, grants)?;
+        Ok(())
+    }
+
+    fn hide(&mut self, path: &Path, role: Role) {
+        let (entries, passed) = hide::resolve(path).unwrap_or_default();
+        for entry in &entries {
+            let is_found_by_name = role != Role::Fixed && entry == path;
+            let guard = self.closed(Guard {
+                entry: entry.clone(),
+                way: if is_found_by_name {
+                    Vec::new()
+                } else {
+                    passed.clone()
+                },
+                ..Guard::new(&entries[0], Cover::Mask, role, HIDDEN)
+            });
+            self.guards.found.extend(guard);
         }
     }
-    Ok(())
-}
 
-fn from_variable(name: &str) -> Option<PathBuf> {
-    (env::var_os(name).map(PathBuf::from)).filter(|path| path.is_absolute())
-}
-
-fn state_folder() -> Option<PathBuf> {
-    let state = from_variable("XDG_STATE_HOME");
-    Some(
-        state
-            .or_else(|| Some(crate::host::callers_home()?.join(".local/state")))?
-            .join("hutch"),
-    )
-}
-
-/// The real path of a state folder that is yet to be made, if a grant would then show it. A mask
-/// needs something to lie on.
-pub(super) fn missing_state(grants: &[Shown]) -> Option<PathBuf> {
-    let state = state_folder().filter(|_| grants.iter().any(|grant| grant.is_named))?;
-    let nearest = state
-        .ancestors()
-        .find(|it| it.exists())
-        .filter(|it| *it != state)?;
-    let real = fs::canonicalize(nearest).ok()?;
-    // Root must not leave a folder of its own in another user's home.
-    let is_own = fs::metadata(&real).is_ok_and(|it| it.is_dir() && it.uid() == geteuid().as_raw());
-    let is_shown = grants.iter().any(|grant| real.starts_with(&grant.source));
-    (is_own && is_shown).then_some(real.join(state.strip_prefix(nearest).ok()?))
-}
-
-pub(super) fn make_state(state: &Path) -> Result<()> {
-    match DirBuilder::new().recursive(true).mode(0o700).create(state) {
-        Err(error) if error.kind() == io::ErrorKind::ReadOnlyFilesystem => Ok(()),
-        made => made.map_err(|error| {
-            Error::invalid(format!(
-                "cannot make {} to mask it ({STATE}): {}; set XDG_STATE_HOME to a folder outside \
-                 the grants",
-                quoted(state),
-                cause(error)
-            ))
-        }),
-    }
-}
-
-/// A sandbox that could write there would choose what `apply` does, and where.
-fn hide_state(guards: &mut Guards, state: &Path, grants: &[Shown]) -> Result<()> {
-    guards.add(state, Cover::Mask, STATE, grants)?;
-    let Ok(real) = fs::canonicalize(state) else {
-        return Ok(());
-    };
-    // The workspaces are large, so their owner may have moved them to another disk.
-    let workspaces = real.join("workspaces");
-    if state.ends_with("hutch") && workspaces.is_symlink() {
-        hide_state(guards, &workspaces, grants)?;
-    }
-    match grants.iter().find(|it| it.source.starts_with(&real)) {
-        None => Ok(()),
-        Some(grant) => Err(Error::invalid(format!(
-            "{} is part of {STATE}, which no sandbox may see; use \"hutch workspace diff\"",
-            quoted(&grant.source)
-        ))),
-    }
-}
-
-/// Calls `visit` with the first names in `folder`, and says whether those were all.
-pub(super) fn list(folder: &Path, mut visit: impl FnMut(&OsStr)) -> io::Result<bool> {
-    let folder = open(folder, OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty())?;
-    let mut count = 0;
-    sys::fd::each_name(folder.as_fd(), |name| {
-        if !matches!(name, b"." | b"..") {
-            visit(OsStr::from_bytes(name));
-            count += 1;
+    /// Masks what the grants show of home folders. Returns the folders of credentials that git
+    /// tracks a part of, which are masked file by file.
+    pub(super) fn mask_in_homes(&mut self) -> Result<Vec<PathBuf>> {
+        let (mut listed, settings) = (Vec::new(), from_variable("XDG_CONFIG_HOME"));
+        for grant in self.grants.iter().filter(|grant| grant.is_named) {
+            for home in homes(&grant.source, self.finder.home.as_deref()) {
+                listed.extend(listed_below(&home, "", grant));
+            }
+            listed.extend(
+                settings
+                    .iter()
+                    .flat_map(|it| listed_below(it, ".config/", grant)),
+            );
         }
-        count <= MAX_LISTED
-    })?;
-    Ok(count <= MAX_LISTED)
+        listed.sort();
+        listed.dedup();
+        let (mut piecemeal, mut history) = (Vec::new(), History::of([].into_iter()));
+        for (path, why) in listed {
+            let Some(guard) = self.follow(Guard::new(&path, Cover::Mask, Role::Fixed, why))? else {
+                continue;
+            };
+            let Some(stamp) = self.consult(&guard.entry)? else {
+                continue;
+            };
+            let is_folder = stamp.is(libc::S_IFDIR);
+            let checkout =
+                is_folder.then(|| history.around(&guard.entry, |it| self.is_granted(it)));
+            if checkout
+                .flatten()
+                .is_some_and(|it| it.may_track_in(&guard.entry))
+            {
+                piecemeal.push(guard.entry);
+                continue;
+            }
+            let guard = Guard {
+                role: Role::Secret,
+                stand_in: StandIn::like(&stamp, Vec::new()),
+                ..guard
+            };
+            if is_folder && self.is_new(&guard.entry) && !guard.is_lifted(self.grants) {
+                self.finder.whole.push(guard.clone());
+            }
+            self.guards.found.push(guard);
+        }
+        Ok(piecemeal)
+    }
+
+    pub(super) fn mask_secrets(&mut self, found: &[Found]) -> Result<()> {
+        for Found { path, kind } in found {
+            let guard = |role, why| Guard::new(path, Cover::Mask, role, why);
+            match *kind {
+                Kind::File(suspect) => self.mask_file(path, suspect)?,
+                Kind::Hidden => self.hide(path, Role::Secret),
+                Kind::Socket if self.finder.masks_sockets && self.is_reachable(path) => {
+                    self.close(guard(Role::Secret, SOCKET))?
+                }
+                Kind::Pipe if self.finder.masks_pipes && !self.is_written(path) => {
+                    self.close(guard(Role::Secret, SOCKET))?
+                }
+                Kind::Locked => self.lock(guard(Role::Fixed, LOCKED))?,
+                _ => {}
+            }
+        }
+        self.heed_history();
+        Ok(())
+    }
+
+    /// A command could close a folder of its own to the next search, and then open it again.
+    /// One that it closes meanwhile has its masks already.
+    fn lock(&mut self, guard: Guard) -> Result<()> {
+        let folder = &guard.entry;
+        let is_ours = fs::metadata(folder).is_ok_and(|it| it.uid() == geteuid().as_raw());
+        let can_open = |it: &Shown| it.writable && folder.starts_with(&it.source);
+        if !(is_ours && self.new.iter().any(can_open)) {
+            return Ok(());
+        }
+        if self.new.iter().any(|it| it.source == *folder) {
+            return Err(Error::invalid(format!(
+                "cannot look for what to mask in {0}: permission denied; run chmod u+rx {0}",
+                quoted(folder)
+            )));
+        }
+        let stand_in = Stamp::of(folder).map(|it| StandIn::closed(&it));
+        (self.guards.found).extend(stand_in.map(|stand_in| Guard { stand_in, ..guard }));
+        Ok(())
+    }
+
+    /// A socket that a past run left in a writable folder must stay free to be removed.
+    fn is_reachable(&self, socket: &Path) -> bool {
+        let is_dead = || {
+            let held = plain_file::open_with(socket, OFlag::O_PATH)?;
+            // Whoever listens notices nothing of this.
+            UnixDatagram::unbound()?.connect(format!("/proc/self/fd/{}", held.as_raw_fd()))
+        };
+        let mut holders = self
+            .grants
+            .iter()
+            .filter(|it| socket.starts_with(&it.source));
+        holders.any(|it| !it.is_cow)
+            && !(self.is_written(socket)
+                && is_dead().is_err_and(|it| it.kind() == io::ErrorKind::ConnectionRefused))
+    }
+
+    fn mask_file(&mut self, path: &Path, suspect: Suspect) -> Result<()> {
+        let Some(own) = self.consult(path)? else {
+            return Ok(());
+        };
+        let mut guard = Guard::new(path, Cover::Mask, Role::Secret, "");
+        let mut stamp = own;
+        if own.is(libc::S_IFLNK) {
+            let Some(followed) = self.follow(guard)? else {
+                return Ok(());
+            };
+            guard = followed;
+            let real = fs::canonicalize(path).unwrap_or_default();
+            let is_example = names::is_example(real.file_name().unwrap_or_default().as_bytes());
+            let is_shown = guard.entry == real || is_system(&real) || system::has_own(&real);
+            // A folder with an environment file's name is a virtual environment.
+            let is_venv = real.is_dir() && suspect == Suspect::Secret(names::ENVIRONMENT);
+            let holds_link = guard.origin.starts_with(&real);
+            match self.consult(&guard.entry)? {
+                Some(target) if is_shown && !(is_example || is_venv || holds_link) => {
+                    stamp = target
+                }
+                _ => return Ok(()),
+            }
+        }
+        let start = |limit| plain_file::read_start(&guard.entry, limit);
+        guard.why = match suspect {
+            Suspect::Secret(why) => why,
+            Suspect::KeyStore => "a store of keys",
+            Suspect::Key if start(MAX_READ).is_ok_and(|it| has_key(&it)) => "a private key",
+            Suspect::Unmarked if start(64).is_ok_and(|it| starts_as_key(&it)) => "a private key",
+            Suspect::Settings if stamp.size > MAX_READ => "credentials",
+            Suspect::Settings if !start(MAX_READ).is_ok_and(|it| is_plain(&it)) => "credentials",
+            _ => return Ok(()),
+        };
+        let note = if guard.why == names::TERRAFORM {
+            STATE_NOTE
+        } else {
+            b""
+        };
+        guard.stand_in = StandIn::like(&stamp, note.into());
+        self.guards.found.push(guard);
+        Ok(())
+    }
+
+    /// Makes each mask one that git has no reason to record.
+    fn heed_history(&mut self) {
+        let masks = std::mem::take(&mut self.guards.found);
+        let files: Vec<_> = masks.iter().map(|it| it.entry.clone()).collect();
+        let (mut history, mut room) = (History::of(files.iter().map(|it| &**it)), MAX_CONTENTS);
+        for mut guard in masks {
+            let (entry, stand_in) = (&guard.entry, &mut guard.stand_in);
+            let is_shown = |path: &Path| self.is_granted(path);
+            let checkout = is_shown(entry)
+                .then(|| history.around(entry, is_shown))
+                .flatten();
+            let standing = match checkout {
+                None => Standing::Untracked,
+                Some(_) if stand_in.is_folder() && guard.why != HIDDEN => Standing::Untracked,
+                Some(it) if stand_in.is_folder() && it.may_track_in(entry) => Standing::Unknown,
+                Some(it) => it.standing(entry),
+            };
+            match standing {
+                Standing::Untracked if stand_in.is_folder() || guard.why == SOCKET => {}
+                Standing::Untracked => {
+                    let top = checkout.map(|it| &*it.repository.top);
+                    guard.ignore_line = ignore::line_for(entry, top).filter(|_| is_shown(entry));
+                }
+                _ if stand_in.is_closed() => {}
+                Standing::Unchanged => {
+                    self.guards.committed.push(guard.entry);
+                    continue;
+                }
+                Standing::Changed(blob) if blob.len() <= room => {
+                    room -= blob.len();
+                    stand_in.contents = blob;
+                }
+                _ => (stand_in.mode, stand_in.contents) = (stand_in.mode & !0o777, Vec::new()),
+            }
+            self.guards.found.push(guard);
+        }
+        for checkout in history.checkouts() {
+            let repository = &checkout.repository;
+            let index = (repository.folder.join("index"), checkout.index_stamp);
+            self.finder.consulted.push(index);
+            let has_own = config::last(&repository.settings, "core", "excludesfile").is_some();
+            if has_own || !self.finder.has_ignore_file {
+                let file = repository.common.join("info/exclude");
+                (self.guards.exclude_files).push((repository.top.clone(), file));
+            }
+        }
+    }
 }
 
-fn is_among(list: &str, name: &[u8]) -> bool {
-    list.split(' ').any(|listed| listed.as_bytes() == name)
+fn starts_as_key(start: &[u8]) -> bool {
+    (start.starts_with(b"-----BEGIN ") && holds(start, "PRIVATE KEY"))
+        || start.starts_with(b"PuTTY-User-Key-File-")
 }
 
-fn is_example(name: &OsStr) -> bool {
-    let mut words = name.as_bytes().split(|byte| b".-_".contains(byte));
-    words.any(|word| is_among(names::EXAMPLES, word))
-}
-
-fn is_dotenv(name: &OsStr) -> bool {
-    let stems = names::DOTENV.split(' ');
-    let mut rests = stems.filter_map(|stem| name.as_bytes().strip_prefix(stem.as_bytes()));
-    rests.any(|rest| rest.first().is_none_or(|next| b".-_".contains(next))) && !is_example(name)
+fn has_key(text: &[u8]) -> bool {
+    let marks = [
+        "PRIVATE KEY-----",
+        "PRIVATE KEY BLOCK-----",
+        "AGE-SECRET-KEY-",
+    ];
+    starts_as_key(text) || marks.iter().any(|mark| holds(text, mark))
 }
 
 /// Whether a package manager's settings hold nothing that looks like a login.
-fn is_plain(settings: &str) -> bool {
-    settings.to_ascii_lowercase().lines().all(|line| {
-        let line = line.trim();
+fn is_plain(settings: &[u8]) -> bool {
+    let settings = String::from_utf8_lossy(settings).to_ascii_lowercase();
+    settings.lines().map(str::trim).all(|line| {
         let has_user = line.split_once("//").is_some_and(|it| it.1.contains('@'));
         let mut words = "auth token password secret key".split(' ');
         let is_setting = line.contains(['=', ':', ' ']) || line.starts_with(['#', ';']);
-        line.is_empty() || (is_setting && !has_user && !words.any(|word| line.contains(word)))
+        let is_text = !line.contains('\0');
+        line.is_empty()
+            || (is_text && is_setting && !has_user && !words.any(|word| line.contains(word)))
     })
-}
-
-fn at_top(guards: &mut Guards, grant: &Shown, grants: &[Shown]) -> Result<()> {
-    let (folder, mut paths) = (&grant.source, Vec::new());
-    let listed = list(folder, |name| {
-        let bytes = name.as_bytes();
-        if is_dotenv(name)
-            || is_among(names::CREDENTIALS, bytes)
-            || is_among(names::SETTINGS, bytes)
-        {
-            paths.push(folder.join(name));
-        }
-    });
-    let is_whole = match listed {
-        Err(error) if error.kind() == io::ErrorKind::NotADirectory => return Ok(()),
-        Err(error) => {
-            refuse_unknown(folder, &error)?;
-            refuse_locked(folder, &error).map(|()| false)?
-        }
-        Ok(is_whole) => is_whole,
-    };
-    if !is_whole {
-        use names::{CREDENTIALS, DOTENV, SETTINGS, USUAL_DOTENV};
-        for names in [DOTENV, USUAL_DOTENV, CREDENTIALS, SETTINGS] {
-            paths.extend(names.split(' ').map(|name| folder.join(name)));
-        }
-    }
-    let known = guards.found.len();
-    for path in &paths {
-        let name = path.file_name().unwrap_or_default();
-        let why = if is_dotenv(name) {
-            // A folder of that name is a virtual environment.
-            let target = fs::read_link(path).unwrap_or_default();
-            if path.is_dir() || target.file_name().is_some_and(is_example) {
-                continue;
-            }
-            "an environment file"
-        } else if is_among(names::SETTINGS, name.as_bytes())
-            && fs::metadata(path).is_ok_and(|file| {
-                read_untrusted(path)
-                    .is_some_and(|it| it.len() as u64 == file.len() && is_plain(&it))
-            })
-        {
-            continue;
-        } else {
-            "credentials"
-        };
-        guards.add(path, Cover::Mask, why, grants)?;
-    }
-    // A folder of data with no secret in sight is not worth a warning on every run.
-    if !is_whole && (grant.writes_host() || guards.found.len() > known) {
-        guards.warnings.push(format!(
-            "{} has over {MAX_LISTED} entries or can't be listed, so only .env files with the \
-             usual names are masked; use --hide for others",
-            quoted(folder)
-        ));
-    }
-    Ok(())
 }
 
 /// The caller's home folder, and the others that `source` lies in or holds.
 fn homes(source: &Path, callers: Option<&Path>) -> Vec<PathBuf> {
-    let all = Path::new("/home");
-    let is_home = |it: &&Path| it.parent() == Some(all) || *it == Path::new("/root");
-    let other = source.ancestors().find(is_home);
-    let other = other.filter(|&other| Some(other) != callers);
+    let other = source.ancestors().find(|it| autorun::is_home(it, None));
     let mut homes: Vec<_> = callers.into_iter().chain(other).map(Into::into).collect();
-    if source == all {
-        let _ = list(all, |name| homes.push(all.join(name)));
+    if source == Path::new("/home") {
+        let listed = fs::read_dir(source).into_iter().flatten().flatten();
+        homes.extend(listed.map(|it| it.path()));
     }
     homes
 }
 
-/// Masks what `grant` shows of the names that start with `prefix`, which `folder` stands for.
-fn below(
-    guards: &mut Guards,
-    (folder, prefix): (&Path, &str),
-    grant: &Shown,
-    grants: &[Shown],
-) -> Result<()> {
+/// What `grant` shows of the listed paths that start with `prefix`, which `folder` stands for.
+fn listed_below(folder: &Path, prefix: &str, grant: &Shown) -> Vec<(PathBuf, &'static str)> {
+    let mut listed = Vec::new();
     // The caller's spelling counts too: `~/.config` is often a link into a folder of dotfiles.
-    for granted in [Some(&grant.source), grant.alias.as_ref()]
-        .into_iter()
-        .flatten()
-    {
+    for granted in [&grant.source].into_iter().chain(&grant.alias) {
         let part = match granted.strip_prefix(folder) {
-            Ok(part) => part,
-            Err(_) if folder.starts_with(granted) => Path::new(""),
+            Ok(part) => part.as_os_str().as_bytes(),
+            Err(_) if folder.starts_with(granted) => b"",
             Err(_) => continue,
         };
-        let part = part.as_os_str().as_bytes();
-        for (why, names) in names::IN_HOME {
-            for name in names
-                .split(' ')
-                .filter_map(|name| name.strip_prefix(prefix))
-            {
-                let rest = name.as_bytes().strip_prefix(part);
-                if rest.is_some_and(|rest| part.is_empty() || rest.starts_with(b"/")) {
-                    guards.add(&folder.join(name), Cover::Mask, why, grants)?;
-                }
-            }
+        for (name, why) in autorun::each(&names::IN_HOME) {
+            let is_below = |name: &&str| {
+                part.is_empty() || matches!(name.as_bytes().strip_prefix(part), Some([b'/', ..]))
+            };
+            let name = name.strip_prefix(prefix).filter(is_below);
+            listed.extend(name.map(|name| (folder.join(name), why)));
         }
     }
-    Ok(())
+    listed
 }

@@ -14,6 +14,7 @@ use std::{
 };
 
 use self::tools::Tools;
+pub(super) use self::{mounts::Mounts, names::Names};
 use super::{EndedProcess, Live, gate::Closed, init::Init};
 use crate::{
     error::{Cannot, Error, Result},
@@ -137,8 +138,8 @@ impl Paths {
             )));
         }
         let others: Vec<_> = self.grants.iter().map(|it| it.shown.clone()).collect();
-        let log = init.plan.journal.log_path()?;
-        let guards = shown.guards(others, log.as_deref(), &mut warnings)?;
+        let mut admission = init.guardian.admit(init, &shown)?;
+        let guards = admission.steps(&shown, &others)?;
         // A mask that an inner grant lifts would stay off after that grant's time is up.
         let ends_sooner = |it: &PathGrant| {
             it.shown.source.starts_with(&shown.source)
@@ -147,8 +148,8 @@ impl Paths {
         };
         if let Some(timed) = self.grants.iter().find(|it| ends_sooner(it)) {
             let lasting = self.grants.iter().filter(|it| !ends_sooner(it));
-            let lasting = lasting.map(|it| it.shown.clone()).collect();
-            let later = shown.guards(lasting, log.as_deref(), &mut Vec::new())?;
+            let lasting: Vec<_> = lasting.map(|it| it.shown.clone()).collect();
+            let later = admission.steps(&shown, &lasting)?;
             if !(later.iter().map(|it| &it.path)).eq(guards.iter().map(|it| &it.path)) {
                 return Err(refuse(format!(
                     "it would keep {} open after that grant expires; give this one a shorter \
@@ -208,6 +209,10 @@ impl Paths {
         let grant = grant.cannot(format_args!("mount {}", path.display()))?;
         if let Some(judged) = &init.plan.judged {
             judged.add(grant.place(), &grant.shown.dest, grant.shown.is_judged);
+        }
+        warnings.append(&mut admission.warnings);
+        if let Mount::Later(id) = grant.mount {
+            admission.commit(init, &grant.shown, grant.place().into(), id)?;
         }
         self.grants.push(PathGrant {
             expires_at,
@@ -349,9 +354,9 @@ impl Paths {
             .grants
             .iter()
             .any(|it| grant.shown.dest.starts_with(&it.shown.dest));
-        let id = match grant.mount {
-            Mount::AtLaunch => init.mount_id(grant.place())?,
-            Mount::Later(id) => id,
+        let id = match init.guardian.release(&grant.shown.dest) {
+            Some(id) => id,
+            None => init.mount_id(grant.place())?,
         };
         let tools = self.tools(init)?;
         // The name goes first, so that a loop that opens it stops getting in.

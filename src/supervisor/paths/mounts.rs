@@ -13,24 +13,24 @@ use crate::{
     child::{self, Errand, Notice},
     error::{Cannot, Result},
     mount_table,
-    plan::{Plan, Step, Tree},
+    plan::{Covered, Plan, Step, Tree},
     supervisor::init::{Init, Namespaces, channel_pair},
     sys::{self, fd::Passed},
 };
 
-pub(super) struct Mounts {
+pub(in crate::supervisor) struct Mounts {
     namespaces: Namespaces,
     table: PathBuf,
 }
 
 /// Where a mount is now. The workload can move one that lies in a folder of its own.
-pub(super) struct Location {
-    pub(super) path: PathBuf,
-    pub(super) has_submounts: bool,
+pub(in crate::supervisor) struct Location {
+    pub(in crate::supervisor) path: PathBuf,
+    pub(in crate::supervisor) has_submounts: bool,
 }
 
 impl Mounts {
-    pub(super) fn of(init: &Init) -> Result<Self> {
+    pub(in crate::supervisor) fn of(init: &Init) -> Result<Self> {
         Ok(Self {
             namespaces: init.namespaces()?,
             table: format!("/proc/{}/mountinfo", init.pid()).into(),
@@ -51,21 +51,30 @@ impl Mounts {
     }
 
     /// The sandbox's root, and a writable view of its tmpfs.
-    pub(super) fn roots(&self) -> Result<(OwnedFd, OwnedFd)> {
+    pub(in crate::supervisor) fn roots(&self) -> Result<(OwnedFd, OwnedFd)> {
         let roots = self
             .visit(&Errand::Roots)
             .and_then(|(_, [root, writable, ..])| root.zip(writable).ok_or(Errno::EPROTO));
         roots.cannot("reach the sandbox's root")
     }
 
-    pub(super) fn attach(
+    pub(in crate::supervisor) fn attach(
         &self,
+        plan: &Plan,
         tree: &Tree,
         guards: &[Step],
         target: BorrowedFd,
     ) -> nix::Result<u64> {
-        self.visit(&Errand::Attach(tree, guards, target))
+        self.visit(&Errand::Attach(plan, tree, guards, target))
             .map(|(id, _)| id)
+    }
+
+    pub(in crate::supervisor) fn cover(
+        &self,
+        plan: &Plan,
+        entries: &[(OwnedFd, &Covered)],
+    ) -> nix::Result<()> {
+        self.visit(&Errand::Cover(plan, entries)).map(drop)
     }
 
     pub(super) fn copy_from_host(&self, tree: &Tree) -> nix::Result<OwnedFd> {
@@ -82,7 +91,12 @@ impl Mounts {
         self.visit(&Errand::Rebuild(plan, steps)).map(drop)
     }
 
-    pub(super) fn detach(&self, id: u64, path: &Path, lazily: bool) -> nix::Result<()> {
+    pub(in crate::supervisor) fn detach(
+        &self,
+        id: u64,
+        path: &Path,
+        lazily: bool,
+    ) -> nix::Result<()> {
         let c_string =
             |part: Option<&Path>| CString::new(part?.as_os_str().as_encoded_bytes()).ok();
         let parts = c_string(path.parent()).zip(c_string(path.file_name().map(Path::new)));
@@ -96,7 +110,7 @@ impl Mounts {
         .map(drop)
     }
 
-    pub(super) fn locate(&self, id: u64) -> Result<Option<Location>> {
+    pub(in crate::supervisor) fn locate(&self, id: u64) -> Result<Option<Location>> {
         let table = fs::read(&self.table).cannot("read the sandbox's mounts")?;
         let id = id.to_string().into_bytes();
         let (mut path, mut has_submounts) = (None, false);

@@ -17,13 +17,13 @@ use nix::{
 use crate::plan::Identity;
 
 /// A view of the sandbox's tree. Paths are absolute, as the sandbox spells them.
-pub(super) struct Names {
+pub(in crate::supervisor) struct Names {
     pub(super) root: OwnedFd,
     pub(super) owner: (Uid, Gid),
 }
 
 impl Names {
-    pub(super) fn new(root: OwnedFd, identity: &Identity) -> Self {
+    pub(in crate::supervisor) fn new(root: OwnedFd, identity: &Identity) -> Self {
         Self {
             root,
             owner: (identity.host_uid.into(), identity.host_gid.into()),
@@ -31,7 +31,10 @@ impl Names {
     }
 
     /// The sandbox's file systems only take files of its user. This affects one thread.
-    pub(super) fn as_owner<T>(&self, action: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(in crate::supervisor) fn as_owner<T>(
+        &self,
+        action: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         let (uid, gid) = (setfsuid(self.owner.0), setfsgid(self.owner.1));
         let result = action();
         setfsuid(uid);
@@ -39,8 +42,17 @@ impl Names {
         result
     }
 
-    pub(super) fn open(&self, path: &Path) -> Result<OwnedFd> {
-        let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC);
+    pub(in crate::supervisor) fn open(&self, path: &Path) -> Result<OwnedFd> {
+        self.open_with(path, OFlag::empty())
+    }
+
+    /// The last name may be a link, which then stands for itself.
+    pub(in crate::supervisor) fn open_entry(&self, path: &Path) -> Result<OwnedFd> {
+        self.open_with(path, OFlag::O_NOFOLLOW)
+    }
+
+    fn open_with(&self, path: &Path, flags: OFlag) -> Result<OwnedFd> {
+        let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC | flags);
         openat2(
             &self.root,
             path,
@@ -67,7 +79,7 @@ impl Names {
         let ((folder, name), mode) = (self.with_parents(path)?, Mode::from_bits_truncate(0o755));
         let made = self.as_owner(|| match is_folder {
             true => mkdirat(&folder, name, mode),
-            false => mknodat(&folder, name, SFlag::S_IFREG, mode, 0),
+            false => mknodat(&folder, name, SFlag::S_IFREG, Mode::empty(), 0),
         });
         made.or_else(|errno| {
             if errno == Errno::EEXIST {

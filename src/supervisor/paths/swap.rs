@@ -66,7 +66,7 @@ impl Paths {
                 .and_then(|()| tools.mounts.rebuild(&init.plan, &steps))
                 .cannot("mount it again")
         };
-        replace().map_err(|error| {
+        (init.guardian.while_swapping(init, &cow.place, replace)).map_err(|error| {
             init.kill();
             Error::setup(format!(
                 "the sandbox was ended, because rolling back {} failed: {error}",

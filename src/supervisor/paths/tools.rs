@@ -78,7 +78,7 @@ impl Tools {
         self.names(plan, place).make(place, tree.is_folder)?;
         let id = self
             .mounts
-            .attach(tree, guards, self.tree.open(place)?.as_fd())?;
+            .attach(plan, tree, guards, self.tree.open(place)?.as_fd())?;
 
         let displaced = (!in_scratch && self.skeleton.open(dest).is_ok())
             .then(|| Path::new(SHELF).join(number));

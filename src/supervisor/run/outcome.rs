@@ -37,7 +37,8 @@ impl Run {
         let seen = (self.watch.peak_memory()).max(ending.map_or(0, |it| it.largest_process));
         outcome.peak_memory_bytes =
             (cgroup.and_then(|cgroup| cgroup.peak_memory())).or((seen > 0).then_some(seen));
-        outcome.error = self.fault.clone().or_else(|| self.relays.as_ref()?.loss());
+        outcome.error = (self.init.guardian.fault().or(self.fault.clone()))
+            .or_else(|| self.relays.as_ref()?.loss());
         outcome.enforced = live::enforced(&self.init);
         let (refusals, echoed) = self.init.network.close();
         let (echoed_notes, notes) =
@@ -48,6 +49,7 @@ impl Run {
             echoed_notes,
             refusals,
             notes,
+            self.init.guardian.take_notes(),
             self.closing_warnings(ending),
         ]
         .concat();

@@ -2,67 +2,45 @@
 //! git itself is never run: that is how a planted setting would act.
 
 use std::{
-    env,
     ffi::OsStr,
-    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
 
-use crate::{
-    git::{config, settings::is_risky},
-    plain_file,
-};
+use crate::git::{self, config, settings};
 
 const MAX_FILES: usize = 64;
 
 /// For the working tree at `top`: its hooks, programs and included settings, by their real paths
 /// and by those that lead there. Every value counts, whatever overrides it or is its condition.
 pub(super) fn files(top: &Path, home: Option<&Path>) -> Vec<PathBuf> {
-    let pointed = |file: PathBuf, prefix: &[u8]| {
-        let text = plain_file::read(&file.canonicalize().ok()?, 8 << 10).ok()?;
-        let target = OsStr::from_bytes(text.strip_prefix(prefix)?.trim_ascii());
-        Some(file.parent()?.join(target))
-    };
-    let own = pointed(top.join(".git"), b"gitdir:").unwrap_or(top.join(".git"));
-    let common = pointed(own.join("commondir"), b"").unwrap_or(own.clone());
-    let settings = env::var_os("XDG_CONFIG_HOME").map(PathBuf::from);
+    let own = git::folder_of(&top.join(".git")).unwrap_or(top.join(".git"));
+    let common = git::common_of(&own);
     let mut files = vec![common.join("config"), own.join("config.worktree")];
-    files.push("/etc/gitconfig".into());
-    files.extend(env::var_os("GIT_CONFIG_GLOBAL").map(PathBuf::from));
-    files.extend(home.map(|it| it.join(".gitconfig")));
-    files.extend((settings.or(home.map(|it| it.join(".config")))).map(|it| it.join("git/config")));
+    files.extend(settings::users_files(home));
 
     let (mut hooks, mut named) = (vec![common.join("hooks")], Vec::new());
     for index in 0..MAX_FILES {
         let Some(file) = files.get(index).cloned() else {
             break;
         };
-        let settings = file.canonicalize().and_then(|real| config::read(&real));
-        for setting in settings.unwrap_or_default() {
+        let read = file.canonicalize().and_then(|real| config::read(&real));
+        for setting in read.unwrap_or_default() {
             let value = setting.value.as_deref().unwrap_or_default();
-            let from = |folder: &Path, name: &[u8]| {
-                let name = Path::new(OsStr::from_bytes(name));
-                let in_home = name.strip_prefix("~").ok().zip(home);
-                in_home.map_or_else(|| folder.join(name), |(below, home)| home.join(below))
-            };
+            let from = |folder: &Path, name: &[u8]| settings::path_from(folder, name, home);
             match (&*setting.section, &*setting.key) {
                 _ if value.is_empty() => {}
                 ("core", "hookspath") => hooks.push(from(top, value)),
                 ("include" | "includeif", "path") => {
                     files.push(from(file.parent().unwrap_or(top), value))
                 }
-                // An alias only runs when it is asked for.
-                ("alias", _) => {}
-                // In a command line, any word may be the script.
-                _ if is_risky(&setting, false) => {
-                    for word in value.split(|byte| b" \t\n\"'!;&|<>()".contains(byte)) {
+                _ => {
+                    for word in settings::command_words(&setting) {
                         let path = from(top, word);
                         if path.is_file() || word.contains(&b'/') && !path.is_dir() {
                             named.push(path);
                         }
                     }
                 }
-                _ => {}
             }
         }
     }

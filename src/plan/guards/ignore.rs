@@ -1,0 +1,59 @@
+//! Has git inside pass over the masked files that it does not track. Otherwise `git add -A` would
+//! commit a stand-in, and the host's next `git commit -a` the secret.
+
+use std::{collections::BTreeSet, os::unix::ffi::OsStrExt, path::Path};
+
+use super::{Cover, Guard, Guards, Role, SET_ASIDE, StandIn};
+use crate::{
+    git::config::MAX_BYTES,
+    plain_file::{self, Stamp},
+    plan::Shown,
+};
+
+/// Where git looks, below the home folder.
+pub(crate) const IGNORE_FILE: &str = ".config/git/ignore";
+
+/// Outside a checkout the name counts at any depth, as the sandbox may yet make one.
+pub(super) fn line_for(entry: &Path, top: Option<&Path>) -> Option<Vec<u8>> {
+    let (mut line, path) = match top {
+        Some(top) => (b"/".to_vec(), entry.strip_prefix(top).ok()?.as_os_str()),
+        None => (Vec::new(), entry.file_name()?),
+    };
+    for &byte in path.as_bytes() {
+        match byte {
+            b'\n' | b'\r' => line.push(b'?'),
+            b'*' | b'?' | b'[' | b'\\' | b'!' | b'#' | b' ' => line.extend([b'\\', byte]),
+            _ => line.push(byte),
+        }
+    }
+    line.push(b'\n');
+    Some(line)
+}
+
+impl Guards {
+    pub(crate) fn ignore_lines(&self, grants: &[Shown]) -> BTreeSet<Vec<u8>> {
+        let mut lines = self.lines_below(Path::new("/"), grants);
+        lines.extend(self.has_set_aside.then(|| format!("*{SET_ASIDE}\n").into()));
+        lines
+    }
+
+    fn lines_below(&self, top: &Path, grants: &[Shown]) -> BTreeSet<Vec<u8>> {
+        let below = self.found.iter().filter(|it| it.entry.starts_with(top));
+        let in_force = below.filter(|it| it.ignore_line.is_some() && !it.is_lifted(grants));
+        in_force.flat_map(|it| it.ignore_line.clone()).collect()
+    }
+
+    /// Covers that add the lines to the repositories' own lists.
+    pub(super) fn exclusions(&self, grants: &[Shown]) -> impl Iterator<Item = Guard> {
+        self.exclude_files.iter().filter_map(|(top, file)| {
+            let lines = Some(self.lines_below(top, grants)).filter(|it| !it.is_empty())?;
+            let mut text = plain_file::read(file, MAX_BYTES).ok()?;
+            text.push(b'\n');
+            text.extend(lines.into_iter().flatten());
+            Some(Guard {
+                stand_in: StandIn::like(&Stamp::of(file).ok()?, text),
+                ..Guard::new(file, Cover::Mask, Role::Fixed, "it lists the masks for git")
+            })
+        })
+    }
+}

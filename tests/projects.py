@@ -1,0 +1,32 @@
+"""Projects with secrets and repositories, for the tests of masks and guards."""
+
+GIT = "git -c user.name=A -c user.email=a@example.org -c protocol.file.allow=always"
+SECRET = "s3cr3t-value"
+KEY = f"-----BEGIN OPENSSH PRIVATE KEY-----\n{SECRET}\n-----END OPENSSH PRIVATE KEY-----\n"
+
+
+def fill(hutch, names, folder="project"):
+    """Each file holds its own name."""
+    for name in names:
+        hutch.write(f"{folder}/{name}", f"{name}\n")
+    return hutch.folder / folder
+
+
+def read(names, folder="."):
+    return f"cd {folder} && cat {' '.join(names)}; true"
+
+
+def writable(names, folder="."):
+    return f"cd {folder}; for f in {' '.join(names)}; do (: >>$f) && echo $f; done; true"
+
+
+def outside(hutch, script, folder="."):
+    return hutch.outside("sh", "-ec", f"cd {folder}; {script}").out
+
+
+def checkout(hutch, tracked=("file",), folder="project"):
+    """A repository in which `tracked` are committed."""
+    project = fill(hutch, tracked, folder)
+    hutch.mkdir(f"{folder}/.git/hooks")
+    outside(hutch, f"git init -q -b main; git add -Af; {GIT} commit -qm first", project)
+    return project

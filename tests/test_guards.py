@@ -1,0 +1,201 @@
+"""A writable grant gives the sandbox no way to have the host run something unasked."""
+
+import pytest
+
+from live import eventually, started
+from projects import GIT, checkout, fill, outside, writable
+
+EDITORS = (".vscode/tasks.json", ".claude/settings.json", ".mcp.json", "pkg/.mcp.json")
+ASIDE = ".hutch-set-aside"
+
+
+@pytest.fixture
+def repository(hutch):
+    return checkout(hutch)
+
+
+def bait(hutch):
+    """A command for git to run, and the file that it leaves."""
+    mark = hutch.folder / "ran"
+    return f"touch {mark}; false", mark
+
+
+@pytest.mark.guest
+def test_hooks_and_config_are_read_only_unless_named(hutch, repository):
+    script = writable([".git/hooks/pre-commit", ".git/config", ".git/description"])
+    assert hutch.sh(script, "--rw", ".", cwd=repository).out == ".git/description"
+    assert hutch.sh(script, "--rw", ".git", "--cwd", repository, cwd=repository).out == (
+        ".git/description"
+    )
+    for name in (".git", ".git/hooks", ".git/config"):
+        move = f"os.rename({name!r}, {name + '2'!r})"
+        assert hutch.attempt(move, "--rw", ".", cwd=repository) == "EBUSY"
+    named = ("--rw", ".", "--rw", ".git/hooks", "--rw", ".git/config")
+    assert len(hutch.sh(script, *named, cwd=repository).out.split()) == 3
+    assert hutch.run(*named, "git", "config", "a.b", "c", cwd=repository).code == 0
+
+
+def test_submodules_worktrees_and_a_hooks_path_are_guarded(hutch, repository):
+    outside(
+        hutch,
+        f"""git clone -q project library; cd project; {GIT} submodule -q add ../library deps/lib
+        git worktree add -q ../side; mkdir .husky; git config core.hooksPath .husky
+        git config extensions.worktreeConfig true; git -C ../side config --worktree a.b c""",
+    )
+    guarded = [
+        ".git/modules/deps/lib/config",
+        ".git/modules/deps/lib/hooks/pre-commit",
+        ".git/worktrees/side/config.worktree",
+        ".git/worktrees/side/commondir",
+        "deps/lib/.git",
+        ".husky/pre-commit",
+        "../side/.git",
+    ]
+    script = writable([*guarded, "deps/lib/file"])
+    grants = ("--rw", ".", "--rw", "../side")
+    assert hutch.sh(script, *grants, cwd=repository).out == "deps/lib/file"
+    assert outside(hutch, writable(guarded, repository)).split() == guarded
+
+
+def test_nested_repository_includes_and_linked_hooks_are_guarded(hutch, repository):
+    checkout(hutch, folder="project/vendor/lib")
+    fill(hutch, ["scripts/check", "scripts/other", ".husky/pre-push", ".husky/_/pre-push"])
+    hutch.write("project/shared.gitconfig")
+    script = """ln -s ../../scripts/check .git/hooks/pre-commit
+        git config include.path ../shared.gitconfig; git config core.hooksPath .husky/_"""
+    outside(hutch, script, repository)
+    guarded = ["vendor/lib/.git/hooks/pre-commit", "vendor/lib/.git/config", "scripts/check"]
+    guarded += ["shared.gitconfig", ".husky/pre-push"]
+    result = hutch.sh(writable([*guarded, "scripts/other"]), "--rw", ".", cwd=repository)
+    assert (result.out, result.messages("aside")) == ("scripts/other", [])
+
+
+def test_what_the_global_config_names_is_guarded(hutch, repository):
+    fill(hutch, [".githooks/pre-commit", "tools/clean.py", "tools/other.py"])
+    hutch.write(
+        ".gitconfig", '[core]\nhooksPath = .githooks\n[filter "x"]\nclean = sh tools/clean.py'
+    )
+    script = writable([".githooks/pre-commit", "tools/clean.py", "tools/other.py"])
+    assert hutch.sh(script, "--rw", ".", cwd=repository).out == "tools/other.py"
+
+
+def test_existing_files_of_editors_and_agents_are_read_only_unless_named(hutch):
+    project = fill(hutch, [*EDITORS, ".vscode/launch.json"])
+    script = writable([*EDITORS, ".vscode/launch.json"])
+    assert hutch.sh(script, "--rw", ".", cwd=project).out == ".vscode/launch.json"
+    named = hutch.sh(script, "--rw", ".", "--rw", ".vscode", "--rw", ".mcp.json", cwd=project)
+    assert named.out.split() == [".vscode/tasks.json", ".mcp.json", ".vscode/launch.json"]
+    assert not named.messages("aside")
+
+
+@pytest.mark.guest
+@pytest.mark.parametrize("without", [(), ("--without", "namespaces")])
+def test_new_ones_are_set_aside_and_named(hutch, without):
+    project, names = fill(hutch, ["file"]), [*EDITORS, ".envrc"]
+    script = f"mkdir .vscode .claude pkg; for f in {' '.join(names)}; do echo x >$f; done"
+    result = hutch.sh(f"{script}; chmod 500 pkg", *without, "--rw", ".", cwd=project)
+    for name in names:
+        assert result.messages(f"set the new {project}/{name} aside")
+        assert not (project / name).exists()
+        assert (project / f"{name}{ASIDE}").read_text() == "x\n"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "mv .vscode old; mkdir .vscode; echo x >.vscode/tasks.json",
+        "mv .vscode old; mkdir mine; echo x >mine/tasks.json; ln -s mine .vscode",
+        "mv .vscode old; mkdir -p node_modules/v; echo x >node_modules/v/tasks.json"
+        "; sleep 0.2; mv node_modules/v .vscode",
+    ],
+)
+def test_guard_is_not_escaped_by_moving_its_folder(hutch, script):
+    project = fill(hutch, [".vscode/tasks.json"])
+    assert hutch.sh(script, "--rw", ".", cwd=project).messages("aside")
+    assert not (project / ".vscode/tasks.json").exists()
+    assert (project / "old/tasks.json").read_text() == ".vscode/tasks.json\n"
+
+
+def test_set_aside_happens_at_a_timeout_too(hutch):
+    project = fill(hutch, ["file"])
+    result = hutch.sh("echo x >.envrc; sleep 99", "--rw", ".", "--timeout", "2s", cwd=project)
+    assert result.code == 124
+    assert not (project / ".envrc").exists()
+
+
+@pytest.mark.parametrize("place", ["sub", "node_modules/sub"])
+def test_planted_repository_runs_nothing(hutch, repository, place):
+    command, mark = bait(hutch)
+    script = f"""set -e; mkdir -p {place}; cd {place}; git init -q; touch f; git add f
+        {GIT} commit -qm first; (cd {repository}; git add -f {place} 2>/dev/null)
+        git config user.name kept; git config core.fsmonitor '{command}'; mkdir -p .git/hooks
+        printf '#!/bin/sh\\n{command}' >h; chmod +x h; mv h .git/hooks/post-index-change"""
+    result = hutch.sh(script, "--rw", ".", cwd=repository)
+    assert result.messages("moved core.fsmonitor")
+    assert result.messages("post-index-change aside")
+    outside(hutch, f"git status; cd {place}; touch f; git status; git add f", repository)
+    assert not mark.exists()
+    assert outside(hutch, "git config user.name", repository / place) == "kept"
+    outside(hutch, f"cat .git/config{ASIDE} >>.git/config", repository / place)
+    outside(hutch, "git status", repository)
+    assert mark.exists()
+
+
+def test_new_commondir_is_set_aside(hutch, repository):
+    command, mark = bait(hutch)
+    script = f"""set -e; mkdir node_modules; cp -r .git node_modules/g
+        git config -f node_modules/g/config core.fsmonitor '{command}'
+        echo ../node_modules/g >.git/commondir"""
+    assert hutch.sh(script, "--rw", ".", cwd=repository).messages("commondir aside")
+    outside(hutch, "git status", repository)
+    assert not mark.exists()
+
+
+def test_ordinary_work_with_repositories_is_left_alone(hutch, repository):
+    script = f"""set -e; git clone -q . copy; git worktree add -q side; git init -q fresh
+        git -C copy config user.name me; git -C copy remote add up https://example.org/a.git
+        sleep 0.2; git -C side status --short; git -C copy config user.name"""
+    result = hutch.sh(script, "--rw", ".", cwd=repository)
+    assert (result.out, result.messages(str(repository))) == ("me", [])
+    assert not list(repository.rglob(f"*{ASIDE}"))
+
+
+def test_home_folder_gains_no_key_and_no_startup_file(hutch):
+    home = fill(hutch, [".bashrc"], "me")
+    script = "mkdir .ssh; echo key >.ssh/authorized_keys; echo x >.zshrc; " + writable([".bashrc"])
+    result = hutch.sh(script, "--rw", ".", cwd=home, env={"HOME": str(home)})
+    assert result.out == ""
+    for name in (".ssh/authorized_keys", ".zshrc"):
+        assert result.messages(f"{name} aside")
+        assert not (home / name).exists()
+
+
+def test_config_is_guarded_again_after_the_host_has_changed_it(hutch, repository):
+    with started(hutch, "--rw", repository, "--cwd", repository) as box:
+        outside(
+            hutch, "git config alias.st status; mkdir .vscode; touch .vscode/tasks.json", repository
+        )
+        assert box.sh(writable([".git/config", ".vscode/tasks.json", "file"])).out == "file"
+    assert outside(hutch, "git config alias.st; ls .vscode", repository).split() == [
+        "status",
+        "tasks.json",
+    ]
+
+
+def test_setting_that_slips_in_while_the_guard_is_off_is_taken_out(hutch, repository):
+    outside(hutch, "git config alias.st status", repository)
+    script = """echo ready; until { printf '[core]\\nfsmonitor = x\\n' >>.git/config; } 2>/dev/null
+        do :; done; touch done"""
+    with hutch.running(script, "--rw", ".", cwd=repository) as process:
+        change = "git config user.name me || true"
+        eventually(lambda: outside(hutch, change, repository) or (repository / "done").exists())
+        assert "moved core.fsmonitor" in process.communicate()[1]
+    settings = outside(hutch, "git config --local --list", repository)
+    assert "fsmonitor" not in settings
+    assert "alias.st=status" in settings
+
+
+def test_set_aside_file_is_not_committed_by_the_next_command(hutch, repository):
+    with started(hutch, "--rw", repository, "--cwd", repository) as box:
+        assert box.sh("echo x >.mcp.json").messages("aside")
+        assert box.sh("git status --short").out == ""

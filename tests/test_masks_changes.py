@@ -1,0 +1,184 @@
+"""Masks and granted files follow what the host does while a sandbox runs."""
+
+import pytest
+
+from harness import PATIENCE_SECONDS
+from hutchbox import Pool, Sandbox
+from live import eventually, started
+from projects import GIT, KEY, SECRET, checkout, fill, outside
+
+SAVES = {
+    "rename": "echo {text} >.new; mv .new {name}",
+    "backup": "mv {name} {name}~; echo {text} >{name}; rm {name}~",
+    "recreate": "rm {name}; echo {text} >{name}",
+    "in place": "echo {text} >{name}",
+}
+# Runs each line that it is sent, and is still in between.
+OBEY = 'echo ready; while read -r line; do echo "$(eval "$line" 2>/dev/null)"; done'
+
+
+def tell(process, line):
+    print(line, file=process.stdin, flush=True)
+    return process.stdout.readline().strip()
+
+
+def is_mounted_on(process, path):
+    """Asks the kernel, as a question to the command would make it run."""
+    with open(f"/proc/{process.pid}/task/{process.pid}/children") as children:
+        (init,) = children.read().split()
+    with open(f"/proc/{init}/mountinfo") as table:
+        return f" {path} " in table.read()
+
+
+@pytest.mark.guest
+@pytest.mark.parametrize("flag", ["--ro", "--rw", "--cow"])
+def test_secret_is_masked_before_the_next_command_however_it_is_saved(hutch, flag):
+    project = fill(hutch, [".env", "api/.env", "file"])
+    with started(hutch, flag, project, "--cwd", project) as box:
+        for save in SAVES.values():
+            for name in (".env", "api/.env"):
+                outside(hutch, save.format(name=name, text=SECRET), project)
+            assert box.sh("cat .env api/.env file").out == "file"
+        hutch.write("project/new/deep/.env.local", SECRET)
+        hutch.write("project/deploy", KEY)
+        result = box.sh(f"grep -r {SECRET} .; true")
+        assert result.out == ""
+        assert result.messages("masked")
+
+
+@pytest.mark.parametrize("flag", ["--ro", "--rw"])
+def test_secret_is_masked_again_while_the_command_runs(hutch, flag):
+    project = fill(hutch, [".env"])
+    with hutch.running(OBEY, flag, ".", cwd=project) as process:
+        for save in SAVES.values():
+            outside(hutch, save.format(name=".env", text=SECRET), project)
+            eventually(lambda: tell(process, "cat .env") == "")
+        new = hutch.write("project/api/.env", SECRET)
+        eventually(lambda: is_mounted_on(process, new))
+        assert tell(process, "cat api/.env; echo done") == "done"
+
+
+def test_later_grant_is_masked_again_too(hutch):
+    project = fill(hutch, [".env"])
+    with started(hutch) as box:
+        assert hutch.call("grant", box.id, "--rw", project).messages("masked")
+        outside(hutch, f"sed -i s/env/{SECRET}/ .env", project)
+        assert box.sh(f"cat {project}/.env").out == ""
+        assert hutch.call("revoke", box.id, "--path", project).code == 0
+
+
+def test_mask_follows_a_grant_that_the_sandbox_has_moved(hutch):
+    project = fill(hutch, [".env", "file"])
+    with started(hutch, "--ro", f"{project}:/tmp/a/project") as box:
+        assert box.sh("mv /tmp/a /tmp/b").code == 0
+        outside(hutch, f"sed -i s/env/{SECRET}/ .env", project)
+        assert box.sh("cat /tmp/b/project/.env /tmp/b/project/file").out == "file"
+
+
+def test_hidden_file_stays_hidden_when_it_is_replaced(hutch):
+    project = fill(hutch, ["notes"])
+    with started(hutch, "--rw", project, "--hide", project / "notes", "--hide", "*.db") as box:
+        outside(hutch, f"sed -i s/notes/{SECRET}/ notes; echo {SECRET} >new.db", project)
+        assert box.sh(f"cat {project}/*; true").out == ""
+
+
+def test_secret_that_the_sandbox_makes_is_its_own_until_the_host_fills_it(hutch):
+    project = fill(hutch, [".env.example", "template"])
+    with started(hutch, "--rw", project, "--cwd", project) as box:
+        script = "cp .env.example .env; mv template prod.env; sleep 0.2; cat .env prod.env"
+        assert box.sh(script).out.split() == [".env.example", "template"]
+        assert box.sh("echo more >>.env; cat .env").out.split() == [".env.example", "more"]
+        outside(hutch, f"echo {SECRET} >>.env", project)
+        assert box.sh("cat .env prod.env").out == "template"
+
+
+def test_tracked_file_is_masked_once_the_host_adds_to_it(hutch):
+    project = checkout(hutch, [".env.test"])
+    with started(hutch, "--rw", project, "--cwd", project) as box:
+        outside(hutch, f"echo {SECRET} >>.env.test; echo {SECRET} >.env", project)
+        script = f"cat .env.test .env; git add -A; {GIT} status --short"
+        assert box.sh(script).out == ".env.test"
+
+
+@pytest.mark.once
+def test_cell_and_lease_see_no_secret_that_was_made_while_they_waited(hutch, sdk):
+    project = fill(hutch, ["file"])
+    with Sandbox(rw=project, cwd=project) as box:
+        box.run_python("import glob")
+        (project / ".env").write_text(SECRET)
+        assert box.run_python("print(open('.env').read())").stdout == "\n"
+    with Pool(size=1, ro=project, cwd=project) as pool:
+        eventually(lambda: pool.ready == 1)
+        (project / "prod.env").write_text(SECRET)
+        with pool.sandbox() as leased:
+            assert leased.files.read(f"{project}/prod.env") == ""
+
+
+@pytest.mark.once
+def test_rollback_brings_back_no_secret(hutch, sdk):
+    project = fill(hutch, ["file", ".env"])
+    with Sandbox(cow=project, cwd=project) as box:
+        mark = box.snapshot()
+        (project / "prod.env").write_text(SECRET)
+        box.run("echo more >>file")
+        box.rollback(mark)
+        assert box.run("cat .env prod.env file").stdout == "file\n"
+
+
+def test_without_namespaces_a_new_secret_ends_the_sandbox(hutch):
+    project = fill(hutch, ["file"])
+    with hutch.running(OBEY, "--without", "namespaces", "--ro", ".", cwd=project) as process:
+        hutch.write("project/.env", SECRET)
+        assert process.wait(PATIENCE_SECONDS) != 0
+        assert f"masking {project}/.env" in process.stderr.read()
+
+
+@pytest.mark.guest
+@pytest.mark.parametrize("beside", [(), ("--ro", "project"), ("--ro", "project/src")])
+def test_granted_file_follows_its_path(hutch, beside):
+    project = fill(hutch, ["in", "out", "src/main"])
+    options = (*beside, "--ro", project / "in", "--rw", project / "out")
+    with started(hutch, *options, "--cwd", project) as box:
+        for kind, save in SAVES.items():
+            for name in ("in", "out"):
+                outside(hutch, save.format(name=name, text=kind), project)
+            assert box.sh("cat in >>out; ! echo x >>in && ! echo x >>src/main").code == 0
+            assert (project / "out").read_text() == f"{kind}\n" * 2
+
+
+def test_granted_file_follows_while_the_command_runs(hutch):
+    file = hutch.write("project/file", "old\n")
+    with hutch.running(OBEY, "--rw", file) as process:
+        outside(hutch, f"sed -i s/old/new/ {file}")
+        eventually(lambda: tell(process, f"cat {file}") == "new")
+        tell(process, f"echo more >>{file}")
+    assert file.read_text() == "new\nmore\n"
+
+
+def test_read_only_part_of_a_writable_folder_stays_so_when_it_is_replaced(hutch):
+    project = fill(hutch, ["file", "docs/page"])
+    options = ("--rw", project, "--ro", project / "file", "--ro", project / "docs")
+    with started(hutch, *options, "--cwd", project) as box:
+        outside(hutch, "sed -i s/file/new/ file; rm -r docs; mkdir docs", project)
+        assert box.sh("echo x >>file; touch docs/x; cat file; ls docs").out == "new"
+
+
+def test_later_file_grant_follows_and_can_be_revoked(hutch):
+    file = hutch.write("project/file", "old\n")
+    with started(hutch) as box:
+        assert hutch.call("grant", box.id, "--ro", file).code == 0
+        outside(hutch, f"sed -i s/old/new/ {file}")
+        assert box.sh(f"cat {file}").out == "new"
+        assert hutch.call("revoke", box.id, "--path", file).code == 0
+        assert box.sh(f"cat {file}").code == 1
+
+
+def test_replaced_folder_is_never_taken_for_the_new_one(hutch):
+    project = fill(hutch, ["file"])
+    with started(hutch, "--rw", project) as box:
+        outside(hutch, "mv project old; mkdir project")
+        box.sh(f"touch {project}/lost").assert_refused("has been replaced", "revoke")
+        assert hutch.call("revoke", box.id, "--path", project).code == 0
+        assert hutch.call("grant", box.id, "--rw", project).code == 0
+        assert box.sh(f"touch {project}/kept").code == 0
+    assert [it.name for it in project.iterdir()] == ["kept"]
