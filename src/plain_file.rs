@@ -47,6 +47,11 @@ impl Stamp {
         fs::symlink_metadata(path).map(Into::into)
     }
 
+    /// An inode's number goes to a new file as soon as it is free.
+    pub(crate) fn is_same_file(&self, other: &Self) -> bool {
+        (self.id, self.born) == (other.id, other.born)
+    }
+
     /// `kind` is one of `S_IFREG` and its kin.
     pub(crate) fn is(&self, kind: u32) -> bool {
         self.mode & libc::S_IFMT == kind

@@ -17,7 +17,9 @@ def read(names, folder="."):
 
 
 def writable(names, folder="."):
-    return f"cd {folder}; for f in {' '.join(names)}; do (: >>$f) && echo $f; done; true"
+    """What is written to a link in a config's place only reaches a draft."""
+    test = "! test -L $f && (: >>$f) && echo $f"
+    return f"cd {folder}; for f in {' '.join(names)}; do {test}; done; true"
 
 
 def outside(hutch, script, folder="."):

@@ -21,7 +21,7 @@ def bait(hutch):
 
 
 @pytest.mark.guest
-def test_hooks_and_config_are_read_only_unless_named(hutch, repository):
+def test_hooks_and_config_are_guarded_unless_named(hutch, repository):
     script = writable([".git/hooks/pre-commit", ".git/config", ".git/description"])
     assert hutch.sh(script, "--rw", ".", cwd=repository).out == ".git/description"
     assert hutch.sh(script, "--rw", ".git", "--cwd", repository, cwd=repository).out == (
@@ -152,7 +152,7 @@ def test_new_commondir_is_set_aside(hutch, repository):
 
 
 def test_ordinary_work_with_repositories_is_left_alone(hutch, repository):
-    script = f"""set -e; git clone -q . copy; git worktree add -q side; git init -q fresh
+    script = """set -e; git clone -q . copy; git worktree add -q side; git init -q fresh
         git -C copy config user.name me; git -C copy remote add up https://example.org/a.git
         sleep 0.2; git -C side status --short; git -C copy config user.name"""
     result = hutch.sh(script, "--rw", ".", cwd=repository)
@@ -184,8 +184,8 @@ def test_config_is_guarded_again_after_the_host_has_changed_it(hutch, repository
 
 def test_setting_that_slips_in_while_the_guard_is_off_is_taken_out(hutch, repository):
     outside(hutch, "git config alias.st status", repository)
-    script = """echo ready; until { printf '[core]\\nfsmonitor = x\\n' >>.git/config; } 2>/dev/null
-        do :; done; touch done"""
+    script = """echo ready; until ! test -L .git/config && exec 3>>.git/config; do :; done
+        printf '[core]\\nfsmonitor = x\\n' >&3; touch done"""
     with hutch.running(script, "--rw", ".", cwd=repository) as process:
         change = "git config user.name me || true"
         eventually(lambda: outside(hutch, change, repository) or (repository / "done").exists())
@@ -199,3 +199,56 @@ def test_set_aside_file_is_not_committed_by_the_next_command(hutch, repository):
     with started(hutch, "--rw", repository, "--cwd", repository) as box:
         assert box.sh("echo x >.mcp.json").messages("aside")
         assert box.sh("git status --short").out == ""
+
+
+def test_setting_is_taken_out_although_the_config_has_its_old_inode_again(hutch, repository):
+    script = """echo ready; until test -e stop; do
+        ! test -L .git/config &&
+        printf '[core]\\nfsmonitor = x\\n' >>.git/config; done 2>/dev/null"""
+    with hutch.running(f"{script}; true", "--rw", ".", cwd=repository) as process:
+        outside(hutch, "git remote add origin /elsewhere || true; touch stop", repository)
+        process.communicate()
+    assert "fsmonitor" not in (repository / ".git/config").read_text()
+
+
+def test_files_that_a_new_repository_leads_to_are_left_as_they_are(hutch):
+    home = fill(hutch, ["p/scripts/README", "p/.githooks/pre-commit"], "me")
+    settings = "# Mine\n[alias]\nst = status\n[core]\nhooksPath = .githooks\n"
+    hutch.write("me/.gitconfig", settings)
+    script = "sleep 0.1; cd p; git init -q --template=; ln -s ../scripts .git/hooks"
+    result = hutch.sh(script, "--rw", ".", cwd=home, env={"HOME": str(home)})
+    assert result.messages(".git/hooks aside")
+    assert [it.name for it in home.rglob(f"*{ASIDE}")] == [f"hooks{ASIDE}"]
+    assert (home / ".gitconfig").read_text() == settings
+
+
+def test_slow_save_on_the_host_is_not_taken_for_a_plant(hutch):
+    project = fill(hutch, [".mcp.json"])
+    script = "echo ready; until test -e stop; do sleep 0.01; done"
+    with hutch.running(script, "--rw", ".", cwd=project) as process:
+        outside(hutch, "rm .mcp.json; sleep 0.1; echo new >.mcp.json; touch stop", project)
+        process.communicate()
+    assert (project / ".mcp.json").read_text() == "new\n"
+
+
+def test_new_worktree_keeps_its_copies_of_guarded_files(hutch):
+    project = checkout(hutch, [".mcp.json"])
+    script = "git worktree add -q same; git worktree add -q other; echo x >other/.mcp.json"
+    assert hutch.sh(script, "--rw", ".", cwd=project).code == 0
+    assert (project / "same/.mcp.json").exists()
+    assert not (project / "other/.mcp.json").exists()
+
+
+def test_short_lived_repositories_end_no_sandbox(hutch, repository):
+    script = "for n in $(seq 60); do git init -q t; git -C t config alias.a b; rm -rf t; done; true"
+    assert hutch.sh(script, "--rw", ".", cwd=repository).code == 0
+
+
+def test_revoke_sets_aside_what_a_running_command_has_planted(hutch):
+    project = fill(hutch, ["file"])
+    with started(hutch, "--rw", project) as box:
+        script = f"(sleep 0.5; echo x >{project}/.mcp.json; sleep 99) >/dev/null 2>&1 &"
+        assert box.sh(script).code == 0
+        eventually(lambda: list(project.glob(".mcp.json*")))
+        assert hutch.call("revoke", box.id, "--path", project).code == 0
+        eventually((project / f".mcp.json{ASIDE}").exists)

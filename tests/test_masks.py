@@ -237,7 +237,7 @@ def test_without_namespaces_a_secret_is_refused_until_named(hutch, repository):
 
 @pytest.mark.once
 def test_plan_gives_each_reason_and_a_run_names_its_masks(hutch, repository):
-    hutch.write("project/.env.\x1b[2J")
+    hutch.write("project/.env.\x1b[2J", "x")
     plan = hutch.call("run", "--rw", ".", "--dry-run", "true", cwd=repository).out
     assert f"mask {repository}/.env (an environment file)" in plan
     assert f"make {repository}/.git/hooks read-only (git's hooks)" in plan
@@ -245,3 +245,11 @@ def test_plan_gives_each_reason_and_a_run_names_its_masks(hutch, repository):
     (line,) = hutch.run("--ro", ".", "true", cwd=repository).messages("masked .env, ")
     assert line.endswith("add --ro .env")
     assert "\x1b" not in line
+
+
+def test_secret_whose_place_is_taken_comes_back_under_a_masked_name(hutch):
+    project = hutch.write("project/api/id_rsa", SECRET).parent.parent
+    script = "mv api fixtures; mkdir api; echo mine >api/id_rsa"
+    assert hutch.sh(script, "--rw", ".", cwd=project).code == 0
+    assert hutch.sh(f"grep -r {SECRET} .; true", "--rw", ".", cwd=project).out == ""
+    assert hutch.outside("grep", "-rh", SECRET, "api", cwd=project).out == SECRET

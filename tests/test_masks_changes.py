@@ -87,7 +87,8 @@ def test_secret_that_the_sandbox_makes_is_its_own_until_the_host_fills_it(hutch)
     with started(hutch, "--rw", project, "--cwd", project) as box:
         script = "cp .env.example .env; mv template prod.env; sleep 0.2; cat .env prod.env"
         assert box.sh(script).out.split() == [".env.example", "template"]
-        assert box.sh("echo more >>.env; cat .env").out.split() == [".env.example", "more"]
+        script = "for n in 1 2; do echo $n >>.env; sleep 0.2; done; cat .env"
+        assert box.sh(script).out.split() == [".env.example", "1", "2"]
         outside(hutch, f"echo {SECRET} >>.env", project)
         assert box.sh("cat .env prod.env").out == "template"
 

@@ -106,3 +106,24 @@ def test_logins_in_gits_config_are_not_shown(hutch, flag):
     lines = hutch.sh(script, flag, ".", cwd=project).out.split()
     assert lines == ["https://example.org/a.git", "first"]
     assert SECRET in hutch.sh(script, flag, ".", "--ro", ".git/config", cwd=project).out
+
+
+def test_renamed_folder_commits_no_stand_in_and_a_forced_one_is_named(hutch, project):
+    script = "git mv api backend; git add -A; git ls-files backend"
+    assert hutch.sh(script, "--rw", ".", cwd=project).out == "backend/main.py"
+    assert hutch.sh("git add -f .env", "--rw", ".", cwd=project).messages("git rm --cached")
+
+
+def test_masked_file_with_a_common_name_hides_no_other_from_git(hutch):
+    project = checkout(hutch, folder="all/app")
+    for name in ("all/.kube/config", "all/app/config/db.yml"):
+        hutch.write(name, "x")
+    assert hutch.sh("git status --short", "--rw", "..", cwd=project).out == "?? config/"
+
+
+def test_next_run_can_remove_a_copy_of_a_stand_in(hutch, project):
+    for _ in range(2):
+        assert (
+            hutch.sh("rm -rf dist && mkdir dist && cp .env dist", "--rw", ".", cwd=project).code
+            == 0
+        )

@@ -17,7 +17,7 @@ use nix::{
         },
         time::TimeSpec,
     },
-    unistd::{fchdir, write},
+    unistd::{fchdir, symlinkat, write},
 };
 
 use super::{
@@ -62,7 +62,12 @@ impl Studio {
         self.made += 1;
         let buffer = &mut [0; 48];
         let name = sys::folder::short_path(buffer, format_args!("{}", self.made));
-        if is_folder {
+        let is_link = !is_folder
+            && stand_in.mode & libc::S_IFMT == libc::S_IFLNK
+            && !stand_in.contents.is_empty();
+        if is_link {
+            symlinkat(&*stand_in.contents, folder, name)?;
+        } else if is_folder {
             mkdirat(folder, name, Mode::S_IRWXU)?;
         } else if stand_in.mode & libc::S_IFMT == libc::S_IFSOCK {
             mknodat(folder, name, SFlag::S_IFSOCK, Mode::S_IRWXU, 0)?;
@@ -78,15 +83,22 @@ impl Studio {
                 .ok_or(Errno::ENOSPC)?;
         }
         let (mode, time) = (stand_in.mode & 0o777, TimeSpec::from(stand_in.modified));
-        utimensat(folder, name, &time, &time, UtimensatFlags::FollowSymlink)?;
-        fchmodat(
+        if !is_link {
+            utimensat(folder, name, &time, &time, UtimensatFlags::FollowSymlink)?;
+            fchmodat(
+                folder,
+                name,
+                Mode::from_bits_truncate(mode),
+                FchmodatFlags::FollowSymlink,
+            )?;
+        }
+        let made = openat(
             folder,
             name,
-            Mode::from_bits_truncate(mode),
-            FchmodatFlags::FollowSymlink,
+            OFlag::O_PATH | OFlag::O_NOFOLLOW,
+            Mode::empty(),
         )?;
-        let mask =
-            sys::mount::clone_tree(openat(folder, name, OFlag::O_PATH, Mode::empty())?.as_fd())?;
+        let mask = sys::mount::clone_tree(made.as_fd())?;
         let flags = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOSUID;
         sys::mount::restrict(mask.as_fd(), flags).map(|()| mask)
     }

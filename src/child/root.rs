@@ -24,7 +24,7 @@ use super::{
     overlay,
 };
 use crate::{
-    plan::{Action, Covered, Cow, Plan, Step, Tree},
+    plan::{Action, Cover, Covered, Cow, Plan, Step, Tree},
     sys,
 };
 
@@ -125,7 +125,9 @@ fn is_gone_from_overlay(path: &CStr, covered: &Covered, plan: &Plan) -> bool {
     plan.cows.iter().any(lies_in)
         && match locate_entry(path).and_then(fstat) {
             Ok(entry) => {
-                (entry.st_mode & libc::S_IFMT == libc::S_IFDIR) != covered.stand_in.is_folder()
+                covered.cover == Cover::Mask
+                    && (entry.st_mode & libc::S_IFMT == libc::S_IFDIR)
+                        != covered.stand_in.is_folder()
             }
             Err(errno) => errno == Errno::ELOOP,
         }

@@ -146,13 +146,16 @@ fn run(
     let mut plan = Plan::new(id.into(), spec, argv, journal)?;
     plan.network.echo = (!spec.quiet).then_some(say_meanwhile);
     let (view, cwd) = (plan.view.clone(), plan.cwd.clone());
+    let obstacles = plan.guarded.obstacles();
     warn(spec, &plan.warnings);
     let already_said = plan.warnings.len();
     let mut outcome = launch(plan, spec, argv)?;
     journal.end(&mut outcome);
     if outcome.status == Status::Exited && outcome.exit_status() != 0 {
         let hint = plan::missing_grant(argv, outcome.exit_status(), &view, &cwd);
-        outcome.warnings.extend(hint);
+        outcome
+            .warnings
+            .extend(hint.or_else(|| obstacles.hint(argv, &cwd)));
     }
     let already_said = already_said + outcome.echoed;
     Ok((outcome, already_said))

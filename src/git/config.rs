@@ -1,7 +1,7 @@
 //! git's config files. The reader must see every setting that git would, so it refuses whatever
 //! git refuses, and zero bytes, at which git would cut a name short.
 
-use std::{io, iter::Peekable, path::Path};
+use std::{collections::BTreeSet, io, iter::Peekable, path::Path};
 
 use crate::plain_file;
 
@@ -9,7 +9,7 @@ pub(crate) const MAX_BYTES: u64 = 1 << 20;
 /// Each setting holds a copy of its header, so memory could grow faster than the file.
 const MAX_HEADER_COPIES: usize = 8 << 20;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Setting {
     /// In lower case, as is `key`.
     pub(crate) section: String,
@@ -117,6 +117,37 @@ fn read_value(bytes: &mut impl Iterator<Item = u8>) -> Option<Vec<u8>> {
     (!is_quoted).then_some(value)
 }
 
+/// `text` without the settings that are `removed`, and with those `added` at its end. Comments and
+/// layout stay, unless a setting spans lines or shares one.
+pub(crate) fn edit(text: &[u8], removed: &[Setting], added: &[Setting]) -> Option<Vec<u8>> {
+    let removed: BTreeSet<_> = removed.iter().collect();
+    let mut wanted = parse(text)?;
+    wanted.retain(|it| !removed.contains(it));
+    wanted.extend_from_slice(added);
+    let (mut sections, mut header) = (vec![(Vec::new(), false)], &text[..0]);
+    for line in text.split_inclusive(|&byte| byte == b'\n') {
+        if line.trim_ascii_start().starts_with(b"[") {
+            header = line;
+            sections.push((Vec::new(), false));
+        }
+        let own =
+            (!removed.is_empty() && header.len() < 1024).then(|| parse(&[header, line].concat()));
+        let (lines, has_lost) = sections.last_mut()?;
+        match own.flatten().as_deref() {
+            Some([it]) if removed.contains(it) => *has_lost = true,
+            _ => lines.push(line),
+        }
+    }
+    sections.retain(|(lines, has_lost)| !has_lost || lines.len() > 1);
+    let mut edited: Vec<u8> = sections.iter().flat_map(|it| it.0.concat()).collect();
+    edited.extend((!edited.is_empty() && !edited.ends_with(b"\n")).then_some(b'\n'));
+    edited.extend(write(added));
+    if parse(&edited).as_ref() != Some(&wanted) {
+        edited = write(&wanted);
+    }
+    (edited.len() as u64 <= MAX_BYTES).then_some(edited)
+}
+
 /// A file that git reads as these settings.
 pub(crate) fn write(settings: &[Setting]) -> Vec<u8> {
     let (mut text, mut header) = (Vec::new(), None);
@@ -127,7 +158,16 @@ pub(crate) fn write(settings: &[Setting]) -> Vec<u8> {
             text.extend(b"]\n");
         }
         text.extend(format!("\t{}", it.key).bytes());
-        text.extend(it.value.iter().flat_map(|value| quoted(b" = ", value)));
+        match it.value.as_deref() {
+            Some(plain @ [_, ..])
+                if plain
+                    .iter()
+                    .all(|it| it.is_ascii_alphanumeric() || b"/._-".contains(it)) =>
+            {
+                text.extend([b" = ", plain].concat())
+            }
+            value => text.extend(value.iter().flat_map(|value| quoted(b" = ", value))),
+        }
         text.push(b'\n');
     }
     text

@@ -39,19 +39,37 @@ pub(crate) fn is_risky(setting: &Setting, is_submodule: bool) -> bool {
     }
 }
 
+fn named(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable)
+        .filter(|it| !it.is_empty())
+        .map(PathBuf::from)
+}
+
+pub(super) fn users_folder(home: Option<&Path>) -> Option<PathBuf> {
+    Some(
+        named("XDG_CONFIG_HOME")
+            .or(home.map(|it| it.join(".config")))?
+            .join("git"),
+    )
+}
+
 /// The files that hold for every repository, the weakest first.
 pub(crate) fn users_files(home: Option<&Path>) -> Vec<PathBuf> {
-    let named = |name| {
-        env::var_os(name)
-            .filter(|it| !it.is_empty())
-            .map(PathBuf::from)
+    let system = named("GIT_CONFIG_SYSTEM").unwrap_or("/etc/gitconfig".into());
+    let is_off = named("GIT_CONFIG_NOSYSTEM")
+        .is_some_and(|it| !is_among("0 false no off", it.as_os_str().as_bytes()));
+    let global = match named("GIT_CONFIG_GLOBAL") {
+        None => [
+            users_folder(home).map(|it| it.join("config")),
+            home.map(|it| it.join(".gitconfig")),
+        ],
+        named => [named, None],
     };
-    let folder = named("XDG_CONFIG_HOME").or(home.map(|it| it.join(".config")));
-    let mut files = vec![named("GIT_CONFIG_SYSTEM").unwrap_or("/etc/gitconfig".into())];
-    files.extend(folder.map(|it| it.join("git/config")));
-    files.extend(home.map(|it| it.join(".gitconfig")));
-    files.extend(named("GIT_CONFIG_GLOBAL"));
-    files
+    [(!is_off).then_some(system)]
+        .into_iter()
+        .chain(global)
+        .flatten()
+        .collect()
 }
 
 /// The path that a value stands for, if relative ones start at `folder`.
@@ -96,7 +114,7 @@ fn is_telling(text: &[u8]) -> bool {
     words.any(|word| holds(&text, word))
 }
 
-fn is_login(setting: &Setting) -> bool {
+pub(super) fn is_login(setting: &Setting) -> bool {
     let value = setting.value.as_deref().unwrap_or_default();
     is_telling(setting.key.as_bytes())
         || setting.key == "pass"
@@ -105,7 +123,7 @@ fn is_login(setting: &Setting) -> bool {
 }
 
 /// A token often stands in the place of the user's name, so only ssh's plain names stay.
-fn without_user(text: &[u8]) -> Vec<u8> {
+pub(super) fn without_user(text: &[u8]) -> Vec<u8> {
     let (mut clean, mut rest) = (Vec::new(), text);
     while let Some(at) = rest.windows(3).position(|it| it == b"://") {
         let (scheme, address) = rest.split_at(at + 3);

@@ -207,6 +207,26 @@ fn a_corrupt_config_is_refused_or_writes_back_as_itself() {
 }
 
 #[test]
+fn an_edit_changes_only_the_settings_that_it_is_given() {
+    let mut dice = Dice::new();
+    for _ in 0..2000 {
+        let text = some_config(&mut dice);
+        let Some(mut settings) = config::parse(&text) else {
+            continue;
+        };
+        let added = config::parse(&some_config(&mut dice)).unwrap_or_default();
+        let mut removed = settings.clone();
+        removed.retain(|_| dice.below(3) == 0);
+        let edited = config::edit(&text, &removed, &added).unwrap();
+        settings.retain(|it| !removed.contains(it));
+        assert_eq!(config::parse(&edited), Some([settings, added].concat()));
+    }
+    let text = b"# a\n[b]\n\tc = d\n[e]\n\tf = g ; h\n";
+    let edited = config::edit(text, &config::parse(text).unwrap()[..1], &[]);
+    assert_eq!(edited.unwrap(), b"# a\n[e]\n\tf = g ; h\n");
+}
+
+#[test]
 fn a_config_is_refused_if_it_would_be_misread_or_swell() {
     assert_eq!(config::parse(b"[core \"\0\"]\nk = v"), None);
     let keys = |count| format!("[a \"{}\"]\n{}", "b".repeat(1000), "k\n".repeat(count));

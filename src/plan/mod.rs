@@ -28,6 +28,7 @@ mod view;
 
 use std::{
     ffi::{CString, OsString},
+    fs,
     path::{Path, PathBuf},
     sync::Arc,
     time::Instant,
@@ -40,8 +41,8 @@ pub(crate) use self::{
     fence::Fence,
     grants::MAX_GRANTS,
     guards::{
-        Cover, Covered, Covers, Finder, Guard, Guarded, Guards, IGNORE_FILE, Role, SET_ASIDE,
-        StandIn, announce, kept_back, places, rebase,
+        Cover, Covered, Covers, Drafts, Finder, Guard, Guarded, Guards, Role, SET_ASIDE, StandIn,
+        announce, kept_back, places, rebase,
     },
     hint::missing_grant,
     identity::{Identity, USER_ID},
@@ -186,6 +187,10 @@ impl Plan {
             extras::require()?;
             fence.allow(ruleset, &grants, cgroup.as_ref(), &cwd)?;
             toolchains.link_in(&fence.scratch.home)?;
+            for (path, text) in guarded.git_files(home) {
+                let made = path.parent().map_or(Ok(()), fs::create_dir_all);
+                (made.and_then(|()| fs::write(path, text))).cannot("copy git's settings")?;
+            }
         } else {
             let mut root = Root::new(spec, &grants, &identity, &mut layout, &mut warnings)?;
             root.furnish(home, limits.disk, &cows)?;
@@ -194,7 +199,10 @@ impl Plan {
             root.allow_changes(&mut live_paths, &mut cows, &read_only)?;
             root.show_grants(&mut guarded, judged.as_ref(), &mut cows)?;
             root.link(&toolchains)?;
-            guarded.cover(&mut layout, home)?;
+            guarded.cover(&mut layout)?;
+            for (path, text) in guarded.git_files(home) {
+                layout.make(path, Action::File(text))?;
+            }
         }
 
         let held_calls = HeldCalls::new(spec, &mut filter, fence.as_mut(), &mut warnings)?;

@@ -21,7 +21,7 @@ use crate::{
     plain_file,
 };
 
-const HOOKS: &str = "git's hooks";
+pub(super) const HOOKS: &str = "git's hooks";
 const CONFIG: &str = "git's config";
 const SCRIPT: &str = "git's config names it";
 const LOGIN: &str = "git's config, without its logins";
@@ -125,7 +125,7 @@ impl Look<'_> {
         let pointer = folder.join("commondir");
         self.consult(&pointer)?;
         self.add(Guard::new(&pointer, Cover::ReadOnly, role, POINTER))?;
-        self.guard_hooks(&folder.join("hooks"), site.top)
+        self.guard_hooks(&folder.join("hooks"), site.top, false)
     }
 
     fn guard_config(&mut self, path: &Path, site: &mut Site, depth: usize) -> Result<()> {
@@ -140,7 +140,11 @@ impl Look<'_> {
             is_submodule,
             is_included: depth > 0,
         };
-        let Some(guard) = self.follow(Guard::new(path, Cover::ReadOnly, role, CONFIG))? else {
+        let Some(guard) = self.follow(Guard {
+            is_named_by_setting: depth > 0,
+            ..Guard::new(path, Cover::ReadOnly, role, CONFIG)
+        })?
+        else {
             return Ok(());
         };
         let stamp = self.consult(&guard.entry)?;
@@ -170,7 +174,7 @@ impl Look<'_> {
                 ("include" | "includeif", "path") => {
                     self.guard_config(&from(&path.with_file_name(""), value), site, depth + 1)?
                 }
-                ("core", "hookspath") => self.guard_hooks(&from(top, value), top)?,
+                ("core", "hookspath") => self.guard_hooks(&from(top, value), top, true)?,
                 _ => {
                     let paths = settings::command_words(&setting).filter(|it| it.contains(&b'/'));
                     for script in paths.map(|it| from(top, it)).take(MAX_INCLUDES) {
@@ -178,7 +182,10 @@ impl Look<'_> {
                             && self.consult(&script)?.is_some()
                             && !script.is_dir()
                         {
-                            self.add(Guard::new(&script, Cover::ReadOnly, Role::Urgent, SCRIPT))?;
+                            self.add(Guard {
+                                is_named_by_setting: true,
+                                ..Guard::new(&script, Cover::ReadOnly, Role::Urgent, SCRIPT)
+                            })?;
                         }
                     }
                 }
@@ -187,7 +194,7 @@ impl Look<'_> {
         Ok(())
     }
 
-    fn guard_hooks(&mut self, hooks: &Path, top: &Path) -> Result<()> {
+    fn guard_hooks(&mut self, hooks: &Path, top: &Path, is_named_by_setting: bool) -> Result<()> {
         self.consult(hooks)?;
         let Some(real) = fs::canonicalize(hooks)
             .ok()
@@ -201,10 +208,16 @@ impl Look<'_> {
         }
         // husky's hooks only call the scripts of the same names in the folder above.
         let husky = real.parent().filter(|_| real.ends_with(".husky/_"));
-        let whole = husky.unwrap_or(&real);
+        let (whole, is_link) = (husky.unwrap_or(&real), hooks.is_symlink());
         self.add(Guard {
             lifted_from: whole.into(),
-            ..Guard::new(hooks, Cover::ReadOnly, Role::Way, HOOKS)
+            is_named_by_setting,
+            ..Guard::new(
+                hooks,
+                Cover::ReadOnly,
+                if is_link { Role::Urgent } else { Role::Way },
+                HOOKS,
+            )
         })?;
         if let Some(husky) = husky {
             self.add(Guard::new(husky, Cover::ReadOnly, Role::Way, HOOKS))?;
@@ -219,6 +232,8 @@ impl Look<'_> {
             for file in files.iter().filter(|it| is_hook(it)) {
                 self.add(Guard {
                     lifted_from: whole.into(),
+                    // A link is set aside itself, and not the files that it shows.
+                    is_named_by_setting: is_named_by_setting || is_link,
                     ..Guard::new(file, Cover::ReadOnly, Role::Urgent, HOOKS)
                 })?;
             }

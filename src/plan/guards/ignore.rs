@@ -3,22 +3,37 @@
 
 use std::{collections::BTreeSet, os::unix::ffi::OsStrExt, path::Path};
 
-use super::{Cover, Guard, Guards, Role, SET_ASIDE, StandIn};
+use super::{
+    Cover, Guard, Guards, Role, SET_ASIDE, StandIn,
+    names::{CREDENTIAL_FOLDERS, Suspect, suspect},
+};
 use crate::{
     git::config::MAX_BYTES,
     plain_file::{self, Stamp},
     plan::Shown,
+    words::is_among,
 };
 
-/// Where git looks, below the home folder.
-pub(crate) const IGNORE_FILE: &str = ".config/git/ignore";
-
-/// Outside a checkout the name counts at any depth, as the sandbox may yet make one.
+/// A name that tells counts in any folder, as the sandbox may rename the secret's own. Any other
+/// would make git drop innocent files.
 pub(super) fn line_for(entry: &Path, top: Option<&Path>) -> Option<Vec<u8>> {
-    let (mut line, path) = match top {
-        Some(top) => (b"/".to_vec(), entry.strip_prefix(top).ok()?.as_os_str()),
-        None => (Vec::new(), entry.file_name()?),
+    let is_keys = |it: &&Path| {
+        it.file_name()
+            .is_some_and(|it| is_among(CREDENTIAL_FOLDERS, it.as_bytes()))
     };
+    let tells = matches!(
+        suspect(entry.file_name()?.as_bytes()),
+        Some(Suspect::Secret(_) | Suspect::KeyStore)
+    );
+    let (start, from) = match (entry.ancestors().find(is_keys), top) {
+        (Some(folder), _) => ("**/", folder.parent()?),
+        (None, Some(top)) if !tells => ("/", top),
+        (None, _) => (if tells { "" } else { "/" }, entry.parent()?),
+    };
+    let (mut line, path) = (
+        start.as_bytes().to_vec(),
+        entry.strip_prefix(from).ok()?.as_os_str(),
+    );
     for &byte in path.as_bytes() {
         match byte {
             b'\n' | b'\r' => line.push(b'?'),

@@ -1,9 +1,13 @@
 //! The guards of the grants that a sandbox starts with, and of those that it gets later.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use super::{
-    Cover, Covers, Finder, Guard, Guards, HIDDEN, IGNORE_FILE, Role,
+    Cover, Covers, Drafts, Finder, Guard, Guards, HIDDEN, Role,
+    drafts::DRAFTED,
     hide::Hidden,
     secrets::SOCKET,
     state::{self, LOG, STATE},
@@ -11,6 +15,7 @@ use super::{
 use crate::{
     error::{Error, Result, quoted},
     extras,
+    git::portable::{self, Portable},
     plan::{
         Action, Environment, Shown, Step, Toolchains,
         grants::{self, Granted, flag},
@@ -36,6 +41,9 @@ pub(crate) struct Guarded {
     pub(crate) places: Vec<Option<PathBuf>>,
     pub(crate) guards: Guards,
     pub(crate) covers: Covers,
+    pub(crate) drafts: Drafts,
+    /// The caller's git settings. `None` until a folder is granted.
+    pub(crate) git: Option<Portable>,
 }
 
 impl Guarded {
@@ -60,10 +68,16 @@ impl Guarded {
         let shown = |grant| Shown::new(grant, !toolchains.added(grant));
         let grants: Vec<_> = grants.iter().map(shown).collect();
         let is_elsewhere = |(name, value): (&std::ffi::OsStr, _)| {
-            name == "XDG_CONFIG_HOME" || (name == "HOME" && value != home)
+            name == "XDG_CONFIG_HOME"
+                || name == "GIT_CONFIG_GLOBAL"
+                || (name == "HOME" && value != home)
         };
         finder.has_ignore_file = !environment.iter().any(is_elsewhere)
-            && !(grants.iter()).any(|it| home.join(IGNORE_FILE).starts_with(&it.dest));
+            && !(grants.iter()).any(|it| {
+                home.join(portable::FOLDER).starts_with(&it.dest)
+                    || it.dest.starts_with(home.join(portable::FOLDER))
+                    || it.dest == home.join(".gitconfig")
+            });
         if !(spec.hide.is_empty() && denied.is_empty()) {
             extras::require()?;
             finder.system = system_views(rootfs::resolve(spec)?.as_deref());
@@ -74,6 +88,7 @@ impl Guarded {
                 warnings,
             )?;
         }
+        let git = finder.carry_git(&grants, home);
         let state = state::missing_state(&grants).filter(|_| spec.uses(Layer::Namespaces));
         if let Some(state) = state.as_ref().filter(|_| !spec.dry_run) {
             state::make_state(state)?;
@@ -81,6 +96,14 @@ impl Guarded {
         let mut guards = finder.find(&grants, &grants)?;
         let unmade = state.filter(|_| spec.dry_run);
         (guards.found).extend(unmade.map(|it| Guard::new(&it, Cover::Mask, Role::Fixed, STATE)));
+        let mut drafts = Drafts::default();
+        if spec.uses(Layer::Namespaces) && !spec.dry_run {
+            drafts.adopt(&mut guards, &grants, &grants);
+        }
+        warnings.extend(
+            git.as_ref()
+                .and_then(|it| missing_hooks(it, &guards, &grants)),
+        );
         let covers = match spec.uses(Layer::Namespaces) {
             true => guards.covers(&grants, &finder.views(&grants))?,
             false => {
@@ -97,20 +120,28 @@ impl Guarded {
             places: Vec::new(),
             guards,
             covers,
+            drafts,
+            git,
         })
     }
 
     /// It must follow the grants.
-    pub(in crate::plan) fn cover(&self, layout: &mut Layout, home: &Path) -> Result<()> {
-        for (place, covered) in &self.covers.0 {
-            layout.cover(place, Action::Guard(covered.clone()))?;
+    pub(in crate::plan) fn cover(&self, layout: &mut Layout) -> Result<()> {
+        let mut covers = self.covers.0.iter();
+        covers.try_for_each(|(place, it)| layout.cover(place, Action::Guard(it.clone())))
+    }
+
+    /// What git finds in the sandbox's `home`.
+    pub(in crate::plan) fn git_files(&self, home: &Path) -> Vec<(PathBuf, Vec<u8>)> {
+        let mut files = BTreeMap::from_iter(self.git.iter().flat_map(|it| it.files.clone()));
+        for line in self.guards.ignore_lines(&self.grants) {
+            files
+                .entry(portable::IGNORE.into())
+                .or_default()
+                .extend(line);
         }
-        let lines = self.guards.ignore_lines(&self.grants);
-        if self.finder.has_ignore_file && !lines.is_empty() {
-            let text = lines.into_iter().flatten().collect();
-            layout.make(home.join(IGNORE_FILE), Action::File(text))?;
-        }
-        Ok(())
+        let place = |(name, text)| (home.join(portable::FOLDER).join(name), text);
+        files.into_iter().map(place).collect()
     }
 
     /// A writable file needs no mount of its own in a folder that shows it writable. As a mount
@@ -143,8 +174,37 @@ impl Guarded {
             .found
             .iter()
             .filter(|it| it.cover == Cover::Mask);
-        masks.map(|it| it.entry.clone()).collect()
+        masks
+            .filter(|it| it.why != DRAFTED)
+            .map(|it| it.entry.clone())
+            .collect()
     }
+}
+
+impl Finder {
+    /// A sandbox without a folder has no use for the caller's name.
+    pub(crate) fn carry_git(&mut self, grants: &[Shown], home: &Path) -> Option<Portable> {
+        grants.iter().find(|it| it.is_named && it.source.is_dir())?;
+        self.home = crate::host::callers_home().and_then(|it| it.canonicalize().ok());
+        let moved = grants.iter().filter(|it| it.source != it.dest);
+        let moved: Vec<_> = moved.map(|it| (&*it.source, &*it.dest)).collect();
+        let git = Portable::of(self.home.as_deref(), home, &moved);
+        self.has_ignore_file &= !git.has_other_ignore_file;
+        Some(git)
+    }
+}
+
+/// git skips hooks that are not there without a word.
+fn missing_hooks(git: &Portable, guards: &Guards, grants: &[Shown]) -> Option<String> {
+    (guards.found.iter()).find(|it| matches!(it.role, Role::GitConfig { .. }))?;
+    let is_shown = |it: &Path| {
+        crate::plan::is_system(it) || grants.iter().any(|grant| it.starts_with(&grant.dest))
+    };
+    let folder = git.hooks.iter().find(|it| it.is_dir() && !is_shown(it))?;
+    Some(format!(
+        "git inside runs none of your hooks in {0}; to have it run them, add --ro {0}",
+        quoted(folder)
+    ))
 }
 
 fn system_views(root: Option<&Path>) -> Vec<Shown> {

@@ -1,8 +1,10 @@
 //! What a granted folder keeps back unless it is granted by name: its secrets, and what the host
 //! would later run. The same search runs at the grant, and again whenever the folder has changed.
 
+mod drafts;
 mod git;
 mod hide;
+mod hint;
 mod history;
 mod ignore;
 mod launch;
@@ -20,16 +22,16 @@ use std::{
 };
 
 pub(super) use self::hide::MAX_HIDDEN;
-use self::{
-    hide::Hidden,
-    search::{Context, Found, Kind, Scope, Search},
-};
 pub(crate) use self::{
-    ignore::IGNORE_FILE,
+    drafts::Drafts,
     launch::{Guarded, announce, kept_back},
     names::SET_ASIDE,
     places::{Covered, Covers, places, rebase},
     stand_in::StandIn,
+};
+use self::{
+    hide::Hidden,
+    search::{Context, Found, Kind, Scope, Search},
 };
 use super::Shown;
 use crate::{
@@ -80,6 +82,8 @@ pub(crate) struct Guard {
     pub(crate) way: Vec<PathBuf>,
     /// A grant by name lifts it if it lies between this folder and `origin`.
     lifted_from: PathBuf,
+    /// Whether one of git's settings leads to it, and not its own name or place.
+    pub(crate) is_named_by_setting: bool,
     pub(crate) cover: Cover,
     pub(crate) role: Role,
     pub(crate) why: &'static str,
@@ -95,12 +99,17 @@ impl Guard {
             entry: origin.into(),
             way: Vec::new(),
             lifted_from: origin.into(),
+            is_named_by_setting: false,
             cover,
             role,
             why,
             stand_in: StandIn::default(),
             ignore_line: None,
         }
+    }
+
+    pub(crate) fn is_untracked(&self) -> bool {
+        self.ignore_line.is_some()
     }
 
     /// Whether only the folders that it lies in lead the search to it.
@@ -144,7 +153,7 @@ pub(crate) struct Finder {
     /// Whether Landlock leaves sockets, and pipes in read-only grants, within reach.
     masks_sockets: bool,
     masks_pipes: bool,
-    /// Whether git inside reads `IGNORE_FILE` in the sandbox's own home.
+    /// Whether git inside reads the ignore file in the sandbox's own home.
     pub(crate) has_ignore_file: bool,
     /// The folders that have been masked whole since they were granted.
     whole: Vec<Guard>,
@@ -180,6 +189,16 @@ impl Finder {
     /// Whether the file was in plain view when its folder was granted.
     pub(crate) fn has_listed(&self, file: &Stamp) -> bool {
         self.search.first_inodes.contains(&file.id.1)
+    }
+
+    /// Whether the folder that holds `entry` was in that place when it was granted.
+    pub(crate) fn had_folder_of(&self, entry: &Path) -> bool {
+        let folder = entry.parent().unwrap_or(entry);
+        Stamp::of(folder).is_ok_and(|it| {
+            self.search
+                .first_inodes
+                .contains(&search::placed(folder, &it))
+        })
     }
 
     /// Says which part of `grants` the last look left out, if it did.

@@ -130,8 +130,10 @@ pub(super) fn suspect(name: &[u8]) -> Option<Suspect> {
         KEY_WORDS.split(' ').any(|word| holds(&stem, word))
     };
     Some(
-        if name.starts_with(b"config") && name.ends_with(SET_ASIDE.as_bytes()) {
-            // The settings that hutch took out of git's config may hold a login.
+        if name.ends_with(SET_ASIDE.as_bytes())
+            && (name.starts_with(b"config") || holds(name, ".secret."))
+        {
+            // What hutch took out of git's config may hold a login. The other is a secret that it moved.
             Suspect::Secret("credentials")
         } else if is_dotenv(name) {
             (!is_example(name)).then_some(Suspect::Secret(ENVIRONMENT))?

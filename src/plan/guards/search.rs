@@ -5,6 +5,7 @@ use std::{
     collections::{BTreeMap, VecDeque},
     ffi::{OsStr, OsString},
     fs::File,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     io,
     mem::{MaybeUninit, take},
     os::unix::ffi::OsStrExt,
@@ -122,7 +123,7 @@ pub(super) struct Search {
     folders: BTreeMap<OsString, Folder>,
     /// The first folder that a bound kept from being listed whole.
     pub(super) cut_at: Option<PathBuf>,
-    /// Those of the files that were listed when a grant was new.
+    /// Those of the entries that were listed when a grant was new, and the folders as `placed`.
     pub(super) first_inodes: Vec<u64>,
 }
 
@@ -200,6 +201,11 @@ struct Lister<'a> {
     inodes: Vec<u64>,
 }
 
+/// A number for one folder at one path.
+pub(super) fn placed(path: &Path, folder: &Stamp) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one((path.as_os_str(), folder.id, folder.born))
+}
+
 /// A change within one step of the file system's clock leaves a folder's times as they were.
 pub(super) fn has_settled(stamp: &Stamp) -> bool {
     let since_epoch = stamp.changed.duration_since(SystemTime::UNIX_EPOCH);
@@ -233,6 +239,7 @@ impl Lister<'_> {
         if stamp.size == 0 && file.as_ref().is_some_and(is_kernels) {
             return Ok(None);
         }
+        self.inodes.push(placed(path, &stamp));
         let mut entries = Entries::default();
         let is_whole = match &file {
             Some(file) => self.read(file, path, &mut entries)?,

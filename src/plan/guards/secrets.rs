@@ -208,6 +208,8 @@ impl Look<'_> {
         }
         let start = |limit| plain_file::read_start(&guard.entry, limit);
         guard.why = match suspect {
+            // A copy of a stand-in must stay free to be removed.
+            _ if stamp.is(libc::S_IFREG) && stamp.size == 0 => return Ok(()),
             Suspect::Secret(why) => why,
             Suspect::KeyStore => "a store of keys",
             Suspect::Key if start(MAX_READ).is_ok_and(|it| has_key(&it)) => "a private key",

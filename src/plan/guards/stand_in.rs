@@ -7,6 +7,7 @@ use crate::plain_file::Stamp;
 /// It is always read-only. The default one can't be opened.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct StandIn {
+    /// For a link, its target. A link that is masked itself has none, and gets a file.
     pub(crate) contents: Vec<u8>,
     /// With the type of the entry that it stands for.
     pub(crate) mode: u32,

@@ -7,6 +7,7 @@ use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     ffi::OsString,
     fs,
+    mem::take,
     os::{fd::OwnedFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
     time::{Duration, Instant, SystemTime},
@@ -19,6 +20,7 @@ use nix::{
 
 use super::activity::{Window, file_clock};
 use crate::{
+    error::quoted,
     git::{
         config::{self, Setting},
         settings::is_risky,
@@ -29,6 +31,8 @@ use crate::{
 
 /// An editor moves a file aside before it writes the new one.
 const SAVING: Duration = Duration::from_secs(2);
+/// Until the kernel has written a page back, a further write to it is not counted.
+const WRITE_BACK: Duration = Duration::from_secs(35);
 const MAX_WINDOWS: usize = 4096;
 /// How many folders with secrets are held open, to be found again wherever they are moved.
 const MAX_HELD: usize = 128;
@@ -43,10 +47,11 @@ pub(super) struct Authors {
     pub(super) began: SystemTime,
     has_mounts: bool,
     hosts: Hosts,
-    /// The sandbox's own files with a secret's name, as it left them.
-    own: BTreeMap<Key, Stamp>,
-    /// What it has made that the host would run.
-    pub(super) planted: BTreeMap<Key, Guard>,
+    /// The sandbox's own files with a secret's name, as it left them, with the path of each that the
+    /// caller has yet to hear of.
+    own: BTreeMap<Key, (Stamp, Option<PathBuf>)>,
+    /// What it has made that the host would run. `None` for a copy of one of the host's.
+    pub(super) planted: BTreeMap<Key, Option<Guard>>,
     pub(super) configs: BTreeMap<Key, Config>,
     /// The folders of the host's secrets in writable grants, and where each secret belongs.
     pub(super) held: BTreeMap<FileId, (OwnedFd, BTreeSet<PathBuf>)>,
@@ -63,7 +68,7 @@ pub(super) struct Config {
     /// The risky settings that the host has made.
     pub(super) accepted: Vec<Setting>,
     /// The file that has been read-only inside all along.
-    pub(super) covered: Option<FileId>,
+    pub(super) covered: Option<Stamp>,
 }
 
 pub(super) struct Sorted {
@@ -136,7 +141,7 @@ impl Authors {
                     &config::read(&guard.entry).unwrap_or_default(),
                     is_submodule,
                 ),
-                covered: stamp.map(|it| it.id),
+                covered: stamp,
             };
             self.configs.insert(key.clone(), config);
         }
@@ -163,52 +168,56 @@ impl Authors {
         window: &Window,
     ) -> Sorted {
         let keys: Vec<_> = guards.found.iter().map(|it| key(&it.origin)).collect();
-        let present: BTreeSet<_> = keys.iter().flatten().collect();
-        let mut known = std::mem::take(&mut self.hosts);
+        let mut known = take(&mut self.hosts);
         known.retain(|_, missed| missed.is_none_or(|it| it.elapsed() < SAVING));
-        let (own, planted) = (
-            std::mem::take(&mut self.own),
-            std::mem::take(&mut self.planted),
-        );
+        let (own, planted) = (take(&mut self.own), take(&mut self.planted));
+        let pairs = || {
+            (guards.found.iter().zip(&keys)).filter_map(|(guard, key)| Some((guard, key.as_ref()?)))
+        };
+        let originals: Vec<_> = pairs()
+            .filter(|it| known.contains_key(it.1))
+            .map(|it| it.0)
+            .collect();
         let (mut hosts, mut new_secrets) = (guards.clone(), Vec::new());
         let mut sealed: Vec<&Path> = Vec::new();
         hosts.found.clear();
-        for (guard, key) in guards.found.iter().zip(&keys) {
-            let Some(key) = key else {
-                continue;
-            };
+        for (guard, key) in pairs() {
             let is_run = !matches!(guard.role, Role::Fixed | Role::Secret);
-            // While an entry was gone, the sandbox was free to make one of its name.
-            let is_known = known.get(key).is_some_and(|missed| {
-                !is_run || !planted.contains_key(key) && (missed.is_none() || !window.has_run)
-            });
-            let is_beyond_doubt = !is_written(&guard.origin, grants)
-                && !is_written(&guard.entry, grants)
+            let is_known = known.contains_key(key) && !(is_run && planted.contains_key(key));
+            let is_sealed = |folder: &&Path| {
+                guard
+                    .origin
+                    .parent()
+                    .is_some_and(|it| it.starts_with(folder))
+            };
+            let is_beyond_doubt = !(is_written(&guard.origin, grants)
+                || is_written(&guard.entry, grants))
                 || guard.role == Role::Fixed
                 || guard.is_lifted(grants)
-                || (self.has_mounts
-                    && sealed
-                        .iter()
-                        .any(|it| guard.origin.starts_with(it) && guard.origin != *it));
-            let stamp = Stamp::of(&guard.origin).ok();
-            let is_hosts = match stamp {
+                || (self.has_mounts && sealed.iter().any(is_sealed));
+            let is_hosts = match last_changed(guard) {
                 _ if is_beyond_doubt || is_known => true,
                 None => false,
                 Some(stamp) if !is_run => {
-                    let stamp = Stamp::of(&guard.entry)
-                        .ok()
-                        .filter(|it| it.changed > stamp.changed)
-                        .unwrap_or(stamp);
-                    let is_own =
-                        own.get(key) == Some(&stamp) || self.is_own(guard, &stamp, finder, window);
-                    self.own.extend(is_own.then(|| (key.clone(), stamp)));
+                    let before = own.get(key).map(|it| &it.0);
+                    let is_own = before == Some(&stamp)
+                        || self.is_own(guard, (before, &stamp), finder, window);
+                    let untold = own.get(key).map_or(Some(&guard.entry), |it| it.1.as_ref());
+                    let untold = untold.filter(|_| guard.is_announced()).cloned();
+                    self.own
+                        .extend(is_own.then(|| (key.clone(), (stamp, untold))));
                     !is_own
                 }
                 Some(stamp) => {
-                    let is_old = self.was_cut && stamp.changed < self.began;
+                    // Only the way to it is new.
+                    let is_old = stamp.changed < self.began
+                        && (self.was_cut
+                            || guard.is_named_by_setting && finder.had_folder_of(&guard.origin));
                     let is_planted = planted.contains_key(key) || (window.has_run && !is_old);
-                    self.planted
-                        .extend(is_planted.then(|| (key.clone(), guard.clone())));
+                    let is_harmless = is_planted && originals.iter().any(|it| is_copy(guard, it));
+                    self.planted.extend(
+                        is_planted.then(|| (key.clone(), (!is_harmless).then(|| guard.clone()))),
+                    );
                     !is_planted
                 }
             };
@@ -221,12 +230,13 @@ impl Authors {
             if guard.cover != Cover::Pin && !guard.is_lifted(grants) && guard.entry.is_dir() {
                 sealed.push(&guard.entry);
             }
-            let is_unspoilt = is_beyond_doubt || !window.has_run || !is_known;
+            let is_unspoilt =
+                is_beyond_doubt || !window.has_run || !is_known || !self.configs.contains_key(key);
             self.enter(key.clone(), guard, grants, is_unspoilt);
             hosts.found.push(guard.clone());
         }
         self.was_cut |= finder.cut_short().is_some();
-        self.note_absences(known, &present, window);
+        self.note_absences(known, &keys.iter().flatten().collect(), window);
         Sorted { hosts, new_secrets }
     }
 
@@ -235,7 +245,7 @@ impl Authors {
             self.hosts
                 .insert(key, missed.or_else(|| Some(Instant::now())));
         }
-        let strayed = std::mem::take(&mut self.strayed);
+        let strayed = take(&mut self.strayed);
         self.held.retain(|&id, (folder, secrets)| {
             secrets.retain(|secret| {
                 let name = secret.file_name().unwrap_or_default();
@@ -254,9 +264,22 @@ impl Authors {
         });
     }
 
-    fn is_own(&self, guard: &Guard, stamp: &Stamp, finder: &Finder, window: &Window) -> bool {
-        // An empty file holds no secret yet.
-        if !stamp.is(libc::S_IFREG) || stamp.size == 0 {
+    /// `before` is how the sandbox last left the file, if it did.
+    fn is_own(
+        &self,
+        guard: &Guard,
+        (before, stamp): (Option<&Stamp>, &Stamp),
+        finder: &Finder,
+        window: &Window,
+    ) -> bool {
+        let may_be_dirty = |it: &Stamp| {
+            it.is_same_file(stamp)
+                && stamp
+                    .changed
+                    .duration_since(it.changed)
+                    .is_ok_and(|it| it < WRITE_BACK)
+        };
+        if !stamp.is(libc::S_IFREG) || before.is_some_and(may_be_dirty) {
             return window.has_run;
         }
         let folder = guard.entry.parent().unwrap_or(&guard.entry);
@@ -285,6 +308,40 @@ impl Authors {
 
     /// Whether something waits for a command's end.
     pub(super) fn has_unfinished_business(&self) -> bool {
-        !self.strayed.is_empty() || self.planted.values().any(|it| it.role == Role::Autorun)
+        // A harmless copy may have been changed in place.
+        !self.strayed.is_empty()
+            || (self.planted.values())
+                .any(|it| it.as_ref().is_none_or(|it| it.role == Role::Autorun))
     }
+
+    /// A line on the new files with a secret's name that have been left open.
+    pub(super) fn name_own_secrets(&mut self) -> Option<String> {
+        let untold: Vec<_> = self.own.values_mut().flat_map(|it| it.1.take()).collect();
+        Some(format!(
+            "{}{} is not masked, as the sandbox seems to have written it; the next sandbox masks it",
+            quoted(untold.first()?),
+            if untold.len() > 1 {
+                ", like some others,"
+            } else {
+                ""
+            }
+        ))
+    }
+}
+
+/// Of a link and its target, the later.
+fn last_changed(guard: &Guard) -> Option<Stamp> {
+    let stamps = [Stamp::of(&guard.origin).ok()?]
+        .into_iter()
+        .chain(Stamp::of(&guard.entry));
+    stamps.max_by_key(|it| it.changed)
+}
+
+/// A new worktree or clone brings the files that the host has already.
+fn is_copy(new: &Guard, original: &Guard) -> bool {
+    let read = |it: &Guard| plain_file::read(&it.origin, config::MAX_BYTES).ok();
+    new.why == original.why
+        && new.origin.file_name() == original.origin.file_name()
+        && (new.role == Role::Autorun || new.is_named_by_setting)
+        && read(new).is_some_and(|text| Some(text) == read(original))
 }

@@ -21,8 +21,9 @@ use nix::{
 use super::file_grants::Source;
 use crate::{
     error::{Cannot, Error, Result, quoted},
+    git::portable,
     plain_file::Stamp,
-    plan::{Cover, Covered, Covers, Finder, Guards, IGNORE_FILE, Shown, places, rebase},
+    plan::{Cover, Covered, Covers, Finder, Guards, Shown, places, rebase},
     supervisor::{
         init::{ENDED, Init},
         paths::{Mounts, Names},
@@ -51,6 +52,8 @@ pub(super) struct Tools {
 pub(super) struct Tree {
     /// In the order of mounting.
     pub(super) mounted: Vec<Mounted>,
+    /// Revoked grants that are owed a last look, and whether their processes have gone.
+    pub(super) released: (Vec<Shown>, bool),
     system: Vec<Shown>,
     /// The host's entries.
     guards: Guards,
@@ -83,6 +86,7 @@ impl Tree {
             });
         Self {
             mounted: mounted.collect(),
+            released: (Vec::new(), false),
             system: finder.views(&[]),
             guards,
             placed: covers.clone(),
@@ -95,6 +99,11 @@ impl Tree {
 
     pub(super) fn grants(&self) -> Vec<Shown> {
         self.mounted.iter().map(|it| it.shown.clone()).collect()
+    }
+
+    pub(super) fn has_written(&self) -> bool {
+        let mounted = self.mounted.iter().map(|it| &it.shown);
+        mounted.chain(&self.released.0).any(Shown::writes_host)
     }
 
     fn views(&self) -> Vec<Shown> {
@@ -127,10 +136,11 @@ impl Tree {
     pub(super) fn remove(&mut self, dest: &Path) -> Option<u64> {
         let index = self.mounted.iter().rposition(|it| it.shown.dest == dest)?;
         let id = self.mounted[index].id;
-        (self
+        let gone = self
             .mounted
-            .extract_if(index.., |it| it.shown.dest.starts_with(dest)))
-        .for_each(drop);
+            .extract_if(index.., |it| it.shown.dest.starts_with(dest));
+        self.released.0.extend(gone.map(|it| it.shown));
+        self.released.1 = false;
         for covers in [&mut self.wanted, &mut self.placed] {
             covers.0.retain(|place, _| !place.starts_with(dest));
         }
@@ -308,37 +318,48 @@ impl Tree {
         if lines.is_empty() {
             return Ok(());
         }
+        let text: Vec<_> = lines.iter().flatten().copied().collect();
+        // If the sandbox has filled or changed its home, the next look tries again.
+        if self.add_git_file(init, portable::IGNORE, &text)? {
+            self.ignored.iter_mut().for_each(|it| it.append(&mut lines));
+        }
+        Ok(())
+    }
+
+    /// Appends to a file in git's folder in the sandbox's own home, and says whether that worked.
+    pub(super) fn add_git_file(&mut self, init: &Init, name: &str, text: &[u8]) -> Result<bool> {
         self.open(init)?;
-        let (Some(Tools { names, .. }), Some(ignored)) = (&self.tools, &mut self.ignored) else {
-            return Ok(());
+        let is_hosts = |it: &Mounted| init.plan.home.starts_with(&it.shown.dest);
+        let Some(Tools { names, .. }) = self
+            .tools
+            .as_ref()
+            .filter(|_| !self.mounted.iter().any(is_hosts))
+        else {
+            return Ok(false);
         };
         let resolve = ResolveFlag::RESOLVE_NO_XDEV | ResolveFlag::RESOLVE_NO_SYMLINKS;
-        let open = |folder: &OwnedFd, name: &_, flags| {
+        let open = |folder: &OwnedFd, name: &str, flags| {
             let mode = if flags == OFlag::O_PATH { 0 } else { 0o644 };
             let how = OpenHow::new()
                 .flags(flags | OFlag::O_CLOEXEC)
                 .resolve(resolve);
             openat2(folder, name, how.mode(Mode::from_bits_truncate(mode)))
         };
-        let (mut names_below, home) = (Path::new(IGNORE_FILE).iter(), names.open(&init.plan.home));
         let file = names.as_owner(|| {
-            let name = names_below.next_back().ok_or(Errno::EINVAL)?;
-            let folder = names_below.try_fold(home?, |folder, name| {
-                let _ = mkdirat(&folder, name, Mode::from_bits_truncate(0o755));
-                open(&folder, name, OFlag::O_PATH)
-            })?;
+            let folder = portable::FOLDER.split('/').try_fold(
+                names.open(&init.plan.home)?,
+                |folder, name| {
+                    let _ = mkdirat(&folder, name, Mode::from_bits_truncate(0o755));
+                    open(&folder, name, OFlag::O_PATH)
+                },
+            )?;
             open(
                 &folder,
                 name,
                 OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_APPEND | OFlag::O_NONBLOCK,
             )
         });
-        let text: Vec<_> = lines.iter().flatten().copied().collect();
-        // The home is the sandbox's own. If it has filled or changed it, the next look tries again.
-        if file.is_ok_and(|it| File::from(it).write_all(&text).is_ok()) {
-            ignored.append(&mut lines);
-        }
-        Ok(())
+        Ok(file.is_ok_and(|it| File::from(it).write_all(text).is_ok()))
     }
 }
 

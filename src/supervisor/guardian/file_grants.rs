@@ -24,9 +24,8 @@ pub(super) struct Source {
 }
 
 impl Source {
-    /// An inode's number can go to a new file, as a detached mount no longer holds it.
     pub(super) fn may_be(&self, file: &Stamp) -> bool {
-        (self.stamp).is_none_or(|it| (it.id, it.born) == (file.id, file.born))
+        (self.stamp).is_none_or(|it| it.is_same_file(file))
     }
 
     pub(super) fn of(grant: &Shown) -> Self {

@@ -7,6 +7,7 @@
 
 mod activity;
 mod authors;
+mod checkouts;
 mod covers;
 mod file_grants;
 mod planted;
@@ -29,13 +30,15 @@ use nix::poll::PollFlags;
 use self::{
     activity::{Activity, Window},
     authors::Authors,
+    checkouts::Checkouts,
     covers::Tree,
 };
 use super::init::{ENDED, Init};
 use crate::{
     error::{Cannot, Error, Result},
+    git::portable::Portable,
     mutex::lock,
-    plan::{Finder, Guarded, Guards, Shown, Step, announce},
+    plan::{Drafts, Finder, Guarded, Guards, Shown, Step, announce},
     sys::signal::AllBlocked,
     waiting::{has_passed, readable, wait_for},
 };
@@ -64,6 +67,9 @@ pub(super) struct Guardian {
 struct Books {
     finder: Finder,
     authors: Authors,
+    drafts: Drafts,
+    checkouts: Checkouts,
+    has_git_settings: bool,
     /// All that the last search found, whoever made it.
     guards: Guards,
     /// What the processes had done before the last look.
@@ -91,6 +97,7 @@ pub(super) struct Admission<'a> {
     guardian: &'a Guardian,
     books: MutexGuard<'a, Books>,
     guards: Guards,
+    git: Option<Portable>,
     pub(super) warnings: Vec<String>,
 }
 
@@ -111,7 +118,11 @@ impl Guardian {
             places,
             guards,
             covers,
+            drafts,
+            git,
         } = guarded;
+        let mut checkouts = Checkouts::default();
+        checkouts.welcome(&guards, &grants, if has_mounts { &grants } else { &[] });
         let mut authors = Authors::new(has_mounts);
         authors.welcome(&guards, &grants, &grants, &finder);
         Self {
@@ -120,6 +131,9 @@ impl Guardian {
             books: Mutex::new(Books {
                 finder,
                 authors,
+                drafts,
+                checkouts,
+                has_git_settings: git.is_some(),
                 guards,
                 activity: Activity::default(),
                 is_closed: false,
@@ -219,7 +233,19 @@ impl Guardian {
     }
 
     fn look_with(&self, books: &mut Books, init: &Init, occasion: Occasion) -> Result<()> {
-        let grants = lock(&self.tree).grants();
+        let (grants, settled) = {
+            let tree = lock(&self.tree);
+            let (released, is_evicted) = &tree.released;
+            (
+                [tree.grants(), released.clone()].concat(),
+                if *is_evicted { released.len() } else { 0 },
+            )
+        };
+        let occasion = if settled > 0 && occasion == Occasion::Meanwhile {
+            Occasion::AfterWork
+        } else {
+            occasion
+        };
         let can_write = grants.iter().any(Shown::writes_host);
         let sample = || {
             let attended = lock(&self.attended).clone();
@@ -254,6 +280,9 @@ impl Guardian {
             let has_ended = occasion != Occasion::Meanwhile;
             books.authors.undo_plants(&grants, has_ended, &mut notes)?;
             if occasion != Occasion::Last {
+                if init.plan.fence.is_none() {
+                    books.drafts.adopt(&mut sorted.hosts, &grants, &grants);
+                }
                 sorted.hosts.has_set_aside = !notes.is_empty();
                 notes.extend(announce(sorted.new_secrets.iter(), &grants));
                 lock(&self.tree).want(init, sorted.hosts)?;
@@ -264,6 +293,16 @@ impl Guardian {
             .authors
             .remember(Window::between(&books.activity, &before));
         books.activity = before;
+        // After the vetting, so that a draft shows what the config has kept.
+        (books.drafts).merge(&grants, occasion != Occasion::Meanwhile, &mut notes);
+        if occasion != Occasion::Meanwhile {
+            books.checkouts.compare(&mut notes);
+            notes.extend(books.authors.name_own_secrets());
+        }
+        if settled > 0 {
+            lock(&self.tree).released.0.drain(..settled);
+            books.finder.unsettle();
+        }
         let mut kept = lock(&self.notes);
         let room = MAX_NOTES.saturating_sub(kept.len());
         kept.extend(notes.into_iter().take(room));
@@ -311,17 +350,20 @@ impl Guardian {
         books.finder.log = init.plan.journal.log_path()?;
         let new = std::slice::from_ref(new);
         let grants = [&lock(&self.tree).grants(), new].concat();
+        let git = (!books.has_git_settings).then(|| books.finder.carry_git(new, &init.plan.home));
         books.finder.is_stale();
         let guards = books.finder.find(&grants, new);
         // The grant may yet be refused.
         books.finder.unsettle();
-        let guards = guards?;
+        let mut guards = guards?;
+        books.drafts.adopt(&mut guards, &grants, new);
         let warnings = books.finder.cut_short().into_iter();
         Ok(Admission {
             warnings: (warnings.chain(announce(guards.secrets(new), new))).collect(),
             guardian: self,
             books,
             guards,
+            git: git.flatten(),
         })
     }
 
@@ -329,6 +371,11 @@ impl Guardian {
     /// may differ from the first.
     pub(super) fn release(&self, dest: &Path) -> Option<u64> {
         lock(&self.tree).remove(dest)
+    }
+
+    /// No process holds a released grant any more.
+    pub(super) fn note_eviction(&self) {
+        lock(&self.tree).released.1 = true;
     }
 
     /// `swap` mounts all at and below `place` anew, with the covers of the launch.
@@ -368,12 +415,13 @@ impl Guardian {
         let mut books = lock(&self.books);
         if self.is_needed()
             && !books.is_closed
-            && lock(&self.tree).grants().iter().any(Shown::writes_host)
+            && lock(&self.tree).has_written()
             && let Err(error) = self.look_with(&mut books, init, Occasion::Last)
         {
             (self.fault).get_or_init(|| format!("cannot check what the sandbox has left: {error}"));
         }
         books.is_closed = is_sure;
+        books.drafts = Drafts::default();
     }
 }
 
@@ -418,6 +466,11 @@ impl Admission<'_> {
         let grants = [tree.grants(), vec![new.clone()]].concat();
         let new = &grants[grants.len() - 1..];
         let hosts = (books.authors).welcome(&self.guards, &grants, new, &books.finder);
+        books.checkouts.welcome(&hosts, &grants, new);
+        books.has_git_settings |= self.git.is_some();
+        for (name, text) in self.git.iter().flat_map(|it| &it.files) {
+            guardian.heed(init, tree.add_git_file(init, name, text).map(drop))?;
+        }
         guardian.is_needed.store(true, SeqCst);
         let added = tree.add(init, &new[0], (place, id), hosts);
         drop(tree);

@@ -44,7 +44,7 @@ impl Authors {
                         is_submodule,
                         is_included,
                     } if is_included == includes => {
-                        let note = self.vet(guard, is_submodule, grants);
+                        let note = unless_gone(self.vet(guard, is_submodule, grants));
                         notes.extend(note.cannot(format_args!("check {}", quoted(&guard.origin)))?);
                     }
                     _ => {}
@@ -67,13 +67,16 @@ impl Authors {
             return Ok(None);
         };
         let known = self.configs.get(&key);
-        if known.is_some_and(|it| it.covered == Some(stamp.id)) {
+        if known
+            .and_then(|it| it.covered)
+            .is_some_and(|it| it.born.is_some() && it.is_same_file(&stamp))
+        {
             return Ok(None);
         }
         let is_plain = stamp.is(libc::S_IFREG) && is_written(&guard.entry, grants);
         let settings = match config::read(&guard.entry) {
             Ok(settings) if is_plain => settings,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(error),
             _ if !is_written(&guard.origin, grants) || (known.is_some() && !is_plain) => {
                 return Ok(None);
             }
@@ -126,13 +129,13 @@ impl Authors {
         has_ended: bool,
         notes: &mut Vec<String>,
     ) -> Result<()> {
-        let is_due = |_: &_, it: &mut Guard| {
-            it.role == Role::Urgent || (it.role == Role::Autorun && has_ended)
-        };
-        for (_, guard) in self.planted.extract_if(.., is_due) {
+        let is_due =
+            |it: &Guard| it.role == Role::Urgent || (it.role == Role::Autorun && has_ended);
+        let due = (self.planted).extract_if(.., |_, it| it.as_ref().is_some_and(is_due));
+        for guard in due.flat_map(|it| it.1) {
             if is_written(&guard.origin, grants) {
                 let action = format_args!("set {} aside", quoted(&guard.origin));
-                notes.extend(set_aside(&guard).cannot(action)?);
+                notes.extend(unless_gone(set_aside(&guard)).cannot(action)?);
             }
         }
         for (id, secret) in self
@@ -145,7 +148,7 @@ impl Authors {
             let now = fs::read_link(path_of(folder)).unwrap_or_default();
             if is_written(&now, grants) && is_written(&secret, grants) {
                 let action = format_args!("move {} back from {}", quoted(&secret), quoted(&now));
-                notes.push(move_back(folder, &secret).cannot(action).map(|()| {
+                notes.push(move_back(folder, &secret).cannot(action).map(|secret| {
                     format!(
                         "moved {} back from {}, where the next sandbox would not have masked it",
                         quoted(&secret),
@@ -192,39 +195,35 @@ fn with_spare_name<T>(
     }
 }
 
-fn set_aside(guard: &Guard) -> io::Result<Option<String>> {
-    let moved = open_folder_of(&guard.origin).and_then(|(folder, name)| {
-        let rename = |spare: &OsString| {
-            renameat2(
-                &folder,
-                &*name,
-                &folder,
-                &**spare,
-                RenameFlags::RENAME_NOREPLACE,
-            )
-        };
-        Ok(with_spare_name(&name, rename)?.1)
-    });
-    match moved {
-        // The next look finds it wherever it has gone.
-        Err(error)
-            if matches!(
-                error.raw_os_error(),
-                Some(libc::ENOENT | libc::ELOOP | libc::ENOTDIR)
-            ) =>
-        {
-            Ok(None)
-        }
-        moved => Ok(Some(format!(
-            "set the new {} aside as {} ({}); read it, and give it its name back to use it",
-            quoted(&guard.origin),
-            quoted(moved?.as_ref()),
-            guard.why
-        ))),
+/// The next look finds an entry wherever it has gone.
+fn unless_gone(result: io::Result<Option<String>>) -> io::Result<Option<String>> {
+    match result.as_ref().map_err(io::Error::raw_os_error) {
+        Err(Some(libc::ENOENT | libc::ELOOP | libc::ENOTDIR)) => Ok(None),
+        _ => result,
     }
 }
 
-fn move_back(from: &OwnedFd, secret: &Path) -> io::Result<()> {
+fn set_aside(guard: &Guard) -> io::Result<Option<String>> {
+    let (folder, name) = open_folder_of(&guard.origin)?;
+    let rename = |spare: &OsString| {
+        renameat2(
+            &folder,
+            &*name,
+            &folder,
+            &**spare,
+            RenameFlags::RENAME_NOREPLACE,
+        )
+    };
+    Ok(Some(format!(
+        "set the new {} aside as {} ({}); read it, and give it its name back to use it",
+        quoted(&guard.origin),
+        quoted(with_spare_name(&name, rename)?.1.as_ref()),
+        guard.why
+    )))
+}
+
+/// Returns where it is now. If its name has been taken, it gets another that is masked.
+fn move_back(from: &OwnedFd, secret: &Path) -> io::Result<PathBuf> {
     fn make(folder: &Path) -> io::Result<OwnedFd> {
         match plain_file::open_with(folder, OFlag::O_PATH | OFlag::O_DIRECTORY) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
@@ -246,11 +245,11 @@ fn move_back(from: &OwnedFd, secret: &Path) -> io::Result<()> {
         .ok_or(Errno::EINVAL)?;
     let to = make(folder)?;
     [from, &to].into_iter().for_each(|it| allow(it, 0o300));
-    Ok(renameat2(
-        from,
-        name,
-        &to,
-        name,
-        RenameFlags::RENAME_NOREPLACE,
-    )?)
+    let rename = |new: &OsString| renameat2(from, name, &to, &**new, RenameFlags::RENAME_NOREPLACE);
+    let mut spare = name.to_owned();
+    spare.push(".secret");
+    Ok(match rename(&name.into()) {
+        Err(Errno::EEXIST) => folder.join(with_spare_name(&spare, rename)?.1),
+        moved => moved.map(|()| secret.into())?,
+    })
 }

@@ -367,6 +367,7 @@ impl Paths {
             judged.remove(grant.place());
         }
         let ended = eviction::evict(&tools.mounts, id, &live.process, closed)?;
+        init.guardian.note_eviction();
         if !is_inside_another {
             tools.tidy(&init.plan, &grant);
         }
