@@ -147,6 +147,11 @@ impl Look<'_> {
         else {
             return Ok(());
         };
+        // A copy's link may come before its target, which can then turn up anywhere.
+        if guard.entry.is_symlink() && !guard.entry.exists() {
+            self.finder.is_unsettled |= self.is_written(&guard.entry);
+            return Ok(());
+        }
         let stamp = self.consult(&guard.entry)?;
         let real = fs::canonicalize(&guard.entry).unwrap_or_default();
         let text = plain_file::read(&real, config::MAX_BYTES).unwrap_or_default();
