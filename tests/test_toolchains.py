@@ -235,9 +235,9 @@ def test_rustup_picks_the_toolchain_and_keeps_its_credentials(hutch):
     assert hutch.run("cargo", "+nightly", "test", env=env).out == "nightly test"
     hutch.run("cargo", "+1.0", env=env).assert_refused("toolchains")
 
-    names = ("registry/cache/a.crate", "credentials.toml", "config.toml")
+    names = ("registry/cache/own-1/a.crate", "credentials.toml", "config.toml")
     _, *private = (hutch.write(f".cargo/{name}") for name in names)
-    at_home = Path("/home/user/.cargo/registry/cache/a.crate")
+    at_home = Path("/home/user/.cargo/registry/cache/own-1/a.crate")
     assert readable(hutch, [at_home, *private], "--toolchain", "cargo", env=env) == [at_home]
 
 

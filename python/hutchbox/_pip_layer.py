@@ -13,6 +13,7 @@ from typing import Any
 
 from ._control import Control
 
+_SYSTEM = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 _MENTIONS_PIP = re.compile(r"pip3?\b")
 
 
@@ -22,10 +23,12 @@ def pip_environment(info: Mapping[str, Any], python: str) -> dict[str, str]:
     found = re.match(r"python3\.\d+t?", os.path.basename(os.path.realpath(python)))
     name = found[0] if found else "python{}.{}".format(*sys.version_info)
     folders = [f"{layer}/lib/{name}/site-packages", f"{layer}/local/lib/{name}/dist-packages"]
-    programs = [f"{layer}/bin", f"{layer}/local/bin", os.path.dirname(python)]
-    system = info.get("path") or "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+    path, own = (info.get("path") or ":".join(_SYSTEM)).split(":"), os.path.dirname(python)
+    # In front, a folder of the system would shadow every toolchain.
+    places = (index for index, it in enumerate(path) if it in _SYSTEM and own in _SYSTEM)
+    path.insert(next(places, 0), own)
     return {
-        "PATH": ":".join([*filter(None, programs), system]),
+        "PATH": ":".join([f"{layer}/bin", f"{layer}/local/bin", *filter(None, path)]),
         "PYTHONPATH": ":".join(folders),
         "PIP_PREFIX": layer,
         "HUTCH_PYTHON": python,

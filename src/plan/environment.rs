@@ -13,7 +13,7 @@ use crate::{
     spec::{Spec, Variable},
 };
 
-pub(super) const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub(crate) const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Clone, Default)]
 pub(crate) struct Environment(Vec<(OsString, OsString)>);
@@ -67,13 +67,15 @@ impl Environment {
         Ok(())
     }
 
-    pub(super) fn put_first_on_path(&mut self, folders: &[PathBuf]) -> Result<()> {
-        if folders.is_empty() {
+    pub(super) fn extend_path(&mut self, first: &[PathBuf], last: &[PathBuf]) -> Result<()> {
+        if first.is_empty() && last.is_empty() {
             return Ok(());
         }
         let rest = env::split_paths(self.get("PATH").unwrap_or_default());
-        let rest = rest.filter(|folder| !folders.contains(folder));
-        let path = env::join_paths(folders.iter().cloned().chain(rest)).map_err(|_| {
+        let mut folders = [first, &rest.collect::<Vec<_>>(), last].concat();
+        let mut seen = BTreeSet::new();
+        folders.retain(|folder| seen.insert(folder.clone()));
+        let path = env::join_paths(&folders).map_err(|_| {
             Error::invalid(format!(
                 "PATH can't hold a folder with a colon; rename it: {folders:?}"
             ))

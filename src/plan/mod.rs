@@ -37,7 +37,7 @@ use std::{
 pub(crate) use self::{
     calls::HeldCalls,
     cow::{Cow, SPENT},
-    environment::Environment,
+    environment::{Environment, SYSTEM_PATH},
     fence::Fence,
     grants::MAX_GRANTS,
     guards::{
@@ -156,8 +156,14 @@ impl Plan {
         runtimes::advise(&mut environment, spec);
         let read_only = grants.iter().filter(|grant| !grant.writable);
         let read_only: Vec<_> = read_only.map(|grant| grant.dest.clone()).collect();
-        let toolchains =
-            Toolchains::expose(spec, argv, (home, &cwd), &mut grants, &mut environment)?;
+        let toolchains = Toolchains::expose(
+            spec,
+            argv,
+            (home, &cwd),
+            &mut grants,
+            &mut environment,
+            &mut warnings,
+        )?;
         judged.iter_mut().try_for_each(|it| it.check(&grants))?;
 
         let (identity, ruleset) = choose_confinement(spec, fence.is_some())?;

@@ -38,12 +38,16 @@ impl View {
         })
     }
 
+    /// Where a grant shows a real path of the host.
+    pub(super) fn inside(&self, real: &Path) -> Option<PathBuf> {
+        let mut trees = self.trees.iter().rev();
+        trees.find_map(|(source, dest)| {
+            Some(dest.iter().chain(real.strip_prefix(source).ok()?).collect())
+        })
+    }
+
     /// Whether a real path of the host appears anywhere inside.
     pub(super) fn holds(&self, real: &Path) -> bool {
-        is_system(real)
-            || self
-                .trees
-                .iter()
-                .any(|(source, _)| real.starts_with(source))
+        is_system(real) || self.inside(real).is_some()
     }
 }

@@ -10,10 +10,16 @@ use super::{
 
 /// Settings and state, where credentials live, are in none of these lists.
 const CODE: &[&str] = &["bin", "lib", "lib64", "libexec", "include"];
-const CONDA: &[&str] = &[
+const CONDA_PARTS: &[&str] = &[
     "sbin",
     "share",
     "ssl",
+    "compiler_compat",
+    "go",
+    "nvvm",
+    "opt",
+    "plugins",
+    "targets",
     "x86_64-conda-linux-gnu",
     "aarch64-conda-linux-gnu",
 ];
@@ -33,6 +39,8 @@ const RUNTIMES: &[(&str, &str, &[&str])] = &[
 ];
 
 pub(super) const VENV: &str = "Python venv";
+pub(super) const PYTHON: &str = "Python";
+pub(super) const CONDA: &str = "conda environment";
 pub(super) const RUST: &str = "Rust";
 
 pub(super) struct Installation {
@@ -55,7 +63,19 @@ impl Installation {
     /// The installation that `file` is part of. Its folders must be real.
     pub(super) fn around(file: &Path) -> Option<Self> {
         let mut found = file.ancestors().skip(2).filter_map(Self::at);
-        found.find(|found| found.parts.iter().any(|part| file.starts_with(part)))
+        let proven = found.find(|found| found.parts.iter().any(|part| file.starts_with(part)));
+        proven.or_else(|| file.ancestors().skip(1).find_map(Self::managed))
+    }
+
+    /// A release of any tool, at `TOOL/VERSION` in a manager's store. Its place is its proof.
+    fn managed(prefix: &Path) -> Option<Self> {
+        let store = prefix.parent()?.parent()?;
+        let stores = ["mise/installs", ".asdf/installs", ".volta/tools/image"];
+        stores.iter().any(|it| store.ends_with(it)).then(|| Self {
+            kind: "managed tool",
+            prefix: prefix.into(),
+            parts: vec![prefix.into()],
+        })
     }
 
     fn at(prefix: &Path) -> Option<Self> {
@@ -68,16 +88,18 @@ impl Installation {
                 return Some(Self::whole(VENV, prefix, &["pyvenv.cfg", "share"]));
             }
             if has("conda-meta/history") {
-                return Some(Self::whole("conda environment", prefix, CONDA));
+                return Some(Self::whole(CONDA, prefix, CONDA_PARTS));
             }
         }
         let mut pythons = names(&prefix.join("lib"));
         pythons.retain(|name| is_python(name) && has(&format!("lib/{name}/os.py")));
         let runtime = match pythons.is_empty() {
-            false => ("Python", "", &[][..]),
+            false => (PYTHON, "", &[][..]),
             true => *RUNTIMES.iter().find(|(_, proof, _)| has(proof))?,
         };
-        if is_dedicated(prefix) {
+        // These two are never installed among other things.
+        let stands_alone = ["Go", "Java"].contains(&runtime.0) && !is_shared(prefix);
+        if stands_alone || is_dedicated(prefix) {
             return Some(Self::whole(runtime.0, prefix, runtime.2));
         }
         // Other things may live here too, so only the runtime's own files count.
@@ -88,7 +110,7 @@ impl Installation {
             parts.extend(names.map(|name| folder.join(name)));
         };
         match runtime.0 {
-            "Python" => {
+            PYTHON => {
                 take("bin", &is_python);
                 take("include", &is_python);
                 take("lib", &|name| {

@@ -1,4 +1,4 @@
-//! Finds the program that the caller's shell would run, and shows its installation read-only.
+//! Finds the programs that the caller's shell would run, and shows their installations read-only.
 //! The caller's `PATH` and command line are trusted. Links, `#!` lines and version files may be an
 //! earlier sandbox's work, so what they lead to must prove to be an installation.
 
@@ -6,6 +6,7 @@ mod installation;
 mod rustup;
 mod search;
 mod shims;
+mod surroundings;
 mod untrusted;
 
 use std::{
@@ -28,6 +29,9 @@ use crate::{
     spec::Spec,
 };
 
+/// How many of the toolchains that were left out get a line.
+const MAX_WARNINGS: usize = 3;
+
 /// What the search has found.
 #[derive(Default)]
 pub(crate) struct Toolchains {
@@ -36,6 +40,10 @@ pub(crate) struct Toolchains {
     links: Vec<Link>,
     /// The folders that go first on `PATH`.
     bins: Vec<PathBuf>,
+    /// Those that the caller's `PATH` has after the system's.
+    last_bins: Vec<PathBuf>,
+    /// Variables that name a folder which is shown.
+    variables: Vec<(&'static str, PathBuf)>,
     /// The path to execute, and how many words of the command it replaces.
     program: Option<(PathBuf, usize)>,
 }
@@ -45,7 +53,8 @@ fn callers_home() -> Option<PathBuf> {
 }
 
 impl Toolchains {
-    /// Adds the installations of `--toolchain` and of the command to `grants` and `environment`.
+    /// Adds the installations of `--toolchain`, of the command and of its surroundings to `grants`
+    /// and `environment`.
     /// `argv` is empty for a sandbox with no first command. `home` and `cwd` are paths inside.
     pub(super) fn expose(
         spec: &Spec,
@@ -53,6 +62,7 @@ impl Toolchains {
         (home, cwd): (&Path, &Path),
         grants: &mut Vec<Granted>,
         environment: &mut Environment,
+        warnings: &mut Vec<String>,
     ) -> Result<Self> {
         if spec.rootfs.is_some() {
             return match spec.toolchain.is_empty() {
@@ -62,17 +72,40 @@ impl Toolchains {
                 )),
             };
         }
-        let mut search = Search::new(spec, View::of(grants), environment, home);
+        let mut search = Search::new(spec, View::of(grants), environment, (home, cwd));
         for program in &spec.toolchain {
             search.toolchain(program)?;
         }
-        search.command(argv, cwd)?;
-        let found = search.found;
+        let mut asked = search.found.bins.len();
+        search.command(argv)?;
+        let command = argv.first().map(OsString::as_os_str);
+        if command.is_some_and(|name| search::has_slash(name.as_ref())) {
+            asked = search.found.bins.len();
+        }
+        search.surroundings(command, grants, asked);
+        search.left_out.dedup();
+        let left_out = search.left_out.iter().take(MAX_WARNINGS);
+        warnings.extend(left_out.map(|why| format!("left out a toolchain: {why}")));
+        let mut found = search.found;
+        found.drop_nested();
         for (tree, _) in &found.trees {
             grants::add_installed(grants, tree)?;
         }
-        environment.put_first_on_path(&found.bins)?;
+        environment.extend_path(&found.bins, &found.last_bins)?;
+        for (name, folder) in &found.variables {
+            if environment.get(name).is_none() {
+                environment.set(name, folder);
+            }
+        }
         Ok(found)
+    }
+
+    /// A tree that was found later may hold earlier finds.
+    fn drop_nested(&mut self) {
+        let trees: Vec<_> = self.trees.iter().map(|(tree, _)| tree.clone()).collect();
+        let is_nested = |path: &Path| trees.iter().any(|it| path != it && path.starts_with(it));
+        self.trees.retain(|(tree, _)| !is_nested(tree));
+        self.links.retain(|link| !is_nested(&link.place));
     }
 
     /// Whether `grant` is one that the search added.
@@ -108,7 +141,9 @@ impl Toolchains {
     pub(super) fn describe(&self) -> String {
         let trees = (self.trees.iter()).map(|(tree, why)| format!("  {}: {why}\n", quoted(tree)));
         let bins = (self.bins.iter()).map(|bin| format!("  {} goes first on PATH\n", quoted(bin)));
-        let lines: String = trees.chain(bins).collect();
+        let last = self.last_bins.iter();
+        let last = last.map(|bin| format!("  {} goes last on PATH\n", quoted(bin)));
+        let lines: String = trees.chain(bins).chain(last).collect();
         match lines.is_empty() {
             true => lines,
             false => format!("\nToolchains, read-only:\n{lines}"),

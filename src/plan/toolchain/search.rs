@@ -19,7 +19,7 @@ use super::{
 use crate::{
     error::{Error, ErrorKind, Result, quoted},
     plan::{Environment, View, environment::SYSTEM_PATH, view::is_system},
-    spec::Spec,
+    spec::{HostRule, Spec},
 };
 
 /// Bounds the programs that `#!` lines and venvs can chain.
@@ -27,7 +27,7 @@ const MAX_PROGRAMS: usize = 64;
 
 /// Who named a program.
 #[derive(Clone, Copy, PartialEq)]
-enum Origin {
+pub(super) enum Origin {
     /// The caller, as a toolchain or through `PATH`. It needs no proof.
     Caller,
     /// A file, or the path of a command, which may be any script of a project.
@@ -36,28 +36,45 @@ enum Origin {
     Venv,
 }
 
+/// Why a name is being followed.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Scope {
+    /// It is the command, or a `--toolchain`.
+    Asked,
+    /// The caller's `PATH` leads to it.
+    Shell,
+    /// It lies in a grant, where a sandbox may have put it. It can bring a base Python at most.
+    Project,
+}
+
 pub(super) struct Search<'a> {
     pub(super) found: Toolchains,
-    granted: View,
+    /// Why each toolchain that nobody asked for could not come.
+    pub(super) left_out: Vec<String>,
+    pub(super) granted: View,
+    hosts: &'a [HostRule],
     /// `--env PATH`, which replaces the caller's as it would in a shell.
-    own_path: Option<OsString>,
+    pub(super) own_path: Option<OsString>,
     home_inside: &'a Path,
+    pub(super) cwd_inside: &'a Path,
+    /// The system's programs among those that `--toolchain` names.
+    pub(super) named_in_system: Vec<PathBuf>,
     /// The name that is being followed, for messages.
     subject: String,
+    pub(super) scope: Scope,
     /// Whether that name has led through a venv, which ignores the user's own packages.
-    is_in_venv: bool,
+    pub(super) is_in_venv: bool,
     seen: Vec<PathBuf>,
 }
 
-fn is_executable(path: &Path) -> bool {
+pub(super) fn is_executable(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0)
 }
 
-fn has_slash(name: &Path) -> bool {
+pub(super) fn has_slash(name: &Path) -> bool {
     name.as_os_str().as_encoded_bytes().contains(&b'/')
 }
 
-/// The caller's folder, which decides what a version manager picks.
 fn here() -> PathBuf {
     env::current_dir().unwrap_or("/".into())
 }
@@ -74,28 +91,43 @@ fn is_administrators(link: &Link) -> bool {
 
 impl<'a> Search<'a> {
     pub(super) fn new(
-        spec: &Spec,
+        spec: &'a Spec,
         granted: View,
         environment: &Environment,
-        home_inside: &'a Path,
+        (home_inside, cwd_inside): (&'a Path, &'a Path),
     ) -> Self {
         let sets_path = spec.env.iter().any(|variable| variable.name == "PATH");
         Self {
             found: Toolchains::default(),
+            left_out: Vec::new(),
             granted,
+            hosts: &spec.allow_net,
             own_path: environment
                 .get("PATH")
                 .filter(|_| sets_path)
                 .map(Into::into),
             home_inside,
+            cwd_inside,
+            named_in_system: Vec::new(),
             subject: String::new(),
+            scope: Scope::Asked,
             is_in_venv: false,
             seen: Vec::new(),
         }
     }
 
+    /// The host's folder that decides what a version manager picks.
+    pub(super) fn project(&self) -> PathBuf {
+        self.granted.on_host(self.cwd_inside).unwrap_or_else(here)
+    }
+
+    pub(super) fn begin(&mut self, subject: String, scope: Scope) {
+        (self.subject, self.scope, self.is_in_venv) = (subject, scope, false);
+        self.seen.clear();
+    }
+
     pub(super) fn toolchain(&mut self, name: &Path) -> Result<()> {
-        (self.subject, self.is_in_venv) = (format!("--toolchain {}", quoted(name)), false);
+        self.begin(format!("--toolchain {}", quoted(name)), Scope::Asked);
         let program = match has_slash(name) {
             true => Some(here().join(name)).filter(|path| is_executable(path)),
             false => self.look_up(name.as_os_str(), None),
@@ -105,17 +137,20 @@ impl<'a> Search<'a> {
             self.subject
         );
         let program = program.ok_or_else(|| Error::invalid(missing))?;
-        self.start(&program, Origin::Caller, None).map(drop)
+        let real = self.start(&program, Origin::Caller, None)?;
+        self.named_in_system
+            .extend(is_system(&real).then_some(real));
+        Ok(())
     }
 
-    pub(super) fn command(&mut self, argv: &[OsString], cwd: &Path) -> Result<()> {
+    pub(super) fn command(&mut self, argv: &[OsString]) -> Result<()> {
         let Some(name) = argv.first().map(Path::new).filter(|name| !is_system(name)) else {
             return Ok(());
         };
-        (self.subject, self.is_in_venv) = (quoted(name), false);
+        self.begin(quoted(name), Scope::Asked);
         let granted = self
             .granted
-            .on_host(&cwd.join(name))
+            .on_host(&self.cwd_inside.join(name))
             .filter(|_| has_slash(name));
         let (program, origin) = match &granted {
             Some(path) => (path.clone(), Origin::Unproven),
@@ -148,7 +183,7 @@ impl<'a> Search<'a> {
     }
 
     /// The first program of this name on `PATH`, apart from those in `skipped`.
-    fn look_up(&self, name: &OsStr, skipped: Option<&Path>) -> Option<PathBuf> {
+    pub(super) fn look_up(&self, name: &OsStr, skipped: Option<&Path>) -> Option<PathBuf> {
         let path = self.own_path.clone().or_else(|| env::var_os("PATH"))?;
         let folders = self
             .found
@@ -190,8 +225,9 @@ impl<'a> Search<'a> {
         }
     }
 
-    fn put_on_path(&mut self, folder: &Path) {
-        if !self.found.bins.iter().any(|bin| bin == folder) {
+    pub(super) fn put_on_path(&mut self, folder: &Path) {
+        let mut bins = self.found.bins.iter().chain(&self.found.last_bins);
+        if !bins.any(|bin| bin == folder) {
             self.found.bins.push(folder.into());
         }
     }
@@ -201,8 +237,12 @@ impl<'a> Search<'a> {
         let (mut program, mut origin) = (program.to_owned(), origin);
         for _ in 0..MAX_PROGRAMS {
             let choice = match rustup::is_proxy(&program) {
-                true => Some(Choice::Program(rustup::resolve(&program, plus, &here())?)),
-                false => shims::resolve(&program, &here())?,
+                true => Some(Choice::Program(rustup::resolve(
+                    &program,
+                    plus,
+                    &self.project(),
+                )?)),
+                false => shims::resolve(&program, &self.project())?,
             };
             match choice {
                 None => return self.follow(&program, origin),
@@ -218,7 +258,7 @@ impl<'a> Search<'a> {
         Err(self.stop("its shims lead in a circle; name the real program"))
     }
 
-    fn follow(&mut self, program: &Path, origin: Origin) -> Result<PathBuf> {
+    pub(super) fn follow(&mut self, program: &Path, origin: Origin) -> Result<PathBuf> {
         let folder = program.parent().and_then(Route::of);
         let (Some(folder), Some(route)) = (folder, Route::of(program)) else {
             return Ok(program.into());
@@ -250,6 +290,7 @@ impl<'a> Search<'a> {
             self.put_on_path(&folder.end);
         }
         for installation in &installations {
+            self.check_scope(installation)?;
             self.show_installation(installation);
         }
         // The caller's word reaches as far as the first link that someone else may have made.
@@ -285,15 +326,17 @@ impl<'a> Search<'a> {
         Ok(entry)
     }
 
-    fn follow_venv(&mut self, venv: &Path) -> Result<()> {
+    pub(super) fn follow_venv(&mut self, venv: &Path) -> Result<()> {
+        self.is_in_venv = true;
         self.follow(&venv.join("bin/python"), Origin::Venv)?;
         // A venv made with --copies has no link to its base.
         let settings = untrusted::read(&venv.join("pyvenv.cfg")).unwrap_or_default();
         let mut pairs = settings.lines().filter_map(|line| line.split_once('='));
         if let Some((_, home)) = pairs.find(|(key, _)| key.trim() == "home") {
-            let names = untrusted::names(&venv.join(home.trim()));
-            if let Some(name) = names.iter().find(|name| is_python(name)) {
-                self.follow(&venv.join(home.trim()).join(name), Origin::Venv)?;
+            let home = venv.join(home.trim());
+            let names = (!is_system(&home)).then(|| untrusted::names(&home));
+            if let Some(name) = names.iter().flatten().find(|name| is_python(name)) {
+                self.follow(&home.join(name), Origin::Venv)?;
             }
         }
         Ok(())
@@ -322,17 +365,24 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// Cargo's downloads. It unpacks them in the sandbox's own home.
-    fn show_crates(&mut self) {
+    /// Cargo's downloads. It unpacks them in the sandbox's own home. They are read-only, so a
+    /// registry that the sandbox can reach is left out, for Cargo to download afresh.
+    pub(super) fn show_crates(&mut self) {
         let Ok(home) = fs::canonicalize(rustup::home("CARGO_HOME", ".cargo")) else {
             return;
         };
-        for part in ["registry/index", "registry/cache"] {
-            self.show_at_home(
-                &home.join(part),
-                &Path::new(".cargo").join(part),
-                "downloaded crates",
-            );
+        for registry in untrusted::names(&home.join("registry/cache")) {
+            let (host, _hash) = registry.rsplit_once('-').unwrap_or_default();
+            if self.hosts.iter().any(|rule| rule.knows_name(host))
+                || (self.scope != Scope::Asked && host != "index.crates.io")
+            {
+                continue;
+            }
+            for part in ["registry/index", "registry/cache"] {
+                let part = Path::new(part).join(&registry);
+                let below_home = Path::new(".cargo").join(&part);
+                self.show_at_home(&home.join(part), &below_home, "downloaded crates");
+            }
         }
     }
 
@@ -342,7 +392,9 @@ impl<'a> Search<'a> {
             .file_name()
             .and_then(OsStr::to_str)
             .filter(|name| is_python(name));
-        let is_wanted = !self.is_in_venv && env::var_os("PYTHONNOUSERSITE").is_none();
+        let is_wanted = !self.is_in_venv
+            && self.scope != Scope::Project
+            && env::var_os("PYTHONNOUSERSITE").is_none();
         if let Some((name, home)) = name.filter(|_| is_wanted).zip(callers_home()) {
             let packages = PathBuf::from(format!(".local/lib/{name}/site-packages"));
             self.show_at_home(&home.join(&packages), &packages, "your own Python packages");
@@ -360,7 +412,7 @@ impl<'a> Search<'a> {
         }
     }
 
-    fn show_installation(&mut self, installation: &Installation) {
+    pub(super) fn show_installation(&mut self, installation: &Installation) {
         let what = format!(
             "part of the {} at {}",
             installation.kind,
@@ -373,7 +425,7 @@ impl<'a> Search<'a> {
     }
 
     /// Shows a real file or folder. A link is only repeated, so it exposes nothing.
-    fn show(&mut self, path: &Path, what: &str) {
+    pub(super) fn show(&mut self, path: &Path, what: &str) {
         if self.is_shown(path) || !path.parent().is_some_and(is_real) {
             return;
         }
@@ -389,14 +441,14 @@ impl<'a> Search<'a> {
         }
     }
 
-    fn link(&mut self, link: Link) {
+    pub(super) fn link(&mut self, link: Link) {
         if !self.is_shown(&link.place) && !self.found.links.contains(&link) {
             self.found.links.push(link);
         }
     }
 
     /// Whether the place of `path` is filled already. The caller's grants always win.
-    fn is_shown(&self, path: &Path) -> bool {
+    pub(super) fn is_shown(&self, path: &Path) -> bool {
         is_system(path)
             || self.granted.on_host(path).is_some()
             || self
@@ -406,7 +458,7 @@ impl<'a> Search<'a> {
                 .any(|(tree, _)| path.starts_with(tree))
     }
 
-    fn stop(&self, why: &str) -> Error {
+    pub(super) fn stop(&self, why: &str) -> Error {
         Error::new(ErrorKind::NotFound, format!("{}: {why}", self.subject))
     }
 }

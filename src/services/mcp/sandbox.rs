@@ -3,7 +3,6 @@
 use std::{
     collections::BTreeMap,
     os::fd::AsFd,
-    path::Path,
     time::{Duration, Instant},
 };
 
@@ -15,6 +14,7 @@ use super::{
 use crate::{
     control::{self, Connection, Exec, Info, Reply, Request},
     error::{Error, Result},
+    plan::SYSTEM_PATH,
     supervisor::JobOutcome,
     waiting::{has_passed, readable, wait_for},
 };
@@ -89,11 +89,15 @@ impl Sandbox {
             return Err(unusable(&format!("it did not answer. {}", errors.text())));
         };
         let layer = format!("{}/.local", sandbox.info.home);
-        let folder = Path::new(path).parent().unwrap_or(Path::new("/")).display();
-        let programs = format!(
-            "{layer}/bin:{layer}/local/bin:{folder}:{}",
-            sandbox.info.path
-        );
+        let own = path.rsplit_once('/').map_or("/", |(folder, _)| folder);
+        let mut folders: Vec<_> = sandbox.info.path.split(':').collect();
+        // In front, a folder of the system would shadow every toolchain.
+        let is_system = |folder: &str| SYSTEM_PATH.split(':').any(|it| it == folder);
+        let place = folders
+            .iter()
+            .position(|it| is_system(it) && is_system(own));
+        folders.insert(place.unwrap_or(0), own);
+        let programs = format!("{layer}/bin:{layer}/local/bin:{}", folders.join(":"));
         let library = format!("lib/python{version}");
         // As in any Python, the user's PYTHONPATH comes before what pip installed.
         let modules = format!(
