@@ -78,10 +78,13 @@ pub enum Status {
 pub struct Enforced {
     /// Whether the sandbox had namespaces of its own.
     pub namespaces: bool,
-    /// The kernel's Landlock ABI version.
+    /// The Landlock ABI version that was in force.
     pub landlock_abi: Option<u32>,
     /// The seccomp profile's name or path.
     pub seccomp: Option<String>,
+    /// `Some(false)` if an option would have held system calls, and the host allows none to be held.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held_calls: Option<bool>,
     /// The cgroup version: `v1` or `v2`.
     pub cgroup: Option<&'static str>,
     /// The policy's file or URL.

@@ -4,15 +4,18 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use landlock::{
-    ABI, Access as _, AccessFs, AccessNet, BitFlags, CompatLevel, Compatible, RulesetAttr,
-    RulesetError, Scope, make_bitflags,
+    ABI, Access as _, AccessFs, AccessNet, BitFlags, CompatLevel, Compatible, CreateRulesetError,
+    RulesetAttr, RulesetError, Scope, make_bitflags,
 };
 use nix::errno::Errno;
 
 use crate::{
     error::{Cannot, Error, Result, cause},
-    sys,
+    host, sys,
 };
+
+/// The first ABI that keeps signals and abstract sockets inside.
+const SCOPES: i32 = 6;
 
 /// What a rule allows at and below a path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -70,20 +73,32 @@ impl Ruleset {
 
     /// For a sandbox without namespaces. It denies TCP too, and needs the scope on signals.
     pub(crate) fn standing_alone() -> Result<Self> {
-        match sys::landlock::abi() {
-            Ok(abi @ 6..) => Self::handling(abi, true),
-            found => Err(Error::unsupported(format!(
-                "--without namespaces needs Landlock ABI 6 to keep signals from your other processes, \
-                 and this host has {}; use Linux 6.12 or later with Landlock, or allow user \
-                 namespaces",
-                found.map_or("none".into(), |abi| format!("ABI {abi}"))
-            ))),
-        }
+        let found = match sys::landlock::abi() {
+            Ok(abi @ SCOPES..) => match Self::handling(abi, true)? {
+                ruleset if ruleset.abi >= SCOPES => return Ok(ruleset),
+                ruleset => format!("ABI {}", ruleset.abi),
+            },
+            found => found.map_or("none".into(), |abi| format!("ABI {abi}")),
+        };
+        Err(Error::unsupported(format!(
+            "--without namespaces needs Landlock ABI 6 to keep signals from your other processes, \
+             and this host has {found}; use Linux 6.12 or later with Landlock, or allow user \
+             namespaces"
+        )))
     }
 
     fn handling(abi: i32, network: bool) -> Result<Self> {
-        let fd = create(ABI::from(abi), network)
-            .map_err(std::io::Error::other)
+        let made = match create(ABI::from(abi), network) {
+            // Some kernels of RHEL 9 claim the scopes and reject one. The namespaces do the same job.
+            Err(RulesetError::CreateRuleset(CreateRulesetError::CreateRulesetCall {
+                source,
+                ..
+            })) if abi == SCOPES && source.raw_os_error() == Some(libc::EINVAL) => {
+                return Self::handling(SCOPES - 1, network);
+            }
+            made => made,
+        };
+        let fd = (made.map_err(std::io::Error::other))
             .and_then(|fd| fd.ok_or(Errno::ENOSYS.into()))
             .cannot("make the Landlock ruleset")?;
         Ok(Self { fd, abi })
@@ -137,11 +152,13 @@ fn kernel_abi() -> Result<i32> {
             "Landlock is switched off on this host; add \"landlock\" to the kernel's lsm= argument"
                 .into()
         }
-        Err(errno) => format!(
-            "Landlock is missing from this kernel or hidden by a container ({}); use a kernel \
+        Err(errno) => host::gvisor_lacks("Landlock").unwrap_or_else(|| {
+            format!(
+                "Landlock is missing from this kernel or hidden by a container ({}); use a kernel \
              with CONFIG_SECURITY_LANDLOCK",
-            cause(errno)
-        ),
+                cause(errno)
+            )
+        }),
     };
     Err(Error::unsupported(format!(
         "{problem}, or pass --without landlock"

@@ -3,6 +3,7 @@
 import gzip
 import ssl
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -38,6 +39,8 @@ class Collector(ThreadingHTTPServer):
         self.env = {"OTEL_EXPORTER_OTLP_ENDPOINT": self.url}
         self.posts: list[Post] = []
         self.statuses: list[int] = []
+        self.retry_after = ""
+        self.arrivals: list[float] = []
         self.answering = threading.Event()
         self.answering.set()
 
@@ -68,6 +71,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         if self.headers["Content-Encoding"] == "gzip":
             body = gzip.decompress(body)
+        self.server.arrivals.append(time.time())
         status = self.server.statuses.pop(0) if self.server.statuses else 200
         if status == 200:
             headers = {name.lower(): value for name, value in self.headers.items()}
@@ -75,6 +79,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.posts.append(Post(self.path, headers, request))
         self.server.answering.wait()
         self.send_response(status)
+        if self.server.retry_after:
+            self.send_header("Retry-After", self.server.retry_after)
         self.send_header("Content-Length", "0")
         self.end_headers()
 

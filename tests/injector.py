@@ -6,8 +6,10 @@ the supervisor's first. This can. It lets go of a child that executes another pr
     injector.py LOG FAULT PROGRAM [ARG]...
 
 FAULT is JSON. `call` is a call's number. `task`, `nth` and `first` (the first argument) narrow it.
+So does `bits`: an offset from where the first argument points, and bits that must be set there.
 The call is skipped and gives `result`, or its process is killed if there is none. `also` lists
-further calls in the same form. LOG gets each call as [task, call, nth], and those that were hit.
+further calls in the same form, with the same result unless they have one.
+LOG gets each call as [task, call, nth], and those that were hit.
 A task is named by its line of descent: 0, 0.1, 0.1.1.
 """
 
@@ -19,7 +21,7 @@ import sys
 from collections import Counter
 from contextlib import suppress
 
-TRACEME, POKEUSER, CONTINUE, DETACH, SYSCALL = 0, 6, 7, 17, 24
+TRACEME, PEEKDATA, POKEUSER, CONTINUE, DETACH, SYSCALL = 0, 2, 6, 7, 17, 24
 SETOPTIONS, GETEVENTMSG, GET_SYSCALL_INFO = 0x4200, 0x4201, 0x420E
 # Marked stops, following fork, vfork, clone and exec. All are killed if the tracer ends.
 OPTIONS = 0x10001F
@@ -43,11 +45,18 @@ def is_wake_up(pid, call, fd, request):
     return False
 
 
+def matches(fault, pid, facts):
+    offset, bits = fault.get("bits", (0, 0))
+    return all(fault.get(key, fact) == fact for key, fact in facts.items()) and (
+        not bits or ptrace(PEEKDATA, pid, facts["first"] + offset, 0) & bits == bits
+    )
+
+
 class Tracer:
     def __init__(self, root, fault):
         self.fault = fault
         self.names = {root: "0"}
-        self.started, self.unnamed, self.skipping = {root}, set(), set()
+        self.started, self.unnamed, self.skipping = {root}, set(), {}
         self.counts = Counter()
         self.calls, self.hit = [], []
         # How many calls came before the last program was executed.
@@ -62,20 +71,19 @@ class Tracer:
             return
         if answer[0] & 0xFF != ENTRY:
             if pid in self.skipping:
-                self.skipping.remove(pid)
-                ptrace(POKEUSER, pid, RESULT_REGISTER, self.fault["result"])
+                ptrace(POKEUSER, pid, RESULT_REGISTER, self.skipping.pop(pid))
             return
         task, call = self.names[pid], answer[3]
         nth = self.count(task, call)
         self.calls.append((task, call, nth))
         facts = {"task": task, "call": call, "nth": nth, "first": answer[4]}
         wanted = [self.fault, *self.fault.get("also", [])] if self.fault else []
-        if any(all(it.get(key, fact) == fact for key, fact in facts.items()) for it in wanted):
+        if fault := next((it for it in wanted if matches(it, pid, facts)), None):
             if "result" in self.fault and is_wake_up(pid, *answer[3:6]):
                 return
             self.hit.append((task, call, nth))
             if "result" in self.fault:
-                self.skipping.add(pid)
+                self.skipping[pid] = fault.get("result", self.fault["result"])
                 ptrace(POKEUSER, pid, CALL_REGISTER, GETPID)
             else:
                 with suppress(ProcessLookupError):

@@ -5,6 +5,7 @@ Every host is an address on the one loopback device, so no packet has a way out.
 
 import base64
 import ctypes
+import hashlib
 import os
 import resource
 import selectors
@@ -37,6 +38,12 @@ ZONE = {
 }
 # The first is known to /etc/hosts alone, and the second to the proxy alone.
 NAMES = [*ZONE, "in-hosts-file.test", "behind-proxy.test"]
+CLUSTER, LONG_TEXT, TXT, SRV = "db.allowed.test", "x" * 750, 16, 33
+RECORDS = {
+    (f"_mongodb._tcp.{CLUSTER}", SRV): struct.pack("!3H", 0, 0, 27017) + b"\3www\7allowed\4test\0",
+    (CLUSTER, TXT): b"\x0ereplicaSet=rs0",
+    ("long.allowed.test", TXT): (b"\xfa" + LONG_TEXT[:250].encode()) * 3,
+}
 SETTINGS = {
     "resolv.conf": "nameserver 127.0.0.1\nsearch corp.test\noptions ndots:5\n",
     "hosts": f"127.0.0.1 localhost\n{ALLOWED_ADDRESS} in-hosts-file.test\n",
@@ -61,11 +68,12 @@ def answer_dns(server: socket.socket) -> None:
             end += 1 + length
         name, kind = ".".join(labels).lower(), int.from_bytes(query[end + 1 : end + 3])
         note("query", name)
-        address, record = ZONE.get(name), b""
+        address, data, record = ZONE.get(name), RECORDS.get((name, kind)), b""
         if address and kind == (28 if ":" in address else 1):
             data = socket.inet_pton(socket.AF_INET6 if kind == 28 else socket.AF_INET, address)
+        if data:
             record = struct.pack("!HHHIH", 0xC00C, kind, 1, 0, len(data)) + data
-        header = struct.pack("!5H", 0x8580 if address else 0x8583, 1, bool(record), 0, 0)
+        header = struct.pack("!5H", 0x8580 if address or data else 0x8583, 1, bool(record), 0, 0)
         server.sendto(query[:2] + header + query[12 : end + 5] + record, client)
 
 
@@ -92,6 +100,15 @@ class Web(SimpleHTTPRequestHandler):
                 note("cut", self.headers["Host"])
         else:
             super().do_GET()
+
+    def do_POST(self) -> None:
+        """Answers with the SHA-256 of the body."""
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        while self.headers["Transfer-Encoding"] and (size := int(self.rfile.readline(), 16)):
+            body += self.rfile.read(size + 2)[:-2]
+        note("request", f"{self.headers['Host']}{self.path}")
+        self.begin(64)
+        self.wfile.write(hashlib.sha256(body).hexdigest().encode())
 
     def begin(self, length: int) -> None:
         self.send_response(200)

@@ -1,11 +1,13 @@
 """A host that can't give a layer gets the true cause and the fix, from a run and from `doctor`."""
 
+import errno
 import json
 import os
 import re
 import shutil
 import subprocess
 import uuid
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,14 +17,17 @@ from harness import PYTHON
 PROFILE = Path(__file__).parent.parent / "packaging/apparmor/hutch"
 CLONE_NEWUSER = 0x10000000
 
-# Makes one system call fail with EPERM for the command that follows.
+# Makes one system call fail for the command that follows, if its arguments pass the tests.
 FAILING = """
-import ctypes, errno, os, sys
+import ctypes, json, os, struct, sys
+name, errno, tests = json.loads(sys.argv[1])
 seccomp = ctypes.CDLL("libseccomp.so.2")
 seccomp.seccomp_init.restype = ctypes.c_void_p
 rules = ctypes.c_void_p(seccomp.seccomp_init(0x7FFF0000))
-call = seccomp.seccomp_syscall_resolve_name(sys.argv[1].encode())
-assert seccomp.seccomp_rule_add(rules, 0x50000 | errno.EPERM, call, 0) == 0
+call = seccomp.seccomp_syscall_resolve_name(name.encode())
+kinds = {"above": 6, "masked": 7}
+packed = b"".join(struct.pack("IIQQ", index, kinds[kind], a, b) for index, kind, a, b in tests)
+assert seccomp.seccomp_rule_add_array(rules, 0x50000 | errno, call, len(tests), packed) == 0
 assert seccomp.seccomp_load(rules) == 0
 os.execvp(sys.argv[2], sys.argv[2:])
 """
@@ -32,8 +37,8 @@ def installed(name):
     return shutil.which(name, path="/usr/sbin:/usr/bin:/sbin") or pytest.skip(f"needs {name}")
 
 
-def failing(hutch, call):
-    return hutch.within(PYTHON, "-ISc", FAILING, call)
+def failing(hutch, call, error=errno.EPERM, *tests):
+    return hutch.within(PYTHON, "-ISc", FAILING, json.dumps([call, error, tests]))
 
 
 def with_sysctl(hutch, name, value):
@@ -115,6 +120,21 @@ def test_ubuntus_apparmor_rule_is_diagnosed(hutch):
     assert "userns," in profile
     assert_parses(profile)
     assert "AppArmor" not in assert_diagnosed(failing(with_sysctl(hutch, name, 0), "mount"))
+
+
+@pytest.mark.ordinary
+def test_each_installation_gets_an_apparmor_profile_of_its_own(hutch):
+    second = shutil.copytree(hutch.binary.parent, hutch.folder / "venv/bin") / "hutch"
+    name = "apparmor_restrict_unprivileged_userns"
+    ubuntu = failing(with_sysctl(hutch, name, 1), "mount")
+
+    def advice(binary):
+        message = replace(ubuntu, binary=binary).run("true").stderr
+        return re.search(r">, profile (\S+) .* tee (\S+) .* -r \2`", message).groups()
+
+    first, other = advice(hutch.binary), advice(second)
+    assert advice(second.with_name("hutch-services")) == other
+    assert len({*first, *other, "hutch", "/etc/apparmor.d/hutch"}) == 6
 
 
 def test_shipped_apparmor_profile_parses():

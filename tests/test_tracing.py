@@ -4,6 +4,8 @@ import os
 import signal
 import socket
 import ssl
+import time
+from email.utils import formatdate
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ import host
 from collector import collecting, values
 from hutchbox import Pool, Sandbox
 from lab import certify
+from test_hosts import installed
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 ALLOW_READS = 'package agent.sandbox\nallow if input.action == "read_file"\n'
@@ -173,6 +176,40 @@ def test_only_a_passing_failure_is_tried_again(hutch, collector):
     assert not collector.posts
     collector.statuses = [503]
     assert not hutch.run("/bin/true", env=env).messages("not exported")
+    collector.sandbox()
+
+
+def test_a_date_in_retry_after_is_waited_for(hutch, collector):
+    date = int(time.time()) + 3
+    collector.statuses, collector.retry_after = [429], formatdate(date, usegmt=True)
+    hutch.run("/bin/true", env=collector.env)
+    collector.sandbox()
+    assert len(collector.arrivals) == 2
+    assert collector.arrivals[1] >= date
+
+
+def test_a_collector_on_this_machine_is_not_left_to_a_proxy(hutch, collector):
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        env = dict.fromkeys(("HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY"), url)
+        env["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://localhost:{collector.server_port}"
+        hutch.run("/bin/true", env=env)
+        collector.sandbox()
+        proxy.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            proxy.accept()
+
+
+def test_the_exporter_loads_no_name_service_of_the_host(hutch, collector):
+    """A real one, such as nss-myhostname, may or may not crash a static program. This one does."""
+    source = hutch.write("module.c", "__attribute__((constructor)) void f() { __builtin_trap(); }")
+    assert hutch.outside("gcc", "-shared", "-o", "libnss_crash.so.2", source).code == 0
+    order = hutch.write("nsswitch.conf", "hosts: crash files\n")
+    binds = ("--dev-bind", "/", "/", "--bind", order, "/etc/nsswitch.conf")
+    odd = hutch.within(installed("bwrap"), *binds, "env", f"LD_LIBRARY_PATH={hutch.folder}")
+    assert odd.outside("getent", "hosts", "localhost").code > 128
+    url = f"http://localhost:{collector.server_port}"
+    odd.run("/bin/true", env={"OTEL_EXPORTER_OTLP_ENDPOINT": url})
     collector.sandbox()
 
 

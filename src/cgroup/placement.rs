@@ -13,6 +13,7 @@ use super::folder::{Folder, not_writable};
 use super::hierarchy::{Membership, Node, Version};
 use super::{read_text, systemd};
 use crate::error::{Cannot, Error, Result, cause};
+use crate::host;
 
 /// Where the processes of a cgroup are moved so that it can have sandboxes as children.
 const CALLERS: &str = "hutch-callers";
@@ -89,12 +90,20 @@ fn unified_place(membership: &Membership, controllers: &[&'static str]) -> Resul
         Site::Within(top) => (nearest_parent(&own.path, top), false),
         Site::AmongUnits(parent) => (parent.to_owned(), true),
         Site::Login => {
-            systemd::leave_login()?;
+            systemd::enter_own_scope()?;
+            return unified_place(&Membership::read()?, controllers);
+        }
+        // Without lingering, a logout would stop the manager, and a service that had moved there.
+        Site::ForeignUnit(_)
+            if may_manage(&systemd::user_manager(&mount)).is_ok() && host::caller_lingers() =>
+        {
+            systemd::enter_own_scope()?;
             return unified_place(&Membership::read()?, controllers);
         }
         Site::ForeignUnit(unit) => {
             return Err(Error::unsupported(format!(
-                "{} is not delegated; set Delegate=yes on that unit",
+                "{} is not delegated; set Delegate=yes on that unit, or run `loginctl enable-linger` \
+                 for its user",
                 unit.display()
             )));
         }
@@ -122,7 +131,7 @@ enum Site<'a> {
     AmongUnits(&'a Path),
     /// None, until the caller has left its login's scope.
     Login,
-    /// None.
+    /// None, unless the user has a manager to give the caller a scope.
     ForeignUnit(&'a Path),
 }
 

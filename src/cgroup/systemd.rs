@@ -2,7 +2,7 @@
 //! takes controllers away at its next reload and stops the whole unit for one out-of-memory kill,
 //! so no sandbox is ever put there.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{self, Command, Stdio};
 use std::sync::{Mutex, PoisonError};
 use std::thread::sleep;
@@ -43,9 +43,17 @@ pub(super) fn is_marked_delegated(unit: &Path) -> bool {
     })
 }
 
-/// Moves this process from its login's scope to a new scope under the user's service manager.
-/// A login's scope is root's, and the kernel lets no process in it start one in another cgroup.
-pub(super) fn leave_login() -> Result<()> {
+/// The cgroup of this user's service manager, if that runs.
+pub(super) fn user_manager(mount: &Path) -> PathBuf {
+    mount.join(format!(
+        "user.slice/user-{0}.slice/user@{0}.service",
+        geteuid()
+    ))
+}
+
+/// Moves this process from its login or system service to a new scope under the user's manager.
+/// Their cgroups are root's, and the kernel lets no process in one start a process in another.
+pub(super) fn enter_own_scope() -> Result<()> {
     static ONE_THREAD_ASKS: Mutex<()> = Mutex::new(());
     let _asking = ONE_THREAD_ASKS
         .lock()
@@ -72,7 +80,7 @@ fn request_scope() -> Result<()> {
     let bus = format!("/run/user/{}/bus", geteuid());
     if !Path::new(&bus).exists() {
         return Err(Error::unsupported(
-            "this login has none of its own, and no user bus to ask systemd for one; \
+            "this login or service has none of its own, and no user bus to ask systemd for one; \
              install dbus-user-session and log in again",
         ));
     }
@@ -109,7 +117,7 @@ fn request_scope() -> Result<()> {
 
 fn no_scope(why: &str) -> Error {
     Error::unsupported(format!(
-        "this login has none of its own, and systemd gave none ({why}); \
-         start hutch with \"systemd-run --user --scope\""
+        "this login or service has none of its own, and systemd gave none ({why}); \
+         start hutch with \"systemd-run --user --scope\", or set Delegate=yes on the service"
     ))
 }

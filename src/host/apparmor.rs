@@ -41,15 +41,20 @@ fn installation() -> String {
         .ok()
         .and_then(|path| path.to_str().map(String::from));
     let Some(program) = program.filter(|path| path.chars().all(is_plain)) else {
-        return "put this program's path into packaging/apparmor/hutch and install that".into();
+        return "copy packaging/apparmor/hutch, give the file and the profile a new name and this \
+                program's path, and install that"
+            .into();
     };
     let programs = match program.trim_end_matches("-services") {
         hutch if hutch.ends_with("/hutch") => format!("{hutch}{{,-services}}"),
         _ => program,
     };
+    // A profile replaces any other of its name, so each installation has a name of its own.
+    let digest = sha1_smol::Sha1::from(&programs).digest().to_string();
+    let name = format!("hutch-{}", &digest[..12]);
     format!(
-        "install one with `echo 'abi <abi/4.0>, profile hutch \"{programs}\" flags=(unconfined) \
-         {{ userns, }}' | sudo tee /etc/apparmor.d/hutch && sudo apparmor_parser -r \
-         /etc/apparmor.d/hutch`"
+        "install one with `echo 'abi <abi/4.0>, profile {name} \"{programs}\" flags=(unconfined) \
+         {{ userns, }}' | sudo tee /etc/apparmor.d/{name} && sudo apparmor_parser -r \
+         /etc/apparmor.d/{name}`"
     )
 }

@@ -1,13 +1,13 @@
 //! What this machine offers, and why it refused something. The diagnoses run only after a
-//! failure or for `hutch doctor`, so a launch pays nothing for them.
+//! failure, for a feature that asks, or for `hutch doctor`, so a plain launch pays nothing for them.
 
 mod apparmor;
+mod kernel;
 mod refusal;
-pub(crate) mod trial;
 
 use std::{
     env,
-    ffi::OsStr,
+    ffi::{OsStr, OsString},
     fs,
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::PathBuf,
@@ -15,7 +15,10 @@ use std::{
 
 use nix::unistd::geteuid;
 
-pub(crate) use self::refusal::{clone_refused, namespaces_refused, proc_refused, set_up_refused};
+pub(crate) use self::{
+    kernel::{gvisor_lacks, kernel_is_before, listener_obstacle, nftables_refused},
+    refusal::{clone_refused, namespaces_refused, proc_refused, set_up_refused},
+};
 
 /// Whether an orphan is sure to be reaped. A container's PID 1 is often a program that never does.
 pub(crate) fn reaps_orphans() -> bool {
@@ -24,19 +27,28 @@ pub(crate) fn reaps_orphans() -> bool {
         .is_ok_and(|namespace| namespace.ino() == INITIAL_PID_NAMESPACE)
 }
 
-/// The caller's home folder. The standard library's way would link libc's name services, which
-/// load shared libraries into a static program.
 pub(crate) fn callers_home() -> Option<PathBuf> {
-    let from_passwd = || {
-        let (users, uid) = (fs::read("/etc/passwd").ok()?, geteuid().to_string());
-        users.split(|&byte| byte == b'\n').find_map(|line| {
-            let mut fields = line.split(|&byte| byte == b':');
-            let (id, home) = (fields.nth(2)?, fields.nth(2)?);
-            (id == uid.as_bytes()).then(|| OsStr::from_bytes(home).into())
-        })
-    };
     let named = env::var_os("HOME").filter(|home| !home.is_empty());
-    named.or_else(from_passwd).map(PathBuf::from)
+    named.or_else(|| from_passwd(5)).map(PathBuf::from)
+}
+
+/// Whether systemd keeps the caller's own manager running when the caller is not logged in.
+pub(crate) fn caller_lingers() -> bool {
+    from_passwd(0).is_some_and(|name| {
+        PathBuf::from("/var/lib/systemd/linger")
+            .join(name)
+            .is_file()
+    })
+}
+
+/// A field of the caller's entry. The standard library's way would link libc's name services,
+/// which load shared libraries into a static program.
+fn from_passwd(index: usize) -> Option<OsString> {
+    let (users, uid) = (fs::read("/etc/passwd").ok()?, geteuid().to_string());
+    users.split(|&byte| byte == b'\n').find_map(|line| {
+        let field = |index| line.split(|&byte| byte == b':').nth(index);
+        (field(2)? == uid.as_bytes()).then_some(OsStr::from_bytes(field(index)?).into())
+    })
 }
 
 /// Whether a sysctl, named as below `/proc/sys`, exists and has this value.

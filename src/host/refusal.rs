@@ -5,7 +5,7 @@ use std::fs;
 
 use nix::errno::Errno;
 
-use super::{apparmor, is_administrator, sysctl_is};
+use super::{apparmor, gvisor_lacks, is_administrator, sysctl_is};
 use crate::{
     error::{Error, cause},
     sys,
@@ -22,6 +22,11 @@ fn refusal(what: &str, errno: Errno, why: &str) -> Error {
 
 /// Explains a failure of the clone that starts init, which may also enter a v2 cgroup.
 pub(crate) fn clone_refused(errno: Errno, enters_cgroup: bool) -> Error {
+    if errno == Errno::ENOTTY {
+        let why = gvisor_lacks("pidfds in this version")
+            .unwrap_or_else(|| "this kernel has no pidfds; use Linux 5.19 or later".into());
+        return Error::unsupported(format!("cannot start a sandbox: {why}"));
+    }
     if !enters_cgroup || matches!(errno, Errno::ENOSPC | Errno::EAGAIN | Errno::ENOMEM) {
         return namespaces_refused(errno);
     }
@@ -48,9 +53,9 @@ pub(crate) fn namespaces_refused(errno: Errno) -> Error {
     let why = match errno {
         Errno::ENOSPC => used_up(),
         Errno::EPERM | Errno::EACCES | Errno::ENOSYS => forbidden(errno),
-        Errno::EINVAL => {
+        Errno::EINVAL => gvisor_lacks("full set of them").unwrap_or_else(|| {
             "this kernel lacks them; use one with CONFIG_USER_NS and CONFIG_PID_NS".into()
-        }
+        }),
         _ => return Error::setup(format!("cannot start the sandbox's init: {}", cause(errno))),
     };
     refusal("make the sandbox's namespaces", errno, &why)
@@ -58,23 +63,19 @@ pub(crate) fn namespaces_refused(errno: Errno) -> Error {
 
 /// Explains a failure to do `action` in a user namespace that the host did let us make.
 pub(crate) fn set_up_refused(action: &str, errno: Errno) -> Error {
-    let sign = matches!(errno, Errno::EPERM | Errno::EACCES).then(|| {
-        apparmor::restriction()
-            .or_else(apparmor::confinement)
-            .or_else(filter)
-    });
-    match sign {
-        Some(Some(why)) => refusal(action, errno, &why),
-        Some(None) => refusal(
-            action,
-            errno,
-            "look for a denial in the kernel's log and lift it",
-        ),
-        None if errno == Errno::EROFS => {
-            refusal(action, errno, "/proc is read-only; mount it writable")
-        }
-        None => Error::setup(format!("cannot {action}: {}", cause(errno))),
+    match errno {
+        Errno::EPERM | Errno::EACCES => refusal(action, errno, &denial()),
+        Errno::EROFS => refusal(action, errno, "/proc is read-only; mount it writable"),
+        _ => Error::setup(format!("cannot {action}: {}", cause(errno))),
     }
+}
+
+/// What denies this process something in its own user namespace, and the fix.
+pub(super) fn denial() -> String {
+    (apparmor::restriction()
+        .or_else(apparmor::confinement)
+        .or_else(filter))
+    .unwrap_or_else(|| "look for a denial in the kernel's log and lift it".into())
 }
 
 /// The kernel refuses a new `/proc` that would show what mounts hide in the caller's.

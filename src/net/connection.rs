@@ -9,7 +9,7 @@ use std::{
         Arc,
         atomic::Ordering::{Relaxed, Release},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use nix::{
@@ -20,14 +20,22 @@ use nix::{
 use super::{
     delivery::{self, STALL_TIME},
     flow::{Flow, Stop},
+    forward::{self, Forwarding},
     gate::{Gate, Ticket},
     greeting::Inspector,
+    proxy::Route,
     target::Host,
     upstream::Upstream,
 };
-use crate::{error::cause, sys};
+use crate::{
+    error::cause,
+    sys,
+    waiting::{readable, wait_for},
+};
 
 const LOCAL_CONNECT_TIME: Duration = Duration::from_secs(10);
+/// A client that is silent for this long is waiting for a server that speaks first.
+const GREETING_TIME: Duration = Duration::from_secs(2);
 /// An idle connection lasts as long as its peers answer probes, which start after this long.
 const KEEPALIVE_SECONDS: u32 = 60;
 /// What the kernel queues for a peer that does not read is the host's memory.
@@ -45,7 +53,7 @@ pub(super) fn reset_on_close(socket: &TcpStream, is_on: bool) -> io::Result<()> 
 }
 
 pub(super) fn serve(ticket: &Ticket, client: &TcpStream, upstream: &Upstream) {
-    if ticket.clear(client)
+    if ticket.clear(Some(client))
         && let Err(Stop::Refused(why)) = try_to_serve(ticket, client, upstream)
     {
         ticket.refuse(&why);
@@ -53,12 +61,13 @@ pub(super) fn serve(ticket: &Ticket, client: &TcpStream, upstream: &Upstream) {
 }
 
 fn try_to_serve(ticket: &Ticket, client: &TcpStream, upstream: &Upstream) -> Result<(), Stop> {
-    let server = connect(ticket, upstream).inspect_err(|_| {
+    let route = connect(ticket, client, upstream).inspect_err(|_| {
         if delivery::has_message(client) {
             ticket.note_loss();
         }
     });
-    let server = Arc::new(server.map_err(Stop::Refused)?);
+    let (server, forwarding) = route.map_err(Stop::Refused)?;
+    let server = Arc::new(server);
     reset_on_close(&server, true)?;
     if !ticket.attach(&server) {
         return Err(Stop::Broken);
@@ -71,9 +80,11 @@ fn try_to_serve(ticket: &Ticket, client: &TcpStream, upstream: &Upstream) -> Res
         Host::Name(name) => Some(Inspector::new(name)),
         Host::Address(_) | Host::Localhost => None,
     };
+    let request = forwarding.as_ref().map(Forwarding::request);
+    let response = forwarding.as_ref().map(Forwarding::response);
     let mut flows = [
-        Flow::new(client, &server, inspector, &ticket.account.sent),
-        Flow::new(&server, client, None, &ticket.account.received),
+        Flow::new(client, &server, inspector, request, &ticket.account.sent),
+        Flow::new(&server, client, None, response, &ticket.account.received),
     ];
     let carried = carry(ticket, [client, &server], &mut flows);
     if !matches!(carried, Err(Stop::Refused(_))) {
@@ -91,17 +102,27 @@ fn try_to_serve(ticket: &Ticket, client: &TcpStream, upstream: &Upstream) -> Res
     Ok(reset_on_close(&server, false)?)
 }
 
-fn connect(ticket: &Ticket, upstream: &Upstream) -> Result<TcpStream, String> {
+fn connect(ticket: &Ticket, client: &TcpStream, upstream: &Upstream) -> Result<Route, String> {
     let (target, port) = (&ticket.account.target, ticket.account.target.port);
-    let out = |host: &str| (upstream.connect(host, port, &ticket.private)).map_err(|why| why.0);
+    let is_http = || port == 80 || has_sent_a_request(client);
+    let out =
+        |host: &str| (upstream.connect(host, port, &ticket.private, &is_http)).map_err(|why| why.0);
     let local = |ip: IpAddr| TcpStream::connect_timeout(&(ip, port).into(), LOCAL_CONNECT_TIME);
     match &target.host {
         Host::Name(name) => out(name),
         Host::Address(address) => out(&address.to_string()),
         Host::Localhost => local(Ipv4Addr::LOCALHOST.into())
             .or_else(|error| local(Ipv6Addr::LOCALHOST.into()).or(Err(error)))
+            .map(|stream| (stream, None))
             .map_err(|error| format!("cannot connect to {target} of the host: {}", cause(error))),
     }
+}
+
+fn has_sent_a_request(client: &TcpStream) -> bool {
+    let (mut start, deadline) = ([0; 1024], Instant::now() + GREETING_TIME);
+    wait_for([Some(readable(client.as_fd()))], Some(deadline)) == Ok([true])
+        && (client.peek(&mut start))
+            .is_ok_and(|count| forward::starts_like_a_request(&start[..count]))
 }
 
 fn tune(socket: &TcpStream) -> io::Result<()> {

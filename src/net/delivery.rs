@@ -63,7 +63,11 @@ fn progress(connection: &mut Connection) -> Option<u64> {
         return None;
     }
     let Some(server) = &connection.server else {
-        return has_message(&connection.client).then_some(0);
+        return connection
+            .client
+            .as_deref()
+            .is_some_and(has_message)
+            .then_some(0);
     };
     let is_passed_on = connection.account.is_passed_on.load(Acquire);
     let (sent, unsent) = (connection.account.sent.load(Relaxed), unsent(server));

@@ -1,10 +1,16 @@
 //! As much of DNS as a stub needs: read one question, and answer it. The question comes from
-//! the sandbox, so its name is made safe to print, and nothing of it is ever sent on.
+//! the sandbox, so its name is made safe to print, and at most its name and type are sent on.
 
 use std::net::Ipv4Addr;
 
 const HEADER: usize = 12;
 const TYPE_A: u16 = 1;
+const TYPE_TXT: u16 = 16;
+const TYPE_SRV: u16 = 33;
+/// CNAME, AAAA, SVCB, HTTPS and ANY, which clients ask for beside A and do without.
+const OPTIONAL_TYPES: [u16; 5] = [5, 28, 64, 65, 255];
+const TRUNCATED: u8 = 2;
+const SERVER_FAILURE: u8 = 2;
 const CLASS_INTERNET: [u8; 2] = [0, 1];
 const NO_SUCH_NAME: u8 = 3;
 /// Short, so that programs notice a change of grants.
@@ -50,13 +56,74 @@ impl Query {
         })
     }
 
-    /// `None` says that the name does not exist. A name that does has only an A record.
-    pub(crate) fn answer(&self, address: Option<Ipv4Addr>) -> Vec<u8> {
+    /// The name, without the `_service._protocol.` of an SRV query.
+    pub(crate) fn domain(&self) -> &str {
+        match self.name.splitn(3, '.').collect::<Vec<_>>()[..] {
+            [service, "_tcp" | "_udp", domain]
+                if self.kind == TYPE_SRV && service.starts_with('_') && !service.contains('?') =>
+            {
+                domain
+            }
+            _ => &self.name,
+        }
+    }
+
+    /// Whether only the host's resolver can answer. apt follows an SRV record for HTTP, and then
+    /// sends a `Host` that differs from the name that it connected to, so it is told of none.
+    pub(crate) fn is_for_host(&self) -> bool {
+        let is_web = self.name.starts_with("_http.") || self.name.starts_with("_https.");
+        self.kind == TYPE_TXT || self.kind == TYPE_SRV && !is_web
+    }
+
+    /// Whether the empty answer that it gets is likely to make its program fail.
+    pub(crate) fn is_unsupported(&self) -> bool {
+        !matches!(self.kind, TYPE_A | TYPE_TXT | TYPE_SRV) && !OPTIONAL_TYPES.contains(&self.kind)
+    }
+
+    /// The same question, with none of the sandbox's id, flags, letter case or options.
+    pub(crate) fn for_host(&self, id: [u8; 2]) -> Vec<u8> {
+        let question = self.asked[HEADER..].to_ascii_lowercase();
+        [&id[..], &[1, 0, 0, 1, 0, 0, 0, 0, 0, 0], &question].concat()
+    }
+
+    /// The answer section of the host's `reply`. The others hold addresses, which mean nothing
+    /// inside. If it takes more than `room`, the client is told to ask over TCP.
+    pub(crate) fn answer_from(&self, reply: &[u8], room: usize) -> Option<Vec<u8>> {
+        let (head, records) = reply.split_at_checked(self.asked.len())?;
+        if head[4..6] != [0, 1] || !head[HEADER..].eq_ignore_ascii_case(&self.asked[HEADER..]) {
+            return None;
+        }
+        let mut rest = records;
+        for _ in 0..u16::from_be_bytes([head[6], head[7]]) {
+            skip_record(&mut rest)?;
+        }
+        let mut packet = self.response(head[3] & 0xf);
+        if reply.len() - rest.len() > room {
+            packet[2] |= TRUNCATED;
+        } else {
+            // The records keep their offsets, so the pointers in their names still hold.
+            packet[6..8].copy_from_slice(&head[6..8]);
+            packet.extend(&records[..records.len() - rest.len()]);
+        }
+        Some(packet)
+    }
+
+    pub(crate) fn failure(&self) -> Vec<u8> {
+        self.response(SERVER_FAILURE)
+    }
+
+    fn response(&self, code: u8) -> Vec<u8> {
         let mut packet = self.asked.clone();
         // An authoritative response, from a server that offers recursion.
         packet[2] = 0x84 | (packet[2] & 1);
-        packet[3] = 0x80 | if address.is_none() { NO_SUCH_NAME } else { 0 };
+        packet[3] = 0x80 | code;
         packet[6..HEADER].fill(0);
+        packet
+    }
+
+    /// `None` says that the name does not exist. A name that does has only an A record.
+    pub(crate) fn answer(&self, address: Option<Ipv4Addr>) -> Vec<u8> {
+        let mut packet = self.response(if address.is_none() { NO_SUCH_NAME } else { 0 });
         if let Some(address) = address.filter(|_| self.kind == TYPE_A) {
             packet[7] = 1;
             packet.extend([0xc0, HEADER as u8]);
@@ -68,4 +135,17 @@ impl Query {
         }
         packet
     }
+}
+
+fn skip_record(bytes: &mut &[u8]) -> Option<()> {
+    while let length @ 1.. = usize::from(*bytes.split_off_first()?) {
+        // A pointer has a second byte, and ends the name.
+        bytes.split_off(..if length > 63 { 1 } else { length })?;
+        if length > 63 {
+            break;
+        }
+    }
+    let fixed = bytes.split_off(..10)?;
+    let data = u16::from_be_bytes([fixed[8], fixed[9]]);
+    bytes.split_off(..usize::from(data)).map(drop)
 }

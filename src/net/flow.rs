@@ -14,6 +14,7 @@ use nix::{
 };
 
 use super::{
+    forward::Rewriter,
     gate::Gate,
     greeting::{Inspector, Verdict},
     slots::{Slot, Slots},
@@ -57,6 +58,8 @@ pub(super) struct Flow<'a> {
     to: &'a TcpStream,
     /// Until it has passed the greeting, nothing goes out.
     inspector: Option<Inspector>,
+    /// While there is one, every byte goes through it.
+    rewriter: Option<Rewriter>,
     held: Vec<u8>,
     pipe: Option<Pipe>,
     in_pipe: usize,
@@ -80,12 +83,14 @@ impl<'a> Flow<'a> {
         from: &'a TcpStream,
         to: &'a TcpStream,
         inspector: Option<Inspector>,
+        rewriter: Option<Rewriter>,
         passed: &'a AtomicU64,
     ) -> Self {
         Self {
             from,
             to,
             inspector,
+            rewriter,
             held: Vec::new(),
             pipe: None,
             in_pipe: 0,
@@ -107,7 +112,9 @@ impl<'a> Flow<'a> {
     }
 
     pub(super) fn holds_bytes(&self) -> bool {
-        self.in_pipe > 0 || !self.held.is_empty()
+        self.in_pipe > 0
+            || !self.held.is_empty()
+            || self.rewriter.as_ref().is_some_and(Rewriter::holds_bytes)
     }
 
     pub(super) fn has_spare_pipe(&self) -> bool {
@@ -129,6 +136,7 @@ impl<'a> Flow<'a> {
                 Some(count) => {
                     gate.state().budget.carry(count).map_err(Stop::Refused)?;
                     self.inspect()?;
+                    self.rewrite()?;
                 }
             }
         }
@@ -158,7 +166,8 @@ impl<'a> Flow<'a> {
         let mut buffer = [0; BUFFER];
         let count = ready(self.from.read(&mut buffer))?;
         self.held.extend(&buffer[..count.unwrap_or(0)]);
-        if count == Some(BUFFER) && self.inspector.is_none() && self.pipe.is_none() {
+        let is_plain_copy = self.inspector.is_none() && self.rewriter.is_none();
+        if count == Some(BUFFER) && is_plain_copy && self.pipe.is_none() {
             self.pipe = Pipe::new();
         }
         Ok(count)
@@ -194,10 +203,18 @@ impl<'a> Flow<'a> {
         Ok(())
     }
 
+    fn rewrite(&mut self) -> Result<(), Stop> {
+        if let (None, Some(rewriter)) = (&self.inspector, &mut self.rewriter) {
+            self.held = rewriter.rewrite(&self.held).map_err(Stop::Refused)?;
+            self.rewriter.take_if(|it| it.is_finished());
+        }
+        Ok(())
+    }
+
     /// The other direction carries on.
     fn end(&mut self) -> Result<(), Stop> {
         // A greeting that was never finished was never checked.
-        if !self.held.is_empty() {
+        if self.holds_bytes() {
             return Err(Stop::Broken);
         }
         self.has_ended = true;

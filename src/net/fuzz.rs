@@ -4,6 +4,7 @@ use std::net::Ipv4Addr;
 
 use super::{
     dns::Query,
+    forward::Forwarding,
     greeting::{Inspector, Verdict},
 };
 
@@ -21,6 +22,15 @@ pub fn dns(bytes: &[u8]) -> bool {
     assert_eq!(answer.len(), denial.len() + 16 * usize::from(answer[7]));
     assert!(answer.len() <= 512);
     assert!(Query::parse(&answer).is_none(), "answers would loop");
+    // What follows the question stands for the host's records.
+    if let Some(relayed) = query.answer_from(bytes, 512) {
+        assert!(relayed.len() <= 512 && bytes[12..].starts_with(&relayed[12..]));
+    }
+    assert_eq!(query.answer_from(&answer, 512), Some(answer));
+    assert_eq!(
+        Query::parse(&query.for_host([0; 2])).unwrap().name,
+        query.name
+    );
     true
 }
 
@@ -28,6 +38,7 @@ pub fn dns(bytes: &[u8]) -> bool {
 pub fn greeting(bytes: &[u8]) -> bool {
     let inspect = |bytes: &[u8]| Inspector::new("a.test").inspect(bytes);
     let whole = inspect(bytes);
+    forwarded(bytes);
     if let Verdict::Refuse(why) = &whole {
         assert!(why.len() < 1200 && why.bytes().all(|byte| matches!(byte, b' '..=b'~')));
     }
@@ -53,4 +64,29 @@ pub fn greeting(bytes: &[u8]) -> bool {
     head.extend(b"Host: b.test\r\n\r\n");
     assert!(matches!(inspect(&head), Verdict::Refuse(_)));
     whole == Verdict::Pass
+}
+
+/// A proxy gets at most one request, for `a.test`, however the bytes are split.
+fn forwarded(bytes: &[u8]) {
+    let forwarding = Forwarding {
+        authority: "a.test".into(),
+        login: String::new(),
+        failure: String::new(),
+    };
+    let rewrite = |bytes: &[u8], step: usize| {
+        let mut rewriter = forwarding.request();
+        let pieces = bytes.chunks(step).map(|piece| rewriter.rewrite(piece).ok());
+        Some(pieces.collect::<Option<Vec<_>>>()?.concat())
+    };
+    let _ = forwarding.response().rewrite(bytes);
+    let Some(sent) = rewrite(bytes, usize::MAX).filter(|sent| !sent.is_empty()) else {
+        return;
+    };
+    assert_eq!(rewrite(bytes, bytes.len() / 64 + 1).as_ref(), Some(&sent));
+    let target = sent.split(|&byte| byte == b' ').nth(1).unwrap();
+    assert!(target.starts_with(b"http://a.test/"));
+    // Read again, all of it is that one request.
+    if let Some(again) = rewrite(&sent, usize::MAX) {
+        assert_eq!(again, sent);
+    }
 }

@@ -31,6 +31,15 @@ use crate::{
 const SETTLING_TIME: Duration = Duration::from_secs(2);
 const ENDED: &str = "the sandbox ended before it was made";
 
+const DNS_PORT: u16 = 53;
+
+/// What becomes of a DNS query.
+pub(super) enum Resolution {
+    Answered(Vec<u8>),
+    /// The host's resolver has the records. With the name whose grant covers the query.
+    ForHost(Query, String),
+}
+
 /// What becomes of one connection.
 pub(super) struct Account {
     id: u64,
@@ -67,7 +76,8 @@ impl Account {
 
 pub(super) struct Connection {
     pub(super) account: Arc<Account>,
-    pub(super) client: Arc<TcpStream>,
+    /// `None` for a DNS query.
+    pub(super) client: Option<Arc<TcpStream>>,
     pub(super) server: Option<Arc<TcpStream>>,
     pub(super) is_cut: bool,
     /// The sandbox has ended and all that it sent has gone out, so a clean close is due.
@@ -76,7 +86,7 @@ pub(super) struct Connection {
 
 impl Connection {
     fn cut(&mut self) {
-        for socket in self.server.iter().chain([&self.client]) {
+        for socket in self.server.iter().chain(&self.client) {
             sys::net::reset(socket.as_fd());
         }
         self.is_cut = true;
@@ -115,6 +125,10 @@ impl State {
 
     fn allows(&self, target: &Target) -> bool {
         self.rules.iter().any(|rule| target.is_allowed_by(rule))
+    }
+
+    fn lists_name(&self, name: &str) -> bool {
+        self.rules.iter().any(|rule| rule.knows_name(name))
     }
 
     fn knows_name(&self, name: &str) -> bool {
@@ -175,28 +189,41 @@ impl Gate {
         }
     }
 
-    /// The answer to a DNS query, if it is one.
-    pub(super) fn resolve(&self, packet: &[u8]) -> Option<Vec<u8>> {
+    /// `None` if the packet is no DNS query.
+    pub(super) fn resolve(&self, packet: &[u8]) -> Option<Resolution> {
         let query = Query::parse(packet)?;
-        let name: &str = &query.name;
         let mut state = self.state();
+        // The grant of a name covers its services.
+        let name = match query.domain() {
+            domain if state.lists_name(domain) || !state.lists_name(&query.name) => domain,
+            _ => &query.name,
+        };
         let address = match name {
             // For resolvers that don't read /etc/hosts.
             "localhost" => Some(Ipv4Addr::LOCALHOST),
-            _ if state.knows_name(name) => Some(state.names.address_of(name)),
-            _ => None,
+            _ if !state.knows_name(name) => None,
+            _ if query.is_for_host() => {
+                let name = name.into();
+                return Some(Resolution::ForHost(query, name));
+            }
+            _ => Some(state.names.address_of(name)),
         };
         // Servers ask for the names of addresses unprompted, and no option would answer that.
         if address.is_none() && !name.ends_with(".arpa") {
             self.turn_down_query(&mut state, &query);
+        } else if address.is_some() && !name.ends_with(".arpa") && query.is_unsupported() {
+            self.say(&format!(
+                "gave an empty answer about {name}: only A, SRV and TXT records are served"
+            ));
         }
-        Some(query.answer(address))
+        Some(Resolution::Answered(query.answer(address)))
     }
 
-    fn turn_down_query(&self, state: &mut State, Query { name, kind, .. }: &Query) {
+    fn turn_down_query(&self, state: &mut State, query: &Query) {
+        let (Query { name, kind, .. }, domain) = (query, query.domain());
         let mut why = format!("refused to look up {name}");
-        if name.parse::<HostRule>().is_ok() {
-            why += &format!("; to allow it, add --allow-net {name}");
+        if domain.parse::<HostRule>().is_ok() {
+            why += &format!("; to allow it, add --allow-net {domain}");
             self.say(&why);
         }
         let Some(ledger) = &self.ledger else { return };
@@ -225,13 +252,36 @@ impl Gate {
         let mut state = self.state();
         let mut target = state.target_at(destination);
         let is_localhost = destination.ip() == Ipv4Addr::LOCALHOST || destination.is_ipv6();
-        let is_listed = state.allows(&target);
-        let checked = if matches!(target.host, Host::Localhost) && !is_localhost {
+        if matches!(target.host, Host::Localhost) && !is_localhost {
             target.host = Host::Address(destination.ip());
-            Err(format!(
+            let why = format!(
                 "refused a connection to {destination}, which stands for no name; look the name up again"
-            ))
-        } else if !(is_listed || state.holds_unlisted && target.can_be_approved()) {
+            );
+            self.turn_down(&target, &why);
+            return None;
+        }
+        let is_listed = state.allows(&target);
+        self.issue_ticket(&mut state, target, is_listed, Some(Arc::clone(client)))
+    }
+
+    pub(super) fn admit_query(self: &Arc<Self>, name: &str) -> Option<Ticket> {
+        let mut state = self.state();
+        let target = Target {
+            host: Host::Name(name.into()),
+            port: DNS_PORT,
+        };
+        let is_listed = state.lists_name(name);
+        self.issue_ticket(&mut state, target, is_listed, None)
+    }
+
+    fn issue_ticket(
+        self: &Arc<Self>,
+        state: &mut State,
+        target: Target,
+        is_listed: bool,
+        client: Option<Arc<TcpStream>>,
+    ) -> Option<Ticket> {
+        let checked = if !(is_listed || state.holds_unlisted && target.can_be_approved()) {
             Err(target.refusal())
         } else if state.connections.len() >= self.capacity {
             Err(format!(
@@ -258,7 +308,7 @@ impl Gate {
         });
         let connection = Connection {
             account: Arc::clone(&account),
-            client: Arc::clone(client),
+            client,
             server: None,
             is_cut: false,
             is_delivered: false,
@@ -308,7 +358,7 @@ pub(super) struct Ticket {
 
 impl Ticket {
     /// Waits until the supervisor has allowed and recorded the connection, if it wants a say.
-    pub(super) fn clear(&self, client: &TcpStream) -> bool {
+    pub(super) fn clear(&self, client: Option<&TcpStream>) -> bool {
         let Some(ledger) = &self.gate.ledger else {
             return true;
         };
@@ -330,6 +380,12 @@ impl Ticket {
         }
         let counted = state.budget.open_connection(Instant::now());
         counted.map_err(|why| self.refuse(&why)).is_ok()
+    }
+
+    /// Whether the name of a query has been revoked since. No rule has its port, so none cuts it.
+    pub(super) fn has_lost_its_name(&self) -> bool {
+        let name = self.account.target.host.to_string();
+        self.is_listed && !self.gate.state().lists_name(&name)
     }
 
     pub(super) fn refuse(&self, why: &str) {

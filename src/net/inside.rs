@@ -6,6 +6,7 @@ use std::{
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket},
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+    sync::Arc,
 };
 
 use libc::{AF_INET, AF_INET6, AF_NETLINK, IPPROTO_TCP, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM};
@@ -20,7 +21,8 @@ use super::{
     netlink::{Fields, Requests},
 };
 use crate::{
-    error::{Cannot, Error, Result, cause},
+    error::{Cannot, Error, Result},
+    host,
     spec::HostRule,
     sys,
 };
@@ -38,7 +40,7 @@ pub(super) struct Inside {
     /// One of each for IPv4, and for IPv6 if the kernel has it.
     pub(super) listeners: Vec<TcpListener>,
     pub(super) resets: Vec<Resets>,
-    pub(super) dns: UdpSocket,
+    pub(super) dns: Arc<UdpSocket>,
     pub(super) dns_listener: TcpListener,
     addresses: Vec<SocketAddr>,
     netfilter: OwnedFd,
@@ -59,7 +61,7 @@ impl Inside {
         ];
         let [routes, netfilter, dns, dns_tcp, tcp4, raw4, tcp6, raw6] =
             sys::net::sockets_in(user, net, kinds).cannot("enter the sandbox's network")?;
-        let netfilter = netfilter.map_err(no_nftables)?;
+        let netfilter = netfilter.map_err(host::nftables_refused)?;
         let open = || -> io::Result<Self> {
             let (routes, dns) = (routes?, dns?);
             add_second_address(routes.as_fd())?;
@@ -67,7 +69,7 @@ impl Inside {
             let mut inside = Self {
                 listeners: Vec::new(),
                 resets: Vec::new(),
-                dns: dns.into(),
+                dns: Arc::new(dns.into()),
                 dns_listener: listen_at(dns_tcp?, RESOLVER.into())?,
                 addresses: Vec::new(),
                 netfilter,
@@ -98,17 +100,9 @@ impl Inside {
             Errno::EMSGSIZE => Error::invalid(
                 "--allow-net has too many different ports and addresses; join addresses in ranges",
             ),
-            _ => no_nftables(errno),
+            _ => host::nftables_refused(errno),
         })
     }
-}
-
-fn no_nftables(errno: Errno) -> Error {
-    Error::unsupported(format!(
-        "--allow-net needs nftables with tproxy, and the kernel refused it ({}); as root, run \
-         \"modprobe nft_tproxy\"",
-        cause(errno)
-    ))
 }
 
 fn bind_to(socket: &OwnedFd, address: SocketAddr) -> nix::Result<()> {

@@ -42,7 +42,11 @@ impl Ledger {
     }
 
     /// Returns once the connection is allowed and on record. An error says why it is not.
-    pub(super) fn clear(&self, question: Question, client: &TcpStream) -> Result<(), String> {
+    pub(super) fn clear(
+        &self,
+        question: Question,
+        client: Option<&TcpStream>,
+    ) -> Result<(), String> {
         let failed = |errno: Errno| format!("cannot ask about it: {}", cause(errno));
         let (kind, flags) = (SockType::SeqPacket, SockFlag::SOCK_CLOEXEC);
         let (ours, theirs) = socketpair(AddressFamily::Unix, kind, None, flags).map_err(failed)?;
@@ -50,14 +54,14 @@ impl Ledger {
         drop(theirs);
         let (mut timeout, mut leaving) = (PATIENCE_MILLISECONDS.into(), PollFlags::empty());
         loop {
-            let mut fds = [
-                PollFd::new(client.as_fd(), leaving),
-                PollFd::new(ours.as_fd(), PollFlags::POLLIN),
-            ];
+            let mut fds = vec![PollFd::new(ours.as_fd(), PollFlags::POLLIN)];
+            fds.extend(client.map(|it| PollFd::new(it.as_fd(), leaving)));
             match poll::<PollTimeout>(&mut fds, timeout) {
                 Err(Errno::EINTR) => continue,
                 Ok(0) | Err(_) => return Err(NO_VERDICT.into()),
-                Ok(_) if fds[0].any() != Some(false) => return Err(GAVE_UP.into()),
+                Ok(_) if fds.get(1).is_some_and(|it| it.any() != Some(false)) => {
+                    return Err(GAVE_UP.into());
+                }
                 Ok(_) => {}
             }
             match wire::take(ours.as_fd()) {

@@ -6,6 +6,7 @@ mod delivery;
 mod divert;
 mod dns;
 mod flow;
+pub(crate) mod forward;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod gate;
@@ -14,7 +15,8 @@ mod inside;
 mod ledger;
 mod names;
 mod netlink;
-mod proxy;
+pub(crate) mod proxy;
+mod records;
 pub(crate) mod relay;
 mod slots;
 mod target;

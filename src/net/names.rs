@@ -1,5 +1,5 @@
 //! The loopback addresses that stand for allowed names inside the sandbox. Nothing is looked up
-//! until a connection arrives, so a DNS query carries nothing out.
+//! until a connection arrives, so a query for an address carries nothing out.
 
 use std::{
     collections::{HashMap, VecDeque},

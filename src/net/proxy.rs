@@ -2,6 +2,7 @@
 //! is never bypassed, and its password appears in no message.
 
 use std::{
+    env, fmt,
     io::{self, Read, Write},
     net::{IpAddr, TcpStream, ToSocketAddrs},
     time::Instant,
@@ -10,23 +11,40 @@ use std::{
 use base64::{Engine, engine::general_purpose::STANDARD};
 use percent_encoding::percent_decode_str;
 
-use super::upstream::{PATIENCE, connect_to_any};
+use super::{
+    forward::Forwarding,
+    upstream::{PATIENCE, connect_to_any},
+};
 use crate::spec::AddressRange;
 
 const LONGEST_REPLY: usize = 16 * 1024;
 
-pub(super) struct Proxies {
+/// A connection, and how to speak on it if it ends at a proxy that gave no tunnel.
+pub(crate) type Route = (TcpStream, Option<Forwarding>);
+
+pub(crate) struct Proxies {
     plain: Option<Proxy>,
     other: Option<Proxy>,
     exceptions: String,
 }
 
-pub(super) struct Proxy {
+#[derive(Clone)]
+pub(crate) struct Proxy {
     pub(super) variable: String,
     url: String,
 }
 
+impl fmt::Debug for Proxy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.variable)
+    }
+}
+
 impl Proxies {
+    pub(crate) fn from_env() -> Self {
+        Self::read(|name| env::var(name).ok())
+    }
+
     pub(super) fn read(variable: impl Fn(&str) -> Option<String>) -> Self {
         let either_case = |name: &str| {
             [name.to_ascii_lowercase(), name.to_owned()]
@@ -50,7 +68,7 @@ impl Proxies {
         }
     }
 
-    pub(super) fn choose(&self, host: &str, port: u16) -> Option<&Proxy> {
+    pub(crate) fn choose(&self, host: &str, port: u16, is_plain: bool) -> Option<&Proxy> {
         // To a proxy these would mean its own machine.
         let local = host == "localhost"
             || host.ends_with(".localhost")
@@ -61,7 +79,7 @@ impl Proxies {
             .exceptions
             .split([',', ' '])
             .any(|entry| excepts(entry, host, port));
-        let proxy = if port == 80 { &self.plain } else { &self.other };
+        let proxy = if is_plain { &self.plain } else { &self.other };
         proxy.as_ref().filter(|_| !local && !excepted)
     }
 }
@@ -87,18 +105,47 @@ fn excepts(entry: &str, host: &str, port: u16) -> bool {
 }
 
 impl Proxy {
-    pub(super) fn tunnel(&self, host: &str, port: u16) -> Result<TcpStream, String> {
+    /// Asks for a tunnel. If the proxy gives none and the client `speaks_http`, it is to forward.
+    pub(crate) fn reach(
+        &self,
+        host: &str,
+        port: u16,
+        speaks_http: &dyn Fn() -> bool,
+    ) -> Result<Route, String> {
         let target = if host.contains(':') {
             format!("[{host}]:{port}")
         } else {
             format!("{host}:{port}")
         };
-        self.ask_for(&target).map_err(|why| {
-            format!("could not reach {target} through the proxy in {}: {why}; correct that variable, or list the host in NO_PROXY", self.variable)
+        let failure = format!(
+            "could not reach {target} through the proxy in {}",
+            self.variable
+        );
+        let attempt = || {
+            let (mut stream, login) = self.connect()?;
+            let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{login}\r\n");
+            stream.write_all(request.as_bytes())?;
+            match read_status(&mut stream)? {
+                200..300 => Ok((stream, None)),
+                400 | 403 | 405 | 501 if speaks_http() => {
+                    drop(stream);
+                    let forwarding = Forwarding {
+                        authority: target.strip_suffix(":80").unwrap_or(&target).into(),
+                        login,
+                        failure: failure.clone(),
+                    };
+                    Ok((self.connect()?.0, Some(forwarding)))
+                }
+                status => Err(io::Error::other(declined(status))),
+            }
+        };
+        attempt().map_err(|why| {
+            format!("{failure}: {why}; correct that variable, or list the host in NO_PROXY")
         })
     }
 
-    fn ask_for(&self, target: &str) -> io::Result<TcpStream> {
+    /// Also returns the header line that logs in, or nothing.
+    fn connect(&self) -> io::Result<(TcpStream, String)> {
         let url = self.url.trim();
         let (scheme, rest) = url.split_once("://").unwrap_or(("http", url));
         if !scheme.eq_ignore_ascii_case("http") {
@@ -115,22 +162,20 @@ impl Proxy {
             .map_err(|_| io::Error::other("its port is not a number"))?;
         let found = (host.trim_matches(['[', ']']), port).to_socket_addrs()?;
         let addresses: Vec<_> = found.map(|address| address.ip()).collect();
-        let mut stream = connect_to_any(&addresses, port)?;
-
-        let mut request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n");
+        let mut header = String::new();
         if !login.is_empty() {
             let mut pair: Vec<u8> = percent_decode_str(login).collect();
             pair.extend((!login.contains(':')).then_some(b':'));
-            request += &format!("Proxy-Authorization: Basic {}\r\n", STANDARD.encode(pair));
+            header = format!("Proxy-Authorization: Basic {}\r\n", STANDARD.encode(pair));
         }
-        stream.write_all((request + "\r\n").as_bytes())?;
-        match read_status(&mut stream)? {
-            200..300 => Ok(stream),
-            407 => Err(io::Error::other(
-                "it wants another user name or password (407)",
-            )),
-            status => Err(io::Error::other(format!("it answered {status}"))),
-        }
+        Ok((connect_to_any(&addresses, port)?, header))
+    }
+}
+
+pub(super) fn declined(status: u16) -> String {
+    match status {
+        407 => "it wants another user name or password (407)".into(),
+        _ => format!("it answered {status}"),
     }
 }
 

@@ -4,7 +4,7 @@
 use std::{
     fs::File,
     io::{self, ErrorKind, Read, Write},
-    net::{TcpListener, TcpStream},
+    net::{SocketAddr, TcpListener, TcpStream},
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     str::FromStr,
     sync::{Arc, mpsc},
@@ -21,8 +21,15 @@ use nix::{
 };
 
 use super::{
-    connection, delivery, gate::Gate, inside::Inside, ledger::Ledger, slots::Slots,
-    upstream::Upstream, wire,
+    connection, delivery,
+    dns::Query,
+    gate::{Gate, Resolution},
+    inside::Inside,
+    ledger::Ledger,
+    records,
+    slots::Slots,
+    upstream::Upstream,
+    wire,
 };
 use crate::{
     error::{Cannot, Error, Result, cause},
@@ -42,6 +49,8 @@ const TURN: usize = 64;
 const ALL_RESETS: usize = 4096;
 const DNS_PATIENCE: Duration = Duration::from_secs(5);
 const LONGEST_QUERY: usize = 1500;
+/// What every client takes over UDP.
+const LONGEST_DATAGRAM: usize = 512;
 static DNS_CLIENTS: Slots = Slots::new(32);
 
 struct Relay {
@@ -206,10 +215,24 @@ impl Relay {
             let Ok((length, asker)) = self.inside.dns.recv_from(&mut query) else {
                 return;
             };
-            if let Some(answer) = self.gate.resolve(&query[..length]) {
-                // Resolvers ask again.
-                let _ = self.inside.dns.send_to(&answer, asker);
+            match self.gate.resolve(&query[..length]) {
+                // If this fails, the resolver asks again.
+                Some(Resolution::Answered(answer)) => _ = self.inside.dns.send_to(&answer, asker),
+                Some(Resolution::ForHost(query, name)) => self.ask_host(query, name, asker),
+                None => {}
             }
+        }
+    }
+
+    /// If any step fails, the resolver asks again.
+    fn ask_host(&self, query: Query, name: String, asker: SocketAddr) {
+        if let Some(slot) = DNS_CLIENTS.take() {
+            let (gate, socket) = (Arc::clone(&self.gate), Arc::clone(&self.inside.dns));
+            let _ = spawn(move || {
+                let _slot = slot;
+                let answer = records::look_up(&gate, &query, &name, LONGEST_DATAGRAM);
+                let _ = socket.send_to(&answer, asker);
+            });
         }
     }
 
@@ -262,7 +285,7 @@ fn accept(listener: &TcpListener, mut take: impl FnMut(TcpStream)) {
     }
 }
 
-fn serve_dns_client(gate: &Gate, mut client: TcpStream) -> io::Result<()> {
+fn serve_dns_client(gate: &Arc<Gate>, mut client: TcpStream) -> io::Result<()> {
     client.set_read_timeout(Some(DNS_PATIENCE))?;
     client.set_write_timeout(Some(DNS_PATIENCE))?;
     let (mut length, mut buffer) = ([0; 2], [0; LONGEST_QUERY]);
@@ -271,7 +294,12 @@ fn serve_dns_client(gate: &Gate, mut client: TcpStream) -> io::Result<()> {
         let query = buffer.get_mut(..u16::from_be_bytes(length).into());
         let query = query.ok_or(ErrorKind::InvalidData)?;
         client.read_exact(query)?;
-        let answer = gate.resolve(query).ok_or(ErrorKind::InvalidData)?;
+        let answer = match gate.resolve(query).ok_or(ErrorKind::InvalidData)? {
+            Resolution::Answered(answer) => answer,
+            Resolution::ForHost(query, name) => {
+                records::look_up(gate, &query, &name, u16::MAX.into())
+            }
+        };
         client.write_all(&[&(answer.len() as u16).to_be_bytes(), &answer[..]].concat())?;
     }
 }

@@ -275,7 +275,9 @@ fn the_proxy_variables_choose_the_route() {
         ("fd00::22", 22, None),
         ("127.0.0.1", 443, None),
     ] {
-        let chosen = proxies.choose(host, port).map(|proxy| &*proxy.variable);
+        let chosen = proxies
+            .choose(host, port, port == 80)
+            .map(|proxy| &*proxy.variable);
         assert_eq!(chosen, variable, "{host}:{port}");
     }
 }
@@ -301,11 +303,11 @@ fn a_tunnel_logs_in_and_keeps_the_servers_first_words() {
         });
         let mut said = String::new();
         match proxies(&[("HTTPS_PROXY", &url)])
-            .choose("a.org", 25)
+            .choose("a.org", 25, false)
             .unwrap()
-            .tunnel("a.org", 25)
+            .reach("a.org", 25, &|| false)
         {
-            Ok(mut stream) => drop(stream.read_to_string(&mut said)),
+            Ok((mut stream, _)) => drop(stream.read_to_string(&mut said)),
             Err(message) => said = message,
         }
         assert!(

@@ -2,12 +2,12 @@
 //! once, and the connection goes to the very address that was checked.
 
 use std::{
-    env, fmt, fs, io,
+    fmt, fs, io,
     net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs},
     time::{Duration, Instant},
 };
 
-use super::proxy::Proxies;
+use super::proxy::{Proxies, Route};
 use crate::{
     spec::{AddressRange, is_public},
     sys,
@@ -35,7 +35,7 @@ impl Upstream {
     pub(crate) fn from_env() -> Self {
         sys::resolver::use_only_built_in_sources();
         Self {
-            proxies: Proxies::read(|name| env::var(name).ok()),
+            proxies: Proxies::from_env(),
         }
     }
 
@@ -45,10 +45,11 @@ impl Upstream {
         name_or_address: &str,
         port: u16,
         allow_private: &[AddressRange],
-    ) -> Result<TcpStream, Refusal> {
+        speaks_http: &dyn Fn() -> bool,
+    ) -> Result<Route, Refusal> {
         let host = name_or_address.trim_matches(['[', ']']);
-        if let Some(proxy) = self.proxies.choose(host, port) {
-            return proxy.tunnel(host, port).map_err(Refusal);
+        if let Some(proxy) = self.proxies.choose(host, port, port == 80) {
+            return proxy.reach(host, port, speaks_http).map_err(Refusal);
         }
         let addresses = match host.parse() {
             Ok(address) => vec![address],
@@ -58,11 +59,13 @@ impl Upstream {
                 permitted(host, &found, allow_private)?
             }
         };
-        connect_to_any(&addresses, port).map_err(|why| {
-            Refusal(format!(
-                "could not connect to {name_or_address}:{port}: {why}"
-            ))
-        })
+        connect_to_any(&addresses, port)
+            .map(|stream| (stream, None))
+            .map_err(|why| {
+                Refusal(format!(
+                    "could not connect to {name_or_address}:{port}: {why}"
+                ))
+            })
     }
 }
 

@@ -8,7 +8,7 @@ use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 use super::Fence;
 use crate::{
     error::{Cannot, Error, Result},
-    extras,
+    extras, host,
     seccomp::{Denials, Filter, Hold},
     spec::{Layer, Spec},
 };
@@ -24,6 +24,13 @@ pub(crate) struct HeldCalls {
     pub(crate) dispatchers_end: Option<OwnedFd>,
 }
 
+pub(super) enum Holding {
+    Needless,
+    /// The host allows no listener, and the sandbox is safe without one.
+    Impossible,
+    Ready(HeldCalls),
+}
+
 impl HeldCalls {
     /// To record denials, it takes over most of `profile` and the fence's ceiling.
     pub(super) fn new(
@@ -31,7 +38,7 @@ impl HeldCalls {
         profile: &mut Option<Filter>,
         fence: Option<&mut Fence>,
         warnings: &mut Vec<String>,
-    ) -> Result<Option<Self>> {
+    ) -> Result<Holding> {
         let is_audited = records_calls(spec, warnings)?;
         let layers = [Layer::Namespaces, Layer::Landlock, Layer::Seccomp];
         let judges_reads = spec.policy.is_some() && layers.iter().all(|&it| spec.uses(it));
@@ -49,9 +56,12 @@ impl HeldCalls {
             .filter_map(|(hold, is_needed)| is_needed.then_some(hold))
             .collect();
         if holds.is_empty() {
-            return Ok(None);
+            return Ok(Holding::Needless);
         }
         extras::require()?;
+        if let Some(obstacle) = host::listener_obstacle() {
+            return go_without(&holds, &obstacle, warnings).map(|()| Holding::Impossible);
+        }
         let (to_dispatcher, dispatchers_end) = socketpair(
             AddressFamily::Unix,
             SockType::SeqPacket,
@@ -67,7 +77,7 @@ impl HeldCalls {
             (filter, *profile) = whole.split().map_err(Error::invalid)?;
             denials = Some(whole);
         }
-        Ok(Some(Self {
+        Ok(Holding::Ready(Self {
             filter,
             denials,
             holds,
@@ -75,6 +85,29 @@ impl HeldCalls {
             dispatchers_end: Some(dispatchers_end),
         }))
     }
+}
+
+/// Says what is lost without a listener, or refuses. A policy refuses each grant that it can't judge.
+fn go_without(holds: &[Hold], obstacle: &str, warnings: &mut Vec<String>) -> Result<()> {
+    let refuse = |option| {
+        Err(Error::unsupported(format!(
+            "{option} must hold system calls, but {obstacle}"
+        )))
+    };
+    let mut losses = Vec::new();
+    for hold in holds {
+        match hold {
+            Hold::Fence => return refuse("--without namespaces"),
+            Hold::Changes => return refuse("--audit-files"),
+            Hold::Renames => losses.push(
+                "renaming a folder of the host under --cow fails with EXDEV (mv copies it instead)",
+            ),
+            Hold::Execs => losses.push("the audit log has no record of execs or denied calls"),
+            Hold::Opens => {}
+        }
+    }
+    warnings.extend(losses.iter().map(|loss| format!("{loss}: {obstacle}")));
+    Ok(())
 }
 
 fn records_calls(spec: &Spec, warnings: &mut Vec<String>) -> Result<bool> {

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result, quoted},
-    extras,
+    extras, host,
     policy::{Authority, denied_files},
     spec::{Layer, Spec},
 };
@@ -25,8 +25,8 @@ pub(crate) fn judged_shelf() -> PathBuf {
 }
 
 pub(crate) struct Judged {
-    /// A layer that judging takes, and that this sandbox goes without.
-    missing: Option<&'static str>,
+    /// Why this sandbox can judge no reads, to follow "because".
+    missing: Option<String>,
     /// The host's trees that can be read as the system or as a toolchain.
     public: Vec<PathBuf>,
     /// The host's trees that got a rule of their own at launch, which outlasts a revoke.
@@ -156,7 +156,16 @@ impl Judged {
         ];
         let programs = system::PROGRAM_FOLDERS.map(|name| Path::new("/").join(name));
         Ok(Some(Self {
-            missing: layers.iter().find(|it| !spec.uses(it.0)).map(|it| it.1),
+            missing: (layers.iter().find(|it| !spec.uses(it.0)))
+                .map(|(_, layer)| {
+                    format!("of --without {layer}; drop that, the grant or the policy")
+                })
+                .or_else(|| {
+                    Some(format!(
+                        "{}, or grant it with --cow",
+                        host::listener_obstacle()?
+                    ))
+                }),
             public: rootfs::resolve(spec)?.map_or(programs.into(), |root| vec![root]),
             ruled: (grants.iter().filter(|it| !it.is_judged && !it.is_cow))
                 .map(|it| it.source.clone())
@@ -182,8 +191,7 @@ impl Judged {
     }
 
     fn check_source(&self, source: &Path) -> Result<()> {
-        if let Some(layer) = self.missing {
-            let why = format!("of --without {layer}; drop that, the grant or the policy");
+        if let Some(why) = &self.missing {
             return Err(cannot_judge(source, why));
         }
         let settings = system::public_settings();

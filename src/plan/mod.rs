@@ -56,7 +56,7 @@ pub(crate) use self::{
     toolchain::Toolchains,
     view::{View, is_system},
 };
-use self::{cow::Cows, layout::Layout, limits::Enforcement, root::Root};
+use self::{calls::Holding, cow::Cows, layout::Layout, limits::Enforcement, root::Root};
 use crate::{
     cgroup::Cgroup,
     error::{Cannot, Error, Result},
@@ -211,7 +211,7 @@ impl Plan {
             }
         }
 
-        let held_calls = HeldCalls::new(spec, &mut filter, fence.as_mut(), &mut warnings)?;
+        let holding = HeldCalls::new(spec, &mut filter, fence.as_mut(), &mut warnings)?;
         if identity.is_stand_in && (!spec.rw.is_empty() || cows.workspace.is_some()) {
             warn_of_setuid_files(profile.as_deref(), &mut warnings);
         }
@@ -230,6 +230,7 @@ impl Plan {
                 namespaces: fence.is_none(),
                 landlock_abi: ruleset.as_ref().map(Ruleset::abi),
                 seccomp: profile,
+                held_calls: matches!(holding, Holding::Impossible).then_some(false),
                 cgroup: cgroup.as_ref().map(Cgroup::version),
                 policy: authority
                     .as_ref()
@@ -238,7 +239,10 @@ impl Plan {
                 limited_by: limits::means(&limits, cgroup.as_ref(), task_rlimit),
                 limits,
             },
-            held_calls,
+            held_calls: match holding {
+                Holding::Ready(calls) => Some(calls),
+                Holding::Needless | Holding::Impossible => None,
+            },
             home: home.into(),
             id,
             identity,

@@ -24,7 +24,7 @@ pub(super) fn failure(
     let (name, cwd) = program.unwrap_or((OsStr::new("the command"), &plan.cwd));
     let why = cause(errno);
     match (stage, plan.steps.get(index)) {
-        (Stage::Step, Some(step)) => step_failure(step, errno),
+        (Stage::Step, Some(step)) => step_failure(step, errno, plan),
         (Stage::Seccomp, _) if errno != Errno::ENOMEM => Error::unsupported(format!(
             "this host refuses seccomp filters ({why}); use a kernel with CONFIG_SECCOMP_FILTER, \
              or pass --without seccomp"
@@ -45,7 +45,7 @@ pub(super) fn failure(
     }
 }
 
-fn step_failure(step: &Step, errno: Errno) -> Error {
+fn step_failure(step: &Step, errno: Errno, plan: &Plan) -> Error {
     let advice = match (&step.action, errno) {
         (Action::Mount { kind, .. }, Errno::EPERM) if *kind == c"proc" => {
             return host::proc_refused(errno);
@@ -54,6 +54,12 @@ fn step_failure(step: &Step, errno: Errno) -> Error {
         (Action::Overlay(_), Errno::EROFS) => {
             "; the place for its changes is full or read-only, so free space in the state folder, \
              or raise --disk"
+        }
+        (Action::Overlay(_), Errno::EINVAL)
+            if plan.identity.is_stand_in && host::kernel_is_before(5, 19) =>
+        {
+            "; root's --cow needs an overlay on an idmapped mount, so use Linux 5.19 or later, or \
+             run hutch as an ordinary user"
         }
         (Action::Overlay(_), Errno::EINVAL) => {
             "; an overlay can't keep changes on NFS, FUSE or another overlay, nor show a folder \

@@ -7,6 +7,9 @@ use seccompiler::sock_filter;
 
 use super::{done, new_fd};
 
+/// Without it, before Linux 5.19, a signal also interrupts a call that has been received. To a
+/// handler, that looks like a caller that was killed.
+const WAIT_KILLABLE_RECV: libc::c_ulong = libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
 /// Without it, a signal that comes before a call is received can make the call fail with EINTR.
 /// Linux 7.3 does not have it yet.
 const RESTART_BEFORE_RECV: libc::c_ulong = 1 << 6;
@@ -30,16 +33,40 @@ pub(crate) fn install(program: &[sock_filter]) -> Result<OwnedFd> {
         filter: program.as_ptr().cast_mut().cast(),
     };
     let mode = libc::SECCOMP_SET_MODE_FILTER;
-    let flags =
-        libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
-    // SAFETY: the kernel only reads the program, and with these flags returns a new descriptor.
-    let install = |flags: libc::c_ulong| unsafe {
+    // SAFETY: the kernel only reads the program, and with this flag returns a new descriptor.
+    let install = |wishes: libc::c_ulong| unsafe {
+        let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | wishes;
         new_fd(libc::syscall(libc::SYS_seccomp, mode, flags, &program))
     };
-    match install(flags | RESTART_BEFORE_RECV) {
-        Err(Errno::EINVAL) => install(flags),
-        result => result,
+    [WAIT_KILLABLE_RECV | RESTART_BEFORE_RECV, WAIT_KILLABLE_RECV]
+        .into_iter()
+        .map(install)
+        .find(|result| !matches!(result, Err(Errno::EINVAL)))
+        .unwrap_or_else(|| install(0))
+}
+
+/// Whether the kernel has listeners, and this thread no filter that could have taken the only one.
+pub(crate) fn is_surely_available() -> bool {
+    let (mode, flags) = (
+        libc::SECCOMP_SET_MODE_FILTER,
+        libc::SECCOMP_FILTER_FLAG_NEW_LISTENER,
+    );
+    // SAFETY: neither call is given memory. The kernel checks the flags before it misses the program.
+    unsafe {
+        libc::prctl(libc::PR_GET_SECCOMP) == 0
+            && done(libc::syscall(libc::SYS_seccomp, mode, flags, 0usize)) == Err(Errno::EFAULT)
     }
+}
+
+/// Gives the calling thread a filter that holds nothing, and closes its listener.
+pub(crate) fn try_one() -> Result<()> {
+    let allow = sock_filter {
+        code: libc::BPF_RET as u16,
+        jt: 0,
+        jf: 0,
+        k: libc::SECCOMP_RET_ALLOW,
+    };
+    install(&[allow]).map(drop)
 }
 
 /// Has the scheduler run the calling thread soon after it wakes, with no larger share of the CPU.

@@ -30,7 +30,8 @@ impl AsFd for Forked {
     }
 }
 
-/// Forks with clone's `flags`, which name new namespaces or an exit signal, and into a v2 `cgroup`. Returns `None` in the child.
+/// Forks with clone's `flags`, which name new namespaces or an exit signal, and into a v2 `cgroup`.
+/// Returns `None` in the child. `ENOTTY`, which clone never gives, means that the kernel has no pidfds.
 ///
 /// # Safety
 /// Other threads may hold locks, so the child must not allocate, lock or return to the caller's
@@ -55,8 +56,15 @@ pub(crate) unsafe fn fork(flags: i32, cgroup: Option<BorrowedFd>) -> Result<Opti
             unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) }
         }
     };
-    Ok((Errno::result(pid)? != 0).then(|| Forked {
-        pid: Pid::from_raw(pid as i32),
+    let pid = Pid::from_raw(Errno::result(pid)? as i32);
+    if pid.as_raw() != 0 && pidfd < 0 {
+        // gVisor can ignore the flag, as Linux did before 5.2.
+        nix::sys::signal::kill(pid, nix::sys::signal::SIGKILL)?;
+        reap(Some(pid), true)?;
+        return Err(Errno::ENOTTY);
+    }
+    Ok((pid.as_raw() != 0).then(|| Forked {
+        pid,
         // SAFETY: the kernel has just made this descriptor for the parent.
         pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) },
     }))

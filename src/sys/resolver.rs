@@ -20,3 +20,17 @@ pub(crate) fn use_only_built_in_sources() {
         });
     }
 }
+
+/// Sends a DNS query to the servers in `resolv.conf`, over TCP if need be, and returns the reply.
+pub(crate) fn exchange(query: &[u8]) -> Option<Vec<u8>> {
+    use std::ffi::c_int;
+
+    unsafe extern "C" {
+        fn res_send(query: *const u8, length: c_int, reply: *mut u8, room: c_int) -> c_int;
+    }
+    let (length, mut reply) = (query.len().try_into().ok()?, vec![0; u16::MAX.into()]);
+    // SAFETY: each buffer comes with its length, and the resolver's state is the thread's own.
+    let length = unsafe { res_send(query.as_ptr(), length, reply.as_mut_ptr(), u16::MAX.into()) };
+    reply.truncate(length.try_into().ok()?);
+    Some(reply)
+}

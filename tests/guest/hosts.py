@@ -2,6 +2,7 @@
 
 import json
 import os
+import pwd
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,7 @@ def assert_limits_hold(hutch):
 def layers_that_work(hutch):
     result = hutch.call("doctor", "--json")
     works = {check["name"] for check in json.loads(result.stdout)["checks"] if check["works"]}
+    works -= {"cow", "network", "held calls"}
     assert result.code == ("default run" not in works)
     return works
 
@@ -58,8 +60,22 @@ class TestSystemdRoot:
         assert_limits_hold(in_service(hutch, "--uid=tester", "-p", "Delegate=yes"))
 
     def test_plain_service_is_told_to_delegate(self, hutch):
-        result = in_service(hutch, "--uid=tester").call("run", "--memory", "32M", "true")
+        result = in_service(hutch, "--uid=tester").call("run", "--cpus", "1", "true")
         result.assert_refused("Delegate=yes")
+
+    def test_plain_service_of_a_lingering_user_gets_limits(self, hutch):
+        """As on GitHub's runners."""
+        os.chmod(hutch.reports, 0o777)
+        manager = f"user@{pwd.getpwnam('tester').pw_uid}.service"
+        service = in_service(hutch, "--uid=tester")
+        try:
+            assert hutch.outside("systemctl", "start", manager).code == 0
+            service.call("run", "--cpus", "1", "true").assert_refused("enable-linger")
+            assert hutch.outside("loginctl", "enable-linger", "tester").code == 0
+            assert_limits_hold(service)
+        finally:
+            hutch.outside("loginctl", "disable-linger", "tester")
+            hutch.outside("systemctl", "stop", manager)
 
     def test_controller_that_was_not_handed_down_is_named(self, hutch):
         inner = Path("/sys/fs/cgroup/system.slice/bare.service/inner/main")

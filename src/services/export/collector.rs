@@ -3,11 +3,13 @@
 use std::{
     fs,
     io::{self, Write},
+    sync::Mutex,
     thread,
     time::{Duration, Instant},
 };
 
 use flate2::{Compression, write::GzEncoder};
+use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
 use opentelemetry_proto::tonic::{
     collector::trace::v1::{ExportTraceServiceRequest, ExportTraceServiceResponse},
     common::v1::InstrumentationScope,
@@ -20,41 +22,51 @@ use ureq::{
     tls::{Certificate, ClientCert, PemItem, PrivateKey, RootCerts, TlsConfig, parse_pem},
 };
 
-use super::spans::key_values;
+use super::{route, spans::key_values};
 use crate::{
     error::{Cannot, Error, Result},
     journal::trace::Settings,
+    mutex::lock,
     sys,
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
+/// A collector that asks for more is tried again after this long.
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 const MAX_ANSWER: u64 = 64 << 10;
 
 pub(super) struct Collector {
     agent: Agent,
     settings: Settings,
     resource: Resource,
+    /// The end of the pause that the collector asked for, which binds every batch.
+    not_before: Mutex<Instant>,
 }
 
 enum Failure {
-    /// With the pause that the collector asked for.
-    Passing(String, Option<Duration>),
+    Passing(String),
     Lasting(String),
 }
 
 impl Collector {
     pub(super) fn new(settings: &Settings) -> Result<Self> {
         let config = Agent::config_builder()
+            .proxy(None)
             .http_status_as_error(false)
             // The headers hold credentials for this address alone.
             .max_redirects(0)
             .user_agent(format!("hutch/{VERSION}"))
             .tls_config(tls(settings)?);
+        let url = settings
+            .url
+            .parse()
+            .map_err(|_| Error::invalid("the endpoint is not a URL"))?;
         let attributes = settings.resource.iter().cloned();
         let attributes = attributes.map(|(key, value)| (key, value.into()));
         Ok(Self {
-            agent: config.build().new_agent(),
+            agent: route::agent(config.build(), &url),
+            not_before: Instant::now().into(),
             settings: settings.clone(),
             resource: Resource {
                 attributes: key_values(attributes.collect()),
@@ -106,20 +118,21 @@ impl Collector {
 
     fn deliver(&self, body: &[u8]) -> Result<ExportTraceServiceResponse, String> {
         let deadline = Instant::now() + self.settings.timeout;
-        let mut backoff = FIRST_PAUSE;
+        let (mut backoff, mut next) = (FIRST_PAUSE, Instant::now());
+        let mut why = String::from("the collector asked for a pause");
         loop {
-            let (why, asked) = match self.attempt(body, deadline) {
-                Ok(answer) => return Ok(answer),
-                Err(Failure::Lasting(why)) => return Err(why),
-                Err(Failure::Passing(why, asked)) => (why, asked),
-            };
-            let [jitter] = sys::random().unwrap_or([0]);
-            let pause = backoff.mul_f64(0.5 + f64::from(jitter) / 512.0);
-            let pause = pause.max(asked.unwrap_or_default());
-            if pause >= deadline.saturating_duration_since(Instant::now()) {
+            next = next.max(*lock(&self.not_before));
+            if next >= deadline {
                 return Err(why);
             }
-            thread::sleep(pause);
+            thread::sleep(next.saturating_duration_since(Instant::now()));
+            why = match self.attempt(body, deadline) {
+                Ok(answer) => return Ok(answer),
+                Err(Failure::Lasting(why)) => return Err(why),
+                Err(Failure::Passing(why)) => why,
+            };
+            let [jitter] = sys::random().unwrap_or([0]);
+            next = Instant::now() + backoff.mul_f64(0.5 + f64::from(jitter) / 512.0);
             backoff *= 2;
         }
     }
@@ -144,7 +157,7 @@ impl Collector {
             ureq::Error::Io(cause) if cause.kind() == io::ErrorKind::InvalidData => {
                 Failure::Lasting(error.to_string())
             }
-            _ => Failure::Passing(error.to_string(), None),
+            _ => Failure::Passing(error.to_string()),
         })?;
         let why = format!("the collector answered {}", response.status());
         match response.status().as_u16() {
@@ -155,12 +168,26 @@ impl Collector {
             }
             429 | 502..=504 => {
                 let asked = response.headers().get("retry-after");
-                let seconds = asked.and_then(|value| value.to_str().ok()?.parse().ok());
-                Err(Failure::Passing(why, seconds.map(Duration::from_secs)))
+                if let Some(pause) = asked.and_then(|value| pause_in(value.to_str().ok()?)) {
+                    *lock(&self.not_before) = Instant::now() + pause.min(LONGEST_PAUSE);
+                }
+                Err(Failure::Passing(why))
             }
             _ => Err(Failure::Lasting(why)),
         }
     }
+}
+
+/// `Retry-After` is a number of seconds or a date.
+fn pause_in(retry_after: &str) -> Option<Duration> {
+    retry_after
+        .parse()
+        .map(Duration::from_secs)
+        .ok()
+        .or_else(|| {
+            let date = DateTimeParser::new().parse_timestamp(retry_after).ok()?;
+            date.duration_since(Timestamp::now()).try_into().ok()
+        })
 }
 
 fn tls(settings: &Settings) -> Result<TlsConfig> {

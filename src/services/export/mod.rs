@@ -3,6 +3,7 @@
 
 mod collector;
 mod outbox;
+mod route;
 mod spans;
 
 use std::{

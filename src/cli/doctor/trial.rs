@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Returns the ABI version.
-pub(crate) fn landlock() -> Result<u32> {
+pub(super) fn landlock() -> Result<u32> {
     let ruleset = Ruleset::new()?;
     on_own_thread("Landlock", || {
         File::open("/").cannot("open /")?;
@@ -27,7 +27,7 @@ pub(crate) fn landlock() -> Result<u32> {
     Ok(ruleset.abi())
 }
 
-pub(crate) fn seccomp() -> Result<()> {
+pub(super) fn seccomp() -> Result<()> {
     let filter = Filter::shipped("default")
         .ok_or(Errno::ENOENT)
         .cannot("find the filter")?;

@@ -1,5 +1,9 @@
-//! `hutch doctor`: what this host can enforce. Each row is a real attempt, and a failed one
+//! `hutch doctor`: which layers and features work here. Each row is a real attempt, and a failed one
 //! carries the error that a run would print, with its fix.
+
+mod trial;
+
+use std::{env, fs, os::unix::fs::DirBuilderExt, path::Path};
 
 use serde::Serialize;
 
@@ -7,8 +11,7 @@ use super::print;
 use crate::{
     cgroup::{Cgroup, Limits},
     command::Command,
-    error::{Error, Result},
-    host::trial,
+    error::{Cannot, Error, Result},
     outcome::{Means, Outcome},
     plan,
     spec::Layer,
@@ -84,6 +87,21 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
             }),
         ),
     ];
+    // A layer that is missing has its own row, and the features are tried without it.
+    let missing: Vec<_> = [("landlock", Layer::Landlock), ("seccomp", Layer::Seccomp)]
+        .into_iter()
+        .filter(|(name, _)| checks.iter().any(|it| it.name == *name && !it.works))
+        .map(|(_, layer)| layer)
+        .chain([Layer::Cgroup])
+        .collect();
+    checks.extend([
+        check("cow", in_new_folder(|folder| cow(&missing, folder))),
+        check("network", network(&missing)),
+        check(
+            "held calls",
+            in_new_folder(|folder| held_calls(&missing, folder)),
+        ),
+    ]);
     if !can_launch {
         let weaker = launch(&[Layer::Namespaces], |_| {});
         checks.push(check(
@@ -102,19 +120,69 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
 }
 
 fn launch(without: &[Layer], adjust: impl FnOnce(&mut Command)) -> Result<Outcome> {
+    run_script(":", without, adjust)
+}
+
+fn run_script(
+    script: &str,
+    without: &[Layer],
+    adjust: impl FnOnce(&mut Command),
+) -> Result<Outcome> {
     let mut command = Command::new("/bin/sh");
-    command.args(["-c", ":"]);
+    command.args(["-c", script]);
     for &layer in without {
         command.without(layer);
     }
     adjust(&mut command);
-    let outcome = command.output()?.status;
-    match outcome.exit_status() {
-        0 => Ok(outcome),
+    let output = command.output()?;
+    match output.status.exit_status() {
+        0 => Ok(output.status),
         status => Err(Error::setup(format!(
-            "/bin/sh ended with status {status} in the sandbox; see why with `hutch run /bin/sh -c :`"
+            "`/bin/sh -c '{script}'` ended with status {status} in the sandbox: {}",
+            String::from_utf8_lossy(&output.stderr).trim()
         ))),
     }
+}
+
+fn in_new_folder(attempt: impl FnOnce(&Path) -> Result<String>) -> Result<String> {
+    let folder = env::temp_dir().join(format!("hutch-doctor-{}", plan::new_id()?));
+    let made = fs::DirBuilder::new().mode(0o700).create(&folder);
+    made.cannot(format_args!("make {} (see TMPDIR)", folder.display()))?;
+    let result = attempt(&folder);
+    let _ = fs::remove_dir_all(&folder);
+    result
+}
+
+fn cow(without: &[Layer], folder: &Path) -> Result<String> {
+    let file = folder.join("file");
+    fs::write(&file, "old\n").cannot("write a file to try --cow on")?;
+    let script =
+        r#"read old <file && echo "$old new" >file && read both <file && [ "$both" = "old new" ]"#;
+    let outcome = run_script(script, without, |command| {
+        command.cow_at(folder, "/project").current_dir("/project");
+    })?;
+    if fs::read(&file).cannot("read the file again")? != b"old\n" {
+        return Err(Error::unsupported(
+            "a change under --cow reached the host; use a stock kernel",
+        ));
+    }
+    Ok(match outcome.enforced.held_calls {
+        Some(false) => "--cow works, but renaming a folder of the host needs held calls",
+        _ => "--cow keeps changes from the host",
+    }
+    .into())
+}
+
+/// No connection is made, so this holds offline too.
+fn network(without: &[Layer]) -> Result<String> {
+    launch(without, |command| _ = command.allow_net("doctor.invalid"))?;
+    Ok("the relay starts and the kernel takes its rules, for --allow-net and --ask".into())
+}
+
+fn held_calls(without: &[Layer], folder: &Path) -> Result<String> {
+    let log = folder.join("audit.jsonl");
+    launch(without, |command| _ = command.audit(&log).audit_files(true))?;
+    Ok("for --audit, a policy's reads, and renames under --cow".into())
 }
 
 /// Makes a cgroup with these limits and, where a sandbox can start, runs one in such a cgroup.
@@ -132,7 +200,7 @@ fn cgroup(limits: Limits, can_launch: bool) -> Result<&'static str> {
 }
 
 fn table(checks: &[Check]) -> String {
-    let mut text = format!("{:<13}{:<7}DETAIL\n", "LAYER", "WORKS");
+    let mut text = format!("{:<13}{:<7}DETAIL\n", "CHECK", "WORKS");
     for (index, check) in checks.iter().enumerate() {
         let same = checks[..index]
             .iter()

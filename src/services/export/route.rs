@@ -1,0 +1,105 @@
+//! The way to the collector, by the relay's rules on proxies and on sources of names.
+
+use std::{
+    io::{self, Read, Write},
+    net::TcpStream,
+};
+
+use ureq::{
+    Agent, Error,
+    config::Config,
+    http::Uri,
+    unversioned::{
+        resolver::{ResolvedSocketAddrs, Resolver},
+        transport::{
+            Buffers, ConnectionDetails, Connector, LazyBuffers, NextTimeout, RustlsConnector,
+            Transport,
+        },
+    },
+};
+
+use crate::{
+    net::{
+        forward::Rewriter,
+        proxy::{Proxies, Proxy},
+    },
+    sys,
+};
+
+/// `config` must have no proxy of its own.
+pub(super) fn agent(config: Config, url: &Uri) -> Agent {
+    sys::resolver::use_only_built_in_sources();
+    let is_plain = url.scheme_str() == Some("http");
+    let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
+    let host = host.to_ascii_lowercase();
+    let port = url.port_u16().unwrap_or(if is_plain { 80 } else { 443 });
+    let Some(proxy) = Proxies::from_env().choose(&host, port, is_plain).cloned() else {
+        return config.new_agent();
+    };
+    let connector = ThroughProxy { proxy, host, port }.chain(RustlsConnector::default());
+    Agent::with_parts(config, connector, LeftToProxy)
+}
+
+#[derive(Debug)]
+struct LeftToProxy;
+
+impl Resolver for LeftToProxy {
+    fn resolve(&self, _: &Uri, _: &Config, _: NextTimeout) -> Result<ResolvedSocketAddrs, Error> {
+        Ok(self.empty())
+    }
+}
+
+#[derive(Debug)]
+struct ThroughProxy {
+    proxy: Proxy,
+    host: String,
+    port: u16,
+}
+
+impl Connector for ThroughProxy {
+    type Out = Link;
+
+    fn connect(&self, details: &ConnectionDetails, _: Option<()>) -> Result<Option<Link>, Error> {
+        let route = (self.proxy).reach(&self.host, self.port, &|| !details.needs_tls());
+        let (stream, forwarding) = route.map_err(io::Error::other)?;
+        let config = details.config;
+        Ok(Some(Link {
+            stream,
+            rewriter: forwarding.map(|it| it.request()),
+            buffers: LazyBuffers::new(config.input_buffer_size(), config.output_buffer_size()),
+        }))
+    }
+}
+
+#[derive(Debug)]
+struct Link {
+    stream: TcpStream,
+    rewriter: Option<Rewriter>,
+    buffers: LazyBuffers,
+}
+
+impl Transport for Link {
+    fn buffers(&mut self) -> &mut dyn Buffers {
+        &mut self.buffers
+    }
+
+    fn transmit_output(&mut self, amount: usize, timeout: NextTimeout) -> Result<(), Error> {
+        (self.stream).set_write_timeout(timeout.not_zero().map(|it| *it))?;
+        let bytes = &self.buffers.output()[..amount];
+        let rewritten = self.rewriter.as_mut().map(|it| it.rewrite(bytes));
+        let rewritten = rewritten.transpose().map_err(io::Error::other)?;
+        Ok((self.stream).write_all(rewritten.as_deref().unwrap_or(bytes))?)
+    }
+
+    fn await_input(&mut self, timeout: NextTimeout) -> Result<bool, Error> {
+        (self.stream).set_read_timeout(timeout.not_zero().map(|it| *it))?;
+        let count = self.stream.read(self.buffers.input_append_buf())?;
+        self.buffers.input_appended(count);
+        Ok(count > 0)
+    }
+
+    /// Keeps it from being used again, as a forwarded connection takes only one request.
+    fn is_open(&mut self) -> bool {
+        false
+    }
+}
