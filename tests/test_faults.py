@@ -76,7 +76,7 @@ has = {
     "root": [mount[4] for mount in mounts].count("/") == 1 and not opens(top + "/input"),
     "read-only": all(os.statvfs(it).f_flag & os.ST_RDONLY for it in ("/", "/usr", top + "/data")),
     "nosuid": not ~os.statvfs(top + "/work").f_flag & (os.ST_NOSUID | os.ST_NODEV),
-    "mask": not opens(top + "/work/.env"),
+    "mask": read(top + "/work/.env") == "",
     "hide": not opens(top + "/data/hidden"),
     "disk": os.statvfs("/tmp").f_blocks * os.statvfs("/tmp").f_frsize == 8 << 20,
     "tasks": "CGROUP" in os.environ or resource.getrlimit(resource.RLIMIT_NPROC)[1] < 100,

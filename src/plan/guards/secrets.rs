@@ -16,6 +16,7 @@ use super::{
     history::{History, Standing},
     ignore,
     names::{self, Suspect},
+    refuse_unknown,
     search::{Found, Kind},
     state::from_variable,
 };
@@ -40,30 +41,31 @@ const STATE_NOTE: &[u8] = b"hutch has masked this file; grant it by name to use 
 impl Look<'_> {
     /// Adds a mask that fails to open. A folder is shown empty.
     pub(super) fn close(&mut self, guard: Guard) -> Result<()> {
-        let closed = self.follow(guard)?.and_then(|guard| self.closed(guard));
+        let closed = self.follow(guard)?.map(|guard| self.closed(guard));
         self.guards.found.extend(closed);
         Ok(())
     }
 
-    fn closed(&self, mut guard: Guard) -> Option<Guard> {
-        let stamp = Stamp::of(&guard.entry).ok()?;
-        guard.stand_in = match stamp.is(libc::S_IFDIR) {
-            true => StandIn::like(&stamp, Vec::new()),
-            false => StandIn::closed(&stamp),
+    fn closed(&self, mut guard: Guard) -> Guard {
+        guard.stand_in = match Stamp::of(&guard.entry) {
+            Ok(stamp) if stamp.is(libc::S_IFDIR) => StandIn::like(&stamp, Vec::new()),
+            Ok(stamp) => StandIn::closed(&stamp),
+            Err(_) => StandIn::default(),
         };
-        Some(guard)
+        guard
     }
 
     pub(super) fn hide_paths(&mut self) -> Result<()> {
         for path in self.finder.hidden.paths.clone() {
             self.consult(&path)?;
-            self.hide(&path, Role::Fixed);
+            self.hide(&path, Role::Fixed)?;
         }
         Ok(())
     }
 
-    fn hide(&mut self, path: &Path, role: Role) {
-        let (entries, passed) = hide::resolve(path).unwrap_or_default();
+    fn hide(&mut self, path: &Path, role: Role) -> Result<()> {
+        let (entries, passed) = hide::resolve(path)
+            .or_else(|it| refuse_unknown(path, &it).map(|()| Default::default()))?;
         for entry in &entries {
             let is_found_by_name = role != Role::Fixed && entry == path;
             let guard = self.closed(Guard {
@@ -75,8 +77,9 @@ impl Look<'_> {
                 },
                 ..Guard::new(&entries[0], Cover::Mask, role, HIDDEN)
             });
-            self.guards.found.extend(guard);
+            self.guards.found.push(guard);
         }
+        Ok(())
     }
 
     /// Masks what the grants show of home folders. Returns the folders of credentials that git
@@ -131,7 +134,7 @@ impl Look<'_> {
             let guard = |role, why| Guard::new(path, Cover::Mask, role, why);
             match *kind {
                 Kind::File(suspect) => self.mask_file(path, suspect)?,
-                Kind::Hidden => self.hide(path, Role::Secret),
+                Kind::Hidden => self.hide(path, Role::Secret)?,
                 Kind::Socket if self.finder.masks_sockets && self.is_reachable(path) => {
                     self.close(guard(Role::Secret, SOCKET))?
                 }
@@ -206,16 +209,19 @@ impl Look<'_> {
                 _ => return Ok(()),
             }
         }
-        let start = |limit| plain_file::read_start(&guard.entry, limit);
+        let start = |limit| match plain_file::read_start(&guard.entry, limit) {
+            Ok(start) => Ok(Some(start)),
+            Err(error) => refuse_unknown(path, &error).map(|()| None),
+        };
         guard.why = match suspect {
             // A copy of a stand-in must stay free to be removed.
             _ if stamp.is(libc::S_IFREG) && stamp.size == 0 => return Ok(()),
             Suspect::Secret(why) => why,
             Suspect::KeyStore => "a store of keys",
-            Suspect::Key if start(MAX_READ).is_ok_and(|it| has_key(&it)) => "a private key",
-            Suspect::Unmarked if start(64).is_ok_and(|it| starts_as_key(&it)) => "a private key",
+            Suspect::Key if start(MAX_READ)?.is_some_and(|it| has_key(&it)) => "a private key",
+            Suspect::Unmarked if start(64)?.is_some_and(|it| starts_as_key(&it)) => "a private key",
             Suspect::Settings if stamp.size > MAX_READ => "credentials",
-            Suspect::Settings if !start(MAX_READ).is_ok_and(|it| is_plain(&it)) => "credentials",
+            Suspect::Settings if !start(MAX_READ)?.is_some_and(|it| is_plain(&it)) => "credentials",
             _ => return Ok(()),
         };
         let note = if guard.why == names::TERRAFORM {
