@@ -22,7 +22,7 @@ def test_programs_and_settings_come_from_the_image(hutch, image):
     hutch.write("image/etc/os-release", "ID=image\n")
     hutch.write("image/etc/shadow")
     result = hutch.sh("cat /etc/os-release; ls /usr/bin /etc; whoami", "--rootfs", image)
-    settings = "group hosts mtab nsswitch.conf os-release passwd"
+    settings = "group hosts mtab nsswitch.conf os-release passwd resolv.conf"
     assert result.out.split() == f"ID=image /etc: {settings} /usr/bin: busybox sh user".split()
     assert hutch.run("--rootfs", image, "python3", "-V").code == 127
 

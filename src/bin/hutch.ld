@@ -19,6 +19,7 @@ SECTIONS {
     *(.text.*gimli* .text.*addr2line* .text.*backtrace* .text.*miniz* .text.*demangle*)
     *(.text.*adler* .text.*object4read* .text.*panic* .text.*Debug* .text.*flt2dec*)
     *(.text.*dec2flt* .text.*5float* .text.*4sort* .text.*btree* .text.*unicode* .text.*4core3net*)
+    *(.text.*6survey* .text.*8packages* .text.*3md5* .text.*4sha2* .text.*4glob* .text.*hashbrown*)
     *(.text.*clap* .text.*3std7process* .text.*3sys7process4unix*)
     *(.text.*hutchbox7seccomp* .text.*seccompiler* .text.*toolchain* .text.*7systemd*)
     *libc.a:*printf*(.text*) *libc.a:*scanf*(.text*) *libc.a:gconv*(.text*) *libc.a:strto*(.text*)

@@ -156,6 +156,7 @@ fn run(
         outcome
             .warnings
             .extend(hint.or_else(|| obstacles.hint(argv, &cwd)));
+        (outcome.warnings).extend(plan::sanitizer_hint(spec, argv, &view, &cwd));
     }
     let already_said = already_said + outcome.echoed;
     Ok((outcome, already_said))

@@ -7,11 +7,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Environment, layout::Layout, step::Action, view};
+use super::{Environment, layout::Layout, settings, step::Action, view};
 use crate::error::{Result, cause};
 
 const COPIES: &str = "/etc/hutch/certificates";
-const SYSTEM_FOLDERS: [&str; 3] = ["/etc/ssl/certs", "/etc/pki/tls/certs", "/etc/pki/ca-trust"];
+const SYSTEM_FOLDERS: [&str; 3] = ["/etc/ssl", "/etc/pki", "/var/lib/ca-certificates"];
 /// For one setting. A public bundle has about 150 certificates, in a quarter of a megabyte.
 const MOST_BYTES: u64 = 8 << 20;
 const MOST_FILES: usize = 2048;
@@ -96,7 +96,8 @@ pub(super) fn carry_in(
 /// Whether every sandbox has this path already, and whatever it links to.
 fn is_shown(path: &Path) -> bool {
     let shown = |path: &Path| {
-        view::is_system(path) || SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder))
+        view::is_system(path)
+            || (SYSTEM_FOLDERS.iter().any(|it| path.starts_with(it)) && settings::has_copy(path))
     };
     shown(path) && fs::canonicalize(path).is_ok_and(|real| shown(&real))
 }
@@ -141,7 +142,7 @@ fn read(path: &Path, room: &mut u64) -> io::Result<Vec<u8>> {
 }
 
 /// A block counts once its own end line is seen, so one that was cut short takes no key along.
-fn only_certificates(text: &[u8]) -> Vec<u8> {
+pub(super) fn only_certificates(text: &[u8]) -> Vec<u8> {
     let (mut kept, mut block) = (Vec::new(), Vec::new());
     for line in text.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii) {
         let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);

@@ -14,7 +14,7 @@ use nix::{
     unistd::{getegid, geteuid},
 };
 
-use super::{grants::Granted, scratch::Scratch, system};
+use super::{grants::Granted, scratch::Scratch, settings::Settings, system};
 use crate::{
     cgroup::Cgroup,
     error::{Cannot, Error, Result},
@@ -40,6 +40,8 @@ pub(crate) struct Fence {
     /// The widest shipped profile, laid under a custom one: the fence's rules count on it.
     pub(crate) ceiling: Option<Filter>,
     pub(crate) places: Vec<Place>,
+    /// How many entries of `/etc` and `/var` have a rule too.
+    settings: usize,
 }
 
 /// A path with a Landlock rule. It is held open, because /proc forgets a file that nobody holds,
@@ -132,6 +134,7 @@ impl Fence {
             ceiling: Filter::shipped("debug").filter(|_| is_custom),
             scratch: Scratch::new(id)?,
             places: Vec::new(),
+            settings: 0,
         }))
     }
 
@@ -139,14 +142,15 @@ impl Fence {
     pub(super) fn allow(
         &mut self,
         ruleset: &Ruleset,
+        settings: &Settings,
         grants: &[Granted],
         cgroup: Option<&Cgroup>,
         cwd: &Path,
     ) -> Result<()> {
+        self.settings = settings.allow_originals(ruleset)?;
         let programs = system::PROGRAM_FOLDERS.map(|name| Path::new("/").join(name));
         let cgroups = cgroup.map(Cgroup::folders).unwrap_or_default();
-        let facts = (system::public_settings().into_iter())
-            .chain(PUBLIC_FACTS.split(' ').map(PathBuf::from))
+        let facts = (PUBLIC_FACTS.split(' ').map(PathBuf::from))
             .chain(RELEASE_FILES.split(' ').map(PathBuf::from))
             .chain(cgroups.into_iter().map(|(_, folder)| folder));
         let system = (programs.into_iter().map(|path| (path, Rights::ReadAndRun)))
@@ -213,6 +217,10 @@ impl Fence {
                 crate::error::escaped(path.as_os_str().as_encoded_bytes())
             )
         };
-        self.places.iter().map(line).collect()
+        let settings = format!(
+            "  allow reading {} public entries of /etc and /var in Landlock\n",
+            self.settings
+        );
+        self.places.iter().map(line).chain([settings]).collect()
     }
 }

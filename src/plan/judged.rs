@@ -182,6 +182,11 @@ impl Judged {
         self.public.extend(toolchains.map(|it| it.source.clone()));
         for grant in grants.iter().filter(|it| it.is_judged) {
             self.check_source(&grant.source)?;
+            // At its own path, a grant takes the copy's place.
+            if grant.dest != grant.source && super::settings::has_copy(&grant.source) {
+                let why = "it can be read as part of the system; drop DEST";
+                return Err(cannot_judge(&grant.source, why));
+            }
             if grant.is_special() {
                 let why = "only plain files can be judged; grant a device or socket with --rw";
                 return Err(cannot_judge(&grant.source, why));
@@ -194,9 +199,7 @@ impl Judged {
         if let Some(why) = &self.missing {
             return Err(cannot_judge(source, why));
         }
-        let settings = system::public_settings();
-        let mut holders = settings.iter().chain(&self.public);
-        let holder = holders.find(|it| source.starts_with(it));
+        let holder = self.public.iter().find(|it| source.starts_with(it));
         match holder.or_else(|| self.public.iter().find(|it| it.starts_with(source))) {
             None => Ok(()),
             Some(public) => Err(cannot_judge(

@@ -72,7 +72,12 @@ impl Layout {
             .count() as u64
     }
 
-    fn is_made(&self, path: &Path) -> bool {
+    /// Whether `path` lies in the root's own tmpfs, with no mount or link at or above it.
+    pub(super) fn can_fill(&self, path: &Path) -> bool {
+        self.ground(path) == Ground::Root && !self.links.iter().any(|link| is_within(path, link))
+    }
+
+    pub(super) fn is_made(&self, path: &Path) -> bool {
         self.made
             .iter()
             .any(|made| made.as_os_str() == path.as_os_str())
@@ -225,8 +230,16 @@ impl Layout {
     }
 
     pub(super) fn allow(&mut self, folder: impl AsRef<Path>, rights: Rights) -> Result<()> {
-        let is_folder = true;
-        self.then(folder.as_ref(), Action::Allow { rights, is_folder })
+        self.allow_entry(folder.as_ref(), true, rights)
+    }
+
+    pub(super) fn allow_entry(
+        &mut self,
+        path: &Path,
+        is_folder: bool,
+        rights: Rights,
+    ) -> Result<()> {
+        self.then(path, Action::Allow { rights, is_folder })
     }
 
     /// Mounts a granted tree. Outer grants must come before those inside them.

@@ -21,6 +21,7 @@ mod root;
 mod rootfs;
 mod runtimes;
 mod scratch;
+mod settings;
 mod step;
 mod system;
 mod toolchain;
@@ -51,12 +52,15 @@ pub(crate) use self::{
     live_paths::{LivePaths, SHELF, Shown, shelf_for},
     network::NetworkPlan,
     program::Program,
+    runtimes::sanitizer_hint,
     step::{Action, Home, Overlay, Step, Tree},
     system::HOSTNAME,
     toolchain::Toolchains,
     view::{View, is_system},
 };
-use self::{calls::Holding, cow::Cows, layout::Layout, limits::Enforcement, root::Root};
+use self::{
+    calls::Holding, cow::Cows, layout::Layout, limits::Enforcement, root::Root, settings::Settings,
+};
 use crate::{
     cgroup::Cgroup,
     error::{Cannot, Error, Result},
@@ -78,6 +82,8 @@ pub(crate) struct Plan {
     pub(crate) steps: Vec<Step>,
     /// Stands in for the steps and the namespaces, where there are none.
     pub(crate) fence: Option<Fence>,
+    /// Keeps the files that the steps show in `/etc` and `/var` from being cleared away.
+    _settings: Settings,
     pub(crate) ruleset: Option<Ruleset>,
     pub(crate) filter: Option<Filter>,
     /// `None` unless a feature needs the supervisor to see some system calls.
@@ -142,6 +148,8 @@ impl Plan {
         let network = NetworkPlan::new(spec)?;
         let (profile, mut filter) = choose_filter(spec)?.unzip();
 
+        let rootfs = rootfs::resolve(spec)?;
+        let settings = Settings::of(rootfs.as_deref())?;
         let mut grants = grants::resolve(spec)?;
         let policy_file = grants::ask_policy(spec, &grants, authority.as_deref())?;
         let mut judged = Judged::choose(spec, &mut grants, &mut warnings)?;
@@ -191,14 +199,14 @@ impl Plan {
         let mut layout = Layout::default();
         if let (Some(fence), Some(ruleset)) = (&mut fence, &ruleset) {
             extras::require()?;
-            fence.allow(ruleset, &grants, cgroup.as_ref(), &cwd)?;
+            fence.allow(ruleset, &settings, &grants, cgroup.as_ref(), &cwd)?;
             toolchains.link_in(&fence.scratch.home)?;
             for (path, text) in guarded.git_files(home) {
                 let made = path.parent().map_or(Ok(()), fs::create_dir_all);
                 (made.and_then(|()| fs::write(path, text))).cannot("copy git's settings")?;
             }
         } else {
-            let mut root = Root::new(spec, &grants, &identity, &mut layout, &mut warnings)?;
+            let mut root = Root::new(spec, &grants, &identity, rootfs, &mut layout, &mut warnings);
             root.furnish(home, limits.disk, &cows)?;
             root.show_system(&network, &mut environment)?;
             root.show_cgroup(cgroup.as_ref(), argv)?;
@@ -208,6 +216,11 @@ impl Plan {
             guarded.cover(&mut layout)?;
             for (path, text) in guarded.git_files(home) {
                 layout.make(path, Action::File(text))?;
+            }
+            let earlier = layout.mounts().count();
+            settings.fill(&mut layout, spec.is_changeable())?;
+            if spec.is_changeable() {
+                live_paths.own_mounts.extend(layout.mounts().skip(earlier));
             }
         }
 
@@ -247,6 +260,7 @@ impl Plan {
             id,
             identity,
             fence,
+            _settings: settings,
             ruleset,
             filter,
             cgroup,

@@ -2,7 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{layout::Layout, step::Action};
 use crate::{
     error::{Error, Result},
     spec::{AddressRange, ByteSize, HostRule, Layer, Rate, Spec},
@@ -45,17 +44,6 @@ impl NetworkPlan {
 
     pub(crate) fn starts_at_launch(&self) -> bool {
         !self.rules.is_empty() || self.holds_unlisted
-    }
-
-    /// Most resolvers ask loopback when this file is missing, but some give up.
-    pub(super) fn furnish(&self, layout: &mut Layout) -> Result<()> {
-        if self.starts_at_launch() {
-            layout.make(
-                "/etc/resolv.conf",
-                Action::File(b"nameserver 127.0.0.1\n".into()),
-            )?;
-        }
-        Ok(())
     }
 
     pub(crate) fn check_host(option: &str, has_namespaces: bool) -> Result<()> {

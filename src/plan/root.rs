@@ -30,18 +30,19 @@ impl<'a> Root<'a> {
         spec: &'a Spec,
         grants: &'a [Granted],
         identity: &'a Identity,
+        rootfs: Option<PathBuf>,
         layout: &'a mut Layout,
         warnings: &'a mut Vec<String>,
-    ) -> Result<Self> {
-        Ok(Self {
+    ) -> Self {
+        Self {
             spec,
             grants,
             identity,
             layout,
             warnings,
             maps: OwnerMaps::default(),
-            rootfs: rootfs::resolve(spec)?,
-        })
+            rootfs,
+        }
     }
 
     #[inline(always)]
@@ -55,7 +56,6 @@ impl<'a> Root<'a> {
         network: &NetworkPlan,
         environment: &mut Environment,
     ) -> Result<()> {
-        network.furnish(self.layout)?;
         match &self.rootfs {
             Some(root) => rootfs::show(self.layout, root, |part| {
                 part.tree(self.identity, &mut self.maps, self.warnings)

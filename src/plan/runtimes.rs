@@ -1,10 +1,14 @@
 //! Helps language runtimes to size their heaps and thread pools from the sandbox's limits.
 //! It only advises: the limits hold, whatever a runtime makes of this.
 
-use std::{ffi::OsString, num::NonZero, thread};
+use std::{ffi::OsString, num::NonZero, path::Path, thread};
 
-use super::Environment;
-use crate::spec::Spec;
+use super::{Environment, View};
+use crate::{
+    plain_file,
+    spec::{Layer, Spec},
+    words::holds,
+};
 
 /// A pool leaves room for the runtime's other threads, and for a second pool.
 const TASKS_PER_WORKER: u64 = 4;
@@ -39,4 +43,39 @@ pub(super) fn caters_for_java(spec: &Spec, argv: &[OsString]) -> bool {
     spec.memory.is_some()
         || spec.cpus.is_some()
         || argv.iter().filter_map(|text| text.to_str()).any(names_java)
+}
+
+/// After a failure. LeakSanitizer traces its own threads at exit, and blames a debugger if it can't.
+pub(crate) fn sanitizer_hint(
+    spec: &Spec,
+    argv: &[OsString],
+    view: &View,
+    cwd: &Path,
+) -> Option<String> {
+    /// A program's imports come near its start.
+    const START: u64 = 256 << 10;
+    const MOST_WORDS: usize = 64;
+    let is_denied = |profile: &Path| profile == "default" || profile == "strict";
+    if !spec.uses(Layer::Seccomp) || !spec.seccomp.as_deref().is_none_or(is_denied) {
+        return None;
+    }
+    let is_sanitized = |word: &str| {
+        let program = view
+            .on_host(&cwd.join(word))
+            .filter(|_| !word.contains(".."));
+        let start = program.and_then(|it| plain_file::read_start(&it, START).ok());
+        start.is_some_and(|it| {
+            it.starts_with(b"\x7fELF") && (holds(&it, "__asan_init") || holds(&it, "__lsan_init"))
+        })
+    };
+    let asks = |word: &str| {
+        word.contains("sanitize") && (word.contains("=address") || word.contains("=leak"))
+    };
+    let words = argv.iter().flat_map(|it| it.to_str());
+    let mut words = words
+        .flat_map(|it| it.split([' ', '\n', ';', '&', '|']))
+        .take(MOST_WORDS);
+    words.any(|word| asks(word) || is_sanitized(word)).then(|| {
+        "a sanitizer's leak check needs ptrace, which is denied; add --seccomp debug".into()
+    })
 }

@@ -1,5 +1,4 @@
-//! What every sandbox holds: the system's programs, a small `/etc` and `/dev`, and scratch space.
-//! The host's `/etc` holds secrets, so only the entries named here are shown.
+//! What every sandbox holds: the system's programs, a small `/dev`, and scratch space.
 
 use std::{
     fs,
@@ -9,7 +8,12 @@ use std::{
 
 use nix::mount::MsFlags;
 
-use super::{grants::Granted, identity::USER_ID, layout::Layout, step::Action};
+use super::{
+    grants::Granted,
+    layout::Layout,
+    settings::{self, Settings},
+    step::Action,
+};
 use crate::{
     cgroup::Cgroup,
     error::{Cannot, Result},
@@ -17,11 +21,12 @@ use crate::{
 };
 
 pub(crate) const HOSTNAME: &str = "hutch";
+pub(super) const HOME: &str = "/home/user";
 pub(super) const USER_NAME: &str = "user";
 
 pub(super) const PROGRAM_FOLDERS: [&str; 6] = ["usr", "bin", "sbin", "lib", "lib64", "lib32"];
 
-/// Entries of `/etc` that programs need.
+/// Entries of `/etc` that are taken on trust from `--rootfs`, and from a host without dpkg.
 pub(super) const PUBLIC_SETTINGS: &[&str] = &[
     "alternatives",
     "ca-certificates/extracted",
@@ -54,24 +59,20 @@ pub(super) const PUBLIC_SETTINGS: &[&str] = &[
 
 /// Whether every sandbox has something of its own at `path`.
 pub(super) fn has_own(path: &Path) -> bool {
-    let is_setting = |name: &Path| {
-        let mut shown = ["passwd", "group", "hosts"].iter().chain(PUBLIC_SETTINGS);
-        shown.any(|shown| name.starts_with(shown))
-    };
     ["/", "/etc", "/home", "/tmp", "/var/tmp"]
         .iter()
         .any(|own| path == Path::new(own))
         || ["/dev", "/proc", "/sys"]
             .iter()
             .any(|own| path.starts_with(own))
-        || path.strip_prefix("/etc").is_ok_and(is_setting)
+        || settings::has_copy(path)
 }
 
 /// The home folder. It moves when a grant of the host's `/home` would cover it.
 pub(super) fn home(grants: &[Granted]) -> &'static Path {
     match grants.iter().any(|grant| grant.dest == Path::new("/home")) {
         true => Path::new("/run/home"),
-        false => Path::new("/home/user"),
+        false => Path::new(HOME),
     }
 }
 
@@ -82,7 +83,7 @@ pub(super) fn furnish(
     layer_homes: &[(PathBuf, u32)],
 ) -> Result<()> {
     layout.allow("/", Rights::List)?;
-    settings(layout, home)?;
+    Settings::furnish(layout, home)?;
     devices(layout)?;
     kernel_views(layout)?;
     scratch(layout, home, disk, layer_homes)
@@ -108,7 +109,7 @@ pub(super) fn is_out_of_reach(error: &std::io::Error) -> bool {
     matches!(error.kind(), NotFound | NotADirectory | PermissionDenied)
 }
 
-/// Shows the host's own programs and their settings.
+/// Shows the host's own programs.
 pub(super) fn show_hosts(layout: &mut Layout) -> Result<()> {
     for name in PROGRAM_FOLDERS {
         let path = Path::new("/").join(name);
@@ -116,50 +117,10 @@ pub(super) fn show_hosts(layout: &mut Layout) -> Result<()> {
             layout.allow(&path, Rights::ReadAndRun)?;
         }
     }
-    let java = java_settings(Path::new("/usr/lib/jvm"));
-    // One look at the folder spares a launch on Debian five.
-    let has_pki = Path::new("/etc/pki").exists();
-    let names = PUBLIC_SETTINGS.iter().copied();
-    let names = names.filter(|name| has_pki || !name.starts_with("pki/"));
-    for name in names.chain(java.iter().map(String::as_str)) {
-        mirror(layout, &Path::new("/etc").join(name))?;
-    }
     Ok(())
 }
 
-fn settings(layout: &mut Layout, home: &Path) -> Result<()> {
-    let (id, user, home) = (USER_ID, USER_NAME, home.display());
-    // Every host user but the caller appears as nobody.
-    let passwd = format!(
-        "root:x:0:0:root:/root:/bin/sh\n{user}:x:{id}:{id}:{user}:{home}:/bin/sh\n\
-         nobody:x:65534:65534:nobody:/nonexistent:/bin/false\n"
-    );
-    let group = format!("root:x:0:\n{user}:x:{id}:\nnogroup:x:65534:\n");
-    let hosts = format!("127.0.0.1 localhost\n127.0.1.1 {HOSTNAME}\n::1 localhost ip6-localhost\n");
-    layout.make("/etc/passwd", Action::File(passwd.into()))?;
-    layout.make("/etc/group", Action::File(group.into()))?;
-    layout.make("/etc/hosts", Action::File(hosts.into()))?;
-    // Without this file libc asks DNS first, and returns only a name's first address.
-    layout.make(
-        "/etc/nsswitch.conf",
-        Action::File(b"hosts: files dns\n".into()),
-    )?;
-    layout.link("/etc/mtab", "/proc/self/mounts")?;
-    layout.allow("/etc", Rights::Read)
-}
-
-/// The entries of the host's `/etc` that a sandbox may read.
-pub(super) fn public_settings() -> Vec<PathBuf> {
-    let java = java_settings(Path::new("/usr/lib/jvm"));
-    let names = PUBLIC_SETTINGS
-        .iter()
-        .copied()
-        .chain(java.iter().map(String::as_str));
-    names.map(|name| Path::new("/etc").join(name)).collect()
-}
-
 /// Debian keeps the settings of `/usr/lib/jvm/java-17-openjdk-amd64` in `/etc/java-17-openjdk`.
-/// That folder is much quicker to list than `/etc`.
 pub(super) fn java_settings(jvm: &Path) -> Vec<String> {
     let installed = fs::read_dir(jvm).into_iter().flatten().flatten();
     let real = installed.filter(|entry| {

@@ -13,7 +13,7 @@ use nix::unistd::geteuid;
 use super::{Cover, Guard, Look, Role};
 use crate::{
     error::{Error, Result, cause, quoted},
-    plan::Shown,
+    plan::{Shown, settings},
 };
 
 pub(super) const STATE: &str = "hutch's own state";
@@ -77,6 +77,14 @@ impl Look<'_> {
     }
 
     pub(super) fn hide_state(&mut self) -> Result<()> {
+        // Later sandboxes get their `/etc` from these, so one is made before a sandbox can make it.
+        for cache in settings::cache_folders() {
+            let meets = |it: &Shown| cache.starts_with(&it.source) || it.source.starts_with(&cache);
+            if self.grants.iter().any(meets) {
+                let _ = settings::claim_cache(&cache);
+                self.hide_store(&cache)?;
+            }
+        }
         state_folder().map_or(Ok(()), |state| self.hide_store(&state))
     }
 
