@@ -164,8 +164,8 @@ def test_a_managers_shims_give_the_projects_version(hutch, manager):
         pin = (".tool-versions", "nodejs 20.1.0\n")
     elif manager == "mise":
         shim = link(hutch, ".local/share/mise/shims/node", script(hutch, "mise", "exit 99"))
-        link(hutch, f"{store}/20", "20.1.0")
-        hutch.write(".config/mise/config.toml", '[tools]\nnode = ["22.1.0"]\n')
+        link(hutch, f"{store}/latest", "22.1.0")
+        hutch.write(".config/mise/config.toml", '[tools]\nnode = ["latest"]\n')
         pin = ("mise.toml", '[tools]\nnode = { version = "20" }\n')
     else:
         shim = link(hutch, ".volta/bin/node", script(hutch, ".volta/bin/volta-shim", "exit 99"))

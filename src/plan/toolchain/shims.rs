@@ -282,7 +282,7 @@ fn mise_tools(file: &Path) -> Option<Vec<(String, String)>> {
     Some(tools.collect())
 }
 
-/// mise keeps a link for each short name of a version, such as `20` or `latest`.
+/// mise keeps a link for each name of a version, such as `lts` or `latest`.
 fn mise(root: &Path, here: &Path) -> Bins {
     let local = |folder: &Path| MISE_FILES.map(|name| folder.join(name));
     let global = home("XDG_CONFIG_HOME", ".config").join("mise/config.toml");
@@ -302,7 +302,9 @@ fn mise(root: &Path, here: &Path) -> Bins {
             let store = root.join("installs");
             let versions = versions.split_whitespace().filter(|it| *it != "system");
             bins.extend(versions.take(MAX_VERSIONS).map(|version| {
-                (installed(&store, &format!("{tool}/{version}")).map(bin_in))
+                installed(&store, &tool)
+                    .and_then(|own| installed(&own, version).or_else(|| newest(&own, version)))
+                    .map(bin_in)
                     .ok_or_else(|| not_installed(&source, &store))
             }));
             seen.push(tool);
