@@ -83,5 +83,5 @@ class Project:
 
     def wait_until_free(self) -> None:
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while self.hutch.call("workspace", "diff", "w").code:
+        while self.hutch.call("workspace", "diff", "w").messages("in use"):
             assert time.monotonic() < deadline

@@ -356,7 +356,7 @@ def test_list_shows_folders_snapshots_and_size(hutch, project):
 def test_workspace_in_use_names_its_holder(hutch, project):
     with hutch.running("echo ready; cat", "--cow", project, "--workspace", "w") as run:
         assert listed(hutch)[0]["in_use"]
-        for job in (["diff", "w"], ["discard", "w"], ["snapshot", "w", "t"]):
+        for job in (["apply", "w"], ["discard", "w"], ["snapshot", "w", "t"]):
             workspace(hutch, *job).assert_refused("in use", f"process {run.pid} (hutch run)")
         run.communicate()
     assert not listed(hutch)[0]["in_use"]

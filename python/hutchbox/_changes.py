@@ -70,23 +70,30 @@ class ConflictError(SandboxError):
         self.conflicts = list(conflicts)
 
 
-def diff(control: Control, with_patch: bool, max_bytes: int) -> Diff:
-    listed, reply = control.fetch("diff", "diffed", max_bytes, format="json")
+def diff(control: Control, with_patch: bool, max_bytes: int, skip_ignored: bool) -> Diff:
+    listed, reply = control.fetch(
+        "diff", "diffed", max_bytes, format="json", skip_ignored=skip_ignored
+    )
     changes, patch = [_change(item) for item in json.loads(listed)], bytearray()
     if with_patch:
-        patch, reply = control.fetch("diff", "diffed", max_bytes, format="patch")
+        patch, reply = control.fetch(
+            "diff", "diffed", max_bytes, format="patch", skip_ignored=skip_ignored
+        )
     return Diff(changes, patch.decode(errors="surrogateescape"), reply["warnings"])
 
 
-def apply(control: Control, paths: StrPath | Iterable[StrPath | Change] | None) -> Applied:
+def apply(
+    control: Control, paths: StrPath | Iterable[StrPath | Change] | None, skip_ignored: bool
+) -> Applied:
     if isinstance(paths, str | os.PathLike | Change):
         paths = [paths]
     items = list(paths or ())
     if paths is not None and not items:
         return Applied([], [], [])
     chosen = [_chosen(item) for item in items]
-    _refuse_parts_of_folders(control, [item for item in items if isinstance(item, Change)])
-    reply = control.apply(chosen or None)
+    changes = [item for item in items if isinstance(item, Change)]
+    _refuse_parts_of_folders(control, changes, skip_ignored)
+    reply = control.apply(chosen or None, skip_ignored)
     applied, withheld, kept, conflicts = (
         [PathNote(note["folder"], note["path"], note.get("reason", "")) for note in reply[name]]
         for name in ("applied", "withheld", "kept", "conflicts")
@@ -97,7 +104,7 @@ def apply(control: Control, paths: StrPath | Iterable[StrPath | Change] | None) 
     return Applied(applied, withheld, kept)
 
 
-def _refuse_parts_of_folders(control: Control, changes: list[Change]) -> None:
+def _refuse_parts_of_folders(control: Control, changes: list[Change], skip_ignored: bool) -> None:
     """A chosen folder brings all that it holds, and so would undo the caller's filter."""
     chosen = {(it.folder, it.path) for it in changes}
     folders = {
@@ -105,7 +112,7 @@ def _refuse_parts_of_folders(control: Control, changes: list[Change]) -> None:
         for it in changes
         if any(side and side.kind == "folder" for side in (it.before, it.after))
     }
-    for other in diff(control, False, DIFF_BYTES).changes if folders else ():
+    for other in diff(control, False, DIFF_BYTES, skip_ignored).changes if folders else ():
         above = "" if (other.folder, other.path) in chosen else other.path
         while above := above.rpartition("/")[0]:
             if (other.folder, above) in folders:

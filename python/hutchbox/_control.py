@@ -240,7 +240,7 @@ class Control:
             connection.send(op, (), **fields)
             return connection.expect(reply, None)
 
-    def apply(self, paths: Sequence[str] | None) -> dict[str, Any]:
+    def apply(self, paths: Sequence[str] | None, skip_ignored: bool) -> dict[str, Any]:
         """Cancelling it withdraws the changes that are held. The rest is seen through."""
         with contextlib.closing(self._connect()) as connection:
 
@@ -250,7 +250,7 @@ class Control:
 
             connection.max_reply = _MAX_APPLIED
             _cancel.check()
-            connection.send("apply", (), paths=paths)
+            connection.send("apply", (), paths=paths, skip_ignored=skip_ignored)
             with contextlib.suppress(_cancel.Cancelled), _cancel.ended_by(withdraw):
                 return connection.expect("applied", None)
             withdraw()

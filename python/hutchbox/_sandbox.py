@@ -182,11 +182,18 @@ class Sandbox:
         """Frees the memory and the disk space that a mark holds."""
         self._between_cells(lambda: self._marks.forget(mark))
 
-    def diff(self, *, patch: bool = True, max_bytes: int = DIFF_BYTES) -> Diff:
-        """How the `cow` folders differ from the host's."""
-        return _changes.diff(self._control, patch, max_bytes)
+    def diff(
+        self, *, patch: bool = True, max_bytes: int = DIFF_BYTES, skip_ignored: bool = False
+    ) -> Diff:
+        """How the `cow` folders differ from the host's. `skip_ignored` omits what git ignores."""
+        return _changes.diff(self._control, patch, max_bytes, skip_ignored)
 
-    def apply(self, paths: StrPath | Iterable[StrPath | Change] | None = None) -> Applied:
+    def apply(
+        self,
+        paths: StrPath | Iterable[StrPath | Change] | None = None,
+        *,
+        skip_ignored: bool = False,
+    ) -> Applied:
         """Writes the `cow` folders' changes to the host: all, or those at and below `paths`.
 
         A relative path starts at its `cow` folder. On a `ConflictError` nothing was written.
@@ -194,7 +201,7 @@ class Sandbox:
         """
 
         def apply_and_forget() -> Applied:
-            done = _changes.apply(self._control, paths)
+            done = _changes.apply(self._control, paths, skip_ignored)
             if done.applied:
                 self._marks.forget_all()
             return done

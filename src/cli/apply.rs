@@ -28,6 +28,10 @@ pub(super) struct Arguments {
     #[arg(long)]
     json: bool,
 
+    /// Leave what git ignores on the host in the workspace
+    #[arg(long)]
+    skip_ignored: bool,
+
     /// Apply only the changes that this Rego policy allows: a file, or the URL of an OPA server
     #[arg(long, value_name = "FILE_OR_URL")]
     policy: Option<PathBuf>,
@@ -46,6 +50,15 @@ pub(super) struct Arguments {
     /// Apply only the changes at and below these paths
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
+}
+
+impl Arguments {
+    fn options(&self) -> apply::Options<'static> {
+        apply::Options {
+            skip_ignored: self.skip_ignored,
+            ..Default::default()
+        }
+    }
 }
 
 pub(super) fn main(arguments: &Arguments) -> Result<()> {
@@ -88,7 +101,7 @@ fn write(arguments: &Arguments, id: &str, journal: &Journal) -> Result<()> {
     }
     let options = apply::Options {
         verdicts: verdicts.as_ref(),
-        ..Default::default()
+        ..arguments.options()
     };
     let report = journal.apply(&chosen, || apply::attempt(&layers, &chosen, options))?;
     if arguments.json {
@@ -142,7 +155,7 @@ fn judge(
     };
     let (file, changed) = (
         PolicyFile::at(&source)?,
-        apply::foresee(layers, chosen, false)?,
+        apply::foresee(layers, chosen, arguments.options())?,
     );
     Ok(Some(judge_changes(
         &authority,

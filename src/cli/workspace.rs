@@ -52,6 +52,9 @@ pub(super) struct Diff {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Leave out what git ignores on the host
+    #[arg(long)]
+    skip_ignored: bool,
 }
 
 #[derive(clap::Args)]
@@ -93,9 +96,22 @@ fn show_diff(arguments: &Diff) -> Result<()> {
         (_, true) => Format::Json,
         _ => Format::Summary,
     };
-    let workspace = open_with_rights(&arguments.name)?;
-    let (layers, mut out) = (workspace.layers()?, io::stdout());
-    let warnings = diff::write(&layers, &arguments.paths, format, Style::of(&out), &mut out)?;
+    let (name, mut out, mut workspace) = (&arguments.name, io::stdout(), None);
+    let in_use = Workspace::layers_if_in_use(name)?;
+    let options = diff::Options {
+        format,
+        style: Style::of(&out),
+        skip_ignored: arguments.skip_ignored,
+        is_changing: in_use.is_some(),
+    };
+    let layers = match in_use {
+        Some(layers) => gain_rights().map(|()| layers)?,
+        None => workspace.insert(open_with_rights(name)?).layers()?,
+    };
+    let mut warnings = diff::write(&layers, &arguments.paths, options, &mut out)?;
+    warnings.extend(options.is_changing.then(|| {
+        format!("workspace {name} is in use, so a file may be half written, and more may change")
+    }));
     warnings.iter().for_each(say);
     Ok(())
 }

@@ -42,6 +42,8 @@ pub(crate) enum Request {
     Diff {
         format: DiffFormat,
         max_bytes: Option<u64>,
+        #[serde(default)]
+        skip_ignored: bool,
     },
     Apply(Apply),
     Pending(Pending),
@@ -144,6 +146,8 @@ pub(crate) struct Rollback {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Apply {
     pub(crate) paths: Option<Vec<PathBuf>>,
+    #[serde(default)]
+    pub(crate) skip_ignored: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

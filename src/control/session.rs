@@ -96,19 +96,28 @@ fn converse(server: &Server, client: &mut Connection) -> Result<Option<Request>>
                 marks.forget(server.live(), mark)?;
                 client.reply(&Reply::Forgotten, &[])?;
             }
-            Request::Diff { format, max_bytes } => {
+            Request::Diff {
+                format,
+                max_bytes,
+                skip_ignored,
+            } => {
                 let [output] = <[_; 1]>::try_from(client.take_fds())
                     .map_err(|_| Error::invalid("attach one descriptor to write the diff to"))?;
                 let wanted = &|| server.check_wanted(client);
-                let warnings =
-                    server.while_busy(|| marks.diff(access, format, max_bytes, &output, wanted))?;
+                let warnings = server.while_busy(|| {
+                    marks.diff(access, format, skip_ignored, max_bytes, &output, wanted)
+                })?;
                 drop(output);
                 client.reply(&Reply::Diffed { warnings }, &[])?;
             }
-            Request::Apply(Apply { paths }) => {
+            Request::Apply(Apply {
+                paths,
+                skip_ignored,
+            }) => {
                 let paths = paths.unwrap_or_default();
-                let applied =
-                    server.while_busy(|| marks.apply(access, &paths, client.as_fd(), wanted))?;
+                let applied = server.while_busy(|| {
+                    marks.apply(access, &paths, skip_ignored, client.as_fd(), wanted)
+                })?;
                 client.reply(&Reply::Applied(applied), &[])?;
             }
             Request::Pending(it) => answers::list(authority, it, client, server.closing())?,

@@ -1,8 +1,17 @@
 //! git's index, in versions 2 to 4: which paths are tracked, and with what contents.
 
-use std::{io::ErrorKind, path::Path};
+use std::{
+    fs::File,
+    io::{ErrorKind, Read},
+    path::Path,
+};
 
-use super::objects::{hex, take_offset};
+use sha2::{Digest, Sha256};
+
+use super::{
+    common_of, config,
+    objects::{hex, take_offset},
+};
 use crate::plain_file;
 
 /// About two million paths.
@@ -41,6 +50,32 @@ impl Index {
             index.files.push(shared);
         }
         Some(index)
+    }
+
+    /// One file alone, in the format of the repository at `folder`.
+    pub(crate) fn from_file(file: File, folder: &Path) -> Option<Self> {
+        let (size, mut bytes) = (file.metadata().ok()?.len(), Vec::new());
+        (size <= MAX_BYTES).then(|| file.take(size).read_to_end(&mut bytes).ok())??;
+        let settings = config::read(&common_of(folder).join("config")).unwrap_or_default();
+        let id_length = match config::last(&settings, "extensions", "objectformat") {
+            Some(b"sha256") => 32,
+            _ => 20,
+        };
+        let files = vec![bytes];
+        Some(Self { files, id_length })
+    }
+
+    /// A hash of what is staged, without the times and inodes that git only caches. A split index
+    /// has none.
+    pub(crate) fn digest(&self) -> Option<[u8; 32]> {
+        let mut hash = Sha256::new();
+        let extensions = walk(self.files.first()?, self.id_length, |path, fields| {
+            // The mode, the id and the flags.
+            for part in [&fields[24..28], &fields[40..], path, b"\0"] {
+                hash.update(part);
+            }
+        })?;
+        (link(extensions, self.id_length).is_none()).then(|| hash.finalize().into())
     }
 
     /// Calls `visit` with each path that `is_wanted`.

@@ -25,7 +25,7 @@ use crate::{
     ruleset::Rights,
     spec::Spec,
     sys,
-    workspace::{self, UPPER, WORK, Workspace},
+    workspace::{self, Staged, UPPER, WORK, Workspace},
 };
 
 /// What the last overlay left in a layer home's `work`, once it has been moved out of the way.
@@ -43,6 +43,8 @@ pub(crate) struct Cow {
     /// Whether Landlock would allow a new overlay at `place`. A rule sits on an inode, so that
     /// takes one on a folder above.
     pub(crate) is_swappable: bool,
+    /// For a live sandbox's `apply`. A named workspace keeps its own.
+    pub(crate) staged: Staged,
 }
 
 #[derive(Default)]
@@ -91,6 +93,10 @@ impl Cows {
                 place: grant.dest.clone(),
                 home,
                 is_swappable: false,
+                staged: match spec.workspace.is_none() && spec.is_changeable() {
+                    true => Staged::now(&grant.source),
+                    false => Staged::default(),
+                },
             });
         }
         Ok(Self { folders, workspace })

@@ -58,6 +58,7 @@ impl Worker {
         &self,
         layers: &[(Bytes, Slot)],
         format: DiffFormat,
+        skip_ignored: bool,
         output: Slot,
         spool: Slot,
         max_bytes: u64,
@@ -71,8 +72,12 @@ impl Worker {
         let written = diff::write(
             &self.layers(layers)?,
             &[],
-            format,
-            Style::of(&self.file(output)?),
+            diff::Options {
+                format,
+                style: Style::of(&self.file(output)?),
+                skip_ignored,
+                is_changing: false,
+            },
             &mut spool,
         );
         spool.room.map(|_| written).transpose()
@@ -103,21 +108,28 @@ impl Worker {
         &self,
         layers: &[(Bytes, Slot)],
         chosen: &[Bytes],
+        skip_ignored: bool,
     ) -> Result<Vec<(Bytes, Option<Fingerprint>)>> {
         let chosen: Vec<_> = chosen.iter().map(|path| path.as_path().into()).collect();
-        let foreseen = apply::foresee(&self.layers(layers)?, &chosen, true)?.into_iter();
+        let options = apply::Options {
+            skip_ignored,
+            mounted: true,
+            ..Default::default()
+        };
+        let foreseen = apply::foresee(&self.layers(layers)?, &chosen, options)?.into_iter();
         Ok((foreseen.map(|(path, fingerprint)| (Bytes::of(&path), fingerprint))).collect())
     }
 
     /// Looking ahead begins with the recovery.
     pub(super) fn recover(&self, layers: &[(Bytes, Slot)]) -> Result<()> {
-        apply::foresee(&self.layers(layers)?, &[], false).map(drop)
+        apply::foresee(&self.layers(layers)?, &[], apply::Options::default()).map(drop)
     }
 
     pub(super) fn apply(
         &self,
         layers: &[(Bytes, Slot)],
         chosen: &[Bytes],
+        skip_ignored: bool,
         verdicts: Option<BTreeMap<Bytes, Verdict>>,
     ) -> Result<Applied> {
         let by_path = |(path, verdict): (Bytes, _)| (path.as_path().into(), verdict);
@@ -128,6 +140,7 @@ impl Worker {
             &chosen,
             apply::Options {
                 verdicts: verdicts.as_ref(),
+                skip_ignored,
                 mounted: true,
                 confirm: Some(&|| self.ask_to_commit()),
             },

@@ -101,18 +101,24 @@ pub(crate) fn main() -> Result<u8> {
         Task::Diff {
             layers,
             format,
+            skip_ignored,
             output,
             spool,
             max_bytes,
-        } => worker.answer(worker.diff(&layers, format, output, spool, max_bytes)),
+        } => worker.answer(worker.diff(&layers, format, skip_ignored, output, spool, max_bytes)),
         Task::Compare { layers } => worker.answer(Ok(worker.compare(&layers))),
         Task::Pour { from, to } => worker.answer(worker.pour(from, to)),
-        Task::Foresee { layers, chosen } => worker.answer(worker.foresee(&layers, &chosen)),
+        Task::Foresee {
+            layers,
+            chosen,
+            skip_ignored,
+        } => worker.answer(worker.foresee(&layers, &chosen, skip_ignored)),
         Task::Apply {
             layers,
             chosen,
+            skip_ignored,
             verdicts,
-        } => worker.answer(worker.apply(&layers, &chosen, verdicts)),
+        } => worker.answer(worker.apply(&layers, &chosen, skip_ignored, verdicts)),
         Task::Recover { layers } => worker.answer(worker.recover(&layers)),
         Task::Refresh { places } => worker.answer(places.iter().try_for_each(layers::refresh)),
     }

@@ -50,6 +50,7 @@ pub(crate) enum Task {
     Diff {
         layers: Vec<(Bytes, Slot)>,
         format: DiffFormat,
+        skip_ignored: bool,
         output: Slot,
         /// Takes the diff in `output`'s stead.
         spool: Slot,
@@ -63,11 +64,13 @@ pub(crate) enum Task {
     Foresee {
         layers: Vec<(Bytes, Slot)>,
         chosen: Vec<Bytes>,
+        skip_ignored: bool,
     },
     /// Answers with what was applied.
     Apply {
         layers: Vec<(Bytes, Slot)>,
         chosen: Vec<Bytes>,
+        skip_ignored: bool,
         /// What the policy says of each of those paths, if there is one.
         verdicts: Option<BTreeMap<Bytes, Verdict>>,
     },

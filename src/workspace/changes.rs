@@ -6,7 +6,7 @@ use std::{
     fs::File,
     io,
     os::{
-        fd::{AsFd, BorrowedFd},
+        fd::{AsFd, BorrowedFd, OwnedFd},
         unix::{ffi::OsStringExt, fs::FileExt},
     },
     path::PathBuf,
@@ -15,6 +15,7 @@ use std::{
 use rustix::fs::{FileType, Stat, readlinkat};
 
 use super::{
+    Staged,
     layer::{Layer, is_opaque, is_whiteout},
     tree::{self, Cursor, Step, Walk},
 };
@@ -23,6 +24,8 @@ use crate::error::{Cannot, Error, Result};
 /// The paths of nested folders add up with the square of the depth.
 const MAX_DEPTH: usize = 1000;
 const MAX_PATH_BYTES: usize = 512 << 20;
+/// How often to look at an entry that a running sandbox keeps replacing.
+const LOOKS: usize = 32;
 
 /// A path that differs between the host and the sandbox. At least one side is there.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -101,7 +104,10 @@ pub(crate) fn changes(layer: &Layer) -> Result<Vec<Change>> {
         )));
     }
     let path = tree::abridged(&walk.path);
-    result.cannot(format_args!("compare {source}/{path}"))
+    let mut changes = result.cannot(format_args!("compare {source}/{path}"))?;
+    let staged = Staged::read(layer.home.as_fd());
+    changes.retain(|change| !staged.sandbox_only_refreshed(layer, change));
+    Ok(changes)
 }
 
 fn compare(lower: BorrowedFd, upper: BorrowedFd, walk: &mut Walk) -> io::Result<Vec<Change>> {
@@ -124,24 +130,17 @@ fn compare(lower: BorrowedFd, upper: BorrowedFd, walk: &mut Walk) -> io::Result<
         if depth == MAX_DEPTH {
             return Err(io::ErrorKind::InvalidInput.into());
         }
-        let look = |cursor: &Cursor| match cursor.depth() == depth {
-            true => tree::look(cursor, &name),
-            false => Ok(None),
-        };
-        let before = look(&lower)?.map(|status| Entry::read(lower.as_fd(), &name, &status));
-        let before = before.transpose()?;
-        let after = match look(&upper)? {
-            Some(status) if !is_whiteout(upper.as_fd(), &name, &status)? => {
-                Some(Entry::read(upper.as_fd(), &name, &status)?)
-            }
-            _ => None,
-        };
-        let is = |entry: &Option<Entry>, kind| entry.as_ref().is_some_and(|it| it.kind == kind);
-        let (was_folder, is_folder) = (is(&before, Kind::Folder), is(&after, Kind::Folder));
-        let open = |cursor| tree::open_file(cursor, &name);
-        if before != after
-            || is(&after, Kind::File) && !same_contents(&open(&lower)?, &open(&upper)?)?
-        {
+        let [below, above] = [&lower, &upper].map(|it| (it.depth() == depth).then(|| it.as_fd()));
+        let look = || Sides::read(below, above, &name);
+        let Sides {
+            before,
+            after,
+            differs,
+            folder,
+        } = (1..LOOKS).fold(look(), |seen, _| seen.or_else(|_| look()))?;
+        let was_folder = before.as_ref().is_some_and(|it| it.kind == Kind::Folder);
+        let is_folder = folder.is_some();
+        if differs {
             path_bytes += walk.path.as_os_str().len();
             if path_bytes > MAX_PATH_BYTES {
                 return Err(io::Error::other("the changed paths add up to over 512M"));
@@ -157,8 +156,8 @@ fn compare(lower: BorrowedFd, upper: BorrowedFd, walk: &mut Walk) -> io::Result<
             continue;
         }
         let (mut names, mut hides) = (Vec::new(), !is_folder || hidden.last() == Some(&true));
-        if is_folder {
-            upper.enter(&name)?;
+        if let Some(folder) = folder {
+            upper.enter_opened(folder)?;
             hides |= is_opaque(upper.as_fd())?;
             names = tree::names(&upper)?;
         }
@@ -174,6 +173,51 @@ fn compare(lower: BorrowedFd, upper: BorrowedFd, walk: &mut Walk) -> io::Result<
         walk.descend(names);
     }
     Ok(changes)
+}
+
+/// One name, on both sides.
+struct Sides {
+    before: Option<Entry>,
+    after: Option<Entry>,
+    differs: bool,
+    /// The upper layer's entry, if it is a folder.
+    folder: Option<OwnedFd>,
+}
+
+impl Sides {
+    fn read(
+        lower: Option<BorrowedFd>,
+        upper: Option<BorrowedFd>,
+        name: &OsStr,
+    ) -> io::Result<Self> {
+        let (mut before, mut after, mut folder) = (None, None, None);
+        if let Some(lower) = lower
+            && let Some(status) = tree::look(lower, name)?
+        {
+            before = Some(Entry::read(lower, name, &status)?);
+        }
+        if let Some(upper) = upper
+            && let Some(status) = tree::look(upper, name)?
+            && !is_whiteout(upper, name, &status)?
+            && after.insert(Entry::read(upper, name, &status)?).kind == Kind::Folder
+        {
+            folder = Some(tree::open_folder(upper, name)?);
+        }
+        let is_file = after.as_ref().is_some_and(|it| it.kind == Kind::File);
+        let differs = match lower.zip(upper) {
+            Some((lower, upper)) if is_file && before == after => !same_contents(
+                &tree::open_file(lower, name)?,
+                &tree::open_file(upper, name)?,
+            )?,
+            _ => before != after,
+        };
+        Ok(Self {
+            before,
+            after,
+            differs,
+            folder,
+        })
+    }
 }
 
 /// Compares two files, and skips the holes that both have.

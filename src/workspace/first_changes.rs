@@ -16,7 +16,7 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Stat, StatxFlags};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    crash,
+    Staged, crash,
     layer::{Layer, UPPER, is_opaque, was_copied_up},
     stored::{self, StoredPath},
     tree::{self, Cursor, Step, Walk},
@@ -87,6 +87,10 @@ pub(super) fn begin_run(layer: &Layer) -> Result<()> {
     if tree::look(&layer.home, RUN).cannot(&action)?.is_some() {
         end_run(layer)?;
     }
+    // A record that can't be read is for the run's end to report.
+    let record = std::cell::LazyCell::new(|| Record::read(layer.home.as_fd()).ok());
+    let was_changed = |path: &Path| record.as_ref().is_none_or(|it| it.since(path).is_some());
+    Staged::update(layer, |staged| staged.renew(&layer.source, was_changed)).cannot(&action)?;
     // An empty marker would say that the machine went down, so it gets its name only once written.
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC;
     let marker =
@@ -108,6 +112,18 @@ pub(super) fn end_run(layer: &Layer) -> Result<()> {
     if new != old {
         stored::write(layer.home.as_fd(), RECORD, &new, false).cannot(&action)?;
     }
+    // Without these notes, a refresh of a nested repository's index is a conflict.
+    let _ = Staged::update(layer, |staged| {
+        for (StoredPath(path), first) in &new.paths {
+            staged.note_late(&layer.source, path, || {
+                fs::lstat(layer.source.join(path)).is_ok_and(|host| {
+                    first.inode == Some(host.st_ino)
+                        && !first.displaced
+                        && !Time::changed(&host).is_after(first.since)
+                })
+            });
+        }
+    });
     crash::settle(layer.home.as_fd()).cannot(&action)?;
     tree::remove_tree(&layer.home, RUN).cannot(action)
 }

@@ -69,11 +69,16 @@ pub(super) fn note_sandbox(lock: &File, init: impl Display) -> io::Result<()> {
     lock.write_all_at(line.as_bytes(), INIT_AT)
 }
 
-fn open_lock(workspace: &Path) -> io::Result<(OwnedFd, File)> {
+pub(super) fn open_own(workspace: &Path) -> io::Result<OwnedFd> {
     let folder = tree::open_folder(CWD, workspace)?;
     if fstat(&folder)?.st_uid != geteuid().as_raw() {
         return Err(io::Error::other("it belongs to another user"));
     }
+    Ok(folder)
+}
+
+fn open_lock(workspace: &Path) -> io::Result<(OwnedFd, File)> {
+    let folder = open_own(workspace)?;
     let flags = OFlags::RDWR | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let lock = openat(&folder, LOCK, flags, Mode::RUSR | Mode::WUSR)?;
     Ok((folder, lock.into()))

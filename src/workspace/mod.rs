@@ -8,6 +8,8 @@ mod copy;
 mod crash;
 pub(crate) mod diff;
 mod first_changes;
+mod ignored;
+mod indexes;
 pub(crate) mod layer;
 mod listing;
 mod lock;
@@ -20,6 +22,7 @@ pub(crate) mod tree;
 pub(crate) mod twins;
 
 pub(crate) use changes::{Change, Entry, Kind, changes, same_contents};
+pub(crate) use indexes::Staged;
 pub(crate) use layer::{Layer, UPPER, WORK};
 pub(crate) use listing::{Listed, list};
 pub(crate) use rights::gain_rights;

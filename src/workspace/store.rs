@@ -119,6 +119,23 @@ impl Workspace {
         layers.map(|layer| layer.and_then(mended)).collect()
     }
 
+    /// The layers of a workspace that another process holds, for reading only.
+    pub(crate) fn layers_if_in_use(name: &str) -> Result<Option<Vec<Layer>>> {
+        check_name("workspace", name)?;
+        let path = store()?.join(name);
+        if !lock::is_locked(&path) {
+            return Ok(None);
+        }
+        let action = format!("open the workspace {}", path.display());
+        let folder = lock::open_own(&path).cannot(&action)?;
+        let open = |(index, source): (usize, &PathBuf)| {
+            let home = tree::open_below(folder.as_fd(), &Path::new(LAYERS).join(index.to_string()));
+            Layer::open(source, home.cannot(&action)?)
+        };
+        let layers: Result<_> = read_sources(&path)?.iter().enumerate().map(open).collect();
+        layers.map(Some)
+    }
+
     /// From now on, its changes are only applied under a policy.
     pub(crate) fn note_policy(&self, policy: &str) -> Result<()> {
         let path = self.path.join(POLICY);

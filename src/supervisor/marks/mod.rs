@@ -183,6 +183,7 @@ impl Marks {
         &self,
         access: &Access,
         format: DiffFormat,
+        skip_ignored: bool,
         max_bytes: Option<u64>,
         output: &OwnedFd,
         wanted: Wanted,
@@ -194,7 +195,15 @@ impl Marks {
         let warnings = Work::begin(access, wanted)?.paused(|pause| {
             review::start_over(spool.as_ref().unwrap_or(output), &mut start)?;
             let check = || pause.check();
-            let warnings = review::diff(init, format, max_bytes, output, spool.as_ref(), &check);
+            let warnings = review::diff(
+                init,
+                format,
+                skip_ignored,
+                max_bytes,
+                output,
+                spool.as_ref(),
+                &check,
+            );
             check().and(warnings)
         })?;
         if let Some(spool) = spool {
@@ -207,12 +216,13 @@ impl Marks {
         &self,
         access: &Access,
         chosen: &[PathBuf],
+        skip_ignored: bool,
         client: BorrowedFd,
         wanted: Wanted,
     ) -> Result<Applied> {
         let (init, plan) = (&access.live().init, access.live().plan());
         review::check(plan, "apply")?;
-        let verdicts = review::judge(access, chosen, client, wanted)?;
+        let verdicts = review::judge(access, chosen, skip_ignored, client, wanted)?;
         let work = Work::begin(access, wanted)?;
         let state = &mut *lock(&self.state);
         // What can't be done afterwards has to be known before.
@@ -220,7 +230,8 @@ impl Marks {
         let mut refreshed = Ok(());
         let report = plan.journal.apply(chosen, || {
             work.paused(|pause| {
-                let (applied, has_written) = review::apply(init, chosen, verdicts.as_ref(), pause);
+                let (applied, has_written) =
+                    review::apply(init, chosen, skip_ignored, verdicts.as_ref(), pause);
                 if has_written {
                     let marks: Vec<_> = state.marks.values_mut().map(Option::take).collect();
                     marks.into_iter().for_each(|mark| state.release(plan, mark));

@@ -3,7 +3,7 @@
 use std::{
     cell::Cell,
     env,
-    os::fd::{BorrowedFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::{Path, PathBuf},
 };
 
@@ -74,6 +74,7 @@ pub(super) fn pour(spool: &OwnedFd, output: &OwnedFd, wanted: Wanted) -> Result<
 pub(super) fn diff(
     init: &Init,
     format: DiffFormat,
+    skip_ignored: bool,
     max_bytes: Option<u64>,
     output: &OwnedFd,
     spool: Option<&OwnedFd>,
@@ -84,6 +85,7 @@ pub(super) fn diff(
     let task = Task::Diff {
         layers: pass(&mut errand, &init.plan, &homes),
         format,
+        skip_ignored,
         output: errand.pass(output),
         spool: errand.pass(spool.unwrap_or(output)),
         max_bytes: max_bytes.unwrap_or(u64::MAX).min(room),
@@ -116,6 +118,7 @@ pub(super) fn changed(init: &Init, wanted: Wanted) -> Result<Vec<usize>> {
 pub(super) fn judge(
     access: &Access,
     chosen: &[PathBuf],
+    skip_ignored: bool,
     client: BorrowedFd,
     wanted: Wanted,
 ) -> Result<Option<Verdicts>> {
@@ -127,6 +130,7 @@ pub(super) fn judge(
     let changed: Vec<(Bytes, _)> = Work::begin(access, wanted)?.paused(|pause| {
         let (homes, mut errand) = (homes(init)?, Errand::default());
         let task = Task::Foresee {
+            skip_ignored,
             layers: pass(&mut errand, plan, &homes),
             chosen: (chosen.iter().map(|path| Bytes::of(&on_host(plan, path)))).collect(),
         };
@@ -149,6 +153,7 @@ pub(super) fn judge(
 pub(super) fn apply(
     init: &Init,
     chosen: &[PathBuf],
+    skip_ignored: bool,
     verdicts: Option<&Verdicts>,
     pause: &Pause,
 ) -> (Result<Applied>, bool) {
@@ -161,6 +166,7 @@ pub(super) fn apply(
     let by_bytes = |(path, verdict): (&PathBuf, &Verdict)| (Bytes::of(path), verdict.clone());
     let on_host = |path: &PathBuf| Bytes::of(&on_host(&init.plan, path));
     let task = Task::Apply {
+        skip_ignored,
         layers: pass(&mut errand, &init.plan, &homes),
         chosen: chosen.iter().map(on_host).collect(),
         verdicts: verdicts.map(|all| all.iter().map(by_bytes).collect()),
@@ -196,8 +202,8 @@ pub(super) fn refresh(init: &Init) -> Result<()> {
 }
 
 fn homes(init: &Init) -> Result<Vec<OwnedFd>> {
-    (0..init.plan.cows.len())
-        .map(|index| cow::home(init, index))
+    let cows = init.plan.cows.iter().enumerate();
+    cows.map(|(index, it)| cow::home(init, index).inspect(|home| it.staged.start(home.as_fd())))
         .collect()
 }
 

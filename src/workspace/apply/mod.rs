@@ -43,6 +43,8 @@ pub(crate) type Foreseen = (PathBuf, Option<Fingerprint>);
 pub(crate) struct Options<'a> {
     /// With these, only the changes that they allow are made.
     pub(crate) verdicts: Option<&'a Verdicts>,
+    /// Leave what git ignores in the layers.
+    pub(crate) skip_ignored: bool,
     /// An overlay is mounted on the layers, so what is applied has to stay in them.
     pub(crate) mounted: bool,
     /// Has the last word once the layers have been read, before anything of the host's is moved.
@@ -73,19 +75,19 @@ pub(crate) fn attempt(layers: &[Layer], chosen: &[PathBuf], options: Options) ->
 pub(crate) fn foresee(
     layers: &[Layer],
     chosen: &[PathBuf],
-    mounted: bool,
+    options: Options,
 ) -> Result<Vec<Foreseen>> {
     let layers: Vec<_> = layers.iter().collect();
     layers.iter().try_for_each(|layer| recover(&layer.source))?;
     let all = all_changes(&layers)?;
-    let (selections, _) = Choice::of(&layers, &all, chosen)?.conclude();
+    let (selections, _) = Choice::of(&layers, &all, chosen, options.skip_ignored)?.conclude();
     let mut foreseen = Vec::new();
     for (layer, selection) in layers.iter().zip(selections) {
         let upper = layer.upper()?;
         for change in selection.taken {
             let path = select::on_host(&layer.source, change);
             let read = || Fingerprint::of(upper.as_fd(), &change.path, change.after.as_ref());
-            let fingerprint = (mounted.then(read).transpose())
+            let fingerprint = (options.mounted.then(read).transpose())
                 .cannot(format_args!("read {}", tree::abridged(&path)))?;
             foreseen.push((path, fingerprint));
         }
@@ -106,7 +108,7 @@ fn write(
 ) -> Result<()> {
     (layers.iter()).try_for_each(|layer| crash::check_apply(layer, chosen))?;
     let all = all_changes(layers)?;
-    let mut choice = Choice::of(layers, &all, chosen)?;
+    let mut choice = Choice::of(layers, &all, chosen, options.skip_ignored)?;
     if let Some(verdicts) = options.verdicts {
         choice.obey(verdicts);
     }

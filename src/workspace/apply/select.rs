@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
-    workspace::{Change, Entry, Kind, Layer, tree},
+    workspace::{Change, Entry, Kind, Layer, ignored, tree},
 };
 
 /// The setuid and setgid bits.
@@ -40,6 +40,7 @@ pub(super) struct Selection<'a> {
 enum Fate {
     Taken,
     Unchosen,
+    Ignored,
     /// It has no reason of its own if it stays with a folder above.
     Withheld(Option<String>),
 }
@@ -61,6 +62,7 @@ impl<'a> Choice<'a> {
         layers: &'a [&'a Layer],
         all: &'a [Vec<Change>],
         chosen: &[PathBuf],
+        skip_ignored: bool,
     ) -> Result<Self> {
         let outline = Outline::new(layers, all);
         let fates = choose(&outline, chosen)?;
@@ -77,9 +79,28 @@ impl<'a> Choice<'a> {
         let hazards = (layers.iter().zip(all))
             .map(|(layer, changes)| Hazards::new(layer, changes, chosen))
             .collect::<Result<Vec<_>>>()?;
+        if skip_ignored {
+            this.skip_ignored(all);
+        }
         this.withhold(|item, _| hazards[item.layer].of(item.change));
         this.keep_moves_whole();
         Ok(this)
+    }
+
+    fn skip_ignored(&mut self, all: &[Vec<Change>]) {
+        let layers = self.outline.layers.iter().zip(all);
+        let found = layers.flat_map(|(layer, changes)| ignored::among(layer, changes));
+        let places = found
+            .enumerate()
+            .filter_map(|(index, why)| why.map(|_| index));
+        let places: Vec<_> = places.collect();
+        places
+            .iter()
+            .for_each(|&index| self.fates[index] = Fate::Ignored);
+        for index in places {
+            self.staying.push(index);
+            self.hold_folders_above(index, "it holds a file that git ignores");
+        }
     }
 
     /// Leaves only the changes that a policy has allowed.
@@ -170,7 +191,11 @@ impl<'a> Choice<'a> {
                 explained = explained.max(self.outline.items[index].end);
             }
         }
-        let (mut above, why) = (item.parent, "it holds a withheld file");
+        self.hold_folders_above(top, "it holds a withheld file");
+    }
+
+    fn hold_folders_above(&mut self, index: usize, why: &str) {
+        let mut above = self.outline.items[index].parent;
         while let Some(index) = above.filter(|&index| self.fates[index] == Fate::Taken) {
             let folder = self.outline.items[index];
             match &folder.change.after {
@@ -191,10 +216,12 @@ impl<'a> Choice<'a> {
         let moves = std::mem::take(&mut self.moves);
         let mut needing = HashMap::<_, Vec<_>>::new();
         for (number, it) in moves.iter().enumerate() {
-            // A choice of files leaves their old folder behind, which loses nothing.
-            let is_file =
-                |[old, _]: &&[usize; 2]| !is_folder(&self.outline.items[*old].change.before);
-            for &index in it.pairs.iter().filter(is_file).flatten() {
+            // Nothing is lost if an old folder, or a file that git ignores, stays behind.
+            let binds = |&&[old, _]: &&[usize; 2]| {
+                !is_folder(&self.outline.items[old].change.before)
+                    && self.fates[old] != Fate::Ignored
+            };
+            for &index in it.pairs.iter().filter(binds).flatten() {
                 needing.entry(index).or_default().push(number);
             }
         }
@@ -223,6 +250,7 @@ impl<'a> Choice<'a> {
             tree::abridged(&self.outline.items[staying].change.path),
             match self.fates[staying] {
                 Fate::Unchosen => "not chosen",
+                Fate::Ignored => "ignored by git",
                 _ => "withheld",
             }
         );

@@ -30,6 +30,7 @@ use crate::{
     workspace::{
         Layer, UPPER, crash,
         first_changes::{Known, Record, Time},
+        indexes,
         layer::make_opaque,
         tree,
     },
@@ -69,6 +70,7 @@ impl<'a> Transaction<'a> {
             stamps: BTreeMap::new(),
             narrowed: Vec::new(),
         };
+        let staged = indexes::Staged::read(layer.home.as_fd());
         for change in this.selection.taken.clone() {
             let path = change.path.as_path();
             let last = this.journal.swaps.last();
@@ -76,7 +78,8 @@ impl<'a> Transaction<'a> {
             let mut judge = |path: &Path, host: Option<&fs::Stat>| {
                 let stamp = host.map_or(ABSENT, stamp::of_entry);
                 this.stamps.insert(path.into(), [stamp, ABSENT]);
-                let reason = conflicts::at(&this.record, path, host);
+                let reason = conflicts::at(&this.record, path, host)
+                    .filter(|_| !staged.host_only_refreshed(&layer.source, path));
                 conflicts.extend(reason.map(|why| Note::new(&layer.source, path, why)));
             };
             let action = || action("read", layer, path);
@@ -216,6 +219,11 @@ impl<'a> Transaction<'a> {
             }
         } else {
             self.close_new_folders().cannot(&action)?;
+            let taken = self.selection.taken.iter();
+            indexes::Staged::update(layer, |staged| {
+                taken.for_each(|it| staged.note(&layer.source, &it.path))
+            })
+            .cannot(&action)?;
         }
         self.remember(|stamps| stamps[1..].into()).cannot(&action)?;
         let taken = self.selection.taken.iter();

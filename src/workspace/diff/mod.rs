@@ -13,7 +13,7 @@ use std::{
 
 pub(crate) use page::{Style, escaped};
 
-use super::{Change, Layer, changes, crash};
+use super::{Change, Layer, changes, crash, ignored};
 use crate::error::{Cannot, Error, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -23,6 +23,19 @@ pub(crate) enum Format {
     Json,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct Options {
+    pub(crate) format: Format,
+    pub(crate) style: Style,
+    /// Leave out what git ignores.
+    pub(crate) skip_ignored: bool,
+    /// A sandbox that is not paused may be writing the layers.
+    pub(crate) is_changing: bool,
+}
+
+/// How often to list a layer in which a running sandbox keeps moving folders.
+const ATTEMPTS: usize = 5;
+
 /// A layer, and those of its changes that were asked for.
 type Section<'a> = (&'a Layer, Vec<Change>);
 
@@ -31,18 +44,17 @@ type Section<'a> = (&'a Layer, Vec<Change>);
 pub(crate) fn write(
     layers: &[Layer],
     paths: &[PathBuf],
-    format: Format,
-    style: Style,
+    options: Options,
     out: &mut dyn Write,
 ) -> Result<Vec<String>> {
-    let sections = select(layers, paths)?;
-    let (mut page, mut warnings) = (page::Page::new(out, style), Vec::new());
+    let sections = select(layers, paths, options)?;
+    let (mut page, mut warnings) = (page::Page::new(out, options.style), Vec::new());
     for layer in layers {
         warnings.extend(crash::doubt(layer)?);
     }
-    let written = match format {
+    let written = match options.format {
         Format::Summary => summary::write(&sections, paths.is_empty(), &mut page),
-        Format::Patch => patch::write(&sections, &mut page, &mut warnings),
+        Format::Patch => patch::write(&sections, options.is_changing, &mut page, &mut warnings),
         Format::Json => json::write(&sections, &mut page),
     };
     match written.and_then(|()| page.finish()) {
@@ -51,7 +63,11 @@ pub(crate) fn write(
     }
 }
 
-fn select<'a>(layers: &'a [Layer], paths: &[PathBuf]) -> Result<Vec<Section<'a>>> {
+fn select<'a>(
+    layers: &'a [Layer],
+    paths: &[PathBuf],
+    options: Options,
+) -> Result<Vec<Section<'a>>> {
     for path in paths {
         let meets = |it: &Layer| path.starts_with(&it.source) || it.source.starts_with(path);
         if path.components().any(|part| part == Component::ParentDir)
@@ -67,7 +83,13 @@ fn select<'a>(layers: &'a [Layer], paths: &[PathBuf]) -> Result<Vec<Section<'a>>
     let section = |layer: &'a Layer| {
         let wanted: Vec<_> = paths.iter().map(|path| layer.source.join(path)).collect();
         let is_wanted = |path: &Path| wanted.iter().any(|wanted| path.starts_with(wanted));
-        let mut changes = changes(layer)?;
+        let attempts = if options.is_changing { ATTEMPTS } else { 1 };
+        let mut changes =
+            (1..attempts).fold(changes(layer), |it, _| it.or_else(|_| changes(layer)))?;
+        if options.skip_ignored {
+            let mut ignored = ignored::among(layer, &changes).into_iter();
+            changes.retain(|_| ignored.next().flatten().is_none());
+        }
         changes.retain(|change| paths.is_empty() || is_wanted(&layer.source.join(&change.path)));
         Ok((layer, changes))
     };

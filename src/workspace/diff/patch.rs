@@ -38,6 +38,7 @@ const IN_GIT: &str = "paths that git refuses, such as those in .git";
 const SPECIAL: &str = "FIFOs, sockets and devices";
 const FOLDERS: &str = "empty folders";
 const MODES: &str = "changes of mode other than a file's executable bit";
+const GONE: &str = "files that went away while it was written";
 const TOO_LARGE: &str = "the contents of files over 512M, so git will refuse it";
 
 /// A file or a link, on one side of a change.
@@ -49,12 +50,14 @@ struct Blob {
 }
 
 enum Contents {
-    Text(Vec<u8>),
-    Binary(File),
+    /// Read once, so that its id fits its bytes even if the file is being written.
+    Held(Vec<u8>),
+    Large(File),
 }
 
 pub(super) fn write(
     sections: &[Section],
+    is_changing: bool,
     page: &mut Page,
     warnings: &mut Vec<String>,
 ) -> io::Result<()> {
@@ -68,7 +71,7 @@ pub(super) fn write(
             let name = prefix.join(&change.path);
             let holds_next = |next: &Change| next.path.starts_with(&change.path);
             let is_filled = changes.get(index + 1).is_some_and(holds_next);
-            let written = write_change(layer, upper.as_fd(), change, &name, page);
+            let written = write_change(layer, upper.as_fd(), change, &name, is_changing, page);
             let reason = written.map_err(|error| {
                 let (kind, name) = (error.kind(), tree::abridged(&name));
                 io::Error::new(kind, format!("at {name}: {}", cause(error)))
@@ -109,6 +112,7 @@ fn write_change(
     upper: BorrowedFd,
     change: &Change,
     name: &Path,
+    is_changing: bool,
     page: &mut Page,
 ) -> io::Result<Option<&'static str>> {
     let (before, after) = (change.before.as_ref(), change.after.as_ref());
@@ -125,7 +129,10 @@ fn write_change(
         return Ok(Some(SPECIAL));
     }
     let old = Blob::read(layer.lower.as_fd(), &change.path, before)?;
-    let new = Blob::read(upper, &change.path, after)?;
+    let new = match Blob::read(upper, &change.path, after) {
+        Err(_) if is_changing => return Ok(Some(GONE)),
+        new => new?,
+    };
     let whole = match (&old, &new) {
         (Some(old), Some(new)) if (old.mode == LINK_MODE) != (new.mode == LINK_MODE) => {
             write_file(name, Some(old), None, page)? & write_file(name, None, Some(new), page)?
@@ -168,7 +175,7 @@ impl Blob {
             Some(Entry {
                 target: Some(target),
                 ..
-            }) => (LINK_MODE, Contents::Text(target.as_bytes().into())),
+            }) => (LINK_MODE, Contents::Held(target.as_bytes().into())),
             Some(entry) if entry.kind == Kind::File => {
                 let (parent, name) = tree::open_parent(top, path)?;
                 let mode = if entry.mode & 0o100 == 0 {
@@ -176,16 +183,13 @@ impl Blob {
                 } else {
                     0o100755
                 };
-                (
-                    mode,
-                    Contents::read(tree::open_file(parent, name)?, entry.size)?,
-                )
+                (mode, Contents::read(tree::open_file(parent, name)?)?)
             }
             _ => return Ok(None),
         };
         let size = match &contents {
-            Contents::Text(text) => text.len() as u64,
-            Contents::Binary(file) => file.metadata()?.len(),
+            Contents::Held(text) => text.len() as u64,
+            Contents::Large(file) => file.metadata()?.len(),
         };
         Ok(Some(Self {
             mode,
@@ -196,34 +200,32 @@ impl Blob {
 
     fn reader(&self) -> io::Result<Box<dyn Read + '_>> {
         match &self.contents {
-            Contents::Text(text) => Ok(Box::new(&text[..])),
-            Contents::Binary(file) => {
+            Contents::Held(text) => Ok(Box::new(&text[..])),
+            Contents::Large(file) => {
                 (&*file).rewind()?;
-                Ok(Box::new(file))
+                Ok(Box::new(file.take(self.size)))
             }
         }
     }
 
     fn equals(&self, other: &Self) -> io::Result<bool> {
         match (&self.contents, &other.contents) {
-            (Contents::Text(ours), Contents::Text(theirs)) => Ok(ours == theirs),
-            (Contents::Binary(ours), Contents::Binary(theirs)) => same_contents(ours, theirs),
+            (Contents::Held(ours), Contents::Held(theirs)) => Ok(ours == theirs),
+            (Contents::Large(ours), Contents::Large(theirs)) => same_contents(ours, theirs),
             _ => Ok(false),
         }
     }
 }
 
 impl Contents {
-    fn read(file: File, size: u64) -> io::Result<Self> {
+    fn read(file: File) -> io::Result<Self> {
+        let size = file.metadata()?.len();
         if size > MAX_TEXT {
-            return Ok(Self::Binary(file));
+            return Ok(Self::Large(file));
         }
         let mut text = Vec::new();
         (&file).take(size).read_to_end(&mut text)?;
-        Ok(match text.contains(&0) {
-            true => Self::Binary(file),
-            false => Self::Text(text),
-        })
+        Ok(Self::Held(text))
     }
 }
 
@@ -301,8 +303,8 @@ fn write_file(
 fn text(blob: Option<&Blob>) -> Option<&[u8]> {
     match blob.map(|blob| &blob.contents) {
         None => Some(b""),
-        Some(Contents::Text(text)) => Some(text),
-        Some(Contents::Binary(_)) => None,
+        Some(Contents::Held(text)) if !text.contains(&0) => Some(text),
+        Some(_) => None,
     }
 }
 
