@@ -1,5 +1,5 @@
 //! Compiles the shipped seccomp profiles for the target, so that a launch parses nothing, and
-//! lays out the release binary.
+//! links the programs.
 
 use std::{env, error::Error, fmt::Write, fs, path::Path, process::Command};
 
@@ -25,7 +25,51 @@ fn main() -> Result<(), Box<dyn Error>> {
     source.push(']');
     let path = Path::new(&env::var("OUT_DIR")?).join("shipped_filters.rs");
     fs::write(path, source)?;
-    lay_out_release_binary()
+    if env::var("CARGO_CFG_TARGET_FEATURE")?.contains("crt-static") || link_statically()? {
+        lay_out_release_binary()?;
+    }
+    Ok(())
+}
+
+/// `cargo install` from a git URL or a registry ignores `.cargo/config.toml`, and a build script
+/// can't set `crt-static`. So each shared library that std asks for gets a linker script in its
+/// place, which names the archives. Says whether the programs will be static.
+fn link_statically() -> Result<bool, Box<dyn Error>> {
+    let target = env::var("TARGET")?;
+    let is_usual = target == env::var("HOST")? && target.ends_with("-linux-gnu");
+    let is_declined = env::var("CARGO_ENCODED_RUSTFLAGS")?.contains("-crt-static");
+    let linker = env::var("RUSTC_LINKER").unwrap_or("cc".into());
+    let has = |archive: &str| {
+        let found = Command::new(&linker)
+            .arg(format!("-print-file-name={archive}"))
+            .output();
+        found.is_ok_and(|it| it.stdout.starts_with(b"/"))
+    };
+    if !is_usual || is_declined {
+        return Ok(false);
+    }
+    if !["libc.a", "libm.a", "libgcc_eh.a"].into_iter().all(has) {
+        println!("cargo::warning=hutch will start later, as there is no libc.a to link it with");
+        return Ok(false);
+    }
+    let folder = Path::new(&env::var("OUT_DIR")?).join("static");
+    fs::create_dir_all(&folder)?;
+    // These call each other, so they are searched as a group.
+    let runtime = "-l:libc.a -l:libgcc.a -l:libgcc_eh.a";
+    for name in ["c", "gcc_s"] {
+        fs::write(
+            folder.join(format!("lib{name}.so")),
+            format!("GROUP({runtime})"),
+        )?;
+    }
+    for name in ["m", "dl", "pthread", "rt", "util"] {
+        let script = format!("GROUP(-l:lib{name}.a {runtime})");
+        fs::write(folder.join(format!("lib{name}.so")), script)?;
+    }
+    println!("cargo::rustc-link-arg-bins=-L{}", folder.display());
+    println!("cargo::rustc-link-arg-bins=-static");
+    println!("cargo::rustc-link-arg-bins=-no-pie");
+    Ok(true)
 }
 
 /// Only the LLD that Rust ships, and uses for this target, is known to take the script.
@@ -35,9 +79,8 @@ fn lay_out_release_binary() -> Result<(), Box<dyn Error>> {
         .args(["--print", "target-libdir"])
         .output()?;
     let lld = Path::new(str::from_utf8(&libraries.stdout)?.trim()).with_file_name("bin/gcc-ld");
-    let is_static = env::var("CARGO_CFG_TARGET_FEATURE")?.contains("crt-static");
     let is_usual = env::var("TARGET")? == TARGET && env::var_os("RUSTC_LINKER").is_none();
-    if env::var("PROFILE")? == "release" && is_static && is_usual && lld.exists() {
+    if env::var("PROFILE")? == "release" && is_usual && lld.exists() {
         // Cargo reuses this output for a checkout in another place, so it must name no source path.
         let script = Path::new(&env::var("OUT_DIR")?).join("hutch.ld");
         fs::copy("src/bin/hutch.ld", &script)?;

@@ -1,7 +1,10 @@
 """Bad input is refused before anything runs; --dry-run, --quiet, --help and `hutch bench`."""
 
 import json
+import shutil
 import struct
+import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -97,6 +100,15 @@ def test_bench_does_not_time_a_command_that_cannot_start(hutch):
     result = hutch.call("bench", "--runs", "3", "--", "no-such-program")
     assert result.code != 0
     assert result.messages("no-such-program")
+
+
+def test_the_program_that_cargo_run_builds_works_alone(hutch):
+    manifest = tomllib.loads((Path(__file__).parent.parent / "Cargo.toml").read_text())
+    name = manifest["package"]["default-run"]
+    alone = shutil.copy(hutch.binary.with_name(name), hutch.folder)
+    env = {"PATH": "/usr/bin:/bin"}
+    assert hutch.outside(alone, "doctor", env=env).code == 0
+    assert hutch.outside(alone, "run", "--allow-net", "localhost:1", "echo", 1, env=env).out == "1"
 
 
 @pytest.mark.once

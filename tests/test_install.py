@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -60,7 +59,12 @@ def repository(public_folder):
 def install_and_run_the_main_job(hutch, requirement):
     venv = hutch.folder.parent / "venv"
     build(PYTHON, "-m", "venv", venv, cwd=hutch.folder)
-    build(venv / "bin/pip", "install", "-q", requirement, cwd=hutch.folder)
+    install = (venv / "bin/pip", "install", "-q", requirement)
+    if isinstance(requirement, Path):
+        # With an empty PATH there is no Rust.
+        subprocess.run([*install, "--no-index"], env={"PATH": ""}, check=True)
+    else:
+        build(*install, cwd=hutch.folder)
     assert hutch.outside(venv / "bin/hutch", "run", "echo", "42").out == "42"
     assert list(venv.glob("lib/*/site-packages/hutchbox/py.typed"))
 
@@ -75,8 +79,10 @@ def install_and_run_the_main_job(hutch, requirement):
 
 def test_wheel_keeps_a_hostile_cell_from_the_host(hutch, repository):
     wheels = hutch.folder.parent / "wheels"
-    build(sys.executable, "-m", "pip", "wheel", "-q", "-w", wheels, repository, cwd=hutch.folder)
+    build(repository / "packaging/wheel", wheels, cwd=hutch.folder)
     (wheel,) = wheels.iterdir()
+    assert "manylinux_2_17" in wheel.name
+    assert "musllinux_1_1" in wheel.name
     install_and_run_the_main_job(hutch, wheel)
 
 
@@ -94,6 +100,10 @@ def test_cargo_installs_from_a_git_url(hutch, repository):
         "Key not found!"
     )
     assert hutch.outside(root / "bin/hutch", "ps", env=env).code == 0
+    for program in ("hutch", "hutch-services"):
+        headers = subprocess.check_output(["readelf", "-lW", root / "bin" / program], text=True)
+        assert "type is EXEC" in headers
+        assert "INTERP" not in headers
 
 
 def test_the_packaged_crate_holds_all_that_its_build_needs(hutch, repository):

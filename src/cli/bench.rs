@@ -89,6 +89,12 @@ fn variants(argv: &[OsString]) -> Result<Vec<Row>> {
     let mut rows = vec![row("bare", Some(bare), None)];
 
     let hutch = hand_over::sibling("hutch")?;
+    if !hutch.is_file() {
+        return Err(Error::setup(format!(
+            "this measures {}, which is missing; install it beside hutch-services",
+            hutch.display()
+        )));
+    }
     let layers = [
         ("landlock", Layer::Landlock),
         ("seccomp", Layer::Seccomp),
