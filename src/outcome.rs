@@ -45,6 +45,9 @@ pub struct Outcome {
     /// How many warnings, after the plan's, were shown as they happened.
     #[serde(skip)]
     pub(crate) echoed: usize,
+    /// The end of the output that was relayed, for a hint after a failure.
+    #[serde(skip)]
+    pub(crate) last_output: Vec<u8>,
 }
 
 /// What ended a sandbox.
@@ -188,6 +191,7 @@ impl Outcome {
             error: None,
             audit_head: None,
             echoed: 0,
+            last_output: Vec::new(),
         }
     }
 

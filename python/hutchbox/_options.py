@@ -30,6 +30,11 @@ def resolve(
 ) -> Options:
     """Fixes the paths against the current folder. A keyword that is None keeps its default."""
     config = {key: _value(key, value) for key, value in keywords.items() if value is not None}
+    if config.get("dry_run"):
+        raise SandboxError(
+            "dry_run starts no sandbox; print the plan with `hutch start --dry-run` instead",
+            "invalid_input",
+        )
     interpreter = None if python is None else os.fspath(python)
     if "rootfs" not in config:
         interpreter = _interpreter(sys.executable if interpreter is None else interpreter)

@@ -8,7 +8,11 @@ use std::{
     time::Instant,
 };
 
-use super::{approve, run::say_meanwhile, signals::Signals};
+use super::{
+    approve,
+    run::{say_at_once, say_meanwhile},
+    signals::Signals,
+};
 use crate::{
     control::{self, Connection, Listeners},
     error::{Cannot, Result},
@@ -87,7 +91,8 @@ impl Herald {
                 while let requests @ [.., last] = &approvals.pending(after)[..] {
                     after = last.id;
                     for request in requests {
-                        say_meanwhile(&approve::announcement(&name, request));
+                        // It needs an answer, so it can't wait for the end.
+                        say_at_once(&approve::announcement(&name, request));
                     }
                 }
                 while !is_quiet && let Some(line) = approvals.next_note_to_echo() {

@@ -75,7 +75,10 @@ fn absolute(path: Option<PathBuf>) -> Result<Option<PathBuf>> {
     let absolute = |path| {
         path::absolute(&path).map_err(|error| Error::invalid(format!("{path:?}: {}", cause(error))))
     };
-    path.map(absolute).transpose()
+    path.as_deref()
+        .map(crate::spec::in_home)
+        .map(absolute)
+        .transpose()
 }
 
 pub(super) fn grant(arguments: Grant) -> Result<u8> {

@@ -52,8 +52,8 @@ pub(super) struct Arguments {
 pub(super) fn main(arguments: Arguments, command_line: &[OsString]) -> Result<u8> {
     let python = interpreter(&arguments.python)?;
     if let Some(owner) = arguments.supervise_for {
-        let file = arguments.config.as_deref().map(Spec::from_file);
-        let mut spec = arguments.spec.over(file.transpose()?.unwrap_or_default());
+        let mut spec = arguments.spec;
+        spec.complete(arguments.config.as_deref())?;
         // Another root file system brings its own.
         if spec.rootfs.is_none() {
             spec.toolchain.push(python.into());

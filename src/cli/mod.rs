@@ -10,6 +10,7 @@ mod exec;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod grant;
+mod habits;
 mod hand_over;
 mod learn;
 mod manual;
@@ -141,44 +142,43 @@ pub fn services_main(arguments: Vec<OsString>) -> u8 {
     {
         return conclude(settle_in().and_then(|()| run::plain(&spec, &argv)));
     }
-    with_job(
-        || Cli::try_parse_from(&arguments).map(|cli| cli.job),
-        |job| match job {
-            Job::Run(run) => run::main(*run),
-            Job::Start(start) => start::main(*start, &arguments),
-            Job::Exec(exec) => exec::main(&exec),
-            Job::Ps(ps) => ps::main(&ps),
-            Job::Grant(grant) => grant::grant(grant),
-            Job::Revoke(revoke) => grant::revoke(revoke),
-            Job::Limit(limits) => grant::limit(&limits),
-            Job::Pending(pending) => approve::pending(&pending),
-            Job::Approve(answer) => approve::answer(&answer, true),
-            Job::Deny(answer) => approve::answer(&answer, false),
-            Job::Stop(stop) => stop::main(&stop),
-            Job::Workspace(job) => workspace::main(job),
-            Job::Policy(job) => policy::main(job),
-            Job::Audit(job) => audit::main(job),
-            #[cfg(feature = "services")]
-            Job::Mcp(mcp) => mcp::main(*mcp, &arguments),
-            Job::Bench(bench) => bench::main(&bench),
-            Job::Doctor(doctor) => doctor::main(&doctor),
-            Job::Completions { shell } => manual::completions(shell),
-            Job::Manual => manual::page(),
-            Job::Relay => net::relay::main(),
-            Job::Worker => worker::main(),
-            #[cfg(feature = "services")]
-            Job::Judge => crate::services::judge::main(),
-            #[cfg(feature = "services")]
-            Job::Export => crate::services::export::main(),
-        },
-    )
+    let parse = || {
+        Cli::try_parse_from(&arguments)
+            .map(|cli| cli.job)
+            .map_err(|error| usage(error, &arguments))
+    };
+    with_job(parse, |job| match job {
+        Job::Run(run) => run::main(*run),
+        Job::Start(start) => start::main(*start, &arguments),
+        Job::Exec(exec) => exec::main(&exec),
+        Job::Ps(ps) => ps::main(&ps),
+        Job::Grant(grant) => grant::grant(grant),
+        Job::Revoke(revoke) => grant::revoke(revoke),
+        Job::Limit(limits) => grant::limit(&limits),
+        Job::Pending(pending) => approve::pending(&pending),
+        Job::Approve(answer) => approve::answer(&answer, true),
+        Job::Deny(answer) => approve::answer(&answer, false),
+        Job::Stop(stop) => stop::main(&stop),
+        Job::Workspace(job) => workspace::main(job),
+        Job::Policy(job) => policy::main(job),
+        Job::Audit(job) => audit::main(job),
+        #[cfg(feature = "services")]
+        Job::Mcp(mcp) => mcp::main(*mcp, &arguments),
+        Job::Bench(bench) => bench::main(&bench),
+        Job::Doctor(doctor) => doctor::main(&doctor),
+        Job::Completions { shell } => manual::completions(shell),
+        Job::Manual => manual::page(),
+        Job::Relay => net::relay::main(),
+        Job::Worker => worker::main(),
+        #[cfg(feature = "services")]
+        Job::Judge => crate::services::judge::main(),
+        #[cfg(feature = "services")]
+        Job::Export => crate::services::export::main(),
+    })
 }
 
-fn with_job<T>(
-    parse: impl FnOnce() -> Result<T, clap::Error>,
-    work: impl FnOnce(T) -> Result<u8>,
-) -> u8 {
-    conclude(settle_in().and_then(|()| parse().map_or_else(|error| Ok(usage(&error)), work)))
+fn with_job<T>(parse: impl FnOnce() -> Result<T, u8>, work: impl FnOnce(T) -> Result<u8>) -> u8 {
+    conclude(settle_in().and_then(|()| parse().map_or_else(Ok, work)))
 }
 
 fn conclude(result: Result<u8>) -> u8 {
@@ -204,9 +204,13 @@ fn settle_in() -> Result<()> {
     Ok(())
 }
 
-fn usage(error: &clap::Error) -> u8 {
-    let text = escaped_but("\n", error.to_string().as_bytes());
-    if !error.use_stderr() {
+fn usage(error: clap::Error, arguments: &[OsString]) -> u8 {
+    let (is_help, subcommand) = (
+        !error.use_stderr(),
+        arguments.get(1).and_then(|it| it.to_str()),
+    );
+    let text = escaped_but("\n", habits::explain(error, subcommand).as_bytes());
+    if is_help {
         return print(&text).map_or(125, |()| 0);
     }
     let text = text

@@ -5,6 +5,7 @@ use std::{
     io::{self, IsTerminal, Write},
     os::fd::{AsFd, OwnedFd},
     path::PathBuf,
+    sync::Mutex,
 };
 
 use nix::poll::{PollFd, PollFlags, poll};
@@ -13,11 +14,12 @@ use super::{named, print, report::Report, say, signals::Signals};
 use crate::{
     error::{Cannot, Error, Result},
     journal::Journal,
+    mutex::lock,
     outcome::{Outcome, Status},
     plan::{self, Plan},
     spec::{ByteSize, Span, Spec},
     stdio::Stdio,
-    supervisor::{Event, Keyboard, Run},
+    supervisor::{Event, Keyboard, Run, is_full_screen},
 };
 
 pub(super) const EXAMPLES: &str = "\
@@ -46,6 +48,9 @@ pub(super) struct Arguments {
     pub(super) spec: Spec,
 }
 
+/// Lines that came while a full-screen program ran. Their sources bound their number.
+static PUT_OFF: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
 type Launcher = fn(Plan, &Spec, &[OsString]) -> Result<Outcome>;
 
 /// A run whose options the shortcut has read.
@@ -61,10 +66,8 @@ pub(super) fn plain(spec: &Spec, argv: &[OsString]) -> Result<u8> {
 
 pub(super) fn main(arguments: Arguments) -> Result<u8> {
     let id = plan::new_id()?;
-    let (spec, config_error) = match arguments.config.as_deref().map(Spec::from_file) {
-        Some(Ok(file)) => (arguments.spec.over(file), None),
-        failed => (arguments.spec, failed.and_then(Result::err)),
-    };
+    let mut spec = arguments.spec;
+    let config_error = spec.complete(arguments.config.as_deref()).err();
     if spec.idle_timeout.is_some() {
         return Err(Error::invalid(
             "--idle-timeout is for hutch start; a run ends with its command",
@@ -114,8 +117,10 @@ pub(super) fn recorded<T>(
 fn conclude(spec: &Spec, result: Result<(Outcome, usize)>) -> Result<u8> {
     // Standard error may block, so signals act again, and a timeout does not wait for it.
     Signals::release()?;
-    let (outcome, already_said) = result?;
+    let put_off = std::mem::take(&mut *lock(&PUT_OFF));
+    let (outcome, already_said) = result.inspect_err(|_| warn(spec, &put_off))?;
     if outcome.status != Status::Timeout || stderr_has_room() {
+        warn(spec, &put_off);
         warn(spec, &outcome.warnings[already_said..]);
         outcome.error.iter().for_each(say);
         name_the_limit(&outcome);
@@ -151,19 +156,34 @@ fn run(
     let already_said = plan.warnings.len();
     let mut outcome = launch(plan, spec, argv)?;
     journal.end(&mut outcome);
-    if outcome.status == Status::Exited && outcome.exit_status() != 0 {
-        let hint = plan::missing_grant(argv, outcome.exit_status(), &view, &cwd);
-        outcome
-            .warnings
-            .extend(hint.or_else(|| obstacles.hint(argv, &cwd)));
+    let is_filtered = outcome.status == Status::Signaled && outcome.signal == Some(libc::SIGSYS);
+    if is_filtered || outcome.status == Status::Exited && outcome.exit_status() != 0 {
+        let failure = plan::Failure {
+            argv,
+            exit_status: outcome.exit_status(),
+            last_output: &outcome.last_output,
+            spec,
+            view: &view,
+            cwd: &cwd,
+        };
+        let hint = obstacles.hint(argv, &cwd).or_else(|| failure.hint());
+        outcome.warnings.extend(hint);
         (outcome.warnings).extend(plan::sanitizer_hint(spec, argv, &view, &cwd));
     }
     let already_said = already_said + outcome.echoed;
     Ok((outcome, already_said))
 }
 
-/// While the command runs, the terminal may be raw, where a new line does not return the cursor.
+/// Says a line while the command runs, or at its end if a full-screen program has the terminal.
 pub(super) fn say_meanwhile(line: &str) {
+    match is_full_screen() && io::stderr().is_terminal() {
+        true => lock(&PUT_OFF).push(line.into()),
+        false => say_at_once(line),
+    }
+}
+
+/// While the command runs, the terminal may be raw, where a new line does not return the cursor.
+pub(super) fn say_at_once(line: &str) {
     say(line);
     if io::stderr().is_terminal() {
         let _ = io::stderr().write_all(b"\r");

@@ -9,7 +9,7 @@ use crate::spec::{Layer, Spec};
 
 /// The options and the command, if `words` are plain enough.
 pub(super) fn read(mut words: &[OsString]) -> Option<(Spec, Vec<OsString>)> {
-    let is_plain = |word: &OsString| !matches!(word.as_encoded_bytes(), [] | [b'-', ..]);
+    let is_plain = |word: &OsString| !matches!(word.as_encoded_bytes(), [] | [b'-' | b'~', ..]);
     let mut spec = Spec::default();
     loop {
         match words {

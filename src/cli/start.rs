@@ -65,14 +65,8 @@ pub(super) fn main(mut arguments: Arguments, command_line: &[OsString]) -> Resul
     if arguments.owner.is_none() && !arguments.detached {
         return detach(command_line);
     }
-    let file = arguments
-        .config
-        .as_deref()
-        .map(Spec::from_file)
-        .transpose()?;
-    let spec = std::mem::take(&mut arguments.spec)
-        .over(file.unwrap_or_default())
-        .for_live_use();
+    arguments.spec.complete(arguments.config.as_deref())?;
+    let spec = std::mem::take(&mut arguments.spec).for_live_use();
     let id = plan::new_id()?;
     if spec.dry_run {
         return print(&Plan::new(id, &spec, &[], &Journal::default())?.describe(&[])).map(|()| 0);

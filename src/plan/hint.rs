@@ -1,5 +1,8 @@
-//! Guesses, after a command has failed, which grant it lacked. A hint never grants anything, and
-//! never repeats a path that only a file in the project vouches for.
+//! Guesses, after a command has failed, what it lacked. A hint never grants anything, and never
+//! repeats a path that only the command's output or a file in the project vouches for.
+
+mod refused;
+mod words;
 
 use std::{
     env,
@@ -10,19 +13,128 @@ use std::{
 };
 
 use super::{View, system, toolchain::read_untrusted};
-use crate::error::quoted;
+use crate::{
+    error::quoted,
+    spec::{Layer, Spec},
+    words::{holds, is_among},
+};
 
-/// Enough for any command that a person wrote, and a bound for one that a glob wrote.
-const MAX_ARGUMENTS: usize = 256;
 const GIT_FATAL: u8 = 128;
 
-/// One line on what to grant. `cwd` is the working folder inside.
-pub(crate) fn missing_grant(
-    argv: &[OsString],
-    exit_status: u8,
-    view: &View,
-    cwd: &Path,
-) -> Option<String> {
+/// Programs that work on the project around them, and a file that marks such a project.
+const PROJECTS: [(&str, &str); 7] = [
+    ("git", ".git"),
+    ("make", "Makefile"),
+    ("cargo", "Cargo.toml"),
+    ("go", "go.mod"),
+    ("mvn", "pom.xml"),
+    ("npm npx pnpm yarn", "package.json"),
+    ("uv poetry pytest tox", "pyproject.toml"),
+];
+
+/// A command that ended with a status other than 0.
+pub(crate) struct Failure<'a> {
+    pub(crate) argv: &'a [OsString],
+    pub(crate) exit_status: u8,
+    /// The end of its output, if that went through hutch, as it does to a terminal or a file.
+    pub(crate) last_output: &'a [u8],
+    pub(crate) spec: &'a Spec,
+    pub(crate) view: &'a View,
+    /// The working folder inside.
+    pub(crate) cwd: &'a Path,
+}
+
+impl Failure<'_> {
+    /// One line on the option that may help.
+    pub(crate) fn hint(&self) -> Option<String> {
+        let commands = words::commands(self.argv);
+        let in_scripts = || {
+            commands[1..]
+                .iter()
+                .flatten()
+                .filter(|it| it.contains(char::is_alphanumeric))
+        };
+        let mut written = commands.iter().flat_map(|command| words::written(command));
+        (refused::call(self, &commands))
+            .or_else(|| written.find_map(|path| self.unwritable(path.as_ref())))
+            .or_else(|| missing_grant(self.argv, self.exit_status, self.view, self.cwd))
+            .or_else(|| in_scripts().find_map(|it| hidden_path(it.as_ref(), self.view, self.cwd)))
+            .or_else(|| self.hidden_project(&commands))
+            .or_else(|| self.read_only())
+            .or_else(|| refused::network(self, &commands))
+    }
+
+    fn said(&self, phrases: &[&str]) -> bool {
+        phrases.iter().any(|it| holds(self.last_output, it))
+    }
+
+    fn unwritable(&self, path: &Path) -> Option<String> {
+        let inside = self.cwd.join(path);
+        if path.iter().any(|part| part == "..") {
+            return None;
+        }
+        if self.view.on_host(&inside).is_some() {
+            return self.view.is_read_only(&inside).then(|| {
+                format!("{} is in a read-only grant; to write there, use --rw or --cow in place of --ro", quoted(path))
+            });
+        }
+        let folder = path.parent().filter(|it| it.is_absolute() && it.is_dir())?;
+        let is_hidden = !self.view.holds(folder)
+            && !system::has_own(folder)
+            && !folder.starts_with("/home/user");
+        is_hidden.then(|| {
+            format!("{0} is on the host but not in the sandbox; to let the command write there, add --rw {0}", quoted(folder))
+        })
+    }
+
+    fn read_only(&self) -> Option<String> {
+        let is_said = self.said(&["ead-only file system"]) && self.spec.uses(Layer::Namespaces);
+        // In a writable folder it is a guard that refuses, and that has its own line.
+        let is_writable =
+            self.view.on_host(self.cwd).is_some() && !self.view.is_read_only(self.cwd);
+        (is_said && !is_writable).then(|| {
+            "only /tmp, the home folder and the --rw and --cow grants are writable; grant the \
+             folder that the command writes with one of those"
+                .into()
+        })
+    }
+
+    fn hidden_project(&self, commands: &[Vec<&str>]) -> Option<String> {
+        let here = env::current_dir().ok()?;
+        let mut programs = commands.iter().filter_map(|it| words::program(it));
+        let is_wanted = programs.any(|(name, _)| {
+            let mut projects = PROJECTS.iter();
+            projects
+                .any(|(names, mark)| is_among(names, name.as_bytes()) && here.join(mark).exists())
+        });
+        (is_wanted && self.spec.cwd.is_none() && !self.view.holds(&here)).then(|| {
+            format!(
+                "your folder is not in the sandbox, so the command started in {}; to work on it, \
+                 add --rw . or --cow .",
+                quoted(self.cwd)
+            )
+        })
+    }
+}
+
+/// What to do about a program that the sandbox does not have.
+pub(crate) fn not_found(name: &str) -> &'static str {
+    let first = name.split(' ').next().unwrap_or(name);
+    if first.contains('=') && !first.contains('/') {
+        "set a variable with --env NAME=VALUE"
+    } else if name.contains([' ', '\n', '|', ';', '&', '>']) && !Path::new(name).exists() {
+        "that is taken for one program's name, so leave out the quotes, or run a script with \
+         sh -c 'SCRIPT'"
+    } else if is_among("cd source export exit set ulimit umask", name.as_bytes()) {
+        "it is built into the shell, so run it with sh -c 'SCRIPT'"
+    } else if name.contains(':') && !Path::new(name).exists() {
+        "hutch runs the host's programs and takes no image, so leave that out, or use --rootfs DIR"
+    } else {
+        "if it is on the host, grant it and its interpreter with --ro"
+    }
+}
+
+fn missing_grant(argv: &[OsString], exit_status: u8, view: &View, cwd: &Path) -> Option<String> {
     let uses_git = |word: &OsString| word.as_bytes().windows(3).any(|part| part == b"git");
     let repository = (exit_status == GIT_FATAL || argv.iter().any(uses_git))
         .then(|| hidden_repository(view, cwd));
@@ -33,7 +145,7 @@ pub(crate) fn missing_grant(
             quoted(&repository)
         ));
     }
-    let mut arguments = argv.iter().skip(1).take(MAX_ARGUMENTS);
+    let mut arguments = argv.iter().skip(1).take(words::MAX_WORDS);
     arguments.find_map(|argument| hidden_path(value_of(argument), view, cwd))
 }
 

@@ -45,7 +45,7 @@ pub(crate) use self::{
         Cover, Covered, Covers, Drafts, Finder, Guard, Guarded, Guards, Role, SET_ASIDE, StandIn,
         announce, kept_back, places, rebase,
     },
-    hint::missing_grant,
+    hint::{Failure, not_found},
     identity::{Identity, USER_ID},
     judged::{Judged, judged_shelf, unasked_reads},
     limits::change as change_limits,

@@ -9,6 +9,8 @@ use super::{grants::Granted, system::PROGRAM_FOLDERS};
 pub(crate) struct View {
     /// The host's trees, each with its place inside. Outer ones come first.
     trees: Vec<(PathBuf, PathBuf)>,
+    /// The places of those that are writable.
+    writable: Vec<PathBuf>,
 }
 
 /// Whether every sandbox has `path`, going by its spelling.
@@ -23,6 +25,11 @@ impl View {
         let pair = |grant: &Granted| (grant.source.clone(), grant.dest.clone());
         Self {
             trees: grants.iter().map(pair).collect(),
+            writable: (grants
+                .iter()
+                .filter(|it| it.writable)
+                .map(|it| it.dest.clone()))
+            .collect(),
         }
     }
 
@@ -44,6 +51,11 @@ impl View {
         trees.find_map(|(source, dest)| {
             Some(dest.iter().chain(real.strip_prefix(source).ok()?).collect())
         })
+    }
+
+    /// Whether a path inside lies in a grant, and in none that is writable.
+    pub(super) fn is_read_only(&self, inside: &Path) -> bool {
+        self.on_host(inside).is_some() && !self.writable.iter().any(|it| inside.starts_with(it))
     }
 
     /// Whether a real path of the host appears anywhere inside.

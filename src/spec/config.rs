@@ -18,12 +18,38 @@ struct Header {
     version: Option<u32>,
 }
 
+/// A shell leaves the `~` in `--ro=~/x`, and an MCP client runs no shell. A folder that has that
+/// very name still means itself.
+pub(crate) fn in_home(path: &Path) -> PathBuf {
+    match path.starts_with("~") && Path::new("~").symlink_metadata().is_err() {
+        true => anchored(Path::new(""), path),
+        false => path.into(),
+    }
+}
+
+fn anchored(folder: &Path, path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), std::env::var_os("HOME")) {
+        (Ok(rest), Some(home)) => Path::new(&home).join(rest),
+        _ => folder.join(path),
+    }
+}
+
 impl Spec {
+    /// Finishes a command line's options, and lays them over those of its `config` file.
+    pub(crate) fn complete(&mut self, config: Option<&Path>) -> Result<()> {
+        self.map_paths(in_home);
+        if let Some(config) = config {
+            let file = Self::from_file(&in_home(config))?;
+            *self = std::mem::take(self).over(file);
+        }
+        Ok(())
+    }
+
     pub(crate) fn from_file(path: &Path) -> Result<Self> {
         let text = text_file::read("config file", path)?;
         let mut spec = Self::from_text(&text)
             .map_err(|why| Error::invalid(format!("config file {}: {why}", path.display())))?;
-        spec.anchor_paths(path.parent().unwrap_or(Path::new("")));
+        spec.map_paths(|it| anchored(path.parent().unwrap_or(Path::new("")), it));
         Ok(spec)
     }
 
@@ -37,7 +63,7 @@ impl Spec {
         }
     }
 
-    fn anchor_paths(&mut self, folder: &Path) {
+    fn map_paths(&mut self, change: impl Fn(&Path) -> PathBuf) {
         let is_file = |profile: &&mut PathBuf| {
             !seccomp::SHIPPED
                 .iter()
@@ -61,10 +87,7 @@ impl Spec {
             .chain(&mut self.report);
         // An empty path stays empty, and is refused later: it must not become the file's folder.
         for path in paths.filter(|path| !path.as_os_str().is_empty()) {
-            *path = match (path.strip_prefix("~"), std::env::var_os("HOME")) {
-                (Ok(rest), Some(home)) => Path::new(&home).join(rest),
-                _ => folder.join(&*path),
-            };
+            *path = change(path);
         }
     }
 }
@@ -75,9 +98,24 @@ fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
         serde_json::from_str(text).map_err(|error| error.to_string())
     } else if text.trim_start().starts_with(['/', '`']) {
         Err("it starts with a // comment or a code fence; leave that out".into())
+    } else if is_yaml(text) {
+        Err(
+            "it looks like YAML, and hutch reads TOML or JSON; write lines such as rw = [\".\"]"
+                .into(),
+        )
     } else {
         toml::from_str(text).map_err(|error| locate(text, &error))
     }
+}
+
+/// No TOML document starts with `key:`, `- ` or `---` alone.
+fn is_yaml(text: &str) -> bool {
+    let mut lines = text.lines().map(str::trim);
+    let first = lines.find(|line| !line.is_empty() && !line.starts_with('#'));
+    first.is_some_and(|line| {
+        let rest = line.trim_start_matches(|it: char| it.is_alphanumeric() || "_- ".contains(it));
+        rest.starts_with(':') || line.starts_with('-')
+    })
 }
 
 /// Names the line and its key, but no value: the line may hold a secret.

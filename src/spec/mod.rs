@@ -19,6 +19,7 @@ use std::path::PathBuf;
 use serde::Deserialize;
 
 pub(crate) use self::{
+    config::in_home,
     glob::{is_glob, is_name_glob},
     grant::Grant,
     host::{AddressRange, HostRule, MAX_HOSTS},

@@ -65,15 +65,31 @@ impl FromStr for Span {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let wrong = || format!("{text:?} is not a duration; write 30, 500ms, 2s, 5m or 1h");
-        let (number, unit) = split_number(text).ok_or_else(wrong)?;
-        let seconds = match unit.as_str() {
-            "ms" => number / 1000.0,
-            "" | "s" => number,
-            "m" | "min" => number * 60.0,
-            "h" => number * 3600.0,
-            _ => return Err(wrong()),
-        };
+        let wrong = || format!("{text:?} is not a duration; write 30, 500ms, 2s, 5m or 1h30m");
+        let (mut seconds, mut rest, mut last) = (0.0, text.trim(), f64::INFINITY);
+        loop {
+            let after = rest.trim_start_matches(|it: char| !it.is_ascii_alphabetic());
+            let after = after.trim_start_matches(|it: char| it.is_ascii_alphabetic());
+            let (number, unit) =
+                split_number(&rest[..rest.len() - after.len()]).ok_or_else(wrong)?;
+            let length = match unit.as_str() {
+                "ms" => 0.001,
+                // In "1h30" the last part could be minutes or seconds.
+                "" if last.is_infinite() => 1.0,
+                "s" | "sec" => 1.0,
+                "m" | "min" => 60.0,
+                "h" => 3600.0,
+                "d" => 86400.0,
+                _ => return Err(wrong()),
+            };
+            if length >= last {
+                return Err(wrong());
+            }
+            (seconds, rest, last) = (seconds + number * length, after, length);
+            if rest.is_empty() {
+                break;
+            }
+        }
         if seconds > f64::from(u32::MAX) {
             return Err(format!(
                 "{text:?} is too long; write \"none\" to lift a limit"
@@ -222,10 +238,21 @@ mod tests {
             ("500ms", 500),
             ("1.5 s", 1500),
             ("5m", 300_000),
+            ("1m30s", 90_000),
+            ("1d 1h 5ms", 90_000_005),
         ] {
             assert_eq!(text.parse(), Ok(Span(Duration::from_millis(ms))), "{text}");
         }
-        for text in ["soon", "-1", "2 days", "99999999999h"] {
+        for text in [
+            "soon",
+            "",
+            "1h30",
+            "1s1m",
+            "1m-1s",
+            "-1",
+            "2 days",
+            "99999999999h",
+        ] {
             assert!(text.parse::<Span>().is_err(), "{text}");
         }
     }

@@ -8,7 +8,7 @@ use crate::{
     child::{Failure, Stage},
     error::{Error, ErrorKind, cause},
     host,
-    plan::{Action, Plan, Step},
+    plan::{self, Action, Plan, Step},
 };
 
 /// `program` is the name and the working folder of the command that was being started.
@@ -84,10 +84,8 @@ fn execute_failure(name: &OsStr, errno: Errno, plan: &Plan) -> Error {
     let name = name.display();
     let advice = match errno {
         Errno::ENOENT => {
-            let message = format!(
-                "{name}: not found in the sandbox; if it is on the host, grant it and its \
-                 interpreter with --ro"
-            );
+            let advice = plan::not_found(&name.to_string());
+            let message = format!("{name}: not found in the sandbox; {advice}");
             return Error::new(ErrorKind::NotFound, message);
         }
         Errno::EACCES if plan.judged.is_some() => {

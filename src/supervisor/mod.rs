@@ -42,3 +42,4 @@ pub(crate) use self::{
     run::{Event, Run},
     terminal::{Borrowed, Keyboard, Terminal},
 };
+pub(crate) use screen::is_full_screen;

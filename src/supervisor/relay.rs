@@ -6,7 +6,7 @@ use std::{
     io::{self, ErrorKind, Read, Write},
     os::fd::{AsFd, BorrowedFd},
     sync::{
-        Arc, OnceLock,
+        Arc, Mutex, OnceLock,
         atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst},
     },
     thread,
@@ -21,11 +21,14 @@ use nix::{
 use super::{screen::Screen, terminal::Terminal};
 use crate::{
     error::{Cannot, Result, cause},
+    mutex::lock,
     sys::signal::AllBlocked,
     waiting::{has_passed, readable, wait_for},
 };
 
 const CHUNK: usize = 64 * 1024;
+/// Room for an error message and the lines that usually follow it.
+const TAIL: usize = 2048;
 /// The most that an unprivileged process can leave in a pipe, unless the host raised that.
 pub(super) const LARGEST_PIPE: usize = 1 << 20;
 
@@ -44,6 +47,7 @@ pub(crate) struct Relays {
     over_budget: AtomicBool,
     open_outputs: AtomicUsize,
     loss: OnceLock<String>,
+    tail: Mutex<Vec<u8>>,
 }
 
 impl Relays {
@@ -65,6 +69,7 @@ impl Relays {
             over_budget: false.into(),
             open_outputs: outputs.count().into(),
             loss: OnceLock::new(),
+            tail: Mutex::default(),
         });
         // The threads inherit this, so they take none of the caller's signals, nor SIGPIPE.
         let _blocked = AllBlocked::new().cannot("relay the standard streams")?;
@@ -143,7 +148,16 @@ impl Relays {
         if allowed < length && !self.over_budget.swap(true, SeqCst) {
             self.news.write(1)?;
         }
+        let mut tail = lock(&self.tail);
+        tail.extend(&buffer[allowed.saturating_sub(TAIL)..allowed]);
+        let excess = tail.len().saturating_sub(TAIL);
+        tail.drain(..excess);
+        drop(tail);
         host.write(&buffer[..allowed]).map(|()| length)
+    }
+
+    pub(super) fn last_output(&self) -> Vec<u8> {
+        lock(&self.tail).clone()
     }
 
     /// Readable when one of the answers below has changed, until `acknowledge`.

@@ -39,6 +39,9 @@ impl Run {
             (cgroup.and_then(|cgroup| cgroup.peak_memory())).or((seen > 0).then_some(seen));
         outcome.error = (self.init.guardian.fault().or(self.fault.clone()))
             .or_else(|| self.relays.as_ref()?.loss());
+        if let Some(relays) = self.relays.as_ref().filter(|_| exit_code != Some(0)) {
+            outcome.last_output = relays.last_output();
+        }
         outcome.enforced = live::enforced(&self.init);
         let (refusals, echoed) = self.init.network.close();
         let (echoed_notes, notes) =

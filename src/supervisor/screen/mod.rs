@@ -23,6 +23,14 @@ use self::{filter::Filter, modes::Modes};
 use super::relay::write_patiently;
 use crate::{mutex::lock, waiting::GRACE};
 
+/// The `hutch` command has one terminal, and its threads that print know nothing of the relay.
+static IS_FULL_SCREEN: AtomicBool = AtomicBool::new(false);
+
+/// Whether the output has switched to the alternate screen, where a line would be drawn over.
+pub(crate) fn is_full_screen() -> bool {
+    IS_FULL_SCREEN.load(SeqCst)
+}
+
 pub(crate) struct Screen {
     host: File,
     /// `None` for a file or a pipe, which gets every byte. It is held during a write, so that a
@@ -45,10 +53,16 @@ impl Screen {
             return write_patiently(&self.host, bytes);
         };
         let mut filter = lock(filter);
-        match self.is_closed.load(SeqCst) {
-            true => Ok(()),
-            false => write_patiently(&self.host, filter.pass(bytes).as_bytes()),
+        if self.is_closed.load(SeqCst) {
+            return Ok(());
         }
+        let text = filter.pass(bytes);
+        let is_full_screen = filter.modes.is_full_screen();
+        // It holds from before the switch is written until the switch back has been.
+        IS_FULL_SCREEN.fetch_or(is_full_screen, SeqCst);
+        let written = write_patiently(&self.host, text.as_bytes());
+        IS_FULL_SCREEN.store(is_full_screen, SeqCst);
+        written
     }
 
     /// Undoes the modes that are set. The output may go on.

@@ -26,6 +26,10 @@ impl Modes {
         }
     }
 
+    pub(super) fn is_full_screen(&self) -> bool {
+        self.alternate.is_some()
+    }
+
     pub(super) fn note_shift(&mut self, shift: char) {
         self.set("\x0f", "\x0e", shift == '\x0e');
     }
