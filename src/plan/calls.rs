@@ -33,7 +33,7 @@ pub(super) enum Holding {
 
 impl HeldCalls {
     /// To record denials, it takes over most of `profile` and the fence's ceiling.
-    pub(super) fn new(
+    pub(super) fn plan(
         spec: &Spec,
         profile: &mut Option<Filter>,
         fence: Option<&mut Fence>,

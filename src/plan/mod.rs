@@ -224,7 +224,7 @@ impl Plan {
             }
         }
 
-        let holding = HeldCalls::new(spec, &mut filter, fence.as_mut(), &mut warnings)?;
+        let holding = HeldCalls::plan(spec, &mut filter, fence.as_mut(), &mut warnings)?;
         if identity.is_stand_in && (!spec.rw.is_empty() || cows.workspace.is_some()) {
             warn_of_setuid_files(profile.as_deref(), &mut warnings);
         }
