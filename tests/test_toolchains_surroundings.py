@@ -212,6 +212,14 @@ def test_a_personal_folder_lends_only_its_build_tools(hutch):
     assert hutch.outside("cat", *private).code == 0
 
 
+def test_a_program_that_stays_out_names_the_option(hutch):
+    env = on_path(script(hutch, "bin/deploy", "echo ran").parent, install_rust(hutch))
+    options = ("--rw", hutch.mkdir("project"))
+    (hint,) = hutch.sh("cargo >&2 && deploy", *options, env=env).messages()
+    assert hutch.sh("deploy", *options, *hint.split(", add ")[1].split(), env=env).out == "ran"
+    assert hutch.sh("cargo; no-such-program", *options, env=env).messages() == []
+
+
 def test_cargo_can_download_from_a_registry_that_it_may_reach(hutch):
     env, cache = on_path(install_rust(hutch)), ".cargo/registry/cache"
     hutch.write(f"{cache}/index.crates.io-1/old.crate")

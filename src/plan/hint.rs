@@ -12,13 +12,14 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{View, system, toolchain::read_untrusted};
+use super::{SYSTEM_PATH, View, system, toolchain::read_untrusted};
 use crate::{
     error::quoted,
     spec::{Layer, Spec},
     words::{holds, is_among},
 };
 
+const NOT_FOUND: u8 = 127;
 const GIT_FATAL: u8 = 128;
 
 /// Programs that work on the project around them, and a file that marks such a project.
@@ -56,6 +57,7 @@ impl Failure<'_> {
         };
         let mut written = commands.iter().flat_map(|command| words::written(command));
         (refused::call(self, &commands))
+            .or_else(|| self.hidden_program(&commands))
             .or_else(|| written.find_map(|path| self.unwritable(path.as_ref())))
             .or_else(|| missing_grant(self.argv, self.exit_status, self.view, self.cwd))
             .or_else(|| in_scripts().find_map(|it| hidden_path(it.as_ref(), self.view, self.cwd)))
@@ -97,6 +99,23 @@ impl Failure<'_> {
              folder that the command writes with one of those"
                 .into()
         })
+    }
+
+    /// A program of a script that the caller's shell would find, and the sandbox's did not.
+    fn hidden_program(&self, commands: &[Vec<&str>]) -> Option<String> {
+        let can_help = self.exit_status == NOT_FOUND && self.spec.rootfs.is_none();
+        let callers = env::var_os("PATH").filter(|_| can_help)?;
+        let mut programs = commands[1..].iter().filter_map(|it| words::program(it));
+        let (name, _) = programs.find(|(name, _)| {
+            let has_it = |folder: PathBuf| folder.join(name).is_file();
+            env::split_paths(&callers).any(has_it)
+                && !env::split_paths(SYSTEM_PATH).any(has_it)
+                && !self.view.has_program(name)
+        })?;
+        Some(format!(
+            "{0} is on your PATH but not in the sandbox; to run it, add --toolchain {0}",
+            quoted(name.as_ref())
+        ))
     }
 
     fn hidden_project(&self, commands: &[Vec<&str>]) -> Option<String> {

@@ -45,6 +45,12 @@ impl View {
         })
     }
 
+    /// Whether a tree is a file of this name, or a folder that holds one.
+    pub(super) fn has_program(&self, name: &str) -> bool {
+        let mut sources = self.trees.iter().map(|(source, _)| source);
+        sources.any(|it| it.is_file() && it.ends_with(name) || it.join(name).is_file())
+    }
+
     /// Where a grant shows a real path of the host.
     pub(super) fn inside(&self, real: &Path) -> Option<PathBuf> {
         let mut trees = self.trees.iter().rev();
