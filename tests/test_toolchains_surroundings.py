@@ -81,6 +81,16 @@ def test_uv_run_keeps_the_hosts_venv(hutch, uv, place):
     assert mine.exists()
 
 
+def test_uv_cannot_replace_a_venv_whose_python_stays_out(hutch, uv):
+    folder = uv_project(hutch, "project")
+    assert hutch.outside("uv", "venv", "--offline", "../other", cwd=folder, env=uv).code == 0
+    (folder / ".venv").symlink_to("../other")
+    line = "uv sync --offline; uv venv --offline --clear; rm .venv"
+    assert hutch.sh(line, "--rw", ".", cwd=folder, env=uv).messages("left out a toolchain")
+    assert (folder / ".venv").is_symlink()
+    assert hutch.outside("rm", ".venv", cwd=folder).code == 0
+
+
 def test_a_venv_that_uv_makes_inside_works_outside(hutch, uv):
     version = hutch.outside(PYTHON, "-V").out.split()[1]
     name = f"cpython-{version}-linux-{os.uname().machine}-gnu"

@@ -63,6 +63,7 @@ impl Guarded {
             masks_pipes: grants.iter().any(is_writable_file),
             masks_sockets: spec.uses(Layer::Namespaces)
                 && !ruleset.is_some_and(Ruleset::governs_sockets),
+            stranded: toolchains.stranded.clone(),
             ..Finder::default()
         };
         let shown = |grant| Shown::new(grant, !toolchains.added(grant));

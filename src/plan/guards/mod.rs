@@ -155,6 +155,8 @@ pub(crate) struct Finder {
     masks_pipes: bool,
     /// Whether git inside reads the ignore file in the sandbox's own home.
     pub(crate) has_ignore_file: bool,
+    /// Venvs whose Python is not in the sandbox.
+    stranded: Vec<PathBuf>,
     /// The folders that have been masked whole since they were granted.
     whole: Vec<Guard>,
     /// Checkouts that an index names as parts of itself, wherever they lie.
@@ -273,6 +275,10 @@ impl Look<'_> {
         }
         self.mask_secrets(&found)?;
         self.guard_repositories(&found)?;
+        for venv in self.finder.stranded.clone() {
+            let why = "its Python is not in the sandbox";
+            self.add(Guard::new(&venv, Cover::ReadOnly, Role::Way, why))?;
+        }
         for Found { path, kind } in &found {
             if let (Kind::Autorun(why), true) = (kind, self.is_written(path)) {
                 self.guard_autorun(path, why)?;

@@ -38,6 +38,8 @@ pub(crate) struct Toolchains {
     /// Real paths to show, each with the reason.
     trees: Vec<(PathBuf, String)>,
     links: Vec<Link>,
+    /// Venvs that work outside and not inside, where uv would take them for broken and replace them.
+    pub(super) stranded: Vec<PathBuf>,
     /// The folders that go first on `PATH`.
     bins: Vec<PathBuf>,
     /// Those that the caller's `PATH` has after the system's.

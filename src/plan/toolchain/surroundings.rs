@@ -278,7 +278,11 @@ impl Search<'_> {
 
     fn follow_venvs(&mut self, projects: Vec<PathBuf>) {
         for venv in venvs(projects) {
+            let count = self.left_out.len();
             self.attempt(Scope::Project, quoted(&venv), |it| it.follow_venv(&venv));
+            if self.left_out.len() > count && venv.join("bin/python").exists() {
+                self.found.stranded.push(venv);
+            }
         }
     }
 
