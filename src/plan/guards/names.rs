@@ -122,6 +122,22 @@ fn is_cloud_key(stem: &[u8]) -> bool {
     matches!(stem.last_chunk::<13>(), Some([b'-', id @ ..]) if id.iter().all(u8::is_ascii_hexdigit))
 }
 
+/// Whether a file with this ending calls for no look, unless it starts with a dot or a `#`. The
+/// search asks this once for each ending, and so passes over most files at once.
+pub(super) fn is_plain_ending(ending: &[u8]) -> bool {
+    let named = CREDENTIALS.split(' ').chain(crate::autorun::first_names());
+    let mut endings = named.flat_map(|name| name.rsplit('.').next());
+    let lists = [
+        KEY_ENDINGS,
+        KEY_STORE_ENDINGS,
+        "backup env json tfstate txt",
+        &SET_ASIDE[1..],
+    ];
+    !(ending.is_empty()
+        || lists.iter().any(|list| is_among(list, ending))
+        || endings.any(|it| it.as_bytes().eq_ignore_ascii_case(ending)))
+}
+
 pub(super) fn suspect(name: &[u8]) -> Option<Suspect> {
     let dot = name.iter().rposition(|&it| it == b'.').filter(|&at| at > 0);
     let (stem, ending) = dot.map_or((name, &[][..]), |at| (&name[..at], &name[at + 1..]));
@@ -161,6 +177,19 @@ mod tests {
 
     use super::*;
     use crate::autorun;
+
+    #[test]
+    fn no_name_that_calls_for_a_look_has_a_plain_ending() {
+        let names = "a.env a.pem a.p12 a.tfstate a.tfstate.backup key.txt secrets.yml opencode.JSONC \
+            config.hutch-set-aside mise.toml";
+        for name in names.split(' ') {
+            assert!(
+                !is_plain_ending(name.rsplit('.').next().unwrap().as_bytes()),
+                "{name}"
+            );
+        }
+        assert!(is_plain_ending(b"py"));
+    }
 
     #[test]
     fn the_manual_lists_the_same_names() {

@@ -147,6 +147,7 @@ impl Search {
             buffer: Vec::with_capacity(32 << 10),
             first_names: autorun::first_names(),
             inodes: Vec::new(),
+            endings: Vec::new(),
         };
         let mut unmarked = 0;
         self.cut_at = None;
@@ -199,6 +200,8 @@ struct Lister<'a> {
     buffer: Vec<u8>,
     first_names: Vec<&'static str>,
     inodes: Vec<u64>,
+    /// Those that have been met, and whether each is plain.
+    endings: Vec<(Vec<u8>, bool)>,
 }
 
 /// A number for one folder at one path.
@@ -285,7 +288,22 @@ impl Lister<'_> {
         Ok(true)
     }
 
-    fn sort(&self, path: &Path, entries: &Entries, folder: &mut Folder) {
+    fn has_plain_ending(&mut self, name: &[u8]) -> bool {
+        const MAX_ENDINGS: usize = 64;
+        let dot = name.iter().rposition(|&it| it == b'.');
+        let Some(dot) = dot.filter(|_| !matches!(name, [b'.' | b'#', ..])) else {
+            return false;
+        };
+        let ending = &name[dot + 1..];
+        match self.endings.iter().position(|it| it.0 == ending) {
+            Some(index) => self.endings.swap(0, index),
+            None if self.endings.len() == MAX_ENDINGS => return false,
+            None => (self.endings).insert(0, (ending.into(), names::is_plain_ending(ending))),
+        }
+        self.endings[0].1
+    }
+
+    fn sort(&mut self, path: &Path, entries: &Entries, folder: &mut Folder) {
         let (Scope { globs, home, .. }, mut context) = (self.scope, folder.context);
         let has = |wanted: &str| entries.iter().any(|(name, _)| name == wanted.as_bytes());
         let own_name = path.file_name().unwrap_or_default();
@@ -300,7 +318,11 @@ impl Lister<'_> {
         }
         let is_near_autorun = context.is_near_autorun || autorun::is_home(path, *home);
         let mut unmarked = 0;
+        let goes_by_name = globs.is_empty() && !context.holds_credentials && !is_near_autorun;
         for (name, file_type) in entries.iter() {
+            if goes_by_name && file_type == FileType::RegularFile && self.has_plain_ending(name) {
+                continue;
+            }
             let own = OsStr::from_bytes(name);
             let mut add = |kind| folder.found.push((own.into(), kind));
             let is_folder = file_type == FileType::Directory;

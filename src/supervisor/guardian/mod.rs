@@ -56,8 +56,8 @@ pub(super) struct Guardian {
     tree: Mutex<Tree>,
     attended: Mutex<Vec<Work>>,
     is_needed: AtomicBool,
-    is_stopped: AtomicBool,
-    init: OnceLock<Weak<Init>>,
+    /// Empty before the start and after the stop. Even a weak handle keeps a run from leaving early.
+    init: Mutex<Weak<Init>>,
     /// A byte wakes the thread, and the pipe's end stops it.
     thread: Mutex<Option<(PipeWriter, JoinHandle<PipeReader>)>>,
     notes: Mutex<Vec<String>>,
@@ -139,8 +139,7 @@ impl Guardian {
                 is_closed: false,
             }),
             attended: Mutex::default(),
-            is_stopped: false.into(),
-            init: OnceLock::new(),
+            init: Mutex::default(),
             thread: Mutex::default(),
             notes: Mutex::default(),
             fault: OnceLock::new(),
@@ -153,7 +152,7 @@ impl Guardian {
 
     /// Call it once the sandbox is set up.
     pub(super) fn start(&self, init: &Arc<Init>, has_own_command: bool) -> Result<()> {
-        self.init.get_or_init(|| Arc::downgrade(init));
+        *lock(&self.init) = Arc::downgrade(init);
         lock(&self.attended).extend(has_own_command.then_some(Work {
             parent: Some(init.pid().as_raw()),
             is_busy: true,
@@ -163,11 +162,8 @@ impl Guardian {
 
     fn keep_watch(&self) -> Result<()> {
         let mut thread = lock(&self.thread);
-        let init = self
-            .init
-            .get()
-            .filter(|_| self.is_needed() && thread.is_none() && !self.is_stopped.load(SeqCst));
-        let Some(init) = init.and_then(Weak::upgrade) else {
+        let init = lock(&self.init).upgrade();
+        let Some(init) = init.filter(|_| self.is_needed() && thread.is_none()) else {
             return Ok(());
         };
         let spawn = || {
@@ -400,7 +396,7 @@ impl Guardian {
 
     /// Ends the thread, and lets go of the sandbox's mounts.
     pub(super) fn stop(&self) {
-        self.is_stopped.store(true, SeqCst);
+        *lock(&self.init) = Weak::new();
         let thread = lock(&self.thread).take();
         if let Some((ringer, thread)) = thread {
             drop(ringer);
