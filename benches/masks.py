@@ -74,7 +74,7 @@ def windows(hutch: str, tree: Path, rounds: int) -> dict[str, list[float]]:
 
 def measure(rounds: int, folder: Path) -> Table:
     hutch, find = os.environ["HUTCH"], shutil.which("find") or "/usr/bin/find"
-    table = [["files in folders", "search ms", "find ms", "saved, open ms", "new, open ms"]]
+    table = [["files in folders", "added ms", "find ms", "saved, open ms", "new, open ms"]]
     for folders, files in TREES:
         tree = folder / str(folders)
         plant(tree, folders, files)
