@@ -60,12 +60,12 @@ def test_submodules_worktrees_and_a_hooks_path_are_guarded(hutch, repository):
 def test_nested_repository_includes_and_linked_hooks_are_guarded(hutch, repository):
     checkout(hutch, folder="project/vendor/lib")
     fill(hutch, ["scripts/check", "scripts/other", ".husky/pre-push", ".husky/_/pre-push"])
-    hutch.write("project/shared.gitconfig")
+    hutch.write("project/team.gitconfig")
     script = """ln -s ../../scripts/check .git/hooks/pre-commit
-        git config include.path ../shared.gitconfig; git config core.hooksPath .husky/_"""
+        git config include.path ../team.gitconfig; git config core.hooksPath .husky/_"""
     outside(hutch, script, repository)
     guarded = ["vendor/lib/.git/hooks/pre-commit", "vendor/lib/.git/config", "scripts/check"]
-    guarded += ["shared.gitconfig", ".husky/pre-push"]
+    guarded += ["team.gitconfig", ".husky/pre-push"]
     result = hutch.sh(writable([*guarded, "scripts/other"]), "--rw", ".", cwd=repository)
     assert (result.out, result.messages("aside")) == ("scripts/other", [])
 
