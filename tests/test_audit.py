@@ -265,8 +265,9 @@ def test_log_in_a_granted_folder_is_out_of_reach(hutch, flag):
 def test_no_hint_suggests_a_grant_of_the_log(hutch):
     hutch.write("work/.env", "text")
     cat = ("--audit", "work/log", "--ro", "work", "--cwd", hutch.folder / "work", "cat")
-    assert hutch.run(*cat, ".env").messages("add --ro")
-    assert not hutch.run(*cat, "log").messages("add --ro")
+    (line,) = hutch.run(*cat, "log").messages("add --ro")
+    assert "work/.env" in line
+    assert "work/log" not in line
 
 
 def test_later_grant_does_not_show_the_log(hutch):

@@ -1,5 +1,6 @@
 """A folder of the host can be renamed in a `--cow` folder, which a plain overlay refuses."""
 
+import json
 import os
 from pathlib import Path
 
@@ -270,4 +271,10 @@ def test_a_folder_that_a_kill_has_split_is_joined_again(hutch, project, kept, th
     if then == "run":
         script = "ls dir/many | wc -l; cat dir/many/*/file | wc -c; find . -name '*.hutch-*'"
         assert hutch.sh(script, *kept).out.split() == ["1530", "60"]
-    assert hutch.call("workspace", "apply", "kept").out == "applied 0 changes"
+    # The kill may have come while one read-only folder was unlocked to be moved.
+    changes = json.loads(hutch.call("workspace", "diff", "kept", "--json").out)
+    modes = [
+        [(it[side]["kind"], it[side]["mode"]) for side in ("before", "after")] for it in changes
+    ]
+    assert modes in ([], [[("folder", 0o555), ("folder", 0o755)]])
+    assert hutch.call("workspace", "apply", "kept").out.startswith(f"applied {len(changes)} change")

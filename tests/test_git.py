@@ -32,9 +32,13 @@ def both(hutch, script, project, *options):
     return outside(hutch, script, f"{project}-copy"), inside.out
 
 
-@pytest.mark.guest
 @pytest.mark.parametrize(
-    "options", [("--rw", "."), ("--cow", "."), ("--rw", ".", "--without", "namespaces")]
+    "options",
+    [
+        pytest.param(("--rw", "."), marks=pytest.mark.guest),
+        ("--cow", "."),
+        ("--rw", ".", "--without", "namespaces"),
+    ],
 )
 def test_commit_has_the_callers_name(hutch, project, options):
     control, inside = both(hutch, f"touch new; {COMMIT}", project, *options)

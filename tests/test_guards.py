@@ -1,5 +1,7 @@
 """A writable grant gives the sandbox no way to have the host run something unasked."""
 
+import time
+
 import pytest
 
 from live import eventually, started
@@ -88,8 +90,9 @@ def test_existing_files_of_editors_and_agents_are_read_only_unless_named(hutch):
     assert not named.messages("aside")
 
 
-@pytest.mark.guest
-@pytest.mark.parametrize("without", [(), ("--without", "namespaces")])
+@pytest.mark.parametrize(
+    "without", [pytest.param((), marks=pytest.mark.guest), ("--without", "namespaces")]
+)
 def test_new_ones_are_set_aside_and_named(hutch, without):
     project, names = fill(hutch, ["file"]), [*EDITORS, ".envrc"]
     script = f"mkdir .vscode .claude pkg; for f in {' '.join(names)}; do echo x >$f; done"
@@ -215,6 +218,8 @@ def test_files_that_a_new_repository_leads_to_are_left_as_they_are(hutch):
     home = fill(hutch, ["p/scripts/README", "p/.githooks/pre-commit"], "me")
     settings = "# Mine\n[alias]\nst = status\n[core]\nhooksPath = .githooks\n"
     hutch.write("me/.gitconfig", settings)
+    # A file's time has steps of some milliseconds, and these must count as older than the sandbox.
+    time.sleep(0.05)
     script = "sleep 0.1; cd p; git init -q --template=; ln -s ../scripts .git/hooks"
     result = hutch.sh(script, "--rw", ".", cwd=home, env={"HOME": str(home)})
     assert result.messages(".git/hooks aside")

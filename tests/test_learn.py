@@ -89,7 +89,7 @@ def test_trying_a_path_does_not_grant_it(hutch):
         hutch.write(f"p/{name}", "secret" if "hidden" in name else "")
     (project / "sub/link").symlink_to(outside)
     reads = f"cat .env sub/link sub/hidden {outside} ../outside"
-    writes = "for f in frozen/file .git/config .git/hooks/new; do echo secret >>$f && cat $f; done"
+    writes = "for f in frozen/file .git/hooks/h .git/hooks/new; do echo secret >>$f && cat $f; done"
     options = ("--rw", "p", "--ro", "p/frozen", "--hide", "p/sub/hidden", "--cwd", project)
     for start in ("", "touch new; "):
         (hutch.folder / "log").unlink(missing_ok=True)

@@ -56,9 +56,9 @@ def is_gone(pid):
     return host.status(pid).get("State", "Z").startswith("Z")
 
 
-def turns_on_a_core(pid):
-    status = host.status(pid)
-    return status["voluntary_ctxt_switches"], status["nonvoluntary_ctxt_switches"]
+def written(pid):
+    """A signal wakes a process that cgroup v2 has frozen, although none of its code runs then."""
+    return next(it for it in Path(f"/proc/{pid}/io").read_text().splitlines() if "wchar" in it)
 
 
 @pytest.mark.guest
@@ -67,16 +67,16 @@ def test_the_freezer_holds_a_process_that_continues_itself(box, project):
     inside, outside = rewriter(box)
     cgroups, folders = Path(f"/proc/{outside}/cgroup").read_text(), host.sandbox_cgroups()
     with stalled_apply(box, project) as client:
-        before = turns_on_a_core(outside)
-        assert not host.eventually(lambda: turns_on_a_core(outside) != before, seconds=0.3)
+        before = written(outside)
+        assert not host.eventually(lambda: written(outside) != before, seconds=0.3)
     with client:
         assert len(reply(client)["applied"]) == 1
     assert len(set((project / "file").read_bytes())) == 1
     assert rollback(box, snapshot(box), spare=[inside])["ended"] == []
     assert Path(f"/proc/{outside}/cgroup").read_text() == cgroups
     assert not {it for it in host.sandbox_cgroups() - folders if box.id in it.name}
-    before = turns_on_a_core(outside)
-    eventually(lambda: turns_on_a_core(outside) != before)
+    before = written(outside)
+    eventually(lambda: written(outside) != before)
 
 
 @pytest.mark.no_cgroup

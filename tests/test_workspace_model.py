@@ -123,14 +123,16 @@ def test_partial_applies_lose_nothing_that_the_plain_folder_keeps(hutch, seed):
     choose = random.Random(seed)
     project = hutch.mkdir("project")
     edit(hutch, project, [seed, 40, "grow"], "--rw", project)
-    model, cow = copy(hutch, project, "model"), ("--cow", project, "--workspace", "w")
+    # No guard looks into a folder of dependencies, so the model is a plain folder there.
+    plain = hutch.mkdir("plain/node_modules")
+    model, cow = copy(hutch, project, plain / "model"), ("--cow", project, "--workspace", "w")
 
     for turn in range(ROUNDS):
         before = describe(project)
         in_step = [path for path, entry in describe(model).items() if before.get(path) == entry]
         stamps = {path: stamp(model / path) for path in in_step}
         arguments = [f"{seed}.{turn}", 12, "move"]
-        expected = edit(hutch, model, arguments, "--rw", model)
+        expected = edit(hutch, model, arguments, "--rw", plain.parent)
         assert edit(hutch, project, arguments, *cow) == expected
         wanted = expected["tree"]
         changed = sorted(path for path in before | wanted if before.get(path) != wanted.get(path))
@@ -150,7 +152,7 @@ def test_partial_applies_lose_nothing_that_the_plain_folder_keeps(hutch, seed):
 
         if choose.random() < 0.4:
             assert hutch.call("workspace", "discard", "w").out == ""
-            model = copy(hutch, project, f"model{turn}")
+            model = copy(hutch, project, plain / f"model{turn}")
 
     wanted = describe(model)
     assert edit(hutch, project, [seed, 0, "move"], *cow)["tree"] == wanted

@@ -81,7 +81,7 @@ class TestSystemdRoot:
         inner = Path("/sys/fs/cgroup/system.slice/bare.service/inner/main")
         script = f'mkdir -p {inner} && echo 0 >{inner}/cgroup.procs && exec "$@"'
         bare = in_service(hutch, "--unit=bare", "-p", "Delegate=yes", "sh", "-c", script, "sh")
-        bare.call("run", "--memory", "32M", "true").assert_refused("memory controller")
+        bare.call("run", "--cpus", "1", "true").assert_refused("controller")
 
     def test_hidden_clone3_is_not_blamed_on_the_namespaces(self, hutch):
         filtered = failing(hutch, "clone3")
