@@ -4,7 +4,8 @@
 use std::{cell::OnceCell, io};
 
 use crate::{
-    error::{Cannot, Result},
+    error::{Cannot, Error, Result},
+    host::gvisor_lacks,
     plan::system::is_out_of_reach,
 };
 
@@ -28,6 +29,16 @@ impl Trouble {
     }
 
     pub(super) fn unless_met<T>(self, value: T) -> Result<T> {
-        (self.0.into_inner().map_or(Ok(value), Err)).cannot("read the system's /etc and /var")
+        const ACTION: &str = "read the system's /etc and /var";
+        match self.0.into_inner() {
+            None => Ok(value),
+            // This is a launch's first use of a call that old kernels lack.
+            Some(error) if error.raw_os_error() == Some(libc::ENOSYS) => {
+                let why = gvisor_lacks("openat2 in this version")
+                    .unwrap_or_else(|| "this host has no openat2; use Linux 5.19 or later".into());
+                Err(Error::unsupported(format!("cannot {ACTION}: {why}")))
+            }
+            Some(error) => Err(error).cannot(ACTION),
+        }
     }
 }
