@@ -122,6 +122,29 @@ fn is_cloud_key(stem: &[u8]) -> bool {
     matches!(stem.last_chunk::<13>(), Some([b'-', id @ ..]) if id.iter().all(u8::is_ascii_hexdigit))
 }
 
+/// Folders of data hold such files by the thousand, so this reads the name once.
+pub(super) fn may_name_key(stem: &[u8]) -> bool {
+    const STARTS: [bool; 256] = {
+        let (mut starts, words, mut at) = ([false; 256], KEY_WORDS.as_bytes(), 0);
+        while at < words.len() {
+            starts[words[at] as usize] |= at == 0 || words[at - 1] == b' ';
+            at += 1;
+        }
+        starts
+    };
+    let is_at = |at: usize, word: &[u8]| {
+        (stem.get(at..at + word.len())).is_some_and(|it| it.eq_ignore_ascii_case(word))
+    };
+    let mut starts = (0..stem.len()).filter(|&at| STARTS[stem[at].to_ascii_lowercase() as usize]);
+    is_cloud_key(stem)
+        || starts.any(|at| {
+            KEY_WORDS
+                .as_bytes()
+                .split(|&it| it == b' ')
+                .any(|word| is_at(at, word))
+        })
+}
+
 /// Whether a file with this ending calls for no look, unless it starts with a dot or a `#`. The
 /// search asks this once for each ending, and so passes over most files at once.
 pub(super) fn is_plain_ending(ending: &[u8]) -> bool {
@@ -141,10 +164,6 @@ pub(super) fn is_plain_ending(ending: &[u8]) -> bool {
 pub(super) fn suspect(name: &[u8]) -> Option<Suspect> {
     let dot = name.iter().rposition(|&it| it == b'.').filter(|&at| at > 0);
     let (stem, ending) = dot.map_or((name, &[][..]), |at| (&name[..at], &name[at + 1..]));
-    let has_key_word = || {
-        let stem = stem.to_ascii_lowercase();
-        KEY_WORDS.split(' ').any(|word| holds(&stem, word))
-    };
     Some(
         if name.ends_with(SET_ASIDE.as_bytes())
             && (name.starts_with(b"config") || holds(name, ".secret."))
@@ -162,7 +181,7 @@ pub(super) fn suspect(name: &[u8]) -> Option<Suspect> {
         } else if is_among(KEY_STORE_ENDINGS, ending) && stem != b"debug" {
             Suspect::KeyStore
         } else if is_among(KEY_ENDINGS, ending)
-            || (matches!(ending, b"" | b"json" | b"txt") && (has_key_word() || is_cloud_key(stem)))
+            || (matches!(ending, b"" | b"json" | b"txt") && may_name_key(stem))
         {
             Suspect::Key
         } else {
@@ -189,6 +208,16 @@ mod tests {
             );
         }
         assert!(is_plain_ending(b"py"));
+        // The search passes over a `.json` or `.txt` file whose name has no such word.
+        let stems = CREDENTIALS
+            .split(' ')
+            .flat_map(|it| it.strip_suffix(".json"));
+        assert!(
+            stems
+                .chain(["My_RSA"])
+                .all(|it| may_name_key(it.as_bytes()))
+        );
+        assert!(!may_name_key(b"package"));
     }
 
     #[test]

@@ -294,7 +294,13 @@ impl Lister<'_> {
         let Some(dot) = dot.filter(|_| !matches!(name, [b'.' | b'#', ..])) else {
             return false;
         };
-        let ending = &name[dot + 1..];
+        let (stem, ending) = (&name[..dot], &name[dot + 1..]);
+        if matches!(ending, b"json" | b"txt") {
+            let is_named = |first: &&str| {
+                first.len() == name.len() && first.as_bytes().eq_ignore_ascii_case(name)
+            };
+            return !(names::may_name_key(stem) || self.first_names.iter().any(is_named));
+        }
         match self.endings.iter().position(|it| it.0 == ending) {
             Some(index) => self.endings.swap(0, index),
             None if self.endings.len() == MAX_ENDINGS => return false,
