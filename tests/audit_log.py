@@ -1,4 +1,4 @@
-"""Reads and forges audit logs by the rules in docs/audit.md, without hutch's help."""
+"""Reads and forges audit logs by the rules in docs/reference/audit.md, without hutch's help."""
 
 import hashlib
 import json

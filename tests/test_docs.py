@@ -14,7 +14,7 @@ import pytest
 from sdk import script_environment
 
 CHECKOUT = Path(__file__).resolve().parent.parent
-PAGES = sorted([*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md")])
+PAGES = sorted([*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/**/*.md")])
 FENCE = re.compile(r"^(<!-- not run: .+ -->\n)?```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
 RUNNABLE = ("sh", "console", "python")
 
@@ -149,7 +149,7 @@ def test_links_resolve(page):
 
 
 def test_readme_leads_to_every_page():
-    assert set(CHECKOUT.glob("docs/*.md")) <= {path for path, _ in links(CHECKOUT / "README.md")}
+    assert set(CHECKOUT.glob("docs/**/*.md")) <= {path for path, _ in links(CHECKOUT / "README.md")}
 
 
 def test_design_names_every_part_of_the_source():
@@ -172,7 +172,7 @@ def commands(hutch, *words):
 
 @pytest.mark.once
 def test_reference_has_every_command_and_option(hutch):
-    reference = (CHECKOUT / "docs/reference.md").read_text()
+    reference = (CHECKOUT / "docs/reference/command.md").read_text()
     table = reference.partition("## Options")[2].partition("###")[0]
     shared = set(re.findall(r"^\| `(--[a-z-]+)", table, re.MULTILINE))
     rows = re.findall(r"^\| `hutch ([a-z ]*[a-z])(.*?)` \|", reference, re.MULTILINE)

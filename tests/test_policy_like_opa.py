@@ -136,7 +136,7 @@ def test_each_function_that_is_accepted_is_compared_and_documented(hutch):
     refused = {names[it["line"] - 2] for it in errors if "has no function" in it["message"]}
     # The generated policies use `print`, which has no value.
     assert set(names) - refused == {*FUNCTIONS, "print"}
-    page = (opa.CHECKOUT / "docs/policy.md").read_text()
+    page = (opa.CHECKOUT / "docs/reference/policy.md").read_text()
     table = page.partition("### Functions\n")[2].partition("\n#")[0]
     listed = {it for row in re.findall(r"^\|.*", table, re.M) for it in re.findall("`(.+?)`", row)}
     assert listed == set(names) - refused

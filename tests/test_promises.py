@@ -1,4 +1,4 @@
-"""Each promise of docs/security.md names tests that exist."""
+"""Each promise of docs/reference/security.md names tests that exist."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ TESTS = Path(__file__).parent
 
 
 def test_each_promise_names_its_tests():
-    page = (TESTS.parent / "docs/security.md").read_text()
+    page = (TESTS.parent / "docs/reference/security.md").read_text()
     section = page.split("\n## Promises\n")[1].strip()
     table = next(block for block in section.split("\n\n") if block.startswith("|"))
     rows = [line.split("|")[1:-1] for line in table.splitlines()][2:]

@@ -1,4 +1,4 @@
-"""One connection of the control protocol (docs/protocol.md): lines of JSON, with descriptors."""
+"""One connection of the control protocol: lines of JSON, with descriptors."""
 
 from __future__ import annotations
 

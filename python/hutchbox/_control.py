@@ -1,4 +1,4 @@
-"""The client of the control protocol (docs/protocol.md): starts a supervisor and its commands.
+"""The client of docs/reference/protocol.md: starts a supervisor and its commands.
 
 A sandbox costs the caller a descriptor only if it has a deadline, and a running command costs one.
 Only the process that made a sandbox or a job ends it, so a forked child may exit freely.

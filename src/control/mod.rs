@@ -1,4 +1,5 @@
-//! The control protocol of live sandboxes, from both sides. `docs/protocol.md` describes it.
+//! The control protocol of live sandboxes, from both sides.
+//! `docs/reference/protocol.md` describes it.
 
 mod activity;
 mod address;

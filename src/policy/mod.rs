@@ -1,5 +1,5 @@
 //! Decides what a sandbox may do within its options: a Rego policy rules on each request, and a
-//! person answers those that it holds. `docs/policy.md` and `docs/approvals.md` describe both.
+//! person answers those that it holds. `docs/reference/policy.md` and `approvals.md` describe both.
 
 mod action;
 mod approvals;

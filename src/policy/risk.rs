@@ -1,5 +1,5 @@
-//! How much harm a request could do, judged by its words alone. `docs/approvals.md` holds the same
-//! table, and a test compares the two.
+//! How much harm a request could do, judged by its words alone. `docs/reference/approvals.md`
+//! holds the same table, and a test compares the two.
 
 use std::net::IpAddr;
 
@@ -103,7 +103,7 @@ fn is_broad(path: &str) -> bool {
 mod tests {
     use super::*;
 
-    const MANUAL: &str = include_str!("../../docs/approvals.md");
+    const MANUAL: &str = include_str!("../../docs/reference/approvals.md");
 
     /// The rows of the table under `header`, without the header's own two.
     fn table(header: &str) -> impl Iterator<Item = &'static str> {

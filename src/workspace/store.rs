@@ -1,5 +1,5 @@
 //! Where workspaces are kept, and their life from making to discarding.
-//! `docs/workspaces.md` describes the format. Each change to it is one rename.
+//! `docs/reference/workspaces.md` describes the format. Each change to it is one rename.
 
 use std::{
     env,

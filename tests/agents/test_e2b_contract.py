@@ -23,7 +23,7 @@ TABLED = set(
         r"`([\w.]+)`",
         "".join(
             row.split("|")[1]
-            for row in (CHECKOUT / "docs/e2b.md")
+            for row in (CHECKOUT / "docs/reference/e2b.md")
             .read_text()
             .split("## Not supported")[1]
             .split("\n")

@@ -1,4 +1,4 @@
-"""The recipe of docs/microvm.md, on QEMU's emulated microvm machine. It boots one guest."""
+"""The recipe of docs/reference/microvm.md, on QEMU's emulated microvm. It boots one guest."""
 
 import json
 import os

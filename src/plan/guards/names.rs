@@ -1,4 +1,5 @@
-//! What a name says about a file. `docs/masks.md` has the same lists, and a test compares them.
+//! What a name says about a file.
+//! `docs/reference/masks.md` has the same lists, and a test compares them.
 
 use crate::words::{holds, is_among};
 
@@ -222,7 +223,7 @@ mod tests {
 
     #[test]
     fn the_manual_lists_the_same_names() {
-        let rows = include_str!("../../../docs/masks.md").lines();
+        let rows = include_str!("../../../docs/reference/masks.md").lines();
         let cells = rows.filter_map(|row| row.strip_suffix("` |")?.rsplit_once("| `"));
         let listed: Vec<BTreeSet<_>> = cells.map(|it| it.1.split("` `").collect()).collect();
         let anywhere = [

@@ -84,7 +84,7 @@ fn the_kernel_runs_a_long_profile_from_a_file() {
 
 #[test]
 fn the_example_in_the_manual_installs() {
-    let manual = include_str!("../../../docs/seccomp.md");
+    let manual = include_str!("../../../docs/reference/seccomp.md");
     let (_, example) = manual.split_once("```json").unwrap();
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, example.split_once("```").unwrap().0).unwrap();
