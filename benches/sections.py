@@ -190,7 +190,7 @@ def masks(_launchers: Sequence[Launcher], rounds: int = 21) -> Table:
 
 def network(_launchers: Sequence[Launcher], rounds: int = 7) -> Table:
     """Through --allow-net and directly, to servers on this machine that share its cores."""
-    return table_from("network.py", rounds, sys.executable, "tests")
+    return table_from("network.py", rounds, sys.executable, "tests/support")
 
 
 def workspaces(_launchers: Sequence[Launcher], rounds: int = 101) -> Table:
@@ -200,7 +200,7 @@ def workspaces(_launchers: Sequence[Launcher], rounds: int = 101) -> Table:
 
 def policy(_launchers: Sequence[Launcher], rounds: int = 2001) -> Table:
     """One decision as a supervisor waits for it, by the embedded engine and by OPA on loopback."""
-    return table_from("policy.py", rounds, sys.executable, "tests")
+    return table_from("policy.py", rounds, sys.executable, "tests/support")
 
 
 def audit(_launchers: Sequence[Launcher], rounds: int = 21) -> Table:

@@ -47,7 +47,7 @@ def lanes(hutch: Path) -> list[Lane]:
         # The guest is the same everywhere, so nothing has a reason to be skipped in it.
         # Even importing a file takes long under emulation.
         files = [
-            str(it) for it in Path("tests").glob("test_*.py") if "mark.guest" in it.read_text()
+            str(it) for it in Path("tests").glob("*/test_*.py") if "mark.guest" in it.read_text()
         ]
         command = [*boot, "env", "CI=true", *pytest("-m", "guest", *sorted(files))]
         return Lane(f"guest-{kernel}", about, command, no_guest)
@@ -59,7 +59,7 @@ def lanes(hutch: Path) -> list[Lane]:
 
     def btrfs() -> Lane:
         boot = ["tests/guest/run", "--user", "--disk", "btrfs", "--timeout", "600", "--"]
-        topics = ("guest/btrfs", "test_apply*", "test_cow*", "test_workspace*")
+        topics = ("guest/btrfs", "workspaces/test_*")
         files = [str(path) for topic in topics for path in Path("tests").glob(f"{topic}.py")]
         tests = pytest("-m", "guest", *sorted(files))
         about = "workspaces on a file system with reflinks"

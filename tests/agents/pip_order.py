@@ -1,7 +1,7 @@
 """A module on the user's PYTHONPATH, and wheels for pip: one with the same name, and one more."""
 
-from test_cells_pip import INSTALL as FROM_WHEELS
-from test_cells_pip import add_wheel
+from wheels import INSTALL as FROM_WHEELS
+from wheels import add_wheel
 
 INSTALL = f"pip {FROM_WHEELS} both added"
 CHECK = "import both, added; print(both.version, added.version)"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from test_hosts import failing
+from odd_hosts import failing
 
 pytestmark = pytest.mark.once
 

@@ -1,5 +1,5 @@
 //! The built-in functions and operators that a policy may use. Each is compared with OPA's by
-//! `tests/test_policy_like_opa.py`. Those that regorus gets right are its own.
+//! `tests/policy/test_policy_like_opa.py`. Those that regorus gets right are its own.
 
 use std::collections::BTreeSet;
 

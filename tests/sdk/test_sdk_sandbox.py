@@ -17,7 +17,7 @@ from hutchbox import Sandbox, SandboxError
 from sdk import programs, run_script
 
 pytestmark = pytest.mark.usefixtures("sdk")
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def test_cells_commands_and_files_share_one_sandbox(hutch):

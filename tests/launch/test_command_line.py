@@ -103,7 +103,7 @@ def test_bench_does_not_time_a_command_that_cannot_start(hutch):
 
 
 def test_the_program_that_cargo_run_builds_works_alone(hutch):
-    manifest = tomllib.loads((Path(__file__).parent.parent / "Cargo.toml").read_text())
+    manifest = tomllib.loads((Path(__file__).parents[2] / "Cargo.toml").read_text())
     name = manifest["package"]["default-run"]
     alone = shutil.copy(hutch.binary.with_name(name), hutch.folder)
     env = {"PATH": "/usr/bin:/bin"}

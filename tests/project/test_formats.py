@@ -11,7 +11,7 @@ from audit_log import records
 
 pytestmark = pytest.mark.once
 
-FIXTURES = Path(__file__).parent / "fixtures/1"
+FIXTURES = Path(__file__).parents[1] / "fixtures/1"
 STATE = ".local/state/hutch"
 
 

@@ -13,7 +13,7 @@ from harness import Arg, Hutch
 from host import eventually
 from lab import ADMIN_PATH, Lab
 
-CHECKOUT = Path(__file__).resolve().parent.parent
+CHECKOUT = Path(__file__).resolve().parents[2]
 EXAMPLES = sorted((CHECKOUT / "examples" / "policies").glob("*.rego"))
 PROGRAM = shutil.which("opa", path=f"{CHECKOUT / '.opa' / 'bin'}:{os.environ.get('PATH', '')}")
 PORT = 8181

@@ -1,6 +1,5 @@
 """A host that can't give a layer gets the true cause and the fix, from a run and from `doctor`."""
 
-import errno
 import json
 import os
 import re
@@ -12,33 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from harness import PYTHON
+from odd_hosts import examine, failing, installed
 
-PROFILE = Path(__file__).parent.parent / "packaging/apparmor/hutch"
+PROFILE = Path(__file__).parents[2] / "packaging/apparmor/hutch"
 CLONE_NEWUSER = 0x10000000
-
-# Makes one system call fail for the command that follows, if its arguments pass the tests.
-FAILING = """
-import ctypes, json, os, struct, sys
-name, errno, tests = json.loads(sys.argv[1])
-seccomp = ctypes.CDLL("libseccomp.so.2")
-seccomp.seccomp_init.restype = ctypes.c_void_p
-rules = ctypes.c_void_p(seccomp.seccomp_init(0x7FFF0000))
-call = seccomp.seccomp_syscall_resolve_name(name.encode())
-kinds = {"above": 6, "masked": 7}
-packed = b"".join(struct.pack("IIQQ", index, kinds[kind], a, b) for index, kind, a, b in tests)
-assert seccomp.seccomp_rule_add_array(rules, 0x50000 | errno, call, len(tests), packed) == 0
-assert seccomp.seccomp_load(rules) == 0
-os.execvp(sys.argv[2], sys.argv[2:])
-"""
-
-
-def installed(name):
-    return shutil.which(name, path="/usr/sbin:/usr/bin:/sbin") or pytest.skip(f"needs {name}")
-
-
-def failing(hutch, call, error=errno.EPERM, *tests):
-    return hutch.within(PYTHON, "-ISc", FAILING, json.dumps([call, error, tests]))
 
 
 def with_sysctl(hutch, name, value):
@@ -46,13 +22,6 @@ def with_sysctl(hutch, name, value):
     fake = hutch.write(f"kernel/{name}", f"{value}\n").parent
     bind = ("--dev-bind", "/", "/", "--bind", fake, "/proc/sys/kernel")
     return hutch.within(installed("bwrap"), *bind)
-
-
-def examine(hutch):
-    result = hutch.call("doctor", "--json")
-    answer = json.loads(result.stdout)
-    assert result.code == (0 if answer["ok"] else 1)
-    return {check["name"]: check for check in answer["checks"]}
 
 
 def assert_diagnosed(hutch, *signs):

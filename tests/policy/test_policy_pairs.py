@@ -12,7 +12,7 @@ from hutchbox import Pool, Sandbox
 
 pytestmark = pytest.mark.once
 
-EXAMPLES = Path(__file__).parents[1] / "examples/policies"
+EXAMPLES = Path(__file__).parents[2] / "examples/policies"
 RULES = """
 package agent.sandbox
 

@@ -11,7 +11,7 @@ import outer
 from harness import PYTHON
 
 pytestmark = [pytest.mark.install, pytest.mark.once]
-CHECKOUT = Path(__file__).resolve().parent.parent
+CHECKOUT = Path(__file__).resolve().parents[2]
 # Builds share one target folder, so that dependencies are compiled once.
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", CHECKOUT / "target")).resolve() / "install"
 

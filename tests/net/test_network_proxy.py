@@ -10,7 +10,7 @@ import pytest
 
 import host
 from lab import ALLOWED, CURL, HELLO_URL, OTHER, told
-from test_hosts import installed
+from odd_hosts import installed
 
 PORT = 3129
 PROXY = {"http_proxy": f"http://127.0.0.1:{PORT}", "https_proxy": f"http://127.0.0.1:{PORT}"}

@@ -17,7 +17,7 @@ import host
 from collector import collecting, values
 from hutchbox import Pool, Sandbox
 from lab import certify
-from test_hosts import installed
+from odd_hosts import installed
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 ALLOW_READS = 'package agent.sandbox\nallow if input.action == "read_file"\n'

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from harness import PYTHON
-from test_hosts import examine, failing, installed
+from odd_hosts import examine, failing, installed
 
-INJECTOR = (Path(__file__).parent / "injector.py").read_text()
+INJECTOR = (Path(__file__).parents[1] / "support/injector.py").read_text()
 CREATE_RULESET, SCOPE_SIGNAL = 444, 2
 NEW_LISTENER, WAIT_KILLABLE_RECV = 1 << 3, 1 << 5
 FEATURES = ("cow", "network", "held calls")

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 
 
 def test_each_promise_names_its_tests():
@@ -13,7 +13,8 @@ def test_each_promise_names_its_tests():
     rows = [line.split("|")[1:-1] for line in table.splitlines()][2:]
     assert rows
     for promise, file, tests in rows:
-        source = (TESTS / file.strip(" `")).read_text()
+        (path,) = TESTS.rglob(file.strip(" `"))
+        source = path.read_text()
         defined = re.findall(r"^\s*(?:def (?=test_)|fn )(\w+)\(", source, re.MULTILINE)
         names = re.findall(r"`(\w+)`", tests)
         assert names, promise

@@ -25,7 +25,7 @@ from live import ask, started
 pytestmark = pytest.mark.usefixtures("orphans")
 
 TAKES_ALL = os.environ.get("HUTCH_FAULTS") == "all"
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 TABLE = (TESTS.parent / "src/seccomp/syscall_numbers.txt").read_text().splitlines()[1:]
 CALLS = {int(number): name for name, number, _ in map(str.split, TABLE) if number != "-"}
 # The kernel never fails these as hutch makes them, or does their work even when it does.
@@ -129,7 +129,7 @@ class Trial:
 
     def inject(self, **fault):
         log = self.hutch.reports / "calls"
-        injector = (TESTS / "injector.py").read_text()
+        injector = (TESTS / "support/injector.py").read_text()
         result = self.run(PYTHON, "-ISc", injector, log, json.dumps(fault))
         hangs = result.code == -signal.SIGALRM
         return result, None if hangs else json.loads(log.read_text())

@@ -225,7 +225,7 @@ def test_bad_input_is_refused_before_anything_runs(pool):
 
 
 def test_the_example_scores_its_solutions():
-    root = Path(__file__).parent.parent
+    root = Path(__file__).parents[2]
     shown = subprocess.check_output(
         [sys.executable, root / "examples/score_solutions.py"],
         env={**os.environ, "PYTHONPATH": str(root / "python")},

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-CHECKOUT = Path(__file__).resolve().parent.parent
+CHECKOUT = Path(__file__).resolve().parents[2]
 SOURCE = CHECKOUT / "src"
 # A comment, or a test module with a body, which rustfmt closes at the start of a line.
 NOT_BUILT = re.compile(r"(?:^|(?<= ))//[^\n]*|^#\[cfg\(test\)\]\nmod \w+ \{\n.*?^\}", re.M | re.S)
