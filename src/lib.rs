@@ -16,7 +16,6 @@ mod cgroup;
 mod child;
 mod cli;
 mod command;
-mod companion;
 mod control;
 mod error;
 mod event;
@@ -24,6 +23,7 @@ mod extras;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod git;
+mod helper;
 mod host;
 mod journal;
 mod learn;

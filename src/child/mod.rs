@@ -25,7 +25,7 @@ pub(crate) use self::{
     message::{Ending, Notice, Request, Target},
     parent::KEEPER_EXIT_SIGNAL,
     surveyor::send as send_surveyor,
-    visitor::{Errand, send as send_visitor},
+    visitor::{MountTask, send as send_visitor},
 };
 use crate::{
     cgroup::{Cgroup, Entry},

@@ -25,7 +25,7 @@ use crate::{
     sys::{self, process::Forked},
 };
 
-pub(crate) enum Errand<'a> {
+pub(crate) enum MountTask<'a> {
     /// Fetch the root, and a writable view of its tmpfs.
     Roots,
     /// Mount a tree with its guards on an entry of the sandbox, and fetch its mount's id.
@@ -51,7 +51,7 @@ pub(crate) enum Errand<'a> {
 
 /// Forks a visitor, which answers on `channel`.
 pub(crate) fn send(
-    errand: &Errand,
+    task: &MountTask,
     [user, mount]: [BorrowedFd; 2],
     channel: BorrowedFd,
 ) -> nix::Result<Forked> {
@@ -61,28 +61,28 @@ pub(crate) fn send(
         return Ok(visitor);
     }
     let _never_return = ExitOnDrop;
-    if let Err(errno) = run(errand, user, mount, channel) {
+    if let Err(errno) = run(task, user, mount, channel) {
         let _ = Notice::Failed(Stage::Step.failed()(errno)).send(channel, &[]);
     }
     sys::process::exit(0)
 }
 
 fn run(
-    errand: &Errand,
+    task: &MountTask,
     user: BorrowedFd,
     mount: BorrowedFd,
     channel: BorrowedFd,
 ) -> nix::Result<()> {
     setns(user, CloneFlags::CLONE_NEWUSER)?;
     let enter = || setns(mount, CloneFlags::CLONE_NEWNS);
-    match *errand {
-        Errand::Roots => {
+    match *task {
+        MountTask::Roots => {
             enter()?;
             let root = open(c"/", OFlag::O_PATH, Mode::empty())?;
             let writable = sys::mount::writable_view(root.as_fd())?;
             Notice::Mounted(0).send(channel, &[root.as_fd(), writable.as_fd()])
         }
-        Errand::Attach(plan, tree, guards, target) => {
+        MountTask::Attach(plan, tree, guards, target) => {
             let copy = tree
                 .prepared
                 .is_none()
@@ -103,7 +103,7 @@ fn run(
             sys::mount::attach(mounts, target)?;
             Notice::Mounted(id).send(channel, &[])
         }
-        Errand::Cover(plan, entries) => {
+        MountTask::Cover(plan, entries) => {
             unshare(CloneFlags::CLONE_NEWNS)?;
             let own = open(c"/proc/self/ns/mnt", OFlag::empty(), Mode::empty())?;
             setup::become_user(plan)?;
@@ -125,14 +125,14 @@ fn run(
             }
             Notice::Mounted(0).send(channel, &[])
         }
-        Errand::CopyFromHost(tree) => {
+        MountTask::CopyFromHost(tree) => {
             Notice::Mounted(0).send(channel, &[copy_from_host(tree)?.as_fd()])
         }
-        Errand::Copy(folder) => {
+        MountTask::Copy(folder) => {
             enter()?;
             Notice::Mounted(0).send(channel, &[sys::mount::clone_tree(folder)?.as_fd()])
         }
-        Errand::Rebuild(plan, steps) => {
+        MountTask::Rebuild(plan, steps) => {
             let place = &steps.first().ok_or(Errno::EINVAL)?.path;
             enter()?;
             unshare(CloneFlags::CLONE_NEWNS)?;
@@ -145,7 +145,7 @@ fn run(
             sys::mount::attach(whole.as_fd(), root::locate(place)?.as_fd())?;
             Notice::Mounted(0).send(channel, &[])
         }
-        Errand::Detach {
+        MountTask::Detach {
             folder,
             name,
             id,

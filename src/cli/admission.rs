@@ -50,7 +50,7 @@ pub(super) fn await_approval(
         Ok(None)
     };
     let (ending, stoppers): (Result<_>, _) =
-        control::serve_lobby((plan, spec, authority), listeners, wait)?;
+        control::serve_prelaunch((plan, spec, authority), listeners, wait)?;
     let ending = match stoppers.is_empty() {
         true => ending?,
         false => Some((Status::Signaled, Some(libc::SIGKILL))),
@@ -69,13 +69,13 @@ pub(super) fn await_approval(
 
 /// Prints each held request, and each refusal, from a thread of its own: a full standard error must
 /// not hold up the supervisor. Dropping it waits a little for the line that is being printed.
-pub(super) struct Herald {
+pub(super) struct ApprovalNotices {
     /// The thread ends when this closes.
     presence: Option<io::PipeWriter>,
     finished: mpsc::Receiver<()>,
 }
 
-impl Herald {
+impl ApprovalNotices {
     pub(super) fn start(plan: &Plan, spec: &Spec) -> Result<Option<Self>> {
         let Some(Authority { approvals, .. }) = plan.authority.as_deref() else {
             return Ok(None);
@@ -110,7 +110,7 @@ impl Herald {
     }
 }
 
-impl Drop for Herald {
+impl Drop for ApprovalNotices {
     fn drop(&mut self) {
         self.presence = None;
         let _ = self.finished.recv_timeout(GRACE);

@@ -25,7 +25,7 @@ pub(super) struct Pending {
 }
 
 #[derive(clap::Args)]
-pub(super) struct Answer {
+pub(super) struct AnswerArguments {
     /// The sandbox's name or id
     name: String,
 
@@ -57,8 +57,8 @@ pub(super) fn pending(arguments: &Pending) -> Result<u8> {
     Ok(0)
 }
 
-pub(super) fn answer(arguments: &Answer, approve: bool) -> Result<u8> {
-    let request = Request::Answer(control::Answer {
+pub(super) fn answer(arguments: &AnswerArguments, approve: bool) -> Result<u8> {
+    let request = Request::Answer(control::AnswerRequest {
         id: arguments.id,
         approve,
         seconds: arguments.lasts.map(|span| span.0.as_secs_f64()),

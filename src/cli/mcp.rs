@@ -95,8 +95,8 @@ fn serve(
     let (id, quiet) = (info.id.clone(), settings.quiet);
     if settings.holds_requests {
         let name = info.name.clone().unwrap_or_else(|| id.clone());
-        let herald = thread::Builder::new().spawn(move || announce_held(&name));
-        herald.cannot("announce held requests")?;
+        let notices = thread::Builder::new().spawn(move || announce_held(&name));
+        notices.cannot("announce held requests")?;
     }
     let last_warnings = LastWarnings::default();
     let (heard, said_at_start) = (last_warnings.clone(), info.warnings.clone());

@@ -78,9 +78,9 @@ enum Job {
     /// List the requests that a sandbox holds for approval
     Pending(approve::Pending),
     /// Let a held request go ahead
-    Approve(approve::Answer),
+    Approve(approve::AnswerArguments),
     /// Refuse a held request
-    Deny(approve::Answer),
+    Deny(approve::AnswerArguments),
     /// Review, apply or drop the changes that --workspace kept
     #[command(subcommand)]
     Workspace(workspace::Job),
@@ -108,8 +108,8 @@ enum Job {
     #[command(name = worker::wire::SUBCOMMAND, hide = true)]
     Worker,
     #[cfg(feature = "services")]
-    #[command(name = crate::policy::judge::wire::SUBCOMMAND, hide = true)]
-    Judge,
+    #[command(name = crate::policy::engine::wire::SUBCOMMAND, hide = true)]
+    PolicyEngine,
     #[cfg(feature = "services")]
     #[command(name = trace::wire::SUBCOMMAND, hide = true)]
     Export,
@@ -171,7 +171,7 @@ pub fn services_main(arguments: Vec<OsString>) -> u8 {
         Job::Relay => net::relay::main(),
         Job::Worker => worker::main(),
         #[cfg(feature = "services")]
-        Job::Judge => crate::services::judge::main(),
+        Job::PolicyEngine => crate::services::engine::main(),
         #[cfg(feature = "services")]
         Job::Export => crate::services::export::main(),
     })

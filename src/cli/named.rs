@@ -4,7 +4,7 @@
 use std::ffi::OsString;
 
 use super::{
-    admission::{Herald, await_approval},
+    admission::{ApprovalNotices, await_approval},
     run,
     signals::Signals,
     start::bid_farewell,
@@ -20,7 +20,7 @@ use crate::{
 pub(super) fn launch(plan: Plan, spec: &Spec, argv: &[OsString]) -> Result<Outcome> {
     let mut listeners = Listeners::bind(&plan.id, spec.name.as_deref())?;
     let signals = Signals::catch()?;
-    let _herald = Herald::start(&plan, spec)?;
+    let _notices = ApprovalNotices::start(&plan, spec)?;
     if let Some((outcome, stoppers)) =
         await_approval((&plan, spec), &mut listeners, &signals, None)?
     {

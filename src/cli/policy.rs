@@ -1,4 +1,4 @@
-//! `hutch policy`: checks a policy, and tries inputs on it, with the judge that a sandbox would use.
+//! `hutch policy`: checks a policy, and tries inputs on it, with the engine that a sandbox would use.
 
 use std::{path::PathBuf, time::Instant};
 
@@ -9,7 +9,7 @@ use super::{learn, print};
 use crate::{
     error::{Error, Result, escaped},
     journal::Journal,
-    policy::judge::{self, Judge, Rules},
+    policy::engine::{self, PolicyEngine, Rules},
 };
 
 #[derive(clap::Subcommand)]
@@ -58,17 +58,17 @@ fn object(text: &str) -> Result<Map<String, Value>, String> {
 }
 
 fn check(arguments: &Check) -> Result<u8> {
-    let name = judge::shown(&arguments.policy);
-    if judge::is_url(&arguments.policy) && arguments.input.is_empty() {
+    let name = engine::shown(&arguments.policy);
+    if engine::is_url(&arguments.policy) && arguments.input.is_empty() {
         return Err(Error::invalid(format!(
             "{name} is a server, which can only be tried; add --input"
         )));
     }
-    let (judge, problems) = Judge::try_start(&arguments.policy, None, Journal::default())?;
-    let trials: Vec<_> = (judge.iter())
-        .flat_map(|judge| arguments.input.iter().map(|input| try_input(judge, input)))
+    let (engine, problems) = PolicyEngine::try_start(&arguments.policy, None, Journal::default())?;
+    let trials: Vec<_> = (engine.iter())
+        .flat_map(|engine| arguments.input.iter().map(|input| try_input(engine, input)))
         .collect();
-    let is_ok = judge.is_some() && trials.iter().all(|trial| trial.error.is_none());
+    let is_ok = engine.is_some() && trials.iter().all(|trial| trial.error.is_none());
     let mut lines = Vec::new();
     if arguments.json {
         lines.push(json!({"ok": is_ok, "problems": problems, "results": trials}).to_string());
@@ -83,9 +83,9 @@ fn check(arguments: &Check) -> Result<u8> {
     print(&text).map(|()| u8::from(!is_ok))
 }
 
-fn try_input(judge: &Judge, input: &Map<String, Value>) -> Trial {
+fn try_input(engine: &PolicyEngine, input: &Map<String, Value>) -> Trial {
     let began = Instant::now();
-    let result = judge.evaluate(input);
+    let result = engine.evaluate(input);
     Trial {
         wall_ms: began.elapsed().as_secs_f64() * 1e3,
         error: result.as_ref().err().cloned(),

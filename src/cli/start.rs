@@ -14,7 +14,7 @@ use std::{
 use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 
 use super::{
-    admission::{Herald, await_approval},
+    admission::{ApprovalNotices, await_approval},
     print,
     run::{recorded, warn},
     say,
@@ -148,9 +148,9 @@ fn supervise(
     let signals = Signals::catch()?;
     if plan.authority().is_some_and(Authority::holds_launch) {
         let is_for_program = arguments.json && owner.is_some();
-        let _herald = match is_for_program {
+        let _notices = match is_for_program {
             true => announce_hold(&plan).map(|()| None)?,
-            false => Herald::start(&plan, spec)?,
+            false => ApprovalNotices::start(&plan, spec)?,
         };
         // The pipe to the process that detached us reports an error once that has gone.
         let output = io::stdout();

@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     Connection, Reply, Request,
-    message::{Answer, Pending},
+    message::{AnswerRequest, Pending},
 };
 use crate::{
     error::{Error, Result},
@@ -50,7 +50,7 @@ pub(super) fn list(
 
 pub(super) fn answer(
     authority: Option<&Authority>,
-    answer: Answer,
+    answer: AnswerRequest,
     client: &Connection,
 ) -> Result<()> {
     let authority = authority.ok_or_else(|| {

@@ -47,7 +47,7 @@ pub(crate) enum Request {
     },
     Apply(Apply),
     Pending(Pending),
-    Answer(Answer),
+    Answer(AnswerRequest),
     Permit {
         argv: Vec<String>,
     },
@@ -75,7 +75,7 @@ pub(crate) struct Pending {
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Answer {
+pub(crate) struct AnswerRequest {
     pub(crate) id: u64,
     pub(crate) approve: bool,
     pub(crate) seconds: Option<f64>,
@@ -293,10 +293,10 @@ impl Grant {
     }
 }
 
-impl TryFrom<Answer> for policy::Answer {
+impl TryFrom<AnswerRequest> for policy::Answer {
     type Error = Error;
 
-    fn try_from(answer: Answer) -> Result<Self> {
+    fn try_from(answer: AnswerRequest) -> Result<Self> {
         let lasts = duration(answer.seconds, "an answer's time")?;
         Ok(match answer.approve {
             true => lasts.map_or(Self::Approve, Self::ApproveFor),

@@ -7,8 +7,8 @@ mod answers;
 mod connection;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
-mod lobby;
 mod message;
+mod prelaunch;
 mod server;
 mod session;
 
@@ -17,7 +17,7 @@ pub(crate) use self::message::{Rollback, Snapshot};
 pub(crate) use self::{
     address::{Listeners, connect, live_ids},
     connection::Connection,
-    lobby::serve_lobby,
-    message::{Answer, Exec, Grant, Info, NewLimits, Pending, Reply, Request, Revoke},
+    message::{AnswerRequest, Exec, Grant, Info, NewLimits, Pending, Reply, Request, Revoke},
+    prelaunch::serve_prelaunch,
     server::Server,
 };

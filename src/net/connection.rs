@@ -19,9 +19,9 @@ use nix::{
 
 use super::{
     delivery::{self, STALL_TIME},
+    firewall::{Firewall, Ticket},
     flow::{Flow, Stop},
     forward::{self, Forwarding},
-    gate::{Gate, Ticket},
     greeting::Inspector,
     proxy::Route,
     target::Host,
@@ -140,7 +140,7 @@ fn tune(socket: &TcpStream) -> io::Result<()> {
 
 /// Each flow reads the socket with its own index, and writes the other.
 fn carry(ticket: &Ticket, sockets: [&TcpStream; 2], flows: &mut [Flow; 2]) -> Result<(), Stop> {
-    let gate = &*ticket.gate;
+    let firewall = &*ticket.firewall;
     loop {
         (ticket.account.is_passed_on).store(flows[0].has_ended(), Release);
         if flows.iter().all(Flow::has_ended) {
@@ -167,17 +167,17 @@ fn carry(ticket: &Ticket, sockets: [&TcpStream; 2], flows: &mut [Flow; 2]) -> Re
             let is_dead = events.contains(PollFlags::POLLERR)
                 || (events.contains(PollFlags::POLLHUP) && !flows[1 - side].has_ended());
             if is_dead {
-                deliver_last_words(gate, &mut flows[side], sockets[1 - side])?;
+                deliver_last_words(firewall, &mut flows[side], sockets[1 - side])?;
                 return Err(Stop::Broken);
             }
             let readable = PollFlags::POLLIN | PollFlags::POLLHUP;
             for (index, on) in [(side, readable), (1 - side, PollFlags::POLLOUT)] {
                 if events.intersects(on)
-                    && let Err(stop) = flows[index].advance(gate)
+                    && let Err(stop) = flows[index].advance(firewall)
                 {
                     // A write can meet the reset before poll does.
                     if matches!(stop, Stop::Broken) && flows[index].wants_to_write() {
-                        deliver_last_words(gate, &mut flows[1 - index], sockets[index])?;
+                        deliver_last_words(firewall, &mut flows[1 - index], sockets[index])?;
                     }
                     return Err(stop);
                 }
@@ -187,7 +187,7 @@ fn carry(ticket: &Ticket, sockets: [&TcpStream; 2], flows: &mut [Flow; 2]) -> Re
 }
 
 /// A server may answer and then reset, as when it turns down an upload. The answer must arrive.
-fn deliver_last_words(gate: &Gate, flow: &mut Flow, to: &TcpStream) -> Result<(), Stop> {
+fn deliver_last_words(firewall: &Firewall, flow: &mut Flow, to: &TcpStream) -> Result<(), Stop> {
     // The socket now only counts as writable once all that it was given has been sent.
     sys::net::limit_unsent(to.as_fd(), 1).map_err(io::Error::from)?;
     loop {
@@ -196,6 +196,6 @@ fn deliver_last_words(gate: &Gate, flow: &mut Flow, to: &TcpStream) -> Result<()
         if !is_sent || flow.has_ended() {
             return Ok(());
         }
-        flow.advance(gate)?;
+        flow.advance(firewall)?;
     }
 }

@@ -16,7 +16,7 @@ use nix::sys::socket::{MsgFlags, recv};
 
 use super::{
     connection::reset_on_close,
-    gate::{Connection, Gate},
+    firewall::{Connection, Firewall},
     greeting::TLS_HANDSHAKE,
     wire::{self, DELIVERY_TIME},
 };
@@ -76,11 +76,11 @@ fn progress(connection: &mut Connection) -> Option<u64> {
 }
 
 /// Waits until all has been delivered, and tells the supervisor.
-pub(super) fn complete(gate: &Gate, supervisor: BorrowedFd) {
+pub(super) fn complete(firewall: &Firewall, supervisor: BorrowedFd) {
     let began = Instant::now();
     let (mut moved_at, mut last, mut is_hurried) = (began, Vec::new(), false);
     let loss = loop {
-        let mut state = gate.state();
+        let mut state = firewall.state();
         let (mut now, mut pending) = (Vec::new(), None);
         for connection in state.connections.values_mut() {
             if let Some(bytes) = progress(connection) {

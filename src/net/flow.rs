@@ -14,8 +14,8 @@ use nix::{
 };
 
 use super::{
+    firewall::Firewall,
     forward::Rewriter,
-    gate::Gate,
     greeting::{Inspector, Verdict},
     slots::{Slot, Slots},
 };
@@ -128,13 +128,17 @@ impl<'a> Flow<'a> {
     }
 
     /// Moves what can be moved without waiting.
-    pub(super) fn advance(&mut self, gate: &Gate) -> Result<(), Stop> {
+    pub(super) fn advance(&mut self, firewall: &Firewall) -> Result<(), Stop> {
         if self.wants_to_read() {
             match self.read()? {
                 None => {}
                 Some(0) => self.end()?,
                 Some(count) => {
-                    gate.state().budget.carry(count).map_err(Stop::Refused)?;
+                    firewall
+                        .state()
+                        .budget
+                        .carry(count)
+                        .map_err(Stop::Refused)?;
                     self.inspect()?;
                     self.rewrite()?;
                 }

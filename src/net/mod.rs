@@ -2,17 +2,17 @@
 
 mod budget;
 mod connection;
+mod connection_log;
 mod delivery;
 mod divert;
 mod dns;
+mod firewall;
 mod flow;
 pub(crate) mod forward;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
-mod gate;
 mod greeting;
 mod inside;
-mod ledger;
 mod names;
 mod netlink;
 pub(crate) mod proxy;

@@ -1,17 +1,22 @@
 //! SRV and TXT records, which only the host's resolver has. Such a query leaves the host, so it
-//! passes the gate as a connection to its name on port 53: limits, the policy and the log all see it.
+//! passes the firewall as a connection to its name on port 53: limits, the policy and the log all see it.
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use super::{
     dns::Query,
-    gate::{Gate, Ticket},
+    firewall::{Firewall, Ticket},
 };
 use crate::sys;
 
 /// `owner` is the name whose grant covers the query. The answer is at most `room` bytes long.
-pub(super) fn look_up(gate: &Arc<Gate>, query: &Query, owner: &str, room: usize) -> Vec<u8> {
-    let Some(ticket) = gate.admit_query(owner).filter(|it| it.clear(None)) else {
+pub(super) fn look_up(
+    firewall: &Arc<Firewall>,
+    query: &Query,
+    owner: &str,
+    room: usize,
+) -> Vec<u8> {
+    let Some(ticket) = firewall.admit_query(owner).filter(|it| it.clear(None)) else {
         return query.answer(None);
     };
     ask_host(&ticket, query, room).unwrap_or_else(|why| {
@@ -27,12 +32,12 @@ fn ask_host(ticket: &Ticket, query: &Query, room: usize) -> Result<Vec<u8>, Stri
     }
     let id = sys::random().map_err(|_| failed("the host has no random numbers"))?;
     let question = query.for_host(id);
-    ticket.gate.state().budget.carry(question.len())?;
+    ticket.firewall.state().budget.carry(question.len())?;
     ticket.account.sent.store(question.len() as u64, Relaxed);
     let reply = sys::resolver::exchange(&question);
     let answer = reply.and_then(|reply| query.answer_from(&reply, room));
     let answer = answer.ok_or_else(|| failed("the host's DNS server gave no answer"))?;
-    ticket.gate.state().budget.carry(answer.len())?;
+    ticket.firewall.state().budget.carry(answer.len())?;
     ticket.account.received.store(answer.len() as u64, Relaxed);
     Ok(answer)
 }

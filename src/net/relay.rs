@@ -21,11 +21,12 @@ use nix::{
 };
 
 use super::{
-    connection, delivery,
+    connection,
+    connection_log::ConnectionLog,
+    delivery,
     dns::Query,
-    gate::{Gate, Resolution},
+    firewall::{Firewall, Resolution},
     inside::Inside,
-    ledger::Ledger,
     records,
     slots::Slots,
     upstream::Upstream,
@@ -55,17 +56,17 @@ static DNS_CLIENTS: Slots = Slots::new(32);
 
 struct Relay {
     inside: Inside,
-    gate: Arc<Gate>,
+    firewall: Arc<Firewall>,
     upstream: Arc<Upstream>,
 }
 
 pub(crate) fn main() -> Result<u8> {
     let stdin = io::stdin();
     let orders = stdin.as_fd();
-    let Some((_, [Some(news), Some(user), Some(net), ledger, ..])) = wire::receive(orders) else {
+    let Some((_, [Some(warnings), Some(user), Some(net), log, ..])) = wire::receive(orders) else {
         return Err(Error::invalid("only hutch itself starts the relay"));
     };
-    let relay = Relay::open(news, user, net, ledger);
+    let relay = Relay::open(warnings, user, net, log);
     answer(orders, relay.as_ref().map(|_| 0).map_err(Clone::clone));
     relay?.serve(orders);
     Ok(0)
@@ -92,11 +93,11 @@ fn settle_in() -> io::Result<usize> {
 }
 
 impl Relay {
-    fn open(news: OwnedFd, user: OwnedFd, net: OwnedFd, ledger: Option<OwnedFd>) -> Result<Self> {
+    fn open(warnings: OwnedFd, user: OwnedFd, net: OwnedFd, log: Option<OwnedFd>) -> Result<Self> {
         let capacity = settle_in().cannot("prepare the network relay")?;
         Ok(Self {
             inside: Inside::open(user.as_fd(), net.as_fd())?,
-            gate: Gate::new(news, ledger.map(Ledger::new), capacity).into(),
+            firewall: Firewall::new(warnings, log.map(ConnectionLog::new), capacity).into(),
             upstream: Upstream::from_env().into(),
         })
     }
@@ -147,37 +148,37 @@ impl Relay {
         let (verb, rest) = order.split_once(' ').unwrap_or((order, ""));
         match verb {
             wire::ALLOW => {
-                let mut rules = self.gate.state().rules.clone();
+                let mut rules = self.firewall.state().rules.clone();
                 for rule in rest.split(' ').map(parse::<HostRule>) {
                     let rule = rule?;
                     if !rules.contains(&rule) {
                         rules.push(rule);
                     }
                 }
-                let holds_unlisted = self.gate.state().holds_unlisted;
+                let holds_unlisted = self.firewall.state().holds_unlisted;
                 self.inside.divert(&rules, holds_unlisted)?;
-                self.gate.state().rules = rules;
+                self.firewall.state().rules = rules;
             }
             wire::REVOKE => {
                 let revoked: HostRule = parse(rest)?;
-                let mut state = self.gate.state();
+                let mut state = self.firewall.state();
                 let count = state.revoke(&revoked);
                 self.inside.divert(&state.rules, state.holds_unlisted)?;
                 return Ok(count);
             }
-            // Without a ledger, nobody would be asked.
-            wire::HOLD if self.gate.ledger.is_some() => {
-                let mut state = self.gate.state();
+            // Without a log, nobody would be asked.
+            wire::HOLD if self.firewall.log.is_some() => {
+                let mut state = self.firewall.state();
                 self.inside.divert(&state.rules, true)?;
                 state.holds_unlisted = true;
             }
-            wire::PRIVATE => self.gate.state().private.push(parse(rest)?),
-            wire::CONNECTIONS => self.gate.state().budget.connections = Some(parse(rest)?),
-            wire::BYTES => self.gate.state().budget.bytes = Some(parse(rest)?),
+            wire::PRIVATE => self.firewall.state().private.push(parse(rest)?),
+            wire::CONNECTIONS => self.firewall.state().budget.connections = Some(parse(rest)?),
+            wire::BYTES => self.firewall.state().budget.bytes = Some(parse(rest)?),
             wire::FLUSH => self.note_resets(ALL_RESETS),
             wire::FINISH => {
                 self.note_resets(ALL_RESETS);
-                self.gate.finish();
+                self.firewall.finish();
             }
             _ => return Err(Error::setup(format!("the relay has no order {verb:?}"))),
         }
@@ -186,25 +187,25 @@ impl Relay {
 
     /// The wait has a thread of its own, so that a revoke still gets through.
     fn deliver(&self, supervisor: OwnedFd) {
-        self.gate.state().is_ending = true;
+        self.firewall.state().is_ending = true;
         for listener in &self.inside.listeners {
             while let Ok((client, _)) = listener.accept() {
                 self.take_client(client);
             }
         }
-        let gate = Arc::clone(&self.gate);
+        let firewall = Arc::clone(&self.firewall);
         // If this fails the socket closes, which the supervisor takes for a loss.
-        let _ = spawn(move || delivery::complete(&gate, supervisor.as_fd()));
+        let _ = spawn(move || delivery::complete(&firewall, supervisor.as_fd()));
     }
 
     fn note_resets(&self, most: usize) {
         for resets in &self.inside.resets {
             for destination in std::iter::from_fn(|| resets.next()).take(most) {
-                self.gate.note_reset(destination);
+                self.firewall.note_reset(destination);
             }
-            if let Some(ledger) = &self.gate.ledger {
-                ledger.count_dropped(resets.take_missed().into());
-                ledger.offer_dropped();
+            if let Some(log) = &self.firewall.log {
+                log.count_dropped(resets.take_missed().into());
+                log.offer_dropped();
             }
         }
     }
@@ -215,7 +216,7 @@ impl Relay {
             let Ok((length, asker)) = self.inside.dns.recv_from(&mut query) else {
                 return;
             };
-            match self.gate.resolve(&query[..length]) {
+            match self.firewall.resolve(&query[..length]) {
                 // If this fails, the resolver asks again.
                 Some(Resolution::Answered(answer)) => _ = self.inside.dns.send_to(&answer, asker),
                 Some(Resolution::ForHost(query, name)) => self.ask_host(query, name, asker),
@@ -227,10 +228,10 @@ impl Relay {
     /// If any step fails, the resolver asks again.
     fn ask_host(&self, query: Query, name: String, asker: SocketAddr) {
         if let Some(slot) = DNS_CLIENTS.take() {
-            let (gate, socket) = (Arc::clone(&self.gate), Arc::clone(&self.inside.dns));
+            let (firewall, socket) = (Arc::clone(&self.firewall), Arc::clone(&self.inside.dns));
             let _ = spawn(move || {
                 let _slot = slot;
-                let answer = records::look_up(&gate, &query, &name, LONGEST_DATAGRAM);
+                let answer = records::look_up(&firewall, &query, &name, LONGEST_DATAGRAM);
                 let _ = socket.send_to(&answer, asker);
             });
         }
@@ -238,12 +239,12 @@ impl Relay {
 
     fn take_dns_client(&self, client: TcpStream) {
         if let Some(slot) = DNS_CLIENTS.take() {
-            let gate = Arc::clone(&self.gate);
+            let firewall = Arc::clone(&self.firewall);
             // If this fails, the resolver asks again.
             let _ = spawn(move || {
                 let _slot = slot;
                 // It ends when the client leaves, stalls or makes no sense.
-                let _ = serve_dns_client(&gate, client);
+                let _ = serve_dns_client(&firewall, client);
             });
         }
     }
@@ -252,7 +253,7 @@ impl Relay {
         let client = Arc::new(client);
         let destination = connection::reset_on_close(&client, true).and(client.local_addr());
         let Ok(destination) = destination else { return };
-        let Some(ticket) = self.gate.admit(&client, destination) else {
+        let Some(ticket) = self.firewall.admit(&client, destination) else {
             return;
         };
         let (upstream, (hand_over, take_over)) = (Arc::clone(&self.upstream), mpsc::channel());
@@ -285,7 +286,7 @@ fn accept(listener: &TcpListener, mut take: impl FnMut(TcpStream)) {
     }
 }
 
-fn serve_dns_client(gate: &Arc<Gate>, mut client: TcpStream) -> io::Result<()> {
+fn serve_dns_client(firewall: &Arc<Firewall>, mut client: TcpStream) -> io::Result<()> {
     client.set_read_timeout(Some(DNS_PATIENCE))?;
     client.set_write_timeout(Some(DNS_PATIENCE))?;
     let (mut length, mut buffer) = ([0; 2], [0; LONGEST_QUERY]);
@@ -294,10 +295,10 @@ fn serve_dns_client(gate: &Arc<Gate>, mut client: TcpStream) -> io::Result<()> {
         let query = buffer.get_mut(..u16::from_be_bytes(length).into());
         let query = query.ok_or(ErrorKind::InvalidData)?;
         client.read_exact(query)?;
-        let answer = match gate.resolve(query).ok_or(ErrorKind::InvalidData)? {
+        let answer = match firewall.resolve(query).ok_or(ErrorKind::InvalidData)? {
             Resolution::Answered(answer) => answer,
             Resolution::ForHost(query, name) => {
-                records::look_up(gate, &query, &name, u16::MAX.into())
+                records::look_up(firewall, &query, &name, u16::MAX.into())
             }
         };
         client.write_all(&[&(answer.len() as u16).to_be_bytes(), &answer[..]].concat())?;

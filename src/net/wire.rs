@@ -12,7 +12,7 @@ use crate::sys::{self, fd::Passed};
 /// The relay's subcommand. The number is the version of this protocol.
 pub(crate) const SUBCOMMAND: &str = "relay-3";
 
-/// Carries the news socket, the user and network namespaces, and any ledger socket. It comes first.
+/// Carries the warnings socket, the user and network namespaces, and any log socket. It comes first.
 pub(crate) const OPEN: &str = "open";
 /// Takes host rules, separated by spaces.
 pub(crate) const ALLOW: &str = "allow";
@@ -22,7 +22,7 @@ pub(crate) const HOLD: &str = "hold";
 pub(crate) const PRIVATE: &str = "private";
 pub(crate) const CONNECTIONS: &str = "connections";
 pub(crate) const BYTES: &str = "bytes";
-/// Is answered once every refusal so far has been sent as news.
+/// Is answered once every refusal so far has been sent as warnings.
 pub(crate) const FLUSH: &str = "flush";
 /// The sandbox's processes have gone. It has no answer but on the socket that it carries: `DELIVERED`
 /// once all that they sent has gone out, or else what was lost. Closing that socket's half hurries it.
@@ -57,7 +57,7 @@ pub(crate) fn receive(socket: BorrowedFd) -> Option<(String, Passed)> {
     }
 }
 
-/// What the relay tells a supervisor that has given it a ledger socket.
+/// What the relay tells a supervisor that has given it a log socket.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Report {
     /// Carries the socket for its verdicts, which the relay closes if it no longer cares.

@@ -21,7 +21,7 @@ use super::{
 use crate::{
     error::{Cannot, Error, Result},
     extras, mount_table,
-    policy::judge,
+    policy::engine,
     ruleset::Rights,
     spec::Spec,
     sys,
@@ -78,7 +78,7 @@ impl Cows {
             None => Some(Workspace::temporary(id, &sources)?),
         };
         if let Some((workspace, policy)) = workspace.as_ref().zip(spec.policy.as_ref()) {
-            workspace.note_policy(&judge::shown(policy))?;
+            workspace.note_policy(&engine::shown(policy))?;
         }
         let mut folders = Vec::new();
         for grant in asked {

@@ -67,7 +67,7 @@ use crate::{
     extras,
     journal::Journal,
     outcome::Enforced,
-    policy::{Authority, PolicyFile, judge},
+    policy::{Authority, PolicyFile, engine},
     ruleset::Ruleset,
     seccomp::{self, Filter},
     spec::{Layer, Spec},
@@ -248,7 +248,7 @@ impl Plan {
                 policy: authority
                     .as_ref()
                     .and(spec.policy.as_deref())
-                    .map(judge::shown),
+                    .map(engine::shown),
                 limited_by: limits::means(&limits, cgroup.as_ref(), task_rlimit),
                 limits,
             },

@@ -14,7 +14,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use super::{Action, Approvals, Judge, Rules, Ticket, risk};
+use super::{Action, Approvals, PolicyEngine, Rules, Ticket, risk};
 use crate::{
     error::{Error, Result},
     event::Event,
@@ -38,7 +38,7 @@ pub(crate) enum Ruling {
 }
 
 pub(crate) struct Authority {
-    judge: Option<Judge>,
+    engine: Option<PolicyEngine>,
     holds_unlisted: bool,
     id: String,
     /// The input's `sandbox`.
@@ -67,18 +67,18 @@ impl Authority {
             };
         }
         extras::require()?;
-        let start = |source| Judge::start(source, spec.services.as_deref(), journal.clone());
+        let start = |source| PolicyEngine::start(source, spec.services.as_deref(), journal.clone());
         let patience = (spec.ask_timeout).map_or(Some(DEFAULT_ASK_TIMEOUT), |limit| {
             limit.0.map(|span| span.0)
         });
         let approvals = Approvals::new(patience, journal.clone());
-        let judge = spec.policy.as_deref().map(start).transpose()?;
-        if let Some(judge) = &judge {
+        let engine = spec.policy.as_deref().map(start).transpose()?;
+        if let Some(engine) = &engine {
             let approvals = Arc::clone(&approvals);
-            judge.on_warning(move |line| approvals.warn(line));
+            engine.on_warning(move |line| approvals.warn(line));
         }
         Ok(Some(Arc::new(Self {
-            judge,
+            engine,
             holds_unlisted: spec.ask,
             id: id.into(),
             sandbox: json!({"id": id, "name": spec.name, "labels": spec.labels()?}),
@@ -91,7 +91,7 @@ impl Authority {
     }
 
     pub(crate) fn has_policy(&self) -> bool {
-        self.judge.is_some()
+        self.engine.is_some()
     }
 
     /// Rules on something that the options allow. It never waits for a person.
@@ -176,7 +176,9 @@ impl Authority {
     }
 
     pub(super) fn may_deny_reads(&self) -> bool {
-        self.judge.as_ref().is_some_and(Judge::may_deny_reads)
+        self.engine
+            .as_ref()
+            .is_some_and(PolicyEngine::may_deny_reads)
     }
 
     /// Whether `deny` holds for a file that nothing is reading yet. Only a refusal is recorded.
@@ -184,7 +186,7 @@ impl Authority {
         let path = path.to_string_lossy().into();
         let action = Action::ReadFile { path };
         let (input, began) = (self.input(&action), Instant::now());
-        let rules = match self.judge.as_ref().map(|judge| judge.evaluate(&input)) {
+        let rules = match self.engine.as_ref().map(|engine| engine.evaluate(&input)) {
             None | Some(Ok(Rules { deny: false, .. })) => return Ok(false),
             Some(rules) => rules,
         };
@@ -205,7 +207,7 @@ impl Authority {
     fn rule(&self, action: &Action, is_unlisted: bool) -> Ruling {
         let input = self.input(action);
         let began = Instant::now();
-        let rules = (self.judge.as_ref()).map(|judge| judge.evaluate(&input));
+        let rules = (self.engine.as_ref()).map(|engine| engine.evaluate(&input));
         let took = began.elapsed();
         let verdict = match &rules {
             None => Verdict::Hold,

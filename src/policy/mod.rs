@@ -7,7 +7,7 @@ mod authority;
 mod callback;
 mod changes;
 mod denied;
-pub(crate) mod judge;
+pub(crate) mod engine;
 mod notes;
 mod reach;
 mod risk;
@@ -20,6 +20,6 @@ pub(crate) use self::{
     callback::Callback,
     changes::judge_changes,
     denied::denied_files,
-    judge::{Judge, Rules},
+    engine::{PolicyEngine, Rules},
     reach::PolicyFile,
 };

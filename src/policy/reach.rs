@@ -3,7 +3,7 @@
 
 use std::path::{self, Path, PathBuf};
 
-use super::judge::is_url;
+use super::engine::is_url;
 use crate::{
     error::{Cannot, Error, Result, quoted},
     trail::Trail,

@@ -1,6 +1,6 @@
 //! The processes that need large libraries. Each runs beside a supervisor, in
 //! `hutch-services`, so a program that embeds the library can do without them.
 
+pub(crate) mod engine;
 pub(crate) mod export;
-pub(crate) mod judge;
 pub(crate) mod mcp;

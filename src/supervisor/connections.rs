@@ -55,7 +55,7 @@ impl Connections {
     }
 
     /// The thread ends when the relay has gone, and all that it said is recorded.
-    pub(super) fn follow(plan: &Plan, ledger: OwnedFd) -> io::Result<JoinHandle<()>> {
+    pub(super) fn follow(plan: &Plan, log: OwnedFd) -> io::Result<JoinHandle<()>> {
         let connections = Self {
             journal: plan.journal.clone(),
             authority: plan.authority.clone(),
@@ -63,10 +63,10 @@ impl Connections {
             decided: Condvar::new(),
         };
         let _blocked = AllBlocked::new()?;
-        thread::Builder::new().spawn(move || connections.listen(ledger))
+        thread::Builder::new().spawn(move || connections.listen(log))
     }
 
-    fn listen(&self, ledger: OwnedFd) {
+    fn listen(&self, log: OwnedFd) {
         thread::scope(move |scope| {
             let (has_log, mut paid_until) = (self.journal.log_path() != Ok(None), Instant::now());
             let (mut dropped, mut count_at) = (0, None);
@@ -74,11 +74,11 @@ impl Connections {
                 if count_at.take_if(|at| has_passed(Some(*at))).is_some() {
                     self.count_dropped(std::mem::take(&mut dropped));
                 }
-                let source = [Some(readable(ledger.as_fd()))];
+                let source = [Some(readable(log.as_fd()))];
                 if count_at.is_some() && wait_for(source, count_at) == Ok([false]) {
                     continue;
                 }
-                match wire::take(ledger.as_fd()) {
+                match wire::take(log.as_fd()) {
                     Ok(Some((Report::Question(question), [Some(asker), ..]))) => {
                         if has_log {
                             pace(&mut paid_until, asker.as_fd());

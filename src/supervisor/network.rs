@@ -15,12 +15,12 @@ use nix::sys::socket::{Shutdown, shutdown};
 use super::{
     connections::Connections,
     init::{Init, Namespaces, channel_pair},
-    news::News,
+    relay_warnings::RelayWarnings,
 };
 use crate::{
-    companion::{self, SERVICES},
     error::{Cannot, Error, Result, cause},
     extras,
+    helper::{self, SERVICES},
     mutex::lock,
     net::wire,
     plan::{NetworkPlan, Plan},
@@ -34,7 +34,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub(crate) struct Network {
-    relay: Mutex<Option<Relay>>,
+    relay: Mutex<Option<RelayProcess>>,
 }
 
 impl Network {
@@ -42,7 +42,7 @@ impl Network {
     pub(super) fn open(&self, init: &Init) -> Result<bool> {
         extras::require()?;
         // The relay loads while init builds the sandbox.
-        let mut relay = Relay::spawn(&init.plan.network)?;
+        let mut relay = RelayProcess::spawn(&init.plan.network)?;
         let namespaces = match init.namespaces() {
             Err(_) if awaits(init.pidfd(), GRACE) => return Ok(false),
             result => result?,
@@ -70,7 +70,7 @@ impl Network {
                          new sandbox",
                     ));
                 }
-                let mut relay = Relay::spawn(&init.plan.network)?;
+                let mut relay = RelayProcess::spawn(&init.plan.network)?;
                 relay.open(&init.plan, &init.namespaces()?)?;
                 empty.insert(relay)
             }
@@ -93,7 +93,7 @@ impl Network {
         let slot = lock(&self.relay);
         slot.as_ref().map_or_else(Vec::new, |relay| {
             relay.ask(wire::FLUSH, &[], PATIENCE);
-            relay.news.take_fresh()
+            relay.warnings.take_fresh()
         })
     }
 
@@ -120,10 +120,10 @@ impl Network {
             .take()
             .map_or_else(Default::default, |relay| {
                 relay.ask(wire::FLUSH, &[], GRACE);
-                let news = Arc::clone(&relay.news);
-                news.stop();
+                let warnings = Arc::clone(&relay.warnings);
+                warnings.stop();
                 drop(relay);
-                news.finish()
+                warnings.finish()
             })
     }
 }
@@ -161,23 +161,23 @@ impl AsFd for Uploads {
 }
 
 /// Dropping it ends the process.
-struct Relay {
+struct RelayProcess {
     program: PathBuf,
     process: Child,
     /// The program that embeds us may reap our children, which frees their ids.
     pidfd: Option<OwnedFd>,
     orders: OwnedFd,
-    news: Arc<News>,
+    warnings: Arc<RelayWarnings>,
     /// The thread that rules on connections and records them, if any does.
     recorder: Option<JoinHandle<()>>,
 }
 
-impl Relay {
+impl RelayProcess {
     fn spawn(plan: &NetworkPlan) -> Result<Self> {
-        let program = companion::find(plan.services.as_deref(), "--allow-net")?;
+        let program = helper::find(plan.services.as_deref(), "--allow-net")?;
         let (orders, relays_end) = channel_pair()?;
-        let news = News::new()?.into();
-        let process = companion::command(&program, wire::SUBCOMMAND, relays_end)
+        let warnings = RelayWarnings::new()?.into();
+        let process = helper::command(&program, wire::SUBCOMMAND, relays_end)
             .spawn()
             .map_err(|error| {
                 let (program, why) = (program.display(), cause(error));
@@ -188,22 +188,22 @@ impl Relay {
             program,
             process,
             orders,
-            news,
+            warnings,
             recorder: None,
         })
     }
 
     fn open(&mut self, plan: &Plan, namespaces: &Namespaces) -> Result<()> {
-        let mut ledger = None;
+        let mut log = None;
         if Connections::are_watched(plan) {
             let (ours, relays_end) = channel_pair()?;
             self.recorder = Some(Connections::follow(plan, ours).cannot("watch the connections")?);
-            ledger = Some(relays_end);
+            log = Some(relays_end);
         }
         let plan = &plan.network;
-        let writer = self.news.take_writer();
+        let writer = self.warnings.take_writer();
         let fds: Vec<_> = (writer.iter().chain([&namespaces.user, &namespaces.net]))
-            .chain(&ledger)
+            .chain(&log)
             .map(AsFd::as_fd)
             .collect();
         self.ask(wire::OPEN, &fds, PATIENCE).unwrap_or_else(|| {
@@ -224,7 +224,7 @@ impl Relay {
         if plan.holds_unlisted {
             self.order(wire::HOLD, "")?;
         }
-        self.news
+        self.warnings
             .follow(plan.echo)
             .cannot("watch the network relay")
     }
@@ -259,12 +259,12 @@ impl Relay {
     }
 }
 
-impl Drop for Relay {
+impl Drop for RelayProcess {
     fn drop(&mut self) {
         if !extras::are_enabled() {
             return;
         }
-        self.news.stop();
+        self.warnings.stop();
         if self.recorder.is_some() {
             self.ask(wire::FINISH, &[], PATIENCE);
         }

@@ -32,7 +32,7 @@ const TAIL: usize = 2048;
 /// The most that an unprivileged process can leave in a pipe, unless the host raised that.
 pub(super) const LARGEST_PIPE: usize = 1 << 20;
 
-pub(crate) enum Relay {
+pub(crate) enum Transfer {
     Keys(Arc<Terminal>),
     Input { host: File, pipe: File },
     Output { pipe: File, host: Arc<Screen> },
@@ -51,13 +51,16 @@ pub(crate) struct Relays {
 }
 
 impl Relays {
-    pub(crate) fn start(relays: Vec<Relay>, max_output: Option<u64>) -> Result<Option<Arc<Self>>> {
+    pub(crate) fn start(
+        relays: Vec<Transfer>,
+        max_output: Option<u64>,
+    ) -> Result<Option<Arc<Self>>> {
         if relays.is_empty() {
             return Ok(None);
         }
         let outputs = relays
             .iter()
-            .filter(|relay| matches!(relay, Relay::Output { .. }));
+            .filter(|relay| matches!(relay, Transfer::Output { .. }));
         let event = || {
             EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
                 .cannot("relay the standard streams")
@@ -81,11 +84,11 @@ impl Relays {
         Ok(Some(shared))
     }
 
-    fn copy(&self, relay: Relay) {
+    fn copy(&self, relay: Transfer) {
         match relay {
-            Relay::Keys(terminal) => self.note_loss("input", terminal.copy_keys()),
-            Relay::Input { host, pipe } => self.note_loss("input", copy_input(host, pipe)),
-            Relay::Output { mut pipe, host } => {
+            Transfer::Keys(terminal) => self.note_loss("input", terminal.copy_keys()),
+            Transfer::Input { host, pipe } => self.note_loss("input", copy_input(host, pipe)),
+            Transfer::Output { mut pipe, host } => {
                 let (mut buffer, mut is_open) = (vec![0; CHUNK], false);
                 let copied = self.copy_output(&mut pipe, &host, &mut buffer);
                 self.note_loss("output", copied.map(|left_open| is_open = left_open));

@@ -15,7 +15,7 @@ use nix::{
     sys::statfs::{FsType, fstatfs},
 };
 
-use super::{relay::Relay, screen::Screen};
+use super::{relay::Transfer, screen::Screen};
 use crate::{
     error::{Cannot, Error, Result},
     plan::Plan,
@@ -34,7 +34,7 @@ pub(super) enum Ruleset {
 
 pub(super) struct Streams {
     pub(super) inside: Vec<File>,
-    pub(super) relays: Vec<Relay>,
+    pub(super) relays: Vec<Transfer>,
 }
 
 impl Streams {
@@ -83,9 +83,9 @@ impl Streams {
         let (reader, writer) = io::pipe()?;
         let (reader, writer) = (OwnedFd::from(reader).into(), OwnedFd::from(writer).into());
         let (relay, inside) = match is_input {
-            true => (Relay::Input { host, pipe: writer }, reader),
+            true => (Transfer::Input { host, pipe: writer }, reader),
             false => (
-                Relay::Output {
+                Transfer::Output {
                     pipe: reader,
                     host: Screen::new(host),
                 },

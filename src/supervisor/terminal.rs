@@ -23,7 +23,7 @@ use nix::{
     unistd::{getpgrp, tcgetpgrp},
 };
 
-use super::{relay::Relay, screen::Screen};
+use super::{relay::Transfer, screen::Screen};
 use crate::{mutex::lock, sys};
 
 /// How often to look whether the keyboard has become ours. No signal announces that.
@@ -68,7 +68,7 @@ impl Terminal {
         streams: &mut [File; 3],
         master: OwnedFd,
         keyboard: Keyboard,
-    ) -> io::Result<(Borrowed, Vec<Relay>)> {
+    ) -> io::Result<(Borrowed, Vec<Transfer>)> {
         let first = streams
             .iter()
             .find(|stream| stream.is_terminal())
@@ -115,8 +115,8 @@ impl Terminal {
         terminal.set_modes()?;
         let pipe = terminal.master.try_clone()?;
         let terminal = Arc::new(terminal);
-        let mut relays = vec![Relay::Output { pipe, host: screen }];
-        relays.extend(joined[0].then(|| Relay::Keys(Arc::clone(&terminal))));
+        let mut relays = vec![Transfer::Output { pipe, host: screen }];
+        relays.extend(joined[0].then(|| Transfer::Keys(Arc::clone(&terminal))));
         Ok((Borrowed::new(terminal)?, relays))
     }
 

@@ -17,7 +17,7 @@ const RESTART_BEFORE_RECV: libc::c_ulong = 1 << 6;
 /// A system call that waits for its answer.
 pub(crate) type Call = libc::seccomp_notif;
 
-pub(crate) enum Answer {
+pub(crate) enum Response {
     /// The call returns this, and the kernel does nothing.
     Return(Result<()>),
     /// The call fails with this number, which may be no errno that has a name.
@@ -107,11 +107,11 @@ pub(crate) fn confirm(listener: BorrowedFd, call: &Call) -> Result<()> {
     done(unsafe { libc::ioctl(listener.as_raw_fd(), request, &call.id) })
 }
 
-pub(crate) fn answer(listener: BorrowedFd, call: &Call, answer: Answer) -> Result<()> {
+pub(crate) fn answer(listener: BorrowedFd, call: &Call, answer: Response) -> Result<()> {
     let (error, flags) = match answer {
-        Answer::Return(result) => (result.err().map_or(0, |errno| -(errno as i32)), 0),
-        Answer::Deny(errno) => (-errno, 0),
-        Answer::Proceed => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+        Response::Return(result) => (result.err().map_or(0, |errno| -(errno as i32)), 0),
+        Response::Deny(errno) => (-errno, 0),
+        Response::Proceed => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
     };
     let response = libc::seccomp_notif_resp {
         id: call.id,

@@ -28,7 +28,7 @@ use serde::{Deserialize, Serialize};
 use self::{
     archive::Archive,
     restore::Restoration,
-    wire::{Answer, Bytes, CARRIER, COMMIT, Captured, Method, Order, Slot, Span, Task, Tree},
+    wire::{Bytes, CARRIER, COMMIT, Captured, Finished, Method, Order, Slot, Span, Task, Tree},
 };
 use crate::{
     error::{Cannot, Error, Result, cause},
@@ -143,7 +143,7 @@ impl Worker {
     }
 
     fn answer<T: Serialize>(&self, result: Result<T>) -> Result<u8> {
-        let answer: Answer<T> = result.map_err(|error| (error.kind(), error.to_string()));
+        let answer: Finished<T> = result.map_err(|error| (error.kind(), error.to_string()));
         let text = serde_json::to_vec(&answer).cannot("answer")?;
         (&self.socket).write_all(&text).cannot("answer").map(|()| 0)
     }

@@ -13,7 +13,7 @@ pub(crate) const CARRIER: u8 = b'+';
 /// Before its answer, a worker may send this to ask whether to commit. It comes back as the yes.
 pub(crate) const COMMIT: u8 = b'?';
 
-pub(crate) type Answer<T> = Result<T, (ErrorKind, String)>;
+pub(crate) type Finished<T> = Result<T, (ErrorKind, String)>;
 
 /// A descriptor, by its place among those that were sent.
 #[derive(Clone, Copy, Serialize, Deserialize)]

@@ -23,8 +23,8 @@ use rustix::{
 
 use super::copy::XATTR_MAX;
 use crate::{
-    companion,
     error::{Cannot, Result},
+    helper,
     mutex::lock,
     sys,
 };
@@ -47,7 +47,7 @@ impl Helper {
         }
         let action = "start the helper that copies ACLs";
         let (ours, theirs) = UnixStream::pair().cannot(action)?;
-        let mut command = companion::command(Path::new("/proc/self/exe"), "workspace", theirs);
+        let mut command = helper::command(Path::new("/proc/self/exe"), "workspace", theirs);
         let child = command.arg(SUBCOMMAND).spawn();
         *lock(&HELPER) = Some(ours);
         child.map(Some).map(Self).cannot(action)

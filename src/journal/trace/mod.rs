@@ -25,9 +25,9 @@ use serde_json::json;
 pub(crate) use self::settings::{Settings, has_endpoint};
 use self::wire::{Opening, Step};
 use crate::{
-    companion,
     error::{Cannot, Error, Result},
     event::{Context, Event, Sink},
+    helper,
     mutex::lock,
     spec::Spec,
     sys,
@@ -48,7 +48,7 @@ impl Trace {
         if !has_endpoint() || settings::is_switched_off() || spec.dry_run {
             return None;
         }
-        let services = || companion::find(spec.services.as_deref(), "tracing");
+        let services = || helper::find(spec.services.as_deref(), "tracing");
         let started = opening(id, spec, warnings).and_then(|opening| {
             opening
                 .map(|opening| Self::spawn(&services()?, &opening))
@@ -63,7 +63,7 @@ impl Trace {
     fn spawn(program: &Path, opening: &Opening) -> Result<Self> {
         let (queue, exporters_end) = Queue::new().cannot("make a queue")?;
         queue.send(opening).cannot("pass on the OTEL_ variables")?;
-        let exporter = companion::command(program, wire::SUBCOMMAND, exporters_end)
+        let exporter = helper::command(program, wire::SUBCOMMAND, exporters_end)
             .stderr(match settings::shows_failures() {
                 true => Stdio::inherit(),
                 false => Stdio::null(),

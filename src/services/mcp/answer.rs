@@ -95,13 +95,13 @@ impl Images {
 }
 
 #[derive(Default)]
-pub(super) struct Answer {
+pub(super) struct ToolResult {
     text: String,
     pub(super) images: Images,
     pub(super) failed: bool,
 }
 
-impl Answer {
+impl ToolResult {
     pub(super) fn saying(text: &str) -> Self {
         let mut answer = Self::default();
         answer.say(text);

@@ -6,7 +6,7 @@ use std::path::Path;
 use nix::sys::signal::Signal;
 
 use super::{
-    answer::{Answer, Excerpt, MAX_IMAGE_BYTES, MAX_TEXT},
+    answer::{Excerpt, MAX_IMAGE_BYTES, MAX_TEXT, ToolResult},
     catalog::Command,
     sandbox::{Call, Sandbox},
     wire::inside,
@@ -18,7 +18,7 @@ use crate::{
     supervisor::JobOutcome,
 };
 
-pub(super) fn perform(sandbox: &Sandbox, command: Command, call: &Call) -> Result<Answer> {
+pub(super) fn perform(sandbox: &Sandbox, command: Command, call: &Call) -> Result<ToolResult> {
     let on_files = |words: &[&str], input: &str| file_tool(sandbox, words, input, call);
     let mut answer = match command {
         Command::Shell { line, cwd } => shell(sandbox, &line, cwd, call),
@@ -39,7 +39,7 @@ pub(super) fn perform(sandbox: &Sandbox, command: Command, call: &Call) -> Resul
     Ok(answer)
 }
 
-fn shell(sandbox: &Sandbox, line: &str, cwd: Option<String>, call: &Call) -> Result<Answer> {
+fn shell(sandbox: &Sandbox, line: &str, cwd: Option<String>, call: &Call) -> Result<ToolResult> {
     sandbox.prepare_pip(line);
     let from_home = |folder: String| match Path::new(&folder).strip_prefix("~") {
         Ok(rest) => Path::new(&sandbox.info.home).join(rest),
@@ -50,7 +50,7 @@ fn shell(sandbox: &Sandbox, line: &str, cwd: Option<String>, call: &Call) -> Res
         internal: false,
         ..sandbox.helper(&[&sandbox.shell, "-c", line])
     };
-    let (mut answer, mut output) = (Answer::default(), Default::default());
+    let (mut answer, mut output) = (ToolResult::default(), Default::default());
     let ending = sandbox.complete(exec, &[], &mut output, call)?;
     answer.streams(&output);
     if let Some(why) = failure(&ending, call) {
@@ -59,17 +59,17 @@ fn shell(sandbox: &Sandbox, line: &str, cwd: Option<String>, call: &Call) -> Res
     Ok(answer)
 }
 
-fn file_tool(sandbox: &Sandbox, words: &[&str], input: &str, call: &Call) -> Result<Answer> {
+fn file_tool(sandbox: &Sandbox, words: &[&str], input: &str, call: &Call) -> Result<ToolResult> {
     let exec = sandbox.script(inside!("mcp_files.py"), words);
     let mut output = [Excerpt::with_room(MAX_IMAGE_BYTES + 1), Excerpt::default()];
     let ending = sandbox.complete(exec, input.as_bytes(), &mut output, call)?;
     if let Some(why) = failure(&ending, call) {
         return Ok(match output[1].text() {
-            said if said.is_empty() => Answer::failure(&format!("the tool {why}")),
-            said => Answer::failure(said.trim_end()),
+            said if said.is_empty() => ToolResult::failure(&format!("the tool {why}")),
+            said => ToolResult::failure(said.trim_end()),
         });
     }
-    let mut answer = Answer::default();
+    let mut answer = ToolResult::default();
     match output[0].whole() {
         Some([b'I', image @ ..]) if answer.images.add(image) => {}
         Some([b'T', text @ ..]) if text.len() <= 2 * MAX_TEXT => {

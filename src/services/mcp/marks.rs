@@ -4,7 +4,7 @@
 use serde_json::json;
 
 use super::{
-    answer::Answer,
+    answer::ToolResult,
     kernel::{Kernel, STAND_IN},
     notebook::{LOST, Notebook},
     wire::{Fields, FrameMark},
@@ -33,7 +33,7 @@ pub(super) struct Parked {
 }
 
 impl Notebook {
-    pub(super) fn snapshot(&mut self, variables: bool) -> Result<Answer> {
+    pub(super) fn snapshot(&mut self, variables: bool) -> Result<ToolResult> {
         self.notice_loss();
         let enforced = &self.sandbox.info.enforced;
         let limits_output = !enforced["limits"]["max_output"].is_null();
@@ -67,12 +67,12 @@ impl Notebook {
             self.resume(parked, None)?;
         }
         let what = scope(variables);
-        Ok(Answer::saying(&format!(
+        Ok(ToolResult::saying(&format!(
             "Snapshot {mark} holds the {what}."
         )))
     }
 
-    pub(super) fn rollback(&mut self, mark: u64) -> Result<Answer> {
+    pub(super) fn rollback(&mut self, mark: u64) -> Result<ToolResult> {
         let saved = self.find(mark)?;
         self.notice_loss();
         let warnings = match &saved {
@@ -89,17 +89,19 @@ impl Notebook {
             }
         };
         let what = scope(!matches!(saved, Saved::Files));
-        let mut answer = Answer::saying(&format!("The {what} are as at snapshot {mark}."));
+        let mut answer = ToolResult::saying(&format!("The {what} are as at snapshot {mark}."));
         answer.note(warnings);
         Ok(answer)
     }
 
-    pub(super) fn forget(&mut self, mark: u64) -> Result<Answer> {
+    pub(super) fn forget(&mut self, mark: u64) -> Result<ToolResult> {
         let saved = self.find(mark)?;
         self.sandbox.request(&Request::Forget { mark })?;
         self.saved.remove(&mark);
         self.dismiss(&saved);
-        Ok(Answer::saying(&format!("Snapshot {mark} is forgotten.")))
+        Ok(ToolResult::saying(&format!(
+            "Snapshot {mark} is forgotten."
+        )))
     }
 
     pub(super) fn parked_pids(&self) -> impl Iterator<Item = u32> {
@@ -146,7 +148,7 @@ impl Notebook {
         // The first way works even at the limit of processes.
         match self.kernel {
             Some(_) => drop(self.ask("forget", address, "forget")),
-            None => drop(self.sandbox.errand(STAND_IN, &["forget", address])),
+            None => drop(self.sandbox.run_script(STAND_IN, &["forget", address])),
         }
     }
 

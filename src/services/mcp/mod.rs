@@ -32,7 +32,7 @@ use serde::{Deserialize, Serialize};
 use tokio::{sync::Mutex, task::spawn_blocking};
 
 use self::{
-    answer::Answer,
+    answer::ToolResult,
     catalog::{Action, InNotebook},
     notebook::Notebook,
     sandbox::{Call, Sandbox},
@@ -118,7 +118,7 @@ async fn client_has_left() {
 }
 
 impl Server {
-    async fn perform(&self, action: Action, call: Call) -> Result<Answer> {
+    async fn perform(&self, action: Action, call: Call) -> Result<ToolResult> {
         let work = match action {
             Action::Command(command) => {
                 let sandbox = Arc::clone(&self.sandbox);
@@ -174,7 +174,7 @@ impl ServerHandler for Server {
                 }
                 Err(error) => Err(error),
             };
-        let mut answer = result.unwrap_or_else(|error| Answer::failure(&error.to_string()));
+        let mut answer = result.unwrap_or_else(|error| ToolResult::failure(&error.to_string()));
         answer.note(self.last_warnings.get().into_iter().flatten().cloned());
         Ok(answer.finish().into())
     }

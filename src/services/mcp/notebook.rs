@@ -4,7 +4,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{
-    answer::{Answer, Excerpt},
+    answer::{Excerpt, ToolResult},
     kernel::{Heard, Kernel, STAND_IN},
     marks::Saved,
     process::PATIENCE,
@@ -47,7 +47,7 @@ impl Notebook {
     }
 
     /// Runs a cell if the policy lets it, and has it recorded.
-    pub(super) fn run(&mut self, code: &str, call: &Call) -> Result<Answer> {
+    pub(super) fn run(&mut self, code: &str, call: &Call) -> Result<ToolResult> {
         if code.len() > MAX_CODE {
             return Err(Error::invalid(
                 "the code exceeds 512 KiB; put data in a file",
@@ -77,7 +77,7 @@ impl Notebook {
         result
     }
 
-    fn execute(&mut self, code: &str, call: &Call, record: &mut Record) -> Result<Answer> {
+    fn execute(&mut self, code: &str, call: &Call, record: &mut Record) -> Result<ToolResult> {
         self.sandbox.prepare_pip(code);
         self.notice_loss();
         let kernel = match &mut self.kernel {
@@ -107,7 +107,7 @@ impl Notebook {
             self.unreported = loss.or(self.unreported.take());
             return Err(cancelled);
         }
-        let mut answer = Answer::default();
+        let mut answer = ToolResult::default();
         answer.note((self.unreported.take()).map(|why| format!("before this cell, {why}; {LOST}")));
         describe(heard, &mut answer);
         if status == Status::Timeout {
@@ -159,7 +159,9 @@ impl Notebook {
             let pids: Vec<_> = pids.map(|pid| pid.to_string()).collect();
             let words = ["sweep"].into_iter().chain(pids.iter().map(String::as_str));
             // It fails when the strays have used up the pids, and a rollback then ends them.
-            let _ = self.sandbox.errand(STAND_IN, &words.collect::<Vec<_>>());
+            let _ = self
+                .sandbox
+                .run_script(STAND_IN, &words.collect::<Vec<_>>());
         }
     }
 }
@@ -178,7 +180,7 @@ fn attend(kernel: &mut Kernel, heard: &mut Heard, call: &Call) -> Result<(Status
     Ok((Status::Exited, true))
 }
 
-fn describe(mut heard: Heard, answer: &mut Answer) {
+fn describe(mut heard: Heard, answer: &mut ToolResult) {
     let fields = std::mem::take(&mut heard.fields);
     heard.show(&fields);
     let [output, errors] = heard.streams;

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    answer::{Answer, Excerpt},
+    answer::{Excerpt, ToolResult},
     process::{self, PATIENCE, Process, TICK},
     wire::inside,
 };
@@ -82,7 +82,7 @@ impl Sandbox {
             ))
         };
         let [facts, errors] =
-            (sandbox.errand(PROBE, &[])).map_err(|it| unusable(&it.to_string()))?;
+            (sandbox.run_script(PROBE, &[])).map_err(|it| unusable(&it.to_string()))?;
         let facts = facts.text();
         let [path, version, theirs, shell, chosen] = facts.split('\0').collect::<Vec<_>>()[..]
         else {
@@ -194,7 +194,7 @@ impl Sandbox {
         }
     }
 
-    pub(super) fn errand(&self, source: &str, arguments: &[&str]) -> Result<[Excerpt; 2]> {
+    pub(super) fn run_script(&self, source: &str, arguments: &[&str]) -> Result<[Excerpt; 2]> {
         let (mut exec, mut output) = (self.script(source, arguments), Default::default());
         exec.cwd = Some("/".into());
         self.complete(exec, &[], &mut output, &Call::new(PATIENCE, || false))?;
@@ -207,12 +207,12 @@ impl Sandbox {
         let mut words = upcoming.split(|letter: char| !letter.is_alphanumeric());
         if words.any(|word| matches!(word, "pip" | "pip3" | "mpip")) {
             // If it fails, as on a full disk, so will pip, which says why.
-            let _ = self.errand(HOOK, &[HOOK]);
+            let _ = self.run_script(HOOK, &[HOOK]);
         }
     }
 
     /// Adds what the sandbox has refused since the last call, which code often reports badly.
-    pub(super) fn add_notes(&self, answer: &mut Answer) {
+    pub(super) fn add_notes(&self, answer: &mut ToolResult) {
         if let Ok(Reply::Notes { notes }) = self.request(&Request::Notes) {
             answer.note(notes);
         }

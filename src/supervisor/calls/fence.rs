@@ -23,7 +23,7 @@ use super::{
     Held, by_descriptor,
     caller::{Caller, HERE},
 };
-use crate::{plan::Fence, ruleset::Rights, sys::listener::Answer};
+use crate::{plan::Fence, ruleset::Rights, sys::listener::Response};
 
 const NO_FOLLOW: u64 = libc::AT_SYMLINK_NOFOLLOW as u64;
 const EMPTY_PATH: u64 = libc::AT_EMPTY_PATH as u64;
@@ -53,10 +53,10 @@ impl Fenced {
 
     pub(super) fn handle(&self, held: Held) {
         let answer = self.decide(&held);
-        held.answer(answer.unwrap_or_else(|errno| Answer::Return(Err(errno))));
+        held.answer(answer.unwrap_or_else(|errno| Response::Return(Err(errno))));
     }
 
-    fn decide(&self, held: &Held) -> Result<Answer> {
+    fn decide(&self, held: &Held) -> Result<Response> {
         let (caller, [a, b, c, d, e, _]) = (held.caller(), held.arguments());
         let (target, change) = match held.name {
             "chmod" => (locate(caller, HERE, a, 0), Change::Mode(b)),
@@ -77,7 +77,7 @@ impl Fenced {
             _ => return only_itself(caller, a),
         };
         held.confirm()?;
-        Ok(Answer::Return(self.apply(target?.as_fd(), change)))
+        Ok(Response::Return(self.apply(target?.as_fd(), change)))
     }
 
     fn apply(&self, target: BorrowedFd, change: Change) -> Result<()> {
@@ -117,12 +117,12 @@ impl Fenced {
 }
 
 /// Any other id could pass to a process of the host before the kernel uses it.
-fn only_itself(caller: Caller, target: u64) -> Result<Answer> {
+fn only_itself(caller: Caller, target: u64) -> Result<Response> {
     let status = caller.facts("status")?;
     let as_leader = format!("Tgid:\t{}", target as u32);
     let mut lines = status.split(|&byte| byte == b'\n');
     match target as u32 == caller.0 || lines.any(|line| line == as_leader.as_bytes()) {
-        true => Ok(Answer::Proceed),
+        true => Ok(Response::Proceed),
         false => Err(Errno::EPERM),
     }
 }

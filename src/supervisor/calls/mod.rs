@@ -37,7 +37,7 @@ use crate::{
     sys::{
         self,
         fd::Passed,
-        listener::{self, Answer, Call},
+        listener::{self, Call, Response},
         privileges,
     },
 };
@@ -139,7 +139,7 @@ impl Held {
         listener::confirm(self.listener.as_fd(), &self.call)
     }
 
-    fn answer(self, answer: Answer) {
+    fn answer(self, answer: Response) {
         // It only fails when the caller has been killed.
         let _ = listener::answer(self.listener.as_fd(), &self.call, answer);
     }
@@ -239,17 +239,17 @@ impl Handlers {
             name: route.map_or("", |route| route.1),
         };
         if let Some(errno) = self.watch.as_mut().and_then(|it| it.see(&held, launch)) {
-            return held.answer(Answer::Deny(errno));
+            return held.answer(Response::Deny(errno));
         }
         match (route.map(|route| route.2), &self.fence) {
             (Some(Hold::Fence), Some(fence)) => fence.handle(held),
             (Some(Hold::Renames), _) => self.renames.handle(held),
             (Some(Hold::Opens), _) => match &mut self.reads {
                 Some(reads) => reads.handle(held),
-                None => held.answer(Answer::Proceed),
+                None => held.answer(Response::Proceed),
             },
-            (Some(Hold::Execs | Hold::Changes), _) => held.answer(Answer::Proceed),
-            _ => held.answer(Answer::Return(Err(Errno::ENOSYS))),
+            (Some(Hold::Execs | Hold::Changes), _) => held.answer(Response::Proceed),
+            _ => held.answer(Response::Return(Err(Errno::ENOSYS))),
         }
     }
 }

@@ -29,7 +29,7 @@ use super::{Held, by_descriptor, caller::HERE};
 use crate::{
     plan::{Judged, Plan},
     policy::{Action, Authority, Ruling},
-    sys::listener::{self, Answer},
+    sys::listener::{self, Response},
 };
 
 /// The flags that shape an open file.
@@ -76,7 +76,7 @@ impl Reads {
 
     pub(super) fn handle(&mut self, held: Held) {
         let Some(wanted) = self.decider.wanted(&held) else {
-            return held.answer(Answer::Proceed);
+            return held.answer(Response::Proceed);
         };
         if self.asks_server && self.queue.is_none() {
             self.queue = self.decider.clone().on_own_thread();
@@ -156,7 +156,7 @@ impl Wanted {
             listener::answer_with(held.listener.as_fd(), &held.call, file.as_fd(), closes)
         });
         if handed.is_err() {
-            held.answer(Answer::Return(handed));
+            held.answer(Response::Return(handed));
         }
     }
 
@@ -179,7 +179,7 @@ impl Wanted {
 }
 
 fn refuse(held: Held) {
-    held.answer(Answer::Return(Err(Errno::EACCES)));
+    held.answer(Response::Return(Err(Errno::EACCES)));
 }
 
 /// Opening a FIFO waits. A device, or a `/proc` that is mounted in a grant, would take the

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, os::fd::OwnedFd, path::PathBuf, sync::Mutex};
 use nix::sys::sysinfo::sysinfo;
 use rustix::fs::{MemfdFlags, Mode, OFlags, memfd_create, openat};
 
-use super::{errand::Errand, vault::Vault};
+use super::{vault::Vault, worker_call::WorkerCall};
 use crate::{
     cgroup::{Cgroup, Entry},
     error::{Cannot, Error, Result},
@@ -118,24 +118,24 @@ impl Files {
         (0..init.plan.cows.len()).try_for_each(|index| lock(&self.overlays).check_swap(init, index))
     }
 
-    fn errand<'a>(
+    fn worker_call<'a>(
         &'a self,
         plan: &Plan,
         part: Part,
         home: Option<&'a OwnedFd>,
-    ) -> (Errand<'a>, Vec<Tree>) {
+    ) -> (WorkerCall<'a>, Vec<Tree>) {
         // On disk, the files of root's stand-in are root's own.
-        let mut errand = match part.is_on_disk(plan) && plan.identity.is_stand_in {
-            true => Errand::default(),
-            false => Errand::inside(&self.namespaces),
+        let mut call = match part.is_on_disk(plan) && plan.identity.is_stand_in {
+            true => WorkerCall::default(),
+            false => WorkerCall::inside(&self.namespaces),
         };
-        let home = home.map(|home| errand.pass(home));
+        let home = home.map(|home| call.pass(home));
         let paths = match part {
             Part::Scratch => &self.folders[..],
             Part::Layer(index) => std::slice::from_ref(&plan.cows[index].dest),
         };
         let paths = paths.iter().map(|path| Bytes::of(path));
-        (errand, paths.map(|path| Tree { path, home }).collect())
+        (call, paths.map(|path| Tree { path, home }).collect())
     }
 
     /// What is as in the `earlier` mark takes no more room.
@@ -169,14 +169,14 @@ impl Files {
         wanted: Wanted,
     ) -> Result<Vec<Captured>> {
         let (vault, home) = (&self.vaults[part.vault(&init.plan)], part.home(init)?);
-        let (mut errand, trees) = self.errand(&init.plan, part, home.as_ref());
+        let (mut call, trees) = self.worker_call(&init.plan, part, home.as_ref());
         let earlier = (0..).map(|index| earlier.get(index).map(|tree: &Captured| tree.listing));
         let task = Task::Capture {
-            archive: errand.pass(vault),
+            archive: call.pass(vault),
             free: vault.free(),
             trees: trees.into_iter().zip(earlier).collect(),
         };
-        let captured: Option<_> = errand.run(task, wanted)?;
+        let captured: Option<_> = call.run(task, wanted)?;
         captured.ok_or_else(|| {
             Error::invalid(format!(
                 "the marks would take more than their limit of {}; forget one, or remove files",
@@ -229,7 +229,7 @@ impl Files {
         wanted: Wanted,
     ) -> Result<Vec<String>> {
         let (home, entrances) = (part.home(init)?, entrances(&init.plan)?);
-        let (mut errand, trees) = self.errand(&init.plan, part, home.as_ref());
+        let (mut call, trees) = self.worker_call(&init.plan, part, home.as_ref());
         let listings = mark
             .parts
             .get(&part)
@@ -237,13 +237,13 @@ impl Files {
             .flatten()
             .map(|it| it.listing);
         let task = Task::Restore {
-            archive: errand.pass(&self.vaults[part.vault(&init.plan)]),
+            archive: call.pass(&self.vaults[part.vault(&init.plan)]),
             trees: trees.into_iter().zip(listings).collect(),
             kept: if part == Part::Scratch { aliases } else { &[] }.into(),
             method,
-            cgroup: entrances.iter().map(|file| errand.pass(file)).collect(),
+            cgroup: entrances.iter().map(|file| call.pass(file)).collect(),
         };
-        errand.run(task, wanted)
+        call.run(task, wanted)
     }
 
     /// Frees what no other mark needs, and what a failed one left.

@@ -2,11 +2,11 @@
 //! meanwhile. Work that is no longer wanted stops and leaves nothing behind, except a rollback that
 //! has begun: that is seen through, and if it fails half way, the sandbox ends.
 
-mod errand;
 mod files;
 mod review;
 mod unapplied;
 mod vault;
+mod worker_call;
 
 use std::{
     cell::Cell,

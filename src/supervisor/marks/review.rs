@@ -11,7 +11,7 @@ use rustix::fs::{
     FileType, MemfdFlags, Mode, OFlags, SeekFrom, fstat, ftruncate, memfd_create, open, seek, tell,
 };
 
-use super::{errand::Errand, files};
+use super::{files, worker_call::WorkerCall};
 use crate::{
     error::{Cannot, Error, ErrorKind, Result},
     plan::Plan,
@@ -65,9 +65,9 @@ pub(super) fn start_over(file: &OwnedFd, start: &mut Option<(u64, u64)>) -> Resu
 }
 
 pub(super) fn pour(spool: &OwnedFd, output: &OwnedFd, wanted: Wanted) -> Result<()> {
-    let mut errand = Errand::default();
-    let (from, to) = (errand.pass(spool), errand.pass(output));
-    errand.run(Task::Pour { from, to }, wanted)
+    let mut call = WorkerCall::default();
+    let (from, to) = (call.pass(spool), call.pass(output));
+    call.run(Task::Pour { from, to }, wanted)
 }
 
 /// Writes to `spool`, if there is one, in the style that suits `output`, and returns warnings.
@@ -81,16 +81,16 @@ pub(super) fn diff(
     wanted: Wanted,
 ) -> Result<Vec<String>> {
     let room = spool.map_or(u64::MAX, |_| files::room(&init.plan).min(MAX_SPOOL));
-    let (homes, mut errand) = (homes(init)?, Errand::default());
+    let (homes, mut call) = (homes(init)?, WorkerCall::default());
     let task = Task::Diff {
-        layers: pass(&mut errand, &init.plan, &homes),
+        layers: pass(&mut call, &init.plan, &homes),
         format,
         skip_ignored,
-        output: errand.pass(output),
-        spool: errand.pass(spool.unwrap_or(output)),
+        output: call.pass(output),
+        spool: call.pass(spool.unwrap_or(output)),
         max_bytes: max_bytes.unwrap_or(u64::MAX).min(room),
     };
-    let warnings: Option<_> = errand.run(task, wanted)?;
+    let warnings: Option<_> = call.run(task, wanted)?;
     warnings.ok_or_else(|| {
         Error::invalid(match max_bytes.filter(|&asked| asked <= room) {
             Some(asked) => {
@@ -108,9 +108,9 @@ pub(super) fn diff(
 
 /// The indexes of the `--cow` folders that differ from the host's.
 pub(super) fn changed(init: &Init, wanted: Wanted) -> Result<Vec<usize>> {
-    let (homes, mut errand) = (homes(init)?, Errand::default());
-    let layers = pass(&mut errand, &init.plan, &homes);
-    errand.run(Task::Compare { layers }, wanted)
+    let (homes, mut call) = (homes(init)?, WorkerCall::default());
+    let layers = pass(&mut call, &init.plan, &homes);
+    call.run(Task::Compare { layers }, wanted)
 }
 
 /// What the policy, if there is one, says of the changes. It may wait for a person, so the workload
@@ -128,13 +128,13 @@ pub(super) fn judge(
         return kept.try_for_each(|it| it.refuse_unjudged()).map(|()| None);
     };
     let changed: Vec<(Bytes, _)> = Work::begin(access, wanted)?.paused(|pause| {
-        let (homes, mut errand) = (homes(init)?, Errand::default());
+        let (homes, mut call) = (homes(init)?, WorkerCall::default());
         let task = Task::Foresee {
             skip_ignored,
-            layers: pass(&mut errand, plan, &homes),
+            layers: pass(&mut call, plan, &homes),
             chosen: (chosen.iter().map(|path| Bytes::of(&on_host(plan, path)))).collect(),
         };
-        let changed = errand.run(task, &|| pause.check());
+        let changed = call.run(task, &|| pause.check());
         pause.check().and(changed)
     })?;
     let by_path = |(path, fingerprint): (Bytes, _)| (path.as_path().into(), fingerprint);
@@ -162,17 +162,17 @@ pub(super) fn apply(
         Err(error) => return (Err(error), false),
     };
     let (is_cut_short, has_committed) = (Cell::new(false), Cell::new(false));
-    let mut errand = Errand::committing(&has_committed);
+    let mut call = WorkerCall::committing(&has_committed);
     let by_bytes = |(path, verdict): (&PathBuf, &Verdict)| (Bytes::of(path), verdict.clone());
     let on_host = |path: &PathBuf| Bytes::of(&on_host(&init.plan, path));
     let task = Task::Apply {
         skip_ignored,
-        layers: pass(&mut errand, &init.plan, &homes),
+        layers: pass(&mut call, &init.plan, &homes),
         chosen: chosen.iter().map(on_host).collect(),
         verdicts: verdicts.map(|all| all.iter().map(by_bytes).collect()),
     };
     let check = || pause.check().inspect_err(|_| is_cut_short.set(true));
-    match errand.run::<Applied>(task, &check) {
+    match call.run::<Applied>(task, &check) {
         Ok(report) => {
             let has_written = !report.applied.is_empty();
             (Ok(report), has_written)
@@ -181,9 +181,9 @@ pub(super) fn apply(
             (Err(error), has_committed.get())
         }
         Err(error) => {
-            let mut errand = Errand::default();
-            let layers = pass(&mut errand, &init.plan, &homes);
-            let error = match errand.run(Task::Recover { layers }, &|| Ok(())) {
+            let mut call = WorkerCall::default();
+            let layers = pass(&mut call, &init.plan, &homes);
+            let error = match call.run(Task::Recover { layers }, &|| Ok(())) {
                 Ok(()) => error,
                 Err(why) => Error::new(error.kind(), format!("{error}; {why}")),
             };
@@ -198,7 +198,7 @@ pub(super) fn refresh(init: &Init) -> Result<()> {
     let task = Task::Refresh {
         places: places.collect(),
     };
-    Errand::inside(&init.namespaces()?).run(task, &|| Ok(()))
+    WorkerCall::inside(&init.namespaces()?).run(task, &|| Ok(()))
 }
 
 fn homes(init: &Init) -> Result<Vec<OwnedFd>> {
@@ -207,10 +207,10 @@ fn homes(init: &Init) -> Result<Vec<OwnedFd>> {
         .collect()
 }
 
-fn pass<'a>(errand: &mut Errand<'a>, plan: &Plan, homes: &'a [OwnedFd]) -> Vec<(Bytes, Slot)> {
+fn pass<'a>(call: &mut WorkerCall<'a>, plan: &Plan, homes: &'a [OwnedFd]) -> Vec<(Bytes, Slot)> {
     let layers = plan.cows.iter().zip(homes);
     layers
-        .map(|(cow, home)| (Bytes::of(&cow.source), errand.pass(home)))
+        .map(|(cow, home)| (Bytes::of(&cow.source), call.pass(home)))
         .collect()
 }
 

@@ -11,7 +11,7 @@ use std::{
 
 use rustix::fs::{Mode, OFlags, openat};
 
-use super::{errand::Errand, review};
+use super::{review, worker_call::WorkerCall};
 use crate::{
     error::{Cannot, Error, Result},
     supervisor::{Access, Live, cow, gate::Wanted, init::Init, pause::Work},
@@ -92,27 +92,27 @@ fn copy_layer(init: &Init, index: usize, workspace: &Workspace, wanted: Wanted) 
         home: Some(home),
     };
 
-    let mut errand = Errand::default();
+    let mut call = WorkerCall::default();
     let task = Task::Capture {
-        archive: errand.pass(&archive),
+        archive: call.pass(&archive),
         free: Span {
             start: 0,
             length: u64::MAX,
         },
-        trees: vec![(tree(errand.pass(&from)), None)],
+        trees: vec![(tree(call.pass(&from)), None)],
     };
-    let captured: Option<[Captured; 1]> = errand.run(task, wanted)?;
+    let captured: Option<[Captured; 1]> = call.run(task, wanted)?;
     let [captured] = (captured.ok_or(io::ErrorKind::FileTooLarge)).cannot(&action)?;
 
-    let mut errand = Errand::default();
+    let mut call = WorkerCall::default();
     let task = Task::Restore {
-        archive: errand.pass(&archive),
-        trees: vec![(tree(errand.pass(&to)), captured.listing)],
+        archive: call.pass(&archive),
+        trees: vec![(tree(call.pass(&to)), captured.listing)],
         kept: Vec::new(),
         method: Method::Replace,
         cgroup: Vec::new(),
     };
-    errand.run::<Vec<String>>(task, wanted).map(drop)
+    call.run::<Vec<String>>(task, wanted).map(drop)
 }
 
 /// Conflicts count from the sandbox's start, when its layer was made, and from what applies noted.

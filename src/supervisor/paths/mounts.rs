@@ -10,7 +10,7 @@ use std::{
 use nix::errno::Errno;
 
 use crate::{
-    child::{self, Errand, Notice},
+    child::{self, MountTask, Notice},
     error::{Cannot, Result},
     mount_table,
     plan::{Covered, Plan, Step, Tree},
@@ -37,10 +37,10 @@ impl Mounts {
         })
     }
 
-    fn visit(&self, errand: &Errand) -> nix::Result<(u64, Passed)> {
+    fn visit(&self, task: &MountTask) -> nix::Result<(u64, Passed)> {
         let (ours, theirs) = channel_pair().map_err(|_| Errno::EMFILE)?;
         let namespaces = [&self.namespaces.user, &self.namespaces.mount].map(AsFd::as_fd);
-        let visitor = child::send_visitor(errand, namespaces, theirs.as_fd())?;
+        let visitor = child::send_visitor(task, namespaces, theirs.as_fd())?;
         drop(theirs);
         sys::process::reap(Some(visitor.pid), true)?;
         match Notice::receive(ours.as_fd())? {
@@ -53,7 +53,7 @@ impl Mounts {
     /// The sandbox's root, and a writable view of its tmpfs.
     pub(in crate::supervisor) fn roots(&self) -> Result<(OwnedFd, OwnedFd)> {
         let roots = self
-            .visit(&Errand::Roots)
+            .visit(&MountTask::Roots)
             .and_then(|(_, [root, writable, ..])| root.zip(writable).ok_or(Errno::EPROTO));
         roots.cannot("reach the sandbox's root")
     }
@@ -65,7 +65,7 @@ impl Mounts {
         guards: &[Step],
         target: BorrowedFd,
     ) -> nix::Result<u64> {
-        self.visit(&Errand::Attach(plan, tree, guards, target))
+        self.visit(&MountTask::Attach(plan, tree, guards, target))
             .map(|(id, _)| id)
     }
 
@@ -74,21 +74,21 @@ impl Mounts {
         plan: &Plan,
         entries: &[(OwnedFd, &Covered)],
     ) -> nix::Result<()> {
-        self.visit(&Errand::Cover(plan, entries)).map(drop)
+        self.visit(&MountTask::Cover(plan, entries)).map(drop)
     }
 
     pub(super) fn copy_from_host(&self, tree: &Tree) -> nix::Result<OwnedFd> {
-        let (_, [copy, ..]) = self.visit(&Errand::CopyFromHost(tree))?;
+        let (_, [copy, ..]) = self.visit(&MountTask::CopyFromHost(tree))?;
         copy.ok_or(Errno::EPROTO)
     }
 
     pub(super) fn copy(&self, folder: BorrowedFd) -> nix::Result<OwnedFd> {
-        let (_, [copy, ..]) = self.visit(&Errand::Copy(folder))?;
+        let (_, [copy, ..]) = self.visit(&MountTask::Copy(folder))?;
         copy.ok_or(Errno::EPROTO)
     }
 
     pub(super) fn rebuild(&self, plan: &Plan, steps: &[&Step]) -> nix::Result<()> {
-        self.visit(&Errand::Rebuild(plan, steps)).map(drop)
+        self.visit(&MountTask::Rebuild(plan, steps)).map(drop)
     }
 
     pub(in crate::supervisor) fn detach(
@@ -101,7 +101,7 @@ impl Mounts {
             |part: Option<&Path>| CString::new(part?.as_os_str().as_encoded_bytes()).ok();
         let parts = c_string(path.parent()).zip(c_string(path.file_name().map(Path::new)));
         let (folder, name) = &parts.ok_or(Errno::EINVAL)?;
-        self.visit(&Errand::Detach {
+        self.visit(&MountTask::Detach {
             folder,
             name,
             id,

@@ -29,7 +29,7 @@ use super::{
 };
 use crate::{
     mutex::lock,
-    sys::{self, listener::Answer, mount::OVERLAY_SOURCE},
+    sys::{self, listener::Response, mount::OVERLAY_SOURCE},
 };
 
 /// How many renames may wait for the one that is being prepared.
@@ -54,18 +54,18 @@ impl Renames {
 
     pub(super) fn handle(&mut self, held: Held) {
         if !Rename::of(&held).is_ok_and(|rename| rename.is_some()) {
-            return held.answer(Answer::Proceed);
+            return held.answer(Response::Proceed);
         }
         if self.queue.is_none() {
             self.queue = self.start_worker();
         }
         let Some(queue) = &self.queue else {
-            return held.answer(Answer::Proceed);
+            return held.answer(Response::Proceed);
         };
         if let Err(TrySendError::Full(held) | TrySendError::Disconnected(held)) =
             queue.try_send(held)
         {
-            held.answer(Answer::Proceed);
+            held.answer(Response::Proceed);
         }
     }
 
@@ -80,10 +80,10 @@ impl Renames {
                     .and_then(|rename| rename.map_or(Ok(()), |rename| rename.prepare(&held, user)));
                 held.answer(match prepared {
                     Err(Errno::ENOSPC | Errno::EDQUOT | Errno::ENOTEMPTY) => {
-                        Answer::Return(prepared)
+                        Response::Return(prepared)
                     }
                     // The kernel names the fault, or says EXDEV, on which many programs copy.
-                    _ => Answer::Proceed,
+                    _ => Response::Proceed,
                 });
             }
         };

@@ -9,7 +9,7 @@ use regorus::{
 };
 
 use super::{Result, functions::*, glob, member, net, order, regex, sprintf::sprintf};
-use crate::services::judge::{error_at, syntax::start};
+use crate::services::engine::{error_at, syntax::start};
 
 const VERSION: &str = r"((0|[1-9]\d{0,8})\.){2}(0|[1-9]\d{0,8})(-[a-z]+(\.[1-9]\d{0,8})?)?";
 
@@ -17,10 +17,10 @@ pub(super) struct Builtin {
     pub(super) name: &'static str,
     /// A letter for each argument, as [`wanted`] reads them.
     pub(super) takes: &'static str,
-    run: fn(&Call) -> Answer,
+    run: fn(&Call) -> Returned,
 }
 
-const fn own(name: &'static str, takes: &'static str, run: fn(&Call) -> Answer) -> Builtin {
+const fn own(name: &'static str, takes: &'static str, run: fn(&Call) -> Returned) -> Builtin {
     Builtin { name, takes, run }
 }
 

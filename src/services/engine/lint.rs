@@ -8,7 +8,7 @@ use super::{
     holding::RULES,
     syntax::{self, PACKAGE, path, start},
 };
-use crate::policy::judge::wire::{Problem, Severity};
+use crate::policy::engine::wire::{Problem, Severity};
 
 const FIELDS: &[&str] = &[
     "action", "risk", "sandbox", "path", "access", "host", "port", "argv", "code",

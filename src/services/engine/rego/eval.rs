@@ -5,7 +5,7 @@ use std::{cell::OnceCell, collections::BTreeMap, time::SystemTime};
 use regorus::Value;
 
 use super::{Collection, Pattern, Program, Query, Result, Rule, Step, Term, member, members};
-use crate::services::judge::{error, error_at};
+use crate::services::engine::{error, error_at};
 
 /// Is called for each way in which some steps hold, until it answers that it has seen enough.
 type Then<'a> = &'a mut dyn FnMut(&mut [Value]) -> Result<bool>;

@@ -24,7 +24,7 @@ use regorus::{
 };
 
 use self::builtins::Builtin;
-use crate::policy::judge::wire::Problem;
+use crate::policy::engine::wire::Problem;
 
 type Result<T, E = Problem> = std::result::Result<T, E>;
 

@@ -10,7 +10,7 @@ use ureq::{
 };
 
 use super::holding;
-use crate::{error::cause, policy::judge::Rules, sys};
+use crate::{error::cause, policy::engine::Rules, sys};
 
 /// The answer holds all of the package's rules, long lists too.
 const LARGEST_ANSWER: u64 = 8 << 20;

@@ -54,14 +54,14 @@ impl Heard {
     }
 }
 
-pub(super) struct News {
+pub(super) struct RelayWarnings {
     socket: OwnedFd,
     writer: Mutex<Option<OwnedFd>>,
     heard: Mutex<Heard>,
     echo_ended: Condvar,
 }
 
-impl News {
+impl RelayWarnings {
     pub(super) fn new() -> Result<Self> {
         let (socket, writer) = channel_pair()?;
         Ok(Self {
@@ -79,11 +79,11 @@ impl News {
 
     /// Listens until the relay has gone.
     pub(super) fn follow(self: &Arc<Self>, echo: Option<fn(&str)>) -> io::Result<()> {
-        let news = Arc::clone(self);
+        let warnings = Arc::clone(self);
         let _blocked = AllBlocked::new()?;
         let listen = move || {
-            while wait_for([Some(readable(news.socket.as_fd()))], None).is_ok() {
-                let mut heard = news.collect();
+            while wait_for([Some(readable(warnings.socket.as_fd()))], None).is_ok() {
+                let mut heard = warnings.collect();
                 while let Some(echo) = echo.filter(|_| !heard.is_stopped)
                     && let Some(line) = heard.all.get(heard.echoed).cloned()
                 {
@@ -91,9 +91,9 @@ impl News {
                     heard.is_echoing = true;
                     drop(heard);
                     echo(&line);
-                    heard = lock(&news.heard);
+                    heard = lock(&warnings.heard);
                     heard.is_echoing = false;
-                    news.echo_ended.notify_all();
+                    warnings.echo_ended.notify_all();
                 }
                 if heard.is_over || heard.is_stopped {
                     return;
@@ -107,7 +107,7 @@ impl News {
         std::mem::take(&mut self.collect().fresh)
     }
 
-    /// From here on, the relay's end is no news.
+    /// From here on, the relay's end is no warnings.
     pub(super) fn stop(&self) {
         self.collect().is_stopped = true;
     }

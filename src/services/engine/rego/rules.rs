@@ -10,8 +10,8 @@ use super::{
     constants,
 };
 use crate::{
-    policy::judge::wire::Problem,
-    services::judge::{
+    policy::engine::wire::Problem,
+    services::engine::{
         error_at,
         syntax::{self, PACKAGE, path},
     },

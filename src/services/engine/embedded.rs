@@ -15,7 +15,7 @@ use super::{
     syntax,
 };
 use crate::{
-    policy::judge::wire::{Problem, Rules},
+    policy::engine::wire::{Problem, Rules},
     text_file,
 };
 

@@ -14,33 +14,30 @@ use std::{
 use serde::de::DeserializeOwned;
 
 use crate::{
-    companion,
     error::{Cannot, Error, Result},
+    helper,
     supervisor::{
         gate::{TICK, Wanted},
         init::Namespaces,
     },
     sys::{self, fd::MAX_PASSED},
     waiting::{readable, wait_for},
-    worker::wire::{Answer, CARRIER, COMMIT, Order, SUBCOMMAND, Slot, Task},
+    worker::wire::{CARRIER, COMMIT, Finished, Order, SUBCOMMAND, Slot, Task},
 };
 
 #[derive(Default)]
-pub(super) struct Errand<'a> {
+pub(super) struct WorkerCall<'a> {
     fds: Vec<BorrowedFd<'a>>,
     namespaces: Option<[Slot; 2]>,
     has_committed: Option<&'a Cell<bool>>,
 }
 
-impl<'a> Errand<'a> {
+impl<'a> WorkerCall<'a> {
     /// For work as the sandbox's user, among its mounts.
     pub(super) fn inside(namespaces: &'a Namespaces) -> Self {
-        let mut errand = Self::default();
-        errand.namespaces = Some([
-            errand.pass(&namespaces.user),
-            errand.pass(&namespaces.mount),
-        ]);
-        errand
+        let mut call = Self::default();
+        call.namespaces = Some([call.pass(&namespaces.user), call.pass(&namespaces.mount)]);
+        call
     }
 
     /// For work that asks before it commits. The cell is set when it is told to.
@@ -60,15 +57,15 @@ impl<'a> Errand<'a> {
     pub(super) fn run<T: DeserializeOwned>(self, task: Task, wanted: Wanted) -> Result<T> {
         let (socket, workers_end) = UnixStream::pair().cannot("start a worker")?;
         // Only hutch-services serves the control socket. This name survives an upgrade.
-        let mut worker = companion::command(Path::new("/proc/self/exe"), SUBCOMMAND, workers_end)
-            .arg0(companion::SERVICES)
+        let mut worker = helper::command(Path::new("/proc/self/exe"), SUBCOMMAND, workers_end)
+            .arg0(helper::SERVICES)
             .spawn()
             .cannot("start a worker")?;
         let text = self.converse(&socket, task, wanted);
         // It has nothing left to do, and these only fail when it has gone.
         let _ = worker.kill();
         let _ = worker.wait();
-        let answer: Answer<T> = serde_json::from_slice(&text?)
+        let answer: Finished<T> = serde_json::from_slice(&text?)
             .map_err(|_| Error::setup("the worker was killed, perhaps for lack of memory"))?;
         answer.map_err(|(kind, message)| Error::new(kind, message))
     }

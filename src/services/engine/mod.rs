@@ -1,4 +1,4 @@
-//! The judge process. It loads one policy and answers questions about it on standard input, within
+//! The engine process. It loads one policy and answers questions about it on standard input, within
 //! a limit on its memory. The supervisor watches the time.
 
 mod embedded;
@@ -26,7 +26,7 @@ use serde::Serialize;
 use self::{embedded::Embedded, server::Server};
 use crate::{
     error::{Cannot, Error, Result},
-    policy::judge::wire::{self, Loaded, Policy, Problem, Rules, Severity},
+    policy::engine::wire::{self, Loaded, Policy, Problem, Rules, Severity},
     sys,
 };
 
@@ -45,7 +45,7 @@ pub(crate) fn main() -> Result<u8> {
         send(&socket, &loaded)
     };
     // Each of these only fails once the supervisor has gone.
-    let _ = match policy.ok_or_else(|| Error::invalid("only hutch itself starts the judge"))? {
+    let _ = match policy.ok_or_else(|| Error::invalid("only hutch itself starts the engine"))? {
         Policy::Rego(text) => match Embedded::load(&text) {
             (Some(engine), problems) => tell(problems, engine.may_deny_reads())
                 .and_then(|()| serve(&socket, lines, |input| engine.evaluate(input))),

@@ -1,4 +1,4 @@
-//! What the supervisor and the judge process say to each other, as one line of JSON each.
+//! What the supervisor and the engine process say to each other, as one line of JSON each.
 //! A [`Policy`] is answered by [`Loaded`]. After that, each input is answered by
 //! [`Rules`] or the text of an error. A process serves one policy for all of its life.
 
@@ -10,7 +10,7 @@ use std::{
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::{Deserialize, Serialize};
 
-/// The judge's subcommand. The number is the version of this protocol.
+/// The engine's subcommand. The number is the version of this protocol.
 pub(crate) const SUBCOMMAND: &str = "judge-2";
 pub(crate) const MEMORY_MIB: u64 = 256;
 

@@ -1,4 +1,4 @@
-//! The supervisor's hold on one judge process. A process that is late or has crashed is never asked
+//! The supervisor's hold on one engine process. A process that is late or has crashed is never asked
 //! again, so an answer can't be taken for that of another question.
 
 use std::{
@@ -16,9 +16,8 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::wire::{self, Loaded, Policy, Problem, Rules, Vigil};
 use crate::{
-    companion,
     error::{Cannot, Error, Result},
-    sys,
+    helper, sys,
 };
 
 const LOAD_PATIENCE: Duration = Duration::from_secs(20);
@@ -39,8 +38,8 @@ impl Process {
     /// The process is only of use if none of the problems is an error.
     pub(super) fn start(program: &Path, policy: &Policy) -> Result<(Self, Vec<Problem>)> {
         let action = format!("start the policy engine {}", program.display());
-        let (socket, judges_end) = UnixStream::pair().cannot(&action)?;
-        let child = companion::command(program, wire::SUBCOMMAND, judges_end)
+        let (socket, engines_end) = UnixStream::pair().cannot(&action)?;
+        let child = helper::command(program, wire::SUBCOMMAND, engines_end)
             .spawn()
             .cannot(&action)?;
         let mut process = Self {

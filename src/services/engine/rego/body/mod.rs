@@ -17,7 +17,7 @@ use super::{
     builtins::{self, Builtin},
     rules::{Names, Uses},
 };
-use crate::services::judge::{
+use crate::services::engine::{
     error_at,
     syntax::{operands, path, start},
 };

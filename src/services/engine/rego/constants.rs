@@ -6,7 +6,7 @@ use std::collections::{BTreeSet, HashMap};
 use regorus::Value;
 
 use super::{Pattern, Query, Rule, Step, Term, member, members};
-use crate::policy::judge::wire::Problem;
+use crate::policy::engine::wire::Problem;
 
 /// Values that a term may have. Those that depend on the input are left out.
 type Known = BTreeSet<Value>;

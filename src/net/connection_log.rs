@@ -24,7 +24,7 @@ const PATIENCE_MILLISECONDS: u16 = 60_000;
 const NO_VERDICT: &str = "hutch gave no verdict on it";
 const GAVE_UP: &str = "the client gave up before it was allowed";
 
-pub(super) struct Ledger {
+pub(super) struct ConnectionLog {
     socket: OwnedFd,
     /// Only one thread waits for room, so that thousands are not woken for each packet.
     turn: Mutex<()>,
@@ -32,7 +32,7 @@ pub(super) struct Ledger {
     dropped: AtomicU64,
 }
 
-impl Ledger {
+impl ConnectionLog {
     pub(super) fn new(socket: OwnedFd) -> Self {
         Self {
             socket,

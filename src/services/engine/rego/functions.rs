@@ -7,9 +7,9 @@ use regorus::{
 };
 
 use super::{Result, builtins::check_type, glob::Glob, members, order, regex, sprintf::sprintf};
-use crate::services::judge::locate;
+use crate::services::engine::locate;
 
-pub(super) type Answer = Result<Value, String>;
+pub(super) type Returned = Result<Value, String>;
 
 /// A call whose arguments have the types that the function takes.
 pub(super) struct Call<'a> {
@@ -43,7 +43,7 @@ impl Call<'_> {
     pub(super) fn sets(
         &self,
         combine: fn(&regorus::value::Set, &regorus::value::Set) -> Value,
-    ) -> Answer {
+    ) -> Returned {
         match self.values {
             [Value::Set(left), Value::Set(right)] => Ok(combine(left, right)),
             _ => Err("give it two sets or two numbers".into()),
@@ -51,7 +51,7 @@ impl Call<'_> {
     }
 
     /// For a function of regorus that agrees with OPA only on text of the usual form.
-    pub(super) fn if_spelled(&self, form: &str) -> Answer {
+    pub(super) fn if_spelled(&self, form: &str) -> Returned {
         let form = regex::compile(&format!("^(?:{form})$"))?;
         let is_odd = |it: &&Value| it.as_string().is_ok_and(|text| !form.is_match(text));
         match self.values.iter().find(is_odd) {
@@ -60,7 +60,7 @@ impl Call<'_> {
         }
     }
 
-    pub(super) fn regorus(&self, values: &[Value]) -> Answer {
+    pub(super) fn regorus(&self, values: &[Value]) -> Returned {
         let (function, _) = BUILTINS.get(self.name).ok_or("regorus lacks it")?;
         let answer = function(self.exprs[0].span(), self.exprs, values, true);
         answer.map_err(|error| locate(error).message)
@@ -72,7 +72,7 @@ fn unreadable(value: &Value) -> String {
 }
 
 /// regorus counts the units of UTF-16.
-pub(super) fn count(call: &Call) -> Answer {
+pub(super) fn count(call: &Call) -> Returned {
     match &call[0] {
         Value::String(text) => Ok(text.chars().count().into()),
         _ => call.regorus(call.values),
@@ -80,7 +80,7 @@ pub(super) fn count(call: &Call) -> Answer {
 }
 
 /// OPA's strings can hold any bytes, where regorus puts U+FFFD.
-pub(super) fn decode(call: &Call) -> Answer {
+pub(super) fn decode(call: &Call) -> Returned {
     let is_exact = |it: &Value| it.as_string().is_ok_and(|text| !text.contains('\u{fffd}'));
     let is_one_piece = !call.text(0).trim_end_matches('=').contains('=');
     let decoded = call.regorus(call.values).ok();
@@ -88,7 +88,7 @@ pub(super) fn decode(call: &Call) -> Answer {
 }
 
 /// Go also escapes what is special to HTML and JavaScript.
-pub(super) fn marshal(call: &Call) -> Answer {
+pub(super) fn marshal(call: &Call) -> Returned {
     fn plain(value: &Value) -> Option<serde_json::Value> {
         match value {
             Value::Array(_) | Value::Set(_) => members(value).map(|it| plain(it.1)).collect(),
@@ -112,7 +112,7 @@ pub(super) fn marshal(call: &Call) -> Answer {
 }
 
 /// In one pass, so that what was put in is not replaced again. The first key that fits wins.
-pub(super) fn replace_each(call: &Call) -> Answer {
+pub(super) fn replace_each(call: &Call) -> Returned {
     let mut keys = Vec::new();
     for (key, value) in members(&call[0]) {
         check_type('s', value)?;
@@ -127,7 +127,7 @@ pub(super) fn replace_each(call: &Call) -> Answer {
     Ok((*replaced).into())
 }
 
-pub(super) fn fitting(number: Option<i64>) -> Answer {
+pub(super) fn fitting(number: Option<i64>) -> Returned {
     Ok(number.ok_or("the result needs over 64 bits")?.into())
 }
 
@@ -135,7 +135,7 @@ pub(super) fn strings<'a>(texts: impl IntoIterator<Item = &'a str>) -> Value {
     Vec::from_iter(texts.into_iter().map(Value::from)).into()
 }
 
-pub(super) fn is_member(call: &Call) -> Answer {
+pub(super) fn is_member(call: &Call) -> Returned {
     Ok(Value::Bool(match &call[1] {
         Value::Set(set) => set.contains(&call[0]),
         other => members(other).any(|(_, item)| *item == call[0]),
@@ -149,14 +149,14 @@ pub(super) fn sorted(collection: &Value) -> Vec<Value> {
 }
 
 /// OPA may pass over a set's `null`.
-pub(super) fn least(call: &Call) -> Answer {
+pub(super) fn least(call: &Call) -> Returned {
     match (&call[0], sorted(&call[0]).into_iter().next()) {
         (Value::Set(_), Some(Value::Null)) => Err(unreadable(&call[0])),
         (_, first) => Ok(first.unwrap_or(Value::Undefined)),
     }
 }
 
-pub(super) fn is_subset(call: &Call) -> Answer {
+pub(super) fn is_subset(call: &Call) -> Returned {
     match call.values {
         [Value::Object(_), Value::Object(_)]
         | [Value::Set(_), Value::Set(_)]
@@ -166,26 +166,26 @@ pub(super) fn is_subset(call: &Call) -> Answer {
 }
 
 /// OPA is off by one between -1 and 0.
-pub(super) fn round(call: &Call) -> Answer {
+pub(super) fn round(call: &Call) -> Returned {
     match call[0].as_f64() {
         Ok(number) if -1.0 < number && number < 0.0 => Err(unreadable(&call[0])),
         _ => call.regorus(call.values),
     }
 }
 
-pub(super) fn sum(call: &Call) -> Answer {
+pub(super) fn sum(call: &Call) -> Returned {
     members(&call[0]).try_for_each(|(_, item)| check_type('i', item))?;
     fitting(members(&call[0]).try_fold(0_i64, |all, it| all.checked_add(it.1.as_i64().ok()?)))
 }
 
-pub(super) fn remainder(call: &Call) -> Answer {
+pub(super) fn remainder(call: &Call) -> Returned {
     match call.whole(1) {
         0 => Err("divide by zero".into()),
         divisor => Ok(call.whole(0).wrapping_rem(divisor).into()),
     }
 }
 
-pub(super) fn subtract(call: &Call) -> Answer {
+pub(super) fn subtract(call: &Call) -> Returned {
     match call.values {
         [Value::Number(_), Value::Number(_)] => fitting(call.whole(0).checked_sub(call.whole(1))),
         _ => call.sets(|left, right| left.difference(right).into()),
@@ -220,25 +220,25 @@ pub(super) fn glob_of(pattern: &str, delimiters: &Value) -> Result<std::rc::Rc<G
     Glob::compile(pattern, &delimiters.ok_or(wrong)?)
 }
 
-pub(super) fn find(call: &Call) -> Answer {
+pub(super) fn find(call: &Call) -> Returned {
     let regex = regex::compile(call.text(0))?;
     let found = regex.find_iter(call.text(1)).take(call.most());
     Ok(strings(found.map(|it| it.as_str())))
 }
 
-pub(super) fn find_groups(call: &Call) -> Answer {
+pub(super) fn find_groups(call: &Call) -> Returned {
     let regex = regex::compile(call.text(0))?;
     let found = regex.captures_iter(call.text(1)).take(call.most());
     let groups = found.map(|it| strings(it.iter().map(|group| group.map_or("", |it| it.as_str()))));
     Ok(Vec::from_iter(groups).into())
 }
 
-pub(super) fn matches_template(call: &Call) -> Answer {
+pub(super) fn matches_template(call: &Call) -> Returned {
     let regex = regex::of_template(call.text(0), call.text(2), call.text(3))?;
     Ok(regex.is_match(call.text(1)).into())
 }
 
-pub(super) fn format(call: &Call) -> Answer {
+pub(super) fn format(call: &Call) -> Returned {
     let quote = |value: &Value| {
         let quoted = call.regorus(&["%q".into(), vec![value.clone()].into()])?;
         Ok(quoted.as_string().map_or("", |text| text).to_owned())

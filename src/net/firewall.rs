@@ -14,8 +14,8 @@ use std::{
 
 use super::{
     budget::Budget,
+    connection_log::ConnectionLog,
     dns::Query,
-    ledger::Ledger,
     names::Names,
     target::{Host, Target},
     wire::{self, Passage, Question},
@@ -59,9 +59,9 @@ impl Account {
         self.stopped.get_or_init(|| wire::shorten(why));
     }
 
-    fn enter_in(&self, ledger: &Ledger) {
+    fn enter_in(&self, log: &ConnectionLog) {
         self.entered.call_once(|| {
-            ledger.enter(Passage {
+            log.enter(Passage {
                 id: Some(self.id),
                 host: self.target.host.to_string(),
                 port: Some(self.target.port),
@@ -152,23 +152,23 @@ impl State {
     }
 }
 
-pub(super) struct Gate {
+pub(super) struct Firewall {
     state: Mutex<State>,
     /// A connection has gone.
     left: Condvar,
-    news: OwnedFd,
-    pub(super) ledger: Option<Ledger>,
+    warnings: OwnedFd,
+    pub(super) log: Option<ConnectionLog>,
     /// The most connections that may be open at once.
     capacity: usize,
 }
 
-impl Gate {
-    pub(super) fn new(news: OwnedFd, ledger: Option<Ledger>, capacity: usize) -> Self {
+impl Firewall {
+    pub(super) fn new(warnings: OwnedFd, log: Option<ConnectionLog>, capacity: usize) -> Self {
         Self {
             state: Mutex::default(),
             left: Condvar::new(),
-            news,
-            ledger,
+            warnings,
+            log,
             capacity,
         }
     }
@@ -179,13 +179,13 @@ impl Gate {
 
     /// Tells the user. A flood is thinned rather than waited for.
     fn say(&self, line: &str) {
-        let _ = wire::send(self.news.as_fd(), line, &[]);
+        let _ = wire::send(self.warnings.as_fd(), line, &[]);
     }
 
     fn turn_down(&self, target: &Target, why: &str) {
         self.say(why);
-        if let Some(ledger) = &self.ledger {
-            ledger.enter_refusal(target.host.to_string(), Some(target.port), why);
+        if let Some(log) = &self.log {
+            log.enter_refusal(target.host.to_string(), Some(target.port), why);
         }
     }
 
@@ -226,11 +226,11 @@ impl Gate {
             why += &format!("; to allow it, add --allow-net {domain}");
             self.say(&why);
         }
-        let Some(ledger) = &self.ledger else { return };
+        let Some(log) = &self.log else { return };
         let last = state.last_refused.take();
         if !last.is_some_and(|last| last.0 == *name && last.1 != *kind) {
             state.last_refused = Some((name.clone(), *kind));
-            ledger.enter_refusal(name.clone(), None, &why);
+            log.enter_refusal(name.clone(), None, &why);
         }
     }
 
@@ -288,7 +288,7 @@ impl Gate {
                 "refused a connection to {target}: {} are open, which is all that the relay can hold",
                 self.capacity
             ))
-        } else if self.ledger.is_some() {
+        } else if self.log.is_some() {
             // It only counts once it is allowed.
             state.budget.check_connection(Instant::now())
         } else {
@@ -315,16 +315,16 @@ impl Gate {
         };
         state.connections.insert(account.id, connection);
         Some(Ticket {
-            gate: Arc::clone(self),
+            firewall: Arc::clone(self),
             account,
             is_listed,
             private: state.private.clone(),
         })
     }
 
-    /// Cuts every connection that is not delivered, and returns once the ledger has them all.
+    /// Cuts every connection that is not delivered, and returns once the log has them all.
     pub(super) fn finish(&self) {
-        let Some(ledger) = &self.ledger else { return };
+        let Some(log) = &self.log else { return };
         let mut state = self.state();
         for connection in state.connections.values_mut().filter(|it| !it.is_delivered) {
             if connection.server.is_none() {
@@ -341,15 +341,15 @@ impl Gate {
         let waited = (self.left).wait_timeout_while(state, SETTLING_TIME, is_carrying);
         let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         for connection in state.connections.values() {
-            connection.account.enter_in(ledger);
+            connection.account.enter_in(log);
         }
-        ledger.finish();
+        log.finish();
     }
 }
 
 /// An admitted connection's place. Dropping it frees the place, and reports the connection.
 pub(super) struct Ticket {
-    pub(super) gate: Arc<Gate>,
+    pub(super) firewall: Arc<Firewall>,
     pub(super) account: Arc<Account>,
     is_listed: bool,
     /// The ranges that it may lead into although they are not public.
@@ -359,7 +359,7 @@ pub(super) struct Ticket {
 impl Ticket {
     /// Waits until the supervisor has allowed and recorded the connection, if it wants a say.
     pub(super) fn clear(&self, client: Option<&TcpStream>) -> bool {
-        let Some(ledger) = &self.gate.ledger else {
+        let Some(log) = &self.firewall.log else {
             return true;
         };
         let Account { id, target, .. } = &*self.account;
@@ -370,11 +370,11 @@ impl Ticket {
             is_listed: self.is_listed,
         };
         // The supervisor tells the user of its own refusals.
-        let verdict = ledger.clear(question, client);
+        let verdict = log.clear(question, client);
         if verdict.map_err(|why| self.account.stop(&why)).is_err() {
             return false;
         }
-        let mut state = self.gate.state();
+        let mut state = self.firewall.state();
         if state.connections.get(id).is_none_or(|it| it.is_cut) {
             return false;
         }
@@ -385,17 +385,17 @@ impl Ticket {
     /// Whether the name of a query has been revoked since. No rule has its port, so none cuts it.
     pub(super) fn has_lost_its_name(&self) -> bool {
         let name = self.account.target.host.to_string();
-        self.is_listed && !self.gate.state().lists_name(&name)
+        self.is_listed && !self.firewall.state().lists_name(&name)
     }
 
     pub(super) fn refuse(&self, why: &str) {
         self.account.stop(why);
-        self.gate.say(why);
+        self.firewall.say(why);
     }
 
     /// The connection has failed, with bytes of the client's undelivered.
     pub(super) fn note_loss(&self) {
-        let mut state = self.gate.state();
+        let mut state = self.firewall.state();
         let is_cut = (state.connections.get(&self.account.id)).is_none_or(|it| it.is_cut);
         if state.is_ending && !is_cut {
             state.lost.get_or_insert_with(|| Arc::clone(&self.account));
@@ -404,7 +404,7 @@ impl Ticket {
 
     /// Puts the server's socket within a revoke's reach. False if one came first.
     pub(super) fn attach(&self, server: &Arc<TcpStream>) -> bool {
-        let mut state = self.gate.state();
+        let mut state = self.firewall.state();
         let connection = state.connections.get_mut(&self.account.id);
         connection
             .filter(|connection| !connection.is_cut)
@@ -415,12 +415,12 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        if let Some(ledger) = &self.gate.ledger {
-            self.account.enter_in(ledger);
+        if let Some(log) = &self.firewall.log {
+            self.account.enter_in(log);
         }
-        let connection = self.gate.state().connections.remove(&self.account.id);
-        if self.gate.ledger.is_some() {
-            self.gate.left.notify_all();
+        let connection = self.firewall.state().connections.remove(&self.account.id);
+        if self.firewall.log.is_some() {
+            self.firewall.left.notify_all();
         }
         // Closing sockets need not hold up the others.
         drop(connection);

@@ -32,10 +32,9 @@ pub(crate) use self::{
     wire::Rules,
 };
 use crate::{
-    companion,
     error::{Cannot, Error, Result},
     event::Event,
-    extras,
+    extras, helper,
     journal::Journal,
     mutex::lock,
     sys::signal::AllBlocked,
@@ -49,7 +48,7 @@ const CLERK_GONE: &str = "the policy's thread has ended";
 
 type Warn = Box<dyn Fn(&str) + Send>;
 
-pub(crate) struct Judge {
+pub(crate) struct PolicyEngine {
     state: Arc<Mutex<State>>,
     /// Calls the clerk, who drops the enclosed sender when all is up to date.
     bell: Sender<Sender<()>>,
@@ -71,14 +70,14 @@ struct State {
     untold: Vec<String>,
 }
 
-impl Judge {
+impl PolicyEngine {
     /// Fails if the policy has an error. A server is not contacted before the first question.
     pub(crate) fn start(source: &Path, services: Option<&Path>, journal: Journal) -> Result<Self> {
-        let (judge, problems) = Self::try_start(source, services, journal)?;
-        judge.ok_or_else(|| rejection(&shown(source), &problems))
+        let (engine, problems) = Self::try_start(source, services, journal)?;
+        engine.ok_or_else(|| rejection(&shown(source), &problems))
     }
 
-    /// All that is wrong with a policy, and a judge unless there is an error among it.
+    /// All that is wrong with a policy, and an engine unless there is an error among it.
     pub(crate) fn try_start(
         source: &Path,
         services: Option<&Path>,
@@ -91,7 +90,7 @@ impl Judge {
         };
         let state = Arc::new(Mutex::new(State {
             name: shown(source),
-            program: companion::find(services, "--policy")?,
+            program: helper::find(services, "--policy")?,
             journal,
             file,
             policy: policy.clone(),
@@ -116,7 +115,7 @@ impl Judge {
     }
 
     /// Names who is told of a doubtful policy and of a rejected change, earlier ones included.
-    /// `warn` must not call the judge.
+    /// `warn` must not call the engine.
     pub(crate) fn on_warning(&self, warn: impl Fn(&str) + Send + 'static) {
         let mut state = lock(&self.state);
         state.untold.drain(..).for_each(|line| warn(&line));
@@ -153,7 +152,7 @@ impl Judge {
     }
 }
 
-impl Drop for Judge {
+impl Drop for PolicyEngine {
     fn drop(&mut self) {
         let mut state = lock(&self.state);
         state.file = None;

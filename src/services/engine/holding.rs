@@ -3,7 +3,7 @@
 
 use serde_json::{Map, Value};
 
-use crate::policy::judge::Rules;
+use crate::policy::engine::Rules;
 
 pub(super) const RULES: [&str; 3] = ["allow", "ask", "deny"];
 const MOST_REASONS: usize = 10;

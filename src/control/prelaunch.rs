@@ -18,7 +18,7 @@ use crate::{
     waiting::{readable, wait_for},
 };
 
-struct Lobby<'a> {
+struct PrelaunchServer<'a> {
     plan: &'a Plan,
     spec: &'a Spec,
     authority: &'a Authority,
@@ -29,13 +29,13 @@ struct Lobby<'a> {
 
 /// Serves while `wait` runs. Also returns the clients that asked for a stop, which refuses all
 /// that is held.
-pub(crate) fn serve_lobby<T>(
+pub(crate) fn serve_prelaunch<T>(
     (plan, spec, authority): (&Plan, &Spec, &Authority),
     listeners: &mut Listeners,
     wait: impl FnOnce() -> T,
 ) -> Result<(T, Vec<Connection>)> {
     let serving = "serve the control socket";
-    let lobby = Lobby {
+    let server = PrelaunchServer {
         plan,
         spec,
         authority,
@@ -43,14 +43,14 @@ pub(crate) fn serve_lobby<T>(
         staying: Mutex::default(),
     };
     let result = thread::scope(|scope| {
-        let accept = || lobby.accept(scope, listeners);
+        let accept = || server.accept(scope, listeners);
         let accepting = thread::Builder::new().spawn_scoped(scope, accept);
         let result = accepting.map(|_| wait());
-        let _ = lobby.closing.write(1);
+        let _ = server.closing.write(1);
         result.cannot(serving)
     })?;
     let mut stoppers = Vec::new();
-    for (client, stops) in (lobby.staying.into_inner()).unwrap_or_else(PoisonError::into_inner) {
+    for (client, stops) in (server.staying.into_inner()).unwrap_or_else(PoisonError::into_inner) {
         match stops {
             true => stoppers.push(client),
             false => listeners.early_clients.push(client),
@@ -59,7 +59,7 @@ pub(crate) fn serve_lobby<T>(
     Ok((result, stoppers))
 }
 
-impl Lobby<'_> {
+impl PrelaunchServer<'_> {
     fn closing(&self) -> BorrowedFd<'_> {
         self.closing.as_fd()
     }
