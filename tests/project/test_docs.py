@@ -5,7 +5,10 @@ A page's blocks run in order in one small project, but for those below `<!-- not
 
 import json
 import re
+import threading
 import tomllib
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +20,8 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 PAGES = sorted([*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/**/*.md")])
 FENCE = re.compile(r"^(<!-- not run: .+ -->\n)?```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
 RUNNABLE = ("sh", "console", "python")
+MESSAGE = re.compile(r"hutch: .*\n?")
+SERVER = "localhost:8000"
 
 PROJECT = {
     ".env": "KEY=secret\n",
@@ -53,16 +58,24 @@ def examples(page):
     return [Block(kind, text) for exempt, kind, text in found if kind and not exempt]
 
 
+def name_of(page):
+    return str(page.relative_to(CHECKOUT).with_suffix(""))
+
+
 def pages_that_run(with_cgroup):
     for page in PAGES:
         code = "".join(text for language, text in examples(page) if language in RUNNABLE)
         if code and with_cgroup == bool(re.search(r"--memory(?! none)|memory=", code)):
-            yield pytest.param(page, id=page.stem)
+            yield pytest.param(page, id=name_of(page))
 
 
 def in_general(text):
-    """Without the ids, times and spacing that differ from run to run."""
-    return " ".join(re.sub(r"\b[0-9a-f]{12}\b|[\d.:-]{5,}|pid \d+", "N", text).split())
+    """Without the ids, times and spacing that differ from run to run.
+
+    hutch's own lines come last, as they race with the command's.
+    """
+    text = " ".join([MESSAGE.sub("", text), *MESSAGE.findall(text)])
+    return " ".join(re.sub(r"\b[0-9a-f]{12,16}\b|[\d.:-]{5,}|pid \d+", "N", text).split())
 
 
 def run_shell(hutch, script, **how):
@@ -71,13 +84,23 @@ def run_shell(hutch, script, **how):
 
 def run_console(hutch, text, **how):
     for command, shown in re.findall(r"^\$ ((?:.*\\\n)*.*)\n((?:[^$].*\n)*)", text, re.MULTILINE):
-        assert in_general(run_shell(hutch, command, **how)) == in_general(shown)
+        printed = run_shell(hutch, f"exec 2>&1; {command}", **how)
+        assert in_general(printed.replace(str(hutch.folder), "/home/ada")) == in_general(shown)
 
 
 def run_python(hutch, python, text, **how):
     printed = hutch.outside(python, "-c", PYTHON_RUNNER, text, **how).out
     for promised in re.findall(r"print\(.*\)  # (.*)", text):
         assert promised in printed.splitlines()
+
+
+def serve(folder, request):
+    """Stands in for the reader's web server, on a free port."""
+    server = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder))
+    threading.Thread(target=server.serve_forever).start()
+    request.addfinalizer(server.server_close)
+    request.addfinalizer(server.shutdown)
+    return f"localhost:{server.server_port}"
 
 
 def run_examples(hutch, page, request):
@@ -88,8 +111,10 @@ def run_examples(hutch, page, request):
         hutch.write(shop / policy.relative_to(CHECKOUT), policy.read_text())
     how = {"cwd": shop, "env": script_environment(hutch)}
     run_shell(hutch, "git init -q", **how)
+    server = serve(shop, request) if SERVER in page.read_text() else SERVER
 
-    for language, text in examples(page):
+    for language, written in examples(page):
+        text = written.replace(SERVER, server)
         print(text)
         if language == "sh":
             run_shell(hutch, text, **how)
@@ -116,7 +141,7 @@ def test_examples_with_a_memory_limit_run(hutch, page, request):
     run_examples(hutch, page, request)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_data_blocks_parse(page):
     for language, text in examples(page):
         assert language in (*RUNNABLE, "rego", "toml", "json"), "mark it as not run"
@@ -141,15 +166,20 @@ def links(page):
         yield (page.parent / name).resolve() if name else page, anchor
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_resolve(page):
     for path, anchor in links(page):
         assert path.exists()
         assert not anchor or anchor in anchors(path), f"{path.name}#{anchor}"
 
 
-def test_readme_leads_to_every_page():
-    assert set(CHECKOUT.glob("docs/**/*.md")) <= {path for path, _ in links(CHECKOUT / "README.md")}
+def test_index_leads_to_every_page():
+    index = CHECKOUT / "docs/README.md"
+    assert set(CHECKOUT.glob("docs/*/*.md")) <= {path for path, _ in links(index)}
+
+
+def test_readme_leads_to_every_page_of_the_guide():
+    assert set(CHECKOUT.glob("docs/guide/*")) <= {path for path, _ in links(CHECKOUT / "README.md")}
 
 
 def test_design_names_every_part_of_the_source():
