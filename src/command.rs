@@ -8,6 +8,8 @@ use std::{
     time::Duration,
 };
 
+use clap::{Args, FromArgMatches};
+
 use crate::{
     error::{Cannot, Error, Result},
     journal::Journal,
@@ -16,8 +18,8 @@ use crate::{
     policy::{Answer, Callback, HeldRequest},
     running::{Child, Output},
     spec::{
-        AddressRange, ByteSize, Cores, Count, Grant, HostRule, Layer, Limit, Rate, Span, Spec,
-        Variable,
+        AddressRange, ByteSize, Cores, Count, Feature, Grant, HostRule, Layer, Limit, Rate, Span,
+        Spec, Variable,
     },
     stdio::Stdio,
     supervisor::{Access, Event, Keyboard, Run},
@@ -296,8 +298,27 @@ impl Command {
 
     /// Reads options from a TOML or JSON config file. The other methods add to it or override it.
     pub fn config(&mut self, path: impl AsRef<Path>) -> Result<&mut Self> {
-        let file = Spec::from_file(path.as_ref())?;
+        let file = Spec::from_file(path.as_ref(), None)?;
         Ok(self.with(|spec| *spec = std::mem::take(spec).over(file)))
+    }
+
+    /// Sets options as `hutch run` takes them, such as `["--memory", "512M"]`. This reaches the
+    /// options that have no method too.
+    pub fn flags(
+        &mut self,
+        words: impl IntoIterator<Item = impl AsRef<OsStr>>,
+    ) -> Result<&mut Self> {
+        let parser = clap::Command::new("hutch").disable_help_flag(true);
+        let mut flags = Spec::augment_args(parser.no_binary_name(true))
+            .try_get_matches_from(words.into_iter().map(|word| word.as_ref().to_owned()))
+            .and_then(|matches| Spec::from_arg_matches(&matches))
+            .map_err(|error| {
+                let text = error.to_string();
+                let line = text.lines().next().unwrap_or_default();
+                Error::invalid(line.trim_start_matches("error: "))
+            })?;
+        flags.complete(None)?;
+        Ok(self.with(|spec| *spec = flags.over(std::mem::take(spec))))
     }
 
     /// Sets standard input.
@@ -355,14 +376,14 @@ impl Command {
         if let Some(mistake) = &self.mistake {
             return Err(Error::invalid(mistake));
         }
-        if spec.dry_run
-            || spec.report.is_some()
-            || spec.name.is_some()
-            || spec.idle_timeout.is_some()
-        {
-            return Err(Error::invalid(
-                "the config keys dry_run, report, name and idle_timeout are for the hutch command; remove them",
-            ));
+        let is_for_program = |(flag, feature): &(&str, Feature)| {
+            *feature == Feature::Live || ["--dry-run", "--report"].contains(flag)
+        };
+        if let Some((flag, _)) = spec.flags_set().find(is_for_program) {
+            let key = flag[2..].replace('-', "_");
+            return Err(Error::invalid(format!(
+                "the option {key} is for the hutch command; remove it"
+            )));
         }
         let open = |number: usize| {
             let stream = self.streams[number].as_ref().unwrap_or(&defaults[number]);

@@ -66,7 +66,7 @@ mod tests {
     }
 
     #[test]
-    fn a_command_line_means_the_same_to_both_readers() {
+    fn a_run_line_means_the_same_to_a_parser_with_only_its_flags() {
         try_mutants("options", super::options, 500);
     }
 

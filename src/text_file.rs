@@ -17,21 +17,23 @@ pub(crate) fn read(role: &str, path: &Path) -> Result<String> {
     if bytes.len() as u64 > MAX_BYTES {
         return Err(refuse("it is larger than the limit of 1 MiB"));
     }
-    let text = decode(bytes).ok_or_else(|| refuse("it is not Unicode text; save it as UTF-8"))?;
+    let text = decode(bytes).map_err(|why| refuse(&format!("{why}; save it as UTF-8")))?;
+    if text.contains('\0') {
+        return Err(refuse(
+            "it holds zero bytes, as UTF-16 without a byte-order mark does; save it as UTF-8",
+        ));
+    }
     let text = text.trim_start_matches('\u{feff}');
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-fn decode(bytes: Vec<u8>) -> Option<String> {
-    // Without a byte-order mark, the zero half of an ASCII character gives UTF-16 away.
-    let unit = match bytes[..] {
-        [0xff, 0xfe, ..] | [1..=255, 0, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] | [0, 1..=255, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes).ok(),
+/// Only a byte-order mark makes a file UTF-16.
+fn decode(bytes: Vec<u8>) -> Result<String, &'static str> {
+    let unit = match bytes.as_chunks() {
+        ([[0xff, 0xfe], ..], []) => u16::from_le_bytes,
+        ([[0xfe, 0xff], ..], []) => u16::from_be_bytes,
+        _ => return String::from_utf8(bytes).map_err(|_| "it is not Unicode text"),
     };
-    let (pairs, []) = bytes.as_chunks() else {
-        return None;
-    };
-    let text: Result<String, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();
-    text.ok().filter(|text| !text.contains('\0'))
+    let units = Vec::from_iter(bytes.as_chunks().0.iter().copied().map(unit));
+    String::from_utf16(&units).map_err(|_| "it is not valid UTF-16")
 }

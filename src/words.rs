@@ -1,4 +1,18 @@
-//! Tests on names and text that need not be UTF-8.
+//! Names and text that need not be UTF-8.
+
+use std::{ffi::OsStr, fmt::Write};
+
+/// A name or an argument as an event holds it. A byte that is not UTF-8 is spelled `\xff`.
+pub(crate) fn text(bytes: impl AsRef<OsStr>) -> String {
+    let mut text = String::new();
+    for chunk in bytes.as_ref().as_encoded_bytes().utf8_chunks() {
+        text.push_str(chunk.valid());
+        for byte in chunk.invalid() {
+            let _ = write!(text, "\\x{byte:02x}");
+        }
+    }
+    text
+}
 
 /// `list` is words with a space between each two, which costs a launch no relocations.
 pub(crate) fn is_among(list: &str, name: &[u8]) -> bool {

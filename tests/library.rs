@@ -181,6 +181,18 @@ fn an_allowed_port_is_reached_and_a_refusal_is_a_warning() {
 }
 
 #[test]
+fn flags_reach_any_option_and_a_wrong_one_is_named() {
+    let mut command = shell("echo $A$B");
+    command.env("A", "1").pids(9);
+    command.flags(["--env", "B=2", "--pids=20"]).unwrap();
+    let output = command.output().unwrap();
+    assert_eq!(output.stdout, b"12\n");
+    assert_eq!(output.status.enforced.limits.pids, Some(20));
+    let error = command.flags(["--memroy", "1G"]).unwrap_err();
+    assert!(error.to_string().contains("--memroy"), "{error}");
+}
+
+#[test]
 fn a_bad_host_or_a_missing_relay_is_an_error() {
     let start = |host, services| {
         let mut command = Command::new("/bin/true");

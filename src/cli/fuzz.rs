@@ -7,7 +7,7 @@ use std::{
 
 use clap::Parser;
 
-use super::{Cli, Job, shortcut};
+use super::{Cli, Job, run};
 
 /// Takes a word on each line, and says whether they make a command line.
 pub fn options(bytes: &[u8]) -> bool {
@@ -15,14 +15,17 @@ pub fn options(bytes: &[u8]) -> bool {
     let words = words.map(|word| OsStr::from_bytes(word).into());
     let line: Vec<OsString> = ["hutch".into()].into_iter().chain(words).collect();
     let parsed = Cli::try_parse_from(&line).map(|cli| cli.job);
-    if line[1] == "run"
-        && let Some((spec, command)) = shortcut::read(&line[2..])
-    {
-        let Ok(Job::Run(clap)) = &parsed else {
-            panic!("only the shortcut takes {line:?}");
+    if line[1] == "run" {
+        let meaning = |it: &run::Arguments| {
+            let variables = [it.spec.env.clone(), it.spec.label.clone()];
+            (format!("{:?}", it.spec), variables, it.command.clone())
         };
-        assert_eq!(format!("{spec:?}"), format!("{:?}", clap.spec));
-        assert_eq!(command, clap.command);
+        let with_all_flags = match &parsed {
+            Ok(Job::Run(arguments)) => Some(meaning(arguments)),
+            _ => None,
+        };
+        let with_named_flags = run::parse_named_flags(&line[1..]).ok();
+        assert_eq!(with_named_flags.as_ref().map(meaning), with_all_flags);
     }
     parsed.is_ok()
 }

@@ -5,7 +5,7 @@ use std::{
     env,
     ffi::OsString,
     io::{self, BufRead, BufReader, PipeReader, Read},
-    path::{self, PathBuf},
+    path,
     process::{self, Command},
     thread,
     time::Duration,
@@ -30,10 +30,6 @@ Examples:
   hutch mcp --ro data --python .venv/bin/python
   hutch mcp --cow . --workspace agent --allow-net pypi.org --allow-net files.pythonhosted.org")]
 pub(super) struct Arguments {
-    /// Read options from a TOML or JSON file; a list flag adds to it, any other replaces
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-
     /// The interpreter for cells, which is shown read-only with its packages
     #[arg(long, value_name = "PROGRAM", default_value = "python3")]
     python: String,
@@ -53,7 +49,7 @@ pub(super) fn main(arguments: Arguments, command_line: &[OsString]) -> Result<u8
     let python = interpreter(&arguments.python)?;
     if let Some(owner) = arguments.supervise_for {
         let mut spec = arguments.spec;
-        spec.complete(arguments.config.as_deref())?;
+        spec.complete(None)?;
         // Another root file system brings its own.
         if spec.rootfs.is_none() {
             spec.toolchain.push(python.into());

@@ -21,7 +21,6 @@ mod policy;
 mod ps;
 mod report;
 mod run;
-mod shortcut;
 mod signals;
 mod start;
 mod stop;
@@ -45,9 +44,7 @@ use nix::{
 
 use crate::{
     error::{Cannot, Result, escaped, escaped_but},
-    extras,
-    journal::trace,
-    net, worker,
+    extras, net, worker,
 };
 
 /// A sandbox for code that AI agents write
@@ -111,43 +108,31 @@ enum Job {
     #[command(name = crate::policy::engine::wire::SUBCOMMAND, hide = true)]
     PolicyEngine,
     #[cfg(feature = "services")]
-    #[command(name = trace::wire::SUBCOMMAND, hide = true)]
+    #[command(name = crate::journal::trace::wire::SUBCOMMAND, hide = true)]
     Export,
 }
 
-/// Runs the `hutch` command, and returns its exit status. Whatever is not called from here stays
-/// out of that binary, which keeps it small and quick to start.
+/// Runs the `hutch` command, and returns its exit status. It serves `run` itself, and what that
+/// does not need stays out of the binary.
 pub fn main(arguments: Vec<OsString>) -> u8 {
-    let finish = match arguments.get(1).and_then(|name| name.to_str()) {
-        Some("run") => match shortcut::read(&arguments[2..]) {
-            Some((spec, argv))
-                if spec.cow.is_empty() && spec.workspace.is_none() && !trace::has_endpoint() =>
-            {
-                return conclude(settle_in().and_then(|()| run::plain(&spec, &argv)));
-            }
-            _ => Err(hand_over::to_services(&arguments)),
-        },
-        Some("--version" | "-V") => print(concat!("hutch ", env!("CARGO_PKG_VERSION"), "\n")),
-        _ => Err(hand_over::to_services(&arguments)),
-    };
-    conclude(finish.map(|()| 0))
+    extras::enable();
+    match arguments.get(1).and_then(|name| name.to_str()) {
+        Some("run") => with_job(&arguments, |line| run::parse(&line[1..]), run::main),
+        Some("--version" | "-V") => {
+            conclude(print(concat!("hutch ", env!("CARGO_PKG_VERSION"), "\n")).map(|()| 0))
+        }
+        _ => conclude(Err(hand_over::to_services(&arguments))),
+    }
 }
 
 /// Runs `hutch-services`, which takes the same command lines and can do every job.
 pub fn services_main(arguments: Vec<OsString>) -> u8 {
     extras::enable();
-    if let [_, job, words @ ..] = &arguments[..]
-        && job == "run"
-        && let Some((spec, argv)) = shortcut::read(words)
-    {
-        return conclude(settle_in().and_then(|()| run::plain(&spec, &argv)));
+    if arguments.get(1).is_some_and(|name| name == "run") {
+        return main(arguments);
     }
-    let parse = || {
-        Cli::try_parse_from(&arguments)
-            .map(|cli| cli.job)
-            .map_err(|error| usage(error, &arguments))
-    };
-    with_job(parse, |job| match job {
+    let parse = |line: &[OsString]| Cli::try_parse_from(line).map(|cli| cli.job);
+    with_job(&arguments, parse, |job| match job {
         Job::Run(run) => run::main(*run),
         Job::Start(start) => start::main(*start, &arguments),
         Job::Exec(exec) => exec::main(&exec),
@@ -177,8 +162,12 @@ pub fn services_main(arguments: Vec<OsString>) -> u8 {
     })
 }
 
-fn with_job<T>(parse: impl FnOnce() -> Result<T, u8>, work: impl FnOnce(T) -> Result<u8>) -> u8 {
-    conclude(settle_in().and_then(|()| parse().map_or_else(Ok, work)))
+fn with_job<T>(
+    line: &[OsString],
+    parse: impl FnOnce(&[OsString]) -> clap::error::Result<T>,
+    work: impl FnOnce(T) -> Result<u8>,
+) -> u8 {
+    conclude(settle_in().and_then(|()| parse(line).map_or_else(|why| Ok(usage(why, line)), work)))
 }
 
 fn conclude(result: Result<u8>) -> u8 {

@@ -71,16 +71,16 @@ impl Report {
                 OFlag::O_PATH | OFlag::O_CLOEXEC,
                 Mode::empty(),
             )?;
-            let mut options = OpenOptions::new();
-            // Without O_NONBLOCK, a FIFO that was left here would hang the launch.
-            options
-                .write(true)
-                .create(true)
-                .truncate(true)
-                .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
-            let file = options.open(path)?;
-            let is_regular = file.metadata()?.is_file();
-            (file, is_regular.then_some(folder))
+            let mut options = unfollowed();
+            let file = options.write(true).create(true).open(path)?;
+            let found = file.metadata()?;
+            if found.is_file() && found.len() > 0 {
+                file.set_len(0)?;
+                // ext4, XFS and btrfs write a truncated file to disk when it is next closed, and
+                // the next run's truncation waits for that. This close finds nothing to write.
+                drop(unfollowed().read(true).open(path));
+            }
+            (file, found.is_file().then_some(folder))
         };
         Ok(Self {
             path: path.into(),
@@ -110,9 +110,8 @@ impl Report {
         }
         let ours = identity(fstat(&self.file)?);
         match fstatat(folder, name, AtFlags::AT_SYMLINK_NOFOLLOW) {
-            Ok(found) if identity(found) == ours => {
-                return self.file.set_len(0);
-            }
+            Ok(found) if identity(found) == ours && found.st_size == 0 => return Ok(()),
+            Ok(found) if identity(found) == ours => return self.file.set_len(0),
             Err(Errno::ENOENT) => {}
             _ => unlinkat(folder, name, UnlinkatFlags::NoRemoveDir)?,
         }
@@ -120,6 +119,13 @@ impl Report {
         self.file = openat(folder, name, flags, Mode::from_bits_truncate(0o666))?.into();
         Ok(())
     }
+}
+
+/// Without O_NONBLOCK, a FIFO that was left at the path would hang the launch.
+fn unfollowed() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
+    options
 }
 
 fn folder_of(path: &Path) -> PathBuf {

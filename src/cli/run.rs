@@ -4,10 +4,10 @@ use std::{
     ffi::OsString,
     io::{self, IsTerminal, Write},
     os::fd::{AsFd, OwnedFd},
-    path::PathBuf,
     sync::Mutex,
 };
 
+use clap::{Arg, ArgAction, Args, Command, FromArgMatches, value_parser};
 use nix::poll::{PollFd, PollFlags, poll};
 
 use super::{named, print, report::Report, say, signals::Signals};
@@ -33,13 +33,9 @@ Exit status: the command's own, or 128 + signal; 137 for the memory, CPU, output
 124 for --timeout; 125 if hutch failed; 126 if it is refused or can't be executed; 127 if not found.";
 
 /// Run a command in a disposable sandbox
-#[derive(clap::Args)]
+#[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Arguments {
-    /// Read options from a TOML or JSON file; a list flag adds to it, any other replaces
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     pub(super) command: Vec<OsString>,
@@ -53,21 +49,28 @@ static PUT_OFF: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
 type Launcher = fn(Plan, &Spec, &[OsString]) -> Result<Outcome>;
 
-/// A run whose options the shortcut has read.
-pub(super) fn plain(spec: &Spec, argv: &[OsString]) -> Result<u8> {
-    let id = plan::new_id()?;
-    let journal = Journal::open(&id, spec, argv)?;
-    let result = run(&id, spec, argv, &journal, launch);
-    conclude(
-        spec,
-        result.inspect_err(|error| drop(journal.fail(&id, error))),
-    )
+/// Reads a line that starts with `run`. Only a mistake, or a wish for help, needs every flag.
+pub(super) fn parse(line: &[OsString]) -> clap::error::Result<Arguments> {
+    parse_named_flags(line).or_else(|_| {
+        let parser = Arguments::augment_args(Command::new("run").bin_name("hutch run"));
+        Arguments::from_arg_matches_mut(&mut parser.try_get_matches_from(line)?)
+    })
+}
+
+pub(super) fn parse_named_flags(line: &[OsString]) -> clap::error::Result<Arguments> {
+    let command = Arg::new("command").required(true).trailing_var_arg(true);
+    let command = command.action(ArgAction::Append).num_args(1..);
+    let parser = Command::new("run")
+        .disable_help_flag(true)
+        .arg(command.value_parser(value_parser!(OsString)))
+        .args(Spec::flags_among(line));
+    Arguments::from_arg_matches_mut(&mut parser.try_get_matches_from(line)?)
 }
 
 pub(super) fn main(arguments: Arguments) -> Result<u8> {
     let id = plan::new_id()?;
     let mut spec = arguments.spec;
-    let config_error = spec.complete(arguments.config.as_deref()).err();
+    let config_error = spec.complete(None).err();
     if spec.idle_timeout.is_some() {
         return Err(Error::invalid(
             "--idle-timeout is for hutch start; a run ends with its command",

@@ -42,10 +42,6 @@ Examples:
   hutch exec work -- make test
   hutch stop work")]
 pub(super) struct Arguments {
-    /// Read options from a TOML or JSON file; a list flag adds to it, any other replaces
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-
     /// Stay in the foreground as the supervisor, and end when this process does
     #[arg(long, value_name = "PID")]
     owner: Option<i32>,
@@ -53,6 +49,10 @@ pub(super) struct Arguments {
     /// Print all about the sandbox as JSON, instead of its id
     #[arg(long)]
     json: bool,
+
+    /// Where the config's paths start. The SDK's config comes through a pipe, which has no folder.
+    #[arg(long, hide = true)]
+    config_folder: Option<PathBuf>,
 
     #[arg(long, hide = true)]
     detached: bool,
@@ -65,7 +65,7 @@ pub(super) fn main(mut arguments: Arguments, command_line: &[OsString]) -> Resul
     if arguments.owner.is_none() && !arguments.detached {
         return detach(command_line);
     }
-    arguments.spec.complete(arguments.config.as_deref())?;
+    (arguments.spec).complete(arguments.config_folder.as_deref())?;
     let spec = std::mem::take(&mut arguments.spec).for_live_use();
     let id = plan::new_id()?;
     if spec.dry_run {
@@ -89,7 +89,7 @@ pub(super) fn main(mut arguments: Arguments, command_line: &[OsString]) -> Resul
 #[cfg(feature = "services")]
 pub(super) fn for_owner(pid: i32, spec: Spec) -> Result<u8> {
     let arguments = Arguments {
-        config: None,
+        config_folder: None,
         owner: Some(pid),
         json: true,
         detached: false,

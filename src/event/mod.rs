@@ -2,14 +2,14 @@
 //! inside is untrusted, and no event holds the value of an environment variable.
 
 mod context;
-mod options;
 
-use std::{ffi::OsStr, fmt::Write};
+use std::ffi::OsStr;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-pub(crate) use self::{context::Context, options::options};
+pub(crate) use self::context::Context;
+pub(crate) use crate::words::text;
 use crate::{
     error::Result,
     outcome::{Limits, Outcome, Status},
@@ -218,18 +218,6 @@ impl Event {
             struck: true,
         })
     }
-}
-
-/// A name or an argument as an event holds it. A byte that is not UTF-8 is spelled `\xff`.
-pub(crate) fn text(bytes: impl AsRef<OsStr>) -> String {
-    let mut text = String::new();
-    for chunk in bytes.as_ref().as_encoded_bytes().utf8_chunks() {
-        text.push_str(chunk.valid());
-        for byte in chunk.invalid() {
-            let _ = write!(text, "\\x{byte:02x}");
-        }
-    }
-    text
 }
 
 pub(crate) fn words(argv: &[impl AsRef<OsStr>]) -> Vec<String> {

@@ -82,7 +82,7 @@ impl Journal {
             name: spec.name.clone(),
             argv: event::words(argv),
             cwd: String::new(),
-            options: event::options(spec),
+            options: spec.logged(),
             enforced: Value::Null,
         };
         let state = State {

@@ -5,10 +5,9 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, de::DeserializeOwned};
 
 use super::Spec;
-use super::is_name_glob;
 use crate::{
     error::{Error, Result},
-    seccomp, text_file,
+    text_file,
 };
 
 const VERSION: u32 = 1;
@@ -35,21 +34,23 @@ fn anchored(folder: &Path, path: &Path) -> PathBuf {
 }
 
 impl Spec {
-    /// Finishes a command line's options, and lays them over those of its `config` file.
-    pub(crate) fn complete(&mut self, config: Option<&Path>) -> Result<()> {
-        self.map_paths(in_home);
-        if let Some(config) = config {
-            let file = Self::from_file(&in_home(config))?;
+    /// Finishes a command line's options, and lays them over those of its config file.
+    pub(crate) fn complete(&mut self, config_folder: Option<&Path>) -> Result<()> {
+        self.map_paths(&in_home);
+        if let Some(config) = self.config.take() {
+            let file = Self::from_file(&config, config_folder)?;
             *self = std::mem::take(self).over(file);
         }
         Ok(())
     }
 
-    pub(crate) fn from_file(path: &Path) -> Result<Self> {
+    /// Its paths start at `folder`, or else at its own.
+    pub(crate) fn from_file(path: &Path, folder: Option<&Path>) -> Result<Self> {
         let text = text_file::read("config file", path)?;
         let mut spec = Self::from_text(&text)
             .map_err(|why| Error::invalid(format!("config file {}: {why}", path.display())))?;
-        spec.map_paths(|it| anchored(path.parent().unwrap_or(Path::new("")), it));
+        let folder = folder.or(path.parent()).unwrap_or(Path::new(""));
+        spec.map_paths(&|it| anchored(folder, it));
         Ok(spec)
     }
 
@@ -60,34 +61,6 @@ impl Spec {
                 "it has version {other}, and this hutch reads version {VERSION}; upgrade hutch"
             )),
             _ => parse(text),
-        }
-    }
-
-    fn map_paths(&mut self, change: impl Fn(&Path) -> PathBuf) {
-        let is_file = |profile: &&mut PathBuf| {
-            !seccomp::SHIPPED
-                .iter()
-                .any(|name| profile.as_os_str() == *name)
-        };
-        let is_path =
-            |program: &&mut PathBuf| program.as_os_str().as_encoded_bytes().contains(&b'/');
-        let grants = self.ro.iter_mut().chain(&mut self.rw).chain(&mut self.cow);
-        let paths = (grants.map(|grant| &mut grant.path))
-            .chain(self.seccomp.iter_mut().filter(is_file))
-            .chain(self.hide.iter_mut().filter(|it| !is_name_glob(it)))
-            .chain(&mut self.rootfs)
-            .chain(self.toolchain.iter_mut().filter(is_path))
-            .chain(&mut self.cwd)
-            .chain(
-                self.policy
-                    .iter_mut()
-                    .filter(|it| !it.to_string_lossy().contains("://")),
-            )
-            .chain(&mut self.audit)
-            .chain(&mut self.report);
-        // An empty path stays empty, and is refused later: it must not become the file's folder.
-        for path in paths.filter(|path| !path.as_os_str().is_empty()) {
-            *path = change(path);
         }
     }
 }

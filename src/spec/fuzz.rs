@@ -1,7 +1,6 @@
 //! What must hold for any config file.
 
 use super::Spec;
-use crate::event;
 
 /// Says whether the bytes are a config.
 pub fn config(bytes: &[u8]) -> bool {
@@ -9,22 +8,16 @@ pub fn config(bytes: &[u8]) -> bool {
         return false;
     };
     // `hutch policy learn` makes a config of what the log holds, so that must mean the same.
-    let logged = event::options(&spec).to_string();
-    let again = Spec::from_text(&logged).unwrap_or_else(|why| panic!("{logged}: {why}"));
-    assert_eq!(spec.allow_net, again.allow_net);
-    assert_eq!(spec.allow_private, again.allow_private);
-    assert_eq!(spec.without, again.without);
-    let amounts = |it: &Spec| {
-        let sizes = [it.memory, it.disk, it.max_output, it.max_net_bytes];
-        (sizes, it.pids, it.cpus)
-    };
-    assert_eq!(amounts(&spec), amounts(&again));
-    let times = |it: &Spec| [it.timeout, it.cpu_time, it.ask_timeout, it.idle_timeout];
-    for pair in times(&spec).into_iter().zip(times(&again)) {
-        match <[_; 2]>::from(pair).map(|limit| limit?.0) {
-            [Some(one), Some(other)] => assert_eq!(one.0.abs_diff(other.0).as_millis(), 0),
-            [one, other] => assert_eq!(one, other),
+    let logged = spec.logged();
+    let again = Spec::from_text(&logged.to_string());
+    let again = again.unwrap_or_else(|why| panic!("{logged}: {why}"));
+    let mut logged_again = again.logged();
+    // A name without its value may be refused, and a second pass may find more credentials.
+    for key in ["env", "policy"] {
+        if let Some(value) = logged.get(key) {
+            logged_again[key] = value.clone();
         }
     }
+    assert_eq!(logged, logged_again);
     true
 }

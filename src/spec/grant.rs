@@ -4,11 +4,14 @@ use std::{
     ffi::{OsStr, OsString},
     fmt,
     os::unix::ffi::OsStrExt,
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
 use serde::{Deserialize, Deserializer, de};
 use serde_json::{Value, json};
+
+use super::field::Item;
+use crate::words::text;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Grant {
@@ -36,8 +39,7 @@ impl Grant {
     /// As a config file has it. A folder whose name ends in a colon must not pass for the start
     /// of a DEST, so such a grant is a table.
     pub(crate) fn spelled(&self) -> Value {
-        let path = self.path.to_string_lossy();
-        let dest = self.dest.as_deref().map(Path::to_string_lossy);
+        let (path, dest) = (text(&self.path), self.dest.as_ref().map(text));
         let is_ambiguous = dest.iter().chain([&path]).any(|part| part.contains(":/"));
         match (dest, is_ambiguous) {
             (None, false) => json!(path),
@@ -45,6 +47,16 @@ impl Grant {
             (None, true) => json!({"path": path}),
             (Some(dest), true) => json!({"path": path, "dest": dest}),
         }
+    }
+}
+
+impl Item for Grant {
+    fn logged(&self) -> Value {
+        self.spelled()
+    }
+
+    fn path(&mut self) -> Option<&mut PathBuf> {
+        Some(&mut self.path)
     }
 }
 

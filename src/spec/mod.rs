@@ -1,7 +1,8 @@
-//! What the caller asked for. Flags, config files and the Rust builder all fill one `Spec`,
-//! so an option is declared here once. The doc comments are the `--help` text.
+//! What the caller asked for. An option is declared once, in the table here, and so becomes a flag,
+//! a config key, a keyword of the SDK and an entry of the audit log. Its doc comment is its help.
 
 mod config;
+mod field;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod glob;
@@ -11,13 +12,16 @@ mod label;
 mod planted;
 mod public;
 mod rate;
+mod table;
 mod units;
 mod variable;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+use serde_json::Value;
 
+use self::field::Field;
 pub(crate) use self::{
     config::in_home,
     glob::{is_glob, is_name_glob},
@@ -26,12 +30,14 @@ pub(crate) use self::{
     planted::refuse_planted_link,
     public::is_public,
     rate::Rate,
+    table::Feature,
     units::{ByteSize, Cores, Count, Limit, Span},
     variable::Variable,
 };
-use crate::error::{Error, Result};
-
-const MAX_TOOLCHAINS: usize = 256;
+use crate::{
+    error::{Error, Result},
+    seccomp::SHIPPED,
+};
 
 /// A protection that a sandbox can knowingly run without.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, clap::ValueEnum)]
@@ -48,187 +54,118 @@ pub enum Layer {
     Cgroup,
 }
 
-#[derive(Debug, Clone, Default, clap::Args, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Spec {
-    /// The config file format, which only a file can name.
-    #[arg(skip)]
-    version: Option<u32>,
+table::options! {
+    None => {
+        /// Read options from a TOML or JSON file; a list flag adds to it, any other replaces
+        #[serde(skip)]
+        config: Option<PathBuf> = "FILE", Core, logged: left_out;
+        /// A name for hutch exec, ps and stop
+        name: Option<String> = "NAME", Live, logged: left_out;
+        /// Write the outcome to this file as JSON
+        report: Option<PathBuf> = "FILE", Core, logged: left_out;
+        /// Print the plan and run nothing
+        dry_run: bool, Core, logged: left_out;
+        /// Print no warnings
+        quiet: bool, Core, short: Some('q'), logged: left_out;
+    }
+    Some("Files and environment") => {
+        /// Show a host file or folder read-only, at its own path unless DEST is given
+        ro: Vec<Grant> = "PATH[:DEST]", Core;
+        /// Show a host file or folder writable
+        rw: Vec<Grant> = "PATH[:DEST]", Core;
+        /// Show a host folder writable, while the host's copy stays untouched
+        cow: Vec<Grant> = "PATH[:DEST]", Files;
+        /// Keep the --cow changes under this name; without it they are dropped
+        workspace: Option<String> = "NAME", Files;
+        /// Mask a file, folder or link inside a granted folder, or all that a glob matches
+        hide: Vec<PathBuf> = "PATH", Masks, is_path: |path| !is_name_glob(path);
+        /// Take the system's programs from an unpacked root file system
+        rootfs: Option<PathBuf> = "DIR", Core;
+        /// Show a program's installation read-only and put it on PATH, as for the command's own
+        toolchain: Vec<PathBuf> = "PROGRAM", Toolchains, most: 256, is_path: has_slash;
+        /// Set a variable, or pass on yours
+        env: Vec<Variable> = "NAME[=VALUE]", Core; // A `Variable` is logged by its name alone.
+        /// Start in this folder [default: yours if it is granted, else /home/user]
+        cwd: Option<PathBuf> = "DIR", Core;
+    }
+    Some("Network") => {
+        /// Allow TCP to a name, *.name, *, an address or a range (ports 80 and 443), or localhost:PORT
+        allow_net: Vec<HostRule> = "HOST[:PORT]", Net, most: MAX_HOSTS;
+        /// Let allowed names resolve into this range; otherwise they must be public
+        allow_private: Vec<AddressRange> = "RANGE", Net, most: MAX_HOSTS;
+        /// Outgoing connections in all, or in any stretch of that length, such as 10/1s
+        max_connections: Option<Limit<Rate>> = "N[/DURATION]", Net;
+        /// Traffic, sent and received together
+        max_net_bytes: Option<Limit<ByteSize>> = "SIZE", Net;
+    }
+    Some("Limits") => {
+        /// Memory, swap included; "none" lifts any limit [default: 2G]
+        memory: Option<Limit<ByteSize>> = "SIZE", Core;
+        /// Processes and threads [default: 1024]
+        pids: Option<Limit<Count>> = "N", Core;
+        /// Space for /tmp, /dev/shm, the home folder and --cow changes [default: 1G]
+        disk: Option<Limit<ByteSize>> = "SIZE", Core;
+        /// CPU quota, such as 0.5 for half a core
+        cpus: Option<Limit<Cores>> = "N", Core;
+        /// CPU time of all processes together, such as 500ms, 30s or 5m
+        cpu_time: Option<Limit<Span>> = "DURATION", Core;
+        /// Wall time
+        timeout: Option<Limit<Span>> = "DURATION", Core;
+        /// Standard output and error together
+        max_output: Option<Limit<ByteSize>> = "SIZE", Core;
+        /// For hutch start: end after this long without a command [default: 1h]
+        idle_timeout: Option<Limit<Span>> = "DURATION", Live;
+    }
+    Some("Layers") => {
+        /// System call profile: default, strict (no new processes or sockets), debug (ptrace) or a file
+        seccomp: Option<PathBuf> = "NAME_OR_FILE", Core,
+            is_path: |profile| !SHIPPED.iter().any(|name| profile.as_os_str() == *name);
+        /// Run without a layer, knowingly
+        without: Vec<Layer> = "LAYER", Core, delimiter: Some(',');
+    }
+    Some("Policy and audit") => {
+        /// Narrow the options with a Rego policy: a file, or the URL of an OPA server
+        policy: Option<PathBuf> = "FILE_OR_URL", Policy,
+            is_path: |source| !source.to_string_lossy().contains("://"),
+            logged: without_credentials;
+        /// Hold a connection that no option allows until someone approves it
+        ask: bool, Policy;
+        /// Refuse a held request after this long without an answer [default: 1m]
+        ask_timeout: Option<Limit<Span>> = "DURATION", Policy;
+        /// Append what happens to this file, as hash-chained JSON lines
+        audit: Option<PathBuf> = "FILE", Events, logged: left_out;
+        /// Log file opens too
+        audit_files: bool, Events;
+        /// Your context, for the policy, the audit log and the trace
+        label: Vec<Variable> = "KEY=VALUE", Events, logged: left_out;
+    }
+}
 
-    /// Whether the caller keeps a handle on the sandbox.
-    #[arg(skip)]
-    #[serde(skip)]
-    pub(crate) has_handle: bool,
+fn has_slash(program: &Path) -> bool {
+    program.as_os_str().as_encoded_bytes().contains(&b'/')
+}
 
-    /// Show a host file or folder read-only, at its own path unless DEST is given
-    #[arg(
-        long,
-        value_name = "PATH[:DEST]",
-        help_heading = "Files and environment"
-    )]
-    pub(crate) ro: Vec<Grant>,
+/// For what says nothing about the sandbox, or has its own place in a record.
+fn left_out(_: Value) -> Value {
+    Value::Null
+}
 
-    /// Show a host file or folder writable
-    #[arg(
-        long,
-        value_name = "PATH[:DEST]",
-        help_heading = "Files and environment"
-    )]
-    pub(crate) rw: Vec<Grant>,
-
-    /// Show a host folder writable, while the host's copy stays untouched
-    #[arg(
-        long,
-        value_name = "PATH[:DEST]",
-        help_heading = "Files and environment"
-    )]
-    pub(crate) cow: Vec<Grant>,
-
-    /// Keep the --cow changes under this name; without it they are dropped
-    #[arg(long, value_name = "NAME", help_heading = "Files and environment")]
-    pub(crate) workspace: Option<String>,
-
-    /// Mask a file, folder or link inside a granted folder, or all that a glob matches
-    #[arg(long, value_name = "PATH", help_heading = "Files and environment")]
-    pub(crate) hide: Vec<PathBuf>,
-
-    /// Take the system's programs from an unpacked root file system
-    #[arg(long, value_name = "DIR", help_heading = "Files and environment")]
-    pub(crate) rootfs: Option<PathBuf>,
-
-    /// Show a program's installation read-only and put it on PATH, as for the command's own
-    #[arg(long, value_name = "PROGRAM", help_heading = "Files and environment")]
-    pub(crate) toolchain: Vec<PathBuf>,
-
-    /// Set a variable, or pass on yours
-    #[arg(
-        long,
-        value_name = "NAME[=VALUE]",
-        help_heading = "Files and environment"
-    )]
-    #[serde(deserialize_with = "variable::list_or_table")]
-    pub(crate) env: Vec<Variable>,
-
-    /// Start in this folder [default: yours if it is granted, else /home/user]
-    #[arg(long, value_name = "DIR", help_heading = "Files and environment")]
-    pub(crate) cwd: Option<PathBuf>,
-
-    /// Allow TCP to a name, *.name, *, an address or a range (ports 80 and 443), or localhost:PORT
-    #[arg(long, value_name = "HOST[:PORT]", help_heading = "Network")]
-    pub(crate) allow_net: Vec<HostRule>,
-
-    /// Let allowed names resolve into this range; otherwise they must be public
-    #[arg(long, value_name = "RANGE", help_heading = "Network")]
-    pub(crate) allow_private: Vec<AddressRange>,
-
-    /// Outgoing connections in all, or in any stretch of that length, such as 10/1s
-    #[arg(long, value_name = "N[/DURATION]", help_heading = "Network")]
-    pub(crate) max_connections: Option<Limit<Rate>>,
-
-    /// Traffic, sent and received together
-    #[arg(long, value_name = "SIZE", help_heading = "Network")]
-    pub(crate) max_net_bytes: Option<Limit<ByteSize>>,
-
-    /// Where `hutch-services` is, which only a Rust program can say.
-    #[arg(skip)]
-    #[serde(skip)]
-    pub(crate) services: Option<PathBuf>,
-
-    /// Memory, swap included; "none" lifts any limit [default: 2G]
-    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
-    pub(crate) memory: Option<Limit<ByteSize>>,
-
-    /// Processes and threads [default: 1024]
-    #[arg(long, value_name = "N", help_heading = "Limits")]
-    pub(crate) pids: Option<Limit<Count>>,
-
-    /// Space for /tmp, /dev/shm, the home folder and --cow changes [default: 1G]
-    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
-    pub(crate) disk: Option<Limit<ByteSize>>,
-
-    /// CPU quota, such as 0.5 for half a core
-    #[arg(long, value_name = "N", help_heading = "Limits")]
-    pub(crate) cpus: Option<Limit<Cores>>,
-
-    /// CPU time of all processes together, such as 500ms, 30s or 5m
-    #[arg(long, value_name = "DURATION", help_heading = "Limits")]
-    pub(crate) cpu_time: Option<Limit<Span>>,
-
-    /// Wall time
-    #[arg(long, value_name = "DURATION", help_heading = "Limits")]
-    pub(crate) timeout: Option<Limit<Span>>,
-
-    /// Standard output and error together
-    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
-    pub(crate) max_output: Option<Limit<ByteSize>>,
-
-    /// System call profile: default, strict (no new processes or sockets), debug (ptrace) or a file
-    #[arg(long, value_name = "NAME_OR_FILE", help_heading = "Layers")]
-    pub(crate) seccomp: Option<PathBuf>,
-
-    /// Run without a layer, knowingly
-    #[arg(
-        long,
-        value_name = "LAYER",
-        value_delimiter = ',',
-        help_heading = "Layers"
-    )]
-    pub(crate) without: Vec<Layer>,
-
-    /// Narrow the options with a Rego policy: a file, or the URL of an OPA server
-    #[arg(long, value_name = "FILE_OR_URL", help_heading = "Policy and audit")]
-    pub(crate) policy: Option<PathBuf>,
-
-    /// Hold a connection that no option allows until someone approves it
-    #[arg(long, help_heading = "Policy and audit")]
-    pub(crate) ask: bool,
-
-    /// Refuse a held request after this long without an answer [default: 1m]
-    #[arg(long, value_name = "DURATION", help_heading = "Policy and audit")]
-    pub(crate) ask_timeout: Option<Limit<Span>>,
-
-    /// Append what happens to this file, as hash-chained JSON lines
-    #[arg(long, value_name = "FILE", help_heading = "Policy and audit")]
-    pub(crate) audit: Option<PathBuf>,
-
-    /// Log file opens too
-    #[arg(long, help_heading = "Policy and audit")]
-    pub(crate) audit_files: bool,
-
-    /// Your context, for the policy, the audit log and the trace
-    #[arg(long, value_name = "KEY=VALUE", help_heading = "Policy and audit")]
-    #[serde(deserialize_with = "variable::list_or_table")]
-    pub(crate) label: Vec<Variable>,
-
-    /// A name for hutch exec, ps and stop
-    #[arg(long)]
-    pub(crate) name: Option<String>,
-
-    /// For hutch start: end after this long without a command [default: 1h]
-    #[arg(long, value_name = "DURATION", help_heading = "Limits")]
-    pub(crate) idle_timeout: Option<Limit<Span>>,
-
-    /// Write the outcome to this file as JSON
-    #[arg(long, value_name = "FILE")]
-    pub(crate) report: Option<PathBuf>,
-
-    /// Print the plan and run nothing
-    #[arg(long)]
-    pub(crate) dry_run: bool,
-
-    /// Print no warnings
-    #[arg(long, short)]
-    pub(crate) quiet: bool,
+fn without_credentials(source: Value) -> Value {
+    let Some((scheme, rest)) = source.as_str().and_then(|it| it.split_once("://")) else {
+        return source;
+    };
+    let (address, query) = rest.split_once(['?', '#']).unwrap_or((rest, ""));
+    // Then either part could be a password.
+    let address = if query.contains('@') { "" } else { address };
+    let host_and_path = address.rsplit('@').next().unwrap_or_default();
+    format!("{scheme}://{host_and_path}").into()
 }
 
 impl Spec {
     /// Refuses slips, and lists that would slow a launch, before any work is spent on them.
     pub(crate) fn check(&self) -> Result<()> {
-        for (flag, count, limit) in [
-            ("--allow-net", self.allow_net.len(), MAX_HOSTS),
-            ("--allow-private", self.allow_private.len(), MAX_HOSTS),
-            ("--toolchain", self.toolchain.len(), MAX_TOOLCHAINS),
-        ] {
+        for (option, field) in self.fields() {
+            let (flag, count, limit) = (option.flag, field.count(), option.settings.most);
             if count > limit {
                 return Err(Error::invalid(format!(
                     "{flag} is given {count} times, more than the limit of {limit}; drop some"
@@ -267,48 +204,6 @@ impl Spec {
         Self {
             has_handle: true,
             ..self
-        }
-    }
-
-    /// Lays these options over `base`: a list adds to it, and anything else replaces.
-    pub(crate) fn over(self, base: Self) -> Self {
-        Self {
-            version: base.version,
-            has_handle: self.has_handle,
-            ro: [base.ro, self.ro].concat(),
-            rw: [base.rw, self.rw].concat(),
-            cow: [base.cow, self.cow].concat(),
-            workspace: self.workspace.or(base.workspace),
-            hide: [base.hide, self.hide].concat(),
-            rootfs: self.rootfs.or(base.rootfs),
-            toolchain: [base.toolchain, self.toolchain].concat(),
-            env: [base.env, self.env].concat(),
-            cwd: self.cwd.or(base.cwd),
-            allow_net: [base.allow_net, self.allow_net].concat(),
-            allow_private: [base.allow_private, self.allow_private].concat(),
-            max_connections: self.max_connections.or(base.max_connections),
-            max_net_bytes: self.max_net_bytes.or(base.max_net_bytes),
-            services: self.services.or(base.services),
-            memory: self.memory.or(base.memory),
-            pids: self.pids.or(base.pids),
-            disk: self.disk.or(base.disk),
-            cpus: self.cpus.or(base.cpus),
-            cpu_time: self.cpu_time.or(base.cpu_time),
-            timeout: self.timeout.or(base.timeout),
-            max_output: self.max_output.or(base.max_output),
-            seccomp: self.seccomp.or(base.seccomp),
-            without: [base.without, self.without].concat(),
-            policy: self.policy.or(base.policy),
-            ask: self.ask || base.ask,
-            ask_timeout: self.ask_timeout.or(base.ask_timeout),
-            audit: self.audit.or(base.audit),
-            audit_files: self.audit_files || base.audit_files,
-            label: [base.label, self.label].concat(),
-            name: self.name.or(base.name),
-            idle_timeout: self.idle_timeout.or(base.idle_timeout),
-            report: self.report.or(base.report),
-            dry_run: self.dry_run || base.dry_run,
-            quiet: self.quiet || base.quiet,
         }
     }
 }

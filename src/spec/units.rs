@@ -169,9 +169,18 @@ impl<'de, T: FromStr<Err = String>> Deserialize<'de> for Limit<T> {
     }
 }
 
+impl<T: fmt::Display> fmt::Display for Limit<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Some(value) => value.fmt(f),
+            None => f.write_str("none"),
+        }
+    }
+}
+
 impl<T: fmt::Display> Serialize for Limit<T> {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        to.serialize_str(&self.0.as_ref().map_or("none".into(), T::to_string))
+        to.collect_str(self)
     }
 }
 

@@ -7,9 +7,14 @@ use std::{
     os::unix::ffi::OsStrExt,
 };
 
-use serde::{Deserializer, de};
+use serde::{Deserialize, Deserializer, de};
+use serde_json::{Value, json};
 
-use crate::error::{Error, Result};
+use super::field::Item;
+use crate::{
+    error::{Error, Result},
+    words::text,
+};
 
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Variable {
@@ -63,9 +68,21 @@ impl From<OsString> for Variable {
     }
 }
 
-/// Reads a list of `NAME[=VALUE]`, or a table of names and values.
-pub(crate) fn list_or_table<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Variable>, D::Error> {
-    from.deserialize_any(ListOrTable)
+impl<'de> Deserialize<'de> for Variable {
+    fn deserialize<D: Deserializer<'de>>(config: D) -> Result<Self, D::Error> {
+        String::deserialize(config).map(|text| OsString::from(text).into())
+    }
+}
+
+impl Item for Variable {
+    /// Never the value, nor a name that is refused: `TOKEN:abc` holds a value.
+    fn logged(&self) -> Value {
+        json!(self.check().ok().map(|()| text(&self.name)))
+    }
+
+    fn read_list<'de, D: Deserializer<'de>>(config: D) -> Result<Vec<Self>, D::Error> {
+        config.deserialize_any(ListOrTable)
+    }
 }
 
 struct ListOrTable;
@@ -77,12 +94,8 @@ impl<'de> de::Visitor<'de> for ListOrTable {
         f.write_str("a list of \"NAME[=VALUE]\", or a table of strings")
     }
 
-    fn visit_seq<A: de::SeqAccess<'de>>(self, mut list: A) -> Result<Self::Value, A::Error> {
-        let mut variables = Vec::new();
-        while let Some(text) = list.next_element::<String>()? {
-            variables.push(OsString::from(text).into());
-        }
-        Ok(variables)
+    fn visit_seq<A: de::SeqAccess<'de>>(self, list: A) -> Result<Self::Value, A::Error> {
+        Vec::deserialize(de::value::SeqAccessDeserializer::new(list))
     }
 
     fn visit_map<A: de::MapAccess<'de>>(self, mut table: A) -> Result<Self::Value, A::Error> {

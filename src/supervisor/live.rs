@@ -19,7 +19,7 @@ use super::{
 use crate::{
     child::Request,
     error::{Error, Result},
-    event::{self, Event},
+    event::Event,
     outcome::{Enforced, Status},
     plan::{self, Plan},
     spec::Spec,
@@ -115,7 +115,7 @@ impl Live {
     /// Sets the limits that `spec` names. A timeout and a CPU time count from now.
     pub(crate) fn change_limits(&self, spec: &Spec) -> Result<()> {
         let (plan, mut limits) = (self.plan(), self.init.limits());
-        let options = event::options(spec);
+        let options = spec.logged();
         let changes = options.as_object().into_iter().flatten();
         for (limit, value) in changes {
             plan.journal.record(|| Event::Limit {

@@ -1,5 +1,6 @@
 """The exit status and the report tell the program's failures from hutch's."""
 
+import json
 import signal
 
 import pytest
@@ -61,6 +62,15 @@ def test_failed_setup_is_reported_too(hutch):
     result.assert_refused("missing")
     assert (result.report["status"], result.report["exit_code"]) == ("setup_failed", None)
     assert "missing" in result.report["error"]
+
+
+def test_report_replaces_what_its_file_held_and_keeps_the_file(hutch):
+    report = hutch.write("out/report.json", "stale" * 1000)
+    script = 'wc -c <"$0"; head -c 5000 /dev/zero >"$0"'
+    with report.open() as held_open:
+        result = hutch.call("run", "--rw", "out", "--report", report, "sh", "-c", script, report)
+        assert result.out == "0"
+        assert json.load(held_open)["exit_code"] == 0
 
 
 def test_report_does_not_follow_a_link_that_the_workload_made(hutch):

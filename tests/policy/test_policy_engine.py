@@ -159,9 +159,9 @@ def test_the_examples_draw_no_warning(hutch):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 def test_a_file_from_windows_reads_as_a_clean_one(hutch, encoding):
-    text = f"{HEAD}deny contains `é\nè` if input.path\n".replace("\n", "\r\n")
+    text = f"\ufeff{HEAD}deny contains `é\nè` if input.path\n".replace("\n", "\r\n")
     [result] = tried(hutch, hutch.write("p.rego", text.encode(encoding)), [READ])
     assert result["reasons"] == ["é\nè"]
 

@@ -66,14 +66,27 @@ def test_config_is_read_whole(hutch, folder, name):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-16", "\r\n"), ("utf-16-be", "\n"), ("utf-8-sig", "\r")]
+    ("encoding", "newline"), [("utf-16-le", "\r\n"), ("utf-16-be", "\n"), ("utf-8", "\r")]
 )
 def test_files_mean_the_same_however_they_were_saved(hutch, folder, encoding, newline):
     clean = logged_options(hutch, folder / "config.toml")
     for name in "config.toml", "profile.json", "policy.rego":
         text = (folder / name).read_text().replace(" = ", "\t=\t").replace("  ", "\t")
-        (folder / name).write_bytes(text.replace("\n", newline).encode(encoding))
+        (folder / name).write_bytes(f"\ufeff{text}".replace("\n", newline).encode(encoding))
     assert logged_options(hutch, folder / "config.toml") == clean
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("quiet = true".encode("utf-16-be"), "byte-order mark"),
+        ("quiet = true".encode("utf-16") + b"\0\xd8", "not valid UTF-16"),
+        ("# é".encode("latin-1"), "not Unicode"),
+    ],
+    ids=["no mark", "half a pair", "latin-1"],
+)
+def test_an_encoding_is_never_guessed(hutch, content, cause):
+    hutch.run("--config", hutch.write("box.toml", content), "true").assert_refused(cause, "UTF-8")
 
 
 def test_tilde_in_a_config_is_the_home_folder(hutch):
