@@ -1,15 +1,18 @@
 """The `hutch` fixture, which runs a test once for each kind of caller, and the rule on skips.
 
-The markers in pytest.ini narrow the callers. $HUTCH names the binary, and $HUTCH_TEST_DIR the
-place for the tests' files, which must allow idmapped mounts if root runs them.
+The markers in pytest.ini narrow the callers. Where a test has two, root's turn is `slow`.
+$HUTCH names the binary, and $HUTCH_TEST_DIR the place for the tests' files, which must allow
+idmapped mounts if root runs them.
 """
 
+import errno
 import functools
 import itertools
 import os
 import pwd
 import shutil
 import signal
+import socket
 import subprocess
 import sysconfig
 import tempfile
@@ -35,8 +38,21 @@ def ordinary_caller() -> Caller:
     if os.geteuid() != 0:
         return Caller(os.geteuid(), os.getegid())
     taken = {user.pw_uid for user in pwd.getpwall()}
-    uid = next(uid for uid in itertools.count(43210) if uid not in taken)
+    uid = next(uid for uid in itertools.count(43210) if uid not in taken and claim(uid))
     return Caller(uid, uid)
+
+
+def claim(uid: int) -> bool:
+    """Keeps a uid for this process, so that lanes share no sandbox names and no task count."""
+    with socket.socket(socket.AF_UNIX) as holder:
+        try:
+            holder.bind(f"\0sandbox-tests/{uid}")
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            return False
+        holder.detach()
+    return True
 
 
 def pytest_configure() -> None:
@@ -57,7 +73,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         callers = [own]
     else:
         callers = [own, ordinary_caller()]
-    metafunc.parametrize("caller", callers, ids=[caller.name for caller in callers])
+    slow = [pytest.mark.slow] if len(callers) > 1 else []
+    turns = [pytest.param(it, id=it.name, marks=slow if it == own else []) for it in callers]
+    metafunc.parametrize("caller", turns)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -150,6 +168,13 @@ def sdk(binary: Path, monkeypatch: pytest.MonkeyPatch) -> None:
 @pytest.fixture
 def box(sdk: None) -> Iterator[Sandbox]:
     with Sandbox(quiet=True) as box:
+        yield box
+
+
+@pytest.fixture
+def bare_box(sdk: None) -> Iterator[Sandbox]:
+    """Its /tmp starts empty. That of `box` holds this Python's venv, if the checkout lies there."""
+    with Sandbox(python=PYTHON, quiet=True) as box:
         yield box
 
 

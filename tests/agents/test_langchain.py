@@ -237,7 +237,8 @@ def test_a_file_that_deepagents_keeps_can_be_deleted_by_its_path(box):
     assert box.files.list("/tmp/.deepagents/large_tool_results") == []
 
 
-def test_glob_searches_the_starting_folder_unless_it_is_told_otherwise(box):
+def test_glob_searches_the_starting_folder_unless_it_is_told_otherwise(bare_box):
+    box = bare_box
     backend = HutchSandbox(box)
     for path in ("/home/user/src/mine.py", "/tmp/other.py"):
         box.files.write(path, "")
@@ -284,7 +285,8 @@ def test_text_that_grows_when_it_is_escaped_is_edited_and_read(box):
     assert backend.read("/tmp/text").file_data["content"] == "я" * 240_000
 
 
-def test_going_back_and_forth_in_the_graph_takes_files_and_variables_along(box):
+def test_going_back_and_forth_in_the_graph_takes_files_and_variables_along(bare_box):
+    box = bare_box
     example = runpy.run_path(str(EXAMPLE))
     look = "n, os.listdir('/tmp')"
     model = example["scripted_model"](

@@ -48,7 +48,7 @@ def assert_suite_passes(folder, *, but=(), **env):
 
 def test_the_whole_suite_passes_with_the_deepagents_that_it_is_written_for(tmp_path):
     older = Path(sys.prefix) / "deepagents-0.6"
-    assert older.is_dir(), "tests/run --setup installs it"
+    assert older.is_dir(), "tests/setup --all installs it"
     assert_suite_passes(tmp_path, PYTHONPATH=str(older))
 
 
@@ -56,7 +56,8 @@ def test_with_the_current_deepagents_only_what_it_contradicts_fails(tmp_path):
     assert_suite_passes(tmp_path, but=CONTRADICTED_BY_0_7)
 
 
-def test_write_and_glob_keep_the_current_contract(box):
+def test_write_and_glob_keep_the_current_contract(bare_box):
+    box = bare_box
     backend = HutchSandbox(box)
     for name in ("a1.txt", "a2.txt", "a10.txt", ".hidden", "folder/b.py"):
         backend.write(f"/tmp/{name}", "first")

@@ -132,7 +132,7 @@ async def test_a_snapshot_outlives_its_interpreter(hutch):
         await tools.ok("run_python", code="x = 1")
         await tools.ok("snapshot")
         for ending in [f"{STUBBORN}; time.sleep(600)", "import os; os._exit(3)"] * 2:
-            assert "variables are lost" in await tools.error("run_python", code=ending, timeout=0.5)
+            assert "variables are lost" in await tools.error("run_python", code=ending, timeout=2)
             assert "NameError" in await tools.error("run_python", code="x")
             await tools.ok("rollback", snapshot=1)
             assert await tools.ok("run_python", code="x") == "1"

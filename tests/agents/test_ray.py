@@ -81,7 +81,7 @@ def reserved(name):
 
 @pytest.mark.cgroup
 @pytest.mark.parametrize(
-    ("count", "every"), [(40, 5), pytest.param(2000, 40, marks=pytest.mark.scale)]
+    ("count", "every"), [(40, 5), pytest.param(2000, 40, marks=pytest.mark.slow)]
 )
 def test_a_batch_is_whole_though_a_node_is_killed_half_way(hutch, cluster, count, every):
     doomed = add_node(cluster)

@@ -93,6 +93,7 @@ def test_an_agent_reads_a_host_secret_only_if_granted(tmp_path, monkeypatch, gra
 
 def test_tools_run_on_the_host_and_their_errors_can_be_caught(executor, monkeypatch):
     monkeypatch.setenv("ONLY_HERE", "host")
+    before = executor.box.files.list("/tmp")
     step = executor(
         "from concurrent.futures import ThreadPoolExecutor\n"
         "try: on_host('fail')\nexcept KeyError: print('caught', end=' ')\n"
@@ -101,7 +102,7 @@ def test_tools_run_on_the_host_and_their_errors_can_be_caught(executor, monkeypa
     )
     assert (step.logs, step.output) == ("caught host\n", "['a1', 'b1', 'c1']")
     assert not step.is_final_answer
-    assert executor.box.files.list("/tmp") == []
+    assert executor.box.files.list("/tmp") == before
 
 
 def test_only_the_agents_present_tools_and_their_inputs_are_reachable(executor):

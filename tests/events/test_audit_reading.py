@@ -156,7 +156,7 @@ def cramped(hutch):
     (hutch.folder / "huge").unlink()
 
 
-@pytest.mark.scale
+@pytest.mark.slow
 @pytest.mark.parametrize(("sandboxes", "length"), [(1, 1_000_000), (500_000, 2)])
 def test_million_records_verify_in_bounded_memory(cramped, sandboxes, length):
     write_chains(cramped.folder / "huge", sandboxes, [b"snapshot"] * (length - 1) + [b"exit"])
@@ -164,7 +164,7 @@ def test_million_records_verify_in_bounded_memory(cramped, sandboxes, length):
     assert verified.startswith(f"intact: 1000000 records of {sandboxes} sandbox")
 
 
-@pytest.mark.scale
+@pytest.mark.slow
 def test_countless_unfinished_sandboxes_are_checked_one_at_a_time(cramped):
     write_chains(cramped.folder / "huge", 150_000, [b"snapshot"])
     cramped.call("audit", "verify", "huge").assert_refused("--sandbox")

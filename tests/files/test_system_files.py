@@ -78,8 +78,11 @@ def needs(program):
 
 @pytest.mark.parametrize(
     ("script", "options"),
-    [("man -P cat ls", ()), ("mvn -B -v", ()), ("mvn -B -v", TIER)],
-    ids=["man", "maven", "maven without namespaces"],
+    [
+        pytest.param("man -P cat ls", (), id="man"),
+        pytest.param("mvn -B -v", (), id="maven", marks=pytest.mark.slow),
+        pytest.param("mvn -B -v", TIER, id="maven without namespaces", marks=pytest.mark.slow),
+    ],
 )
 def test_installed_program_runs_as_it_does_outside(hutch, script, options):
     needs(script.split()[0])
@@ -88,6 +91,7 @@ def test_installed_program_runs_as_it_does_outside(hutch, script, options):
     assert hutch.sh(script, *options).out == expected
 
 
+@pytest.mark.slow
 def test_chromium_renders_a_page_with_no_option(hutch):
     hutch.write("page.html", "<script>document.write(6 * 7 + ' apples')</script>")
     line = (needs("chromium"), "--headless", "--dump-dom", "page.html")

@@ -217,6 +217,7 @@ def test_gvisor_gets_no_advice_that_is_meant_for_linux(hutch):
 
 
 @pytest.mark.root
+@pytest.mark.slow
 def test_real_gvisor_is_named(hutch):
     """Debian's is from 2022. Later ones are simulated above."""
     runsc = (installed("runsc"), "--root", hutch.mkdir("state"), "--ignore-cgroups")

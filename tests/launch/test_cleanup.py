@@ -21,6 +21,8 @@ def test_background_processes_end_with_the_command(hutch):
 def test_200_kills_at_random_moments_leave_nothing(hutch):
     mounts, cgroups = host.mount_points(), host.sandbox_cgroups()
     script, grant = f"{TREE}; wait", ("--rw", ".")
+    with hutch.running("echo ready; exec cat", *grant) as process:
+        parents = {it.parent for it in host.cgroups_below(process.pid)}
 
     def start_up_seconds():
         with hutch.spawn(*grant, "sh", "-c", script) as process:
@@ -40,9 +42,9 @@ def test_200_kills_at_random_moments_leave_nothing(hutch):
     # A grant of home makes the state folder, to mask it.
     state = hutch.folder / ".local/state/hutch"
     assert set(hutch.folder.rglob("*")) <= {state, *state.parents}
-    stale = host.sandbox_cgroups() - cgroups
-    assert hutch.run("true").code == 0
-    assert host.eventually(lambda: not stale & host.sandbox_cgroups()), stale
+    # Other tests' sandboxes come and go beside these, and in other hierarchies.
+    stale = host.vacant(it for it in host.sandbox_cgroups() - cgroups if it.parent in parents)
+    assert host.eventually(lambda: hutch.run("true").code == 0 and not host.vacant(stale)), stale
 
 
 @pytest.mark.cgroup

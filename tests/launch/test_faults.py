@@ -146,13 +146,8 @@ class Trial:
         def stale_cgroups():
             # On v1 a launch clears only the hierarchies that it uses.
             assert self.hutch.run("--cpus=1", "true").code == 0
-            stale = []
-            for cgroup in (it for above in self.cgroup_parents for it in above.glob("hutch-*")):
-                # One with processes is another test's.
-                with suppress(OSError):
-                    if "anchor" not in cgroup.name and not (cgroup / "cgroup.procs").read_text():
-                        stale.append(cgroup)
-            return stale
+            cgroups = (it for above in self.cgroup_parents for it in above.glob("hutch-*"))
+            return host.vacant(it for it in cgroups if "anchor" not in it.name)
 
         assert host.eventually(lambda: not host.survivors()), host.survivors()
         assert host.mount_points() == self.mounts
@@ -260,7 +255,7 @@ def test_full_disk_never_weakens_the_sandbox(hutch, port, limit, unit):
 
 def kill_service(subcommand):
     """Kills a process of this test's on the host's side, and says whether there was one."""
-    for pid in host.descendants(os.getpid()):
+    for pid in host.descendants_at_once(os.getpid()):
         with suppress(OSError):
             words = Path(f"/proc/{pid}/cmdline").read_text().split("\0")
             is_outside = len(host.status(pid).get("NSpid", "").split()) == 1

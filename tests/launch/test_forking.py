@@ -7,7 +7,7 @@ import pytest
 
 import outer
 
-pytestmark = [pytest.mark.once, pytest.mark.scale]
+pytestmark = [pytest.mark.once, pytest.mark.slow]
 
 TURNS = 20
 # Holds a file open under an ever new process id. When told to, it says that it is alive.

@@ -48,11 +48,12 @@ def assert_cpythons_tests_pass(hutch, names, jobs):
     assert f"All {len(modules)} tests OK" in result.out
 
 
+@pytest.mark.slow
 def test_cpythons_quick_list_passes(hutch):
     assert_cpythons_tests_pass(hutch, CPYTHON_QUICK_LIST, "-j2")
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.once
 def test_cpythons_long_list_passes(hutch):
     assert_cpythons_tests_pass(hutch, CPYTHON_LONG_LIST, "-j4")
@@ -224,6 +225,7 @@ class Main {
 """
 
 
+@pytest.mark.slow
 def test_java_compiles_and_knows_its_home(hutch):
     in_project(hutch, {"Main.java": JAVA}, "javac", "Main.java")
     assert in_project(hutch, {}, "java", "Main") == "/home/user"

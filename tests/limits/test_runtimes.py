@@ -53,6 +53,7 @@ def java(public_folder):
 
 
 @pytest.mark.cgroup
+@pytest.mark.slow
 def test_java_sees_the_limits_that_were_set(hutch, java):
     heap, memory, cores, _ = words(hutch.run("--memory", "512M", "--cpus", "1", *java))
     assert (int(memory), cores) == (512 * MIB, "1")
@@ -60,15 +61,18 @@ def test_java_sees_the_limits_that_were_set(hutch, java):
 
 
 @pytest.mark.cgroup
+@pytest.mark.slow
 def test_java_sees_the_default_limit(hutch, java):
     assert int(words(hutch.run(*java))[1]) == 2048 * MIB
 
 
+@pytest.mark.slow
 def test_java_finds_its_home(hutch, java):
     assert words(hutch.run("--quiet", *java))[3] == "/home/user"
 
 
 @pytest.mark.cgroup
+@pytest.mark.slow
 def test_mounts_for_java_show_none_of_the_hosts_figures(hutch):
     script = "find /sys/fs/cgroup | sort"
     assert hutch.sh(script, "--memory", "2G").out == hutch.sh(script).out != ""
@@ -85,6 +89,7 @@ def test_nodes_heap_follows_the_memory_limit(hutch):
 
 
 @pytest.mark.cgroup
+@pytest.mark.slow
 def test_go_follows_the_limits(hutch):
     hutch.write("sizes.go", GO)
     assert words(hutch.run("--rw", ".", installed("go"), "build", "sizes.go")) == []

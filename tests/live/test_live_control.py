@@ -80,13 +80,19 @@ def test_a_cancelled_apply_leaves_the_host_whole(hutch, project):
     with started(hutch, "--cow", project, "--cwd", project) as box:
         box.sh("for name in [0-9]*; do printf new > $name; done")
         supervisor = box.info()["pid"]
-        with stalled_apply(box, project) as client:
-            [worker] = workers(supervisor)
-        with client:
-            # The worker runs in short turns, and is caught with its first copies on the host.
-            while not any(name.startswith(".hutch-") for name in os.listdir(project)):
-                os.kill(worker, signal.SIGCONT)
-                os.kill(worker, signal.SIGSTOP)
+        try:
+            with stalled_apply(box, project) as client:
+                [worker] = workers(supervisor)
+                # The worker can't finish without it, however long one of the turns below lasts.
+                os.kill(supervisor, signal.SIGSTOP)
+                eventually(lambda: status(supervisor)["State"].startswith("T"))
+            with client:
+                # The worker runs in short turns, and is caught with its first copies on the host.
+                while not any(name.startswith(".hutch-") for name in os.listdir(project)):
+                    os.kill(worker, signal.SIGCONT)
+                    os.kill(worker, signal.SIGSTOP)
+        finally:
+            os.kill(supervisor, signal.SIGCONT)
         eventually(lambda: box.info()["commands"] == 0)
         assert sorted(os.listdir(project)) == sorted([*names, "file"])
         assert {(project / name).read_text() for name in names} == {"old"}

@@ -121,7 +121,7 @@ def test_links_are_masked_by_what_they_lead_to(hutch):
     assert hutch.run("--ro", ".", "--ro", ".env", "cat", ".env", cwd=project).out == "conf/real"
 
 
-@pytest.mark.scale
+@pytest.mark.slow
 @pytest.mark.once
 def test_search_that_is_cut_short_says_so_and_still_masks_the_top(hutch):
     project = fill(hutch, [".env", "z/data/file"])

@@ -106,7 +106,9 @@ def psql(shared_lab):
             server.send_signal(signal.SIGQUIT)
 
 
-@pytest.mark.parametrize("client", CLIENTS)
+@pytest.mark.parametrize(
+    "client", [pytest.param(it, marks=[pytest.mark.slow] if it == "psql" else []) for it in CLIENTS]
+)
 def test_a_client_reaches_the_allowed_name_and_no_other(online, lab, request, client):
     if client in ("pip", "npm", "git", "psql"):
         request.getfixturevalue(client)

@@ -9,11 +9,13 @@ import pytest
 
 import host
 from cell_users import in_a_sandbox
+from harness import PYTHON
 from hutchbox import FileError, Files, Sandbox, SandboxError, SandboxWarning
 from hutchbox._inside import transfer
 
 
-def test_files_are_written_read_listed_moved_and_removed(box):
+def test_files_are_written_read_listed_moved_and_removed(bare_box):
+    box = bare_box
     data = os.urandom(700_000)
     box.files.write("a/b/text", "é\r\n")
     box.files.write("a/data", io.BytesIO(data))
@@ -32,7 +34,7 @@ def test_files_are_written_read_listed_moved_and_removed(box):
     assert box.files.list("/tmp") == []
 
 
-@in_a_sandbox(cwd="/tmp")
+@in_a_sandbox(cwd="/tmp", python=PYTHON)
 def test_a_tilde_is_the_home_folder_on_each_side(box):
     os.environ["HOME"] = os.path.abspath("home")
     box.files.write("~/t", "text")

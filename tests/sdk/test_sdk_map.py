@@ -31,7 +31,7 @@ def sleepers():
 
 @pytest.mark.cgroup
 @pytest.mark.parametrize(
-    ("count", "every"), [(40, 5), pytest.param(2000, 40, marks=pytest.mark.scale)]
+    ("count", "every"), [(40, 5), pytest.param(2000, 40, marks=pytest.mark.slow)]
 )
 def test_each_job_gives_its_own_result_and_nothing_is_left(hutch, orphans, count, every):
     programs, expected = zip(*mixed(count, every), strict=True)

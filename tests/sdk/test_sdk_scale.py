@@ -9,7 +9,7 @@ import host
 from hutchbox import Sandbox
 from sdk import run_script
 
-pytestmark = [pytest.mark.scale, pytest.mark.usefixtures("sdk")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("sdk")]
 MEGABYTE = 1 << 20
 
 

@@ -4,7 +4,7 @@ import ctypes
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -42,6 +42,16 @@ def descendants(ancestor: int) -> list[int]:
     for parent in found:
         found.extend(pid for pid in parents if parents[pid] == parent)
     return found[1:]
+
+
+def descendants_at_once(ancestor: int) -> Iterator[int]:
+    """Quick enough to catch a short-lived process on a busy machine, but it may miss one."""
+    with suppress(FileNotFoundError, ProcessLookupError):
+        for task in os.listdir(f"/proc/{ancestor}/task"):
+            with suppress(FileNotFoundError, ProcessLookupError):
+                for pid in Path(f"/proc/{ancestor}/task/{task}/children").read_text().split():
+                    yield int(pid)
+                    yield from descendants_at_once(int(pid))
 
 
 def descendant_named(ancestor: int, name: str) -> int:
@@ -85,6 +95,16 @@ def sandbox_cgroups() -> set[Path]:
     """Every cgroup on the host that bears hutch's name."""
     folders = (Path(folder) for folder, _, _ in os.walk("/sys/fs/cgroup"))
     return {folder for folder in folders if folder.name.startswith("hutch-")}
+
+
+def vacant(cgroups: Iterable[Path]) -> list[Path]:
+    """Those that exist and hold no process. One with processes is another test's."""
+    found = []
+    for cgroup in cgroups:
+        with suppress(OSError):
+            if not (cgroup / "cgroup.procs").read_text():
+                found.append(cgroup)
+    return found
 
 
 def cgroups_holding(pid: int) -> set[Path]:
