@@ -45,6 +45,7 @@ mod supervisor;
 mod sys;
 mod text_file;
 mod trail;
+mod tree;
 mod waiting;
 mod words;
 mod worker;

@@ -3,18 +3,18 @@
 
 use std::{
     ffi::OsStr,
-    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
-use rustix::{
-    fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, ResolveFlags, openat2, statat},
-    io::Errno,
-};
+use nix::fcntl::OFlag;
+use rustix::fs::FileType;
 
 use super::Authority;
-use crate::error::{Error, Result, cause, quoted};
+use crate::{
+    error::{Error, Result, cause, quoted},
+    plain_file, tree,
+};
 
 const MAX_ENTRIES: usize = 500_000;
 const MAX_TIME: Duration = Duration::from_secs(30);
@@ -49,24 +49,28 @@ pub(crate) fn denied_files(
         true => folders.push((source.to_owned(), dest.to_owned())),
         false => files.push(dest.to_owned()),
     }
-    let mut left = MAX_ENTRIES;
+    let mut count = 0;
     while let Some((folder, inside)) = folders.pop() {
         in_time()?;
-        let listed = list(&folder, &mut left, |name, kind| {
+        let note = |name: &OsStr, kind, _| {
             match (kind, inside.join(name)) {
                 (_, place) if kind == FileType::Symlink || is_covered(&place) => {}
                 (FileType::Directory, place) => folders.push((folder.join(name), place)),
                 (_, place) => files.push(place),
             }
-        });
-        match listed {
-            // It has gone since its parent was listed.
-            Ok(()) | Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => {}
-            Err(Errno::ACCESS) => denied.push(inside),
-            Err(Errno::TOOBIG) => {
-                return Err(unchecked(format!("it has over {MAX_ENTRIES} entries")));
-            }
-            Err(errno) => return Err(unchecked(format!("{}: {}", quoted(&folder), cause(errno)))),
+            count += 1;
+            count <= MAX_ENTRIES
+        };
+        let opened = plain_file::open_with(&folder, OFlag::O_DIRECTORY);
+        match opened.and_then(|opened| tree::list(opened, note)) {
+            Ok(true) => {}
+            Ok(false) => return Err(unchecked(format!("it has over {MAX_ENTRIES} entries"))),
+            Err(error) => match error.raw_os_error() {
+                // It has gone since its parent was listed.
+                Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP) => {}
+                Some(libc::EACCES) => denied.push(inside),
+                _ => return Err(unchecked(format!("{}: {}", quoted(&folder), cause(error)))),
+            },
         }
     }
     for file in files {
@@ -79,28 +83,4 @@ pub(crate) fn denied_files(
     }
     denied.sort();
     Ok(denied)
-}
-
-/// Fails with `E2BIG` when no entry is `left`.
-fn list(
-    folder: &Path,
-    left: &mut usize,
-    mut found: impl FnMut(&OsStr, FileType),
-) -> Result<(), Errno> {
-    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    let opened = openat2(CWD, folder, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
-    for entry in Dir::read_from(&opened)? {
-        let entry = entry?;
-        let kind = match (entry.file_name().to_bytes(), entry.file_type()) {
-            (b"." | b"..", _) => continue,
-            (name, FileType::Unknown) => match statat(&opened, name, AtFlags::SYMLINK_NOFOLLOW) {
-                Err(Errno::NOENT) => continue,
-                status => FileType::from_raw_mode(status?.st_mode),
-            },
-            (_, kind) => kind,
-        };
-        *left = left.checked_sub(1).ok_or(Errno::TOOBIG)?;
-        found(OsStr::from_bytes(entry.file_name().to_bytes()), kind);
-    }
-    Ok(())
 }

@@ -1,6 +1,6 @@
 //! The layers of a running sandbox's `--cow` folders, as the supervisor reaches them.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use nix::{
     errno::Errno,
@@ -13,8 +13,8 @@ use crate::{
     error::{Cannot, Result},
     extras,
     plan::SPENT,
-    sys,
-    workspace::{UPPER, WORK, remove_tree},
+    tree,
+    workspace::{UPPER, WORK},
 };
 
 const FOLDER: OFlag = OFlag::O_DIRECTORY
@@ -45,7 +45,7 @@ pub(super) fn sweep(init: &Init) {
     }
     for home in (0..init.plan.cows.len()).flat_map(|index| home(init, index)) {
         if let Ok(work) = openat(home, WORK, FOLDER, Mode::empty()) {
-            let _ = remove_tree(&work, SPENT);
+            let _ = tree::remove_tree(&work, SPENT);
         }
     }
 }
@@ -56,7 +56,7 @@ pub(super) fn dropped_changes(init: &Init) -> Option<String> {
         return None;
     }
     extras::require().ok()?;
-    let is_changed = |index: &usize| upper(init, *index).is_ok_and(|upper| has_changes(&upper));
+    let is_changed = |index: &usize| home(init, *index).is_ok_and(has_changes);
     say_dropped(init, (0..init.plan.cows.len()).filter(is_changed))
 }
 
@@ -72,13 +72,8 @@ pub(super) fn say_dropped(init: &Init, changed: impl IntoIterator<Item = usize>)
     })
 }
 
-fn has_changes(upper: &OwnedFd) -> bool {
-    let mut is_empty = true;
-    let listed = openat(upper, c".", FOLDER, Mode::empty()).and_then(|upper| {
-        sys::fd::each_name(upper.as_fd(), |name| {
-            is_empty = matches!(name, b"." | b"..");
-            is_empty
-        })
-    });
-    listed.is_err() || !is_empty
+fn has_changes(home: OwnedFd) -> bool {
+    let upper = tree::open_folder(home, UPPER);
+    let listed = upper.and_then(|upper| tree::list(upper, |_, _, _| false));
+    !listed.is_ok_and(|is_empty| is_empty)
 }

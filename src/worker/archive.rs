@@ -5,22 +5,22 @@ use std::{
     collections::BTreeMap,
     fs::{File, Metadata},
     io,
-    os::unix::fs::{FileExt, FileTypeExt, MetadataExt},
+    os::{
+        fd::AsFd,
+        unix::fs::{FileExt, FileTypeExt, MetadataExt},
+    },
+    path::Path,
 };
 
-use rustix::{
-    fs::{SeekFrom, copy_file_range, fgetxattr, flistxattr, flistxattr_query, readlinkat, seek},
-    io::Errno,
-};
+use rustix::fs::{OFlags, copy_file_range, readlinkat};
 use serde::{Deserialize, Serialize};
 
 use super::wire::{Bytes, Span};
+use crate::tree::{self, Mounts, Walk};
 
 /// Whole blocks can be shared with a reflink, and freed with a hole.
 const BLOCK: u64 = 4096;
 const CHUNK: u64 = 128 << 10;
-/// The kernel's limit for an extended attribute, and for the list of their names.
-const MAX_ATTRIBUTE: usize = 64 << 10;
 
 /// A tree's entries by path, so each folder comes before what it holds. The root's path is empty.
 pub(super) type Listing = BTreeMap<Bytes, Entry>;
@@ -77,33 +77,50 @@ impl Kind {
     }
 }
 
+/// Opens a file or a folder, and leaves its times alone. A FIFO in its place does not block.
+pub(super) fn open_entry(top: impl AsFd, path: &Path, access: OFlags) -> io::Result<File> {
+    let flags = access | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::NOATIME;
+    tree::open(top, path, flags, Mounts::Refuse).map(File::from)
+}
+
+/// A handle on the entry itself, or `None` if something is mounted on it.
+pub(super) fn locate(folder: impl AsFd, name: &Path) -> io::Result<Option<File>> {
+    let flags = OFlags::PATH | OFlags::NOFOLLOW;
+    match tree::open(folder, name, flags, Mounts::Refuse) {
+        Err(error) if error.kind() == io::ErrorKind::CrossesDevices => Ok(None),
+        result => Ok(Some(result?.into())),
+    }
+}
+
+/// Runs `work` on a walk of `root`, and adds to its error the path that it has come to.
+pub(super) fn walking<T>(
+    root: impl AsFd,
+    work: impl FnOnce(&mut Walk) -> io::Result<T>,
+) -> io::Result<T> {
+    let top = open_entry(root, "".as_ref(), OFlags::DIRECTORY)?;
+    let mut walk = Walk::over(&top, tree::read_names(&top)?)?;
+    work(&mut walk).map_err(super::at(&walk.path))
+}
+
+pub(super) fn enter(walk: &mut Walk, name: &Path) -> io::Result<()> {
+    walk.enter(open_entry(&walk.folder, name, OFlags::DIRECTORY)?.into())
+}
+
 /// The extended attributes that a sandbox or its overlays can set.
 pub(super) fn attributes(file: &File) -> io::Result<Attributes> {
-    match flistxattr_query(file) {
-        Ok(0) | Err(Errno::NOTSUP) => return Ok(Attributes::new()),
-        result => result?,
-    };
-    let (mut names, mut value) = (vec![0; MAX_ATTRIBUTE], vec![0; MAX_ATTRIBUTE]);
-    let length = flistxattr(file, &mut names[..])?;
-    names[..length]
-        .split(|&byte| byte == 0)
-        .filter(|name| name.starts_with(b"user.") || name.starts_with(b"system.posix_acl_"))
-        .map(|name| {
-            let length = fgetxattr(file, name, &mut value[..])?;
-            Ok((Bytes(name.into()), Bytes(value[..length].into())))
-        })
-        .collect()
+    let mut found = Attributes::new();
+    tree::each_attribute(file.as_fd(), tree::is_owners_attribute, |name, value| {
+        found.insert(Bytes(name.into()), Bytes(value.into()));
+        Ok(())
+    })?;
+    Ok(found)
 }
 
 fn extents(file: &File, size: u64) -> io::Result<Vec<Span>> {
     let (mut extents, mut end) = (Vec::new(), 0);
-    while end < size {
-        let start = match seek(file, SeekFrom::Data(end)) {
-            Err(Errno::NXIO) => break,
-            start => start?.min(size),
-        };
-        end = seek(file, SeekFrom::Hole(start))?.clamp(start, size);
-        let length = end - start;
+    while let Some(data) = tree::next_data(file, end)?.filter(|data| data.start < size) {
+        end = data.end.clamp(data.start, size);
+        let (start, length) = (data.start, end - data.start);
         extents.push(Span { start, length });
     }
     Ok(extents)

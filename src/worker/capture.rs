@@ -2,16 +2,18 @@
 
 use std::{
     collections::HashMap,
-    fs::File,
     io,
-    os::{fd::OwnedFd, unix::fs::MetadataExt},
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
+    path::Path,
 };
 
 use rustix::fs::OFlags;
 
 use super::{
-    archive::{Archive, Entry, Kind, Listing, attributes},
-    at, tree,
+    archive::{Archive, Entry, Kind, Listing, attributes, enter, locate, open_entry, walking},
     wire::{Bytes, Captured, Span},
 };
 
@@ -37,26 +39,24 @@ pub(super) fn capture(
         archive,
         linked: HashMap::new(),
     };
-    let top = capture.entry(&tree::open_folder(root, b"")?, b"")?;
-    let mut listing = Listing::from([(Bytes::default(), top)]);
-    let (mut waiting, mut weight) = (vec![Vec::new()], 0);
-    while let Some(outer) = waiting.pop() {
-        let folder = tree::open_folder(root, &outer).map_err(at(&outer))?;
-        for name in tree::names(&folder).map_err(at(&outer))? {
-            let path = tree::join(&outer, &name);
-            let entry = capture.entry(&folder, &path).map_err(at(&path))?;
-            weight += path.len() + entry.weight();
-            if path.len() > MAX_PATH || weight > MAX_LISTING {
-                let why =
-                    io::Error::other("there are too many files, or they are nested too deeply");
-                return Err(at(&path)(why));
+    let top = capture.entry(root.as_fd(), ".".as_ref(), &Bytes::default())?;
+    let (mut listing, mut weight) = (Listing::from([(Bytes::default(), top)]), 0);
+    walking(root, |walk| {
+        while let Some(name) = walk.next_name()? {
+            let path = Bytes::of(&walk.path);
+            let entry = capture.entry(walk.folder.as_fd(), name.as_ref(), &path)?;
+            weight += path.0.len() + entry.weight();
+            if path.0.len() > MAX_PATH || weight > MAX_LISTING {
+                let why = "there are too many files, or they are nested too deeply";
+                return Err(io::Error::other(why));
             }
             if entry.kind == Kind::Folder {
-                waiting.push(path.clone());
+                enter(walk, name.as_ref())?;
             }
-            listing.insert(Bytes(path), entry);
+            listing.insert(path, entry);
         }
-    }
+        Ok(())
+    })?;
     let contents = listing.values().filter_map(|entry| match &entry.kind {
         Kind::File(contents) if contents.stored.length > 0 => Some(contents.stored),
         _ => None,
@@ -84,9 +84,8 @@ impl Entry {
 }
 
 impl Capture<'_> {
-    fn entry(&mut self, folder: &File, path: &[u8]) -> io::Result<Entry> {
-        let name = tree::split(path).1;
-        let Some(handle) = tree::locate(folder, name)? else {
+    fn entry(&mut self, folder: BorrowedFd, name: &Path, path: &Bytes) -> io::Result<Entry> {
+        let Some(handle) = locate(folder, name)? else {
             return Ok(Entry::default());
         };
         let status = handle.metadata()?;
@@ -102,7 +101,7 @@ impl Capture<'_> {
             ..Entry::default()
         };
         if status.is_dir() || status.is_file() {
-            let file = tree::open_entry(folder, name, OFlags::RDONLY)?;
+            let file = open_entry(folder, name, OFlags::RDONLY)?;
             entry.attributes = attributes(&file)?;
             if let Kind::File(contents) = &mut entry.kind {
                 *contents = match self.earlier.get(path).map(|entry| &entry.kind) {

@@ -8,7 +8,7 @@ use std::{
 
 use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs};
 use rustix::{
-    fs::{CWD, Mode, OFlags, ResolveFlags, openat2},
+    fs::{CWD, OFlags},
     mount::{FsPickFlags, fsconfig_reconfigure, fspick},
 };
 
@@ -18,6 +18,7 @@ use super::{
 };
 use crate::{
     error::{Cannot, Error, Result},
+    tree::{self, Mounts},
     workspace::{
         Layer,
         apply::{self, Applied, Fingerprint, Verdict},
@@ -151,14 +152,7 @@ impl Worker {
 /// Reconfiguring a file system drops the names that it has cached, even if nothing is set.
 pub(super) fn refresh(place: &Bytes) -> Result<()> {
     let (place, flags) = (place.as_path(), FsPickFlags::FSPICK_EMPTY_PATH);
-    let top = openat2(
-        CWD,
-        place,
-        OFlags::PATH,
-        Mode::empty(),
-        ResolveFlags::NO_SYMLINKS,
-    )
-    .ok();
+    let top = tree::open(CWD, place, OFlags::PATH, Mounts::Cross).ok();
     let is_overlay =
         |top: &_| fstatfs(top).is_ok_and(|it| it.filesystem_type() == OVERLAYFS_SUPER_MAGIC);
     let top = top.filter(is_overlay).ok_or_else(|| {

@@ -5,7 +5,6 @@ mod archive;
 mod capture;
 mod layers;
 mod restore;
-mod tree;
 pub(crate) mod wire;
 
 use std::{
@@ -15,6 +14,7 @@ use std::{
         fd::{AsFd, OwnedFd},
         unix::net::UnixStream,
     },
+    path::Path,
 };
 
 use nix::{
@@ -22,7 +22,7 @@ use nix::{
     sys::{prctl, signal::Signal},
     unistd::{getppid, write},
 };
-use rustix::fs::{CWD, Mode, OFlags, RenameFlags, ResolveFlags, mkdirat, openat2, renameat_with};
+use rustix::fs::{CWD, Mode, OFlags, RenameFlags, mkdirat, renameat_with};
 use serde::{Deserialize, Serialize};
 
 use self::{
@@ -34,6 +34,7 @@ use crate::{
     error::{Cannot, Error, Result, cause},
     plan::USER_ID,
     sys,
+    tree::{self, Mounts, Walk},
     workspace::{UPPER, WORK, access, gain_rights},
 };
 
@@ -124,7 +125,8 @@ pub(crate) fn main() -> Result<u8> {
     }
 }
 
-fn quoted(path: &[u8]) -> String {
+fn quoted(path: &Path) -> String {
+    let path = path.as_os_str().as_encoded_bytes();
     let rest = if path.len() > MAX_QUOTED { "…" } else { "" };
     format!(
         "{:?}{rest}",
@@ -133,7 +135,7 @@ fn quoted(path: &[u8]) -> String {
 }
 
 /// Adds the path to an error.
-fn at(path: &[u8]) -> impl Fn(io::Error) -> io::Error {
+fn at(path: &Path) -> impl Fn(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{}: {}", quoted(path), cause(error)))
 }
 
@@ -176,17 +178,11 @@ impl Worker {
     /// `layer` is where an upper layer lies in its home.
     fn root(&self, tree: &Tree, layer: &str) -> Result<OwnedFd> {
         let (folder, path) = match tree.home {
-            Some(home) => (self.fd(home)?.as_fd(), layer.as_bytes()),
-            None => (CWD, &tree.path.0[..]),
+            Some(home) => (self.fd(home)?.as_fd(), layer.as_ref()),
+            None => (CWD, tree.path.as_path()),
         };
-        openat2(
-            folder,
-            path,
-            OFlags::DIRECTORY,
-            Mode::empty(),
-            ResolveFlags::NO_SYMLINKS,
-        )
-        .cannot(format_args!("open {}", tree.path.as_path().display()))
+        tree::open(folder, path, OFlags::DIRECTORY, Mounts::Cross)
+            .cannot(format_args!("open {}", tree.path.as_path().display()))
     }
 
     fn capture(
@@ -221,9 +217,12 @@ impl Worker {
         let mut replaced = Vec::new();
         for (tree, _) in trees.iter().filter(|_| method == Method::Replace) {
             if let Some(home) = tree.home.map(|home| self.fd(home)).transpose()? {
-                let work = tree::open_folder(home, WORK.as_bytes());
                 // If an earlier one stays, the next line fails.
-                let _ = work.and_then(|work| tree::remove(&work, ASIDE.as_bytes(), |_| false));
+                let _ = tree::open_folder(home, WORK).and_then(|work| {
+                    let mut walk = Walk::over(work, vec![ASIDE.into()])?;
+                    walk.next_name()?;
+                    restore::remove(&mut walk, ASIDE.as_ref(), &[])
+                });
                 mkdirat(home, &aside, Mode::RWXU).cannot(restoring(tree))?;
                 replaced.push((tree, home));
             }
@@ -257,10 +256,8 @@ impl Worker {
         }
         for ((tree, _), pruned) in trees.iter().zip(pruned) {
             for (path, what) in pruned.fill(&self.own_fds).cannot(restoring(tree))? {
-                warnings.push(format!(
-                    "{} {what}",
-                    quoted(&tree::join(&tree.path.0, &path))
-                ));
+                let path = quoted(&tree.path.as_path().join(path));
+                warnings.push(format!("{path} {what}"));
             }
         }
         for (tree, home) in replaced {

@@ -9,31 +9,33 @@ use std::{
         fd::{AsRawFd, OwnedFd},
         unix::fs::MetadataExt,
     },
+    path::{Path, PathBuf},
 };
 
 use rustix::fs::{
     AtFlags, FileType, Mode, OFlags, Timespec, Timestamps, XattrFlags, chmodat, fremovexattr,
-    fsetxattr, linkat, mkdirat, mknodat, symlinkat, utimensat,
+    fsetxattr, linkat, mkdirat, mknodat, symlinkat, unlinkat, utimensat,
 };
 
 use super::{
-    archive::{Archive, Entry, Kind, Listing, attributes},
-    at, tree,
+    archive::{Archive, Entry, Kind, Listing, attributes, enter, locate, open_entry, walking},
+    at,
     wire::Bytes,
 };
+use crate::tree::{Step, Walk};
 
 pub(super) struct Restoration<'a> {
     archive: &'a Archive,
     root: &'a OwnedFd,
     listing: Listing,
     /// The paths that hold the right entry.
-    present: HashSet<Vec<u8>>,
+    present: HashSet<PathBuf>,
     /// Those of them whose contents have to be written again.
-    emptied: HashSet<Vec<u8>>,
+    emptied: HashSet<PathBuf>,
     /// The paths that a grant, or the way to one, has taken.
-    taken: HashSet<Vec<u8>>,
+    taken: HashSet<PathBuf>,
     /// For an inode of the listing, a path at which it exists.
-    homes: HashMap<u64, Vec<u8>>,
+    homes: HashMap<u64, PathBuf>,
     /// For an inode of the tree, the one of the listing that it stands for.
     roles: HashMap<u64, u64>,
 }
@@ -50,36 +52,34 @@ impl<'a> Restoration<'a> {
             archive,
             root,
             listing,
-            present: HashSet::from([Vec::new()]),
+            present: HashSet::from([PathBuf::new()]),
             emptied: HashSet::new(),
             taken: HashSet::new(),
             homes: HashMap::new(),
             roles: HashMap::new(),
         };
-        let stays = |path: &[u8]| kept.iter().any(|kept| kept.0 == path);
-        let mut waiting = vec![Vec::new()];
-        while let Some(outer) = waiting.pop() {
-            let folder = tree::open_folder(root, &outer).map_err(at(&outer))?;
-            for name in tree::names(&folder).map_err(at(&outer))? {
-                let path = tree::join(&outer, &name);
-                if this.adopt(&folder, &path).map_err(at(&path))? {
-                    if this.listing[&path[..]].kind == Kind::Folder {
-                        waiting.push(path.clone());
+        walking(root, |walk| {
+            while let Some(name) = walk.next_name()? {
+                let (name, path) = (Path::new(&name), walk.path.clone());
+                if this.adopt(walk, name)? {
+                    if this.listing[&Bytes::of(&path)].kind == Kind::Folder {
+                        enter(walk, name)?;
                     }
                     this.present.insert(path);
-                } else if !tree::remove(&folder, &path, stays).map_err(at(&path))? {
+                } else if !remove(walk, name, kept)? {
                     this.taken.insert(path);
                 }
             }
-        }
+            Ok(())
+        })?;
         Ok(this)
     }
 
-    /// Whether the entry at `path` can serve as the listed one.
-    fn adopt(&mut self, folder: &File, path: &[u8]) -> io::Result<bool> {
-        let name = tree::split(path).1;
-        let (Some(wanted), Some(handle)) = (self.listing.get(path), tree::locate(folder, name)?)
-        else {
+    /// Whether the walk's entry can serve as the listed one.
+    fn adopt(&mut self, walk: &Walk, name: &Path) -> io::Result<bool> {
+        let Walk { folder, path, .. } = walk;
+        let wanted = self.listing.get(&Bytes::of(path));
+        let (Some(wanted), Some(handle)) = (wanted, locate(folder, name)?) else {
             return Ok(false);
         };
         let status = handle.metadata()?;
@@ -89,7 +89,7 @@ impl<'a> Restoration<'a> {
         let serves = match &wanted.kind {
             _ if self.homes.contains_key(&wanted.inode) => false,
             Kind::File(contents) if status.is_file() => {
-                let open = |access| tree::open_entry(folder, name, access);
+                let open = |access| open_entry(folder, name, access);
                 // A process that had the file open at the mark goes on to see it by its name.
                 self.archive.matches(contents, &open(OFlags::RDONLY)?)?
                     || (status.ino() == wanted.inode
@@ -106,59 +106,43 @@ impl<'a> Restoration<'a> {
     }
 
     /// Makes what is missing, and returns warnings with their paths. `own_fds` is `/proc/self/fd`.
-    pub(super) fn fill(mut self, own_fds: &File) -> io::Result<Vec<(Vec<u8>, &'static str)>> {
+    pub(super) fn fill(mut self, own_fds: &File) -> io::Result<Vec<(PathBuf, &'static str)>> {
         let (listing, mut warnings) = (std::mem::take(&mut self.listing), Vec::new());
         let mut folders = Folders(self.root, None);
-        for (Bytes(path), entry) in &listing {
-            let outer = tree::split(path).0;
-            if !self.present.contains(outer) {
+        let entries = || listing.iter().map(|(path, entry)| (path.as_path(), entry));
+        for (path, entry) in entries().filter(|(path, _)| path.parent().is_some()) {
+            if !self.present.contains(split(path).0) {
                 continue;
             }
-            match (entry.kind == Kind::Mount, self.taken.contains(path)) {
-                (true, true) => {}
-                (true, false) => {
-                    warnings.push((path.clone(), "was a grant, and a rollback brings none back"))
-                }
-                (false, true) => {
-                    warnings.push((path.clone(), "is not restored, since a grant has its place"))
-                }
+            let warning = match (entry.kind == Kind::Mount, self.taken.contains(path)) {
+                (true, true) => continue,
+                (true, false) => "was a grant, and a rollback brings none back",
+                (false, true) => "is not restored, since a grant has its place",
                 (false, false) => {
-                    (folders
-                        .open(outer)
-                        .and_then(|folder| self.make(folder, path, entry)))
-                    .map_err(at(path))?;
-                    self.present.insert(path.clone());
+                    let made = (folders.of(path)).and_then(|it| self.make(it, path, entry));
+                    made.map_err(at(path))?;
+                    self.present.insert(path.into());
+                    continue;
                 }
-            }
+            };
+            warnings.push((path.into(), warning));
         }
         // This comes last, since making an entry changes its folder's time.
-        for (Bytes(path), entry) in listing
-            .iter()
-            .filter(|(path, _)| self.present.contains(&path.0))
-        {
-            let (outer, name) = tree::split(path);
-            (folders
-                .open(outer)
-                .and_then(|folder| label(folder, name, entry, own_fds)))
-            .map_err(at(path))?;
+        for (path, entry) in entries().filter(|(path, _)| self.present.contains(*path)) {
+            let labelled = (folders.of(path)).and_then(|it| label(it, path, entry, own_fds));
+            labelled.map_err(at(path))?;
         }
         Ok(warnings)
     }
 
-    fn make(&mut self, folder: &File, path: &[u8], entry: &Entry) -> io::Result<()> {
-        let (name, private) = (tree::split(path).1, Mode::RWXU);
+    fn make(&mut self, folder: &File, path: &Path, entry: &Entry) -> io::Result<()> {
+        let (name, private) = (split(path).1, Mode::RWXU);
         let node = |kind| mknodat(folder, name, kind, private, 0);
         if !self.present.contains(path) {
             if let Some(home) = self.homes.get(&entry.inode) {
-                let (its_folder, its_name) = tree::split(home);
-                let its_folder = tree::open_folder(self.root, its_folder)?;
-                return Ok(linkat(
-                    its_folder,
-                    its_name,
-                    folder,
-                    name,
-                    AtFlags::empty(),
-                )?);
+                let (outer, first) = split(home);
+                let outer = open_entry(self.root, outer, OFlags::DIRECTORY)?;
+                return Ok(linkat(outer, first, folder, name, AtFlags::empty())?);
             }
             match &entry.kind {
                 Kind::Folder => return Ok(mkdirat(folder, name, private)?),
@@ -175,30 +159,72 @@ impl<'a> Restoration<'a> {
         }
         match &entry.kind {
             Kind::File(contents) => {
-                (self.archive).fetch(contents, &tree::open_entry(folder, name, OFlags::WRONLY)?)
+                (self.archive).fetch(contents, &open_entry(folder, name, OFlags::WRONLY)?)
             }
             _ => Ok(()),
         }
     }
 }
 
+/// A path's folder and its last name. The root is "." in itself.
+fn split(path: &Path) -> (&Path, &Path) {
+    let name = path.file_name().unwrap_or(".".as_ref());
+    (path.parent().unwrap_or(path), name.as_ref())
+}
+
+/// Removes the walk's entry with all that it holds, except mounts, the paths in `kept`, and the
+/// folders that lead to those. Says whether it is gone.
+pub(super) fn remove(walk: &mut Walk, name: &Path, kept: &[Bytes]) -> io::Result<bool> {
+    let (top, mut step) = (walk.depth(), Some(Step::Entry(name.into())));
+    // The folders on the way that lie less deep than this hold something that stays.
+    let mut staying = None;
+    loop {
+        let depth = walk.depth();
+        match step {
+            Some(Step::Entry(name)) => {
+                let path = walk.path.as_os_str().as_encoded_bytes();
+                let is_kept = kept.iter().any(|it| it.0 == path);
+                match locate(&walk.folder, name.as_ref())?.filter(|_| !is_kept) {
+                    None => staying = Some(depth),
+                    Some(entry) if entry.metadata()?.is_dir() => enter(walk, name.as_ref())?,
+                    Some(_) => unlinkat(&walk.folder, name, AtFlags::empty())?,
+                }
+            }
+            _ => {
+                walk.folder.leave()?;
+                match staying > Some(depth) {
+                    true => staying = Some(depth),
+                    false => unlinkat(&walk.folder, split(&walk.path).1, AtFlags::REMOVEDIR)?,
+                }
+            }
+        }
+        if walk.depth() == top {
+            return Ok(staying.is_none());
+        }
+        step = walk.step();
+    }
+}
+
 /// Opens the folders of a tree, and remembers the last.
-struct Folders<'a>(&'a OwnedFd, Option<(&'a [u8], File)>);
+struct Folders<'a>(&'a OwnedFd, Option<(&'a Path, File)>);
 
 impl<'a> Folders<'a> {
-    fn open(&mut self, path: &'a [u8]) -> io::Result<&File> {
+    /// The one that holds `entry`.
+    fn of(&mut self, entry: &'a Path) -> io::Result<&File> {
+        let path = split(entry).0;
         let folder = match self.1.take() {
-            Some((known, folder)) if known == path => folder,
-            _ => tree::open_folder(self.0, path)?,
+            Some((known, folder)) if known.as_os_str() == path.as_os_str() => folder,
+            _ => open_entry(self.0, path, OFlags::DIRECTORY)?,
         };
         Ok(&self.1.insert((path, folder)).1)
     }
 }
 
 /// Sets an entry's extended attributes, mode and times, where they differ.
-fn label(folder: &File, name: &[u8], entry: &Entry, own_fds: &File) -> io::Result<()> {
+fn label(folder: &File, path: &Path, entry: &Entry, own_fds: &File) -> io::Result<()> {
+    let name = split(path).1;
     if matches!(entry.kind, Kind::Folder | Kind::File(_)) {
-        let file = tree::open_entry(folder, name, OFlags::RDONLY)?;
+        let file = open_entry(folder, name, OFlags::RDONLY)?;
         let found = attributes(&file)?;
         for name in found
             .keys()
@@ -212,7 +238,7 @@ fn label(folder: &File, name: &[u8], entry: &Entry, own_fds: &File) -> io::Resul
             }
         }
     }
-    let handle = tree::locate(folder, name)?.ok_or(io::ErrorKind::CrossesDevices)?;
+    let handle = locate(folder, name)?.ok_or(io::ErrorKind::CrossesDevices)?;
     let status = handle.metadata()?;
     if status.mode() & 0o7777 != entry.mode && !status.is_symlink() {
         // By name, this would follow a link that had just been put there.

@@ -21,12 +21,11 @@ use rustix::{
     io::Errno,
 };
 
-use super::copy::XATTR_MAX;
 use crate::{
     error::{Cannot, Result},
     helper,
     mutex::lock,
-    sys,
+    sys, tree,
 };
 
 /// Under `hutch workspace`.
@@ -107,7 +106,7 @@ pub(super) fn narrow(model: BorrowedFd, to: BorrowedFd, mode: u32) -> io::Result
 
 fn acl(entry: BorrowedFd, name: &str) -> Result<Option<Vec<u8>>, Errno> {
     let path = format!("/proc/self/fd/{}", entry.as_raw_fd());
-    let mut value = Vec::with_capacity(XATTR_MAX);
+    let mut value = Vec::with_capacity(tree::MAX_ATTRIBUTE);
     match fs::getxattr(path, name, spare_capacity(&mut value)) {
         Err(Errno::NODATA | Errno::NOTSUP) => Ok(None),
         result => result.map(|_| Some(value)),

@@ -17,9 +17,11 @@ use rustix::fs::{FileType, Stat, readlinkat};
 use super::{
     Staged,
     layer::{Layer, is_opaque, is_whiteout},
-    tree::{self, Cursor, Step, Walk},
 };
-use crate::error::{Cannot, Error, Result};
+use crate::{
+    error::{Cannot, Error, Result},
+    tree::{self, Cursor, Walk},
+};
 
 /// The paths of nested folders add up with the square of the depth.
 const MAX_DEPTH: usize = 1000;
@@ -92,9 +94,8 @@ impl Entry {
 /// an added folder holds is listed too. Times, owners and the top folder's mode are not compared.
 pub(crate) fn changes(layer: &Layer) -> Result<Vec<Change>> {
     let (upper, source) = (layer.upper()?, layer.source.display());
-    let names = tree::names(&upper).cannot(format_args!("list the changes to {source}"))?;
-    let mut walk = Walk::over(names);
-    let result = compare(layer.lower.as_fd(), upper.as_fd(), &mut walk);
+    let mut walk = Walk::of(upper).cannot(format_args!("list the changes to {source}"))?;
+    let result = compare(layer.lower.as_fd(), &mut walk);
     if walk.depth() == MAX_DEPTH {
         let top: PathBuf = walk.path.iter().take(3).collect();
         return Err(Error::invalid(format!(
@@ -110,27 +111,21 @@ pub(crate) fn changes(layer: &Layer) -> Result<Vec<Change>> {
     Ok(changes)
 }
 
-fn compare(lower: BorrowedFd, upper: BorrowedFd, walk: &mut Walk) -> io::Result<Vec<Change>> {
+/// `walk` is of the upper layer.
+fn compare(lower: BorrowedFd, walk: &mut Walk) -> io::Result<Vec<Change>> {
     // A cursor stays behind where its side has no folder to enter.
-    let (mut lower, mut upper) = (Cursor::at(lower)?, Cursor::at(upper)?);
+    let mut lower = Cursor::at(lower)?;
     // For each folder entered: whether the host's entries in it are hidden.
     let mut hidden = Vec::new();
     let (mut changes, mut path_bytes) = (Vec::new(), 0);
-    while let Some(step) = walk.step() {
-        let depth = walk.depth();
-        let Step::Entry(name) = step else {
-            hidden.pop();
-            for cursor in [&mut lower, &mut upper] {
-                if cursor.depth() > depth {
-                    cursor.leave()?;
-                }
-            }
-            continue;
-        };
+    while let Some(name) = walk.next_name()? {
+        let (depth, upper) = (walk.depth(), &mut walk.folder);
+        hidden.truncate(depth);
+        lower.climb_to(depth)?;
         if depth == MAX_DEPTH {
             return Err(io::ErrorKind::InvalidInput.into());
         }
-        let [below, above] = [&lower, &upper].map(|it| (it.depth() == depth).then(|| it.as_fd()));
+        let [below, above] = [&lower, upper].map(|it| (it.depth() == depth).then(|| it.as_fd()));
         let look = || Sides::read(below, above, &name);
         let Sides {
             before,
@@ -159,7 +154,7 @@ fn compare(lower: BorrowedFd, upper: BorrowedFd, walk: &mut Walk) -> io::Result<
         if let Some(folder) = folder {
             upper.enter_opened(folder)?;
             hides |= is_opaque(upper.as_fd())?;
-            names = tree::names(&upper)?;
+            names = tree::names(upper)?;
         }
         if was_folder {
             lower.enter(&name)?;

@@ -7,62 +7,52 @@ use std::{
     fs::File,
     io::{self, Read, Seek, SeekFrom},
     os::fd::{AsFd, BorrowedFd},
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
 use rustix::{
-    buffer::spare_capacity,
-    fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Stat, Timespec, Timestamps, Uid, XattrFlags},
+    fs::{self, AtFlags, FileType, Gid, Mode, Stat, Timespec, Timestamps, Uid},
     io::Errno,
 };
 
-use super::{
-    access,
+use super::access;
+use crate::{
+    error::{Cannot, Result},
     tree::{self, Cursor, Step, Walk},
 };
-use crate::error::{Cannot, Result};
-
-/// The kernel's bound on one attribute's value, and on a file's list of names.
-pub(super) const XATTR_MAX: usize = 1 << 16;
 
 /// Fills the empty folder `to` with a copy of what `from` holds, and gives it `from`'s own
 /// attributes. An ordinary user needs [`gain_rights`](super::gain_rights) first.
 pub(crate) fn copy_tree(from: BorrowedFd, to: BorrowedFd) -> Result<()> {
-    let mut walk = Walk::over(tree::names(from).cannot("list the folder to copy")?);
-    let result = copy_all(from, to, &mut walk);
+    let mut walk = Walk::of(from).cannot("list the folder to copy")?;
+    let result = copy_all(&mut walk, to);
     result.cannot(format_args!("copy ./{}", tree::abridged(&walk.path)))
 }
 
-fn copy_all(from: BorrowedFd, top: BorrowedFd, walk: &mut Walk) -> io::Result<()> {
-    let (mut from, mut to) = (Cursor::at(from)?, Cursor::at(top)?);
-    let mut linked = HashMap::<_, PathBuf>::new();
+fn copy_all(walk: &mut Walk, top: BorrowedFd) -> io::Result<()> {
+    let (mut to, mut linked) = (Cursor::at(top)?, HashMap::<_, PathBuf>::new());
     while let Some(step) = walk.step() {
         let Step::Entry(name) = step else {
             // Last, as filling a folder changes its times, and its default ACL would be inherited.
-            copy_attributes(from.leave()?.as_fd(), to.leave()?.as_fd())?;
+            copy_attributes(walk.folder.leave()?.as_fd(), to.leave()?.as_fd())?;
             continue;
         };
-        let status = tree::look(&from, &name)?.ok_or(Errno::NOENT)?;
-        if tree::file_type(&status) == FileType::Directory {
+        let status = tree::look(&walk.folder, &name)?.ok_or(Errno::NOENT)?;
+        if tree::is_folder(&status) {
             fs::mkdirat(&to, &name, Mode::RWXU)?;
-            from.enter(&name)?;
             to.enter(&name)?;
-            walk.descend(tree::names(&from)?);
+            walk.enter(tree::open_folder(&walk.folder, &name)?)?;
         } else if let Some(first) = linked.get(&tree::identity(&status)) {
-            link(top, first, to.as_fd(), &name)?;
+            let (parent, first) = tree::open_parent(top, first)?;
+            fs::linkat(parent, first, &to, &name, AtFlags::empty())?;
         } else {
-            copy_entry(from.as_fd(), to.as_fd(), &name, &status)?;
+            copy_entry(walk.folder.as_fd(), to.as_fd(), &name, &status)?;
             if status.st_nlink > 1 {
                 linked.insert(tree::identity(&status), walk.path.clone());
             }
         }
     }
-    copy_attributes(from.as_fd(), to.as_fd())
-}
-
-fn link(top: BorrowedFd, first: &Path, to: BorrowedFd, name: &OsStr) -> io::Result<()> {
-    let (parent, first) = tree::open_parent(top, first)?;
-    Ok(fs::linkat(parent, first, to, name, AtFlags::empty())?)
+    copy_attributes(walk.folder.as_fd(), to.as_fd())
 }
 
 /// Copies anything but a folder.
@@ -76,8 +66,7 @@ pub(super) fn copy_entry(
     match kind {
         FileType::RegularFile => {
             let original = tree::open_file(from, name)?;
-            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            let copy = File::from(fs::openat(to, name, flags, Mode::RUSR | Mode::WUSR)?);
+            let copy = tree::create_file(to, name, Mode::RUSR | Mode::WUSR)?;
             copy_contents(&original, &copy)?;
             return copy_attributes(original.as_fd(), copy.as_fd());
         }
@@ -123,7 +112,7 @@ fn copy_attributes(from: BorrowedFd, to: BorrowedFd) -> io::Result<()> {
     }
     // The rest, such as security labels, are the host's to give.
     let mut has_acl = false;
-    copy_xattrs(from, to, |name| {
+    tree::copy_attributes(from, to, |name| {
         has_acl |= name.starts_with(b"system.posix_acl_");
         name.starts_with(b"user.")
     })?;
@@ -132,26 +121,6 @@ fn copy_attributes(from: BorrowedFd, to: BorrowedFd) -> io::Result<()> {
     }
     fs::fchmod(to, Mode::from_raw_mode(status.st_mode))?;
     Ok(fs::futimens(to, &times(&status))?)
-}
-
-pub(super) fn copy_xattrs(
-    from: BorrowedFd,
-    to: BorrowedFd,
-    mut wanted: impl FnMut(&[u8]) -> bool,
-) -> io::Result<()> {
-    let mut names = Vec::with_capacity(XATTR_MAX);
-    match fs::flistxattr(from, spare_capacity(&mut names)) {
-        Err(Errno::NOTSUP) => return Ok(()),
-        result => result?,
-    };
-    for name in names.split(|&byte| byte == 0) {
-        if !name.is_empty() && wanted(name) {
-            let mut value = Vec::with_capacity(XATTR_MAX);
-            fs::fgetxattr(from, name, spare_capacity(&mut value))?;
-            fs::fsetxattr(to, name, &value, XattrFlags::empty())?;
-        }
-    }
-    Ok(())
 }
 
 fn other_owner(wanted: &Stat, made: &Stat) -> Option<(Option<Uid>, Option<Gid>)> {

@@ -13,9 +13,11 @@ use rustix::fs::{self, FileType, Mode, OFlags};
 use super::{
     first_changes::{RUN, Time},
     layer::Layer,
-    tree::{self, Cursor, Step, Walk},
 };
-use crate::error::{Cannot, Error, Result};
+use crate::{
+    error::{Cannot, Error, Result},
+    tree::{self, Walk},
+};
 
 /// An empty file in the layer home.
 const SUSPECT: &str = "suspect";
@@ -61,29 +63,21 @@ pub(super) fn flush(top: BorrowedFd, start: Time) -> io::Result<()> {
 fn few_files(top: BorrowedFd, start: Time) -> io::Result<Option<Vec<File>>> {
     let mut names = tree::names(top)?;
     names.retain(|name| name != RUN && name != super::WORK);
-    let (mut cursor, mut walk, mut files) = (Cursor::at(top)?, Walk::over(names), Vec::new());
+    let (mut walk, mut files) = (Walk::over(top, names)?, Vec::new());
     for _ in 0..MAX_ENTRIES {
-        let name = match walk.step() {
-            None => return Ok(Some(files)),
-            Some(Step::Entry(name)) => name,
-            Some(_) => {
-                cursor.leave()?;
-                continue;
-            }
+        let Some(name) = walk.next_name()? else {
+            return Ok(Some(files));
         };
-        let Some(status) = tree::look(&cursor, &name)? else {
+        let Some(status) = tree::look(&walk.folder, &name)? else {
             continue;
         };
         match tree::file_type(&status) {
-            FileType::Directory => {
-                cursor.enter(&name)?;
-                walk.descend(tree::names(&cursor)?);
-            }
+            FileType::Directory => walk.enter(tree::open_folder(&walk.folder, &name)?)?,
             FileType::RegularFile if status.st_size > 0 && Time::changed(&status) >= start => {
                 if files.len() == MAX_FILES {
                     break;
                 }
-                let file = tree::open_file(&cursor, &name)?;
+                let file = tree::open_file(&walk.folder, &name)?;
                 // This starts the writing, so that the files share one wait.
                 let _ = fs::fadvise(&file, 0, None, fs::Advice::DontNeed);
                 files.push(file);

@@ -19,9 +19,11 @@ use super::{
     Staged, crash,
     layer::{Layer, UPPER, is_opaque, was_copied_up},
     stored::{self, StoredPath},
-    tree::{self, Cursor, Step, Walk},
 };
-use crate::error::{Cannot, Result};
+use crate::{
+    error::{Cannot, Result},
+    tree::{self, Cursor, Walk},
+};
 
 const RECORD: &str = "first-changes.json";
 /// Holds the boot's id, and was last modified at the start of a run whose changes are not all
@@ -35,11 +37,8 @@ pub(super) struct Time(i64, u32);
 
 impl Time {
     pub(super) fn now() -> Self {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH);
-        now.map_or_else(
-            |_| Self(0, 0),
-            |it| Self(it.as_secs() as i64, it.subsec_nanos()),
-        )
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default();
+        Self(now.as_secs() as i64, now.subsec_nanos())
     }
 
     /// No program can set this time back, and a rename moves it on too.
@@ -205,9 +204,8 @@ impl Record {
 
     /// Walks only the folders that both the layer and the host have.
     fn attribute(&self, layer: &Layer, start: Time) -> io::Result<BTreeMap<StoredPath, First>> {
-        let mut upper = Cursor::at(tree::open_folder(&layer.home, UPPER)?)?;
         let mut lower = Cursor::at(&layer.lower)?;
-        let mut walk = Walk::over(tree::names(&upper)?);
+        let mut walk = Walk::of(tree::open_folder(&layer.home, UPPER)?)?;
         let is_ours = |path: &Path| self.known.get(path).is_some_and(|it| it.at > start);
         let written = |folder: &Stat| Time::modified(folder).is_after(start);
         // A rename changes a folder without modifying it, and modifies the folder above.
@@ -222,27 +220,24 @@ impl Record {
         let root = Path::new("");
         let mut folders = vec![(top, top_moved && !is_ours(root), self.covered_since(root))];
         let (mut paths, mut orphans, mut deletes) = (BTreeMap::new(), Vec::new(), false);
-        while let (Some(step), Some(&(folder, in_moved, above))) = (walk.step(), folders.last()) {
-            let Step::Entry(name) = step else {
-                upper.leave()?;
-                lower.leave()?;
-                folders.pop();
-                continue;
-            };
+        while let Some(name) = walk.next_name()? {
+            let (depth, upper) = (walk.depth(), &mut walk.folder);
+            lower.climb_to(depth)?;
+            folders.truncate(depth + 1);
+            let (folder, in_moved, above) = folders[depth];
             let path = StoredPath(walk.path.clone());
             let Some(ours) = tree::look(&upper, &name)? else {
                 continue;
             };
             let host = tree::look(&lower, &name)?;
-            let is_folder = |status: &Stat| tree::file_type(status) == FileType::Directory;
-            let shared = host.filter(|host| is_folder(host) && is_folder(&ours));
+            let shared = host.filter(|host| tree::is_folder(host) && tree::is_folder(&ours));
             // A folder that is closed to this process counts as replaced.
             let merged = shared.and_then(|_| {
                 let in_lower = tree::open_folder(&lower, &name).ok()?;
                 tree::look(&in_lower, ".").ok()?;
                 let in_upper = tree::open_folder(&upper, &name).ok()?;
                 is_opaque(in_upper.as_fd()).ok().filter(|it| !it)?;
-                Some((tree::names(&in_upper).ok()?, in_upper, in_lower))
+                Some((tree::read_names(&in_upper).ok()?, in_upper, in_lower))
             });
             let covers = merged.is_none();
             deletes |= tree::file_type(&ours) == FileType::CharacterDevice;

@@ -14,9 +14,8 @@ use serde::{Deserialize, Serialize};
 use super::{
     Change, Layer,
     stored::{self, StoredPath},
-    tree,
 };
-use crate::git::Index;
+use crate::{git::Index, tree};
 
 const RECORD: &str = "git-indexes.json";
 const MAX_SUBMODULES: usize = 64;
@@ -111,7 +110,6 @@ fn on_host(source: &Path, path: &Path) -> Option<[u8; 32]> {
 /// The sandbox's version of the index at `path`, if it has one of its own.
 pub(super) fn in_upper(layer: &Layer, path: &Path) -> Option<Index> {
     let upper = is_index(path).then(|| layer.upper().ok())??;
-    let (parent, name) = tree::open_parent(upper.as_fd(), path).ok()?;
-    let file = tree::open_file(parent, name).ok()?;
+    let file = tree::open_file(upper, path).ok()?;
     Index::from_file(file, &layer.source.join(path.parent()?))
 }

@@ -12,8 +12,10 @@ use rustix::{
     io::Errno,
 };
 
-use super::tree;
-use crate::error::{Cannot, Error, Result};
+use crate::{
+    error::{Cannot, Error, Result},
+    tree,
+};
 
 /// The overlay's upper layer, in a layer home.
 pub(crate) const UPPER: &str = "upper";
@@ -88,7 +90,7 @@ pub(crate) fn is_opaque(folder: BorrowedFd) -> io::Result<bool> {
 
 /// Does nothing unless `name` is a folder.
 pub(super) fn make_opaque(upper: BorrowedFd, name: &OsStr) -> io::Result<()> {
-    if tree::is_folder(upper, name)? {
+    if tree::holds_folder(upper, name)? {
         let folder = tree::open_folder(upper, name)?;
         fs::fsetxattr(folder, OPAQUE, b"y", XattrFlags::empty())?;
     }

@@ -7,16 +7,18 @@ use std::{
     path::Path,
 };
 
-use rustix::fs::{CWD, FileType};
+use rustix::fs::CWD;
 
 use super::{
     lock::is_locked,
     manifest::read_sources,
     snapshots::tags,
     store::{check_name, store},
-    tree::{self, Cursor, Step, Walk},
 };
-use crate::error::{Cannot, Result};
+use crate::{
+    error::{Cannot, Result},
+    tree::{self, Walk},
+};
 
 #[derive(Default, serde::Serialize)]
 pub(crate) struct Listed {
@@ -62,19 +64,13 @@ fn describe(name: &str, path: &Path) -> Listed {
 
 /// Counts as `du` does: a hard link once, and blocks that reflinks share each time.
 fn disk_usage(top: BorrowedFd) -> io::Result<u64> {
-    let (mut cursor, mut walk) = (Cursor::at(top)?, Walk::over(tree::names(top)?));
-    let (mut bytes, mut linked) = (0, HashSet::new());
-    while let Some(step) = walk.step() {
-        let Step::Entry(name) = step else {
-            cursor.leave()?;
+    let (mut walk, mut bytes, mut linked) = (Walk::of(top)?, 0, HashSet::new());
+    while let Some(name) = walk.next_name()? {
+        let Some(status) = tree::look(&walk.folder, &name)? else {
             continue;
         };
-        let Some(status) = tree::look(&cursor, &name)? else {
-            continue;
-        };
-        if tree::file_type(&status) == FileType::Directory {
-            cursor.enter(&name)?;
-            walk.descend(tree::names(&cursor)?);
+        if tree::is_folder(&status) {
+            walk.enter(tree::open_folder(&walk.folder, &name)?)?;
         } else if status.st_nlink > 1 && !linked.insert(tree::identity(&status)) {
             continue;
         }

@@ -21,8 +21,10 @@ use nix::{
 };
 use rustix::fs::{CWD, Mode, OFlags, fstat, openat};
 
-use super::tree;
-use crate::error::{Cannot, Error, Result};
+use crate::{
+    error::{Cannot, Error, Result},
+    tree,
+};
 
 pub(super) const LOCK: &str = "lock";
 /// Where the lock file names the last sandbox's init, after the holder's process id.

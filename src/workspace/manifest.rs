@@ -1,32 +1,26 @@
 //! The file that lists a workspace's folders, and says which format the workspace has.
 
 use std::{
-    ffi::OsString,
     fmt::Display,
     fs::{self, File},
     io::{self, Write},
-    os::{
-        fd::OwnedFd,
-        unix::ffi::{OsStrExt, OsStringExt},
-    },
+    os::fd::OwnedFd,
     path::{Path, PathBuf},
 };
 
-use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use rustix::fs::renameat;
 use serde::{Deserialize, Serialize};
 
+use super::stored::StoredPath;
 use crate::error::{Cannot, Error, Result};
 
 pub(super) const MANIFEST: &str = "workspace.json";
 const VERSION: u64 = 1;
-const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     version: u64,
-    /// Percent-encoded, as a path need not be UTF-8.
-    folders: Vec<String>,
+    folders: Vec<StoredPath>,
 }
 
 /// `folder` is `workspace`, opened. One that `is_kept` must outlast a crash.
@@ -36,10 +30,9 @@ pub(super) fn write(
     sources: &[PathBuf],
     is_kept: bool,
 ) -> io::Result<()> {
-    let encode = |path: &PathBuf| percent_encode(path.as_os_str().as_bytes(), ESCAPED).collect();
     let manifest = Manifest {
         version: VERSION,
-        folders: sources.iter().map(encode).collect(),
+        folders: sources.iter().cloned().map(StoredPath).collect(),
     };
     let draft = format!("{MANIFEST}.new");
     let mut file = File::create(workspace.join(&draft))?;
@@ -72,8 +65,7 @@ pub(super) fn read_sources(workspace: &Path) -> Result<Vec<PathBuf>> {
         )));
     }
     let manifest = Manifest::deserialize(value).map_err(|it| damaged(&it))?;
-    let decode = |text: &String| OsString::from_vec(percent_decode_str(text).collect()).into();
-    let sources: Vec<PathBuf> = manifest.folders.iter().map(decode).collect();
+    let sources: Vec<_> = manifest.folders.into_iter().map(|it| it.0).collect();
     match sources.iter().all(|source| source.is_absolute()) {
         true => Ok(sources),
         false => Err(damaged(&"a folder's path is not absolute")),

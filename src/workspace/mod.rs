@@ -18,7 +18,6 @@ mod rights;
 mod snapshots;
 mod store;
 mod stored;
-pub(crate) mod tree;
 pub(crate) mod twins;
 
 pub(crate) use changes::{Change, Entry, Kind, changes, same_contents};
@@ -27,4 +26,3 @@ pub(crate) use layer::{Layer, UPPER, WORK};
 pub(crate) use listing::{Listed, list};
 pub(crate) use rights::gain_rights;
 pub(crate) use store::{Workspace, check_name, store};
-pub(crate) use tree::remove_tree;

@@ -6,7 +6,7 @@ use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
 };
 
-use rustix::fs::{FileType, Mode, RenameFlags, mkdirat, renameat, renameat_with, stat};
+use rustix::fs::{Mode, RenameFlags, mkdirat, renameat, renameat_with, stat};
 
 use super::{
     copy::{copy_entry, copy_tree},
@@ -14,9 +14,11 @@ use super::{
     first_changes::Time,
     layer::{WORK, make_home},
     store::{LAYERS, Workspace, check_name},
+};
+use crate::{
+    error::{Cannot, Error, Result},
     tree,
 };
-use crate::error::{Cannot, Error, Result};
 
 const SNAPSHOTS: &str = "snapshots";
 /// A copy in the making, or the state that a rollback replaced.
@@ -114,7 +116,7 @@ fn copy_home(home: BorrowedFd, parent: BorrowedFd, index: usize) -> Result<Owned
             .filter(|_| name != WORK)
         {
             None => {}
-            Some(status) if tree::file_type(&status) == FileType::Directory => {
+            Some(status) if tree::is_folder(&status) => {
                 mkdirat(&copy, &name, Mode::RWXU).cannot(action)?;
                 let from = tree::open_folder(home, &name).cannot(action)?;
                 let to = tree::open_folder(&copy, &name).cannot(action)?;

@@ -17,11 +17,11 @@ use super::{
     layer::{self, Layer},
     lock::{self, LOCK},
     manifest::{self, MANIFEST, read_sources},
-    tree, twins,
+    twins,
 };
 use crate::{
     error::{Cannot, Error, ErrorKind, Result},
-    extras,
+    extras, tree,
 };
 
 /// Exists once a run under a policy has used the workspace, and names that policy.

@@ -20,7 +20,7 @@ use rustix::{
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::tree;
+use crate::tree;
 
 const VERSION: u64 = 1;
 

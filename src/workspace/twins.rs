@@ -17,9 +17,11 @@ use super::{
     Layer,
     first_changes::{RUN, Record},
     layer::{is_whiteout, make_opaque},
+};
+use crate::{
+    error::{Cannot, Result},
     tree,
 };
-use crate::error::{Cannot, Result};
 
 /// An empty folder in a twin that only serves to ask the overlay a question.
 pub(crate) const FILLER: &str = "filler";

@@ -3,17 +3,17 @@
 use std::{
     collections::{HashMap, HashSet},
     ffi::OsString,
-    fs,
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
 use md5::{Digest, Md5};
 use nix::fcntl::OFlag;
+use rustix::fs::{CWD, FileType};
 use sha2::Sha256;
 
 use super::trouble::Trouble;
-use crate::plain_file;
+use crate::{plain_file, tree};
 
 pub(super) const DPKG_STATUS: &str = "var/lib/dpkg/status";
 const MOST_BYTES: u64 = 64 << 20;
@@ -39,8 +39,7 @@ fn text_of(path: &Path, trouble: &Trouble) -> String {
 
 /// The names in a folder, if no link is on the way to it.
 pub(super) fn names_in(folder: &Path, trouble: &Trouble) -> Vec<OsString> {
-    let listing = plain_file::open_with(folder, OFlag::O_PATH).and_then(|_| fs::read_dir(folder));
-    let names = listing.and_then(|it| it.map(|entry| Ok(entry?.file_name())).collect());
+    let names = plain_file::open_with(folder, OFlag::O_DIRECTORY).and_then(tree::read_names);
     trouble.note(names).unwrap_or_default()
 }
 
@@ -124,10 +123,8 @@ impl Packages {
             return;
         }
         let is_link = |path: &str| {
-            let entry = plain_file::open_with(&root.join(path), OFlag::O_PATH | OFlag::O_NOFOLLOW);
-            trouble
-                .note(entry.and_then(|it| fs::File::from(it).metadata()))
-                .is_some_and(|it| it.is_symlink())
+            let status = trouble.note(tree::status(CWD, &root.join(path)));
+            status.is_some_and(|it| tree::file_type(&it) == FileType::Symlink)
         };
         for path in list.lines().map(|line| line.trim_start_matches('/')) {
             if path.starts_with("etc/") || path.starts_with("var/") {

@@ -3,7 +3,7 @@
 
 use std::{
     ffi::{OsStr, OsString},
-    fs::{DirBuilder, File},
+    fs::DirBuilder,
     io,
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
@@ -14,14 +14,15 @@ use std::{
 };
 
 use rustix::{
-    fs::{self, AtFlags, CWD, Mode, OFlags},
+    fs::{self, AtFlags, CWD, Mode},
     io::Errno,
 };
 
 use super::report::Note;
 use crate::{
     error::{Cannot, Result},
-    workspace::{Change, Kind, Layer, copy, crash, first_changes::Time, store::store, tree},
+    tree,
+    workspace::{Change, Kind, Layer, copy, crash, first_changes::Time, store::store},
 };
 
 const DAYS: u64 = 30;
@@ -88,17 +89,13 @@ fn save(host: BorrowedFd, top: BorrowedFd, path: &Path, kind: Kind) -> io::Resul
         return Ok(());
     }
     if kind == Kind::Link {
-        return Ok(fs::symlinkat(
-            fs::readlinkat(from, name, Vec::new())?,
-            to,
-            name,
-        )?);
+        let target = fs::readlinkat(from, name, Vec::new())?;
+        return Ok(fs::symlinkat(target, to, name)?);
     }
     let original = tree::open_file(from, name)?;
     let status = fs::fstat(&original)?;
-    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
     let mode = Mode::from_raw_mode(status.st_mode) & Mode::RWXU;
-    let saved = File::from(fs::openat(to, name, flags, mode)?);
+    let saved = tree::create_file(to, name, mode)?;
     copy::copy_contents(&original, &saved)?;
     Ok(fs::futimens(saved, &copy::times(&status))?)
 }

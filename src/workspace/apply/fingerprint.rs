@@ -15,7 +15,10 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::select::PRIVILEGED;
-use crate::workspace::{Entry, Kind, tree};
+use crate::{
+    tree,
+    workspace::{Entry, Kind},
+};
 
 const BLOCK: usize = 4096;
 const CHUNK: usize = 32 * BLOCK;
@@ -36,16 +39,11 @@ impl Fingerprint {
             };
             hash.update((entry.mode & !dropped_on_host).to_le_bytes());
             hash.update(entry.size.to_le_bytes());
-            hash.update(
-                entry
-                    .target
-                    .as_deref()
-                    .unwrap_or_default()
-                    .as_encoded_bytes(),
-            );
+            if let Some(target) = &entry.target {
+                hash.update(target.as_encoded_bytes());
+            }
             if entry.kind == Kind::File {
-                let (parent, name) = tree::open_parent(top, path)?;
-                add_contents(&mut hash, &tree::open_file(parent, name)?, entry.size)?;
+                add_contents(&mut hash, &tree::open_file(top, path)?, entry.size)?;
             }
         }
         Ok(Self(hash.finalize().into()))

@@ -2,11 +2,11 @@
 
 use std::{
     ffi::OsStr,
-    os::fd::{AsFd, BorrowedFd},
+    os::fd::BorrowedFd,
     path::{Path, PathBuf},
 };
 
-use crate::workspace::tree;
+use crate::tree;
 
 /// In a git folder. `remotes` and `branches` are old ways to give a remote's address.
 const AT_TOP: [&str; 10] = [
@@ -87,6 +87,5 @@ pub(super) fn is_git_folder(path: &Path) -> bool {
 }
 
 pub(super) fn exists(top: BorrowedFd, path: &Path) -> bool {
-    let status = tree::open_parent(top, path).and_then(|(at, name)| tree::look(at.as_fd(), name));
-    matches!(status, Ok(Some(_)))
+    tree::status(top, path).is_ok()
 }

@@ -15,7 +15,7 @@ use std::{
 };
 
 use rustix::{
-    fs::{self, CWD, FileType, FlockOperation, Mode, RenameFlags},
+    fs::{self, CWD, FlockOperation, Mode, RenameFlags},
     io::Errno,
 };
 use serde::{Deserialize, Serialize};
@@ -23,10 +23,10 @@ use serde::{Deserialize, Serialize};
 use super::{backup::Backup, report::Note, stamp};
 use crate::{
     error::{Cannot, Error, Result, cause},
+    tree,
     workspace::{
         store::store,
         stored::{self, StoredPath},
-        tree,
     },
 };
 
@@ -214,7 +214,7 @@ fn finish(parent: BorrowedFd, spare: &OsStr, swap: &Swap) -> io::Result<bool> {
         None => {}
         Some(_) if stamp::of_tree(parent, spare)? != swap.old => return Ok(false),
         // Under its old name, a half removed tree would pass for an edited one.
-        Some(status) if tree::file_type(&status) == FileType::Directory => {
+        Some(status) if tree::is_folder(&status) => {
             rename(parent, spare, &doomed, RenameFlags::NOREPLACE)?
         }
         Some(_) => doomed = spare.into(),

@@ -29,8 +29,11 @@ pub(crate) use fingerprint::Fingerprint;
 pub(crate) use report::Applied;
 
 use self::{journal::Site, report::Note, select::Choice, transaction::Transaction};
-use super::{Change, Layer, changes, crash, layer::open_source, tree};
-use crate::error::{Cannot, Error, Result};
+use super::{Change, Layer, changes, crash, layer::open_source};
+use crate::{
+    error::{Cannot, Error, Result},
+    tree,
+};
 
 /// What a policy says of a change. With a fingerprint, only the change that has it is allowed.
 pub(crate) type Verdict = Result<Option<Fingerprint>, String>;

@@ -8,15 +8,14 @@ use std::{
     path::Path,
 };
 
-use rustix::io::Errno;
-
 use super::{
     Fingerprint,
     outline::{Outline, is_folder, only_sets_mode},
 };
 use crate::{
     error::{Cannot, Result},
-    workspace::{Entry, Kind, tree},
+    tree,
+    workspace::{Entry, Kind},
 };
 
 /// The move of a file or of a folder. Its changes are given as places in the outline.
@@ -84,8 +83,7 @@ struct End<'a> {
 
 impl End<'_> {
     fn modified(&self) -> io::Result<(i64, u64)> {
-        let (parent, name) = tree::open_parent(self.top, self.path)?;
-        let status = tree::look(parent, name)?.ok_or(Errno::NOENT)?;
+        let status = tree::status(self.top, self.path)?;
         Ok((status.st_mtime, status.st_mtime_nsec))
     }
 

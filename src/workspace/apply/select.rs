@@ -16,7 +16,8 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
-    workspace::{Change, Entry, Kind, Layer, ignored, tree},
+    tree,
+    workspace::{Change, Entry, Kind, Layer, ignored},
 };
 
 /// The setuid and setgid bits.

@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeSet, HashMap},
     ffi::OsStr,
-    fs::File,
     io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::{Path, PathBuf},
@@ -20,10 +19,9 @@ use super::{
     select::{PRIVILEGED, Selection},
     stamp,
 };
-use crate::workspace::{
-    Entry, Layer, UPPER, access, copy,
-    layer::was_copied_up,
-    tree::{self, identity},
+use crate::{
+    tree::{self, Mounts, identity},
+    workspace::{Entry, Layer, UPPER, access, copy, layer::was_copied_up},
 };
 
 /// Up to this many changes are flushed one by one. For more, flushing the file system is faster.
@@ -122,8 +120,7 @@ impl<'a> Stage<'a> {
             }
             FileType::RegularFile => {
                 let original = tree::open_file(from, name)?;
-                let flags = flags | OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
-                let file = File::from(fs::openat(to, new_name, flags, private)?);
+                let file = tree::create_file(to, new_name, private)?;
                 copy::copy_contents(&original, &file)?;
                 self.complete(staged, original.as_fd(), file.as_fd())?;
             }
@@ -157,9 +154,8 @@ impl<'a> Stage<'a> {
     /// What replaces an entry keeps its owner.
     fn owner_at(&self, path: &Path) -> Option<(Uid, Gid)> {
         let folders = self.owner?;
-        let old = tree::open_parent(self.layer.lower.as_fd(), path);
-        let old = old.and_then(|(at, name)| tree::look(at, name));
-        let (uid, gid) = (old.ok().flatten()).map_or(folders, |old| (old.st_uid, old.st_gid));
+        let old = tree::status(&self.layer.lower, path);
+        let (uid, gid) = old.map_or(folders, |old| (old.st_uid, old.st_gid));
         Some((Uid::from_raw(uid), Gid::from_raw(gid)))
     }
 
@@ -168,9 +164,8 @@ impl<'a> Stage<'a> {
         let Some(&(layer, path)) = self.selection.predecessors.get(path) else {
             return Ok(None);
         };
-        let (parent, name) = tree::open_parent(layer.lower.as_fd(), path)?;
-        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let old = fs::openat(parent, name, flags, Mode::empty())?;
+        let flags = OFlags::PATH | OFlags::NOFOLLOW;
+        let old = tree::open(&layer.lower, path, flags, Mounts::Cross)?;
         Ok((tree::file_type(&fs::fstat(&old)?) == tree::file_type(status)).then_some(old))
     }
 
@@ -178,7 +173,7 @@ impl<'a> Stage<'a> {
         let is_own = |name: &[u8]| {
             !staged.is_approved && name.starts_with(b"user.") && !name.starts_with(b"user.overlay.")
         };
-        match copy::copy_xattrs(from, to, is_own) {
+        match tree::copy_attributes(from, to, is_own) {
             Err(error) if error.kind() == io::ErrorKind::Unsupported => {}
             result => result?,
         }

@@ -9,7 +9,7 @@ use std::{
 
 use rustix::fs::{AtFlags, FileType, Stat, StatxAttributes, StatxFlags, statx};
 
-use crate::workspace::tree::{self, Cursor, Step, Walk};
+use crate::tree::{self, Walk};
 
 /// The stamp of a path with nothing at it.
 pub(super) const ABSENT: u64 = 0;
@@ -45,14 +45,9 @@ pub(super) fn survey(
     name: &OsStr,
     mut visit: impl FnMut(&Path, &Stat),
 ) -> io::Result<u64> {
-    let (mut cursor, mut walk) = (Cursor::at(parent)?, Walk::over(vec![name.into()]));
-    let mut stamp = ABSENT;
-    while let Some(step) = walk.step() {
-        let Step::Entry(entry) = step else {
-            cursor.leave()?;
-            continue;
-        };
-        let Some(status) = tree::look(&cursor, &entry)? else {
+    let (mut walk, mut stamp) = (Walk::over(parent, vec![name.into()])?, ABSENT);
+    while let Some(entry) = walk.next_name()? {
+        let Some(status) = tree::look(&walk.folder, &entry)? else {
             continue;
         };
         let path = walk.path.strip_prefix(name).unwrap_or(&walk.path);
@@ -63,18 +58,15 @@ pub(super) fn survey(
             .iter()
             .chain(path.as_os_str().as_bytes());
         stamp = hash(bytes.copied());
-        if tree::file_type(&status) == FileType::Directory {
-            cursor.enter(&entry)?;
+        if tree::is_folder(&status) {
+            let folder = tree::open_folder(&walk.folder, &entry)?;
             // Removing the tree would empty what is mounted there.
-            let attributes = statx(&cursor, "", AtFlags::EMPTY_PATH, StatxFlags::empty())?;
-            if attributes
-                .stx_attributes
-                .contains(StatxAttributes::MOUNT_ROOT)
-            {
+            let found = statx(&folder, "", AtFlags::EMPTY_PATH, StatxFlags::empty())?;
+            if found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
                 let path = tree::abridged(&walk.path);
                 return Err(io::Error::other(format!("{path} is a mount; unmount it")));
             }
-            walk.descend(tree::names(&cursor)?);
+            walk.enter(folder)?;
         }
     }
     Ok(stamp)

@@ -10,10 +10,12 @@ use std::{
 
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, Uid};
 
-use crate::workspace::{
-    Change, Layer, UPPER,
-    layer::{OPAQUE, is_opaque, make_opaque},
-    tree::{self, Cursor, Step, Walk, is_folder},
+use crate::{
+    tree::{self, Cursor, Walk, holds_folder},
+    workspace::{
+        Change, Layer, UPPER,
+        layer::{OPAQUE, is_opaque, make_opaque},
+    },
 };
 
 /// In the layer home: the tree that is being removed.
@@ -24,28 +26,23 @@ pub(super) fn drop_all_but(layer: &Layer, left: &[&Change]) -> io::Result<()> {
         let next = left.get(left.partition_point(|it| it.path < path));
         next.is_some_and(|it| it.path.starts_with(path))
     };
-    let mut upper = Cursor::at(tree::open_folder(&layer.home, UPPER)?)?;
     let mut lower = Cursor::at(&layer.lower)?;
-    let mut walk = Walk::over(tree::names(&upper)?);
+    let mut walk = Walk::of(tree::open_folder(&layer.home, UPPER)?)?;
     tree::remove_tree(&layer.home, DOOMED)?;
-    while let Some(step) = walk.step() {
-        let Step::Entry(name) = step else {
-            upper.leave()?;
-            lower.leave()?;
-            continue;
-        };
+    while let Some(name) = walk.next_name()? {
+        lower.climb_to(walk.depth())?;
         if !leads_to_left(&walk.path) {
             // In one go: what an opaque folder lacks counts as deleted.
-            fs::renameat(&upper, &name, &layer.home, DOOMED)?;
+            fs::renameat(&walk.folder, &name, &layer.home, DOOMED)?;
             tree::remove_tree(&layer.home, DOOMED)?;
-        } else if is_folder(upper.as_fd(), &name)? && is_folder(lower.as_fd(), &name)? {
-            upper.enter(&name)?;
+        } else if holds_folder(&walk.folder, &name)? && holds_folder(&lower, &name)? {
+            let upper = tree::open_folder(&walk.folder, &name)?;
             lower.enter(&name)?;
             if is_opaque(upper.as_fd())? {
                 let is_pending = |name: &OsStr| leads_to_left(&walk.path.join(name));
                 make_clear(upper.as_fd(), lower.as_fd(), is_pending)?;
             }
-            walk.descend(tree::names(&upper)?);
+            walk.enter(upper)?;
         }
     }
     Ok(())
@@ -58,18 +55,13 @@ fn make_clear(
     is_pending: impl Fn(&OsStr) -> bool,
 ) -> io::Result<()> {
     let folder = fs::fstat(upper)?;
-    let (user, group) = (Uid::from_raw(folder.st_uid), Gid::from_raw(folder.st_gid));
+    let user = Some(Uid::from_raw(folder.st_uid));
+    let group = Some(Gid::from_raw(folder.st_gid));
     for name in tree::names(lower)? {
         make_opaque(upper, &name)?;
         if is_pending(&name) && tree::look(upper, &name)?.is_none() {
             fs::mknodat(upper, &name, FileType::CharacterDevice, Mode::empty(), 0)?;
-            fs::chownat(
-                upper,
-                &name,
-                Some(user),
-                Some(group),
-                AtFlags::SYMLINK_NOFOLLOW,
-            )?;
+            fs::chownat(upper, &name, user, group, AtFlags::SYMLINK_NOFOLLOW)?;
         }
     }
     Ok(fs::fremovexattr(upper, OPAQUE)?)

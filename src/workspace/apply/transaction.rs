@@ -27,12 +27,12 @@ use super::{
 };
 use crate::{
     error::{Cannot, Result},
+    tree,
     workspace::{
         Layer, UPPER, crash,
         first_changes::{Known, Record, Time},
         indexes,
         layer::make_opaque,
-        tree,
     },
 };
 

@@ -22,7 +22,8 @@ use super::{
 };
 use crate::{
     error::cause,
-    workspace::{Change, Entry, Kind, Layer, same_contents, tree},
+    tree,
+    workspace::{Change, Entry, Kind, Layer, same_contents},
 };
 
 /// A larger file is not held in memory, and goes as a binary one.
@@ -177,13 +178,12 @@ impl Blob {
                 ..
             }) => (LINK_MODE, Contents::Held(target.as_bytes().into())),
             Some(entry) if entry.kind == Kind::File => {
-                let (parent, name) = tree::open_parent(top, path)?;
                 let mode = if entry.mode & 0o100 == 0 {
                     0o100644
                 } else {
                     0o100755
                 };
-                (mode, Contents::read(tree::open_file(parent, name)?)?)
+                (mode, Contents::read(tree::open_file(top, path)?)?)
             }
             _ => return Ok(None),
         };

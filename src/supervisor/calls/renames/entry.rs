@@ -3,6 +3,7 @@
 
 use std::{
     ffi::{OsStr, OsString},
+    io,
     os::{
         fd::{AsFd, OwnedFd},
         unix::ffi::OsStrExt,
@@ -13,21 +14,18 @@ use std::{
 use nix::{
     Result,
     errno::Errno,
-    fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat, openat2, readlink},
+    fcntl::{AT_FDCWD, readlink},
     sys::{
         stat::{FchmodatFlags, FileStat, Mode, UtimensatFlags, fchmodat, fstat, utimensat},
         time::TimeSpec,
     },
 };
-use rustix::fs::{Access, AtFlags, CWD, RenameFlags, XattrFlags};
+use rustix::fs::{Access, AtFlags, CWD, OFlags, RenameFlags};
 
 use crate::{
     supervisor::calls::{by_descriptor, caller::Caller},
-    sys,
+    tree::{self, Mounts},
 };
-
-/// The kernel's limit for an extended attribute, and for the list of their names.
-const ATTRIBUTE_BYTES: usize = 64 * 1024;
 
 /// A name in a folder.
 pub(super) struct Place {
@@ -63,14 +61,8 @@ pub(super) struct Entry {
 
 impl Entry {
     pub(super) fn open(folder: &OwnedFd, path: impl AsRef<Path>) -> Result<Self> {
-        let how = OpenHow::new()
-            .flags(OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC)
-            .resolve(
-                ResolveFlag::RESOLVE_BENEATH
-                    | ResolveFlag::RESOLVE_NO_SYMLINKS
-                    | ResolveFlag::RESOLVE_NO_XDEV,
-            );
-        let fd = openat2(folder, path.as_ref(), how)?;
+        let flags = OFlags::PATH | OFlags::NOFOLLOW;
+        let fd = tree::open(folder, path, flags, Mounts::Refuse).map_err(errno)?;
         Ok(Self {
             status: fstat(&fd)?,
             fd,
@@ -91,32 +83,12 @@ impl Entry {
     }
 
     pub(super) fn names(&self) -> Result<Vec<OsString>> {
-        let flags = OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
-        let mut names = Vec::new();
-        sys::fd::each_name(
-            openat(&self.fd, c".", flags, Mode::empty())?.as_fd(),
-            |name| {
-                if !matches!(name, b"." | b"..") {
-                    names.push(OsStr::from_bytes(name).into());
-                }
-                true
-            },
-        )?;
-        Ok(names)
+        tree::names(&self.fd).map_err(errno)
     }
 
     /// Makes the overlay copy it to the upper layer, by a change that changes nothing.
     pub(super) fn copy_up(&self) -> Result<()> {
-        let now = fstat(&self.fd)?;
-        let modified = TimeSpec::new(now.st_mtime, now.st_mtime_nsec);
-        let follow = UtimensatFlags::FollowSymlink;
-        utimensat(
-            AT_FDCWD,
-            &self.handle(),
-            &TimeSpec::UTIME_OMIT,
-            &modified,
-            follow,
-        )
+        self.touch(TimeSpec::UTIME_OMIT, &fstat(&self.fd)?)
     }
 
     /// Whether it may be a folder with a part in the lower layer. Once copied up, the overlay gives
@@ -148,28 +120,19 @@ impl Entry {
     }
 
     pub(super) fn set_times(&self, like: &FileStat) -> Result<()> {
-        let accessed = TimeSpec::new(like.st_atime, like.st_atime_nsec);
+        self.touch(TimeSpec::new(like.st_atime, like.st_atime_nsec), like)
+    }
+
+    fn touch(&self, accessed: TimeSpec, like: &FileStat) -> Result<()> {
         let modified = TimeSpec::new(like.st_mtime, like.st_mtime_nsec);
         let follow = UtimensatFlags::FollowSymlink;
         utimensat(AT_FDCWD, &self.handle(), &accessed, &modified, follow)
     }
 
-    /// Copies the extended attributes that an owner can set.
+    /// Both are folders.
     pub(super) fn copy_attributes(&self, to: &Self) -> Result<()> {
-        let (from, to) = (self.handle(), to.handle());
-        let (mut names, mut value) = (vec![0; ATTRIBUTE_BYTES], vec![0; ATTRIBUTE_BYTES]);
-        let length = match rustix::fs::listxattr(&from, &mut names[..]).map_err(errno) {
-            Err(Errno::EOPNOTSUPP) => 0,
-            result => result?,
-        };
-        for name in names[..length].split(|&byte| byte == 0) {
-            if name.starts_with(b"user.") || name.starts_with(b"system.posix_acl_") {
-                let length = rustix::fs::getxattr(&from, name, &mut value[..]).map_err(errno)?;
-                rustix::fs::setxattr(&to, name, &value[..length], XattrFlags::empty())
-                    .map_err(errno)?;
-            }
-        }
-        Ok(())
+        let [from, to] = [self, to].map(|it| tree::open_folder(&it.fd, ".").map_err(errno));
+        tree::copy_attributes(from?.as_fd(), to?.as_fd(), tree::is_owners_attribute).map_err(errno)
     }
 
     /// Moves the entry `name` of this folder to the folder `to`, and replaces nothing.
@@ -187,6 +150,6 @@ pub(super) fn check_writable(folder: &Path) -> Result<()> {
     rustix::fs::accessat(CWD, folder, rights, AtFlags::EACCESS).map_err(errno)
 }
 
-fn errno(error: rustix::io::Errno) -> Errno {
-    Errno::from_raw(error.raw_os_error())
+fn errno(error: impl Into<io::Error>) -> Errno {
+    Errno::try_from(error.into()).unwrap_or(Errno::EIO)
 }

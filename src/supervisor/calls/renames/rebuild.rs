@@ -175,13 +175,8 @@ impl Rebuild<'_> {
             && id_of(&copy.status) == *copy_id
         {
             let spare = spare_name(name)?;
-            linkat(
-                AT_FDCWD,
-                &copy.handle(),
-                &folder.fd,
-                &*spare,
-                AtFlags::AT_SYMLINK_FOLLOW,
-            )?;
+            let follow = AtFlags::AT_SYMLINK_FOLLOW;
+            linkat(AT_FDCWD, &copy.handle(), &folder.fd, &*spare, follow)?;
             return renameat(&folder.fd, &*spare, &folder.fd, name)
                 .inspect_err(|_| _ = unlinkat(&folder.fd, &*spare, UnlinkatFlags::NoRemoveDir));
         }
