@@ -32,7 +32,7 @@ pub(super) enum Holding {
 }
 
 impl HeldCalls {
-    /// To record denials, it takes over most of `profile` and the fence's ceiling.
+    /// Its filter may take over all or most of `profile`, and the fence's ceiling.
     pub(super) fn plan(
         spec: &Spec,
         profile: &mut Option<Filter>,
@@ -70,12 +70,17 @@ impl HeldCalls {
         )
         .cannot("make the channel for held system calls")?;
         let mut filter = Filter::holding(&holds).map_err(Error::setup)?;
-        let mut denials = None;
-        if let Some(profile) = profile.as_mut().filter(|_| is_audited) {
-            let ceiling = fence.and_then(|fence| fence.ceiling.take());
-            let whole = Denials::new(profile, ceiling.as_ref(), &filter);
-            (filter, *profile) = whole.split().map_err(Error::invalid)?;
-            denials = Some(whole);
+        let ceiling = fence.and_then(|fence| fence.ceiling.take_if(|_| is_audited));
+        let denials = (profile.as_ref().filter(|_| is_audited))
+            .map(|profile| Denials::new(profile, ceiling.as_ref(), &filter));
+        match (profile.take_if(|it| it.lets_commands_start()), &denials) {
+            (Some(_), Some(denials)) => filter = denials.whole().map_err(Error::setup)?,
+            (Some(profile), None) => filter = profile.joined(&filter),
+            (None, Some(denials)) => {
+                let (first, last) = denials.split().map_err(Error::invalid)?;
+                (filter, *profile) = (first, Some(last));
+            }
+            (None, None) => {}
         }
         Ok(Holding::Ready(Self {
             filter,

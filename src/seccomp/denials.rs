@@ -10,7 +10,7 @@ use seccompiler::sock_filter;
 use super::{
     Filter,
     assembler::{AND, JUMP, LOAD, MAX_INSTRUCTIONS, RETURN, Test},
-    held::{ALLOW, ASK, Rules, WHOLE},
+    held::{ALLOW, ASK, Rules, WHOLE, fail},
     syscall::{Arch, Syscall},
 };
 
@@ -30,6 +30,24 @@ const UNSEEN: Rules = &[
     ("clone3", &[], ASK),
 ];
 
+/// libc tries it for every thread, and each shipped profile gives this answer.
+const CLONE3: Rules = &[("clone3", &[], fail(libc::ENOSYS))];
+
+impl Filter {
+    /// Whether this profile allows all that hutch does to start a command. Then it can be part of
+    /// the filter with the listener, and the kernel compiles one program in place of two.
+    pub(crate) fn lets_commands_start(&self) -> bool {
+        ["default", "debug"]
+            .iter()
+            .any(|it| Self::shipped(it).as_ref() == Some(self))
+    }
+
+    /// One filter with the verdicts of this profile and of `held`.
+    pub(crate) fn joined(&self, held: &Self) -> Self {
+        Self(continued(self.program(), ALLOW, held.program()).into())
+    }
+}
+
 /// One program with the verdict that a sandbox's filters give together.
 pub(crate) struct Denials(Vec<sock_filter>);
 
@@ -42,12 +60,20 @@ impl Denials {
         }))
     }
 
+    fn notifying(&self) -> Vec<sock_filter> {
+        returning(&self.0, |verdict| {
+            errno_in(verdict).map_or(verdict, |_| ASK)
+        })
+    }
+
+    /// The only filter, for a profile that [`lets_commands_start`](Filter::lets_commands_start).
+    pub(crate) fn whole(&self) -> Result<Filter, String> {
+        Ok(Filter::from_tables(&[CLONE3])?.joined(&Filter(self.notifying().into())))
+    }
+
     /// The filter with the listener, and the one to install in the profile's place.
     pub(crate) fn split(&self) -> Result<(Filter, Filter), String> {
         let sorter = Filter::from_tables(&[UNSEEN])?;
-        let notifying = returning(&self.0, |verdict| {
-            errno_in(verdict).map_or(verdict, |_| ASK)
-        });
         // No call is ever answered with this, so it can stand in while two verdicts trade places.
         let spare = libc::SECCOMP_RET_LOG;
         let swapped = returning(sorter.program(), |verdict| match verdict {
@@ -55,7 +81,7 @@ impl Denials {
             ALLOW => spare,
             other => other,
         });
-        let first = continued(&swapped, spare, &notifying);
+        let first = continued(&swapped, spare, &self.notifying());
         let last = continued(sorter.program(), ASK, &self.0);
         if first.len() > MAX_INSTRUCTIONS {
             return Err(format!(

@@ -19,7 +19,7 @@ const NEW_LISTENER: u64 = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
 const SCHEDULING: &str =
     "prlimit64 sched_setaffinity sched_setparam sched_setscheduler sched_setattr";
 
-const fn fail(errno: i32) -> u32 {
+pub(super) const fn fail(errno: i32) -> u32 {
     libc::SECCOMP_RET_ERRNO | errno as u32
 }
 

@@ -1,4 +1,4 @@
-//! The two filters of an audited sandbox, against the profile that they stand in for.
+//! The filters of a sandbox with held calls, against the profile that they stand in for.
 
 use std::env;
 
@@ -18,6 +18,8 @@ fn a_denied_call_is_never_allowed_and_gets_the_profiles_errno() {
     for profile in SHIPPED.map(|name| Filter::shipped(name).unwrap()) {
         let denials = Denials::new(&profile, None, &held);
         let (first, last) = denials.split().unwrap();
+        let whole = denials.whole().unwrap();
+        let joined = profile.joined(&held);
         let numbers = (0..600).chain([0x4000_0000, u32::MAX]);
         let pairs = VALUES
             .iter()
@@ -32,13 +34,23 @@ fn a_denied_call_is_never_allowed_and_gets_the_profiles_errno() {
             };
             // The kernel takes the lowest verdict as a signed number.
             let together = (verdict(&first) as i32).min(verdict(&last) as i32) as u32;
-            let outcome = match together {
+            let outcome = |verdict| match verdict {
                 ASK => {
                     (denials.errno(&data)).map_or(ALLOW, |it| libc::SECCOMP_RET_ERRNO | it as u32)
                 }
                 other => other,
             };
-            assert_eq!(outcome, verdict(&profile), "{call:?}");
+            assert_eq!(outcome(together), verdict(&profile), "{call:?}");
+            assert_eq!(outcome(verdict(&whole)), verdict(&profile), "{call:?}");
+            let stacked = (verdict(&profile) as i32).min(verdict(&held) as i32) as u32;
+            // Of two errnos the kernel takes the profile's.
+            let both_refuse = verdict(&profile) != ALLOW && ![ALLOW, ASK].contains(&verdict(&held));
+            let stacked = if both_refuse {
+                verdict(&profile)
+            } else {
+                stacked
+            };
+            assert_eq!(verdict(&joined), stacked, "{call:?}");
             assert_ne!(verdict(&last), ASK, "{call:?} is held where nobody listens");
         }
     }
