@@ -81,6 +81,21 @@ pub(crate) fn read_start(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// The start of a regular file, through links. Keep it out of messages: one may lead to a secret.
+pub(crate) fn text_through_links(path: &Path, limit: u64) -> Option<String> {
+    // Merely opening a device can set it going.
+    let start = path.is_file().then(|| read_start(path, limit))?;
+    let start = start.or_else(|_| read_start(&path.canonicalize()?, limit));
+    Some(String::from_utf8_lossy(&start.ok()?).into())
+}
+
+/// A file of the kernel's, which has no size. A read that starts small would take many calls.
+pub(crate) fn read_proc(path: impl AsRef<Path>) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(4096);
+    File::open(path)?.take(u64::MAX).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
 /// All of a file of at most `limit` bytes.
 pub(crate) fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     match read_start(path, limit + 1)? {

@@ -2,12 +2,90 @@
 //! No link and no `..` leads out of that folder.
 
 use std::{
+    ffi::OsString,
     fs, io,
     path::{Component, Path, PathBuf},
 };
 
+use nix::fcntl::OFlag;
+
+use crate::plain_file;
+
 /// The kernel gives up after as many.
-pub(crate) const MAX_LINKS: usize = 40;
+const MAX_LINKS: usize = 40;
+
+/// Where a path could not be followed further.
+pub(crate) struct DeadEnd {
+    pub(crate) error: io::Error,
+    /// The last folder that was reached, and what was left of the path there.
+    pub(crate) folder: PathBuf,
+    pub(crate) rest: PathBuf,
+}
+
+/// Where `path` leads from the folder `here`. `read_link` is asked about each entry on the way, and
+/// is told whether it is the last.
+pub(crate) fn resolve(
+    root: &Path,
+    mut here: PathBuf,
+    path: &Path,
+    mut read_link: impl FnMut(&Path, bool) -> io::Result<Option<PathBuf>>,
+) -> Result<PathBuf, DeadEnd> {
+    let names = |path: &Path| Vec::from_iter(path.iter().rev().map(OsString::from));
+    let (mut ahead, mut links) = (names(path), 0);
+    while let Some(name) = ahead.pop() {
+        match name.as_encoded_bytes() {
+            b"/" => root.clone_into(&mut here),
+            b".." if here != root => _ = here.pop(),
+            b"." | b".." => {}
+            _ => {
+                here.push(&name);
+                let error = match read_link(&here, ahead.is_empty()) {
+                    Ok(None) => continue,
+                    Ok(Some(target)) if links < MAX_LINKS => {
+                        links += 1;
+                        here.pop();
+                        ahead.extend(names(&target));
+                        continue;
+                    }
+                    Ok(Some(_)) => io::Error::from_raw_os_error(libc::ELOOP),
+                    Err(error) => error,
+                };
+                here.pop();
+                ahead.push(name);
+                let (folder, rest) = (here, ahead.iter().rev().collect());
+                return Err(DeadEnd {
+                    error,
+                    folder,
+                    rest,
+                });
+            }
+        }
+    }
+    Ok(here)
+}
+
+/// Whether the absolute `path` exists, with no link and no `..` in it. The kernel tells that in
+/// one call, where `realpath` makes one for each name.
+pub(crate) fn is_real(path: &Path) -> bool {
+    path.is_absolute()
+        && !path.components().any(|part| part == Component::ParentDir)
+        && plain_file::open_with(path, OFlag::O_PATH).is_ok()
+}
+
+/// As `fs::canonicalize`, and quicker for a path that is real already.
+pub(crate) fn real_path(path: &Path) -> io::Result<PathBuf> {
+    match is_real(path) {
+        true => Ok(path.components().collect()),
+        false => fs::canonicalize(path),
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) struct Link {
+    /// Where the link is. The folders on this path are real.
+    pub(crate) place: PathBuf,
+    pub(crate) target: PathBuf,
+}
 
 /// The way that a path takes. Each entry is a host path whose parents are real folders.
 pub(crate) struct Trail {
@@ -16,7 +94,7 @@ pub(crate) struct Trail {
     pub(crate) end: PathBuf,
     /// Every folder and link on the way.
     pub(crate) passed: Vec<PathBuf>,
-    links: usize,
+    pub(crate) links: Vec<Link>,
 }
 
 impl Trail {
@@ -26,33 +104,67 @@ impl Trail {
             root: root.into(),
             end: root.into(),
             passed: Vec::new(),
-            links: 0,
+            links: Vec::new(),
         }
+    }
+
+    /// The way of an absolute path of the host, if it leads anywhere.
+    pub(crate) fn of(path: &Path) -> Option<Self> {
+        let mut trail = Self::new(Path::new("/"));
+        trail.follow(path).ok().map(|()| trail)
     }
 
     pub(crate) fn follow(&mut self, path: &Path) -> io::Result<()> {
-        for part in path.components() {
-            match part {
-                Component::RootDir => self.end.clone_from(&self.root),
-                Component::ParentDir if self.end != self.root => _ = self.end.pop(),
-                Component::Normal(name) => self.enter(self.end.join(name))?,
-                _ => {}
-            }
-        }
-        Ok(())
+        let whole = match path.strip_prefix("/") {
+            Ok(below) => self.root.join(below),
+            Err(_) => self.end.join(path),
+        };
+        let has_no_link = path.iter().nth(2).is_some() && is_real(&whole);
+        let read_link = |entry: &Path, _| {
+            let target = match (!has_no_link).then(|| fs::read_link(entry)).transpose() {
+                Err(error) if error.raw_os_error() == Some(libc::EINVAL) => None,
+                result => result?,
+            };
+            self.passed.push(entry.into());
+            self.links.extend(target.clone().map(|target| Link {
+                place: entry.into(),
+                target,
+            }));
+            Ok(target)
+        };
+        let result;
+        (self.end, result) = match resolve(&self.root, self.end.clone(), path, read_link) {
+            Ok(end) => (end, Ok(())),
+            Err(DeadEnd { error, folder, .. }) => (folder, Err(error)),
+        };
+        result
     }
+}
 
-    fn enter(&mut self, entry: PathBuf) -> io::Result<()> {
-        let is_link = fs::symlink_metadata(&entry)?.is_symlink();
-        self.passed.push(entry.clone());
-        if !is_link {
-            self.end = entry;
-            return Ok(());
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_trail_ends_where_the_kernel_does() {
+        let scratch = tempfile::tempdir().unwrap();
+        let top = scratch.path().canonicalize().unwrap();
+        fs::create_dir_all(top.join("a/a/a")).unwrap();
+        let links = [
+            ("up", "..".into()),
+            ("top", top.clone()),
+            ("loop", "loop".into()),
+        ];
+        for (name, target) in links {
+            std::os::unix::fs::symlink(target, top.join("a").join(name)).unwrap();
         }
-        self.links += 1;
-        if self.links > MAX_LINKS {
-            return Err(io::Error::from_raw_os_error(libc::ELOOP));
+        let names = ["a", "..", ".", "up", "top", "loop", "gone"];
+        for seed in 0..names.len().pow(4) {
+            let name = |place| names[seed / names.len().pow(place) % names.len()];
+            let path = top.join("a").join((0..4).map(name).collect::<PathBuf>());
+            let real = path.canonicalize().ok();
+            assert_eq!(Trail::of(&path).map(|it| it.end), real, "{path:?}");
+            assert_eq!(real_path(&path).ok(), real, "{path:?}");
         }
-        self.follow(&fs::read_link(entry)?)
     }
 }

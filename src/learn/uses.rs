@@ -3,21 +3,19 @@
 
 use std::{
     collections::BTreeMap,
-    ffi::{OsStr, OsString},
-    fs::{self, File},
-    io::Read,
-    os::unix::{
-        ffi::OsStrExt,
-        fs::{FileTypeExt, OpenOptionsExt},
-    },
+    ffi::OsStr,
+    fs,
+    io::ErrorKind,
+    os::unix::{ffi::OsStrExt, fs::FileTypeExt},
     path::{Path, PathBuf},
 };
 
 use crate::{
     error::Result,
+    plain_file,
     plan::{self, Cover, Shown, rebase},
     spec::Spec,
-    trail::MAX_LINKS,
+    trail,
 };
 
 /// The kernel's own limit.
@@ -118,33 +116,29 @@ impl Uses {
 
     /// The path without the links of the grants. The folder of each such link is needed.
     fn follow(&mut self, path: &Path) -> Option<PathBuf> {
-        let names = |path: &Path| path.iter().rev().map(OsString::from).collect::<Vec<_>>();
-        let (mut here, mut ahead, mut links) = (PathBuf::new(), names(path), 0);
-        while let Some(name) = ahead.pop() {
-            if name == ".." {
-                here.pop();
-                continue;
-            }
+        let read_link = |entry: &Path, _| {
             // The log can't spell a name that is not UTF-8, so its folder stands for it.
-            if name.to_string_lossy().contains('\u{fffd}') {
-                break;
-            }
-            here = here.join(name).components().collect();
-            if let Some(link) = self.on_host(&here).and_then(|it| fs::read_link(it).ok()) {
-                links += 1;
-                if links > MAX_LINKS {
-                    return None;
-                }
-                here.pop();
-                self.need(&here, false);
-                ahead.extend(names(&link));
-            } else if let Some(grant) =
-                (self.grants.iter()).find(|it| it.alias.as_ref() == Some(&here))
+            if entry
+                .file_name()
+                .unwrap_or_default()
+                .to_string_lossy()
+                .contains('\u{fffd}')
             {
-                here.clone_from(&grant.dest);
+                return Err(ErrorKind::InvalidFilename.into());
             }
+            if let Some(link) = self.on_host(entry).and_then(|it| fs::read_link(it).ok()) {
+                self.need(entry.parent().unwrap_or(entry), false);
+                return Ok(Some(link));
+            }
+            let aliased = (self.grants.iter()).find(|it| it.alias.as_deref() == Some(entry));
+            Ok(aliased
+                .map(|grant| grant.dest.clone())
+                .filter(|dest| dest != entry))
+        };
+        match trail::resolve(Path::new("/"), PathBuf::new(), path, read_link) {
+            Ok(end) => Some(end),
+            Err(stop) => (stop.error.kind() == ErrorKind::InvalidFilename).then_some(stop.folder),
         }
-        Some(here)
     }
 
     /// `inside` must be free of links.
@@ -177,13 +171,9 @@ impl Uses {
 }
 
 fn interpreter_of(script: &Path) -> Option<PathBuf> {
-    let mut options = File::options();
-    options
-        .read(true)
-        .custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW);
-    let file = script.is_file().then(|| options.open(script).ok())??;
-    let mut start = Vec::new();
-    file.take(FIRST_LINE).read_to_end(&mut start).ok()?;
+    let start = script
+        .is_file()
+        .then(|| plain_file::read_start(script, FIRST_LINE).ok())??;
     let line = start.strip_prefix(b"#!")?.trim_ascii_start();
     let path = Path::new(OsStr::from_bytes(
         line.split(u8::is_ascii_whitespace).next()?,

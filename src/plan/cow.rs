@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     error::{Cannot, Error, Result},
-    extras, mount_table,
+    extras, mount_table, plain_file,
     policy::engine,
     ruleset::Rights,
     spec::Spec,
@@ -179,7 +179,7 @@ impl Cows {
 }
 
 fn check_folders(asked: &[&Granted]) -> Result<()> {
-    let table = fs::read("/proc/self/mountinfo").cannot("read the host's mounts")?;
+    let table = plain_file::read_proc("/proc/self/mountinfo").cannot("read the host's mounts")?;
     for (index, grant) in asked.iter().enumerate() {
         let source = &grant.source;
         let refuse = |why| Err(Error::invalid(format!("--cow {}: {why}", source.display())));

@@ -189,7 +189,7 @@ impl Granted {
             };
             refuse(&format!("{}; {fix}", cause(error)))
         };
-        let source = fs::canonicalize(path).map_err(unreachable)?;
+        let source = crate::trail::real_path(path).map_err(unreachable)?;
         let metadata = fs::metadata(&source).map_err(unreachable)?;
         if source.parent().is_none() || source.starts_with("/proc") {
             return Err(refuse(

@@ -12,7 +12,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{SYSTEM_PATH, View, system, toolchain::read_untrusted};
+use super::{SYSTEM_PATH, View, system, toolchain};
 use crate::{
     error::quoted,
     spec::{Layer, Spec},
@@ -213,10 +213,10 @@ fn hidden_repository(view: &View, cwd: &Path) -> Option<PathBuf> {
     let pointer = folders
         .map(|folder| folder.join(".git"))
         .find(|git| git.exists())?;
-    let text = read_untrusted(&pointer)?;
+    let text = toolchain::read(&pointer)?;
     let named = text.strip_prefix("gitdir:")?.trim();
     let entry = fs::canonicalize(pointer.parent()?.join(named)).ok()?;
-    let back = entry.join(read_untrusted(&entry.join("gitdir"))?.trim());
+    let back = entry.join(toolchain::read(&entry.join("gitdir"))?.trim());
     let list = entry.parent().filter(|list| list.ends_with("worktrees"))?;
     let repository = list.parent()?;
     let is_confirmed = fs::canonicalize(back).ok()? == pointer && repository.join("HEAD").is_file();

@@ -59,22 +59,23 @@ pub(super) struct Tree {
 
 /// The caller's cache folders, the best first. No sandbox may write to either.
 pub(in crate::plan) fn folders() -> [PathBuf; 2] {
-    ["/var/tmp", "/dev/shm"].map(|top| format!("{top}/hutch-system-{}", geteuid()).into())
+    let user = geteuid();
+    ["/var/tmp", "/dev/shm"].map(|top| format!("{top}/hutch-system-{user}").into())
 }
 
 /// Makes `folder` if need be, and opens it if nobody else can write there.
 pub(in crate::plan) fn claim(folder: &Path) -> io::Result<File> {
     let _ = DirBuilder::new().mode(PASSABLE).create(folder);
-    let claimed = open_own(folder)?;
+    let (claimed, _) = open_own(folder)?;
     // The umask may have taken some of it.
     claimed.set_permissions(Permissions::from_mode(PASSABLE))?;
     Ok(claimed)
 }
 
-fn open_own(folder: &Path) -> io::Result<File> {
+fn open_own(folder: &Path) -> io::Result<(File, Stamp)> {
     let file = File::from(plain_file::open_with(folder, OFlag::O_DIRECTORY)?);
     match file.metadata()? {
-        it if it.uid() == geteuid().as_raw() && it.mode() & 0o022 == 0 => Ok(file),
+        it if it.uid() == geteuid().as_raw() && it.mode() & 0o022 == 0 => Ok((file, it.into())),
         _ => Err(io::ErrorKind::PermissionDenied.into()),
     }
 }
@@ -105,10 +106,10 @@ pub(super) fn find(state: &str) -> Option<Tree> {
 fn tree_in(folder: &Path, state: &str) -> io::Result<Tree> {
     open_own(folder)?;
     let path = folder.join(state);
-    let lock = open_own(&path)?;
+    let (lock, locked) = open_own(&path)?;
     lock.try_lock_shared()?;
     // It may have been swept away before the lock was taken.
-    match Stamp::of(&path)?.id == Stamp::from(lock.metadata()?).id {
+    match Stamp::of(&path)?.id == locked.id {
         true => Ok(Tree { path, _lock: lock }),
         false => Err(io::ErrorKind::NotFound.into()),
     }
@@ -146,7 +147,7 @@ fn sweep(folder: &Path, draft: &Path) {
     let mut trees: Vec<_> = listing.filter_map(dated).collect();
     trees.sort();
     for (_, tree) in trees.iter().rev().skip(SPARE_TREES) {
-        if let Ok(lock) = open_own(tree)
+        if let Ok((lock, _)) = open_own(tree)
             && lock.try_lock().is_ok()
         {
             let _ = fs::rename(tree, draft).and_then(|()| fs::remove_dir_all(draft));

@@ -1,12 +1,14 @@
 //! Tells an installation from any other folder, and lists the parts of it that programs need.
 //! The proof always lies in the folder itself, so only someone who could write there can forge it.
 
-use std::path::{Path, PathBuf};
-
-use super::{
-    callers_home,
-    untrusted::{is_real, names},
+use std::{
+    collections::BTreeMap,
+    ffi::OsString,
+    path::{Path, PathBuf},
 };
+
+use super::{callers_home, names};
+use crate::trail::is_real;
 
 /// Settings and state, where credentials live, are in none of these lists.
 const CODE: &[&str] = &["bin", "lib", "lib64", "libexec", "include"];
@@ -43,11 +45,29 @@ pub(super) const PYTHON: &str = "Python";
 pub(super) const CONDA: &str = "conda environment";
 pub(super) const RUST: &str = "Rust";
 
+#[derive(Clone)]
 pub(super) struct Installation {
     pub(super) kind: &'static str,
     pub(super) prefix: PathBuf,
     /// Some may be missing, or be links.
     pub(super) parts: Vec<PathBuf>,
+}
+
+/// What each prefix has proved to be. One search comes to the same ones many times.
+#[derive(Default)]
+pub(super) struct Prefixes(BTreeMap<OsString, Option<Installation>>);
+
+impl Prefixes {
+    /// The installation that `file` is part of. Its folders must be real.
+    pub(super) fn around(&mut self, file: &Path) -> Option<Installation> {
+        let at = |prefix: &Path| {
+            let known = self.0.entry(prefix.into());
+            known.or_insert_with(|| Installation::at(prefix)).clone()
+        };
+        let mut found = file.ancestors().skip(2).filter_map(at);
+        let proven = found.find(|found| found.parts.iter().any(|part| file.starts_with(part)));
+        proven.or_else(|| file.ancestors().skip(1).find_map(Installation::managed))
+    }
 }
 
 impl Installation {
@@ -58,13 +78,6 @@ impl Installation {
             prefix: prefix.into(),
             parts: parts.collect(),
         }
-    }
-
-    /// The installation that `file` is part of. Its folders must be real.
-    pub(super) fn around(file: &Path) -> Option<Self> {
-        let mut found = file.ancestors().skip(2).filter_map(Self::at);
-        let proven = found.find(|found| found.parts.iter().any(|part| file.starts_with(part)));
-        proven.or_else(|| file.ancestors().skip(1).find_map(Self::managed))
     }
 
     /// A release of any tool, at `TOOL/VERSION` in a manager's store. Its place is its proof.
@@ -83,13 +96,11 @@ impl Installation {
         if !has("bin") {
             return None;
         }
-        if !is_shared(prefix) {
-            if has("pyvenv.cfg") {
-                return Some(Self::whole(VENV, prefix, &["pyvenv.cfg", "share"]));
-            }
-            if has("conda-meta/history") {
-                return Some(Self::whole(CONDA, prefix, CONDA_PARTS));
-            }
+        if has("pyvenv.cfg") && !is_shared(prefix) {
+            return Some(Self::whole(VENV, prefix, &["pyvenv.cfg", "share"]));
+        }
+        if has("conda-meta/history") && !is_shared(prefix) {
+            return Some(Self::whole(CONDA, prefix, CONDA_PARTS));
         }
         let mut pythons = names(&prefix.join("lib"));
         pythons.retain(|name| is_python(name) && has(&format!("lib/{name}/os.py")));

@@ -7,18 +7,18 @@ mod rustup;
 mod search;
 mod shims;
 mod surroundings;
-mod untrusted;
 
 use std::{
     borrow::Cow,
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     fs,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
 };
 
-pub(super) use self::untrusted::read as read_untrusted;
-use self::{search::Search, untrusted::Link};
+use rustix::fs::CWD;
+
+use self::search::Search;
 use super::{
     Environment, View,
     grants::{self, Granted},
@@ -26,11 +26,17 @@ use super::{
 };
 use crate::{
     error::{Cannot, Error, Result, quoted},
+    plain_file,
     spec::Spec,
+    trail::{self, Link},
+    tree,
 };
 
 /// How many of the toolchains that were left out get a line.
 const MAX_WARNINGS: usize = 3;
+/// How much of a file and of a folder is read.
+const MAX_BYTES: u64 = 64 << 10;
+const MAX_NAMES: usize = 20_000;
 
 /// What the search has found.
 #[derive(Default)]
@@ -51,7 +57,24 @@ pub(crate) struct Toolchains {
 }
 
 fn callers_home() -> Option<PathBuf> {
-    fs::canonicalize(crate::host::callers_home()?).ok()
+    trail::real_path(&crate::host::callers_home()?).ok()
+}
+
+pub(super) fn read(path: &Path) -> Option<String> {
+    plain_file::text_through_links(path, MAX_BYTES)
+}
+
+/// The names in a folder, in order. A huge one gives only some.
+fn names(folder: &Path) -> Vec<String> {
+    let (mut names, mut count) = (Vec::<String>::new(), 0);
+    let note = |name: &OsStr, _, _| {
+        names.extend(name.to_str().map(Into::into));
+        count += 1;
+        count < MAX_NAMES
+    };
+    let _ = tree::open_folder(CWD, folder.join(".")).and_then(|it| tree::list(it, note));
+    names.sort_unstable();
+    names
 }
 
 impl Toolchains {

@@ -12,9 +12,8 @@ use std::{
 use serde::Deserialize;
 
 use super::{
-    callers_home,
+    callers_home, names, read,
     shims::{not_installed, variable},
-    untrusted::{names, read},
 };
 use crate::error::{Error, Result, quoted};
 

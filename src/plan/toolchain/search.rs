@@ -11,19 +11,22 @@ use std::{
 
 use super::{
     Toolchains, callers_home,
-    installation::{Installation, RUST, VENV, is_python},
-    rustup,
+    installation::{Installation, Prefixes, RUST, VENV, is_python},
+    names, read, rustup,
     shims::{self, Choice},
-    untrusted::{self, Link, Route, is_real},
 };
 use crate::{
     error::{Error, ErrorKind, Result, quoted},
+    plain_file::text_through_links,
     plan::{Environment, View, environment::SYSTEM_PATH, view::is_system},
     spec::{HostRule, Spec},
+    trail::{Link, Trail, is_real, real_path},
 };
 
 /// Bounds the programs that `#!` lines and venvs can chain.
 const MAX_PROGRAMS: usize = 64;
+/// The kernel reads no more of a `#!` line.
+const FIRST_LINE: u64 = 256;
 
 /// Who named a program.
 #[derive(Clone, Copy, PartialEq)]
@@ -65,6 +68,7 @@ pub(super) struct Search<'a> {
     /// Whether that name has led through a venv, which ignores the user's own packages.
     pub(super) is_in_venv: bool,
     seen: Vec<PathBuf>,
+    pub(super) prefixes: Prefixes,
 }
 
 pub(super) fn is_executable(path: &Path) -> bool {
@@ -113,6 +117,7 @@ impl<'a> Search<'a> {
             scope: Scope::Asked,
             is_in_venv: false,
             seen: Vec::new(),
+            prefixes: Prefixes::default(),
         }
     }
 
@@ -259,8 +264,8 @@ impl<'a> Search<'a> {
     }
 
     pub(super) fn follow(&mut self, program: &Path, origin: Origin) -> Result<PathBuf> {
-        let folder = program.parent().and_then(Route::of);
-        let (Some(folder), Some(route)) = (folder, Route::of(program)) else {
+        let folder = program.parent().and_then(Trail::of);
+        let (Some(folder), Some(route)) = (folder, Trail::of(program)) else {
             return Ok(program.into());
         };
         let entry = folder.end.join(program.file_name().unwrap_or_default());
@@ -279,7 +284,7 @@ impl<'a> Search<'a> {
             .chain([&route.end]);
         let stops = stops.filter(|stop| !is_system(stop) && !stop.is_dir());
         let installations: Vec<_> = stops
-            .filter_map(|stop| Installation::around(stop))
+            .filter_map(|stop| self.prefixes.around(stop))
             .collect();
         let is_installed = installations
             .iter()
@@ -330,12 +335,12 @@ impl<'a> Search<'a> {
         self.is_in_venv = true;
         self.follow(&venv.join("bin/python"), Origin::Venv)?;
         // A venv made with --copies has no link to its base.
-        let settings = untrusted::read(&venv.join("pyvenv.cfg")).unwrap_or_default();
+        let settings = read(&venv.join("pyvenv.cfg")).unwrap_or_default();
         let mut pairs = settings.lines().filter_map(|line| line.split_once('='));
         if let Some((_, home)) = pairs.find(|(key, _)| key.trim() == "home") {
             let home = venv.join(home.trim());
-            let names = (!is_system(&home)).then(|| untrusted::names(&home));
-            if let Some(name) = names.iter().flatten().find(|name| is_python(name)) {
+            let listed = (!is_system(&home)).then(|| names(&home));
+            if let Some(name) = listed.iter().flatten().find(|name| is_python(name)) {
                 self.follow(&home.join(name), Origin::Venv)?;
             }
         }
@@ -343,7 +348,7 @@ impl<'a> Search<'a> {
     }
 
     fn follow_interpreter(&mut self, script: &Path) -> Result<()> {
-        let text = untrusted::read(script).unwrap_or_default();
+        let text = text_through_links(script, FIRST_LINE).unwrap_or_default();
         let line = text.strip_prefix("#!").and_then(|rest| rest.lines().next());
         let mut words = line.unwrap_or_default().split_whitespace();
         let mut name = words.next().map(Path::new);
@@ -368,10 +373,10 @@ impl<'a> Search<'a> {
     /// Cargo's downloads. It unpacks them in the sandbox's own home. They are read-only, so a
     /// registry that the sandbox can reach is left out, for Cargo to download afresh.
     pub(super) fn show_crates(&mut self) {
-        let Ok(home) = fs::canonicalize(rustup::home("CARGO_HOME", ".cargo")) else {
+        let Ok(home) = real_path(&rustup::home("CARGO_HOME", ".cargo")) else {
             return;
         };
-        for registry in untrusted::names(&home.join("registry/cache")) {
+        for registry in names(&home.join("registry/cache")) {
             let (host, _hash) = registry.rsplit_once('-').unwrap_or_default();
             if self.hosts.iter().any(|rule| rule.knows_name(host))
                 || (self.scope != Scope::Asked && host != "index.crates.io")
@@ -426,18 +431,18 @@ impl<'a> Search<'a> {
 
     /// Shows a real file or folder. A link is only repeated, so it exposes nothing.
     pub(super) fn show(&mut self, path: &Path, what: &str) {
-        if self.is_shown(path) || !path.parent().is_some_and(is_real) {
+        let found = (!self.is_shown(path))
+            .then(|| path.symlink_metadata().ok())
+            .flatten();
+        let Some(found) = found.filter(|_| path.parent().is_some_and(is_real)) else {
             return;
-        }
-        if let Ok(target) = fs::read_link(path) {
-            self.link(Link {
-                place: path.into(),
-                target,
-            });
-        } else if path.is_dir() || path.is_file() {
-            self.found
-                .trees
-                .push((path.into(), format!("{what}, for {}", self.subject)));
+        };
+        let place = path.to_owned();
+        if found.is_dir() || found.is_file() {
+            let why = format!("{what}, for {}", self.subject);
+            self.found.trees.push((place, why));
+        } else if let Ok(target) = fs::read_link(path) {
+            self.link(Link { place, target });
         }
     }
 

@@ -10,11 +10,7 @@ use std::{
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{
-    callers_home,
-    rustup::home,
-    untrusted::{names, read},
-};
+use super::{callers_home, names, read, rustup::home};
 use crate::error::{Error, Result, quoted};
 
 pub(super) enum Choice {

@@ -5,21 +5,25 @@
 use std::{
     env,
     ffi::OsStr,
-    fs, mem,
+    mem,
     path::{Path, PathBuf},
 };
+
+use rustix::fs::{CWD, FileType};
 
 use super::{
     callers_home,
     installation::{CONDA, Installation, PYTHON, RUST, VENV, is_python},
-    rustup,
+    names, rustup,
     search::{Origin, Scope, Search, is_executable},
     shims::Manager,
-    untrusted::{Route, is_real, names, read},
 };
 use crate::{
     error::{Result, quoted},
+    plain_file::text_through_links,
     plan::{environment::SYSTEM_PATH, grants::Granted, view::is_system},
+    trail::{Trail, is_real, real_path},
+    tree,
 };
 
 /// What is taken from a folder such as `~/.local/bin`, with `python*` and `cargo-*`. The rest of
@@ -49,23 +53,24 @@ fn bin_of(variable: &str) -> Option<PathBuf> {
 
 /// The venvs near the top of each project: at `venv`, `api/venv` or `packages/api/.venv`.
 fn venvs(mut folders: Vec<PathBuf>) -> Vec<PathBuf> {
-    let (mut found, mut entries_left) = (Vec::new(), MAX_ENTRIES);
-    let is_venv = |folder: &Path| folder.join("pyvenv.cfg").exists();
-    found.extend(folders.iter().map(|folder| folder.join(".venv")));
+    let mut found: Vec<_> = folders.iter().map(|folder| folder.join(".venv")).collect();
+    let mut count = 0;
     for _ in 0..2 {
         for folder in mem::take(&mut folders).into_iter().take(MAX_FOLDERS) {
-            let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-            for entry in entries.take(entries_left) {
-                entries_left -= 1;
-                let (name, path) = (entry.file_name(), entry.path());
+            let note = |name: &OsStr, kind, _| {
+                count += 1;
                 let is_skipped = name.as_encoded_bytes()[0] == b'.' || name == "node_modules";
-                if !is_skipped && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                if kind == FileType::Directory && !is_skipped && count <= MAX_ENTRIES {
+                    let path = folder.join(name);
                     found.extend([path.clone(), path.join(".venv")]);
                     folders.push(path);
                 }
-            }
+                count < MAX_ENTRIES
+            };
+            let _ = tree::open_folder(CWD, folder.join(".")).and_then(|it| tree::list(it, note));
         }
     }
+    let is_venv = |folder: &Path| folder.join("pyvenv.cfg").exists();
     let mut venvs = Vec::new();
     for venv in found.into_iter().filter(|folder| is_venv(folder)) {
         if !venvs.contains(&venv) && venvs.len() < MAX_VENVS {
@@ -173,7 +178,7 @@ impl Search<'_> {
         if is_listed && !is_rustups && !folder.starts_with("/usr/local/bin") {
             return;
         }
-        let Some(route) = Route::of(folder) else {
+        let Some(route) = Trail::of(folder) else {
             return;
         };
         let mut places = route.links.iter().map(|it| &it.place).chain([&route.end]);
@@ -208,8 +213,8 @@ impl Search<'_> {
 
     /// A toolchain file may name any folder, so no link or `#!` line in it is followed.
     fn show_rust(&mut self, proxy: &Path) -> Result<()> {
-        let cargo = Route::of(&rustup::resolve(proxy, None, &self.project())?);
-        let rust = cargo.and_then(|cargo| Installation::around(&cargo.end));
+        let cargo = Trail::of(&rustup::resolve(proxy, None, &self.project())?);
+        let rust = cargo.and_then(|cargo| self.prefixes.around(&cargo.end));
         let rust = rust.filter(|it| it.kind == RUST).ok_or_else(|| {
             self.stop("what rustup selects here is no Rust toolchain; see \"rustup show\"")
         })?;
@@ -221,10 +226,13 @@ impl Search<'_> {
 
     /// Shows a folder of programs, if it is an installation's or in view already.
     fn show_bin(&mut self, bin: &Path) -> Result<()> {
-        let Some(Route { links, end }) = Route::of(bin) else {
+        let Some(Trail { links, end, .. }) = Trail::of(bin) else {
             return Ok(());
         };
-        let installation = Installation::around(&end.join("program")).filter(|_| !is_system(&end));
+        let installation = self
+            .prefixes
+            .around(&end.join("program"))
+            .filter(|_| !is_system(&end));
         if let Some(installation) = &installation {
             self.check_scope(installation)?;
             self.show_installation(installation);
@@ -252,12 +260,13 @@ impl Search<'_> {
     }
 
     fn follow_tool(&mut self, tool: &Path, scope: Scope) {
+        if rustup::is_proxy(tool) || !is_executable(tool) {
+            return;
+        }
         let is_link = tool.is_symlink();
         // A script of the user's own may hold a token.
-        let is_script = || read(tool).is_none_or(|text| !text.starts_with("\x7fELF"));
-        if !is_executable(tool)
-            || rustup::is_proxy(tool)
-            || fs::canonicalize(tool).is_ok_and(|real| is_system(tool) && is_system(&real))
+        let is_script = || text_through_links(tool, 4).is_none_or(|start| start != "\x7fELF");
+        if (is_system(tool) && real_path(tool).is_ok_and(|real| is_system(&real)))
             || (!is_link && (scope == Scope::Project || is_script()))
         {
             return;

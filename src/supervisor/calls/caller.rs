@@ -3,7 +3,7 @@
 
 use std::{
     ffi::OsStr,
-    fs::{self, File},
+    fs::File,
     io::IoSliceMut,
     os::{
         fd::{AsFd, OwnedFd},
@@ -24,6 +24,7 @@ use nix::{
 };
 
 use super::by_descriptor;
+use crate::plain_file;
 
 /// The working folder, as the argument of an `*at` call.
 pub(super) const HERE: u64 = libc::AT_FDCWD as u64;
@@ -37,7 +38,7 @@ pub(super) struct Caller(pub(super) u32);
 impl Caller {
     /// One of its files in `/proc`.
     pub(super) fn facts(self, name: &str) -> Result<Vec<u8>> {
-        fs::read(format!("/proc/{}/{name}", self.0)).map_err(|_| Errno::EPERM)
+        plain_file::read_proc(format!("/proc/{}/{name}", self.0)).map_err(|_| Errno::EPERM)
     }
 
     /// The id of its process, as seen inside.

@@ -1,12 +1,12 @@
 //! Finds the files outside `.git` that the host's git runs or obeys because its settings name them.
 //! git itself is never run: that is how a planted setting would act.
 
-use std::{
-    ffi::OsStr,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
-use crate::git::{self, config, settings};
+use crate::{
+    git::{self, config, settings},
+    trail,
+};
 
 const MAX_FILES: usize = 64;
 
@@ -58,21 +58,10 @@ pub(super) fn files(top: &Path, home: Option<&Path>) -> Vec<PathBuf> {
 
 /// The links that `path` leads through, and the place where it ends, which need not exist.
 fn ways_to(path: &Path) -> Vec<PathBuf> {
-    const MAX_LINKS: usize = 40;
-    let (mut found, mut place) = (Vec::new(), PathBuf::new());
-    let mut rest: Vec<_> = path.iter().rev().map(OsStr::to_owned).collect();
-    while let Some(name) = rest.pop() {
-        if name == ".." {
-            place.pop();
-        } else if name != "." {
-            place.push(name);
-        }
-        if let Some(target) = place.read_link().ok().filter(|_| found.len() < MAX_LINKS) {
-            found.push(place.clone());
-            place.pop();
-            rest.extend(target.iter().rev().map(OsStr::to_owned));
-        }
-    }
-    found.push(place);
+    let mut found = Vec::new();
+    let end = trail::resolve(Path::new("/"), PathBuf::new(), path, |entry, _| {
+        Ok((entry.read_link().ok()).inspect(|_| found.push(entry.into())))
+    });
+    found.extend(end.ok());
     found
 }

@@ -2,7 +2,6 @@
 //! own root.
 
 use std::{
-    ffi::OsString,
     os::fd::{AsFd, OwnedFd},
     path::{Component, Path, PathBuf},
 };
@@ -16,7 +15,7 @@ use nix::{
 use crate::{
     event::text,
     supervisor::calls::{by_descriptor, caller::Caller},
-    trail::MAX_LINKS,
+    trail,
 };
 
 #[derive(Default)]
@@ -89,39 +88,23 @@ fn resolve(
             result => return (None, result.map(drop)),
         }
     }
-    let names = |path: &Path| path.iter().rev().map(OsString::from).collect::<Vec<_>>();
-    let (mut here, mut ahead, mut links) = (PathBuf::new(), names(path), 0);
-    while let Some(name) = ahead.pop() {
-        if name == ".." {
-            here.pop();
-            continue;
-        }
-        here.push(name);
+    let read_link = |entry: &Path, is_last: bool| {
         // The links in there mean something else to each process.
-        if here == Path::new("/proc") {
-            here.extend(ahead.iter().rev());
-            return (
-                Some(through_proc(caller, &here).unwrap_or(here)),
-                Err(Errno::EXDEV),
-            );
+        if entry == Path::new("/proc") {
+            return Err(Errno::EXDEV.into());
         }
-        let link = match open_plain(root, &here, OFlag::O_NOFOLLOW) {
-            Ok(file) => readlinkat(&file, "").ok(),
-            Err(errno) => {
-                here.extend(ahead.iter().rev());
-                return (Some(here), Err(errno));
-            }
-        };
-        if let Some(link) = link.filter(|_| follows || !ahead.is_empty()) {
-            links += 1;
-            if links > MAX_LINKS {
-                return (None, Err(Errno::ELOOP));
-            }
-            here.pop();
-            ahead.extend(names(Path::new(&link)));
-        }
+        let link = readlinkat(open_plain(root, entry, OFlag::O_NOFOLLOW)?, "").ok();
+        Ok(link.filter(|_| follows || !is_last).map(PathBuf::from))
+    };
+    let stop = match trail::resolve(Path::new("/"), PathBuf::new(), path, read_link) {
+        Ok(end) => return (Some(end), Ok(())),
+        Err(stop) => stop,
+    };
+    let whole = stop.folder.join(stop.rest);
+    match Errno::try_from(stop.error).unwrap_or(Errno::EIO) {
+        Errno::ELOOP => (None, Err(Errno::ELOOP)),
+        errno => (through_proc(caller, &whole).or(Some(whole)), Err(errno)),
     }
-    (Some(here.components().collect()), Ok(()))
 }
 
 /// Follows the caller's own `exe`, `cwd`, `root` or `fd/N`.
