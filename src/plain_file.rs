@@ -9,7 +9,10 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
+use nix::{
+    fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2},
+    time::ClockId,
+};
 
 /// A device and an inode.
 pub(crate) type FileId = (u64, u64);
@@ -56,6 +59,11 @@ impl Stamp {
     pub(crate) fn is(&self, kind: u32) -> bool {
         self.mode & libc::S_IFMT == kind
     }
+}
+
+/// No file that is changed from now on has an earlier time.
+pub(crate) fn clock() -> SystemTime {
+    UNIX_EPOCH + (ClockId::CLOCK_REALTIME_COARSE.now()).map_or(Duration::ZERO, Into::into)
 }
 
 pub(crate) fn open_with(path: &Path, flags: OFlag) -> io::Result<OwnedFd> {

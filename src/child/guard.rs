@@ -118,20 +118,29 @@ impl Studio {
 
     pub(super) fn cover(&mut self, path: &CStr, covered: &Covered) -> Result<()> {
         // The host may replace the entry just before its cover is on.
-        for _ in 0..8 {
+        let mut result = Ok(());
+        for _ in 0..64 {
             let entry = match locate_entry(path) {
                 // It is gone, or out of the workload's reach too.
-                Err(Errno::ENOENT | Errno::ENOTDIR | Errno::EACCES) => return Ok(()),
+                Err(Errno::ENOENT | Errno::ENOTDIR | Errno::EACCES | Errno::ESTALE) => {
+                    return Ok(());
+                }
                 entry => entry?,
             };
             let mount = self.cover_for(entry.as_fd(), covered);
-            match mount.and_then(|it| sys::mount::attach(it.as_fd(), entry.as_fd())) {
-                Err(Errno::ENOENT) => {}
-                result => return result,
+            result = mount.and_then(|it| sys::mount::attach(it.as_fd(), entry.as_fd()));
+            if !result.is_err_and(may_be_replaced) {
+                break;
             }
         }
-        Err(Errno::EAGAIN)
+        result
     }
+}
+
+/// What a mount gives for an entry that has gone since it was opened. It is EINVAL if the entry's
+/// own mount went with it.
+pub(super) fn may_be_replaced(errno: Errno) -> bool {
+    matches!(errno, Errno::ENOENT | Errno::EINVAL | Errno::ESTALE)
 }
 
 /// A copy of the detached `folder` with `guards` on it. Older kernels can't mount on a detached

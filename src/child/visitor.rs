@@ -118,9 +118,9 @@ fn run(
                     enter().and_then(|()| sys::mount::attach(cover.as_fd(), entry.as_fd()))
                 };
                 match studio.cover_for(entry.as_fd(), covered).and_then(attach) {
-                    // It has been replaced or unmounted meanwhile.
-                    Ok(()) | Err(Errno::ENOENT) => {}
-                    Err(errno) => return Err(errno),
+                    Err(errno) if !guard::may_be_replaced(errno) => return Err(errno),
+                    // The supervisor checks what each entry has become.
+                    _ => {}
                 }
             }
             Notice::Mounted(0).send(channel, &[])

@@ -21,7 +21,7 @@ use super::{
     signals::Signals,
 };
 use crate::{
-    control::{Connection, Info, Listeners, Reply, Server},
+    control::{Connection, Info, Listeners, Reply, Server, leave_cause},
     error::{Cannot, Error, Result},
     journal::Journal,
     outcome::{Outcome, Status},
@@ -174,7 +174,13 @@ fn supervise(
                     server.decide_end();
                     run.end(Status::Signaled);
                 }
-                Event::Ended(outcome) => return Ok(*outcome),
+                Event::Ended(outcome) => {
+                    if let Some(cause) = outcome.error.as_ref().filter(|_| arguments.detached) {
+                        // The report and the audit log have it too.
+                        let _ = leave_cause(&server.live().plan().id, spec.name.as_deref(), cause);
+                    }
+                    return Ok(*outcome);
+                }
                 Event::Woken | Event::Suspended => {}
             }
         }

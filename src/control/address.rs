@@ -3,12 +3,17 @@
 
 use std::{
     collections::BTreeSet,
-    fs, io,
+    fs::{self, DirBuilder},
+    io,
     os::{
         fd::{AsFd, AsRawFd, BorrowedFd},
         linux::net::SocketAddrExt,
-        unix::net::{SocketAddr, UnixListener, UnixStream},
+        unix::{
+            fs::DirBuilderExt,
+            net::{SocketAddr, UnixListener, UnixStream},
+        },
     },
+    path::PathBuf,
     thread,
     time::Duration,
 };
@@ -24,9 +29,13 @@ use nix::{
 };
 
 use super::Connection;
-use crate::error::{Cannot, Error, Result};
+use crate::{
+    error::{Cannot, Error, Result},
+    plan::state_folder,
+};
 
 const MAX_NAME: usize = 64;
+const CAUSES_LAST: Duration = Duration::from_secs(7 * 24 * 3600);
 /// The pause after a failure to accept, which usually means that descriptors have run out.
 const BACK_OFF: Duration = Duration::from_millis(20);
 
@@ -66,6 +75,7 @@ impl Listeners {
             listener.set_nonblocking(true).map(|()| listener)
         };
         name.map(check_name).transpose()?;
+        let _ = name.and_then(|name| fs::remove_file(causes()?.join(name)).ok());
         let named = name.map(|name| match listen(by_name(name)) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => Err(Error::invalid(format!(
                 "--name {name} is taken; choose another, or run \"hutch stop {name}\""
@@ -143,9 +153,9 @@ pub(crate) fn connect(name: &str) -> Result<Connection> {
     let stream = dial(&by_id(name))
         .or_else(|_| dial(&by_name(name)))
         .map_err(|_| {
-            Error::invalid(format!(
-                "no live sandbox is called {name}; \"hutch ps\" lists them"
-            ))
+            let cause = causes().and_then(|it| fs::read_to_string(it.join(name)).ok());
+            let cause = cause.as_deref().unwrap_or("\"hutch ps\" lists them");
+            Error::invalid(format!("no live sandbox is called {name}; {cause}"))
         })?;
     // Anyone can take a free name, and would be sent our standard streams.
     match is_owner(&stream) {
@@ -154,6 +164,29 @@ pub(crate) fn connect(name: &str) -> Result<Connection> {
             "the name {name} is held by another user or container"
         ))),
     }
+}
+
+/// A file for each id and name whose sandbox has failed.
+fn causes() -> Option<PathBuf> {
+    Some(state_folder()?.join("ended"))
+}
+
+/// A detached supervisor has nobody to tell, so it leaves the cause for the next `connect`.
+pub(crate) fn leave_cause(id: &str, name: Option<&str>, cause: &str) -> io::Result<()> {
+    let folder = causes().ok_or(io::ErrorKind::NotFound)?;
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&folder)?;
+    for old in fs::read_dir(&folder)?.flatten() {
+        let written = old.metadata().and_then(|it| it.modified());
+        if written.is_ok_and(|it| it.elapsed().is_ok_and(|age| age > CAUSES_LAST)) {
+            let _ = fs::remove_file(old.path());
+        }
+    }
+    [id].into_iter()
+        .chain(name)
+        .try_for_each(|it| fs::write(folder.join(it), cause))
 }
 
 /// The ids under which something listens for this user.

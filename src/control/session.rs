@@ -25,8 +25,11 @@ pub(super) fn serve(server: &Server, mut client: Connection) {
     match converse(server, &mut client) {
         Ok(Some(Request::Stop)) => server.request_stop(Some(client)),
         Ok(_) => {}
-        // A client that can't be told has left.
-        Err(error) => drop(client.reply(&error.into(), &[])),
+        Err(error) => {
+            let error = server.live().fault().map_or(error, Error::setup);
+            // A client that can't be told has left.
+            drop(client.reply(&error.into(), &[]))
+        }
     }
 }
 

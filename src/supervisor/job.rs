@@ -406,7 +406,7 @@ impl Job<'_> {
             None if self.is_flooding() => Status::Output,
             None => exit_code.map_or(Status::Signaled, |_| Status::Exited),
         };
-        let error = self.relays.as_ref().and_then(|relays| relays.loss());
+        let error = (self.keeper.live.fault()).or_else(|| self.relays.as_ref()?.loss());
         self.record_end(status, exit_code, error.clone())?;
         Ok(JobOutcome {
             status,

@@ -99,6 +99,11 @@ impl Live {
         self.init.guardian.is_needed()
     }
 
+    /// Why the sandbox was ended, if its masks could not be kept up.
+    pub(crate) fn fault(&self) -> Option<String> {
+        self.init.guardian.fault()
+    }
+
     /// Brings the masks up to date for a cell, which lasts until the result is dropped.
     pub(crate) fn attend_cell(&self) -> Result<Attended<'_>> {
         let work = Work {

@@ -1,8 +1,12 @@
 """Masks and granted files follow what the host does while a sandbox runs."""
 
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from harness import PATIENCE_SECONDS
+from harness import PATIENCE_SECONDS, PYTHON
 from hutchbox import Pool, Sandbox
 from live import eventually, started
 from projects import GIT, KEY, SECRET, checkout, fill, outside
@@ -15,6 +19,26 @@ SAVES = {
 }
 # Runs each line that it is sent, and is still in between.
 OBEY = 'echo ready; while read -r line; do echo "$(eval "$line" 2>/dev/null)"; done'
+# Saves each file in every way, with pauses of about the time that a mount takes.
+STORM = """
+import os, random, sys, time
+random.seed(1)
+def write(name):
+    with open(name, "w") as file:
+        file.write(sys.argv[1])
+    os.chmod(name, random.choice([0o600, 0o640, 0o644]))
+def pause():
+    time.sleep(random.random() ** 3 / 100)
+for _ in range(400):
+    name, way = random.choice(sys.argv[2:]), random.randrange(3)
+    if way == 0:
+        write(".new"); os.rename(".new", name)
+    elif way == 1:
+        os.rename(name, name + "~"); write(name); pause(); os.remove(name + "~")
+    else:
+        os.remove(name); write(name)
+    pause()
+"""
 
 
 def tell(process, line):
@@ -56,6 +80,67 @@ def test_secret_is_masked_again_while_the_command_runs(hutch, flag):
         new = hutch.write("project/api/.env", SECRET)
         eventually(lambda: is_mounted_on(process, new))
         assert tell(process, "cat api/.env; echo done") == "done"
+
+
+def storm(hutch, project, *names):
+    assert hutch.outside(PYTHON, "-ISc", STORM, SECRET, *names, cwd=project).code == 0
+
+
+@pytest.mark.guest
+def test_quick_saves_end_no_sandbox_and_leave_nothing_open(hutch):
+    # A mask moves with its file to the backup's name, and there a new one goes on top of it.
+    names = [".env", "api/.env", ".envrc", ".mcp.json"]
+    project = fill(hutch, [*names, "file"])
+    with started(hutch, "--rw", project, "--cwd", project) as box:
+        storm(hutch, project, *names)
+        assert box.sh("cat .env api/.env .envrc file && ! echo >>.mcp.json").out == "file"
+
+
+@pytest.mark.guest
+@pytest.mark.parametrize("beside", [(), ("--rw", "project")])
+def test_granted_file_follows_quick_saves(hutch, beside):
+    project = fill(hutch, ["file"])
+    with started(hutch, *beside, "--ro", project / "file", "--cwd", project) as box:
+        storm(hutch, project, "file")
+        outside(hutch, SAVES["rename"].format(name="file", text="last"), project)
+        assert box.sh("cat file && ! echo >>file").out == "last"
+
+
+def test_saved_secret_is_the_hosts_however_late_the_next_look_is(hutch):
+    project = fill(hutch, [".env"])
+    work = "until test -e stop; do mktemp -p . | xargs cp /etc/passwd; sleep 0.01; done"
+    script = f"echo ready; {work}; read _; cat .env"
+    with hutch.running(script, "--rw", ".", cwd=project) as process:
+        outside(hutch, "rm .env; sleep 0.3", project)
+        os.kill(process.pid, signal.SIGSTOP)
+        outside(hutch, f"echo {SECRET} >.env; sleep 2.2; touch stop", project)
+        os.kill(process.pid, signal.SIGCONT)
+        eventually(lambda: is_mounted_on(process, project / ".env"))
+        assert process.communicate("\n")[0] == ""
+
+
+def flood(project):
+    """More secrets than can be masked, all at once."""
+    folder = project.with_name("flood")
+    folder.mkdir(0o755)
+    for number in range(4100):
+        (folder / f"{number}.env").write_text(SECRET)
+    folder.rename(project / "flood")
+
+
+@pytest.mark.once
+def test_cause_of_an_end_reaches_the_running_command_and_later_ones(hutch):
+    project, out = fill(hutch, ["file"]), hutch.mkdir("out")
+    with (
+        started(hutch, "--ro", project, "--rw", out, "--cwd", out) as box,
+        ThreadPoolExecutor() as threads,
+    ):
+        running = threads.submit(box.sh, "touch ready; exec sleep 99")
+        eventually((out / "ready").exists)
+        flood(project)
+        assert running.result().messages("over 4096 paths")
+        eventually(lambda: box.info() is None)
+        box.sh("true").assert_refused("no live sandbox", "over 4096 paths")
 
 
 def test_later_grant_is_masked_again_too(hutch):

@@ -28,6 +28,7 @@ pub(crate) use self::{
     names::SET_ASIDE,
     places::{Covered, Covers, places, rebase},
     stand_in::StandIn,
+    state::state_folder,
 };
 use self::{
     hide::Hidden,

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
+    fs, io,
     path::{Path, PathBuf},
 };
 
@@ -114,7 +114,11 @@ impl Covers {
                 guard.why
             ))
         };
-        for inner in fs::read_dir(entry).map_err(refuse)?.take(MAX_COVERS + 1) {
+        let listing = match fs::read_dir(entry) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            listing => listing.map_err(refuse)?,
+        };
+        for inner in listing.take(MAX_COVERS + 1) {
             let inner = inner.map_err(refuse)?.path();
             if let Ok(stamp) = Stamp::of(&inner) {
                 let inner = Guard {

@@ -215,7 +215,11 @@ pub(super) fn has_settled(stamp: &Stamp) -> bool {
     let is_coarse = since_epoch.is_ok_and(|it| it.subsec_nanos() == 0);
     let step = Duration::from_millis(if is_coarse { 2000 } else { 20 });
     // A time in the future, as from a server's clock, is as good as an old one.
-    stamp.changed.elapsed().unwrap_or_else(|it| it.duration()) > step
+    let age = plain_file::clock().duration_since(stamp.changed);
+    age.map_or_else(
+        |ahead| ahead.duration() > step && stamp.changed > SystemTime::now(),
+        |age| age > step,
+    )
 }
 
 impl Lister<'_> {
@@ -243,6 +247,8 @@ impl Lister<'_> {
             return Ok(None);
         }
         self.inodes.push(placed(path, &stamp));
+        // Asked first, or a change that the listing has missed could pass for an old one.
+        let settled = Some(stamp).filter(has_settled);
         let mut entries = Entries::default();
         let is_whole = match &file {
             Some(file) => self.read(file, path, &mut entries)?,
@@ -252,7 +258,7 @@ impl Lister<'_> {
             entries.guess(path);
         }
         let mut folder = Folder {
-            stamp: Some(stamp).filter(has_settled),
+            stamp: settled,
             context,
             size: entries.types.len() + 1,
             found: Vec::new(),

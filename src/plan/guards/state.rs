@@ -23,7 +23,7 @@ pub(super) fn from_variable(name: &str) -> Option<PathBuf> {
     (env::var_os(name).map(PathBuf::from)).filter(|path| path.is_absolute())
 }
 
-fn state_folder() -> Option<PathBuf> {
+pub(crate) fn state_folder() -> Option<PathBuf> {
     let in_home = || Some(crate::host::callers_home()?.join(".local/state"));
     Some(
         from_variable("XDG_STATE_HOME")

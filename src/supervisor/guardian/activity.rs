@@ -5,7 +5,7 @@ use std::{
     collections::BTreeMap,
     fs,
     path::Path,
-    time::{Duration, SystemTime, UNIX_EPOCH},
+    time::{Duration, SystemTime},
 };
 
 use nix::{
@@ -15,6 +15,7 @@ use nix::{
 };
 
 use super::Work;
+use crate::plain_file;
 use crate::supervisor::{
     init::Init,
     tree::{Known, Process},
@@ -55,15 +56,10 @@ pub(super) fn own_cpu_time() -> Duration {
     (ClockId::CLOCK_THREAD_CPUTIME_ID.now()).map_or(Duration::ZERO, Into::into)
 }
 
-/// No file that is made from now on has an earlier time.
-pub(super) fn file_clock() -> SystemTime {
-    UNIX_EPOCH + (ClockId::CLOCK_REALTIME_COARSE.now()).map_or(Duration::ZERO, Into::into)
-}
-
 impl Default for Activity {
     fn default() -> Self {
         Self {
-            at: file_clock(),
+            at: plain_file::clock(),
             processes: BTreeMap::new(),
             is_blind: false,
             is_over: false,

@@ -10,7 +10,7 @@ use std::{
     mem::take,
     os::{fd::OwnedFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, SystemTime},
 };
 
 use nix::{
@@ -18,7 +18,7 @@ use nix::{
     sys::stat::fstatat,
 };
 
-use super::activity::{Window, file_clock};
+use super::activity::Window;
 use crate::{
     error::quoted,
     git::{
@@ -41,7 +41,7 @@ const MAX_HELD: usize = 128;
 pub(super) type Key = (FileId, OsString);
 
 /// With when each was first missed, if it has gone.
-type Hosts = BTreeMap<Key, Option<Instant>>;
+type Hosts = BTreeMap<Key, Option<SystemTime>>;
 
 pub(super) struct Authors {
     pub(super) began: SystemTime,
@@ -93,7 +93,7 @@ pub(super) fn risky(settings: &[Setting], is_submodule: bool) -> Vec<Setting> {
 impl Authors {
     pub(super) fn new(has_mounts: bool) -> Self {
         Self {
-            began: file_clock(),
+            began: plain_file::clock(),
             has_mounts,
             hosts: BTreeMap::new(),
             own: BTreeMap::new(),
@@ -169,11 +169,18 @@ impl Authors {
     ) -> Sorted {
         let keys: Vec<_> = guards.found.iter().map(|it| key(&it.origin)).collect();
         let mut known = take(&mut self.hosts);
-        known.retain(|_, missed| missed.is_none_or(|it| it.elapsed() < SAVING));
         let (own, planted) = (take(&mut self.own), take(&mut self.planted));
         let pairs = || {
             (guards.found.iter().zip(&keys)).filter_map(|(guard, key)| Some((guard, key.as_ref()?)))
         };
+        // What counts is when an entry came back, however late this look is.
+        for (guard, key) in pairs() {
+            let is_late =
+                |missed| last_changed(guard).is_some_and(|it| it.changed > missed + SAVING);
+            if known.get(key).is_some_and(|it| it.is_some_and(is_late)) {
+                known.remove(key);
+            }
+        }
         let originals: Vec<_> = pairs()
             .filter(|it| known.contains_key(it.1))
             .map(|it| it.0)
@@ -242,8 +249,11 @@ impl Authors {
 
     fn note_absences(&mut self, known: Hosts, present: &BTreeSet<&Key>, window: &Window) {
         for (key, missed) in known.into_iter().filter(|it| !present.contains(&it.0)) {
-            self.hosts
-                .insert(key, missed.or_else(|| Some(Instant::now())));
+            let missed = missed.unwrap_or(window.end);
+            // The search began after the window did.
+            if window.start < missed + SAVING {
+                self.hosts.insert(key, Some(missed));
+            }
         }
         let strayed = take(&mut self.strayed);
         self.held.retain(|&id, (folder, secrets)| {

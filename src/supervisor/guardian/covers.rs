@@ -23,7 +23,7 @@ use crate::{
     error::{Cannot, Error, Result, quoted},
     git::portable,
     plain_file::Stamp,
-    plan::{Cover, Covered, Covers, Finder, Guards, Shown, places, rebase},
+    plan::{Cover, Covered, Covers, Finder, Guards, Shown, is_system, places, rebase},
     supervisor::{
         init::{ENDED, Init},
         paths::{Mounts, Names},
@@ -199,34 +199,35 @@ impl Tree {
             return Ok(());
         }
         self.open(init)?;
-        // The host may replace a file again before its cover is on.
+        // The host may replace a file again before its cover is on. What is left after these
+        // rounds is still being replaced, and has the next turn.
         for _ in 0..8 + self.wanted.0.len() / BATCH {
-            let (Some(tools), mut missing) = (&self.tools, Vec::new()) else {
-                break;
-            };
+            let (mut tried, mut missing) = (Vec::new(), Vec::new());
             // Inner ones first, as an outer cover takes those below it along.
             for (place, wanted) in self.wanted.0.iter().rev() {
                 let Some((entry, _)) = self.find(place)? else {
                     continue;
                 };
-                let is_as_wanted = self
-                    .placed
-                    .0
-                    .get(place)
-                    .is_some_and(|it| is_alike(it, wanted));
-                let is_there = sys::mount::is_root(entry.as_fd()).cannot("inspect a mask")?;
-                if !(is_there && is_as_wanted) && missing.len() < BATCH {
-                    missing.push((place, (entry, wanted)));
+                let placed = self.placed.0.get(place);
+                let is_on = placed.is_some_and(|it| is_alike(it, wanted))
+                    && sys::mount::is_root(entry.as_fd()) == Ok(true);
+                if !is_on && missing.len() < BATCH {
+                    tried.push((place, version_of(&entry)));
+                    missing.push((entry, wanted));
                 }
             }
-            let (places, missing): (Vec<_>, Vec<_>) = missing.into_iter().unzip();
-            let Some(first) = places.first() else {
+            let (Some((first, _)), Some(tools)) = (tried.first(), &self.tools) else {
                 break;
             };
             (tools.mounts.cover(&init.plan, &missing))
                 .cannot(format_args!("mask {} again", quoted(first)))?;
-            let placed = places.into_iter().zip(&missing);
-            (self.placed.0).extend(placed.map(|(place, it)| (place.clone(), it.1.clone())));
+            for ((place, then), (_, wanted)) in tried.into_iter().zip(&missing) {
+                // Only the host's change excuses a cover that has not gone on.
+                if then.is_some() && then == self.find(place)?.and_then(|it| version_of(&it.0)) {
+                    return Err(Errno::EINVAL).cannot(format_args!("mask {} again", quoted(place)));
+                }
+                self.placed.0.insert(place.clone(), (*wanted).clone());
+            }
         }
         Ok(())
     }
@@ -250,7 +251,13 @@ impl Tree {
                 .and_then(|it| File::from(it).metadata().ok());
             top.is_none_or(|it| grant.source.may_be(&it.into()))
         };
-        Ok(path.filter(|path| grant.shown.is_cow || is_same(path)))
+        let holds_it = |it: &Mounted| {
+            it.place
+                .as_ref()
+                .is_some_and(|it| it != place && place.starts_with(it))
+        };
+        let is_on_host = is_system(place) || self.mounted.iter().any(holds_it);
+        Ok(path.filter(|path| grant.shown.is_cow || !is_on_host || is_same(path)))
     }
 
     /// The entry that was planned for `place`, and where it is now.
@@ -269,9 +276,11 @@ impl Tree {
             return Ok(None);
         };
         match tools.names.open_entry(&path) {
-            // It is gone, or out of the workload's reach too.
+            // It is gone, or out of the workload's reach too. EXDEV says that its mount went during
+            // the lookup, which wakes the watch.
             Err(
                 Errno::ENOENT
+                | Errno::EXDEV
                 | Errno::ENOTDIR
                 | Errno::ELOOP
                 | Errno::EACCES
@@ -361,6 +370,12 @@ impl Tree {
         });
         Ok(file.is_ok_and(|it| File::from(it).write_all(text).is_ok()))
     }
+}
+
+/// It differs once the entry has been covered, replaced or changed.
+fn version_of(entry: &OwnedFd) -> Option<(u64, Stamp)> {
+    let metadata = File::from(entry.try_clone().ok()?).metadata().ok()?;
+    Some((sys::mount::id_of(entry.as_fd(), c"").ok()?, metadata.into()))
 }
 
 /// A new time alone is no reason for one more mount.

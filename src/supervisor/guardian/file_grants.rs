@@ -84,7 +84,8 @@ impl Tree {
         let path = &own.shown.source;
         // The sandbox may have moved another folder there, with a secret of that name in it.
         let others = [&self.grants()[..index], &self.grants()[index + 1..]].concat();
-        if source.folder != own.source.folder && is_written(path, &others) {
+        let is_moved = source.folder != own.source.folder && is_written(path, &others);
+        if is_moved || source.stamp.is_none() {
             return Ok(());
         }
         if !own.shown.can_follow {
@@ -94,8 +95,10 @@ impl Tree {
             return Ok(());
         };
         let action = format!("mount the new {}", quoted(path));
+        // The next turn takes up a file that has been saved once more.
+        let is_saved_again = || Stamp::of(path).ok() != source.stamp;
         let tree = match own.shown.tree(&init.plan.identity) {
-            Err(_) if Stamp::of(path).ok() != source.stamp => return Ok(()),
+            Err(_) if is_saved_again() => return Ok(()),
             tree => tree?,
         };
         if let Some((old, id)) = old.as_ref().zip(own.id) {
@@ -106,14 +109,20 @@ impl Tree {
             (Some(outer), _) => self
                 .locate(outer)?
                 .and_then(|top| rebase(&own.shown.dest, &outer.shown.dest, &top)),
-            (None, old) => old,
+            (None, old) => old.or(own.place.clone()),
         };
-        let Some((target, _)) = self.find_at(target)? else {
+        let Some((target, place)) = self.find_at(target)? else {
             return Ok(());
         };
+        let is_inner = self.outer(index).is_some();
         let id = match tools.mounts.attach(&init.plan, &tree, &[], target.as_fd()) {
-            // It has been replaced once more.
-            Err(Errno::ENOENT) if self.outer(index).is_some() => return Ok(()),
+            Err(errno) if is_saved_again() || is_inner && errno == Errno::ENOENT => {
+                if !is_inner {
+                    // With the old mount gone, nothing else tells where the sandbox had moved it.
+                    self.mounted[index].place = Some(place);
+                }
+                return Ok(());
+            }
             id => id.cannot(action)?,
         };
         (self.mounted[index].id, self.mounted[index].source) = (Some(id), source);

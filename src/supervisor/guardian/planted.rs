@@ -148,13 +148,22 @@ impl Authors {
             let now = fs::read_link(path_of(folder)).unwrap_or_default();
             if is_written(&now, grants) && is_written(&secret, grants) {
                 let action = format_args!("move {} back from {}", quoted(&secret), quoted(&now));
-                notes.push(move_back(folder, &secret).cannot(action).map(|secret| {
-                    format!(
+                let note = move_back(folder, &secret).map(|secret| {
+                    Some(format!(
                         "moved {} back from {}, where the next sandbox would not have masked it",
                         quoted(&secret),
                         quoted(&now)
-                    )
-                })?);
+                    ))
+                });
+                // The host may have removed it just now.
+                let is_gone = || {
+                    Stamp::of(&path_of(folder).join(secret.file_name().unwrap_or_default()))
+                        .is_err_and(|it| it.kind() == io::ErrorKind::NotFound)
+                };
+                notes.extend(
+                    note.or_else(|it| is_gone().then_some(None).ok_or(it))
+                        .cannot(action)?,
+                );
             }
         }
         Ok(())
