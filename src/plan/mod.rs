@@ -43,7 +43,7 @@ pub(crate) use self::{
     grants::MAX_GRANTS,
     guards::{
         Cover, Covered, Covers, Drafts, Finder, Guard, Guarded, Guards, Role, SET_ASIDE, StandIn,
-        announce, kept_back, places, rebase, state_folder,
+        announce, is_written, kept_back, places, rebase, state_folder,
     },
     hint::{Failure, not_found},
     identity::{Identity, USER_ID},

@@ -257,3 +257,10 @@ def test_revoke_sets_aside_what_a_running_command_has_planted(hutch):
         eventually(lambda: list(project.glob(".mcp.json*")))
         assert hutch.call("revoke", box.id, "--path", project).code == 0
         eventually((project / f".mcp.json{ASIDE}").exists)
+
+
+@pytest.mark.parametrize("filler", ["yes '# filler' | head -c 1100000", r"printf '#\0'"])
+def test_config_that_only_git_can_read_is_refused_unless_named(hutch, repository, filler):
+    outside(hutch, f"{filler} >>.git/config; git status", repository)
+    hutch.sh("true", "--rw", ".", cwd=repository).assert_refused("cannot check", "--ro")
+    assert hutch.sh("true", "--rw", ".", "--ro", ".git/config", cwd=repository).code == 0

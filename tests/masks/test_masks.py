@@ -169,6 +169,20 @@ def test_moving_a_folder_does_not_take_a_secret_out_of_the_search(hutch, move):
     assert hutch.outside("cat", "api/.env", ".aws/config", cwd=project).out == SECRET * 2
 
 
+def test_no_secret_leaves_the_search_however_many_folders_have_one(hutch):
+    for number in range(140):
+        project = hutch.write(f"project/{number}/api/.env", SECRET).parents[2]
+    script = """import os
+os.mkdir('node_modules')
+for n in range(140):
+    for folder in (f'{n}/api', f'{n}'):
+        try: os.rename(folder, 'node_modules/' + folder.replace('/', '-'))
+        except OSError: pass"""
+    assert hutch.python(script, "--rw", ".", cwd=project).messages("back from")
+    assert len(list(project.glob("*/api/.env"))) == 140
+    assert not list(project.glob("node_modules/**/.env"))
+
+
 def test_folder_with_a_secret_can_be_renamed(hutch):
     project = fill(hutch, ["api/.env", "api/main.py"])
     script = "import os; os.rename('api/main.py', 'main.py'); os.rename('api', 'server')"

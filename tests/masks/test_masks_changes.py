@@ -186,6 +186,20 @@ def test_tracked_file_is_masked_once_the_host_adds_to_it(hutch):
         assert box.sh(script).out == ".env.test"
 
 
+@pytest.mark.parametrize("has_list", [True, False])
+def test_new_secret_is_not_staged_although_the_ignore_file_cannot_be_written(hutch, has_list):
+    project = checkout(hutch)
+    outside(hutch, "rm -rf .git/info", project)
+    if has_list:
+        hutch.write("project/.git/info/exclude")
+    with started(hutch, "--rw", project, "--cwd", project) as box:
+        assert box.sh("rm -rf ~/.config; touch ~/.config").code == 0
+        hutch.write("project/.env", SECRET)
+        result = box.sh("git add -A; git status --short")
+        assert result.out == ("" if has_list else "A  .env")
+        assert bool(result.messages("can stage the stand-ins")) != has_list
+
+
 @pytest.mark.once
 def test_cell_and_lease_see_no_secret_that_was_made_while_they_waited(hutch, sdk):
     project = fill(hutch, ["file"])

@@ -102,6 +102,24 @@ def test_what_gits_settings_name_is_withheld(project, case):
     assert withheld(project, path) == []
 
 
+UNREADABLE = {
+    "malformed": "echo '[oops' >>.git/config",
+    "large": "yes '# filler' | head -c 1100000 >>.git/config",
+    "many": "for n in $(seq 70); do touch .git/i$n; git config --add include.path i$n; done",
+}
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("case", UNREADABLE)
+def test_settings_that_cannot_be_read_withhold_every_file(project, case):
+    project.on_host("git config core.hooksPath h")
+    project.run(writing(["h/pre-commit", "notes"]))
+    project.on_host(UNREADABLE[case])
+    assert withheld(project) == ["h/pre-commit", "notes"]
+    assert withheld(project, "notes") == []
+    assert not (project.path / "h/pre-commit").exists()
+
+
 def test_the_modes_of_gits_folders_are_withheld_and_the_rest_arrives(project):
     project.run("chmod 777 .git .git/hooks .git/refs .vscode; chmod 700 vendor; echo x >.git/new")
     assert withheld(project) == [".git", ".git/hooks", ".git/refs", ".vscode"]

@@ -13,7 +13,7 @@ use super::{
     search::{Found, Kind},
 };
 use crate::{
-    error::Result,
+    error::{Error, Result, quoted},
     git::{
         self, Repository, config,
         settings::{self, without_logins},
@@ -154,7 +154,18 @@ impl Look<'_> {
         }
         let stamp = self.consult(&guard.entry)?;
         let real = fs::canonicalize(&guard.entry).unwrap_or_default();
-        let text = plain_file::read(&real, config::MAX_BYTES).unwrap_or_default();
+        let text = plain_file::read_start(&real, config::MAX_BYTES + 1).unwrap_or_default();
+        // git reads such a file, and hutch can't. One that the sandbox makes is set aside.
+        if (text.len() as u64 > config::MAX_BYTES || text.contains(&0))
+            && self.is_new(site.folder)
+            && !self.grants.iter().any(|it| it.source == real)
+        {
+            return Err(Error::invalid(format!(
+                "cannot check {0} ({CONFIG}): it is over 1 MiB or holds a zero byte; mend it, or \
+                 add --ro {0} to go without the masks and guards that it calls for",
+                quoted(&real)
+            )));
+        }
         if let Some((stamp, clean)) =
             stamp.zip(without_logins(&text).filter(|_| self.is_granted(&real)))
         {

@@ -8,6 +8,7 @@ use super::{
     names::{CREDENTIAL_FOLDERS, Suspect, suspect},
 };
 use crate::{
+    error::quoted,
     git::config::MAX_BYTES,
     plain_file::{self, Stamp},
     plan::Shown,
@@ -56,6 +57,21 @@ impl Guards {
         let below = self.found.iter().filter(|it| it.entry.starts_with(top));
         let in_force = below.filter(|it| it.ignore_line.is_some() && !it.is_lifted(grants));
         in_force.flat_map(|it| it.ignore_line.clone()).collect()
+    }
+
+    /// Warns of a repository that has no list to add the lines to.
+    pub(crate) fn unignored(&self, grants: &[Shown]) -> Option<String> {
+        let (top, file) = self.exclude_files.iter().find(|(top, file)| {
+            (grants.iter()).any(|it| it.writable && file.starts_with(&it.source))
+                && !self.lines_below(top, grants).is_empty()
+                && plain_file::read(file, MAX_BYTES).is_err()
+        })?;
+        Some(format!(
+            "git inside can stage the stand-ins in {} that it does not ignore; to have it ignore \
+             them all, make {} an empty file",
+            quoted(top),
+            quoted(file)
+        ))
     }
 
     /// Covers that add the lines to the repositories' own lists.

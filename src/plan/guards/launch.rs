@@ -114,6 +114,7 @@ impl Guarded {
             }
         };
         warnings.extend(finder.cut_short());
+        warnings.extend(guards.unignored(&grants));
         warnings.extend(announce(guards.secrets(&grants), &grants));
         Ok(Self {
             finder,

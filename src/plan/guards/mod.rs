@@ -43,6 +43,8 @@ use crate::{
 };
 
 const HIDDEN: &str = "--hide";
+/// How many folders with secrets may be moved. Each takes a descriptor of the supervisor's.
+const MAX_MOVABLE: usize = 128;
 
 /// What is mounted on an entry.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -162,6 +164,8 @@ pub(crate) struct Finder {
     whole: Vec<Guard>,
     /// Checkouts that an index names as parts of itself, wherever they lie.
     linked: BTreeSet<PathBuf>,
+    /// The folders with secrets that are not pinned.
+    movable: BTreeSet<PathBuf>,
     /// What else the last look depended on.
     consulted: Vec<(PathBuf, Option<Stamp>)>,
     is_unsettled: bool,
@@ -230,6 +234,7 @@ impl Finder {
             look.hide_state()?;
             look.search()?;
         }
+        look.pin_further_secrets();
         let mut guards = look.guards;
         guards
             .found
@@ -288,6 +293,22 @@ impl Look<'_> {
         Ok(())
     }
 
+    /// A secret that could not be moved back must not be moved at all.
+    fn pin_further_secrets(&mut self) {
+        let movable = &mut self.finder.movable;
+        for guard in &mut self.guards.found {
+            let folder = guard.origin.parent().unwrap_or(&guard.origin);
+            if !guard.is_movable_secret() || !is_written(folder, self.grants) {
+                continue;
+            }
+            if movable.len() < MAX_MOVABLE {
+                movable.insert(folder.into());
+            } else if !movable.contains(folder) {
+                guard.way = folder.ancestors().map(Into::into).collect();
+            }
+        }
+    }
+
     fn guard_autorun(&mut self, path: &Path, why: &'static str) -> Result<()> {
         let tool = path.parent().filter(|folder| {
             let name = folder.file_name().unwrap_or_default();
@@ -307,9 +328,8 @@ impl Look<'_> {
         self.grants.iter().any(|it| path.starts_with(&it.source))
     }
 
-    /// Whether the sandbox's writes there reach the host.
     fn is_written(&self, path: &Path) -> bool {
-        (self.grants.iter()).any(|it| it.writes_host() && path.starts_with(&it.source))
+        is_written(path, self.grants)
     }
 
     fn is_new(&self, path: &Path) -> bool {
@@ -368,6 +388,11 @@ impl Look<'_> {
         guard.origin = own;
         Ok(Some(guard))
     }
+}
+
+/// Whether the sandbox's writes at `path` reach the host.
+pub(crate) fn is_written(path: &Path, grants: &[Shown]) -> bool {
+    (grants.iter()).any(|it| it.writes_host() && path.starts_with(&it.source))
 }
 
 /// After these errors the path may well be there, and readable a moment later.

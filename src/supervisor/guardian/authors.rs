@@ -26,7 +26,7 @@ use crate::{
         settings::is_risky,
     },
     plain_file::{self, FileId, Stamp},
-    plan::{Cover, Finder, Guard, Guards, Role, Shown},
+    plan::{Cover, Finder, Guard, Guards, Role, Shown, is_written},
 };
 
 /// An editor moves a file aside before it writes the new one.
@@ -34,8 +34,6 @@ const SAVING: Duration = Duration::from_secs(2);
 /// Until the kernel has written a page back, a further write to it is not counted.
 const WRITE_BACK: Duration = Duration::from_secs(35);
 const MAX_WINDOWS: usize = 4096;
-/// How many folders with secrets are held open, to be found again wherever they are moved.
-const MAX_HELD: usize = 128;
 
 /// An entry, by what stays the same when a folder above it is moved or the file is replaced.
 pub(super) type Key = (FileId, OsString);
@@ -53,7 +51,8 @@ pub(super) struct Authors {
     /// What it has made that the host would run. `None` for a copy of one of the host's.
     pub(super) planted: BTreeMap<Key, Option<Guard>>,
     pub(super) configs: BTreeMap<Key, Config>,
-    /// The folders of the host's secrets in writable grants, and where each secret belongs.
+    /// The folders of the host's movable secrets, held open to be found again wherever they are
+    /// moved, and where each secret belongs.
     pub(super) held: BTreeMap<FileId, (OwnedFd, BTreeSet<PathBuf>)>,
     /// Those of the secrets that the last search did not find.
     pub(super) strayed: Vec<(FileId, PathBuf)>,
@@ -79,10 +78,6 @@ pub(super) struct Sorted {
 pub(super) fn key(path: &Path) -> Option<Key> {
     let folder = fs::symlink_metadata(path.parent()?).ok()?;
     Some(((folder.dev(), folder.ino()), path.file_name()?.into()))
-}
-
-pub(super) fn is_written(path: &Path, grants: &[Shown]) -> bool {
-    (grants.iter()).any(|it| it.writes_host() && path.starts_with(&it.source))
 }
 
 pub(super) fn risky(settings: &[Setting], is_submodule: bool) -> Vec<Setting> {
@@ -147,8 +142,8 @@ impl Authors {
         }
         let folder = guard.origin.parent().unwrap_or(&guard.origin);
         if guard.is_movable_secret() && is_written(folder, grants) && !guard.is_lifted(grants) {
-            let has_room = self.held.len() < MAX_HELD && !self.held.contains_key(&key.0);
-            let opened = has_room.then(|| plain_file::open_with(folder, OFlag::O_PATH));
+            let is_new = !self.held.contains_key(&key.0);
+            let opened = is_new.then(|| plain_file::open_with(folder, OFlag::O_PATH));
             if let Some(Ok(folder)) = opened {
                 self.held.insert(key.0, (folder, BTreeSet::new()));
             }

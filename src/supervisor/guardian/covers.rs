@@ -61,7 +61,7 @@ pub(super) struct Tree {
     /// What was last mounted at each place.
     placed: Covers,
     /// The lines in the sandbox's ignore file. `None` if git does not read that.
-    ignored: Option<BTreeSet<Vec<u8>>>,
+    pub(super) ignored: Option<BTreeSet<Vec<u8>>>,
     pub(super) tools: Option<Tools>,
     is_closed: bool,
 }
@@ -328,9 +328,10 @@ impl Tree {
             return Ok(());
         }
         let text: Vec<_> = lines.iter().flatten().copied().collect();
-        // If the sandbox has filled or changed its home, the next look tries again.
-        if self.add_git_file(init, portable::IGNORE, &text)? {
-            self.ignored.iter_mut().for_each(|it| it.append(&mut lines));
+        match self.add_git_file(init, portable::IGNORE, &text)? {
+            true => self.ignored.iter_mut().for_each(|it| it.append(&mut lines)),
+            // The sandbox has filled or changed its home.
+            false => self.ignored = None,
         }
         Ok(())
     }

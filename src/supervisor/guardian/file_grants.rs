@@ -6,13 +6,13 @@ use std::os::fd::AsFd;
 use nix::errno::Errno;
 
 use super::{
-    authors::{is_written, key},
+    authors::key,
     covers::{Mounted, Tree},
 };
 use crate::{
     error::{Cannot, Error, Result, quoted},
     plain_file::{FileId, Stamp},
-    plan::{Shown, rebase},
+    plan::{Shown, is_written, rebase},
     supervisor::init::Init,
 };
 

@@ -15,6 +15,7 @@ mod planted;
 use std::{
     fs::File,
     io::{self, PipeReader, PipeWriter, Write},
+    mem::take,
     os::fd::AsFd,
     path::{Path, PathBuf},
     sync::{
@@ -36,7 +37,7 @@ use self::{
 use super::init::{ENDED, Init};
 use crate::{
     error::{Cannot, Error, Result},
-    git::portable::Portable,
+    git::portable::{self, Portable},
     mutex::lock,
     plan::{Drafts, Finder, Guarded, Guards, Shown, Step, announce},
     sys::signal::AllBlocked,
@@ -256,7 +257,7 @@ impl Guardian {
             (books.finder).follow_gitlinks(&books.guards, books.authors.began);
         }
         let is_due = occasion != Occasion::Meanwhile && books.authors.has_unfinished_business();
-        let mut notes = Vec::new();
+        let (mut notes, mut has_lost_ignore_file) = (Vec::new(), false);
         // A setting that is taken out no longer leads to the files that it named.
         for _ in 0..4 {
             if !(books.finder.is_stale() || is_due) {
@@ -281,7 +282,16 @@ impl Guardian {
                 }
                 sorted.hosts.has_set_aside = !notes.is_empty();
                 notes.extend(announce(sorted.new_secrets.iter(), &grants));
-                lock(&self.tree).want(init, sorted.hosts)?;
+                let is_news = !sorted.new_secrets.is_empty() || has_lost_ignore_file;
+                notes.extend(sorted.hosts.unignored(&grants).filter(|_| is_news));
+                let mut tree = lock(&self.tree);
+                tree.want(init, sorted.hosts)?;
+                // Then each repository's own list must name the masks.
+                if tree.ignored.is_none() && take(&mut books.finder.has_ignore_file) {
+                    has_lost_ignore_file = true;
+                    books.finder.unsettle();
+                    continue;
+                }
             }
             break;
         }
@@ -306,7 +316,7 @@ impl Guardian {
     }
 
     /// A protection that can't be kept up ends the sandbox.
-    fn heed(&self, init: &Init, result: Result<()>) -> Result<()> {
+    fn heed<T>(&self, init: &Init, result: Result<T>) -> Result<T> {
         match result {
             Err(error) if error.to_string() != ENDED && !init.has_exited() => {
                 let fault = self
@@ -386,7 +396,7 @@ impl Guardian {
     }
 
     pub(super) fn take_notes(&self) -> Vec<String> {
-        std::mem::take(&mut lock(&self.notes))
+        take(&mut lock(&self.notes))
     }
 
     /// Why it has ended the sandbox, if it has.
@@ -464,8 +474,15 @@ impl Admission<'_> {
         let hosts = (books.authors).welcome(&self.guards, &grants, new, &books.finder);
         books.checkouts.welcome(&hosts, &grants, new);
         books.has_git_settings |= self.git.is_some();
+        let mut is_carried = true;
         for (name, text) in self.git.iter().flat_map(|it| &it.files) {
-            guardian.heed(init, tree.add_git_file(init, name, text).map(drop))?;
+            is_carried &= guardian.heed(init, tree.add_git_file(init, name, text))?;
+        }
+        if !is_carried && books.finder.has_ignore_file {
+            lock(&guardian.notes).push(format!(
+                "git inside lacks your settings, as ~/{} in the sandbox can't be written",
+                portable::FOLDER
+            ));
         }
         guardian.is_needed.store(true, SeqCst);
         let added = tree.add(init, &new[0], (place, id), hosts);

@@ -18,12 +18,12 @@ use nix::{
     sys::stat::{Mode, mkdirat},
 };
 
-use super::authors::{Authors, is_written, key, risky};
+use super::authors::{Authors, key, risky};
 use crate::{
     error::{Cannot, Result, quoted},
     git::config::{self, Setting},
     plain_file::{self, Stamp},
-    plan::{Guard, Guards, Role, SET_ASIDE, Shown},
+    plan::{Guard, Guards, Role, SET_ASIDE, Shown, is_written},
     sys,
 };
 

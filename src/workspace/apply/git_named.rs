@@ -1,7 +1,11 @@
 //! Finds the files outside `.git` that the host's git runs or obeys because its settings name them.
 //! git itself is never run: that is how a planted setting would act.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::HashSet,
+    io::ErrorKind,
+    path::{Path, PathBuf},
+};
 
 use crate::{
     git::{self, config, settings},
@@ -12,19 +16,32 @@ const MAX_FILES: usize = 64;
 
 /// For the working tree at `top`: its hooks, programs and included settings, by their real paths
 /// and by those that lead there. Every value counts, whatever overrides it or is its condition.
-pub(super) fn files(top: &Path, home: Option<&Path>) -> Vec<PathBuf> {
+/// `None` if some of the settings can't be read, so that any file may be named.
+pub(super) fn files(top: &Path, home: Option<&Path>) -> Option<Vec<PathBuf>> {
     let own = git::folder_of(&top.join(".git")).unwrap_or(top.join(".git"));
     let common = git::common_of(&own);
     let mut files = vec![common.join("config"), own.join("config.worktree")];
     files.extend(settings::users_files(home));
 
     let (mut hooks, mut named) = (vec![common.join("hooks")], Vec::new());
-    for index in 0..MAX_FILES {
+    let mut read = HashSet::new();
+    for index in 0.. {
         let Some(file) = files.get(index).cloned() else {
             break;
         };
-        let read = file.canonicalize().and_then(|real| config::read(&real));
-        for setting in read.unwrap_or_default() {
+        // Nor does git find settings in any other kind of file.
+        let Some(real) = file.canonicalize().ok().filter(|it| it.is_file()) else {
+            continue;
+        };
+        // Relative includes start where the file is named.
+        if !read.insert((real.clone(), file.parent()?.canonicalize().ok())) {
+            continue;
+        }
+        let settings = match config::read(&real) {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => continue,
+            settings => settings.ok().filter(|_| read.len() <= MAX_FILES)?,
+        };
+        for setting in settings {
             let value = setting.value.as_deref().unwrap_or_default();
             let from = |folder: &Path, name: &[u8]| settings::path_from(folder, name, home);
             match (&*setting.section, &*setting.key) {
@@ -53,7 +70,7 @@ pub(super) fn files(top: &Path, home: Option<&Path>) -> Vec<PathBuf> {
         named.extend(entries.map(|it| it.path()).filter(|it| it.is_symlink()));
     }
     named.extend(hooks.into_iter().chain(files));
-    named.iter().flat_map(|path| ways_to(path)).collect()
+    Some(named.iter().flat_map(|path| ways_to(path)).collect())
 }
 
 /// The links that `path` leads through, and the place where it ends, which need not exist.

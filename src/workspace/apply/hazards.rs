@@ -19,6 +19,10 @@ use crate::{
 
 const CONTROLS_GIT: &str = "it controls git";
 const NAMED_BY_GIT: &str = "git runs or obeys it";
+const MAY_BE_NAMED: &str = "git may run it, as its settings are malformed or too large to check";
+
+/// `None` if any file may be among them.
+type Named = Option<Rc<[PathBuf]>>;
 
 pub(super) struct Hazards<'a> {
     layer: &'a Layer,
@@ -27,7 +31,7 @@ pub(super) struct Hazards<'a> {
     named: HashSet<&'a Path>,
     removed: HashSet<&'a Path>,
     /// For a folder on the host, what the settings of the repositories at and above it name.
-    named_by_git: RefCell<HashMap<PathBuf, Rc<[PathBuf]>>>,
+    named_by_git: RefCell<HashMap<PathBuf, Named>>,
 }
 
 impl<'a> Hazards<'a> {
@@ -89,7 +93,10 @@ impl<'a> Hazards<'a> {
             true => folded.parent() == Some(named),
             false => folded.starts_with(named) || is_link && named.starts_with(&folded),
         };
-        let by_git = self.named_by_git(whole.parent()?).iter().any(counts);
+        let Some(named) = self.named_by_git(whole.parent()?) else {
+            return Some(MAY_BE_NAMED);
+        };
+        let by_git = named.iter().any(counts);
         (by_git.then_some(NAMED_BY_GIT)).or(autorun::why(&whole, is_link, self.home.as_deref()))
     }
 
@@ -103,24 +110,26 @@ impl<'a> Hazards<'a> {
                 .is_some_and(|top| self.at(top, true).is_none())
     }
 
-    fn named_by_git(&self, folder: &Path) -> Rc<[PathBuf]> {
+    fn named_by_git(&self, folder: &Path) -> Named {
         if let Some(known) = self.named_by_git.borrow().get(folder) {
-            return Rc::clone(known);
+            return known.clone();
         }
-        let mut named = (folder.parent().map(|it| self.named_by_git(it))).unwrap_or_default();
+        let mut named = (folder.parent()).map_or(Some(Rc::default()), |it| self.named_by_git(it));
         let dot_git = folder.join(".git");
         let inside = dot_git.strip_prefix(&self.layer.source);
         if dot_git.exists() || inside.is_ok_and(|it| git::exists(self.upper.as_fd(), it)) {
             let own = git_named::files(folder, self.home.as_deref());
-            // What lies in `.git` has rules of its own, which let samples through.
-            let own = own.iter().filter(|it| !it.starts_with(&dot_git));
-            let mut all: Vec<_> = own.map(|it| git::fold_path(it)).collect();
-            all.extend_from_slice(&named);
-            all.sort();
-            all.dedup();
-            named = all.into();
+            named = named.zip(own).map(|(above, own)| {
+                // What lies in `.git` has rules of its own, which let samples through.
+                let own = own.iter().filter(|it| !it.starts_with(&dot_git));
+                let mut all: Vec<_> = own.map(|it| git::fold_path(it)).collect();
+                all.extend_from_slice(&above);
+                all.sort();
+                all.dedup();
+                all.into()
+            });
         }
-        (self.named_by_git.borrow_mut()).insert(folder.into(), Rc::clone(&named));
+        (self.named_by_git.borrow_mut()).insert(folder.into(), named.clone());
         named
     }
 
