@@ -1,6 +1,7 @@
-"""Measures hutch beside a bare process, bubblewrap, kern and runc, and prints Markdown tables."""
+"""Measures hutch beside a bare process, bubblewrap, kern, crun and runc, in Markdown tables."""
 
 import argparse
+import functools
 import json
 import os
 import platform
@@ -10,11 +11,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 import chart
+import launch
 import launchers
+import lines
 import sections
 
 SECTIONS: dict[str, Callable[..., sections.Table]] = {
-    "launch": sections.launch,
     "throughput": sections.throughput,
     "overhead": sections.overhead,
     "memory": sections.memory,
@@ -26,6 +28,9 @@ SECTIONS: dict[str, Callable[..., sections.Table]] = {
     "policy": sections.policy,
     "audit": sections.audit,
 }
+# These also take the program and the folder that its lines work in.
+LAUNCH_SECTIONS = {"launch": launch.idle, "loaded": launch.loaded}
+NAMES = [*LAUNCH_SECTIONS, *SECTIONS]
 
 
 def print_table(table: sections.Table) -> None:
@@ -50,33 +55,58 @@ def print_conditions(hutch: str, folder: Path) -> None:
     print(json.dumps(json.loads(report.read_text())["enforced"]))
 
 
-def main() -> None:
+def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="benches/run", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
-    parser.add_argument("--rounds", type=int, help="samples for each figure")
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw `launch` as an SVG")
+    add = parser.add_argument
+    add("names", nargs="*", metavar="SECTION", help=", ".join(NAMES))
+    add("--rounds", type=int, help="samples for each figure")
+    add("--chart", type=Path, metavar="FILE", help="draw `launch` as an SVG")
+    add("--against", action="append", default=[], metavar="HUTCH", help="compare another build")
+    add("--lines", default="plain,real", help="what --against compares (default: %(default)s)")
     args = parser.parse_args()
-    if args.chart and "launch" not in (args.names or SECTIONS):
+    args.lines = args.lines.split(",")
+    for kind, given, known in (("section", args.names, NAMES), ("line", args.lines, lines.LINES)):
+        if unknown := [name for name in given if name not in known]:
+            parser.error(f"no {kind} is named {unknown[0]}; choose from {', '.join(known)}")
+    args.names = [*args.names, "compare"] if args.against else args.names or NAMES
+    if args.chart and "launch" not in args.names:
         parser.error("--chart needs the section launch")
-    if unknown := [name for name in args.names if name not in SECTIONS]:
-        parser.error(f"no section is named {unknown[0]}; choose from {', '.join(SECTIONS)}")
     if args.rounds is not None and args.rounds < 2:
         parser.error("--rounds must be 2 or more")
-    options = {"rounds": args.rounds} if args.rounds else {}
+    args.builds = [os.path.abspath(it) for it in (os.environ["HUTCH"], *args.against)]
+    for build in args.builds:
+        if not all(Path(build).with_name(name).is_file() for name in lines.PROGRAMS):
+            parser.error(f"{build} must be named hutch, and have hutch-services beside it")
+    return args
 
-    hutch = os.environ["HUTCH"]
-    with tempfile.TemporaryDirectory(prefix="sandbox-bench-") as folder:
-        print_conditions(hutch, Path(folder))
-        rivals = launchers.available(hutch, Path(folder))
+
+def main() -> None:
+    args = arguments()
+    options = {"rounds": args.rounds} if args.rounds else {}
+    hutch = args.builds[0]
+    for build in args.builds:
+        lines.evict(*(Path(build).with_name(name) for name in lines.PROGRAMS))
+
+    parent = os.environ.get("HUTCH_BENCH_DIR", "/var/tmp")
+    with tempfile.TemporaryDirectory(prefix="sandbox-bench-", dir=parent) as scratch:
+        folder = Path(scratch).resolve()
+        lines.prepare(folder)
+        print_conditions(hutch, folder)
+        rivals = launchers.available(hutch, folder)
         for rival in rivals:
             if rival.output(["/bin/echo", "works"]) != "works\n":
                 raise SystemExit(f"{rival.name} does not run the command that it is given")
-        for name in args.names or SECTIONS:
-            print(f"\n## {name}\n{SECTIONS[name].__doc__}\n", flush=True)
-            table = SECTIONS[name](rivals, **options)
+        jobs = {name: functools.partial(job) for name, job in SECTIONS.items()}
+        jobs |= {name: functools.partial(it, hutch, folder) for name, it in LAUNCH_SECTIONS.items()}
+        jobs["compare"] = functools.partial(launch.compare, args.builds, args.lines, folder)
+        for name in args.names:
+            print(f"\n## {name}\n{jobs[name].func.__doc__}\n", flush=True)
+            table = jobs[name](rivals, **options)
             print_table(table)
             if name == "launch" and args.chart:
                 args.chart.write_text(chart.draw(table, machine()))
+        if args.against:
+            print("", *(f"build {n}: {it}" for n, it in enumerate(args.builds, 1)), sep="\n")
 
 
 if __name__ == "__main__":

@@ -17,10 +17,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from launchers import Argv, Launcher
+from lines import TRUE
 
 Table = list[list[str]]
 
-TRUE = ["/bin/true"]
 # Each is timed from within, which leaves the launch out. The number is how often it repeats.
 WORKLOADS = {
     "CPU-bound Python": ("sum(n * n % 7 for n in range(1000))", 2_000),
@@ -35,28 +35,6 @@ def interleaved(trials: Mapping[str, Callable[[], float]], rounds: int) -> dict[
         for name in random.sample(list(trials), len(trials)):
             samples[name].append(trials[name]())
     return samples
-
-
-def launch(launchers: Sequence[Launcher], rounds: int = 300) -> Table:
-    """Time to run /bin/true, from spawn to exit."""
-
-    def milliseconds(launcher: Launcher, argv: Argv) -> float:
-        # The kernel tears namespaces down in the background. Spare the next rival that work.
-        time.sleep(0.02)
-        began = time.perf_counter()
-        launcher.launch(argv)
-        return (time.perf_counter() - began) * 1e3
-
-    trials = {it.name: functools.partial(milliseconds, it, it.argv(TRUE, 0)) for it in launchers}
-    interleaved(trials, 5)
-    samples = interleaved(trials, rounds)
-    base = "bubblewrap" if "bubblewrap" in samples else "bare"
-    table = [["launcher", "median ms", "p10", "p90", f"ratio to {base}"]]
-    for name, times in samples.items():
-        median, deciles = statistics.median(times), statistics.quantiles(times, n=10)
-        figures = (median, deciles[0], deciles[-1], median / statistics.median(samples[base]))
-        table.append([name, *(f"{figure:.2f}" for figure in figures)])
-    return table
 
 
 def launches_between(argv: Argv, env: Mapping[str, str], start: float, end: float) -> int:
@@ -74,8 +52,8 @@ def throughput(launchers: Sequence[Launcher], rounds: int = 3) -> Table:
     """Launches of /bin/true a second, with several launchers at once."""
 
     def rate(launcher: Launcher, workers: int) -> float:
-        lines = [launcher.argv(TRUE, slot) for slot in range(workers)]
-        with ProcessPoolExecutor(workers) as pool:
+        lines = [launcher.argv([TRUE], slot) for slot in range(workers)]
+        with launcher.in_its_mounts(), ProcessPoolExecutor(workers) as pool:
             start, seconds = time.monotonic() + 0.4, 1.5
             window = (launcher.env, start, start + seconds)
             jobs = [pool.submit(launches_between, argv, *window) for argv in lines]
@@ -101,12 +79,12 @@ def overhead(launchers: Sequence[Launcher], rounds: int = 31) -> Table:
         code = f"import timeit; print(timeit.timeit({step!r}, 'import os', number={repeats}))"
         return float(launcher.output(["/usr/bin/python3", "-ISc", code])) / repeats * 1e6
 
-    rivals = [launcher for launcher in launchers if launcher.name in ("bare", "hutch")]
+    rivals = [launcher for launcher in launchers if launcher.name in ("no sandbox", "hutch")]
     table = [["workload", "bare µs", "hutch µs", "ratio"]]
     for name, workload in WORKLOADS.items():
         trials = {it.name: functools.partial(microseconds, it, *workload) for it in rivals}
         samples = interleaved(trials, rounds)
-        bare, inside = samples["bare"], samples["hutch"]
+        bare, inside = samples["no sandbox"], samples["hutch"]
         ratios = [ours / theirs for ours, theirs in zip(inside, bare, strict=True)]
         table.append([name, *(f"{statistics.median(row):.3f}" for row in (bare, inside, ratios))])
     return table
@@ -134,7 +112,7 @@ def memory(launchers: Sequence[Launcher], rounds: int = 3) -> Table:
 
     def measure(launcher: Launcher) -> tuple[float, float, float]:
         before = kernel_kibibytes()
-        with ExitStack() as stack:
+        with launcher.in_its_mounts(), ExitStack() as stack:
             pids: list[int] = []
             for slot in range(count):
                 argv, pipe = launcher.argv(["/bin/cat"], slot), subprocess.PIPE
