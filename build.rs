@@ -72,7 +72,8 @@ fn link_statically() -> Result<bool, Box<dyn Error>> {
     Ok(true)
 }
 
-/// Only the LLD that Rust ships, and uses for this target, is known to take the script.
+/// `benches/order.py` writes the script, and links with the same options. Only the LLD that Rust
+/// ships, and uses for this target, is known to take it.
 fn lay_out_release_binary() -> Result<(), Box<dyn Error>> {
     const TARGET: &str = "x86_64-unknown-linux-gnu";
     let libraries = Command::new(env::var("RUSTC")?)
@@ -83,8 +84,8 @@ fn lay_out_release_binary() -> Result<(), Box<dyn Error>> {
     if env::var("PROFILE")? == "release" && is_usual && lld.exists() {
         // Cargo reuses this output for a checkout in another place, so it must name no source path.
         let script = Path::new(&env::var("OUT_DIR")?).join("hutch.ld");
-        fs::copy("src/bin/hutch.ld", &script)?;
-        println!("cargo::rerun-if-changed=src/bin/hutch.ld");
+        fs::copy("packaging/hutch.ld", &script)?;
+        println!("cargo::rerun-if-changed=packaging/hutch.ld");
         println!("cargo::rustc-link-arg-bin=hutch=-T{}", script.display());
         println!("cargo::rustc-link-arg-bin=hutch=-Wl,--no-eh-frame-hdr,--icf=all");
     }
