@@ -7,9 +7,9 @@ use std::{
     time::Instant,
 };
 
-use super::{print, say};
+use super::{print, print_json, say};
 use crate::{
-    error::{Cannot, Error, Result},
+    error::{Error, Result},
     journal::Journal,
     outcome::{Outcome, Status, milliseconds},
     plan,
@@ -75,12 +75,8 @@ pub(super) fn main(arguments: &Arguments) -> Result<()> {
     )?;
     let result = (journal.begin_on_host()).and_then(|()| write(arguments, &id, &journal));
     let mut outcome = Outcome::new(id, Status::Exited);
-    outcome.exit_code = Some(
-        result
-            .as_ref()
-            .map_or_else(Error::exit_status, |()| 0)
-            .into(),
-    );
+    let exit_status = result.as_ref().map_or_else(Error::exit_status, |()| 0);
+    outcome.exit_code = Some(exit_status.into());
     outcome.error = result.as_ref().err().map(Error::to_string);
     outcome.wall_ms = milliseconds(started.elapsed());
     journal.end(&mut outcome);
@@ -105,7 +101,7 @@ fn write(arguments: &Arguments, id: &str, journal: &Journal) -> Result<()> {
     };
     let report = journal.apply(&chosen, || apply::attempt(&layers, &chosen, options))?;
     if arguments.json {
-        print(&(serde_json::to_string(&report).cannot("write JSON")? + "\n"))?;
+        print_json(&report)?;
     }
     for kept in &report.kept {
         say(format_args!("kept {kept}"));

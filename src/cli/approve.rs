@@ -38,10 +38,8 @@ pub(super) struct AnswerArguments {
 }
 
 pub(super) fn pending(arguments: &Pending) -> Result<u8> {
-    let (mut sandbox, mut all) = (
-        control::connect(&arguments.name)?,
-        Vec::<HeldRequest>::new(),
-    );
+    let mut sandbox = control::connect(&arguments.name)?;
+    let mut all = Vec::<HeldRequest>::new();
     loop {
         let after = all.last().map_or(0, |request| request.id);
         let page = Request::Pending(control::Pending { wait: false, after });
@@ -63,8 +61,7 @@ pub(super) fn answer(arguments: &AnswerArguments, approve: bool) -> Result<u8> {
         approve,
         seconds: arguments.lasts.map(|span| span.0.as_secs_f64()),
     });
-    let mut sandbox = control::connect(&arguments.name)?;
-    sandbox.call(&request, None).map(|_| 0)
+    control::call(&arguments.name, &request).map(|_| 0)
 }
 
 /// One line on what is held, and how to approve it.

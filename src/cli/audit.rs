@@ -8,7 +8,7 @@ use std::{
 use jiff::{Timestamp, civil::DateTime, tz::Offset};
 use serde_json::json;
 
-use super::{print, say};
+use super::{print, print_json, say};
 use crate::{
     audit::{
         reader::{Reader, Record},
@@ -114,17 +114,12 @@ fn time(text: &str) -> Result<Timestamp, &'static str> {
 pub(super) fn main(job: Job) -> Result<u8> {
     match job {
         Job::Show(show) => show.print().map(|()| 0),
-        Job::Verify(Verify {
-            head,
-            sandbox,
-            json,
-            file,
-        }) => {
-            let findings = verify::verify(&file, &head, sandbox.as_deref())?;
-            print(&match json {
-                true => serde_json::to_string(&findings).cannot("write JSON")? + "\n",
-                false => describe(&findings),
-            })?;
+        Job::Verify(it) => {
+            let findings = verify::verify(&it.file, &it.head, it.sandbox.as_deref())?;
+            match it.json {
+                true => print_json(&findings)?,
+                false => print(&describe(&findings))?,
+            }
             Ok(match findings.status {
                 Verdict::Intact => 0,
                 Verdict::Tampered => 1,

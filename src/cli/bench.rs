@@ -7,8 +7,9 @@ use std::{
 };
 
 use serde::Serialize;
+use serde_json::json;
 
-use super::{hand_over, print};
+use super::{hand_over, print, print_json};
 use crate::{
     error::{Cannot, Error, Result},
     outcome::milliseconds,
@@ -34,7 +35,7 @@ pub(super) struct Arguments {
 }
 
 /// One layer, on top of those before it.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Row {
     layer: &'static str,
     median_ms: Option<f64>,
@@ -65,28 +66,22 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
         row.median_ms = Some(median);
         row.added_ms = before.replace(median).map(|before| median - before);
     }
-    print(&match arguments.json {
-        true => format!(
-            "{}\n",
-            serde_json::json!({"version": 1, "runs": arguments.runs, "layers": rows})
-        ),
-        false => table(&rows, arguments.runs),
-    })?;
+    match arguments.json {
+        true => print_json(&json!({"version": 1, "runs": arguments.runs, "layers": rows}))?,
+        false => print(&table(&rows, arguments.runs))?,
+    }
     Ok(0)
 }
 
 fn variants(argv: &[OsString]) -> Result<Vec<Row>> {
-    let row = |layer, command, unavailable| Row {
+    let row = |layer, command| Row {
         layer,
-        median_ms: None,
-        added_ms: None,
-        unavailable,
         command,
-        times: Vec::new(),
+        ..Row::default()
     };
     let mut bare = Command::new(&argv[0]);
     bare.args(&argv[1..]);
-    let mut rows = vec![row("bare", Some(bare), None)];
+    let mut rows = vec![row("bare", Some(bare))];
 
     let hutch = hand_over::sibling("hutch")?;
     if !hutch.is_file() {
@@ -108,13 +103,10 @@ fn variants(argv: &[OsString]) -> Result<Vec<Row>> {
         command
     };
     let mut without = layers.to_vec();
-    rows.push(row("namespaces", Some(sandboxed(&without)), None));
+    rows.push(row("namespaces", Some(sandboxed(&without))));
     for (name, layer) in layers {
-        let rest: Vec<_> = without
-            .iter()
-            .copied()
-            .filter(|&(_, other)| other != layer)
-            .collect();
+        let mut rest = without.clone();
+        rest.retain(|&(_, other)| other != layer);
         let mut spec = Spec::default();
         spec.without.extend(rest.iter().map(|&(_, layer)| layer));
         // A default limit that can't be enforced shows up as a warning.
@@ -122,14 +114,12 @@ fn variants(argv: &[OsString]) -> Result<Vec<Row>> {
             Ok(plan) => plan.warnings.first().cloned(),
             Err(error) => Some(error.to_string()),
         };
-        rows.push(row(
-            name,
-            obstacle.is_none().then(|| sandboxed(&rest)),
-            obstacle.clone(),
-        ));
+        let mut row = row(name, obstacle.is_none().then(|| sandboxed(&rest)));
         if obstacle.is_none() {
             without = rest;
         }
+        row.unavailable = obstacle;
+        rows.push(row);
     }
     Ok(rows)
 }

@@ -2,7 +2,7 @@
 
 use std::path::{self, PathBuf};
 
-use super::{print, say};
+use super::{print_json, say};
 use crate::{
     control::{self, Reply, Request},
     error::{Error, Result, cause},
@@ -88,7 +88,7 @@ pub(super) fn grant(arguments: Grant) -> Result<u8> {
         allow_net: arguments.allow_net.map(|rule| rule.to_string()),
         seconds: arguments.lasts.map(|span| span.0.as_secs_f64()),
     });
-    if let Reply::Granted { warnings } = control::connect(&arguments.name)?.call(&request, None)? {
+    if let Reply::Granted { warnings } = control::call(&arguments.name, &request)? {
         warnings.iter().for_each(say);
     }
     Ok(0)
@@ -99,11 +99,11 @@ pub(super) fn revoke(arguments: Revoke) -> Result<u8> {
         path: absolute(arguments.path)?,
         host: arguments.host.map(|rule| rule.to_string()),
     });
-    let Reply::Revoked(revoked) = control::connect(&arguments.name)?.call(&request, None)? else {
+    let Reply::Revoked(revoked) = control::call(&arguments.name, &request)? else {
         return Err(Error::setup("the sandbox did not confirm the revoke"));
     };
     if arguments.json {
-        return print(&format!("{}\n", serde_json::json!(revoked))).map(|()| 0);
+        return print_json(&serde_json::json!(revoked)).map(|()| 0);
     }
     revoked.warnings.iter().for_each(say);
     for process in &revoked.ended {
@@ -119,17 +119,11 @@ pub(super) fn revoke(arguments: Revoke) -> Result<u8> {
 }
 
 pub(super) fn limit(arguments: &Limits) -> Result<u8> {
-    let Limits {
-        memory, pids, cpus, ..
-    } = *arguments;
     let request = Request::Limit(control::NewLimits {
-        memory,
-        pids,
-        cpus,
-        timeout: None,
-        cpu_time: None,
+        memory: arguments.memory,
+        pids: arguments.pids,
+        cpus: arguments.cpus,
+        ..Default::default()
     });
-    control::connect(&arguments.name)?
-        .call(&request, None)
-        .map(|_| 0)
+    control::call(&arguments.name, &request).map(|_| 0)
 }

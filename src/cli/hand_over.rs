@@ -4,16 +4,26 @@ use std::{
     env,
     ffi::{CString, OsString},
     path::PathBuf,
+    process::Command,
 };
 
 use nix::unistd::execv;
 
 use crate::error::{Cannot, Error, Result, cause};
 
+fn own_path() -> Result<PathBuf> {
+    env::current_exe().cannot("find the hutch program")
+}
+
 pub(super) fn sibling(name: &str) -> Result<PathBuf> {
-    Ok(env::current_exe()
-        .cannot("find the hutch program")?
-        .with_file_name(name))
+    Ok(own_path()?.with_file_name(name))
+}
+
+/// This program with the same `line`, and one more flag for its subcommand.
+pub(super) fn again(line: &[OsString], flag: &str) -> Result<Command> {
+    let mut command = Command::new(own_path()?);
+    command.arg(&line[1]).arg(flag).args(&line[2..]);
+    Ok(command)
 }
 
 /// Replaces this process with `hutch-services`. It only returns if that fails.

@@ -2,19 +2,16 @@
 //! with this process, however that ends.
 
 use std::{
-    env,
     ffi::OsString,
     io::{self, BufRead, BufReader, PipeReader, Read},
-    path,
-    process::{self, Command},
-    thread,
+    path, process, thread,
     time::Duration,
 };
 
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::{approve, print, say, start};
+use super::{approve, hand_over, print, print_json, say, start};
 use crate::{
     control::{self, Info, Pending, Reply, Request},
     error::{Cannot, Error, Result},
@@ -60,19 +57,17 @@ pub(super) fn main(arguments: Arguments, command_line: &[OsString]) -> Result<u8
             holds_requests: spec.ask || spec.policy.is_some(),
             quiet: spec.quiet,
         };
-        print(&format!("{}\n", json!(settings)))?;
+        print_json(&settings)?;
         // That is how the server hears of an end that it did not ask for.
         spec.report.get_or_insert("/dev/stdout".into());
         return start::for_owner(owner, spec);
     }
     let (output, supervisors_end) = io::pipe().cannot("make a pipe")?;
-    let mut supervisor = Command::new(env::current_exe().cannot("find the hutch program")?)
-        .args(&command_line[1..2])
-        .arg(format!("--supervise-for={}", process::id()))
-        .args(&command_line[2..])
-        .stdout(supervisors_end)
-        .spawn()
-        .cannot("start the supervisor")?;
+    let mut supervisor =
+        hand_over::again(command_line, &format!("--supervise-for={}", process::id()))?
+            .stdout(supervisors_end)
+            .spawn()
+            .cannot("start the supervisor")?;
     let (mut output, mut served) = (BufReader::new(output), Ok(()));
     if let Some(ready) = await_sandbox(&mut output)? {
         served = serve(ready, output, &python, arguments.call_timeout.0);
@@ -116,9 +111,7 @@ fn serve(
         say(warning);
     }
     // It may have ended by itself.
-    if let Ok(Reply::StoppedSandbox { report }) =
-        control::connect(&id).and_then(|mut it| it.call(&Request::Stop, None))
-    {
+    if let Ok(Reply::StoppedSandbox { report }) = control::call(&id, &Request::Stop) {
         hear_end(report);
     }
     let _ = listener.join();

@@ -12,7 +12,6 @@ pub(crate) mod fuzz;
 mod grant;
 mod habits;
 mod hand_over;
-mod learn;
 mod manual;
 #[cfg(feature = "services")]
 mod mcp;
@@ -213,6 +212,10 @@ fn usage(error: clap::Error, arguments: &[OsString]) -> u8 {
 fn say(message: impl Display) {
     let line = format!("hutch: {}\n", escaped(message.to_string()));
     let _ = io::stderr().write_all(line.as_bytes());
+}
+
+fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    print(&(serde_json::to_string(value).cannot("write JSON")? + "\n"))
 }
 
 /// Only line ends and tabs stay as they are, so a name within a line is for the caller to escape.

@@ -1,11 +1,11 @@
-//! `hutch policy`: checks a policy, and tries inputs on it, with the engine that a sandbox would use.
+//! `hutch policy`: checks a policy with the engine that a sandbox would use, or learns a config.
 
 use std::{path::PathBuf, time::Instant};
 
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::{learn, print};
+use super::{print, say};
 use crate::{
     error::{Error, Result, escaped},
     journal::Journal,
@@ -17,7 +17,7 @@ pub(super) enum Job {
     /// Find the mistakes in a policy, and try inputs on it
     Check(Check),
     /// Print the least config that repeats the runs in an audit log
-    Learn(learn::Learn),
+    Learn(Learn),
 }
 
 #[derive(clap::Args)]
@@ -38,6 +38,21 @@ pub(super) struct Check {
     json: bool,
 }
 
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  hutch run --audit run.jsonl --audit-files --rw . --allow-net '*' -- make
+  hutch policy learn run.jsonl > least.toml
+  hutch run --config least.toml -- make")]
+pub(super) struct Learn {
+    /// The audit log of a run that you trust, best made with --audit-files
+    #[arg(value_name = "FILE")]
+    log: PathBuf,
+
+    /// Print JSON, which --config takes too
+    #[arg(long)]
+    json: bool,
+}
+
 #[derive(Serialize)]
 struct Trial {
     #[serde(flatten)]
@@ -49,8 +64,19 @@ struct Trial {
 pub(super) fn main(job: Job) -> Result<u8> {
     match job {
         Job::Check(arguments) => check(&arguments),
-        Job::Learn(arguments) => learn::main(&arguments),
+        Job::Learn(arguments) => learn(&arguments),
     }
+}
+
+fn learn(arguments: &Learn) -> Result<u8> {
+    let mut warnings = Vec::new();
+    let config = crate::learn::learn(&arguments.log, &mut warnings)?;
+    warnings.iter().for_each(say);
+    let text = match arguments.json {
+        true => config.to_json(),
+        false => config.to_toml(),
+    };
+    print(&text).map(|()| 0)
 }
 
 fn object(text: &str) -> Result<Map<String, Value>, String> {

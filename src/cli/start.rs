@@ -1,13 +1,12 @@
 //! `hutch start`: a live sandbox. Its supervisor is this process, or a detached copy of it.
 
 use std::{
-    env,
     ffi::OsString,
     fs::File,
     io::{self, Read},
     os::fd::{AsFd, OwnedFd},
     path::PathBuf,
-    process::{Command, Stdio},
+    process::Stdio,
     time::Duration,
 };
 
@@ -15,7 +14,7 @@ use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 
 use super::{
     admission::{ApprovalNotices, await_approval},
-    print,
+    hand_over, print, print_json,
     run::{recorded, warn},
     say,
     signals::Signals,
@@ -33,7 +32,6 @@ use crate::{
 };
 
 const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
-const DETACHED: &str = "--detached";
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -111,10 +109,7 @@ pub(super) fn bid_farewell(stoppers: &[Connection], outcome: &Outcome) {
 
 /// Starts the supervisor, and passes on what it prints until it closes its output.
 fn detach(command_line: &[OsString]) -> Result<u8> {
-    let mut supervisor = Command::new(env::current_exe().cannot("find the hutch program")?)
-        .args(&command_line[1..2])
-        .arg(DETACHED)
-        .args(&command_line[2..])
+    let mut supervisor = hand_over::again(command_line, "--detached")?
         .stdout(Stdio::piped())
         .spawn()
         .cannot("start the supervisor")?;
@@ -197,19 +192,15 @@ fn watch_owner(pid: i32) -> Result<OwnedFd> {
 /// Tells an owner where to answer the requests that hold up the launch.
 fn announce_hold(plan: &Plan) -> Result<()> {
     let Info { id, socket, .. } = Info::at_launch(plan, None);
-    let line = serde_json::json!({"event": "launch_held", "id": id, "socket": socket});
-    print(&format!("{line}\n"))
+    print_json(&serde_json::json!({"event": "launch_held", "id": id, "socket": socket}))
 }
 
 /// Says that the sandbox is ready, and lets go of all that the caller might wait on.
 fn announce(server: &Server, json: bool) -> Result<()> {
-    print(&match json {
-        true => {
-            serde_json::to_string(&Reply::Info(server.info())).cannot("describe the sandbox")?
-                + "\n"
-        }
-        false => format!("{}\n", server.live().plan().id),
-    })?;
+    match json {
+        true => print_json(&Reply::Info(server.info()))?,
+        false => print(&format!("{}\n", server.live().plan().id))?,
+    }
     let let_go = || -> io::Result<()> {
         let null = File::options().read(true).write(true).open("/dev/null")?;
         dup2_stdin(&null)?;

@@ -2,7 +2,7 @@
 
 use std::{io, path::PathBuf};
 
-use super::{apply, print, say};
+use super::{apply, print, print_json, say};
 use crate::{
     error::Result,
     workspace::{
@@ -121,7 +121,7 @@ fn show_list(json: bool) -> Result<()> {
     let _ = gain_rights();
     let workspaces = list()?;
     if json {
-        return print(&format!("{}\n", serde_json::json!(workspaces)));
+        return print_json(&serde_json::json!(workspaces));
     }
     workspaces.iter().flat_map(|it| &it.error).for_each(say);
     print(&table(&workspaces))

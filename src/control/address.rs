@@ -28,7 +28,7 @@ use nix::{
     unistd::geteuid,
 };
 
-use super::Connection;
+use super::{Connection, Reply, Request};
 use crate::{
     error::{Cannot, Error, Result},
     plan::state_folder,
@@ -164,6 +164,11 @@ pub(crate) fn connect(name: &str) -> Result<Connection> {
             "the name {name} is held by another user or container"
         ))),
     }
+}
+
+/// Makes one request on a connection of its own, and waits as long as it takes.
+pub(crate) fn call(name: &str, request: &Request) -> Result<Reply> {
+    connect(name)?.call(request, None)
 }
 
 /// A file for each id and name whose sandbox has failed.

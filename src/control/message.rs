@@ -112,7 +112,7 @@ pub(crate) struct Revoke {
     pub(crate) host: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct NewLimits {
     pub(crate) memory: Option<Limit<ByteSize>>,
@@ -280,16 +280,9 @@ impl Grant {
             return Err(Error::invalid("name one path or one host"));
         }
         let writable = self.rw.is_some();
-        let resource = Revoke {
-            path: self.ro.or(self.rw),
-            host: self.allow_net,
-        }
-        .into_resource()?;
-        Ok((
-            resource,
-            writable,
-            duration(self.seconds, "a grant's time")?,
-        ))
+        let resource = resource(self.ro.or(self.rw), self.allow_net)?;
+        let lasts = duration(self.seconds, "a grant's time")?;
+        Ok((resource, writable, lasts))
     }
 }
 
@@ -305,14 +298,12 @@ impl TryFrom<AnswerRequest> for policy::Answer {
     }
 }
 
-impl Revoke {
-    pub(super) fn into_resource(self) -> Result<Resource> {
-        match (self.path, self.host) {
-            (Some(path), None) if path.is_absolute() => Ok(Resource::Path(path)),
-            (Some(path), None) => Err(Error::invalid(format!("{path:?} must be an absolute path"))),
-            (None, Some(host)) => host.parse().map(Resource::Host).map_err(Error::invalid),
-            _ => Err(Error::invalid("name one path or one host")),
-        }
+pub(super) fn resource(path: Option<PathBuf>, host: Option<String>) -> Result<Resource> {
+    match (path, host) {
+        (Some(path), None) if path.is_absolute() => Ok(Resource::Path(path)),
+        (Some(path), None) => Err(Error::invalid(format!("{path:?} must be an absolute path"))),
+        (None, Some(host)) => host.parse().map(Resource::Host).map_err(Error::invalid),
+        _ => Err(Error::invalid("name one path or one host")),
     }
 }
 

@@ -15,7 +15,7 @@ mod session;
 #[cfg(feature = "services")]
 pub(crate) use self::message::{Rollback, Snapshot};
 pub(crate) use self::{
-    address::{Listeners, connect, leave_cause, live_ids},
+    address::{Listeners, call, connect, leave_cause, live_ids},
     connection::Connection,
     message::{AnswerRequest, Exec, Grant, Info, NewLimits, Pending, Reply, Request, Revoke},
     prelaunch::serve_prelaunch,

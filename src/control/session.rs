@@ -9,7 +9,7 @@ use super::{
     Connection, Exec, Reply, Request, Server,
     activity::Kind,
     answers::{self, Clearance},
-    message::{Apply, Rollback, Snapshot},
+    message::{Apply, Revoke, Rollback, Snapshot, resource},
 };
 use crate::{
     error::{Error, Result},
@@ -23,8 +23,8 @@ use crate::{
 
 pub(super) fn serve(server: &Server, mut client: Connection) {
     match converse(server, &mut client) {
-        Ok(Some(Request::Stop)) => server.request_stop(Some(client)),
-        Ok(_) => {}
+        Ok(true) => server.request_stop(Some(client)),
+        Ok(false) => {}
         Err(error) => {
             let error = server.live().fault().map_or(error, Error::setup);
             // A client that can't be told has left.
@@ -33,8 +33,8 @@ pub(super) fn serve(server: &Server, mut client: Connection) {
     }
 }
 
-/// Returns the request that ended the conversation, if one did.
-fn converse(server: &Server, client: &mut Connection) -> Result<Option<Request>> {
+/// Says whether the client has asked for the stop.
+fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
     let (access, marks, mut keeper) = (&server.access, &server.marks, None);
     let plan = server.live().plan();
     let (authority, mut permitted, mut cells) = (plan.authority(), None, Vec::new());
@@ -45,22 +45,18 @@ fn converse(server: &Server, client: &mut Connection) -> Result<Option<Request>>
             Request::Terminal => {
                 keeper = Keeper::new(server.live(), None)?;
                 let master = keeper.as_mut().map(Keeper::new_terminal).transpose()?;
-                client.reply(
-                    &Reply::Terminal,
-                    master.as_ref().map(AsFd::as_fd).as_slice(),
-                )?;
+                let master = master.as_ref().map(AsFd::as_fd);
+                client.reply(&Reply::Terminal, master.as_slice())?;
             }
             Request::Exec(exec) => {
                 let permit = permitted.take().filter(|(argv, _)| *argv == exec.argv);
                 let permit = permit.map(|(_, asked_at)| asked_at);
+                let mut kind = Kind::Command;
                 if exec.internal {
                     lock(&server.helpers).add(&exec.argv);
+                    kind = Kind::Helper;
                 }
-                let busy = server.activity.begin(if exec.internal {
-                    Kind::Helper
-                } else {
-                    Kind::Command
-                });
+                let busy = server.activity.begin(kind);
                 let outcome = execute(server, client, exec, permit, keeper.take())?;
                 drop(busy);
                 client.reply(&Reply::Ended(outcome), &[])?;
@@ -71,8 +67,8 @@ fn converse(server: &Server, client: &mut Connection) -> Result<Option<Request>>
                     access.grant_for(Some(client.as_fd()), wanted, &resource, writable, lasts)?;
                 client.reply(&Reply::Granted { warnings }, &[])?;
             }
-            Request::Revoke(revoke) => {
-                let revoked = server.access.revoke(&revoke.into_resource()?, wanted)?;
+            Request::Revoke(Revoke { path, host }) => {
+                let revoked = access.revoke(&resource(path, host)?, wanted)?;
                 client.reply(&Reply::Revoked(revoked), &[])?;
             }
             Request::Limit(limits) => {
@@ -166,10 +162,10 @@ fn converse(server: &Server, client: &mut Connection) -> Result<Option<Request>>
             }
             // These can cross a command's end on their way.
             Request::Signal { .. } | Request::Kill => {}
-            Request::Stop => return Ok(Some(request)),
+            Request::Stop => return Ok(true),
         }
     }
-    Ok(None)
+    Ok(false)
 }
 
 fn require(
@@ -218,11 +214,8 @@ fn execute<'a>(
         .and_then(|timeout| asked_at.checked_add(timeout));
     let never_started = |client: &Connection, status, signal| {
         client.reply(&Reply::Started, &[])?;
-        Ok(JobOutcome::never_started(
-            status,
-            signal,
-            asked_at.elapsed(),
-        ))
+        let waited = asked_at.elapsed();
+        Ok(JobOutcome::never_started(status, signal, waited))
     };
     let authority = server.live().plan().authority().filter(|_| !is_cleared);
     let action = || Action::RunCommand { argv };

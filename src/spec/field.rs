@@ -35,8 +35,11 @@ pub(super) trait Field {
 
     fn fill(&mut self, matches: &ArgMatches, key: &str);
     fn count(&self) -> usize;
-    fn paths(&mut self) -> Vec<&mut PathBuf>;
     fn logged(&self) -> Value;
+
+    fn paths(&mut self) -> Vec<&mut PathBuf> {
+        Vec::new()
+    }
 }
 
 impl Field for bool {
@@ -56,10 +59,6 @@ impl Field for bool {
 
     fn count(&self) -> usize {
         usize::from(*self)
-    }
-
-    fn paths(&mut self) -> Vec<&mut PathBuf> {
-        Vec::new()
     }
 
     fn logged(&self) -> Value {

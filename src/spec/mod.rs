@@ -21,7 +21,6 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde_json::Value;
 
-use self::field::Field;
 pub(crate) use self::{
     config::in_home,
     glob::{is_glob, is_name_glob},
@@ -34,6 +33,7 @@ pub(crate) use self::{
     units::{ByteSize, Cores, Count, Limit, Span},
     variable::Variable,
 };
+use self::{field::Field, table::Declaration};
 use crate::{
     error::{Error, Result},
     seccomp::SHIPPED,
@@ -58,86 +58,87 @@ table::options! {
     None => {
         /// Read options from a TOML or JSON file; a list flag adds to it, any other replaces
         #[serde(skip)]
-        config: Option<PathBuf> = "FILE", Core, logged: left_out;
+        config: Option<PathBuf> = "--config" "FILE", Core, logged: left_out;
         /// A name for hutch exec, ps and stop
-        name: Option<String> = "NAME", Live, logged: left_out;
+        name: Option<String> = "--name" "NAME", Live, logged: left_out;
         /// Write the outcome to this file as JSON
-        report: Option<PathBuf> = "FILE", Core, logged: left_out;
+        report: Option<PathBuf> = "--report" "FILE", Core, logged: left_out;
         /// Print the plan and run nothing
-        dry_run: bool, Core, logged: left_out;
+        dry_run: bool = "--dry-run", Core, logged: left_out;
         /// Print no warnings
-        quiet: bool, Core, short: Some('q'), logged: left_out;
+        quiet: bool = "--quiet", Core, short: Some('q'), logged: left_out;
     }
     Some("Files and environment") => {
         /// Show a host file or folder read-only, at its own path unless DEST is given
-        ro: Vec<Grant> = "PATH[:DEST]", Core;
+        ro: Vec<Grant> = "--ro" "PATH[:DEST]", Core;
         /// Show a host file or folder writable
-        rw: Vec<Grant> = "PATH[:DEST]", Core;
+        rw: Vec<Grant> = "--rw" "PATH[:DEST]", Core;
         /// Show a host folder writable, while the host's copy stays untouched
-        cow: Vec<Grant> = "PATH[:DEST]", Files;
+        cow: Vec<Grant> = "--cow" "PATH[:DEST]", Files;
         /// Keep the --cow changes under this name; without it they are dropped
-        workspace: Option<String> = "NAME", Files;
+        workspace: Option<String> = "--workspace" "NAME", Files;
         /// Mask a file, folder or link inside a granted folder, or all that a glob matches
-        hide: Vec<PathBuf> = "PATH", Masks, is_path: |path| !is_name_glob(path);
+        hide: Vec<PathBuf> = "--hide" "PATH", Masks, is_path: |path| !is_name_glob(path);
         /// Take the system's programs from an unpacked root file system
-        rootfs: Option<PathBuf> = "DIR", Core;
+        rootfs: Option<PathBuf> = "--rootfs" "DIR", Core;
         /// Show a program's installation read-only and put it on PATH, as for the command's own
-        toolchain: Vec<PathBuf> = "PROGRAM", Toolchains, most: 256, is_path: has_slash;
+        toolchain: Vec<PathBuf> = "--toolchain" "PROGRAM", Toolchains,
+            most: 256, is_path: has_slash;
         /// Set a variable, or pass on yours
-        env: Vec<Variable> = "NAME[=VALUE]", Core; // A `Variable` is logged by its name alone.
+        env: Vec<Variable> = "--env" "NAME[=VALUE]", Core; // Only a variable's name is logged.
         /// Start in this folder [default: yours if it is granted, else /home/user]
-        cwd: Option<PathBuf> = "DIR", Core;
+        cwd: Option<PathBuf> = "--cwd" "DIR", Core;
     }
     Some("Network") => {
         /// Allow TCP to a name, *.name, *, an address or a range (ports 80 and 443), or localhost:PORT
-        allow_net: Vec<HostRule> = "HOST[:PORT]", Net, most: MAX_HOSTS;
+        allow_net: Vec<HostRule> = "--allow-net" "HOST[:PORT]", Net, most: MAX_HOSTS;
         /// Let allowed names resolve into this range; otherwise they must be public
-        allow_private: Vec<AddressRange> = "RANGE", Net, most: MAX_HOSTS;
+        allow_private: Vec<AddressRange> = "--allow-private" "RANGE", Net, most: MAX_HOSTS;
         /// Outgoing connections in all, or in any stretch of that length, such as 10/1s
-        max_connections: Option<Limit<Rate>> = "N[/DURATION]", Net;
+        max_connections: Option<Limit<Rate>> = "--max-connections" "N[/DURATION]", Net;
         /// Traffic, sent and received together
-        max_net_bytes: Option<Limit<ByteSize>> = "SIZE", Net;
+        max_net_bytes: Option<Limit<ByteSize>> = "--max-net-bytes" "SIZE", Net;
     }
     Some("Limits") => {
         /// Memory, swap included; "none" lifts any limit [default: 2G]
-        memory: Option<Limit<ByteSize>> = "SIZE", Core;
+        memory: Option<Limit<ByteSize>> = "--memory" "SIZE", Core;
         /// Processes and threads [default: 1024]
-        pids: Option<Limit<Count>> = "N", Core;
+        pids: Option<Limit<Count>> = "--pids" "N", Core;
         /// Space for /tmp, /dev/shm, the home folder and --cow changes [default: 1G]
-        disk: Option<Limit<ByteSize>> = "SIZE", Core;
+        disk: Option<Limit<ByteSize>> = "--disk" "SIZE", Core;
         /// CPU quota, such as 0.5 for half a core
-        cpus: Option<Limit<Cores>> = "N", Core;
+        cpus: Option<Limit<Cores>> = "--cpus" "N", Core;
         /// CPU time of all processes together, such as 500ms, 30s or 5m
-        cpu_time: Option<Limit<Span>> = "DURATION", Core;
+        cpu_time: Option<Limit<Span>> = "--cpu-time" "DURATION", Core;
         /// Wall time
-        timeout: Option<Limit<Span>> = "DURATION", Core;
+        timeout: Option<Limit<Span>> = "--timeout" "DURATION", Core;
         /// Standard output and error together
-        max_output: Option<Limit<ByteSize>> = "SIZE", Core;
+        max_output: Option<Limit<ByteSize>> = "--max-output" "SIZE", Core;
         /// For hutch start: end after this long without a command [default: 1h]
-        idle_timeout: Option<Limit<Span>> = "DURATION", Live;
+        idle_timeout: Option<Limit<Span>> = "--idle-timeout" "DURATION", Live;
     }
     Some("Layers") => {
         /// System call profile: default, strict (no new processes or sockets), debug (ptrace) or a file
-        seccomp: Option<PathBuf> = "NAME_OR_FILE", Core,
+        seccomp: Option<PathBuf> = "--seccomp" "NAME_OR_FILE", Core,
             is_path: |profile| !SHIPPED.iter().any(|name| profile.as_os_str() == *name);
         /// Run without a layer, knowingly
-        without: Vec<Layer> = "LAYER", Core, delimiter: Some(',');
+        without: Vec<Layer> = "--without" "LAYER", Core, delimiter: Some(',');
     }
     Some("Policy and audit") => {
         /// Narrow the options with a Rego policy: a file, or the URL of an OPA server
-        policy: Option<PathBuf> = "FILE_OR_URL", Policy,
+        policy: Option<PathBuf> = "--policy" "FILE_OR_URL", Policy,
             is_path: |source| !source.to_string_lossy().contains("://"),
             logged: without_credentials;
         /// Hold a connection that no option allows until someone approves it
-        ask: bool, Policy;
+        ask: bool = "--ask", Policy;
         /// Refuse a held request after this long without an answer [default: 1m]
-        ask_timeout: Option<Limit<Span>> = "DURATION", Policy;
+        ask_timeout: Option<Limit<Span>> = "--ask-timeout" "DURATION", Policy;
         /// Append what happens to this file, as hash-chained JSON lines
-        audit: Option<PathBuf> = "FILE", Events, logged: left_out;
+        audit: Option<PathBuf> = "--audit" "FILE", Events, logged: left_out;
         /// Log file opens too
-        audit_files: bool, Events;
+        audit_files: bool = "--audit-files", Events;
         /// Your context, for the policy, the audit log and the trace
-        label: Vec<Variable> = "KEY=VALUE", Events, logged: left_out;
+        label: Vec<Variable> = "--label" "KEY=VALUE", Events, logged: left_out;
     }
 }
 

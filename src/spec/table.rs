@@ -56,13 +56,14 @@ pub(super) const USUAL: Settings = Settings {
     logged: |value| value,
 };
 
-/// Makes [`Spec`] of groups of `key: Type = "VALUE_NAME", Feature, setting: value;`, each group
-/// under its heading in the help.
+/// Makes [`Spec`] of groups of `key: Type = "--flag" "VALUE_NAME", Feature, setting: value;`, each
+/// group under its heading in the help.
 macro_rules! options {
     ($($heading:expr => {$(
         #[doc = $help:literal]
         $(#[serde $serde:tt])?
-        $key:ident: $type:ty $(= $value_name:literal)?, $feature:ident $(, $setting:ident: $to:expr)*;
+        $key:ident: $type:ty = $flag:literal $($value_name:literal)?, $feature:ident
+        $(, $setting:ident: $to:expr)*;
     )*})*) => {
         #[derive(Debug, Clone, Default, serde::Deserialize)]
         #[serde(default, deny_unknown_fields)]
@@ -83,12 +84,9 @@ macro_rules! options {
             )*)*
         }
 
-        static OPTIONS: &[table::Declaration] = &[$($(table::Declaration {
+        static OPTIONS: &[Declaration] = &[$($(Declaration {
             key: stringify!($key),
-            flag: {
-                const KEY: &str = concat!("--", stringify!($key));
-                table::ascii(&const { table::dashed::<{ KEY.len() }>(KEY) })
-            },
+            flag: $flag,
             help: $help.trim_ascii(),
             heading: $heading,
             feature: Feature::$feature,
@@ -100,11 +98,11 @@ macro_rules! options {
         },)*)*];
 
         impl Spec {
-            fn fields(&self) -> impl Iterator<Item = (&table::Declaration, &dyn Field)> {
+            fn fields(&self) -> impl Iterator<Item = (&Declaration, &dyn Field)> {
                 OPTIONS.iter().zip([$($(&self.$key as &dyn Field,)*)*])
             }
 
-            fn fields_mut(&mut self) -> impl Iterator<Item = (&table::Declaration, &mut dyn Field)> {
+            fn fields_mut(&mut self) -> impl Iterator<Item = (&Declaration, &mut dyn Field)> {
                 OPTIONS.iter().zip([$($(&mut self.$key as &mut dyn Field,)*)*])
             }
 
@@ -121,24 +119,6 @@ macro_rules! options {
     };
 }
 pub(super) use options;
-
-pub(super) const fn dashed<const LENGTH: usize>(key: &str) -> [u8; LENGTH] {
-    let (mut flag, mut at) = ([b'-'; LENGTH], 0);
-    while at < LENGTH {
-        if key.as_bytes()[at] != b'_' {
-            flag[at] = key.as_bytes()[at];
-        }
-        at += 1;
-    }
-    flag
-}
-
-pub(super) const fn ascii(bytes: &[u8]) -> &str {
-    match str::from_utf8(bytes) {
-        Ok(text) => text,
-        Err(_) => unreachable!(),
-    }
-}
 
 impl Declaration {
     fn arg(&self) -> Arg {

@@ -7,7 +7,7 @@ use std::{env, fs, os::unix::fs::DirBuilderExt, path::Path};
 
 use serde::Serialize;
 
-use super::print;
+use super::{print, print_json};
 use crate::{
     cgroup::{Cgroup, Limits},
     command::Command,
@@ -54,38 +54,20 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
     };
     let default_run = launch(&[], |_| {});
     let runs = default_run.is_ok();
+    let namespaces = namespaces.map(|_| "user, mount, pid, net, ipc, uts and cgroup".into());
+    let default_run = default_run.map(|outcome| match outcome.enforced.limited_by.memory {
+        Some(Means::Cgroup) => "every layer is in force",
+        Some(_) => "starts with no cgroup: hutch itself watches --memory and --cpu-time",
+        None => "starts, with a warning that memory is not limited",
+    });
+    let cgroup = |limits, flags| cgroup(limits, can_launch).map(|it| format!("{it}, for {flags}"));
     let mut checks = vec![
-        check(
-            "namespaces",
-            namespaces.map(|_| "user, mount, pid, net, ipc, uts and cgroup".into()),
-        ),
-        check(
-            "landlock",
-            trial::landlock().map(|abi| format!("ABI {abi}")),
-        ),
-        check(
-            "seccomp",
-            trial::seccomp().map(|()| "the default profile".into()),
-        ),
-        check(
-            "cgroup",
-            cgroup(default_limits, can_launch)
-                .map(|version| format!("{version}, for --memory and --pids")),
-        ),
-        check(
-            "cpu quota",
-            cgroup(quota, can_launch).map(|version| format!("{version}, for --cpus")),
-        ),
-        check(
-            "default run",
-            default_run.map(|outcome| match outcome.enforced.limited_by.memory {
-                Some(Means::Cgroup) => "every layer is in force".into(),
-                Some(_) => {
-                    "starts with no cgroup: hutch itself watches --memory and --cpu-time".into()
-                }
-                None => "starts, with a warning that memory is not limited".into(),
-            }),
-        ),
+        check("namespaces", namespaces),
+        check("landlock", trial::landlock()),
+        check("seccomp", trial::seccomp()),
+        check("cgroup", cgroup(default_limits, "--memory and --pids")),
+        check("cpu quota", cgroup(quota, "--cpus")),
+        check("default run", default_run.map(Into::into)),
     ];
     // A layer that is missing has its own row, and the features are tried without it.
     let missing: Vec<_> = [("landlock", Layer::Landlock), ("seccomp", Layer::Seccomp)]
@@ -109,13 +91,10 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
             weaker.map(|_| "--without namespaces works here".into()),
         ));
     }
-    print(&match arguments.json {
-        true => format!(
-            "{}\n",
-            serde_json::json!({"version": 1, "ok": runs, "checks": checks})
-        ),
-        false => table(&checks),
-    })?;
+    match arguments.json {
+        true => print_json(&serde_json::json!({"version": 1, "ok": runs, "checks": checks}))?,
+        false => print(&table(&checks))?,
+    }
     Ok(u8::from(!runs))
 }
 

@@ -16,18 +16,17 @@ use crate::{
     sys,
 };
 
-/// Returns the ABI version.
-pub(super) fn landlock() -> Result<u32> {
+pub(super) fn landlock() -> Result<String> {
     let ruleset = Ruleset::new()?;
     on_own_thread("Landlock", || {
         File::open("/").cannot("open /")?;
         sys::landlock::enforce(ruleset.as_fd()).cannot("enforce a Landlock ruleset")?;
         Ok(File::open("/").is_err())
     })?;
-    Ok(ruleset.abi())
+    Ok(format!("ABI {}", ruleset.abi()))
 }
 
-pub(super) fn seccomp() -> Result<()> {
+pub(super) fn seccomp() -> Result<String> {
     let filter = Filter::shipped("default")
         .ok_or(Errno::ENOENT)
         .cannot("find the filter")?;
@@ -42,7 +41,8 @@ pub(super) fn seccomp() -> Result<()> {
         })?;
         // The kernel itself would answer EINVAL.
         Ok(setns(&no_namespace, CloneFlags::empty()) != Err(Errno::EINVAL))
-    })
+    })?;
+    Ok("the default profile".into())
 }
 
 fn on_own_thread(layer: &str, denies: impl FnOnce() -> Result<bool> + Send) -> Result<()> {
