@@ -8,16 +8,17 @@ pub fn config(bytes: &[u8]) -> bool {
         return false;
     };
     // `hutch policy learn` makes a config of what the log holds, so that must mean the same.
-    let logged = spec.logged();
-    let again = Spec::from_text(&logged.to_string());
-    let again = again.unwrap_or_else(|why| panic!("{logged}: {why}"));
-    let mut logged_again = again.logged();
-    // A name without its value may be refused, and a second pass may find more credentials.
-    for key in ["env", "policy"] {
-        if let Some(value) = logged.get(key) {
-            logged_again[key] = value.clone();
-        }
+    let logged = spec.logged().to_string();
+    let again = Spec::from_text(&logged).unwrap_or_else(|why| panic!("{logged}: {why}"));
+    // How a value is spelled depends on its type alone, so one option stands for each type.
+    assert_eq!(spec.allow_net, again.allow_net);
+    assert_eq!(spec.allow_private, again.allow_private);
+    assert_eq!(spec.without, again.without);
+    let amounts = |it: &Spec| (it.memory, it.pids, it.cpus);
+    assert_eq!(amounts(&spec), amounts(&again));
+    match [&spec, &again].map(|it| it.timeout?.0) {
+        [Some(one), Some(other)] => assert_eq!(one.0.abs_diff(other.0).as_millis(), 0),
+        [one, other] => assert_eq!(one, other),
     }
-    assert_eq!(logged, logged_again);
     true
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use clap::{Arg, ArgMatches};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::Spec;
 
@@ -173,7 +173,7 @@ impl Spec {
         spec.map_paths(&|path| path::absolute(path).unwrap_or_else(|_| path.into()));
         let set = spec.fields().filter(|(_, field)| field.count() > 0);
         set.map(|(option, field)| (option.key, (option.settings.logged)(field.logged())))
-            .filter(|(_, value)| !value.is_null())
+            .filter(|(_, value)| !value.is_null() && *value != json!([]))
             .collect()
     }
 }
