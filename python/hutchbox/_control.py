@@ -110,12 +110,12 @@ class Control:
         self._supervisor = supervisor
         self._owner = os.getpid()
         self._stopping = threading.RLock()
-        self.notices = Notices(info.get("warnings") or (), bool(options.get("quiet")))
+        self.notices = Notices(info["warnings"], bool(options.get("quiet")))
         report = own_report or options.get("report")
         self._stop = functools.partial(_stop, supervisor, info, self._owner, self.notices, report)
         self._finalizer = weakref.finalize(self, _stop_and_warn, self._stop, self.notices)
         # Whether it must hear of each cell: for a policy, a log, a trace, or its grants' masks.
-        self.watched = bool(info.get("watched"))
+        self.watched = bool(info["watched"])
         self._needs_code = "policy" in options or "audit" in options
         # Why cells and file calls can't work, in a root file system without Python.
         self.no_python: str | None = None
@@ -136,9 +136,9 @@ class Control:
 
     @classmethod
     def launch(
-        cls, options: Mapping[str, object], on_socket: Callable[[str], None] | None = None
+        cls, options: Mapping[str, object], folder: str, on_socket: Callable[[str], None] | None
     ) -> Control:
-        """Starts a sandbox. `options` is a config file's content, with absolute paths.
+        """Starts a sandbox. `options` is a config file's content, whose paths start at `folder`.
 
         `on_socket` gets the socket's name: before the launch, if that waits for an approval.
         """
@@ -151,6 +151,7 @@ class Control:
         config = ("{" + ",\n".join(lines) + "}").encode()
         program = find_services()
         argv = [program, "start", "--owner", str(os.getpid()), "--json", "--config", "/dev/stdin"]
+        argv.append(f"--config-folder={folder}")
         span = _tracing.variables()
         try:
             supervisor = subprocess.Popen(

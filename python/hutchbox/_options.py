@@ -1,4 +1,4 @@
-"""Turns keywords into a config file's content. Only paths are touched: hutch checks the rest."""
+"""Turns keywords into a config file's content. hutch knows the options, and checks them."""
 
 from __future__ import annotations
 
@@ -10,14 +10,11 @@ from typing import Any, NamedTuple
 from ._approvals import OnApproval
 from ._errors import SandboxError
 
-_GRANTS = ("ro", "rw", "cow")
-_LISTS = (*_GRANTS, "hide", "toolchain", "without", "allow_net", "allow_private")
-_PATHS = ("hide", "cwd", "rootfs", "report", "audit")
-_SHIPPED_PROFILES = ("default", "strict", "debug")
-
 
 class Options(NamedTuple):
     config: dict[str, Any]
+    # Where the relative paths in `config` start.
+    folder: str
     # With `rootfs`, a name or a path inside, or None for the root's own.
     python: str | None
     on_approval: OnApproval | None = None
@@ -38,14 +35,17 @@ def resolve(
     interpreter = None if python is None else os.fspath(python)
     if "rootfs" not in config:
         interpreter = _interpreter(sys.executable if interpreter is None else interpreter)
-        config["toolchain"] = [*config.get("toolchain", ()), interpreter]
+        named = config.get("toolchain", [])
+        config["toolchain"] = [*(named if isinstance(named, list) else [named]), interpreter]
+    if isinstance(report := config.get("report"), str):  # The SDK reads it too.
+        config["report"] = _absolute(report)
     if on_approval is not None and not callable(on_approval):
         raise TypeError(f"on_approval takes a function, not {type(on_approval).__name__}")
     if on_approval is not None and "policy" not in config and not config.get("ask"):
         raise SandboxError(
             "on_approval would never be called; add policy= or ask=True", "invalid_input"
         )
-    return Options(config, interpreter, on_approval)
+    return Options(config, _current_folder(), interpreter, on_approval)
 
 
 def chosen_variables(options: Options) -> dict[str, str]:
@@ -64,43 +64,25 @@ def chosen_variables(options: Options) -> dict[str, str]:
 def _value(key: str, value: object) -> Any:
     if isinstance(value, list | tuple | set | frozenset):
         return [_item(key, item) for item in value]
-    is_one_of_a_list = key in _LISTS or (key == "label" and isinstance(value, str))
-    return [_item(key, value)] if is_one_of_a_list else _item(key, value)
+    # hutch takes one value for any other list.
+    return [value] if key == "label" and isinstance(value, str) else _item(key, value)
 
 
 def _item(key: str, item: object) -> object:
-    if key in _GRANTS:
-        return _grant(item)
     if isinstance(item, Mapping):
         return {name: _plain(value) for name, value in item.items()}
-    text = _plain(item)
-    if isinstance(text, str) and (isinstance(item, os.PathLike) or _names_a_path(key, text)):
-        return _absolute(text)
-    return text
-
-
-def _names_a_path(key: str, text: str) -> bool:
-    is_name_glob = key == "hide" and "/" not in text and ("*" in text or "?" in text)
-    return (
-        (key in _PATHS and not is_name_glob)
-        or (key == "seccomp" and text not in _SHIPPED_PROFILES)
-        or (key == "policy" and "://" not in text)
-        or (key == "toolchain" and "/" in text)
-    )
-
-
-def _grant(item: object) -> object:
     if isinstance(item, os.PathLike):
-        item = {"path": item}
-    elif isinstance(item, str):
-        path, colon, dest = item.rpartition(":/")
-        item = {"path": path, "dest": "/" + dest} if colon else {"path": item}
-    if not isinstance(item, Mapping):
-        return item
-    table = {name: _plain(value) for name, value in item.items()}
-    if isinstance(source := table.get("path"), str):
-        table["path"] = _absolute(source)
-    return table
+        path = _absolute(os.fsdecode(item))
+        # A folder whose name ends in a colon must not pass for the start of a grant's DEST.
+        return {"path": path} if ":/" in path and key in ("ro", "rw", "cow") else path
+    return os.path.expanduser(item) if isinstance(item, str) else item
+
+
+def _current_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # It was removed, which only a relative path need mind.
+        return "."
 
 
 def _plain(value: object) -> object:

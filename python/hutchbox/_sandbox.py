@@ -58,7 +58,7 @@ class Sandbox:
     def _launch(self, options: Options, preload: Sequence[str]) -> None:
         self._approver = None if options.on_approval is None else Approver(options.on_approval)
         on_socket = self._approver.start if self._approver else None
-        self._control = Control.launch(options.config, on_socket)
+        self._control = Control.launch(options.config, options.folder, on_socket)
         self._python = find_interpreter(self._control, options)
         self._quiet = bool(options.config.get("quiet"))
         # Only then can there be notes, and asking for them takes as long as a small cell.
