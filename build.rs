@@ -1,30 +1,10 @@
-//! Compiles the shipped seccomp profiles for the target, so that a launch parses nothing, and
-//! links the programs.
+//! Links the programs statically, and lays out the hot code of `hutch`.
 
-use std::{env, error::Error, fmt::Write, fs, path::Path, process::Command};
-
-#[path = "src/seccomp/assembler.rs"]
-mod assembler;
-#[path = "src/seccomp/compiler.rs"]
-mod compiler;
-#[path = "src/seccomp/profile.rs"]
-mod profile;
-#[path = "src/seccomp/syscall.rs"]
-mod syscall;
+use std::{env, error::Error, fs, path::Path, process::Command};
 
 fn main() -> Result<(), Box<dyn Error>> {
-    // Cargo reruns this script whenever a file compiled into it changes, profiles included.
     println!("cargo::rerun-if-changed=build.rs");
-    let arch = syscall::Arch::named(&env::var("CARGO_CFG_TARGET_ARCH")?)?;
-    let mut source = String::from("[\n");
-    for (name, text) in profile::SHIPPED.iter().zip(profile::SHIPPED_TEXTS) {
-        let program = profile::compile(arch, text)
-            .map_err(|why| format!("seccomp-profiles/{name}.json: {why}"))?;
-        writeln!(source, "&{program:?},")?;
-    }
-    source.push(']');
-    let path = Path::new(&env::var("OUT_DIR")?).join("shipped_filters.rs");
-    fs::write(path, source)?;
+
     if env::var("CARGO_CFG_TARGET_FEATURE")?.contains("crt-static") || link_statically()? {
         lay_out_release_binary()?;
     }

@@ -9,20 +9,24 @@ use std::{
 };
 
 use clap::{Args, FromArgMatches};
-
-use crate::{
+use launch::{
     error::{Cannot, Error, Result},
-    journal::Journal,
     outcome::Outcome,
-    plan::{self, Plan},
-    policy::{Answer, Callback, HeldRequest},
-    running::{Child, Output},
+    plan::{self},
     spec::{
         AddressRange, ByteSize, Cores, Count, Feature, Grant, HostRule, Layer, Limit, Rate, Span,
         Spec, Variable,
     },
+    supervisor::{run::Event, terminal::Keyboard},
+};
+
+use crate::{
+    events::bus::Journal,
+    live::{Access, Live},
+    policy::{Answer, Callback, HeldRequest},
+    running::{Child, Output},
+    sandbox::Prepared,
     stdio::Stdio,
-    supervisor::{Access, Event, Keyboard, Run},
 };
 
 /// The most that [`Command::output`] collects unless [`Command::max_output`] says otherwise.
@@ -65,7 +69,6 @@ fn grant(path: impl AsRef<Path>, dest: Option<&Path>) -> Grant {
 impl Command {
     /// A command that runs `program`, which is looked up in `PATH` unless it holds a slash.
     pub fn new(program: impl AsRef<OsStr>) -> Self {
-        crate::extras::enable();
         Self {
             argv: vec![program.as_ref().into()],
             spec: Spec::default(),
@@ -362,8 +365,8 @@ impl Command {
             .wait_with_output()
     }
 
-    fn attend(&self, plan: &Plan) -> Result<()> {
-        match (plan.authority(), &self.callback) {
+    fn attend(&self, prepared: &Prepared) -> Result<()> {
+        match (prepared.features.authority.as_deref(), &self.callback) {
             (Some(authority), Some(callback)) => callback.attend(&authority.approvals)?,
             (Some(authority), None) => (authority.approvals)
                 .close("it needs approval, and no Command::on_request is set to give it"),
@@ -394,10 +397,10 @@ impl Command {
         let id = plan::new_id()?;
         let journal = Journal::open(&id, spec, &self.argv)?;
         let record_failure = |error: &Error| drop(journal.fail(&id, error));
-        let mut run = Plan::new(id.clone(), spec, &self.argv, &journal)
-            .and_then(|plan| {
-                self.attend(&plan)?;
-                Run::launch(plan, &self.argv, [stdin, stdout, stderr], Keyboard::Lines)
+        let mut run = Prepared::new(id.clone(), spec, &self.argv, &journal)
+            .and_then(|prepared| {
+                self.attend(&prepared)?;
+                prepared.launch(&self.argv, [stdin, stdout, stderr], Keyboard::Lines)
             })
             .inspect_err(record_failure)?;
         let ended = match run.next_event(None).inspect_err(record_failure)? {
@@ -406,7 +409,7 @@ impl Command {
         };
         let access = spec
             .has_handle
-            .then(|| run.live().map(|live| Access::new(live, &spec.allow_net)));
+            .then(|| Live::of(&run).map(|live| Access::new(live, &spec.allow_net)));
         Child::supervise(
             id,
             run,

@@ -7,7 +7,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-use crate::error::{Error, Result};
+use launch::error::{Error, Result};
 
 pub(crate) const SERVICES: &str = "hutch-services";
 

@@ -11,16 +11,19 @@ use std::{
     time::Duration,
 };
 
+use isolate::{Target, sys::signal::AllBlocked};
+use launch::{
+    error::{Cannot, Error, Result},
+    outcome::{Outcome, Status},
+    spec::{ByteSize, Cores, Count, Limit, Spec},
+    supervisor::run::Event,
+};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use crate::{
-    child::Target,
-    error::{Cannot, Error, Result},
-    journal::Journal,
-    outcome::{Outcome, Status},
-    spec::{ByteSize, Cores, Count, Limit, Spec},
-    supervisor::{Access, Event, Resource, Revoked, Run},
-    sys::signal::AllBlocked,
+    events::bus::Journal,
+    live::{Access, Resource, Revoked},
+    sandbox::Run,
 };
 
 /// A running sandbox. Unlike [`std::process::Child`], dropping it ends every process inside.
@@ -54,7 +57,7 @@ pub struct Output {
 fn supervise(mut run: Run, kill: &EventFd) -> Result<Outcome> {
     let mut wake = Some(kill.as_fd());
     loop {
-        match run.next_event(wake).inspect_err(|_| run.abort())? {
+        match run.next_event(wake).inspect_err(|_| run.init.kill())? {
             Event::Ended(outcome) => return Ok(*outcome),
             Event::Woken => {
                 wake = None;
@@ -87,7 +90,11 @@ impl Child {
             match &mut result {
                 Ok(outcome) => {
                     journal.end(outcome);
-                    outcome.warnings = outcome.warnings.iter().map(crate::error::escaped).collect();
+                    outcome.warnings = outcome
+                        .warnings
+                        .iter()
+                        .map(launch::error::escaped)
+                        .collect();
                 }
                 Err(error) => drop(journal.fail(&own_id, error)),
             }

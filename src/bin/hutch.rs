@@ -2,4 +2,4 @@
 #![cfg_attr(not(test), no_main)]
 
 #[cfg(not(test))]
-hutchbox::cli_entry_point!();
+isolate::entry_point!(hutchbox::cli_main);

@@ -8,6 +8,14 @@ use std::{
     time::Instant,
 };
 
+use isolate::sys::signal::AllBlocked;
+use launch::{
+    error::{Cannot, Result},
+    outcome::{Outcome, Status, milliseconds},
+    spec::Spec,
+    waiting::{GRACE, has_passed, readable, wait_for},
+};
+
 use super::{
     approve,
     run::{say_at_once, say_meanwhile},
@@ -15,28 +23,31 @@ use super::{
 };
 use crate::{
     control::{self, Connection, Listeners},
-    error::{Cannot, Result},
-    outcome::{Outcome, Status, milliseconds},
-    plan::Plan,
     policy::Authority,
-    spec::Spec,
-    sys::signal::AllBlocked,
-    waiting::{GRACE, has_passed, readable, wait_for},
+    sandbox::Prepared,
 };
 
 /// Returns `None` when the launch may go ahead, or how it ended instead and who waits to hear that.
 /// It ends when `owner` becomes readable.
 pub(super) fn await_approval(
-    (plan, spec): (&Plan, &Spec),
+    (prepared, spec): (&Prepared, &Spec),
     listeners: &mut Listeners,
     signals: &Signals,
     owner: Option<BorrowedFd>,
 ) -> Result<Option<(Outcome, Vec<Connection>)>> {
-    let Some(authority) = plan.authority.as_deref().filter(|it| it.holds_launch()) else {
+    let Some(authority) = prepared
+        .features
+        .authority
+        .as_deref()
+        .filter(|it| it.holds_launch())
+    else {
         return Ok(None);
     };
-    plan.journal.begin(&plan.cwd, &plan.enforced)?;
-    let (began, deadline) = (Instant::now(), plan.timeout_at(Instant::now()));
+    prepared
+        .features
+        .journal
+        .begin(&prepared.plan.cwd, &prepared.resources.enforced)?;
+    let (began, deadline) = (Instant::now(), prepared.timeout_at());
     let wait = || {
         while !authority.await_launch([Some(signals.as_fd()), owner], deadline)? {
             if has_passed(deadline) {
@@ -50,19 +61,19 @@ pub(super) fn await_approval(
         Ok(None)
     };
     let (ending, stoppers): (Result<_>, _) =
-        control::serve_prelaunch((plan, spec, authority), listeners, wait)?;
+        control::serve_prelaunch((prepared, spec, authority), listeners, wait)?;
     let ending = match stoppers.is_empty() {
         true => ending?,
         false => Some((Status::Signaled, Some(libc::SIGKILL))),
     };
     Ok(ending.map(|(status, signal)| {
-        let mut outcome = Outcome::new(plan.id.clone(), status);
+        let mut outcome = Outcome::new(prepared.plan.id.clone(), status);
         outcome.signal = signal;
         outcome.wall_ms = milliseconds(began.elapsed());
-        outcome.warnings = plan.warnings.clone();
-        outcome.enforced = plan.enforced.clone();
+        outcome.warnings = prepared.plan.warnings.clone();
+        outcome.enforced = prepared.resources.enforced.clone();
         authority.close();
-        plan.journal.end(&mut outcome);
+        prepared.features.journal.end(&mut outcome);
         (outcome, stoppers)
     }))
 }
@@ -76,13 +87,16 @@ pub(super) struct ApprovalNotices {
 }
 
 impl ApprovalNotices {
-    pub(super) fn start(plan: &Plan, spec: &Spec) -> Result<Option<Self>> {
-        let Some(Authority { approvals, .. }) = plan.authority.as_deref() else {
+    pub(super) fn start(prepared: &Prepared, spec: &Spec) -> Result<Option<Self>> {
+        let Some(Authority { approvals, .. }) = prepared.features.authority.as_deref() else {
             return Ok(None);
         };
         let starting = "announce held requests";
         let (watch, approvals) = (approvals.watch()?, Arc::clone(approvals));
-        let (name, is_quiet) = (spec.name.clone().unwrap_or(plan.id.clone()), spec.quiet);
+        let (name, is_quiet) = (
+            spec.name.clone().unwrap_or(prepared.plan.id.clone()),
+            spec.quiet,
+        );
         let (absence, presence) = io::pipe().cannot(starting)?;
         let (running, finished) = mpsc::channel();
         let announce = move || {

@@ -7,19 +7,22 @@ use std::{
     time::Instant,
 };
 
-use super::{print, print_json, say};
-use crate::{
+use launch::{
     error::{Error, Result},
-    journal::Journal,
     outcome::{Outcome, Status, milliseconds},
     plan,
-    policy::{Authority, PolicyFile, judge_changes},
     spec::{Spec, Variable},
-    workspace::{
+};
+
+use super::{print, print_json, say};
+use crate::{
+    events::bus::Journal,
+    files::workspace::{
         Layer, Workspace, access,
         apply::{self, Verdicts},
         gain_rights,
     },
+    policy::{Authority, PolicyFile, judge_changes},
 };
 
 #[derive(clap::Args)]

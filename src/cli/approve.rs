@@ -3,15 +3,14 @@
 
 use std::fmt::Write;
 
+use launch::{error::Result, spec::Span};
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::print;
 use crate::{
     control::{self, Reply, Request},
-    error::Result,
     policy::{Action, HeldRequest},
-    spec::Span,
 };
 
 #[derive(clap::Args)]

@@ -6,18 +6,20 @@ use std::{
 };
 
 use jiff::{Timestamp, civil::DateTime, tz::Offset};
+use launch::{
+    error::{Cannot, Error, Result, escaped},
+    spec::Span,
+};
 use serde_json::json;
 
 use super::{print, print_json, say};
-use crate::{
-    audit::{
+use crate::events::{
+    Event,
+    log::{
         reader::{Reader, Record},
         timeline,
         verify::{self, Findings, Verdict},
     },
-    error::{Cannot, Error, Result, escaped},
-    event::Event,
-    spec::Span,
 };
 
 #[derive(clap::Subcommand)]

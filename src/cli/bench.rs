@@ -6,16 +6,17 @@ use std::{
     time::Instant,
 };
 
+use launch::{
+    error::{Cannot, Error, Result},
+    outcome::milliseconds,
+    plan::{self},
+    spec::{Layer, Spec},
+};
 use serde::Serialize;
 use serde_json::json;
 
 use super::{hand_over, print, print_json};
-use crate::{
-    error::{Cannot, Error, Result},
-    outcome::milliseconds,
-    plan::{self, Plan},
-    spec::{Layer, Spec},
-};
+use crate::sandbox::Prepared;
 
 const WARM_UP_ROUNDS: u32 = 3;
 
@@ -110,8 +111,8 @@ fn variants(argv: &[OsString]) -> Result<Vec<Row>> {
         let mut spec = Spec::default();
         spec.without.extend(rest.iter().map(|&(_, layer)| layer));
         // A default limit that can't be enforced shows up as a warning.
-        let obstacle = match Plan::new(plan::new_id()?, &spec, argv, &Default::default()) {
-            Ok(plan) => plan.warnings.first().cloned(),
+        let obstacle = match Prepared::new(plan::new_id()?, &spec, argv, &Default::default()) {
+            Ok(prepared) => prepared.plan.warnings.first().cloned(),
             Err(error) => Some(error.to_string()),
         };
         let mut row = row(name, obstacle.is_none().then(|| sandboxed(&rest)));

@@ -4,6 +4,18 @@ use std::{
     env, ffi::OsString, fs::File, io::IsTerminal, os::fd::AsFd, path::PathBuf, time::Instant,
 };
 
+use isolate::Target;
+use launch::{
+    error::{Cannot, Error, Result},
+    outcome::Status,
+    spec::{Span, Variable},
+    supervisor::{
+        relay::Relays,
+        terminal::{Borrowed, Keyboard, Terminal},
+    },
+    waiting::{GRACE, has_passed, readable, wait_for},
+};
+
 use super::{
     approve,
     run::inherited_streams,
@@ -11,13 +23,8 @@ use super::{
     signals::{Foreground, Signals},
 };
 use crate::{
-    child::Target,
     control::{self, Connection, Exec, Reply, Request},
-    error::{Cannot, Error, Result},
-    outcome::Status,
-    spec::{Span, Variable},
-    supervisor::{Borrowed, JobOutcome, Keyboard, Relays, Terminal},
-    waiting::{GRACE, has_passed, readable, wait_for},
+    live::JobOutcome,
 };
 
 #[derive(clap::Args)]

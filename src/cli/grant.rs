@@ -2,12 +2,13 @@
 
 use std::path::{self, PathBuf};
 
-use super::{print_json, say};
-use crate::{
-    control::{self, Reply, Request},
+use launch::{
     error::{Error, Result, cause},
     spec::{ByteSize, Cores, Count, HostRule, Limit, Span},
 };
+
+use super::{print_json, say};
+use crate::control::{self, Reply, Request};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("what").required(true))]
@@ -76,7 +77,7 @@ fn absolute(path: Option<PathBuf>) -> Result<Option<PathBuf>> {
         path::absolute(&path).map_err(|error| Error::invalid(format!("{path:?}: {}", cause(error))))
     };
     path.as_deref()
-        .map(crate::spec::in_home)
+        .map(launch::spec::in_home)
         .map(absolute)
         .transpose()
 }

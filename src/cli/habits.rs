@@ -1,8 +1,7 @@
 //! Advice for the flags and commands that people bring from Docker, bubblewrap and their kin.
 
 use clap::error::{ContextKind, ErrorKind};
-
-use crate::words::is_among;
+use launch::words::is_among;
 
 const FLAGS: [(&str, &str); 10] = [
     (

@@ -7,9 +7,8 @@ use std::{
     process::Command,
 };
 
+use launch::error::{Cannot, Error, Result, cause};
 use nix::unistd::execv;
-
-use crate::error::{Cannot, Error, Result, cause};
 
 fn own_path() -> Result<PathBuf> {
     env::current_exe().cannot("find the hutch program")

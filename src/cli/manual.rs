@@ -5,9 +5,9 @@ use std::io;
 use clap::CommandFactory;
 use clap_complete::Shell;
 use clap_mangen::Man;
+use launch::error::{Cannot, Result};
 
 use super::{Cli, print};
-use crate::error::{Cannot, Result};
 
 pub(super) fn completions(shell: Shell) -> Result<u8> {
     let mut script = Vec::new();

@@ -8,15 +8,17 @@ use std::{
     time::Duration,
 };
 
+use launch::{
+    error::{Cannot, Error, Result},
+    spec::{Span, Spec},
+};
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::{approve, hand_over, print, print_json, say, start};
 use crate::{
     control::{self, Info, Pending, Reply, Request},
-    error::{Cannot, Error, Result},
     services::mcp::{self, LastWarnings, Settings},
-    spec::{Span, Spec},
 };
 
 #[derive(clap::Args)]

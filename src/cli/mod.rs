@@ -33,6 +33,7 @@ use std::{
 };
 
 use clap::{Parser, Subcommand};
+use launch::error::{Cannot, Result, escaped, escaped_but};
 use nix::{
     fcntl::{FcntlArg, OFlag, fcntl, open},
     sys::{
@@ -41,10 +42,7 @@ use nix::{
     },
 };
 
-use crate::{
-    error::{Cannot, Result, escaped, escaped_but},
-    extras, net, worker,
-};
+use crate::{files::worker, net};
 
 /// A sandbox for code that AI agents write
 #[derive(Parser)]
@@ -107,14 +105,13 @@ enum Job {
     #[command(name = crate::policy::engine::wire::SUBCOMMAND, hide = true)]
     PolicyEngine,
     #[cfg(feature = "services")]
-    #[command(name = crate::journal::trace::wire::SUBCOMMAND, hide = true)]
+    #[command(name = crate::events::trace::wire::SUBCOMMAND, hide = true)]
     Export,
 }
 
 /// Runs the `hutch` command, and returns its exit status. It serves `run` itself, and what that
 /// does not need stays out of the binary.
 pub fn main(arguments: Vec<OsString>) -> u8 {
-    extras::enable();
     match arguments.get(1).and_then(|name| name.to_str()) {
         Some("run") => with_job(&arguments, |line| run::parse(&line[1..]), run::main),
         Some("--version" | "-V") => {
@@ -126,7 +123,6 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
 
 /// Runs `hutch-services`, which takes the same command lines and can do every job.
 pub fn services_main(arguments: Vec<OsString>) -> u8 {
-    extras::enable();
     if arguments.get(1).is_some_and(|name| name == "run") {
         return main(arguments);
     }

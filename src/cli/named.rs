@@ -3,6 +3,8 @@
 
 use std::ffi::OsString;
 
+use launch::{error::Result, outcome::Outcome, spec::Spec};
+
 use super::{
     admission::{ApprovalNotices, await_approval},
     run,
@@ -11,25 +13,23 @@ use super::{
 };
 use crate::{
     control::{Listeners, Server},
-    error::Result,
-    outcome::Outcome,
-    plan::Plan,
-    spec::Spec,
+    live::Live,
+    sandbox::Prepared,
 };
 
-pub(super) fn launch(plan: Plan, spec: &Spec, argv: &[OsString]) -> Result<Outcome> {
-    let mut listeners = Listeners::bind(&plan.id, spec.name.as_deref())?;
+pub(super) fn launch(prepared: Prepared, spec: &Spec, argv: &[OsString]) -> Result<Outcome> {
+    let mut listeners = Listeners::bind(&prepared.plan.id, spec.name.as_deref())?;
     let signals = Signals::catch()?;
-    let _notices = ApprovalNotices::start(&plan, spec)?;
+    let _notices = ApprovalNotices::start(&prepared, spec)?;
     if let Some((outcome, stoppers)) =
-        await_approval((&plan, spec), &mut listeners, &signals, None)?
+        await_approval((&prepared, spec), &mut listeners, &signals, None)?
     {
-        drop(plan);
+        drop(prepared);
         bid_farewell(&stoppers, &outcome);
         return Ok(outcome);
     }
-    let mut run = run::start(plan, argv)?;
-    let server = Server::new(run.live()?, spec, None)?;
+    let mut run = run::start(prepared, argv)?;
+    let server = Server::new(Live::of(&run)?, spec, None)?;
     let mut outcome = server.serve_during(listeners, None, || run::attend(&mut run, &signals))?;
     let stoppers = server.close(&mut outcome);
     drop(run);

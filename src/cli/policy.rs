@@ -2,13 +2,13 @@
 
 use std::{path::PathBuf, time::Instant};
 
+use launch::error::{Error, Result, escaped};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::{print, say};
 use crate::{
-    error::{Error, Result, escaped},
-    journal::Journal,
+    events::bus::Journal,
     policy::engine::{self, PolicyEngine, Rules},
 };
 

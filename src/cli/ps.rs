@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
+use launch::error::Result;
+
 use super::{print, say};
-use crate::{
-    control::{self, Info, Reply, Request},
-    error::Result,
-};
+use crate::control::{self, Info, Reply, Request};
 
 /// A supervisor that was stopped with Ctrl-Z never answers.
 const PATIENCE: Duration = Duration::from_secs(2);

@@ -11,17 +11,16 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use launch::{
+    error::{Cannot, Error, Result, cause, escaped},
+    outcome::Outcome,
+    spec::{Spec, refuse_planted_link},
+};
 use nix::{
     errno::Errno,
     fcntl::{AtFlags, OFlag, open, openat},
     sys::stat::{FileStat, Mode, fstat, fstatat, stat},
     unistd::{UnlinkatFlags, unlinkat},
-};
-
-use crate::{
-    error::{Cannot, Error, Result, cause, escaped},
-    outcome::Outcome,
-    spec::{Spec, refuse_planted_link},
 };
 
 pub(super) struct Report {

@@ -8,18 +8,23 @@ use std::{
 };
 
 use clap::{Arg, ArgAction, Args, Command, FromArgMatches, value_parser};
+use launch::{
+    error::{Cannot, Error, Result},
+    mutex::lock,
+    outcome::{Outcome, Status},
+    plan::{self},
+    spec::{ByteSize, Span, Spec},
+    supervisor::{run::Event, screen::is_full_screen, terminal::Keyboard},
+};
 use nix::poll::{PollFd, PollFlags, poll};
 
 use super::{named, print, report::Report, say, signals::Signals};
 use crate::{
-    error::{Cannot, Error, Result},
-    journal::Journal,
-    mutex::lock,
-    outcome::{Outcome, Status},
-    plan::{self, Plan},
-    spec::{ByteSize, Span, Spec},
+    events::bus::Journal,
+    hint,
+    sandbox::{Prepared, Run},
     stdio::Stdio,
-    supervisor::{Event, Keyboard, Run, is_full_screen},
+    view::View,
 };
 
 pub(super) const EXAMPLES: &str = "\
@@ -47,7 +52,7 @@ pub(super) struct Arguments {
 /// Lines that came while a full-screen program ran. Their sources bound their number.
 static PUT_OFF: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
-type Launcher = fn(Plan, &Spec, &[OsString]) -> Result<Outcome>;
+type Launcher = fn(Prepared, &Spec, &[OsString]) -> Result<Outcome>;
 
 /// Reads a line that starts with `run`. Only a mistake, or a wish for help, needs every flag.
 pub(super) fn parse(line: &[OsString]) -> clap::error::Result<Arguments> {
@@ -81,9 +86,9 @@ pub(super) fn main(arguments: Arguments) -> Result<u8> {
         true => named::launch,
     };
     if spec.dry_run && config_error.is_none() {
-        let plan = Plan::new(id, &spec, &arguments.command, &Journal::default())?;
-        warn(&spec, &plan.warnings);
-        return print(&plan.describe(&arguments.command)).map(|()| 0);
+        let prepared = Prepared::new(id, &spec, &arguments.command, &Journal::default())?;
+        warn(&spec, &prepared.plan.warnings);
+        return print(&prepared.describe(&spec, &arguments.command)).map(|()| 0);
     }
     let argv = &arguments.command;
     let result = recorded(&id, &spec, argv, |journal| match config_error {
@@ -151,17 +156,17 @@ fn run(
     journal: &Journal,
     launch: Launcher,
 ) -> Result<(Outcome, usize)> {
-    let mut plan = Plan::new(id.into(), spec, argv, journal)?;
-    plan.network.echo = (!spec.quiet).then_some(say_meanwhile);
-    let (view, cwd) = (plan.view.clone(), plan.cwd.clone());
-    let obstacles = plan.guarded.obstacles();
-    warn(spec, &plan.warnings);
-    let already_said = plan.warnings.len();
-    let mut outcome = launch(plan, spec, argv)?;
+    let mut prepared = Prepared::new(id.into(), spec, argv, journal)?;
+    prepared.features.network.plan.echo = (!spec.quiet).then_some(say_meanwhile);
+    let (view, cwd) = (View::of(&prepared.plan.grants), prepared.plan.cwd.clone());
+    let obstacles = prepared.guarded.obstacles();
+    warn(spec, &prepared.plan.warnings);
+    let already_said = prepared.plan.warnings.len();
+    let mut outcome = launch(prepared, spec, argv)?;
     journal.end(&mut outcome);
     let is_filtered = outcome.status == Status::Signaled && outcome.signal == Some(libc::SIGSYS);
     if is_filtered || outcome.status == Status::Exited && outcome.exit_status() != 0 {
-        let failure = plan::Failure {
+        let failure = hint::Failure {
             argv,
             exit_status: outcome.exit_status(),
             last_output: &outcome.last_output,
@@ -171,7 +176,7 @@ fn run(
         };
         let hint = obstacles.hint(argv, &cwd).or_else(|| failure.hint());
         outcome.warnings.extend(hint);
-        (outcome.warnings).extend(plan::sanitizer_hint(spec, argv, &view, &cwd));
+        (outcome.warnings).extend(hint::sanitizer_hint(spec, argv, &view, &cwd));
     }
     let already_said = already_said + outcome.echoed;
     Ok((outcome, already_said))
@@ -193,9 +198,9 @@ pub(super) fn say_at_once(line: &str) {
     }
 }
 
-fn launch(plan: Plan, _: &Spec, argv: &[OsString]) -> Result<Outcome> {
+fn launch(prepared: Prepared, _: &Spec, argv: &[OsString]) -> Result<Outcome> {
     let signals = Signals::catch()?;
-    let mut run = start(plan, argv)?;
+    let mut run = start(prepared, argv)?;
     let outcome = attend(&mut run, &signals)?;
     run.leave();
     Ok(outcome)
@@ -211,8 +216,8 @@ pub(super) fn inherited_streams() -> Result<[OwnedFd; 3]> {
     Ok([inherit(0)?, inherit(1)?, inherit(2)?])
 }
 
-pub(super) fn start(plan: Plan, argv: &[OsString]) -> Result<Run> {
-    Run::launch(plan, argv, inherited_streams()?, Keyboard::Raw)
+pub(super) fn start(prepared: Prepared, argv: &[OsString]) -> Result<Run> {
+    prepared.launch(argv, inherited_streams()?, Keyboard::Raw)
 }
 
 pub(super) fn attend(run: &mut Run, signals: &Signals) -> Result<Outcome> {
@@ -236,7 +241,7 @@ fn name_the_limit(outcome: &Outcome) {
         Status::Memory => ("memory", "--memory", size(limits.memory)),
         Status::Output => ("output", "--max-output", size(limits.max_output)),
         Status::Disk => ("disk", "--disk", size(limits.disk)),
-        Status::Exited | Status::Signaled | Status::AuditFailed | Status::SetupFailed => return,
+        _ => return,
     };
     say(format_args!(
         "the {limit} limit ended the command ({flag} {value})"

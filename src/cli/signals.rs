@@ -2,18 +2,20 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
-use nix::sys::{
-    signal::{SigSet, Signal, killpg, raise},
-    signalfd::{SfdFlags, SignalFd},
-};
-use nix::unistd::getpgrp;
-
-use crate::{
-    child::Target,
+use isolate::{Target, sys};
+use launch::{
     error::{Cannot, Result},
-    supervisor::{Run, Terminal},
-    sys,
+    supervisor::terminal::Terminal,
 };
+use nix::{
+    sys::{
+        signal::{SigSet, Signal, killpg, raise},
+        signalfd::{SfdFlags, SignalFd},
+    },
+    unistd::getpgrp,
+};
+
+use crate::sandbox::Run;
 
 const CAUGHT: [Signal; 15] = [
     Signal::SIGHUP,

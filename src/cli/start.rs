@@ -10,6 +10,14 @@ use std::{
     time::Duration,
 };
 
+use isolate::sys;
+use launch::{
+    error::{Cannot, Error, Result},
+    outcome::{Outcome, Status},
+    plan::{self},
+    spec::{Limit, Span, Spec},
+    supervisor::run::Event,
+};
 use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 
 use super::{
@@ -21,14 +29,10 @@ use super::{
 };
 use crate::{
     control::{Connection, Info, Listeners, Reply, Server, leave_cause},
-    error::{Cannot, Error, Result},
-    journal::Journal,
-    outcome::{Outcome, Status},
-    plan::{self, Plan},
+    events::bus::Journal,
+    live::Live,
     policy::Authority,
-    spec::{Limit, Span, Spec},
-    supervisor::{Event, Run},
-    sys,
+    sandbox::Prepared,
 };
 
 const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -67,7 +71,8 @@ pub(super) fn main(mut arguments: Arguments, command_line: &[OsString]) -> Resul
     let spec = std::mem::take(&mut arguments.spec).for_live_use();
     let id = plan::new_id()?;
     if spec.dry_run {
-        return print(&Plan::new(id, &spec, &[], &Journal::default())?.describe(&[])).map(|()| 0);
+        return print(&Prepared::new(id, &spec, &[], &Journal::default())?.describe(&spec, &[]))
+            .map(|()| 0);
     }
     if arguments.detached {
         setsid().cannot("leave the caller's session")?;
@@ -138,28 +143,34 @@ fn supervise(
 ) -> Result<(Outcome, Vec<Connection>)> {
     let owner = arguments.owner.map(watch_owner).transpose()?;
     let mut listeners = Listeners::bind(&id, spec.name.as_deref())?;
-    let plan = Plan::new(id, spec, &[], journal)?;
-    warn(spec, &plan.warnings);
+    let prepared = Prepared::new(id, spec, &[], journal)?;
+    warn(spec, &prepared.plan.warnings);
     let signals = Signals::catch()?;
-    if plan.authority().is_some_and(Authority::holds_launch) {
+    if prepared
+        .features
+        .authority
+        .as_deref()
+        .is_some_and(Authority::holds_launch)
+    {
         let is_for_program = arguments.json && owner.is_some();
         let _notices = match is_for_program {
-            true => announce_hold(&plan).map(|()| None)?,
-            false => ApprovalNotices::start(&plan, spec)?,
+            true => announce_hold(&prepared).map(|()| None)?,
+            false => ApprovalNotices::start(&prepared, spec)?,
         };
         // The pipe to the process that detached us reports an error once that has gone.
         let output = io::stdout();
         let caller = owner.as_ref().map_or(output.as_fd(), AsFd::as_fd);
-        if let Some(ended) = await_approval((&plan, spec), &mut listeners, &signals, Some(caller))?
+        if let Some(ended) =
+            await_approval((&prepared, spec), &mut listeners, &signals, Some(caller))?
         {
             say("the sandbox was ended while it waited for approval to start");
             return Ok(ended);
         }
     }
-    let mut run = Run::launch_idle(plan)?;
+    let mut run = prepared.launch_idle()?;
     let default = Limit(owner.is_none().then_some(Span(DEFAULT_IDLE_TIMEOUT)));
     let idle_timeout = spec.idle_timeout.unwrap_or(default).0.map(|span| span.0);
-    let server = Server::new(run.live()?, spec, idle_timeout)?;
+    let server = Server::new(Live::of(&run)?, spec, idle_timeout)?;
 
     let mut outcome = server.serve_during(listeners, owner.as_ref().map(AsFd::as_fd), || {
         loop {
@@ -172,7 +183,8 @@ fn supervise(
                 Event::Ended(outcome) => {
                     if let Some(cause) = outcome.error.as_ref().filter(|_| arguments.detached) {
                         // The report and the audit log have it too.
-                        let _ = leave_cause(&server.live().plan().id, spec.name.as_deref(), cause);
+                        let _ =
+                            leave_cause(&server.live().init().plan.id, spec.name.as_deref(), cause);
                     }
                     return Ok(*outcome);
                 }
@@ -190,8 +202,8 @@ fn watch_owner(pid: i32) -> Result<OwnedFd> {
 }
 
 /// Tells an owner where to answer the requests that hold up the launch.
-fn announce_hold(plan: &Plan) -> Result<()> {
-    let Info { id, socket, .. } = Info::at_launch(plan, None);
+fn announce_hold(prepared: &Prepared) -> Result<()> {
+    let Info { id, socket, .. } = Info::before_launch(prepared, None);
     print_json(&serde_json::json!({"event": "launch_held", "id": id, "socket": socket}))
 }
 
@@ -199,7 +211,7 @@ fn announce_hold(plan: &Plan) -> Result<()> {
 fn announce(server: &Server, json: bool) -> Result<()> {
     match json {
         true => print_json(&Reply::Info(server.info()))?,
-        false => print(&format!("{}\n", server.live().plan().id))?,
+        false => print(&format!("{}\n", server.live().init().plan.id))?,
     }
     let let_go = || -> io::Result<()> {
         let null = File::options().read(true).write(true).open("/dev/null")?;

@@ -1,11 +1,12 @@
 //! `hutch stop`: ends a live sandbox, returns once it is gone, and says what went with it.
 
-use super::{print, say};
-use crate::{
-    control::{self, Reply, Request},
+use launch::{
     error::{Error, Result},
     waiting::GRACE,
 };
+
+use super::{print, say};
+use crate::control::{self, Reply, Request};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {

@@ -2,14 +2,13 @@
 
 use std::{io, path::PathBuf};
 
+use launch::error::Result;
+
 use super::{apply, print, print_json, say};
-use crate::{
-    error::Result,
-    workspace::{
-        Listed, Workspace, access,
-        diff::{self, Format, Style, escaped},
-        gain_rights, list,
-    },
+use crate::files::workspace::{
+    Listed, Workspace, access,
+    diff::{self, Format, Style, escaped},
+    gain_rights, list,
 };
 
 #[derive(clap::Subcommand)]

@@ -5,13 +5,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::Server;
-use crate::{
+use launch::{
     error::{Error, Result},
     mutex::lock,
-    supervisor::{Pulse, keep_changes},
     waiting::{readable, wait_for},
 };
+
+use super::Server;
+use crate::live::{Pulse, keep_changes};
 
 /// How often the processes are looked at in one idle timeout.
 const LOOKS: u32 = 4;

@@ -18,6 +18,7 @@ use std::{
     time::Duration,
 };
 
+use launch::error::{Cannot, Error, Result};
 use nix::{
     sys::{
         socket::{
@@ -29,10 +30,7 @@ use nix::{
 };
 
 use super::{Connection, Reply, Request};
-use crate::{
-    error::{Cannot, Error, Result},
-    plan::state_folder,
-};
+use crate::masks::state_folder;
 
 const MAX_NAME: usize = 64;
 const CAUSES_LAST: Duration = Duration::from_secs(7 * 24 * 3600);

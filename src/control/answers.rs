@@ -6,15 +6,16 @@ use std::{
     time::Instant,
 };
 
+use launch::{
+    error::{Error, Result},
+    waiting::{has_passed, readable, wait_for},
+};
+
 use super::{
     Connection, Reply, Request,
     message::{AnswerRequest, Pending},
 };
-use crate::{
-    error::{Error, Result},
-    policy::{Action, Authority, Ruling},
-    waiting::{has_passed, readable, wait_for},
-};
+use crate::policy::{Action, Authority, Ruling};
 
 /// The signals that would have ended a command, had it been running.
 const FATAL: [i32; 5] = [

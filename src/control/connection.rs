@@ -8,6 +8,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use isolate::sys::{self, fd::MAX_PASSED};
+use launch::{
+    error::{Cannot, Error, Result},
+    waiting::{has_passed, wait_for},
+};
 use nix::{
     errno::Errno,
     poll::PollFlags,
@@ -16,11 +21,6 @@ use nix::{
 use serde::Serialize;
 
 use super::{Reply, Request};
-use crate::{
-    error::{Cannot, Error, Result},
-    sys::{self, fd::MAX_PASSED},
-    waiting::{has_passed, wait_for},
-};
 
 const MAX_LINE: usize = 4 << 20;
 /// How long a peer may leave a message unread.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::Request;
-use crate::supervisor::Resource;
+use crate::live::Resource;
 
 /// Says whether the bytes are a request.
 pub fn control(bytes: &[u8]) -> bool {

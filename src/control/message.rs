@@ -2,19 +2,20 @@
 
 use std::{collections::BTreeMap, ffi::OsString, path::PathBuf, time::Duration};
 
+use isolate::Target;
+use launch::{
+    error::{Error, ErrorKind, Result},
+    outcome::Status,
+    spec::{ByteSize, Cores, Count, Limit, Span, Spec, Variable},
+};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{
-    child::Target,
-    error::{Error, ErrorKind, Result},
-    event::Context,
-    outcome::Status,
+    events::Context,
+    files::{worker::wire::DiffFormat, workspace::apply::Applied},
+    live::{JobOutcome, Listed, Order, Resource, Revoked, RolledBack},
     policy::{self, HeldRequest},
-    spec::{ByteSize, Cores, Count, Limit, Span, Spec, Variable},
-    supervisor::{JobOutcome, Listed, Order, Resource, Revoked, RolledBack},
-    worker::wire::DiffFormat,
-    workspace::apply::Applied,
 };
 
 pub(super) const VERSION: u64 = 1;
@@ -159,12 +160,12 @@ pub(crate) enum Reply {
     Stopped,
     Ended(JobOutcome),
     Granted {
-        #[serde(serialize_with = "crate::error::as_escaped")]
+        #[serde(serialize_with = "launch::error::as_escaped")]
         warnings: Vec<String>,
     },
     Revoked(Revoked),
     Notes {
-        #[serde(serialize_with = "crate::error::as_escaped")]
+        #[serde(serialize_with = "launch::error::as_escaped")]
         notes: Vec<String>,
     },
     Snapshot {
@@ -173,7 +174,7 @@ pub(crate) enum Reply {
     RolledBack(RolledBack),
     Forgotten,
     Diffed {
-        #[serde(serialize_with = "crate::error::as_escaped")]
+        #[serde(serialize_with = "launch::error::as_escaped")]
         warnings: Vec<String>,
     },
     Applied(Applied),
@@ -214,7 +215,7 @@ pub(crate) struct Info {
     pub(crate) cpu_ms: f64,
     pub(crate) memory_bytes: u64,
     pub(crate) commands: usize,
-    #[serde(serialize_with = "crate::error::as_escaped")]
+    #[serde(serialize_with = "launch::error::as_escaped")]
     pub(crate) warnings: Vec<String>,
     pub(crate) enforced: Value,
     pub(crate) watched: bool,

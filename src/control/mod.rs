@@ -13,7 +13,9 @@ mod server;
 mod session;
 
 #[cfg(feature = "services")]
-pub(crate) use self::message::{Rollback, Snapshot};
+pub(crate) use self::message::Rollback;
+#[cfg(feature = "services")]
+pub(crate) use self::message::Snapshot;
 pub(crate) use self::{
     address::{Listeners, call, connect, leave_cause, live_ids},
     connection::Connection,

@@ -7,19 +7,18 @@ use std::{
     thread::{self, Scope},
 };
 
-use nix::sys::eventfd::{EfdFlags, EventFd};
-
-use super::{Connection, Info, Listeners, Reply, Request, answers, session::next_request};
-use crate::{
+use launch::{
     error::{Cannot, Error, Result},
-    plan::Plan,
-    policy::Authority,
     spec::Spec,
     waiting::{readable, wait_for},
 };
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+use super::{Connection, Info, Listeners, Reply, Request, answers, session::next_request};
+use crate::{policy::Authority, sandbox::Prepared};
 
 struct PrelaunchServer<'a> {
-    plan: &'a Plan,
+    prepared: &'a Prepared,
     spec: &'a Spec,
     authority: &'a Authority,
     closing: EventFd,
@@ -30,13 +29,13 @@ struct PrelaunchServer<'a> {
 /// Serves while `wait` runs. Also returns the clients that asked for a stop, which refuses all
 /// that is held.
 pub(crate) fn serve_prelaunch<T>(
-    (plan, spec, authority): (&Plan, &Spec, &Authority),
+    (prepared, spec, authority): (&Prepared, &Spec, &Authority),
     listeners: &mut Listeners,
     wait: impl FnOnce() -> T,
 ) -> Result<(T, Vec<Connection>)> {
     let serving = "serve the control socket";
     let server = PrelaunchServer {
-        plan,
+        prepared,
         spec,
         authority,
         closing: EventFd::from_flags(EfdFlags::EFD_CLOEXEC).cannot(serving)?,
@@ -92,7 +91,7 @@ impl PrelaunchServer<'_> {
         while let Some(request) = next_request(self.closing(), client)? {
             match request {
                 Request::Info => {
-                    let info = Info::at_launch(self.plan, self.spec.name.clone());
+                    let info = Info::before_launch(self.prepared, self.spec.name.clone());
                     client.reply(&Reply::Info(info.into()), &[])?;
                 }
                 Request::Pending(it) => answers::list(authority, it, client, self.closing())?,
@@ -104,7 +103,7 @@ impl PrelaunchServer<'_> {
                 _ => {
                     return Err(Error::invalid(format!(
                         "the sandbox waits for approval to start; run \"hutch pending {}\"",
-                        self.plan.id
+                        self.prepared.plan.id
                     )));
                 }
             }

@@ -11,6 +11,14 @@ use std::{
     time::{Duration, Instant},
 };
 
+use launch::{
+    error::{Cannot, Error, Result},
+    mutex::lock,
+    outcome::{Enforced, Outcome, milliseconds},
+    plan::Plan,
+    spec::Spec,
+    waiting::{readable, wait_for},
+};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::{
@@ -21,14 +29,9 @@ use super::{
     session,
 };
 use crate::{
-    error::{Cannot, Error, Result},
-    mutex::lock,
-    outcome::{Outcome, milliseconds},
-    plan::Plan,
+    live::{Access, Helpers, Live, Marks, correct_report},
     policy::{Authority, engine},
-    spec::Spec,
-    supervisor::{Access, Helpers, Live, Marks, correct_report},
-    waiting::{readable, wait_for},
+    sandbox::{Features, Prepared, Sandbox},
 };
 
 pub(crate) struct Server {
@@ -98,7 +101,7 @@ impl Server {
                 .cannot("serve the control socket")?;
             let result = supervise();
             self.is_ending.store(true, Relaxed);
-            self.live().plan().authority().inspect(|it| it.close());
+            self.live().authority().inspect(|it| it.close());
             let _ = self.closing.write(1);
             result
         })
@@ -199,7 +202,7 @@ impl Server {
         );
         outcome.warnings.extend(self.access.take_notes());
         outcome.warnings.extend(farewell.warnings);
-        self.live().plan().journal.end(outcome);
+        self.live().journal().end(outcome);
         farewell.stoppers
     }
 
@@ -209,7 +212,13 @@ impl Server {
 
     pub(crate) fn info(&self) -> Box<Info> {
         let usage = self.live().usage();
-        let at_launch = Info::at_launch(self.live().plan(), self.name.clone());
+        let Sandbox { init, features, .. } = &*self.live().sandbox;
+        let at_launch = Info::at_launch(
+            &init.plan,
+            &init.resources.enforced,
+            features,
+            self.name.clone(),
+        );
         Box::new(Info {
             grants: self.access.list(),
             cwd: self.live().cwd().to_string_lossy().into(),
@@ -226,7 +235,17 @@ impl Server {
 }
 
 impl Info {
-    pub(crate) fn at_launch(plan: &Plan, name: Option<String>) -> Self {
+    pub(crate) fn before_launch(prepared: &Prepared, name: Option<String>) -> Self {
+        let enforced = &prepared.resources.enforced;
+        Self::at_launch(&prepared.plan, enforced, &prepared.features, name)
+    }
+
+    fn at_launch(
+        plan: &Plan,
+        enforced: &Enforced,
+        features: &Features,
+        name: Option<String>,
+    ) -> Self {
         let variable = |name| {
             plan.environment
                 .get(name)
@@ -248,10 +267,13 @@ impl Info {
             memory_bytes: 0,
             commands: 0,
             warnings: plan.warnings.clone(),
-            enforced: serde_json::json!(plan.enforced),
-            watched: (plan.live_paths.at_launch.iter()).any(|it| it.is_named)
-                || plan.journal.is_on()
-                || plan.authority().is_some_and(Authority::has_policy),
+            enforced: serde_json::json!(enforced),
+            watched: (features.live_paths.at_launch.iter()).any(|it| it.is_named)
+                || features.journal.is_on()
+                || features
+                    .authority
+                    .as_deref()
+                    .is_some_and(Authority::has_policy),
         }
     }
 }

@@ -2,7 +2,15 @@
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
     time::Instant,
+};
+
+use launch::{
+    error::{Error, Result},
+    mutex::lock,
+    outcome::Status,
+    waiting::{readable, wait_for},
 };
 
 use super::{
@@ -12,13 +20,9 @@ use super::{
     message::{Apply, Revoke, Rollback, Snapshot, resource},
 };
 use crate::{
-    error::{Error, Result},
-    event::{Context, Event},
-    mutex::lock,
-    outcome::Status,
+    events::{Context, Event},
+    live::{Job, JobEvent, JobOutcome, Keeper},
     policy::Action,
-    supervisor::{Job, JobEvent, JobOutcome, Keeper},
-    waiting::{readable, wait_for},
 };
 
 pub(super) fn serve(server: &Server, mut client: Connection) {
@@ -36,8 +40,9 @@ pub(super) fn serve(server: &Server, mut client: Connection) {
 /// Says whether the client has asked for the stop.
 fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
     let (access, marks, mut keeper) = (&server.access, &server.marks, None);
-    let plan = server.live().plan();
-    let (authority, mut permitted, mut cells) = (plan.authority(), None, Vec::new());
+    let sandbox = &server.live().sandbox;
+    let (authority, mut permitted, mut cells) =
+        (sandbox.features.authority.as_deref(), None, Vec::new());
     while let Some(request) = next_request(server.closing(), client)? {
         let wanted = &|| server.check_wanted(client);
         match request {
@@ -132,9 +137,9 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
                 let action = || Action::RunCode { code: code.clone() };
                 require(server, action, client, false)?;
                 let attended = server.live().attend_cell()?;
-                let number = plan.journal.next_number();
+                let number = sandbox.features.journal.next_number();
                 let caller = traceparent.as_deref().and_then(Context::parse);
-                plan.journal.record(|| Event::Cell {
+                sandbox.features.journal.record(|| Event::Cell {
                     number,
                     code,
                     caller,
@@ -148,7 +153,7 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
                 error,
             } => {
                 cells.pop();
-                plan.journal.record(|| Event::Finished {
+                sandbox.features.journal.record(|| Event::Finished {
                     number,
                     status,
                     exit_code: None,
@@ -174,7 +179,7 @@ fn require(
     client: &mut Connection,
     tells: bool,
 ) -> Result<()> {
-    let authority = server.live().plan().authority();
+    let authority = server.live().authority().map(Arc::as_ref);
     match server.while_busy(|| answers::clear(authority, action, client, None, tells))? {
         Clearance::Given => Ok(()),
         _ => Err(Error::refused("the request was withdrawn")),
@@ -217,7 +222,11 @@ fn execute<'a>(
         let waited = asked_at.elapsed();
         Ok(JobOutcome::never_started(status, signal, waited))
     };
-    let authority = server.live().plan().authority().filter(|_| !is_cleared);
+    let authority = server
+        .live()
+        .authority()
+        .map(Arc::as_ref)
+        .filter(|_| !is_cleared);
     let action = || Action::RunCommand { argv };
     let admitted = match answers::clear(authority, action, client, deadline, false)? {
         Clearance::Given => {

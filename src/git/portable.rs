@@ -7,14 +7,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use launch::words::{holds, is_among};
+
 use super::{
     config::{self, MAX_BYTES, Setting},
     settings::{self, is_risky, path_from, without_user},
 };
-use crate::{
-    plain_file,
-    words::{holds, is_among},
-};
+use crate::plain_file;
 
 /// Where git looks, below the home folder.
 pub(crate) const FOLDER: &str = ".config/git";

@@ -7,8 +7,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use launch::words::{holds, is_among};
+
 use super::config::{self, Setting};
-use crate::words::{holds, is_among};
 
 /// Every setting in these names a program, a file of further settings, or where a login goes.
 const RISKY_SECTIONS: &str = "alias browser credential difftool filter gpg guitool hook imap \

@@ -2,9 +2,8 @@
 
 use std::fmt::Write;
 
+use launch::error::{escaped, is_unseen};
 use serde_json::{Value, json};
-
-use crate::error::{escaped, is_unseen};
 
 /// Keys and values, in the order of writing.
 pub(crate) struct Config(Vec<(String, Value)>);

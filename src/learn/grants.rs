@@ -6,13 +6,21 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use isolate::step::Cover;
+use launch::{
+    error::{Error, Result},
+    plan::MAX_GRANTS,
+    spec::{Grant, Spec},
+};
 use serde_json::Value;
 
 use super::{run::Run, uses::Uses};
 use crate::{
-    error::{Error, Result},
-    plan::{self, Cover, MAX_GRANTS, Shown, rebase},
-    spec::{Grant, Spec},
+    masks::{
+        rebase, {self},
+    },
+    shown::Shown,
+    view,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -85,7 +93,7 @@ impl Entry {
 
 /// Whether a path of the host appears in a sandbox with these grants.
 pub(super) fn shows(entries: &[Entry], path: &Path) -> bool {
-    plan::is_system(path) || entries.iter().any(|it| path.starts_with(&it.source))
+    view::is_system(path) || entries.iter().any(|it| path.starts_with(&it.source))
 }
 
 /// Where the files are more than a sandbox can be granted, the deepest give way to their folders.
@@ -171,7 +179,7 @@ fn lift_new_guards(runs: &[Run], entries: &mut Vec<Entry>) -> Result<()> {
             Kind::Cow => spec.cow.push(entry.grant()),
         }
     }
-    let (_, kept_back) = plan::kept_back(&spec)?;
+    let (_, kept_back) = masks::kept_back(&spec)?;
     for uses in runs.iter().map(|run| &run.uses) {
         for (need, &is_written) in &uses.needs {
             let entry = uses

@@ -8,14 +8,14 @@ mod uses;
 
 use std::{collections::BTreeMap, path::Path};
 
+use launch::error::{Error, Result};
 use serde_json::{Value, json};
 
 pub(crate) use self::config::Config;
 use self::{grants::Entry, run::Run};
-use crate::{
-    audit::{reader::Reader, verify::verify},
-    error::{Error, Result},
-    event::Event,
+use crate::events::{
+    Event,
+    log::{reader::Reader, verify::verify},
 };
 
 /// Lists to which each sandbox adds.

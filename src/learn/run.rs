@@ -6,15 +6,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use launch::{
+    error::{Error, Result},
+    spec::{HostRule, Layer, Spec},
+};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::uses::Uses;
-use crate::{
-    error::{Error, Result},
-    event::Event,
-    spec::{HostRule, Layer, Spec},
-};
+use crate::events::Event;
 
 pub(super) struct Run {
     pub(super) id: String,

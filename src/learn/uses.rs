@@ -10,12 +10,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use isolate::step::Cover;
+use launch::{error::Result, spec::Spec, trail};
+
 use crate::{
-    error::Result,
+    masks::{
+        rebase, {self},
+    },
     plain_file,
-    plan::{self, Cover, Shown, rebase},
-    spec::Spec,
-    trail,
+    shown::Shown,
 };
 
 /// The kernel's own limit.
@@ -35,7 +38,7 @@ pub(super) struct Uses {
 
 impl Uses {
     pub(super) fn new(spec: &Spec) -> Result<Self> {
-        let (grants, kept_back) = plan::kept_back(spec)?;
+        let (grants, kept_back) = masks::kept_back(spec)?;
         let mut uses = Self {
             grants,
             kept_back,

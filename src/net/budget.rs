@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, time::Instant};
 
-use crate::spec::{ByteSize, Rate};
+use launch::spec::{ByteSize, Rate};
 
 #[derive(Default)]
 pub(super) struct Budget {

@@ -12,6 +12,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use isolate::sys;
+use launch::{
+    error::cause,
+    waiting::{readable, wait_for},
+};
 use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
     sys::socket::{setsockopt, sockopt},
@@ -26,11 +31,6 @@ use super::{
     proxy::Route,
     target::Host,
     upstream::Upstream,
-};
-use crate::{
-    error::cause,
-    sys,
-    waiting::{readable, wait_for},
 };
 
 const LOCAL_CONNECT_TIME: Duration = Duration::from_secs(10);

@@ -10,6 +10,7 @@ use std::{
     },
 };
 
+use launch::{error::cause, mutex::lock};
 use nix::{
     errno::Errno,
     poll::{PollFd, PollFlags, PollTimeout, poll},
@@ -17,7 +18,6 @@ use nix::{
 };
 
 use super::wire::{self, Passage, Question, Report, Verdict};
-use crate::{error::cause, mutex::lock};
 
 /// For the policy's part. The supervisor times a person's answer.
 const PATIENCE_MILLISECONDS: u16 = 60_000;

@@ -12,6 +12,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use isolate::sys;
+use launch::{
+    spec::Span,
+    waiting::{readable, wait_for},
+};
 use nix::sys::socket::{MsgFlags, recv};
 
 use super::{
@@ -19,11 +24,6 @@ use super::{
     firewall::{Connection, Firewall},
     greeting::TLS_HANDSHAKE,
     wire::{self, DELIVERY_TIME},
-};
-use crate::{
-    spec::Span,
-    sys,
-    waiting::{readable, wait_for},
 };
 
 /// How long a peer may take no bytes at all, once their sender has gone.

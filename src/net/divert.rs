@@ -6,11 +6,12 @@ use std::{
     os::fd::BorrowedFd,
 };
 
+use launch::spec::HostRule;
+
 use super::{
     names,
     netlink::{Fields, Requests},
 };
-use crate::spec::HostRule;
 
 const TABLE: &str = "hutch";
 const CHAIN: &str = "divert";

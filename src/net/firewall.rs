@@ -12,6 +12,13 @@ use std::{
     time::{Duration, Instant},
 };
 
+use isolate::sys;
+use launch::{
+    mutex::lock,
+    outcome::milliseconds,
+    spec::{AddressRange, HostRule},
+};
+
 use super::{
     budget::Budget,
     connection_log::ConnectionLog,
@@ -19,12 +26,6 @@ use super::{
     names::Names,
     target::{Host, Target},
     wire::{self, Passage, Question},
-};
-use crate::{
-    mutex::lock,
-    outcome::milliseconds,
-    spec::{AddressRange, HostRule},
-    sys,
 };
 
 /// How long the threads of connections that were cut may take to notice it.

@@ -9,6 +9,12 @@ use std::{
     sync::Arc,
 };
 
+use isolate::sys;
+use launch::{
+    error::{Cannot, Error, Result},
+    host,
+    spec::HostRule,
+};
 use libc::{AF_INET, AF_INET6, AF_NETLINK, IPPROTO_TCP, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM};
 use nix::{
     errno::Errno,
@@ -19,12 +25,6 @@ use super::{
     divert::{self, octets},
     names,
     netlink::{Fields, Requests},
-};
-use crate::{
-    error::{Cannot, Error, Result},
-    host,
-    spec::HostRule,
-    sys,
 };
 
 /// The workload can't bind a port this low, so the relay is never in its way.

@@ -3,6 +3,7 @@
 mod budget;
 mod connection;
 mod connection_log;
+mod connections;
 mod delivery;
 mod divert;
 mod dns;
@@ -15,9 +16,12 @@ mod greeting;
 mod inside;
 mod names;
 mod netlink;
+pub(crate) mod network;
+pub(crate) mod plan;
 pub(crate) mod proxy;
 mod records;
 pub(crate) mod relay;
+mod relay_warnings;
 mod slots;
 mod target;
 #[cfg(test)]

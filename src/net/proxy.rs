@@ -9,13 +9,13 @@ use std::{
 };
 
 use base64::{Engine, engine::general_purpose::STANDARD};
+use launch::spec::AddressRange;
 use percent_encoding::percent_decode_str;
 
 use super::{
     forward::Forwarding,
     upstream::{PATIENCE, connect_to_any},
 };
-use crate::spec::AddressRange;
 
 const LONGEST_REPLY: usize = 16 * 1024;
 

@@ -3,11 +3,12 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
+use isolate::sys;
+
 use super::{
     dns::Query,
     firewall::{Firewall, Ticket},
 };
-use crate::sys;
 
 /// `owner` is the name whose grant covers the query. The answer is at most `room` bytes long.
 pub(super) fn look_up(

@@ -12,6 +12,11 @@ use std::{
     time::Duration,
 };
 
+use isolate::sys;
+use launch::{
+    error::{Cannot, Error, Result, cause},
+    spec::HostRule,
+};
 use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
     sys::{
@@ -31,11 +36,6 @@ use super::{
     slots::Slots,
     upstream::Upstream,
     wire,
-};
-use crate::{
-    error::{Cannot, Error, Result, cause},
-    spec::HostRule,
-    sys,
 };
 
 const MOST_CONNECTIONS: u64 = 4096;

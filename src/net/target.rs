@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use crate::spec::HostRule;
+use launch::spec::HostRule;
 
 #[derive(Clone)]
 pub(super) enum Host {

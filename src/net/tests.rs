@@ -6,13 +6,14 @@ use std::{
     thread,
 };
 
+use launch::spec::{HostRule, is_public};
+
 use super::{
     dns::Query,
     greeting::{Inspector, Verdict},
     proxy::Proxies,
     upstream::{in_hosts_file, permitted},
 };
-use crate::spec::{HostRule, is_public};
 
 fn ip(text: &str) -> IpAddr {
     text.parse().unwrap()

@@ -7,11 +7,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use isolate::sys;
+use launch::spec::{AddressRange, is_public};
+
 use super::proxy::{Proxies, Route};
-use crate::{
-    spec::{AddressRange, is_public},
-    sys,
-};
 
 pub(super) const PATIENCE: Duration = Duration::from_secs(20);
 /// How long one address may take while another is still to be tried.

@@ -4,10 +4,9 @@
 
 use std::{os::fd::BorrowedFd, time::Duration};
 
+use isolate::sys::{self, fd::Passed};
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-
-use crate::sys::{self, fd::Passed};
 
 /// The relay's subcommand. The number is the version of this protocol.
 pub(crate) const SUBCOMMAND: &str = "relay-3";

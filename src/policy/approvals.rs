@@ -8,20 +8,19 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nix::sys::eventfd::{EfdFlags, EventFd};
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
-
-use super::{Action, Ruling, notes::Notes};
-use crate::{
+use launch::{
     error::{Cannot, Error, Result},
-    event::Event,
-    journal::Journal,
     mutex::lock,
     outcome::milliseconds,
     spec::Span,
     waiting::{has_passed, readable, wait_for},
 };
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Action, Ruling, notes::Notes};
+use crate::events::{Event, bus::Journal};
 
 const MOST_ENTRIES: usize = 64;
 /// Each waiter costs a thread.

@@ -12,17 +12,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use serde_json::{Value, json};
-
-use super::{Action, Approvals, PolicyEngine, Rules, Ticket, risk};
-use crate::{
+use launch::{
     error::{Error, Result},
-    event::Event,
-    extras,
-    journal::Journal,
     mutex::lock,
     spec::Spec,
 };
+use serde_json::{Value, json};
+
+use super::{Action, Approvals, PolicyEngine, Rules, Ticket, risk};
+use crate::events::{Event, bus::Journal};
 
 const DEFAULT_ASK_TIMEOUT: Duration = Duration::from_secs(60);
 /// The policy's package, as OPA's decision log spells it.
@@ -66,7 +64,6 @@ impl Authority {
                 Some(_) => Err(Error::invalid("--ask-timeout needs --policy or --ask")),
             };
         }
-        extras::require()?;
         let start = |source| PolicyEngine::start(source, spec.services.as_deref(), journal.clone());
         let patience = (spec.ask_timeout).map_or(Some(DEFAULT_ASK_TIMEOUT), |limit| {
             limit.0.map(|span| span.0)

@@ -7,11 +7,10 @@ use std::{
     thread,
 };
 
+use isolate::sys::signal::AllBlocked;
+use launch::error::{Cannot, Result};
+
 use super::{Answer, Approvals, HeldRequest};
-use crate::{
-    error::{Cannot, Result},
-    sys::signal::AllBlocked,
-};
 
 pub(crate) struct Callback(pub(crate) Arc<dyn Fn(&HeldRequest) -> Answer + Send + Sync>);
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::{Action, Authority, PolicyFile, Ruling, Ticket};
-use crate::workspace::apply::{Fingerprint, Foreseen, Verdicts};
+use crate::files::workspace::apply::{Fingerprint, Foreseen, Verdicts};
 
 /// How many changes wait for a person at once. It leaves room for the workload's own requests.
 const HELD_AT_ONCE: usize = 32;

@@ -7,14 +7,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+use launch::error::{Error, Result, cause, quoted};
 use nix::fcntl::OFlag;
 use rustix::fs::FileType;
 
 use super::Authority;
-use crate::{
-    error::{Error, Result, cause, quoted},
-    plain_file, tree,
-};
+use crate::{plain_file, tree};
 
 const MAX_ENTRIES: usize = 500_000;
 const MAX_TIME: Duration = Duration::from_secs(30);

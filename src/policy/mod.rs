@@ -10,6 +10,7 @@ mod denied;
 pub(crate) mod engine;
 mod notes;
 mod reach;
+pub(crate) mod reads;
 mod risk;
 
 pub use self::approvals::{Answer, HeldRequest};
@@ -21,5 +22,5 @@ pub(crate) use self::{
     changes::judge_changes,
     denied::denied_files,
     engine::{PolicyEngine, Rules},
-    reach::PolicyFile,
+    reach::{PolicyFile, ask_policy},
 };

@@ -3,11 +3,14 @@
 
 use std::path::{self, Path, PathBuf};
 
-use super::engine::is_url;
-use crate::{
+use launch::{
     error::{Cannot, Error, Result, quoted},
+    plan::grants::Granted,
+    spec::Spec,
     trail::Trail,
 };
+
+use super::{Action, Authority, engine::is_url};
 
 pub(crate) struct PolicyFile {
     given: PathBuf,
@@ -47,4 +50,26 @@ impl PolicyFile {
             ))),
         }
     }
+}
+
+/// Puts each writable grant to the policy, if there is one, and returns the policy's file.
+pub(crate) fn ask_policy(
+    spec: &Spec,
+    grants: &[Granted],
+    authority: Option<&Authority>,
+) -> Result<Option<PolicyFile>> {
+    let Some((source, authority)) = spec.policy.as_deref().zip(authority) else {
+        return Ok(None);
+    };
+    let file = PolicyFile::at(source)?;
+    for grant in grants.iter().filter(|it| it.writable) {
+        if let Some(file) = file.as_ref().filter(|_| !grant.is_cow) {
+            file.keep_from(&grant.source)?;
+        }
+        authority.require_for_launch(&Action::Grant {
+            path: grant.source.to_string_lossy().into(),
+            access: grant.flag().trim_start_matches('-').into(),
+        })?;
+    }
+    Ok(file)
 }

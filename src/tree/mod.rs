@@ -16,6 +16,7 @@ use std::{
     path::Path,
 };
 
+use isolate::sys::folder;
 use rustix::{
     buffer::spare_capacity,
     fs::{self, AtFlags, FileType, Mode, OFlags, RawDir, ResolveFlags, SeekFrom, Stat, XattrFlags},
@@ -23,7 +24,6 @@ use rustix::{
 };
 
 pub(crate) use self::walk::{Cursor, Step, Walk};
-use crate::sys::folder;
 
 const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW);
 /// The kernel's bound on an extended attribute, and on a file's list of their names.

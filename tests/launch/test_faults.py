@@ -26,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("orphans")
 
 TAKES_ALL = os.environ.get("HUTCH_FAULTS") == "all"
 TESTS = Path(__file__).parents[1]
-TABLE = (TESTS.parent / "src/seccomp/syscall_numbers.txt").read_text().splitlines()[1:]
+TABLE = (TESTS.parent / "src/launch/seccomp/syscall_numbers.txt").read_text().splitlines()[1:]
 CALLS = {int(number): name for name, number, _ in map(str.split, TABLE) if number != "-"}
 # The kernel never fails these as hutch makes them, or does their work even when it does.
 INFALLIBLE = {

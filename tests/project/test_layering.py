@@ -1,17 +1,19 @@
-"""Imports between the crate's top-level modules go one way: down the table in docs/design.md."""
+"""Imports between a crate's top-level modules go one way: down its table in docs/design.md."""
 
 import re
 from pathlib import Path
 
+import pytest
+
 CHECKOUT = Path(__file__).resolve().parents[2]
-SOURCE = CHECKOUT / "src"
+INNER_CRATES = {"isolate", "launch"}
 # A comment, or a test module with a body, which rustfmt closes at the start of a line.
 NOT_BUILT = re.compile(r"(?:^|(?<= ))//[^\n]*|^#\[cfg\(test\)\]\nmod \w+ \{\n.*?^\}", re.M | re.S)
 
 
-def documented_order():
-    section = (CHECKOUT / "docs/design.md").read_text().split("\n## The code\n")[1]
-    cells = re.findall(r"^\| (`.*?) \|", section.split("\n## ")[0], re.M)
+def documented_order(crate):
+    table = (CHECKOUT / "docs/design.md").read_text().split(f"| In `{crate}/` |")[1]
+    cells = re.findall(r"^\| (`.*?) \|", table.split("\n\n")[0], re.M)
     return re.findall(r"`(\w+)(?:/|\.rs)`", " ".join(cells))
 
 
@@ -36,11 +38,12 @@ def imports(text, depth):
     return {name for root in roots for name in first_names(text[root.end() :])}
 
 
-def test_no_import_goes_up_the_table():
-    order, upward = documented_order(), []
-    for path in sorted(SOURCE.rglob("*.rs")):
-        module = [name for name in path.relative_to(SOURCE).with_suffix("").parts if name != "mod"]
-        if {"tests", "fuzz"} & set(module):
+@pytest.mark.parametrize("crate", ["src", "src/launch"])
+def test_no_import_goes_up_the_table(crate):
+    source, order, upward = CHECKOUT / crate, documented_order(crate), []
+    for path in sorted(source.rglob("*.rs")):
+        module = [name for name in path.relative_to(source).with_suffix("").parts if name != "mod"]
+        if {"tests", "fuzz"} & set(module) or module[0] in INNER_CRATES:
             continue
         # A name that lib.rs exports is not in here, so it can't hide where an import goes.
         below = order[order.index(module[0]) :]

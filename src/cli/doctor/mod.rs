@@ -5,17 +5,17 @@ mod trial;
 
 use std::{env, fs, os::unix::fs::DirBuilderExt, path::Path};
 
-use serde::Serialize;
-
-use super::{print, print_json};
-use crate::{
+use launch::{
     cgroup::{Cgroup, Limits},
-    command::Command,
     error::{Cannot, Error, Result},
     outcome::{Means, Outcome},
     plan,
     spec::Layer,
 };
+use serde::Serialize;
+
+use super::{print, print_json};
+use crate::command::Command;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -186,7 +186,7 @@ fn table(checks: &[Check]) -> String {
             .find(|earlier| earlier.detail == check.detail);
         let detail = match same {
             Some(earlier) => format!("see {}", earlier.name),
-            None => crate::error::escaped(&check.detail),
+            None => launch::error::escaped(&check.detail),
         };
         let works = if check.works { "yes" } else { "no" };
         text.push_str(&format!("{:<13}{works:<7}{detail}\n", check.name));

@@ -3,27 +3,25 @@
 
 use std::{fs::File, os::fd::AsFd, thread};
 
+use isolate::sys;
+use launch::{
+    error::{Cannot, Error, Result, cause},
+    seccomp::Filter,
+};
 use nix::{
     errno::Errno,
     sched::{CloneFlags, setns},
     sys::prctl,
 };
 
-use crate::{
-    error::{Cannot, Error, Result, cause},
-    ruleset::Ruleset,
-    seccomp::Filter,
-    sys,
-};
-
 pub(super) fn landlock() -> Result<String> {
-    let ruleset = Ruleset::new()?;
+    let ruleset = launch::ruleset::with_namespaces()?;
     on_own_thread("Landlock", || {
         File::open("/").cannot("open /")?;
         sys::landlock::enforce(ruleset.as_fd()).cannot("enforce a Landlock ruleset")?;
         Ok(File::open("/").is_err())
     })?;
-    Ok(format!("ABI {}", ruleset.abi()))
+    Ok(format!("ABI {}", ruleset.abi as u32))
 }
 
 pub(super) fn seccomp() -> Result<String> {

@@ -12,9 +12,10 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use crate::{
+use isolate::sys;
+use launch::{
     error::{Cannot, Error, Result},
-    sys, text_file,
+    text_file,
 };
 
 /// How long a changed file must have been left alone.

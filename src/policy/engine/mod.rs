@@ -19,6 +19,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use isolate::sys::signal::AllBlocked;
+use launch::{
+    error::{Cannot, Error, Result},
+    mutex::lock,
+};
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
@@ -32,12 +37,8 @@ pub(crate) use self::{
     wire::Rules,
 };
 use crate::{
-    error::{Cannot, Error, Result},
-    event::Event,
-    extras, helper,
-    journal::Journal,
-    mutex::lock,
-    sys::signal::AllBlocked,
+    events::{Event, bus::Journal},
+    helper,
 };
 
 /// How often the file is looked at while nothing is asked.
@@ -83,7 +84,6 @@ impl PolicyEngine {
         services: Option<&Path>,
         journal: Journal,
     ) -> Result<(Option<Self>, Vec<Problem>)> {
-        extras::require()?;
         let (file, policy) = match is_url(source) {
             true => (None, source::server(source)?),
             false => Watched::open(source).map(|(file, text)| (file, Policy::Rego(text)))?,

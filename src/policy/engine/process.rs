@@ -12,13 +12,12 @@ use std::{
     time::Duration,
 };
 
+use isolate::sys;
+use launch::error::{Cannot, Error, Result};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::wire::{self, Loaded, Policy, Problem, Rules, Vigil};
-use crate::{
-    error::{Cannot, Error, Result},
-    helper, sys,
-};
+use crate::helper;
 
 const LOAD_PATIENCE: Duration = Duration::from_secs(20);
 const PATIENCE: Duration = Duration::from_secs(2);

@@ -3,10 +3,10 @@
 
 use std::{env, path::Path};
 
+use launch::error::{Error, Result};
 use percent_encoding::percent_decode_str;
 
 use super::wire::Policy;
-use crate::error::{Error, Result};
 
 const TOKEN_VARIABLE: &str = "HUTCH_OPA_TOKEN";
 const DATA_API: &str = "/v1/data";

@@ -2,6 +2,7 @@
 
 use std::num::NonZero;
 
+use launch::text_file;
 use regorus::{
     Engine, PolicyLengthConfig, Value,
     unstable::{Module, Ref},
@@ -14,10 +15,7 @@ use super::{
     rego::Program,
     syntax,
 };
-use crate::{
-    policy::engine::wire::{Problem, Rules},
-    text_file,
-};
+use crate::policy::engine::wire::{Problem, Rules};
 
 pub(super) struct Embedded(Program);
 

@@ -15,6 +15,8 @@ use std::{
     os::{fd::AsFd, unix::net::UnixStream},
 };
 
+use isolate::sys;
+use launch::error::{Cannot, Error, Result};
 use nix::sys::{
     prctl,
     resource::{Resource, getrlimit, setrlimit},
@@ -24,11 +26,7 @@ use regorus::unstable::Span;
 use serde::Serialize;
 
 use self::{embedded::Embedded, server::Server};
-use crate::{
-    error::{Cannot, Error, Result},
-    policy::engine::wire::{self, Loaded, Policy, Problem, Rules, Severity},
-    sys,
-};
+use crate::policy::engine::wire::{self, Loaded, Policy, Problem, Rules, Severity};
 
 /// What regorus is told to call the policy.
 const FILE: &str = "policy.rego";

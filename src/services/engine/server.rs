@@ -2,6 +2,8 @@
 
 use std::{io::ErrorKind, time::Duration};
 
+use isolate::sys;
+use launch::error::cause;
 use serde_json::Value;
 use ureq::{
     Agent,
@@ -10,7 +12,7 @@ use ureq::{
 };
 
 use super::holding;
-use crate::{error::cause, policy::engine::Rules, sys};
+use crate::policy::engine::Rules;
 
 /// The answer holds all of the package's rules, long lists too.
 const LARGEST_ANSWER: u64 = 8 << 20;

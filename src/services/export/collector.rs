@@ -9,7 +9,12 @@ use std::{
 };
 
 use flate2::{Compression, write::GzEncoder};
+use isolate::sys;
 use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
+use launch::{
+    error::{Cannot, Error, Result},
+    mutex::lock,
+};
 use opentelemetry_proto::tonic::{
     collector::trace::v1::{ExportTraceServiceRequest, ExportTraceServiceResponse},
     common::v1::InstrumentationScope,
@@ -23,12 +28,7 @@ use ureq::{
 };
 
 use super::{route, spans::key_values};
-use crate::{
-    error::{Cannot, Error, Result},
-    journal::trace::Settings,
-    mutex::lock,
-    sys,
-};
+use crate::events::trace::Settings;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const FIRST_PAUSE: Duration = Duration::from_millis(500);

@@ -16,6 +16,8 @@ use std::{
     time::Instant,
 };
 
+use isolate::sys;
+use launch::error::{Cannot, Error, Result};
 use nix::sys::{
     signal::{SigSet, Signal},
     socket::{MsgFlags, recv},
@@ -23,11 +25,7 @@ use nix::sys::{
 use serde::de::DeserializeOwned;
 
 use self::{collector::Collector, outbox::Outbox, spans::Spans};
-use crate::{
-    error::{Cannot, Error, Result},
-    journal::trace::wire::{MAX_PACKET, Message, Opening, Step},
-    sys,
-};
+use crate::events::trace::wire::{MAX_PACKET, Message, Opening, Step};
 
 /// Ends within the timeout once the sandbox or its supervisor has.
 pub(crate) fn main() -> Result<u8> {

@@ -6,9 +6,8 @@ use std::{
     time::Duration,
 };
 
+use launch::mutex::lock;
 use opentelemetry_proto::tonic::trace::v1::Span;
-
-use crate::mutex::lock;
 
 /// So many are posted without further delay.
 const BATCH: usize = 512;

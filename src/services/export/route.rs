@@ -5,6 +5,7 @@ use std::{
     net::TcpStream,
 };
 
+use isolate::sys;
 use ureq::{
     Agent, Error,
     config::Config,
@@ -18,12 +19,9 @@ use ureq::{
     },
 };
 
-use crate::{
-    net::{
-        forward::Rewriter,
-        proxy::{Proxies, Proxy},
-    },
-    sys,
+use crate::net::{
+    forward::Rewriter,
+    proxy::{Proxies, Proxy},
 };
 
 /// `config` must have no proxy of its own.

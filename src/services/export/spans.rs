@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use isolate::sys;
 use opentelemetry_proto::tonic::{
     common::v1::{AnyValue, KeyValue, any_value},
     trace::v1::{
@@ -13,13 +14,12 @@ use opentelemetry_proto::tonic::{
 use serde_json::Value;
 
 use super::outbox::Outbox;
-use crate::{
-    event::Context,
-    journal::trace::{
+use crate::events::{
+    Context,
+    trace::{
         now_ns,
         wire::{Attributes, Message, Opening, Step},
     },
-    sys,
 };
 
 const MAX_EVENTS: usize = 128;

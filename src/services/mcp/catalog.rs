@@ -2,11 +2,10 @@
 
 use std::{num::NonZeroU64, time::Duration};
 
+use launch::error::{Error, Result};
 use rmcp::model::{JsonObject, Tool, ToolAnnotations};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-
-use crate::error::{Error, Result};
 
 const USUAL_TIMEOUT: Duration = Duration::from_secs(60);
 const USUAL_LINES: u64 = 2000;

@@ -3,6 +3,10 @@
 
 use std::path::Path;
 
+use launch::{
+    error::Result,
+    outcome::{Status, milliseconds},
+};
 use nix::sys::signal::Signal;
 
 use super::{
@@ -11,12 +15,7 @@ use super::{
     sandbox::{Call, Sandbox},
     wire::inside,
 };
-use crate::{
-    control::Exec,
-    error::Result,
-    outcome::{Status, milliseconds},
-    supervisor::JobOutcome,
-};
+use crate::{control::Exec, live::JobOutcome};
 
 pub(super) fn perform(sandbox: &Sandbox, command: Command, call: &Call) -> Result<ToolResult> {
     let on_files = |words: &[&str], input: &str| file_tool(sandbox, words, input, call);

@@ -3,6 +3,8 @@
 
 use std::time::{Duration, Instant};
 
+use isolate::{Target, sys};
+use launch::error::{Cannot, Error, Result};
 use nix::sys::signal::Signal;
 
 use super::{
@@ -11,11 +13,6 @@ use super::{
     process::{PATIENCE, Process, TICK},
     sandbox::Sandbox,
     wire::{self, Fields, FrameMark, Frames, Piece, inside},
-};
-use crate::{
-    child::Target,
-    error::{Cannot, Error, Result},
-    sys,
 };
 
 /// One is not always enough: `os.system` ignores it, and only its child ends.

@@ -1,6 +1,10 @@
 //! Snapshots and rollbacks. The supervisor keeps a mark's files, and a parked fork of the kernel
 //! its variables. A false answer of the kernel can keep a few of its own processes alive, no more.
 
+use launch::{
+    error::{Error, Result},
+    plan,
+};
 use serde_json::json;
 
 use super::{
@@ -9,11 +13,7 @@ use super::{
     notebook::{LOST, Notebook},
     wire::{Fields, FrameMark},
 };
-use crate::{
-    control::{Reply, Request, Rollback, Snapshot},
-    error::{Error, Result},
-    plan,
-};
+use crate::control::{Reply, Request, Rollback, Snapshot};
 
 const MAX_TEXT: usize = 2000;
 

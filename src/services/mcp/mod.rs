@@ -19,6 +19,10 @@ use std::{
     time::Duration,
 };
 
+use launch::{
+    error::{Cannot, Error, Result},
+    waiting::{GRACE, wait_for},
+};
 use nix::poll::PollFlags;
 use rmcp::{
     ErrorData, RoleServer, ServerHandler, ServiceExt,
@@ -37,11 +41,7 @@ use self::{
     notebook::Notebook,
     sandbox::{Call, Sandbox},
 };
-use crate::{
-    control::Info,
-    error::{Cannot, Error, Result},
-    waiting::{GRACE, wait_for},
-};
+use crate::control::Info;
 
 /// What the server needs of the sandbox's options, and `info` does not say.
 #[derive(Serialize, Deserialize)]

@@ -3,6 +3,12 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use launch::{
+    error::{Error, Result},
+    outcome::Status,
+    waiting::has_passed,
+};
+
 use super::{
     answer::{Excerpt, ToolResult},
     kernel::{Heard, Kernel, STAND_IN},
@@ -10,12 +16,7 @@ use super::{
     process::PATIENCE,
     sandbox::{Call, Sandbox},
 };
-use crate::{
-    control::{Reply, Request},
-    error::{Error, Result},
-    outcome::Status,
-    waiting::has_passed,
-};
+use crate::control::{Reply, Request};
 
 pub(super) const LOST: &str = "Python starts afresh: variables are lost, and files are kept";
 /// With the worst of escaping, this fits a message of the control protocol.

@@ -9,6 +9,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use isolate::Target;
+use launch::{
+    error::{Cannot, Error, Result},
+    waiting::{readable, wait_for},
+};
 use nix::{
     fcntl::{FcntlArg, OFlag, fcntl},
     poll::PollFlags,
@@ -16,11 +21,8 @@ use nix::{
 };
 
 use crate::{
-    child::Target,
     control::{Connection, Exec, Reply, Request},
-    error::{Cannot, Error, Result},
-    supervisor::JobOutcome,
-    waiting::{readable, wait_for},
+    live::JobOutcome,
 };
 
 /// How soon a wait notices a cancellation or a deadline.

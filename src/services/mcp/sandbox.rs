@@ -6,6 +6,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+use launch::{
+    error::{Error, Result},
+    plan::SYSTEM_PATH,
+    waiting::{has_passed, readable, wait_for},
+};
+
 use super::{
     answer::{Excerpt, ToolResult},
     process::{self, PATIENCE, Process, TICK},
@@ -13,10 +19,7 @@ use super::{
 };
 use crate::{
     control::{self, Connection, Exec, Info, Reply, Request},
-    error::{Error, Result},
-    plan::SYSTEM_PATH,
-    supervisor::JobOutcome,
-    waiting::{has_passed, readable, wait_for},
+    live::JobOutcome,
 };
 
 const PROBE: &str = "\

@@ -4,7 +4,12 @@ use std::collections::HashMap;
 
 use regorus::unstable::{AssignOp, Expr, Literal, LiteralStmt, Ref, Span};
 
-use super::{Lowering, Pattern, Result, error_at, is_print, operands, start};
+use super::{Lowering, is_print};
+use crate::services::engine::{
+    error_at,
+    rego::{Pattern, Result},
+    syntax::{operands, start},
+};
 
 #[derive(Default)]
 pub(super) struct Scope<'a> {

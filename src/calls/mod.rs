@@ -1,0 +1,264 @@
+//! The thread that receives a sandbox's held system calls, and passes each to its handler. It has
+//! the workload's rights on files. A handler with slow work takes the call to a thread of its own.
+
+mod caller;
+pub(crate) mod denials;
+pub(crate) mod filter;
+mod no_namespaces;
+pub(crate) mod plan;
+mod reads;
+mod renames;
+mod watch;
+
+use std::{
+    collections::VecDeque,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+    path::PathBuf,
+    sync::{Arc, Mutex, MutexGuard, mpsc},
+    thread,
+};
+
+use isolate::sys::{
+    self,
+    fd::Passed,
+    listener::{self, Call, Response},
+    privileges,
+};
+use launch::{
+    error::{Cannot, Result},
+    mutex::lock,
+    plan::Identity,
+};
+use nix::{
+    errno::Errno,
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::prctl,
+};
+
+pub(crate) use self::reads::Reads;
+use self::{
+    caller::Caller,
+    filter::Hold,
+    no_namespaces::Fenced,
+    plan::HeldCalls,
+    renames::Renames,
+    watch::{Launch, Watch},
+};
+use crate::{events::bus::Journal, no_namespaces::Fence};
+
+/// With this many calls received, more are only taken as fast as they are answered.
+const MAX_RECEIVED: usize = 1024;
+
+pub(crate) struct Dispatcher {
+    /// Locked while a handler is part way through a change to the sandbox's files.
+    at_work: Arc<Mutex<()>>,
+}
+
+impl Dispatcher {
+    /// The thread ends when the sandbox and its resources have gone.
+    pub(crate) fn start(
+        calls: HeldCalls,
+        identity: &Identity,
+        fence: Option<&Fence>,
+        reads: Option<Reads>,
+        journal: &Journal,
+    ) -> Result<Self> {
+        const ACTION: &str = "start the thread that answers held system calls";
+        let arrivals = calls.arrivals;
+        let user = (identity.host_uid, identity.host_gid);
+        let stand_in = identity.is_stand_in.then_some(user);
+        let at_work = Arc::default();
+        let fence = fence.map(Fenced::new);
+        let handlers = Handlers {
+            routes: (calls.holds.iter())
+                .flat_map(|&hold| hold.calls().map(move |(number, name)| (number, name, hold)))
+                .collect(),
+            fence: fence.transpose().cannot(ACTION)?,
+            watch: (calls.denials)
+                .map(|denials| Watch::new(journal.clone(), denials, &calls.holds)),
+            reads,
+            renames: Renames::new(user, Arc::clone(&at_work)),
+        };
+        let journal = journal.clone();
+        let (report, readiness) = mpsc::channel();
+        let _blocked = sys::signal::AllBlocked::new().cannot(ACTION)?;
+        let serve = move || {
+            // The sooner a call is received, the less likely a signal is to interrupt it.
+            let _ = listener::ask_for_short_turns();
+            let lowered = lower_rights(stand_in);
+            let _ = report.send(lowered);
+            // If it fails later, its listeners close, and every held call fails with ENOSYS.
+            if lowered.is_ok()
+                && let Err(error) = handlers.serve(arrivals.as_fd()).cannot("receive them")
+            {
+                journal.failed("held_calls", error);
+            }
+        };
+        thread::Builder::new().spawn(serve).cannot(ACTION)?;
+        (readiness.recv().unwrap_or(Err(Errno::ECHILD))).cannot(ACTION)?;
+        Ok(Self { at_work })
+    }
+
+    /// Waits until no change to the files is half made, and holds back the next one. Work for a
+    /// process that has ended stops early.
+    pub(crate) fn pause(&self) -> MutexGuard<'_, ()> {
+        lock(&self.at_work)
+    }
+}
+
+/// Applies to the calling thread and to those that it starts. The effective user stays, because as
+/// the owner of the sandbox's user namespace it may inspect the processes in there.
+fn lower_rights(stand_in: Option<(u32, u32)>) -> nix::Result<()> {
+    if let Some((uid, gid)) = stand_in {
+        // A change of ids makes the whole process undumpable, and with it all that it forks.
+        static DUMPABILITY: Mutex<()> = Mutex::new(());
+        let _alone = lock(&DUMPABILITY);
+        let was_dumpable = prctl::get_dumpable()?;
+        privileges::clear_groups()?;
+        privileges::use_files_as(uid, gid)?;
+        prctl::set_dumpable(was_dumpable)?;
+    }
+    privileges::clear_capabilities()
+}
+
+/// A call that waits for its answer, which any thread may give.
+#[derive(Clone)]
+struct Held {
+    listener: Arc<OwnedFd>,
+    call: Call,
+    name: &'static str,
+}
+
+impl Held {
+    fn caller(&self) -> Caller {
+        Caller(self.call.pid)
+    }
+
+    fn arguments(&self) -> [u64; 6] {
+        self.call.data.args
+    }
+
+    /// Fails once the caller has gone. Until then, all that was read about it was really its own.
+    fn confirm(&self) -> nix::Result<()> {
+        listener::confirm(self.listener.as_fd(), &self.call)
+    }
+
+    fn answer(self, answer: Response) {
+        // It only fails when the caller has been killed.
+        let _ = listener::answer(self.listener.as_fd(), &self.call, answer);
+    }
+}
+
+struct Handlers {
+    /// Each held call's number and name, and why it is held.
+    routes: Vec<(u32, &'static str, Hold)>,
+    fence: Option<Fenced>,
+    reads: Option<Reads>,
+    renames: Renames,
+    /// Sees each call first, for the audit log.
+    watch: Option<Watch>,
+}
+
+/// A command whose calls are held.
+struct Source {
+    listener: Arc<OwnedFd>,
+    launch: Option<Arc<Launch>>,
+    /// What must stay open for as long.
+    _kept: Passed,
+}
+
+impl Handlers {
+    fn serve(mut self, arrivals: BorrowedFd) -> nix::Result<()> {
+        let mut commands: Vec<Source> = Vec::new();
+        // A signal interrupts a call until it is received, so all are received before any work.
+        let mut received = VecDeque::new();
+        loop {
+            let sources = commands.iter().map(|it| it.listener.as_fd());
+            let mut sources: Vec<_> = (sources.chain([arrivals]))
+                .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
+                .collect();
+            let patience = match received.is_empty() {
+                true => PollTimeout::NONE,
+                false => PollTimeout::ZERO,
+            };
+            match poll(&mut sources, patience) {
+                Err(Errno::EINTR) => continue,
+                result => result?,
+            };
+            let events: Vec<_> = sources
+                .iter()
+                .map(|fd| fd.revents().unwrap_or(PollFlags::POLLERR))
+                .collect();
+            let mut events = events.into_iter();
+            let waiting = received.len();
+            commands.retain(
+                |Source {
+                     listener, launch, ..
+                 }| match events.next() {
+                    Some(events) if events.contains(PollFlags::POLLIN) => {
+                        // It only fails when the caller has been interrupted or killed.
+                        if let Ok(call) = listener::receive(listener.as_fd()) {
+                            received.push_back((Arc::clone(listener), launch.clone(), call));
+                        }
+                        true
+                    }
+                    events => !events.is_some_and(|events| events.contains(PollFlags::POLLHUP)),
+                },
+            );
+            if events.any(|events| !events.is_empty()) {
+                match sys::fd::receive(arrivals, &mut [0]) {
+                    Ok((0, _)) => return Ok(()),
+                    Ok((_, fds)) => commands.extend(self.admit(fds)),
+                    // That command has lost its listener and fails. The others go on.
+                    Err(Errno::EMFILE) => {}
+                    Err(errno) => return Err(errno),
+                }
+            }
+            // Callers that are killed while they wait could fill the queue for ever.
+            if (received.len() == waiting || waiting >= MAX_RECEIVED)
+                && let Some((listener, launch, call)) = received.pop_front()
+            {
+                self.dispatch(listener, launch.as_deref(), call);
+            }
+        }
+    }
+
+    fn admit(&self, mut fds: Passed) -> Option<Source> {
+        let (listener, image) = (fds[0].take()?, fds[1].take()?);
+        // An older kernel is only slower.
+        let _ = listener::wake_in_step(listener.as_fd());
+        Some(Source {
+            listener: listener.into(),
+            launch: (self.watch.as_ref()).and_then(|_| Launch::read(image).map(Arc::new)),
+            _kept: fds,
+        })
+    }
+
+    fn dispatch(&mut self, listener: Arc<OwnedFd>, launch: Option<&Launch>, call: Call) {
+        let number = call.data.nr as u32;
+        let route = self.routes.iter().find(|route| route.0 == number);
+        let held = Held {
+            listener,
+            call,
+            name: route.map_or("", |route| route.1),
+        };
+        if let Some(errno) = self.watch.as_mut().and_then(|it| it.see(&held, launch)) {
+            return held.answer(Response::Deny(errno));
+        }
+        match (route.map(|route| route.2), &self.fence) {
+            (Some(Hold::Fence), Some(fence)) => fence.handle(held),
+            (Some(Hold::Renames), _) => self.renames.handle(held),
+            (Some(Hold::Opens), _) => match &mut self.reads {
+                Some(reads) => reads.handle(held),
+                None => held.answer(Response::Proceed),
+            },
+            (Some(Hold::Execs | Hold::Changes), _) => held.answer(Response::Proceed),
+            _ => held.answer(Response::Return(Err(Errno::ENOSYS))),
+        }
+    }
+}
+
+/// A path that leads to the open file and no further, even if that is a link.
+fn by_descriptor(fd: BorrowedFd) -> PathBuf {
+    format!("/proc/thread-self/fd/{}", fd.as_raw_fd()).into()
+}

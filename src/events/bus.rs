@@ -1,0 +1,277 @@
+//! Takes a sandbox's events from any thread, and passes them to the audit log and the trace.
+//! Every sink sees `Start` first, `Exit` last, and the same order in between.
+
+use std::{
+    collections::BTreeSet,
+    ffi::OsString,
+    os::fd::{AsFd, BorrowedFd},
+    path::{Path, PathBuf},
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use launch::{
+    error::{Cannot, Error, Result},
+    mutex::lock,
+    outcome::{Enforced, Outcome, Status},
+    spec::Spec,
+    words,
+};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use serde_json::{Value, json};
+
+use super::{Event, Sink, log::Log, trace::Trace};
+use crate::{events, files::workspace::apply::Applied};
+
+const PATHS_IN_AN_EVENT: usize = 100;
+
+/// The default one has no sinks.
+#[derive(Clone, Default)]
+pub(crate) struct Journal {
+    shared: Option<Arc<Shared>>,
+    /// Why a trace is not quite what the environment asks for.
+    pub(crate) warnings: Vec<String>,
+}
+
+struct Shared {
+    log: Option<Arc<Log>>,
+    sinks: Vec<Arc<dyn Sink>>,
+    jobs: AtomicU64,
+    state: Mutex<State>,
+    /// Readable once an event has been lost.
+    alarm: EventFd,
+}
+
+#[derive(Default)]
+struct State {
+    /// `Start`, which is not complete until there is a plan, and the events that wait behind it.
+    early: Vec<Event>,
+    /// The commands and cells that have not finished.
+    running: BTreeSet<u64>,
+    fault: Option<Error>,
+    has_ended: bool,
+}
+
+impl Journal {
+    /// Opens the sinks that `spec` asks for. `argv` is empty for a live sandbox.
+    #[inline(always)]
+    pub(crate) fn open(id: &str, spec: &Spec, argv: &[OsString]) -> Result<Self> {
+        let log = (spec.audit.as_deref()).map(|path| Log::open(path, id, spec).map(Arc::new));
+        let log = log.transpose()?;
+
+        // Each kind of sink joins this list.
+        let mut sinks: Vec<Arc<dyn Sink>> = Vec::new();
+        sinks.extend(log.clone().map(|log| log as _));
+        let mut warnings = Vec::new();
+        sinks.extend(Trace::start(id, spec, &mut warnings).map(|trace| Arc::new(trace) as _));
+
+        if sinks.is_empty() {
+            let shared = None;
+            return Ok(Self { shared, warnings });
+        }
+        let start = Event::Start {
+            name: spec.name.clone(),
+            argv: events::words(argv),
+            cwd: String::new(),
+            options: spec.logged(),
+            enforced: Value::Null,
+        };
+        let state = State {
+            early: vec![start],
+            ..State::default()
+        };
+        let shared = Some(Arc::new(Shared {
+            log,
+            sinks,
+            jobs: 0.into(),
+            state: state.into(),
+            alarm: EventFd::from_flags(EfdFlags::EFD_CLOEXEC).cannot("watch the audit log")?,
+        }));
+        Ok(Self { shared, warnings })
+    }
+
+    #[inline(always)]
+    fn shared(&self) -> Option<&Shared> {
+        self.shared.as_deref()
+    }
+
+    /// Records the start, before any process of the sandbox exists.
+    #[inline(always)]
+    pub(crate) fn begin(&self, folder: &Path, protections: &Enforced) -> Result<()> {
+        let Some(shared) = self.shared() else {
+            return Ok(());
+        };
+        let state = &mut *shared.state();
+        if let Some(Event::Start { cwd, enforced, .. }) = state.early.first_mut() {
+            *cwd = words::text(folder);
+            *enforced = json!(protections);
+        }
+        shared.catch_up(state)
+    }
+
+    /// Records the start of work on the host, for which there is no sandbox and no plan.
+    pub(crate) fn begin_on_host(&self) -> Result<()> {
+        (self.shared()).map_or(Ok(()), |shared| shared.catch_up(&mut shared.state()))
+    }
+
+    /// Whatever the event stands for must not go ahead if this fails. The caller need not stop
+    /// the sandbox: the supervisor hears the [`alarm`](Self::alarm).
+    #[inline(always)]
+    pub(crate) fn record(&self, event: impl FnOnce() -> Event) -> Result<()> {
+        self.shared()
+            .map_or(Ok(()), |shared| shared.record(event()))
+    }
+
+    pub(crate) fn is_on(&self) -> bool {
+        self.shared().is_some()
+    }
+
+    /// Records that an action has not taken effect after all, and returns the error to pass on.
+    pub(crate) fn failed(&self, action: &str, error: Error) -> Error {
+        let recorded = self.record(|| Event::Failed {
+            action: action.into(),
+            error: error.to_string(),
+        });
+        recorded.err().unwrap_or(error)
+    }
+
+    /// Records an apply of the changes at and below `chosen`, and then what it has written.
+    pub(crate) fn apply(
+        &self,
+        chosen: &[PathBuf],
+        work: impl FnOnce() -> Result<Applied>,
+    ) -> Result<Applied> {
+        self.record(|| Event::Applying {
+            paths: events::words(chosen),
+        })?;
+        let result = work();
+        let (written, error) = match &result {
+            Ok(report) => (&report.applied[..], report.refusal()),
+            Err(error) => (&[][..], Some(error.clone())),
+        };
+        let mut batches = written.chunks(PATHS_IN_AN_EVENT);
+        for batch in [batches.next().unwrap_or_default()]
+            .into_iter()
+            .chain(batches)
+        {
+            self.record(|| Event::Apply {
+                paths: batch.iter().map(|note| note.host_path()).collect(),
+                error: error.as_ref().map(Error::to_string),
+            })
+            .map_err(|why| {
+                Error::setup(format!("{why}; {} changes were applied", written.len()))
+            })?;
+        }
+        result
+    }
+
+    /// The number of the next command or cell.
+    pub(crate) fn next_number(&self) -> u64 {
+        (self.shared()).map_or(0, |shared| shared.jobs.fetch_add(1, Relaxed) + 1)
+    }
+
+    #[inline(always)]
+    pub(crate) fn alarm(&self) -> Option<BorrowedFd<'_>> {
+        self.shared().map(|shared| shared.alarm.as_fd())
+    }
+
+    /// Where the audit log is now, free of links.
+    pub(crate) fn log_path(&self) -> Result<Option<PathBuf>> {
+        let log = self.shared().and_then(|shared| shared.log.as_ref());
+        log.map(|log| log.real_path()).transpose()
+    }
+
+    /// Records the exit, unless that is done. `outcome` gets the log's last hash, or the reason
+    /// why the log is not whole.
+    #[inline(always)]
+    pub(crate) fn end(&self, outcome: &mut Outcome) {
+        if let Some(shared) = self.shared() {
+            shared.end(outcome);
+        }
+    }
+
+    /// As [`end`](Self::end), for a sandbox that failed.
+    #[inline(always)]
+    pub(crate) fn fail(&self, id: &str, error: &Error) -> Outcome {
+        let mut outcome = Outcome::setup_failed(id.into(), error);
+        self.end(&mut outcome);
+        outcome
+    }
+}
+
+impl Shared {
+    fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    fn record(&self, event: Event) -> Result<()> {
+        let state = &mut *self.state();
+        if state.has_ended {
+            return Err(Error::setup("the sandbox has ended"));
+        }
+        if !state.early.is_empty() {
+            state.early.push(event);
+            return Ok(());
+        }
+        self.pass_on(state, &event)
+    }
+
+    fn catch_up(&self, state: &mut State) -> Result<()> {
+        let early = std::mem::take(&mut state.early);
+        early.iter().try_for_each(|it| self.pass_on(state, it))
+    }
+
+    fn pass_on(&self, state: &mut State, event: &Event) -> Result<()> {
+        match event {
+            Event::Command { number, .. } | Event::Cell { number, .. } => {
+                state.running.insert(*number);
+            }
+            Event::Finished { number, .. } => _ = state.running.remove(number),
+            _ => {}
+        }
+        for sink in &self.sinks {
+            if let Err(error) = sink.record(event) {
+                state.fault.get_or_insert(error);
+                let _ = self.alarm.write(1);
+            }
+        }
+        state.fault.clone().map_or(Ok(()), Err)
+    }
+
+    fn end(&self, outcome: &mut Outcome) {
+        let state = &mut *self.state();
+        if !std::mem::replace(&mut state.has_ended, true) {
+            // A failure stays in `state.fault`.
+            let _ = self.catch_up(state);
+            for number in std::mem::take(&mut state.running) {
+                let cut_short = Event::Finished {
+                    number,
+                    status: Status::Signaled,
+                    exit_code: None,
+                    error: Some("the sandbox has ended".into()),
+                };
+                let _ = self.pass_on(state, &cut_short);
+            }
+            if let Some(limit) = Event::struck(outcome.status, &outcome.enforced.limits) {
+                let _ = self.pass_on(state, &limit);
+            }
+            state.spoil(outcome);
+            let _ = self.pass_on(state, &Event::exit(outcome));
+        }
+        state.spoil(outcome);
+        outcome.audit_head = self.log.as_ref().and_then(|log| log.head());
+    }
+}
+
+impl State {
+    fn spoil(&self, outcome: &mut Outcome) {
+        if let Some(fault) = &self.fault
+            && outcome.status != Status::SetupFailed
+        {
+            outcome.status = Status::AuditFailed;
+            outcome.error = Some(fault.to_string());
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! A record as one line for people. Every word may be the workload's, so none can break the line,
+//! act on the terminal, or pass for a word of ours.
+
+use launch::error::escaped;
+use serde_json::{Value, json};
+
+use super::reader::Record;
+use crate::events::Event;
+
+/// How much of a cell's code is shown.
+const MAX_CODE: usize = 200;
+
+pub(crate) fn line(record: &Record) -> String {
+    let time = record.timestamp.get(..23).unwrap_or_default();
+    let mut words = vec![summary(&record.event)];
+    if matches!(record.event, Event::Start { .. }) {
+        let labels = record.labels.iter();
+        words.extend(labels.map(|(key, value)| format!("[{}={}]", word(key), word(value))));
+    }
+    words.extend((!record.cut.is_empty()).then(|| "(cut)".into()));
+    escaped(format!(
+        "{}  {}  {:<14}  {}",
+        time.replace('T', " "),
+        record.sandbox,
+        name(&record.event),
+        words.join(" ").trim()
+    ))
+}
+
+pub(crate) fn name(event: &Event) -> String {
+    json!(event)["event"].as_str().unwrap_or_default().into()
+}
+
+pub(crate) fn is_refusal(event: &Event) -> bool {
+    match event {
+        Event::DeniedSyscall { .. } | Event::Failed { .. } => true,
+        Event::Connection { refused, .. } => refused.is_some(),
+        Event::Decision { result, .. } => verdict(result) == "refused",
+        Event::Approval { approved, .. } => !approved,
+        _ => false,
+    }
+}
+
+fn verdict(result: &Value) -> &str {
+    result["verdict"].as_str().unwrap_or("refused")
+}
+
+fn summary(event: &Event) -> String {
+    let because = |why: &Option<String>| after(": ", why.as_ref());
+    let lasting = |seconds: &Option<f64>| after(" for ", seconds.map(|it| format!("{it}s")));
+    let leading = |target: &Option<String>| after(" -> ", target.as_deref().map(word));
+    match event {
+        Event::Start { name, argv, .. } => {
+            words(argv) + &after(" named ", name.as_deref().map(word))
+        }
+        Event::Command { number, argv, .. } => format!("#{number} {}", words(argv)),
+        Event::Cell { number, code, .. } => {
+            let start = &code[..code.floor_char_boundary(MAX_CODE)];
+            let rest = if start.len() < code.len() { "…" } else { "" };
+            format!("#{number} {}{rest}", json!(start))
+        }
+        Event::Finished {
+            number,
+            status,
+            exit_code,
+            error,
+            ..
+        } => {
+            let code = after(" with ", *exit_code);
+            format!(
+                "#{number} {}{code}{}",
+                plain(&json!(status)),
+                because(error)
+            )
+        }
+        Event::Exec {
+            pid,
+            path,
+            target,
+            argv,
+            ..
+        } => {
+            let arguments = words(argv.get(1..).unwrap_or_default());
+            format!("pid {pid}: {}{} {arguments}", word(path), leading(target))
+        }
+        Event::Open {
+            pid,
+            path,
+            target,
+            write,
+            ..
+        } => {
+            let access = if *write { "write" } else { "read" };
+            format!("pid {pid}: {access} {}{}", word(path), leading(target))
+        }
+        Event::FileChange {
+            pid,
+            path,
+            target,
+            change,
+            ..
+        } => {
+            format!("pid {pid}: {change} {}{}", word(path), leading(target))
+        }
+        Event::DeniedSyscall {
+            pid,
+            syscall,
+            errno,
+            count,
+            ..
+        } => {
+            let times = after(", times: ", Some(count).filter(|count| **count > 1));
+            format!("pid {pid}: {syscall} refused with {errno}{times}")
+        }
+        Event::Connect { host, port, .. } => format!("{}:{port}", word(host)),
+        Event::Connection {
+            host,
+            port,
+            refused,
+            sent_bytes,
+            received_bytes,
+            ..
+        } => {
+            let traffic = format!("sent {sent_bytes} bytes, received {received_bytes}");
+            let what = match refused {
+                Some(why) if (*sent_bytes, *received_bytes) == (0, 0) => format!("refused: {why}"),
+                Some(why) => format!("{traffic}, and was cut: {why}"),
+                None => traffic,
+            };
+            format!("{}{} {what}", word(host), after(":", *port))
+        }
+        Event::Decision {
+            input,
+            result,
+            error,
+            ..
+        } => {
+            let reasons = result["reasons"].as_array().into_iter().flatten();
+            let reasons: String = reasons.map(|it| format!(" ({})", plain(it))).collect();
+            format!(
+                "{} {}{reasons}{}",
+                verdict(result),
+                request(input),
+                because(error)
+            )
+        }
+        Event::Policy { source, error, .. } => {
+            let what = if error.is_some() {
+                "rejected"
+            } else {
+                "loaded"
+            };
+            format!("{what} {}{}", word(source), because(error))
+        }
+        Event::Approval {
+            input,
+            approved,
+            by,
+            seconds,
+            ..
+        } => {
+            let answer = match (by, approved) {
+                (None, _) => "not answered".into(),
+                (Some(by), true) => format!("approved by {by}"),
+                (Some(by), false) => format!("denied by {by}"),
+            };
+            format!("{answer}{}: {}", lasting(seconds), request(input))
+        }
+        Event::Grant {
+            kind,
+            target,
+            seconds,
+            ..
+        } => {
+            format!("{kind} {}{}", word(target), lasting(seconds))
+        }
+        Event::Revoke {
+            target, expired, ..
+        } => word(target) + if *expired { " expired" } else { "" },
+        Event::Snapshot { mark, .. } | Event::Rollback { mark, .. } => format!("mark {mark}"),
+        Event::Applying { paths, .. } if paths.is_empty() => "all changes".into(),
+        Event::Applying { paths, .. } => words(paths),
+        Event::Apply { paths, error, .. } if paths.is_empty() => {
+            format!("nothing{}", because(error))
+        }
+        Event::Apply { paths, .. } => words(paths),
+        Event::Failed { action, error, .. } => format!("{action}: {error}"),
+        Event::Limit {
+            limit,
+            value,
+            struck,
+            ..
+        } => {
+            let verb = if *struck { "struck at" } else { "set to" };
+            format!("{limit} {verb} {}", plain(value))
+        }
+        Event::Dropped { kind, count, .. } => format!("{count} {kind} records"),
+        Event::Exit {
+            status,
+            exit_code,
+            signal,
+            wall_ms,
+            error,
+            ..
+        } => format!(
+            "{}{}{} after {:.3}s{}",
+            plain(&json!(status)),
+            after(" with ", *exit_code),
+            after(" by signal ", *signal),
+            wall_ms / 1000.0,
+            because(error)
+        ),
+    }
+}
+
+/// What a policy or a person was asked about.
+fn request(input: &Value) -> String {
+    let members = ["action", "access", "path", "host", "port", "argv", "code"];
+    let values = members.iter().filter_map(|name| input.get(name));
+    let values = values.flat_map(|it| it.as_array().map_or(std::slice::from_ref(it), |all| all));
+    words(&values.map(plain).collect::<Vec<_>>())
+}
+
+fn after(joint: &str, value: Option<impl std::fmt::Display>) -> String {
+    value.map_or(String::new(), |value| format!("{joint}{value}"))
+}
+
+fn plain(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), Into::into)
+}
+
+fn word(text: &str) -> String {
+    let is_plain = |it: char| it.is_alphanumeric() || "/._-+=:,@%*".contains(it);
+    match !text.is_empty() && text.chars().all(is_plain) {
+        true => text.into(),
+        false => json!(text).to_string(),
+    }
+}
+
+fn words(all: &[String]) -> String {
+    all.iter().map(|it| word(it)).collect::<Vec<_>>().join(" ")
+}

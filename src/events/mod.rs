@@ -1,0 +1,228 @@
+//! What happens in a sandbox, as the audit log stores it and a trace shows it. Text that comes from
+//! inside is untrusted, and no event holds the value of an environment variable.
+
+pub(crate) mod bus;
+mod context;
+pub(crate) mod log;
+pub(crate) mod trace;
+
+use std::ffi::OsStr;
+
+use launch::{
+    error::Result,
+    outcome::{Limits, Outcome, Status},
+    spec::{ByteSize, Span},
+    words::text,
+};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+pub(crate) use self::context::Context;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub(crate) enum Event {
+    /// The first event of a sandbox.
+    Start {
+        name: Option<String>,
+        /// Empty for a live sandbox.
+        argv: Vec<String>,
+        cwd: String,
+        /// The options as a config file would spell them, with only the names of variables.
+        options: Value,
+        enforced: Value,
+    },
+    /// A command or cell was sent through hutch. `number` counts both, from 1.
+    Command {
+        number: u64,
+        argv: Vec<String>,
+        /// A helper of the client's own, such as the SDK's interpreter.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        internal: bool,
+        /// The span that asked for it.
+        #[serde(skip)]
+        caller: Option<Context>,
+    },
+    Cell {
+        number: u64,
+        code: String,
+        #[serde(skip)]
+        caller: Option<Context>,
+    },
+    /// The end of the command or cell with this number.
+    Finished {
+        number: u64,
+        status: Status,
+        exit_code: Option<i32>,
+        error: Option<String>,
+    },
+    /// A process inside executes a program. Here and in the next two, `path` is empty if the
+    /// caller's memory can't be read, and `target` is where its links lead.
+    Exec {
+        pid: u32,
+        path: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        target: Option<String>,
+        argv: Vec<String>,
+    },
+    Open {
+        pid: u32,
+        path: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        target: Option<String>,
+        write: bool,
+    },
+    /// `change` is `create`, `remove` or `modify`, or `rename_from` or `link_from` followed by the
+    /// matching `_to`.
+    FileChange {
+        pid: u32,
+        path: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        target: Option<String>,
+        change: String,
+    },
+    /// A thread has been refused this call for the `count`th time: 1, 10, 100 and so on.
+    DeniedSyscall {
+        pid: u32,
+        syscall: String,
+        errno: String,
+        count: u64,
+    },
+    /// A connection is about to leave the host. The `Connection` with its number tells the rest.
+    Connect {
+        number: u64,
+        host: String,
+        port: u16,
+    },
+    /// A connection has ended, or was refused. Without a port, it was the look-up of a name.
+    Connection {
+        /// `None` if no `Connect` came before it.
+        number: Option<u64>,
+        host: String,
+        port: Option<u16>,
+        refused: Option<String>,
+        sent_bytes: u64,
+        received_bytes: u64,
+        wall_ms: f64,
+    },
+    /// A policy's verdict, under the names of OPA's decision log.
+    Decision {
+        decision_id: String,
+        path: String,
+        input: Value,
+        result: Value,
+        metrics: Value,
+        error: Option<String>,
+    },
+    /// A policy was loaded, or rejected.
+    Policy {
+        source: String,
+        revision: Option<String>,
+        error: Option<String>,
+    },
+    /// The answer to a held request. `by` is `None` if nobody gave one in time.
+    Approval {
+        request: u64,
+        input: Value,
+        approved: bool,
+        by: Option<String>,
+        seconds: Option<f64>,
+        /// An earlier answer for a time covers the request.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        repeated: bool,
+    },
+    /// `kind` is `ro`, `rw` or `allow_net`.
+    Grant {
+        kind: String,
+        target: String,
+        seconds: Option<f64>,
+    },
+    Revoke {
+        target: String,
+        expired: bool,
+    },
+    Snapshot {
+        mark: u64,
+    },
+    Rollback {
+        mark: u64,
+    },
+    /// Changes are about to be written to the host: those at and below `paths`, or all.
+    Applying {
+        paths: Vec<String>,
+    },
+    /// What was written. A long list takes several events.
+    Apply {
+        paths: Vec<String>,
+        error: Option<String>,
+    },
+    /// A grant, rollback or change of a limit that was recorded has not taken effect.
+    Failed {
+        action: String,
+        error: String,
+    },
+    /// A limit struck, or was changed. `value` is spelled as in a config file.
+    Limit {
+        limit: String,
+        value: Value,
+        struck: bool,
+    },
+    /// So many events of one kind were not recorded, because they came too fast.
+    Dropped {
+        kind: String,
+        count: u64,
+    },
+    /// The last event of a sandbox.
+    Exit {
+        status: Status,
+        exit_code: Option<i32>,
+        signal: Option<i32>,
+        wall_ms: f64,
+        cpu_ms: Option<f64>,
+        peak_memory_bytes: Option<u64>,
+        error: Option<String>,
+    },
+}
+
+/// Where events go.
+pub(crate) trait Sink: Send + Sync {
+    /// An error means that the event is lost, and the sandbox must stop.
+    fn record(&self, event: &Event) -> Result<()>;
+}
+
+impl Event {
+    pub(crate) fn exit(outcome: &Outcome) -> Self {
+        Self::Exit {
+            status: outcome.status,
+            exit_code: outcome.exit_code,
+            signal: outcome.signal,
+            wall_ms: outcome.wall_ms,
+            cpu_ms: outcome.cpu_ms,
+            peak_memory_bytes: outcome.peak_memory_bytes,
+            error: outcome.error.clone(),
+        }
+    }
+
+    /// The limit that `status` stands for, if it is one.
+    pub(crate) fn struck(status: Status, limits: &Limits) -> Option<Self> {
+        let size = |bytes: Option<u64>| bytes.map(|bytes| ByteSize(bytes).to_string());
+        let time = |time: Option<_>| time.map(|time| Span(time).to_string());
+        let (limit, value) = match status {
+            Status::Timeout => ("timeout", time(limits.timeout)),
+            Status::CpuTime => ("cpu_time", time(limits.cpu_time)),
+            Status::Memory => ("memory", size(limits.memory)),
+            Status::Output => ("max_output", size(limits.max_output)),
+            Status::Disk => ("disk", size(limits.disk)),
+            _ => return None,
+        };
+        Some(Self::Limit {
+            limit: limit.into(),
+            value: json!(value),
+            struck: true,
+        })
+    }
+}
+
+pub(crate) fn words(argv: &[impl AsRef<OsStr>]) -> Vec<String> {
+    argv.iter().map(text).collect()
+}

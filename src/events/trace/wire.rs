@@ -1,0 +1,71 @@
+//! What the supervisor tells the exporter: one JSON packet for each message, an `Opening` and then
+//! `Message`s. Nothing is sent back.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::settings::Settings;
+use crate::events::Context;
+
+/// The version is in the name, so that the exporter of another version does not start.
+pub(crate) const SUBCOMMAND: &str = "export-traces-1";
+pub(crate) const MAX_PACKET: usize = 128 << 10;
+
+pub(crate) type Attributes = BTreeMap<String, Value>;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Opening {
+    pub(crate) settings: Settings,
+    pub(crate) at_ns: u64,
+    pub(crate) sandbox: Context,
+    pub(crate) parent: Option<Context>,
+    pub(crate) trace_state: String,
+    /// For every span.
+    pub(crate) identity: Attributes,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Message {
+    pub(crate) at_ns: u64,
+    /// How many messages have been lost so far.
+    pub(crate) dropped: u64,
+    pub(crate) step: Step,
+    pub(crate) attributes: Attributes,
+    pub(crate) error: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Step {
+    /// Adds attributes to the sandbox's span.
+    Describe,
+    /// A command or a cell starts. `caller` is the span that asked for it.
+    Begin {
+        number: u64,
+        name: String,
+        caller: Option<Context>,
+    },
+    End {
+        number: u64,
+    },
+    /// A whole span, which ends now.
+    Span {
+        name: String,
+        lasted_ns: u64,
+        is_client: bool,
+    },
+    /// An event on the sandbox's span.
+    Moment {
+        name: String,
+    },
+    /// Ends the sandbox's span.
+    Exit,
+}
+
+impl Step {
+    /// Whether the workload can make any number of these, so that they are the first to be dropped.
+    pub(super) fn can_flood(&self) -> bool {
+        matches!(self, Self::Span { .. } | Self::Moment { .. })
+    }
+}

@@ -1,0 +1,266 @@
+//! A short-lived process that works on a running sandbox's files for its supervisor. Passing
+//! files that the workload has locked takes a user namespace, which no threaded process can enter.
+
+mod archive;
+mod capture;
+mod layers;
+mod restore;
+pub(crate) mod wire;
+
+use std::{
+    fs::File,
+    io::{self, BufReader, Read, Write},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+    path::Path,
+};
+
+use isolate::{USER_ID, sys};
+use launch::error::{Cannot, Error, Result, cause};
+use nix::{
+    sched::{CloneFlags, setns},
+    sys::{prctl, signal::Signal},
+    unistd::{getppid, write},
+};
+use rustix::fs::{CWD, Mode, OFlags, RenameFlags, mkdirat, renameat_with};
+use serde::{Deserialize, Serialize};
+
+use self::{
+    archive::Archive,
+    restore::Restoration,
+    wire::{Bytes, CARRIER, COMMIT, Captured, Finished, Method, Order, Slot, Span, Task, Tree},
+};
+use super::workspace::{UPPER, WORK, access, gain_rights};
+use crate::tree::{self, Mounts, Walk};
+
+/// How much of a path an error quotes.
+const MAX_QUOTED: usize = 200;
+/// Where a new upper layer is built in the work folder, and the one that it replaced is left.
+const ASIDE: &str = "restored";
+
+struct Worker {
+    socket: UnixStream,
+    fds: Vec<OwnedFd>,
+    /// `/proc/self/fd`, which the sandbox's own `/proc` does not show for this process.
+    own_fds: File,
+}
+
+pub(crate) fn main() -> Result<u8> {
+    let hearing = "hear the order; only hutch itself runs this command";
+    let mut worker = Worker {
+        socket: io::stdin()
+            .as_fd()
+            .try_clone_to_owned()
+            .cannot(hearing)?
+            .into(),
+        fds: Vec::new(),
+        own_fds: File::open("/proc/self/fd").cannot("open /proc/self/fd")?,
+    };
+    let supervisor = getppid();
+    loop {
+        let (_, fds) = sys::fd::receive(worker.socket.as_fd(), &mut [CARRIER]).cannot(hearing)?;
+        if fds[0].is_none() {
+            break;
+        }
+        worker.fds.extend(fds.into_iter().flatten());
+    }
+    let mut text = serde_json::Deserializer::from_reader(BufReader::new(&worker.socket));
+    let order = Order::deserialize(&mut text).cannot(hearing)?;
+    let applies = matches!(order.task, Task::Apply { .. });
+    let _helper = match applies.then(access::Helper::start) {
+        Some(Err(error)) => return worker.answer::<()>(Err(error)),
+        started => started,
+    };
+    // A change of user clears the signal, so that comes first.
+    let settled = worker
+        .enter(order.namespaces)
+        .and_then(|()| prctl::set_pdeathsig(Signal::SIGKILL).cannot("follow the supervisor"));
+    if getppid() != supervisor {
+        return Ok(125);
+    }
+    if let Err(error) = settled {
+        return worker.answer::<()>(Err(error));
+    }
+    match order.task {
+        Task::Capture {
+            archive,
+            free,
+            trees,
+        } => worker.answer(worker.capture(archive, free, &trees)),
+        Task::Restore {
+            archive,
+            trees,
+            kept,
+            method,
+            cgroup,
+        } => worker.answer(worker.restore(archive, &trees, &kept, method, &cgroup)),
+        Task::Diff {
+            layers,
+            format,
+            skip_ignored,
+            output,
+            spool,
+            max_bytes,
+        } => worker.answer(worker.diff(&layers, format, skip_ignored, output, spool, max_bytes)),
+        Task::Compare { layers } => worker.answer(Ok(worker.compare(&layers))),
+        Task::Pour { from, to } => worker.answer(worker.pour(from, to)),
+        Task::Foresee {
+            layers,
+            chosen,
+            skip_ignored,
+        } => worker.answer(worker.foresee(&layers, &chosen, skip_ignored)),
+        Task::Apply {
+            layers,
+            chosen,
+            skip_ignored,
+            verdicts,
+        } => worker.answer(worker.apply(&layers, &chosen, skip_ignored, verdicts)),
+        Task::Recover { layers } => worker.answer(worker.recover(&layers)),
+        Task::Refresh { places } => worker.answer(places.iter().try_for_each(layers::refresh)),
+    }
+}
+
+fn quoted(path: &Path) -> String {
+    let path = path.as_os_str().as_encoded_bytes();
+    let rest = if path.len() > MAX_QUOTED { "…" } else { "" };
+    format!(
+        "{:?}{rest}",
+        String::from_utf8_lossy(&path[..path.len().min(MAX_QUOTED)])
+    )
+}
+
+/// Adds the path to an error.
+fn at(path: &Path) -> impl Fn(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), format!("{}: {}", quoted(path), cause(error)))
+}
+
+impl Worker {
+    fn fd(&self, slot: Slot) -> Result<&OwnedFd> {
+        (self.fds.get(slot.0)).ok_or_else(|| Error::setup("the order lacks a descriptor"))
+    }
+
+    fn answer<T: Serialize>(&self, result: Result<T>) -> Result<u8> {
+        let answer: Finished<T> = result.map_err(|error| (error.kind(), error.to_string()));
+        let text = serde_json::to_vec(&answer).cannot("answer")?;
+        (&self.socket).write_all(&text).cannot("answer").map(|()| 0)
+    }
+
+    fn ask_to_commit(&self) -> Result<()> {
+        let (mut socket, asking) = (&self.socket, "ask the supervisor");
+        socket.write_all(&[COMMIT]).cannot(asking)?;
+        socket.read_exact(&mut [COMMIT]).cannot(asking)
+    }
+
+    /// Becomes the sandbox's user, with capabilities over that user's files alone. In the sandbox's
+    /// mount namespace, the kernel also refuses to remove what a grant is mounted on.
+    fn enter(&self, namespaces: Option<[Slot; 2]>) -> Result<()> {
+        let Some([user, mount]) = namespaces else {
+            return gain_rights();
+        };
+        let entering = "enter the sandbox";
+        // Only root may, and only root's groups are more than the sandbox has.
+        let _ = sys::privileges::clear_groups();
+        setns(self.fd(user)?, CloneFlags::CLONE_NEWUSER).cannot(entering)?;
+        setns(self.fd(mount)?, CloneFlags::CLONE_NEWNS).cannot(entering)?;
+        sys::privileges::become_user(USER_ID, USER_ID).cannot(entering)
+    }
+
+    fn archive(&self, slot: Slot, free: Span) -> Result<Archive> {
+        let file = self.fd(slot)?.try_clone().cannot("open the marks")?.into();
+        Ok(Archive { file, free })
+    }
+
+    /// `layer` is where an upper layer lies in its home.
+    fn root(&self, tree: &Tree, layer: &str) -> Result<OwnedFd> {
+        let (folder, path) = match tree.home {
+            Some(home) => (self.fd(home)?.as_fd(), layer.as_ref()),
+            None => (CWD, tree.path.as_path()),
+        };
+        tree::open(folder, path, OFlags::DIRECTORY, Mounts::Cross)
+            .cannot(format_args!("open {}", tree.path.as_path().display()))
+    }
+
+    fn capture(
+        &self,
+        archive: Slot,
+        free: Span,
+        trees: &[(Tree, Option<Span>)],
+    ) -> Result<Option<Vec<Captured>>> {
+        let (mut archive, mut all) = (self.archive(archive, free)?, Vec::new());
+        for (tree, earlier) in trees {
+            match capture::capture(&mut archive, &self.root(tree, UPPER)?, *earlier) {
+                Err(error) if error.kind() == io::ErrorKind::FileTooLarge => return Ok(None),
+                result => {
+                    all.push(result.cannot(format_args!("copy {}", tree.path.as_path().display()))?)
+                }
+            }
+        }
+        Ok(Some(all))
+    }
+
+    fn restore(
+        &self,
+        archive: Slot,
+        trees: &[(Tree, Span)],
+        kept: &[Bytes],
+        method: Method,
+        cgroup: &[Slot],
+    ) -> Result<Vec<String>> {
+        let archive = self.archive(archive, Span::default())?;
+        let restoring = |tree: &Tree| format!("restore {}", tree.path.as_path().display());
+        let aside = format!("{WORK}/{ASIDE}");
+        let mut replaced = Vec::new();
+        for (tree, _) in trees.iter().filter(|_| method == Method::Replace) {
+            if let Some(home) = tree.home.map(|home| self.fd(home)).transpose()? {
+                // If an earlier one stays, the next line fails.
+                let _ = tree::open_folder(home, WORK).and_then(|work| {
+                    let mut walk = Walk::over(work, vec![ASIDE.into()])?;
+                    walk.next_name()?;
+                    restore::remove(&mut walk, ASIDE.as_ref(), &[])
+                });
+                mkdirat(home, &aside, Mode::RWXU).cannot(restoring(tree))?;
+                replaced.push((tree, home));
+            }
+        }
+        let layer = if replaced.is_empty() { UPPER } else { &aside };
+        let roots = trees.iter().map(|(tree, _)| self.root(tree, layer));
+        let roots = roots.collect::<Result<Vec<_>>>()?;
+        // The trees share one limit, so all are pruned before any is filled.
+        let mut pruned = Vec::new();
+        for ((tree, listing), root) in trees.iter().zip(&roots) {
+            let inside = kept
+                .iter()
+                .flat_map(|link| link.as_path().strip_prefix(tree.path.as_path()));
+            let kept: Vec<_> = inside.map(Bytes::of).collect();
+            let listing = archive.listing(*listing).cannot("read the mark")?;
+            pruned
+                .push(Restoration::prune(&archive, root, listing, &kept).cannot(restoring(tree))?);
+        }
+        let mut warnings = Vec::new();
+        if method == Method::Prune {
+            return Ok(warnings);
+        }
+        // A page counts against the cgroup of whoever wrote it.
+        for &entrance in cgroup {
+            if let Err(errno) = write(self.fd(entrance)?, b"0") {
+                warnings.push(format!(
+                    "the restored files don't count against --memory: {}",
+                    cause(errno)
+                ));
+            }
+        }
+        for ((tree, _), pruned) in trees.iter().zip(pruned) {
+            for (path, what) in pruned.fill(&self.own_fds).cannot(restoring(tree))? {
+                let path = quoted(&tree.path.as_path().join(path));
+                warnings.push(format!("{path} {what}"));
+            }
+        }
+        for (tree, home) in replaced {
+            renameat_with(home, &aside, home, UPPER, RenameFlags::EXCHANGE)
+                .cannot(restoring(tree))?;
+        }
+        Ok(warnings)
+    }
+}

@@ -1,0 +1,154 @@
+//! What the supervisor and the worker say to each other, over a stream socket: descriptors, one
+//! order in JSON, and one answer.
+
+use std::{borrow::Borrow, collections::BTreeMap, path::Path};
+
+use launch::error::ErrorKind;
+use serde::{Deserialize, Serialize};
+
+use crate::files::workspace::apply::Verdict;
+
+pub(crate) const SUBCOMMAND: &str = "file-worker";
+/// Descriptors come attached to bytes of this value. The order follows the first without any.
+pub(crate) const CARRIER: u8 = b'+';
+/// Before its answer, a worker may send this to ask whether to commit. It comes back as the yes.
+pub(crate) const COMMIT: u8 = b'?';
+
+pub(crate) type Finished<T> = Result<T, (ErrorKind, String)>;
+
+/// A descriptor, by its place among those that were sent.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Slot(pub(crate) usize);
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Order {
+    /// The sandbox's user and mount namespaces, if the work is on files of its user.
+    pub(crate) namespaces: Option<[Slot; 2]>,
+    pub(crate) task: Task,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Task {
+    /// Answers with a [`Captured`] for each tree, or with none if `free` is too small.
+    Capture {
+        archive: Slot,
+        free: Span,
+        /// Each with the listing that it is likeliest to resemble.
+        trees: Vec<(Tree, Option<Span>)>,
+    },
+    /// Answers with warnings.
+    Restore {
+        archive: Slot,
+        trees: Vec<(Tree, Span)>,
+        /// Links that lead to grants, by their paths in the sandbox.
+        kept: Vec<Bytes>,
+        method: Method,
+        /// The files that take a process into the sandbox's cgroup.
+        cgroup: Vec<Slot>,
+    },
+    /// Answers with warnings, or with none if it stopped at `max_bytes`. A layer is a host folder
+    /// and its layer home.
+    Diff {
+        layers: Vec<(Bytes, Slot)>,
+        format: DiffFormat,
+        skip_ignored: bool,
+        output: Slot,
+        /// Takes the diff in `output`'s stead.
+        spool: Slot,
+        max_bytes: u64,
+    },
+    /// Answers with the indexes of the layers that change anything.
+    Compare { layers: Vec<(Bytes, Slot)> },
+    /// Copies all of the file `from`, for as long as `to` has a reader.
+    Pour { from: Slot, to: Slot },
+    /// Answers with the host's paths that `Apply` would change, each with its fingerprint.
+    Foresee {
+        layers: Vec<(Bytes, Slot)>,
+        chosen: Vec<Bytes>,
+        skip_ignored: bool,
+    },
+    /// Answers with what was applied.
+    Apply {
+        layers: Vec<(Bytes, Slot)>,
+        chosen: Vec<Bytes>,
+        skip_ignored: bool,
+        /// What the policy says of each of those paths, if there is one.
+        verdicts: Option<BTreeMap<Bytes, Verdict>>,
+    },
+    /// Undoes or finishes an `Apply` that was killed.
+    Recover { layers: Vec<(Bytes, Slot)> },
+    /// Has the overlays at these places forget what they have looked up.
+    Refresh { places: Vec<Bytes> },
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Method {
+    /// Only make room, by removing what differs.
+    Prune,
+    InPlace,
+    /// Build an upper layer aside and exchange the two, so that a kill leaves one of them whole.
+    Replace,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum DiffFormat {
+    Json,
+    Patch,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Tree {
+    /// Where it shows in the sandbox.
+    pub(crate) path: Bytes,
+    /// The layer home, if the tree is the upper layer of a `--cow` folder.
+    pub(crate) home: Option<Slot>,
+}
+
+/// A tree in the archive.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Captured {
+    pub(crate) listing: Span,
+    pub(crate) contents: Vec<Span>,
+}
+
+/// A part of a file.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Span {
+    pub(crate) start: u64,
+    pub(crate) length: u64,
+}
+
+/// A name that need not be UTF-8. In JSON, each byte is the character of that number.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
+pub(crate) struct Bytes(pub(crate) Vec<u8>);
+
+impl From<String> for Bytes {
+    fn from(text: String) -> Self {
+        Self(text.chars().map(|character| character as u8).collect())
+    }
+}
+
+impl From<Bytes> for String {
+    fn from(bytes: Bytes) -> Self {
+        bytes.0.into_iter().map(char::from).collect()
+    }
+}
+
+impl Borrow<[u8]> for Bytes {
+    fn borrow(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Bytes {
+    pub(crate) fn of(path: &Path) -> Self {
+        Self(path.as_os_str().as_encoded_bytes().into())
+    }
+
+    pub(crate) fn as_path(&self) -> &Path {
+        use std::{ffi::OsStr, os::unix::ffi::OsStrExt};
+        OsStr::from_bytes(&self.0).as_ref()
+    }
+}

@@ -1,0 +1,124 @@
+//! Copies an entry's group and ACLs, which with its mode say who may use it.
+//!
+//! The user namespace of [`gain_rights`](super::gain_rights) has no names for other users and
+//! groups, so there the work goes to a helper process that has stayed outside.
+
+use std::{
+    io::{self, Read},
+    os::{
+        fd::{AsFd, AsRawFd, BorrowedFd},
+        unix::net::UnixStream,
+    },
+    path::Path,
+    process::Child,
+    sync::Mutex,
+};
+
+use isolate::sys;
+use launch::{
+    error::{Cannot, Result},
+    mutex::lock,
+};
+use nix::unistd::geteuid;
+use rustix::{
+    buffer::spare_capacity,
+    fs::{self, Gid, XattrFlags},
+    io::Errno,
+};
+
+use crate::{helper, tree};
+
+/// Under `hutch workspace`.
+pub(crate) const SUBCOMMAND: &str = "copy-access";
+const ACLS: [&str; 2] = ["system.posix_acl_access", "system.posix_acl_default"];
+
+/// Like the user namespace that it makes up for, it is the whole process's.
+static HELPER: Mutex<Option<UnixStream>> = Mutex::new(None);
+
+/// Serves [`copy`] until it is dropped.
+pub(crate) struct Helper(Option<Child>);
+
+impl Helper {
+    /// Must come before `gain_rights`. Root needs neither.
+    pub(crate) fn start() -> Result<Self> {
+        if geteuid().is_root() {
+            return Ok(Self(None));
+        }
+        let action = "start the helper that copies ACLs";
+        let (ours, theirs) = UnixStream::pair().cannot(action)?;
+        let mut command = helper::command(Path::new("/proc/self/exe"), "workspace", theirs);
+        let child = command.arg(SUBCOMMAND).spawn();
+        *lock(&HELPER) = Some(ours);
+        child.map(Some).map(Self).cannot(action)
+    }
+}
+
+impl Drop for Helper {
+    fn drop(&mut self) {
+        lock(&HELPER).take();
+        let _ = self.0.as_mut().map(Child::wait);
+    }
+}
+
+/// The helper's side: it gets two descriptors, and answers with an errno.
+pub(crate) fn serve() -> Result<()> {
+    let (socket, action) = (io::stdin(), "hear the order; only hutch itself runs this");
+    loop {
+        let (_, fds) = sys::fd::receive(socket.as_fd(), &mut [0]).cannot(action)?;
+        let [Some(model), Some(to), ..] = &fds[..] else {
+            return Ok(());
+        };
+        let errno = copy_here(model.as_fd(), to.as_fd()).err();
+        let errno = errno.map_or(0, Errno::raw_os_error) as u8;
+        sys::fd::send(socket.as_fd(), &[errno], &[]).cannot(action)?;
+    }
+}
+
+/// Gives `to` the group and the ACLs of `model`, which may be open with `O_PATH`, and no others.
+pub(super) fn copy(model: BorrowedFd, to: BorrowedFd) -> io::Result<()> {
+    let Some(helper) = &mut *lock(&HELPER) else {
+        return Ok(copy_here(model, to)?);
+    };
+    let mut errno = [0];
+    sys::fd::send(helper.as_fd(), &[0], &[model, to])?;
+    helper.read_exact(&mut errno)?;
+    match errno {
+        [0] => Ok(()),
+        [errno] => Err(io::Error::from_raw_os_error(errno.into())),
+    }
+}
+
+fn copy_here(model: BorrowedFd, to: BorrowedFd) -> Result<(), Errno> {
+    fs::fchown(to, None, Some(Gid::from_raw(fs::fstat(model)?.st_gid)))?;
+    (ACLS.iter()).try_for_each(|name| set_acl(to, name, acl(model, name)?))
+}
+
+/// For an entry that can't get the group or the ACL of `model`. Takes its own ACLs away, and
+/// returns the part of `mode` that then lets nobody new in.
+pub(super) fn narrow(model: BorrowedFd, to: BorrowedFd, mode: u32) -> io::Result<u32> {
+    ACLS.iter().try_for_each(|name| set_acl(to, name, None))?;
+    let everyones = match acl(model, ACLS[0])? {
+        Some(_) => 0,
+        None => mode & (mode >> 3) & 0o7,
+    };
+    Ok(mode & !0o77 | everyones << 3 | everyones)
+}
+
+fn acl(entry: BorrowedFd, name: &str) -> Result<Option<Vec<u8>>, Errno> {
+    let path = format!("/proc/self/fd/{}", entry.as_raw_fd());
+    let mut value = Vec::with_capacity(tree::MAX_ATTRIBUTE);
+    match fs::getxattr(path, name, spare_capacity(&mut value)) {
+        Err(Errno::NODATA | Errno::NOTSUP) => Ok(None),
+        result => result.map(|_| Some(value)),
+    }
+}
+
+fn set_acl(entry: BorrowedFd, name: &str, acl: Option<Vec<u8>>) -> Result<(), Errno> {
+    match acl {
+        Some(acl) => fs::fsetxattr(entry, name, &acl, XattrFlags::empty()),
+        None => match fs::fremovexattr(entry, name) {
+            Err(Errno::NODATA | Errno::NOTSUP) => Ok(()),
+            result => result,
+        },
+    }
+}

@@ -1,0 +1,244 @@
+//! Guesses, after a command has failed, what it lacked. A hint never grants anything, and never
+//! repeats a path that only the command's output or a file in the project vouches for.
+
+mod refused;
+mod words;
+
+use std::{
+    env,
+    ffi::{OsStr, OsString},
+    fs,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
+
+use launch::{
+    error::quoted,
+    plan::SYSTEM_PATH,
+    spec::{Layer, Spec},
+    words::{holds, is_among},
+};
+
+use crate::{plain_file, toolchain, view::View};
+
+const NOT_FOUND: u8 = 127;
+const GIT_FATAL: u8 = 128;
+
+/// Programs that work on the project around them, and a file that marks such a project.
+const PROJECTS: [(&str, &str); 7] = [
+    ("git", ".git"),
+    ("make", "Makefile"),
+    ("cargo", "Cargo.toml"),
+    ("go", "go.mod"),
+    ("mvn", "pom.xml"),
+    ("npm npx pnpm yarn", "package.json"),
+    ("uv poetry pytest tox", "pyproject.toml"),
+];
+
+/// A command that ended with a status other than 0.
+pub(crate) struct Failure<'a> {
+    pub(crate) argv: &'a [OsString],
+    pub(crate) exit_status: u8,
+    /// The end of its output, if that went through hutch, as it does to a terminal or a file.
+    pub(crate) last_output: &'a [u8],
+    pub(crate) spec: &'a Spec,
+    pub(crate) view: &'a View,
+    /// The working folder inside.
+    pub(crate) cwd: &'a Path,
+}
+
+impl Failure<'_> {
+    /// One line on the option that may help.
+    pub(crate) fn hint(&self) -> Option<String> {
+        let commands = words::commands(self.argv);
+        let in_scripts = || {
+            commands[1..]
+                .iter()
+                .flatten()
+                .filter(|it| it.contains(char::is_alphanumeric))
+        };
+        let mut written = commands.iter().flat_map(|command| words::written(command));
+        (refused::call(self, &commands))
+            .or_else(|| self.hidden_program(&commands))
+            .or_else(|| written.find_map(|path| self.unwritable(path.as_ref())))
+            .or_else(|| missing_grant(self.argv, self.exit_status, self.view, self.cwd))
+            .or_else(|| in_scripts().find_map(|it| hidden_path(it.as_ref(), self.view, self.cwd)))
+            .or_else(|| self.hidden_project(&commands))
+            .or_else(|| self.read_only())
+            .or_else(|| refused::network(self, &commands))
+    }
+
+    fn said(&self, phrases: &[&str]) -> bool {
+        phrases.iter().any(|it| holds(self.last_output, it))
+    }
+
+    fn unwritable(&self, path: &Path) -> Option<String> {
+        let inside = self.cwd.join(path);
+        if path.iter().any(|part| part == "..") {
+            return None;
+        }
+        if self.view.on_host(&inside).is_some() {
+            return self.view.is_read_only(&inside).then(|| {
+                format!("{} is in a read-only grant; to write there, use --rw or --cow in place of --ro", quoted(path))
+            });
+        }
+        let folder = path.parent().filter(|it| it.is_absolute() && it.is_dir())?;
+        let is_hidden = !self.view.holds(folder)
+            && !crate::etc::has_own(folder)
+            && !folder.starts_with("/home/user");
+        is_hidden.then(|| {
+            format!("{0} is on the host but not in the sandbox; to let the command write there, add --rw {0}", quoted(folder))
+        })
+    }
+
+    fn read_only(&self) -> Option<String> {
+        let is_said = self.said(&["ead-only file system"]) && self.spec.uses(Layer::Namespaces);
+        // In a writable folder it is a guard that refuses, and that has its own line.
+        let is_writable =
+            self.view.on_host(self.cwd).is_some() && !self.view.is_read_only(self.cwd);
+        (is_said && !is_writable).then(|| {
+            "only /tmp, the home folder and the --rw and --cow grants are writable; grant the \
+             folder that the command writes with one of those"
+                .into()
+        })
+    }
+
+    /// A program of a script that the caller's shell would find, and the sandbox's did not.
+    fn hidden_program(&self, commands: &[Vec<&str>]) -> Option<String> {
+        let can_help = self.exit_status == NOT_FOUND && self.spec.rootfs.is_none();
+        let callers = env::var_os("PATH").filter(|_| can_help)?;
+        let mut programs = commands[1..].iter().filter_map(|it| words::program(it));
+        let (name, _) = programs.find(|(name, _)| {
+            let has_it = |folder: PathBuf| folder.join(name).is_file();
+            env::split_paths(&callers).any(has_it)
+                && !env::split_paths(SYSTEM_PATH).any(has_it)
+                && !self.view.has_program(name)
+        })?;
+        Some(format!(
+            "{0} is on your PATH but not in the sandbox; to run it, add --toolchain {0}",
+            quoted(name.as_ref())
+        ))
+    }
+
+    fn hidden_project(&self, commands: &[Vec<&str>]) -> Option<String> {
+        let here = env::current_dir().ok()?;
+        let mut programs = commands.iter().filter_map(|it| words::program(it));
+        let is_wanted = programs.any(|(name, _)| {
+            let mut projects = PROJECTS.iter();
+            projects
+                .any(|(names, mark)| is_among(names, name.as_bytes()) && here.join(mark).exists())
+        });
+        (is_wanted && self.spec.cwd.is_none() && !self.view.holds(&here)).then(|| {
+            format!(
+                "your folder is not in the sandbox, so the command started in {}; to work on it, \
+                 add --rw . or --cow .",
+                quoted(self.cwd)
+            )
+        })
+    }
+}
+
+fn missing_grant(argv: &[OsString], exit_status: u8, view: &View, cwd: &Path) -> Option<String> {
+    let uses_git = |word: &OsString| word.as_bytes().windows(3).any(|part| part == b"git");
+    let repository = (exit_status == GIT_FATAL || argv.iter().any(uses_git))
+        .then(|| hidden_repository(view, cwd));
+    if let Some(repository) = repository.flatten() {
+        return Some(format!(
+            "this is a git worktree, and its repository is not granted; add --ro {0} to read it, \
+             or --rw {0} to commit",
+            quoted(&repository)
+        ));
+    }
+    let mut arguments = argv.iter().skip(1).take(words::MAX_WORDS);
+    arguments.find_map(|argument| hidden_path(value_of(argument), view, cwd))
+}
+
+/// The argument, or what follows the sign in `--option=value`.
+fn value_of(argument: &OsStr) -> &Path {
+    let bytes = argument.as_bytes();
+    let sign = bytes.iter().position(|&byte| byte == b'=');
+    let start = sign.filter(|_| bytes[0] == b'-').map_or(0, |sign| sign + 1);
+    OsStr::from_bytes(&bytes[start..]).as_ref()
+}
+
+fn hidden_path(path: &Path, view: &View, cwd: &Path) -> Option<String> {
+    let (real, spelled) = (
+        fs::canonicalize(path).ok()?,
+        std::path::absolute(path).ok()?,
+    );
+    // What lies in a grant is either there, or a link out of it that a sandbox may have planted.
+    let inside = cwd.join(path);
+    let is_in_grant = view.on_host(&inside).is_some() && !path.iter().any(|part| part == "..");
+    if is_in_grant || crate::etc::has_own(&spelled) {
+        return None;
+    }
+    let (shown, here) = (quoted(path), env::current_dir().ok()?);
+    let is_elsewhere = path.is_relative() && cwd != here && real != here;
+    let options = match (view.holds(&real), is_elsewhere) {
+        (false, false) => format!("--ro {shown}"),
+        (false, true) => format!("--ro {shown} --cwd {}", quoted(&here)),
+        (true, true) if view.on_host(&spelled).is_some() => {
+            return Some(format!(
+                "{shown} is granted, but the command started in {}; to start in your folder, add \
+                 --cwd {}",
+                quoted(cwd),
+                quoted(&here)
+            ));
+        }
+        (true, _) => return None,
+    };
+    Some(format!(
+        "{shown} is on the host but not in the sandbox; to let the command read it, add {options}"
+    ))
+}
+
+/// The main repository of the worktree around `cwd`, if the repository itself confirms that.
+fn hidden_repository(view: &View, cwd: &Path) -> Option<PathBuf> {
+    let folders = cwd.ancestors().map_while(|folder| view.on_host(folder));
+    let pointer = folders
+        .map(|folder| folder.join(".git"))
+        .find(|git| git.exists())?;
+    let text = toolchain::read(&pointer)?;
+    let named = text.strip_prefix("gitdir:")?.trim();
+    let entry = fs::canonicalize(pointer.parent()?.join(named)).ok()?;
+    let back = entry.join(toolchain::read(&entry.join("gitdir"))?.trim());
+    let list = entry.parent().filter(|list| list.ends_with("worktrees"))?;
+    let repository = list.parent()?;
+    let is_confirmed = fs::canonicalize(back).ok()? == pointer && repository.join("HEAD").is_file();
+    (is_confirmed && !view.holds(repository)).then(|| repository.into())
+}
+
+/// After a failure. LeakSanitizer traces its own threads at exit, and blames a debugger if it can't.
+pub(crate) fn sanitizer_hint(
+    spec: &Spec,
+    argv: &[OsString],
+    view: &View,
+    cwd: &Path,
+) -> Option<String> {
+    /// A program's imports come near its start.
+    const START: u64 = 256 << 10;
+    const MOST_WORDS: usize = 64;
+    let is_denied = |profile: &Path| profile == "default" || profile == "strict";
+    if !spec.uses(Layer::Seccomp) || !spec.seccomp.as_deref().is_none_or(is_denied) {
+        return None;
+    }
+    let is_sanitized = |word: &str| {
+        let program = view
+            .on_host(&cwd.join(word))
+            .filter(|_| !word.contains(".."));
+        let start = program.and_then(|it| plain_file::read_start(&it, START).ok());
+        start.is_some_and(|it| {
+            it.starts_with(b"\x7fELF") && (holds(&it, "__asan_init") || holds(&it, "__lsan_init"))
+        })
+    };
+    let asks = |word: &str| {
+        word.contains("sanitize") && (word.contains("=address") || word.contains("=leak"))
+    };
+    let words = argv.iter().flat_map(|it| it.to_str());
+    let mut words = words
+        .flat_map(|it| it.split([' ', '\n', ';', '&', '|']))
+        .take(MOST_WORDS);
+    words.any(|word| asks(word) || is_sanitized(word)).then(|| {
+        "a sanitizer's leak check needs ptrace, which is denied; add --seccomp debug".into()
+    })
+}

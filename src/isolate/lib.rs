@@ -1,0 +1,93 @@
+//! The part of hutch that runs between clone and exec, and all of its `unsafe` code.
+//!
+//! The caller may have threads that held locks at the clone, so nothing after it allocates, locks
+//! or panics: it executes a finished [`Setup`]. This crate serves `hutchbox-launch`, and may change
+//! in any release.
+
+#[cfg(not(all(
+    target_os = "linux",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+)))]
+compile_error!("hutch runs on Linux, on x86_64 and aarch64");
+
+mod cover;
+mod disk_meter;
+mod exec_parent;
+mod failure;
+mod init;
+mod message;
+mod mount_helper;
+mod namespaces;
+mod overlay;
+mod parent;
+mod processes;
+mod reaper;
+mod root;
+pub mod ruleset;
+mod scratch;
+mod setup;
+pub mod step;
+pub mod sys;
+mod workload;
+
+use std::os::fd::BorrowedFd;
+
+use self::sys::{cores::Cores, process::Forked};
+pub use self::{
+    disk_meter::send as send_surveyor,
+    failure::{Failure, Stage},
+    message::{Ending, Notice, Request, Target},
+    mount_helper::{MountTask, send as send_visitor},
+    parent::{INTERRUPTS, KEEPER_EXIT_SIGNAL, is_kill},
+    reaper::END_SIGNAL,
+    scratch::Scratch,
+    setup::{CgroupFiles, HOSTNAME, Listener, Setup, USER_ID},
+};
+
+/// The others follow in `namespaces`.
+const NAMESPACES: i32 = libc::CLONE_NEWUSER | libc::CLONE_NEWNS | libc::CLONE_NEWPID;
+
+/// Starts the sandbox's init, which lives until the other end of `channel` closes.
+pub fn spawn(setup: &Setup, channel: BorrowedFd) -> nix::Result<Forked> {
+    // Without namespaces our child is the reaper, which stays out of the cgroup and forks init.
+    let (namespaces, cgroup) = match setup.has_namespaces() {
+        true => (NAMESPACES, setup.cgroup.folder),
+        false => (0, None),
+    };
+    let keep = setup.descriptors(channel);
+    let cores = Cores::allowed();
+    // The caller's signal handlers must never run in init.
+    let _blocked = sys::signal::AllBlocked::new()?;
+    // SAFETY: the child only runs this crate's code, and ends in `exit` even if that panics.
+    if let Some(init) = unsafe { sys::process::fork(namespaces, cgroup) }? {
+        // The supervisor has work left on this core.
+        cores.inspect(|cores| cores.send_elsewhere(init.pid));
+        return Ok(init);
+    }
+    let _never_unwind = ExitOnDrop;
+    // This comes first: while init holds the supervisor's end, it can't notice its death.
+    // SAFETY: init uses only the kept descriptors, and never returns to the others' owners.
+    let outcome = unsafe { sys::fd::close_all_except(&keep) }
+        .map_err(Stage::Descriptors.failed())
+        .and_then(|()| match setup.scratch {
+            Some(scratch) => reaper::keep(setup, scratch, channel),
+            None => {
+                let prepare = || init::prepare(channel);
+                let (prepared, pinned) =
+                    namespaces::isolate(setup, channel, cores.as_ref(), prepare)?;
+                init::serve(setup, channel, prepared, pinned)
+            }
+        });
+    if let Err(failure) = outcome {
+        let _ = Notice::Failed(failure).send(channel, &[]);
+    }
+    sys::process::exit(0)
+}
+
+struct ExitOnDrop;
+
+impl Drop for ExitOnDrop {
+    fn drop(&mut self) {
+        sys::process::exit(1)
+    }
+}

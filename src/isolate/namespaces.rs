@@ -1,0 +1,172 @@
+//! The order in which init isolates itself. Every command inherits the result.
+
+use std::{
+    mem::MaybeUninit,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::{
+        OnceLock,
+        atomic::{
+            AtomicBool,
+            Ordering::{Acquire, Release},
+        },
+    },
+};
+
+use nix::{
+    errno::Errno,
+    fcntl::{OFlag, open},
+    sched::{CloneFlags, unshare},
+    sys::{
+        prctl,
+        socket::{AddressFamily, SockFlag, SockType, socket},
+        stat::Mode,
+    },
+    unistd::{sethostname, write},
+};
+
+use crate::{
+    HOSTNAME, Request, Setup, Stage, USER_ID,
+    failure::{During, Result},
+    root,
+    sys::{
+        self,
+        cores::{Cores, Pinned},
+        privileges,
+        process::Stack,
+    },
+};
+
+/// It is static because a large stack frame is probed page by page, and each of those page faults
+/// shows in the launch time.
+static HELPERS_STACK: Stack<{ 64 * 1024 }> = Stack::new();
+
+/// `meanwhile` is for work that needs no protection in place. It runs in the helper.
+/// init comes out of this pinned to its core, where the host allows that.
+pub(crate) fn isolate<'a, T>(
+    setup: &Setup,
+    channel: BorrowedFd,
+    cores: Option<&'a Cores>,
+    meanwhile: impl Fn() -> Result<T>,
+) -> Result<(T, Option<Pinned<'a>>)> {
+    // The root and the network namespace each take about a third of a launch, so a helper that
+    // shares init's memory, descriptors and root builds the one while init makes the other.
+    // They share errno too, so from here on only the helper may make a call that is allowed to fail.
+    let capabilities = privileges::capability_count().during(Stage::Privileges)?;
+    let (network, helper_is_user) = (OnceLock::new(), AtomicBool::new(false));
+    let help = || {
+        // Files can only be created by a mapped user.
+        await_id_maps(channel).during(Stage::Channel)?;
+        become_user(setup).during(Stage::Identity)?;
+        helper_is_user.store(true, Release);
+        make_root(setup)?;
+        let prepared = meanwhile()?;
+        // Any socket leads to the new network's interfaces. This evens out the two shares.
+        let socket: &Result<OwnedFd> = network.wait();
+        let socket = socket.as_ref().map_err(|failure| *failure)?;
+        sys::net::raise_loopback(socket.as_fd())
+            .during(Stage::Network)
+            .map(|()| prepared)
+    };
+    let mut built = MaybeUninit::uninit();
+    let mut job = || _ = built.write(help());
+    // SAFETY: the job only makes system calls, signals are blocked, the stack serves nothing else,
+    // and the job is only touched once it has been reaped. The two share errno, so one's failure
+    // can be given the other's cause; it can't be taken for a success.
+    let helper = unsafe {
+        sys::process::share_memory(libc::CLONE_FILES | libc::CLONE_FS, &HELPERS_STACK, &mut job)
+    };
+    let helper = helper.during(Stage::Process)?;
+    cores.inspect(|cores| cores.send_elsewhere(helper));
+    let is_made = network
+        .get_or_init(|| make_namespaces(&setup.cgroup.entrances))
+        .is_ok();
+    // This needs the id maps, and the helper's change of user could undo it by making the shared
+    // memory dumpable. On a busy host the helper may not be that far, and then it is done last.
+    let confine = || confine_init(setup, capabilities);
+    let confined = (is_made && helper_is_user.load(Acquire)).then(confine);
+    // From here on one thing follows another, which is quickest on the core that is awake.
+    let pinned = cores.and_then(Cores::pin);
+    if let (Some(pinned), None) = (pinned, &confined) {
+        // The helper's core is busy or slow to wake, and ours is about to be free.
+        pinned.fetch(helper);
+    }
+    let Ok(Some((_, wait_status))) = sys::process::reap(Some(helper), true) else {
+        // The helper may still be using this frame.
+        sys::process::exit(1)
+    };
+    if wait_status != 0 {
+        return Err(Errno::ECHILD).during(Stage::Process);
+    }
+    // SAFETY: the helper only exits with 0 after its job has returned.
+    let prepared = unsafe { built.assume_init() }?;
+    confined.unwrap_or_else(confine)?;
+    if let Some(ruleset) = &setup.ruleset {
+        sys::landlock::enforce(ruleset.as_fd()).during(Stage::Landlock)?;
+    }
+    Ok((prepared, pinned))
+}
+
+fn confine_init(setup: &Setup, capabilities: usize) -> Result<()> {
+    // A signal that the caller ignores would stay ignored across exec.
+    sys::signal::reset_dispositions().during(Stage::Session)?;
+    become_user(setup).during(Stage::Identity)?;
+    drop_privileges(capabilities).during(Stage::Privileges)?;
+    match setup.inits_filter {
+        Some(filter) => privileges::install_filter(filter).during(Stage::Seccomp),
+        None => Ok(()),
+    }
+}
+
+fn make_root(setup: &Setup) -> Result<()> {
+    root::build(setup)?;
+    forbid_user_namespaces().during(Stage::UserNamespaces)?;
+    root::enter().during(Stage::Pivot)
+}
+
+fn make_namespaces(task_files: &[BorrowedFd]) -> Result<OwnedFd> {
+    // The cgroup namespace is rooted where we stand, so joining comes first.
+    for file in task_files {
+        write(file, b"0").during(Stage::Cgroup)?;
+    }
+    let rest = CloneFlags::CLONE_NEWNET
+        | CloneFlags::CLONE_NEWCGROUP
+        | CloneFlags::CLONE_NEWUTS
+        | CloneFlags::CLONE_NEWIPC;
+    unshare(rest).during(Stage::Namespaces)?;
+    sethostname(HOSTNAME).during(Stage::Namespaces)?;
+    let (family, kind) = (AddressFamily::Unix, SockType::Datagram);
+    socket(family, kind, SockFlag::SOCK_CLOEXEC, None).during(Stage::Network)
+}
+
+fn drop_privileges(capabilities: usize) -> nix::Result<()> {
+    // init's memory is a copy of the caller's. This puts it out of reach of ptrace and /proc.
+    prctl::set_dumpable(false)?;
+    privileges::clear_bounding_set(capabilities)?;
+    privileges::clear_capabilities()?;
+    prctl::set_no_new_privs()
+}
+
+/// Capabilities survive this, because no uid is root in the sandbox's namespace.
+pub(crate) fn become_user(setup: &Setup) -> nix::Result<()> {
+    if setup.clears_groups {
+        privileges::clear_groups()?;
+    }
+    privileges::become_user(USER_ID, USER_ID)
+}
+
+fn await_id_maps(channel: BorrowedFd) -> nix::Result<()> {
+    match Request::receive(channel)? {
+        Some((Request::Proceed, _)) => Ok(()),
+        _ => Err(Errno::EPIPE),
+    }
+}
+
+/// This holds without seccomp too, and raising it again takes a capability.
+fn forbid_user_namespaces() -> nix::Result<()> {
+    let limit = open(
+        c"proc/sys/user/max_user_namespaces",
+        OFlag::O_WRONLY,
+        Mode::empty(),
+    )?;
+    write(limit, b"0").map(drop)
+}

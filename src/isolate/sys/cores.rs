@@ -1,0 +1,64 @@
+//! Steering a launch's processes between cores. The kernel prefers an idle core for a process that
+//! wakes, but in a virtual machine that core can take longer to wake than the process has to run.
+
+use nix::{
+    Result,
+    errno::Errno,
+    sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity},
+    unistd::Pid,
+};
+
+const OURSELVES: Pid = Pid::from_raw(0);
+
+/// The cores that the caller may run on, and so the command too.
+pub struct Cores(CpuSet);
+
+/// Proof that this process, and each child that it starts, is held on one core.
+#[derive(Clone, Copy)]
+pub struct Pinned<'a>(&'a Cores);
+
+impl Cores {
+    /// `None` on a host with more cores than a `CpuSet` holds.
+    pub fn allowed() -> Option<Self> {
+        sched_getaffinity(OURSELVES).ok().map(Self)
+    }
+
+    /// A new process may be queued behind its parent while another core idles. This only nudges
+    /// it, and leaves it free to run on all.
+    pub fn send_elsewhere(&self, process: Pid) {
+        let mut others = self.0;
+        let moved = sched_getcpu()
+            .and_then(|ours| others.unset(ours))
+            .and_then(|()| sched_setaffinity(process, &others));
+        if moved.is_ok() {
+            let _ = sched_setaffinity(process, &self.0);
+        }
+    }
+
+    /// `None` if the host refuses, which only costs time.
+    pub fn pin(&self) -> Option<Pinned<'_>> {
+        hold_on_our_core(OURSELVES).ok().map(|()| Pinned(self))
+    }
+}
+
+impl Pinned<'_> {
+    /// Brings a short-lived process over to our core, for good.
+    pub fn fetch(self, process: Pid) {
+        let _ = hold_on_our_core(process);
+    }
+
+    /// Lets the calling process run on all the caller's cores again.
+    pub fn release(self) -> Result<()> {
+        match sched_setaffinity(OURSELVES, &self.0.0) {
+            // The cpuset has moved to other cores, and the kernel has given us all of those.
+            Err(Errno::EINVAL) => Ok(()),
+            result => result,
+        }
+    }
+}
+
+fn hold_on_our_core(process: Pid) -> Result<()> {
+    let mut core = CpuSet::new();
+    core.set(sched_getcpu()?)?;
+    sched_setaffinity(process, &core)
+}

@@ -1,0 +1,81 @@
+//! Giving up ids, capabilities and system calls, for the calling thread alone.
+//! libc's own wrappers would signal threads that don't exist after clone.
+
+use nix::{Result, errno::Errno};
+use seccompiler::sock_filter;
+
+use super::done;
+
+pub fn clear_groups() -> Result<()> {
+    // SAFETY: an empty list is not read.
+    done(unsafe { libc::syscall(libc::SYS_setgroups, 0usize, 0usize) })
+}
+
+pub fn become_user(uid: u32, gid: u32) -> Result<()> {
+    // SAFETY: no memory is passed.
+    unsafe {
+        done(libc::syscall(libc::SYS_setresgid, gid, gid, gid))?;
+        done(libc::syscall(libc::SYS_setresuid, uid, uid, uid))
+    }
+}
+
+/// Changes the ids that files are reached and made with, and no others.
+pub fn use_files_as(uid: u32, gid: u32) -> Result<()> {
+    for (call, id) in [(libc::SYS_setfsgid, gid), (libc::SYS_setfsuid, uid)] {
+        // SAFETY: no memory is passed. These calls only ever return the id that they found.
+        let now = unsafe {
+            libc::syscall(call, id);
+            libc::syscall(call, id)
+        };
+        if now as u32 != id {
+            return Err(Errno::EPERM);
+        }
+    }
+    Ok(())
+}
+
+/// How many capabilities the kernel has, including those that are newer than this program.
+pub fn capability_count() -> Result<usize> {
+    const SINCE_LINUX_3_16: usize = 38;
+    for capability in SINCE_LINUX_3_16..64 {
+        // SAFETY: no memory is passed.
+        match done(unsafe {
+            libc::prctl(libc::PR_CAPBSET_READ, capability, 0usize, 0usize, 0usize)
+        }) {
+            Err(Errno::EINVAL) => return Ok(capability),
+            result => result?,
+        }
+    }
+    Ok(64)
+}
+
+pub fn clear_bounding_set(capability_count: usize) -> Result<()> {
+    (0..capability_count).try_for_each(|capability| {
+        // SAFETY: no memory is passed.
+        done(unsafe { libc::prctl(libc::PR_CAPBSET_DROP, capability, 0usize, 0usize, 0usize) })
+    })
+}
+
+/// Empties the effective, permitted and inheritable sets, and with them the ambient one.
+pub fn clear_capabilities() -> Result<()> {
+    const VERSION_3: u32 = 0x2008_0522;
+    let (mut header, sets) = ([VERSION_3, 0], [0u32; 6]);
+    // SAFETY: version 3 takes a two-word header and two three-word sets.
+    done(unsafe { libc::syscall(libc::SYS_capset, &mut header, &sets) })
+}
+
+pub fn install_filter(program: &[sock_filter]) -> Result<()> {
+    let program = libc::sock_fprog {
+        len: program.len().try_into().map_err(|_| Errno::E2BIG)?,
+        filter: program.as_ptr().cast_mut().cast(),
+    };
+    // SAFETY: seccompiler's instruction has the kernel's layout, and the kernel only reads it.
+    done(unsafe {
+        libc::syscall(
+            libc::SYS_seccomp,
+            libc::SECCOMP_SET_MODE_FILTER,
+            0,
+            &program,
+        )
+    })
+}

@@ -1,0 +1,32 @@
+//! Pseudo-terminals, their size, and their place in a session.
+
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+
+use nix::Result;
+
+use super::{done, new_fd};
+
+/// Unlocks and opens the other end of `master`, without going through any path.
+pub fn open_peer(master: BorrowedFd) -> Result<OwnedFd> {
+    let flags = libc::O_RDWR | libc::O_NOCTTY | libc::O_CLOEXEC;
+    // SAFETY: the first request reads one int, and the second returns a new descriptor.
+    unsafe {
+        done(libc::ioctl(master.as_raw_fd(), libc::TIOCSPTLCK, &0))?;
+        new_fd(libc::ioctl(master.as_raw_fd(), libc::TIOCGPTPEER, flags))
+    }
+}
+
+pub fn copy_size(from: BorrowedFd, to: BorrowedFd) -> Result<()> {
+    let mut size = [0u16; 4];
+    // SAFETY: a winsize is four shorts, which the first request writes and the second reads.
+    unsafe {
+        done(libc::ioctl(from.as_raw_fd(), libc::TIOCGWINSZ, &mut size))?;
+        done(libc::ioctl(to.as_raw_fd(), libc::TIOCSWINSZ, &size))
+    }
+}
+
+/// Makes `terminal` the controlling terminal of the session that the caller leads.
+pub fn take_control(terminal: BorrowedFd) -> Result<()> {
+    // SAFETY: the argument is a plain int.
+    done(unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCSCTTY, 0) })
+}

@@ -1,0 +1,74 @@
+//! The core of hutch: the options, a plan, and the supervisor of one command.
+//!
+//! Data flows one way. A [`spec::Spec`] becomes a [`plan::Plan`], which changes nothing on the host.
+//! That acquires its [`plan::Resources`], [`supervisor::init::Init`] starts the sandbox, and a
+//! [`supervisor::run::Run`] sees it to its [`outcome::Outcome`]. [`run`] takes these steps with
+//! nothing between them. The crate `hutchbox` plugs its features in between, and into
+//! [`supervisor::Hooks`].
+//!
+//! Apart from `run`, `Spec` and `Outcome`, this interface may change in any release.
+
+pub mod cgroup;
+pub mod error;
+pub mod host;
+pub mod mount_table;
+pub mod mutex;
+pub mod outcome;
+pub mod plan;
+pub mod ruleset;
+pub mod seccomp;
+pub mod spec;
+pub mod supervisor;
+pub mod text_file;
+pub mod trail;
+pub mod waiting;
+pub mod words;
+
+use std::{ffi::OsString, os::fd::OwnedFd, time::Instant};
+
+use isolate::Target;
+
+use self::{
+    error::{Error, Result},
+    outcome::Outcome,
+    plan::{Plan, Root},
+    spec::{Feature, Spec},
+    supervisor::{
+        init::Init,
+        run::{Event, Run},
+        terminal::Keyboard,
+    },
+};
+
+/// Runs `argv` under every layer and limit, on the three standard `streams`.
+///
+/// An option that needs a feature is refused. There are no masks either, so a granted folder shows
+/// all that it holds, and `/etc` has only the few files that name the sandbox's user and host.
+pub fn run(spec: &Spec, argv: &[OsString], streams: [OwnedFd; 3]) -> Result<Outcome> {
+    if let Some((flag, _)) = spec
+        .flags_set()
+        .find(|(_, feature)| *feature != Feature::Core)
+    {
+        return Err(Error::unsupported(format!(
+            "{flag} needs a feature of the crate hutchbox; use its Command, or drop the option"
+        )));
+    }
+    let mut plan = Plan::new(plan::new_id()?, spec)?;
+    let mut resources = plan.acquire(spec)?;
+    let mut root = Root::new(&mut plan, &mut resources, spec, argv, &[])?;
+    root.mount_grants()?;
+    root.add_own_files()?;
+    root.finish()?;
+
+    let (launched, program) = (Instant::now(), plan.program(argv, &streams)?);
+    let init = Init::launch(plan, resources)?;
+    let mut run = Run::new(init.into(), (), launched, launched);
+    run.start(program, streams, Keyboard::Lines, false)?;
+    loop {
+        match run.next_event(None)? {
+            Event::Ended(outcome) => return Ok(*outcome),
+            Event::Suspended => run.signal(libc::SIGCONT, Target::ItsGroup),
+            Event::Started | Event::Woken => {}
+        }
+    }
+}

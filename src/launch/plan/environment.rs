@@ -1,0 +1,100 @@
+//! The workload's environment. It starts empty: nothing of the caller's gets in unless named.
+
+use std::{
+    collections::BTreeSet,
+    env,
+    ffi::{OsStr, OsString},
+    path::{Path, PathBuf},
+};
+
+use super::system::USER_NAME;
+use crate::{
+    error::{Error, Result},
+    spec::{Spec, Variable},
+};
+
+pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+#[derive(Clone, Default)]
+pub struct Environment(Vec<(OsString, OsString)>);
+
+impl Environment {
+    pub fn new(spec: &Spec, home: &Path, tmp: Option<&Path>) -> Result<Self> {
+        let mut environment = Self::default();
+        environment.set("PATH", SYSTEM_PATH);
+        environment.set("HOME", home);
+        environment.set("LANG", "C.UTF-8");
+        environment.set("USER", USER_NAME);
+        if let Some(tmp) = tmp {
+            environment.set("TMPDIR", tmp);
+            // The host's /etc/gitconfig then exists and is closed, which git takes for an error.
+            environment.set("GIT_CONFIG_NOSYSTEM", "1");
+        }
+        environment.apply(&spec.env)?;
+        Ok(environment)
+    }
+
+    /// On a terminal, a command also learns what kind it is.
+    pub(crate) fn for_command(&self, has_terminal: bool) -> Self {
+        let mut environment = self.clone();
+        for name in ["TERM", "COLORTERM"]
+            .into_iter()
+            .filter(|name| has_terminal && self.get(name).is_none())
+        {
+            if let Some(value) = env::var_os(name) {
+                environment.set(name, value);
+            }
+        }
+        environment
+    }
+
+    pub fn apply(&mut self, variables: &[Variable]) -> Result<()> {
+        if variables.is_empty() {
+            return Ok(());
+        }
+        for variable @ Variable { name, value } in variables {
+            variable.check()?;
+            // Passing on a variable that the caller lacks leaves it unset, as it is outside.
+            if let Some(value) = value.clone().or_else(|| env::var_os(name)) {
+                self.0.push((name.clone(), value));
+            }
+        }
+        // The last of each name counts. `set` would go through all of them for each one.
+        let mut seen = BTreeSet::new();
+        self.0.reverse();
+        self.0.retain(|(name, _)| seen.insert(name.clone()));
+        self.0.reverse();
+        Ok(())
+    }
+
+    pub fn extend_path(&mut self, first: &[PathBuf], last: &[PathBuf]) -> Result<()> {
+        if first.is_empty() && last.is_empty() {
+            return Ok(());
+        }
+        let rest = env::split_paths(self.get("PATH").unwrap_or_default());
+        let mut folders = [first, &rest.collect::<Vec<_>>(), last].concat();
+        let mut seen = BTreeSet::new();
+        folders.retain(|folder| seen.insert(folder.clone()));
+        let path = env::join_paths(&folders).map_err(|_| {
+            Error::invalid(format!(
+                "PATH can't hold a folder with a colon; rename it: {folders:?}"
+            ))
+        })?;
+        self.set("PATH", path);
+        Ok(())
+    }
+
+    pub fn set(&mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) {
+        self.0.retain(|(old, _)| old != name.as_ref());
+        self.0.push((name.as_ref().into(), value.as_ref().into()));
+    }
+
+    pub fn get(&self, name: &str) -> Option<&OsStr> {
+        self.iter()
+            .find_map(|(known, value)| (known == name).then_some(value))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&OsStr, &OsStr)> {
+        self.0.iter().map(|(name, value)| (&**name, &**value))
+    }
+}

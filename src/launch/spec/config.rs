@@ -1,0 +1,109 @@
+//! Config files: the options as TOML or JSON, with paths relative to the file.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, de::DeserializeOwned};
+
+use super::Spec;
+use crate::{
+    error::{Error, Result},
+    text_file,
+};
+
+const VERSION: u32 = 1;
+
+#[derive(Deserialize)]
+struct Header {
+    version: Option<u32>,
+}
+
+/// A shell leaves the `~` in `--ro=~/x`, and an MCP client runs no shell. A folder that has that
+/// very name still means itself.
+pub fn in_home(path: &Path) -> PathBuf {
+    match path.starts_with("~") && Path::new("~").symlink_metadata().is_err() {
+        true => anchored(Path::new(""), path),
+        false => path.into(),
+    }
+}
+
+fn anchored(folder: &Path, path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), std::env::var_os("HOME")) {
+        (Ok(rest), Some(home)) => Path::new(&home).join(rest),
+        _ => folder.join(path),
+    }
+}
+
+impl Spec {
+    /// Finishes a command line's options, and lays them over those of its config file.
+    pub fn complete(&mut self, config_folder: Option<&Path>) -> Result<()> {
+        self.map_paths(&in_home);
+        if let Some(config) = self.config.take() {
+            let file = Self::from_file(&config, config_folder)?;
+            *self = std::mem::take(self).over(file);
+        }
+        Ok(())
+    }
+
+    /// Its paths start at `folder`, or else at its own.
+    pub fn from_file(path: &Path, folder: Option<&Path>) -> Result<Self> {
+        let text = text_file::read("config file", path)?;
+        let mut spec = Self::from_text(&text)
+            .map_err(|why| Error::invalid(format!("config file {}: {why}", path.display())))?;
+        let folder = folder.or(path.parent()).unwrap_or(Path::new(""));
+        spec.map_paths(&|it| anchored(folder, it));
+        Ok(spec)
+    }
+
+    pub(super) fn from_text(text: &str) -> Result<Self, String> {
+        // The version goes first, so that a later one is not reported as an unknown key.
+        match parse(text).map(|Header { version }| version) {
+            Ok(Some(other)) if other != VERSION => Err(format!(
+                "it has version {other}, and this hutch reads version {VERSION}; upgrade hutch"
+            )),
+            _ => parse(text),
+        }
+    }
+}
+
+fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
+    // No TOML document starts with a brace, so the content decides, whatever the file's name.
+    if text.trim_start().starts_with('{') {
+        serde_json::from_str(text).map_err(|error| error.to_string())
+    } else if text.trim_start().starts_with(['/', '`']) {
+        Err("it starts with a // comment or a code fence; leave that out".into())
+    } else if is_yaml(text) {
+        Err(
+            "it looks like YAML, and hutch reads TOML or JSON; write lines such as rw = [\".\"]"
+                .into(),
+        )
+    } else {
+        toml::from_str(text).map_err(|error| locate(text, &error))
+    }
+}
+
+/// No TOML document starts with `key:`, `- ` or `---` alone.
+fn is_yaml(text: &str) -> bool {
+    let mut lines = text.lines().map(str::trim);
+    let first = lines.find(|line| !line.is_empty() && !line.starts_with('#'));
+    first.is_some_and(|line| {
+        let rest = line.trim_start_matches(|it: char| it.is_alphanumeric() || "_- ".contains(it));
+        rest.starts_with(':') || line.starts_with('-')
+    })
+}
+
+/// Names the line and its key, but no value: the line may hold a secret.
+fn locate(text: &str, error: &toml::de::Error) -> String {
+    let message = error.message();
+    let Some(before) = error.span().and_then(|span| text.get(..span.start)) else {
+        return message.to_owned();
+    };
+    let line = before.matches('\n').count() + 1;
+    match before
+        .rsplit('\n')
+        .next()
+        .and_then(|start| start.split_once('='))
+    {
+        Some((key, _)) => format!("line {line} ({}): {message}", key.trim()),
+        None => format!("line {line}: {message}"),
+    }
+}

@@ -1,0 +1,208 @@
+//! What the caller asked for. An option is declared once, in the table here, and so becomes a flag,
+//! a config key, a keyword of the SDK and an entry of the audit log. Its doc comment is its help.
+
+mod config;
+mod field;
+mod glob;
+mod grant;
+mod host;
+mod label;
+mod planted;
+mod public;
+mod rate;
+mod table;
+mod units;
+mod variable;
+
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use serde_json::Value;
+
+pub use self::{
+    config::in_home,
+    glob::{is_glob, is_name_glob},
+    grant::Grant,
+    host::{AddressRange, HostRule, MAX_HOSTS},
+    planted::refuse_planted_link,
+    public::is_public,
+    rate::Rate,
+    table::Feature,
+    units::{ByteSize, Cores, Count, Limit, Span},
+    variable::Variable,
+};
+use self::{field::Field, table::Declaration};
+use crate::{
+    error::{Error, Result},
+    seccomp::SHIPPED,
+};
+
+/// A protection that a sandbox can knowingly run without.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Layer {
+    /// The private view of files, processes and network, for hosts that forbid it
+    Namespaces,
+    /// The file allowlist
+    Landlock,
+    /// The system call filter
+    Seccomp,
+    /// The memory, CPU and task limits
+    Cgroup,
+}
+
+table::options! {
+    None => {
+        /// Read options from a TOML or JSON file; a list flag adds to it, any other replaces
+        #[serde(skip)]
+        config: Option<PathBuf> = "--config" "FILE", Cli, logged: left_out;
+        /// A name for hutch exec, ps and stop
+        name: Option<String> = "--name" "NAME", Live, logged: left_out;
+        /// Write the outcome to this file as JSON
+        report: Option<PathBuf> = "--report" "FILE", Cli, logged: left_out;
+        /// Print the plan and run nothing
+        dry_run: bool = "--dry-run", Cli, logged: left_out;
+        /// Print no warnings
+        quiet: bool = "--quiet", Core, short: Some('q'), logged: left_out;
+    }
+    Some("Files and environment") => {
+        /// Show a host file or folder read-only, at its own path unless DEST is given
+        ro: Vec<Grant> = "--ro" "PATH[:DEST]", Core;
+        /// Show a host file or folder writable
+        rw: Vec<Grant> = "--rw" "PATH[:DEST]", Core;
+        /// Show a host folder writable, while the host's copy stays untouched
+        cow: Vec<Grant> = "--cow" "PATH[:DEST]", Files;
+        /// Keep the --cow changes under this name; without it they are dropped
+        workspace: Option<String> = "--workspace" "NAME", Files;
+        /// Mask a file, folder or link inside a granted folder, or all that a glob matches
+        hide: Vec<PathBuf> = "--hide" "PATH", Masks, is_path: |path| !is_name_glob(path);
+        /// Take the system's programs from an unpacked root file system
+        rootfs: Option<PathBuf> = "--rootfs" "DIR", Core;
+        /// Show a program's installation read-only and put it on PATH, as for the command's own
+        toolchain: Vec<PathBuf> = "--toolchain" "PROGRAM", Toolchains,
+            most: 256, is_path: has_slash;
+        /// Set a variable, or pass on yours
+        env: Vec<Variable> = "--env" "NAME[=VALUE]", Core; // Only a variable's name is logged.
+        /// Start in this folder [default: yours if it is granted, else /home/user]
+        cwd: Option<PathBuf> = "--cwd" "DIR", Core;
+    }
+    Some("Network") => {
+        /// Allow TCP to a name, *.name, *, an address or a range (ports 80 and 443), or localhost:PORT
+        allow_net: Vec<HostRule> = "--allow-net" "HOST[:PORT]", Net, most: MAX_HOSTS;
+        /// Let allowed names resolve into this range; otherwise they must be public
+        allow_private: Vec<AddressRange> = "--allow-private" "RANGE", Net, most: MAX_HOSTS;
+        /// Outgoing connections in all, or in any stretch of that length, such as 10/1s
+        max_connections: Option<Limit<Rate>> = "--max-connections" "N[/DURATION]", Net;
+        /// Traffic, sent and received together
+        max_net_bytes: Option<Limit<ByteSize>> = "--max-net-bytes" "SIZE", Net;
+    }
+    Some("Limits") => {
+        /// Memory, swap included; "none" lifts any limit [default: 2G]
+        memory: Option<Limit<ByteSize>> = "--memory" "SIZE", Core;
+        /// Processes and threads [default: 1024]
+        pids: Option<Limit<Count>> = "--pids" "N", Core;
+        /// Space for /tmp, /dev/shm, the home folder and --cow changes [default: 1G]
+        disk: Option<Limit<ByteSize>> = "--disk" "SIZE", Core;
+        /// CPU quota, such as 0.5 for half a core
+        cpus: Option<Limit<Cores>> = "--cpus" "N", Core;
+        /// CPU time of all processes together, such as 500ms, 30s or 5m
+        cpu_time: Option<Limit<Span>> = "--cpu-time" "DURATION", Core;
+        /// Wall time
+        timeout: Option<Limit<Span>> = "--timeout" "DURATION", Core;
+        /// Standard output and error together
+        max_output: Option<Limit<ByteSize>> = "--max-output" "SIZE", Core;
+        /// For hutch start: end after this long without a command [default: 1h]
+        idle_timeout: Option<Limit<Span>> = "--idle-timeout" "DURATION", Live;
+    }
+    Some("Layers") => {
+        /// System call profile: default, strict (no new processes or sockets), debug (ptrace) or a file
+        seccomp: Option<PathBuf> = "--seccomp" "NAME_OR_FILE", Core,
+            is_path: |profile| !SHIPPED.iter().any(|name| profile.as_os_str() == *name);
+        /// Run without a layer, knowingly
+        without: Vec<Layer> = "--without" "LAYER", Core, delimiter: Some(',');
+    }
+    Some("Policy and audit") => {
+        /// Narrow the options with a Rego policy: a file, or the URL of an OPA server
+        policy: Option<PathBuf> = "--policy" "FILE_OR_URL", Policy,
+            is_path: |source| !source.to_string_lossy().contains("://"),
+            logged: without_credentials;
+        /// Hold a connection that no option allows until someone approves it
+        ask: bool = "--ask", Policy;
+        /// Refuse a held request after this long without an answer [default: 1m]
+        ask_timeout: Option<Limit<Span>> = "--ask-timeout" "DURATION", Policy;
+        /// Append what happens to this file, as hash-chained JSON lines
+        audit: Option<PathBuf> = "--audit" "FILE", Events, logged: left_out;
+        /// Log file opens too
+        audit_files: bool = "--audit-files", Events;
+        /// Your context, for the policy, the audit log and the trace
+        label: Vec<Variable> = "--label" "KEY=VALUE", Events, logged: left_out;
+    }
+}
+
+fn has_slash(program: &Path) -> bool {
+    program.as_os_str().as_encoded_bytes().contains(&b'/')
+}
+
+/// For what says nothing about the sandbox, or has its own place in a record.
+fn left_out(_: Value) -> Value {
+    Value::Null
+}
+
+fn without_credentials(source: Value) -> Value {
+    let Some((scheme, rest)) = source.as_str().and_then(|it| it.split_once("://")) else {
+        return source;
+    };
+    let (address, query) = rest.split_once(['?', '#']).unwrap_or((rest, ""));
+    // Then either part could be a password.
+    let address = if query.contains('@') { "" } else { address };
+    let host_and_path = address.rsplit('@').next().unwrap_or_default();
+    format!("{scheme}://{host_and_path}").into()
+}
+
+impl Spec {
+    /// Refuses slips, and lists that would slow a launch, before any work is spent on them.
+    pub fn check(&self) -> Result<()> {
+        for (option, field) in self.fields() {
+            let (flag, count, limit) = (option.flag, field.count(), option.settings.most);
+            if count > limit {
+                return Err(Error::invalid(format!(
+                    "{flag} is given {count} times, more than the limit of {limit}; drop some"
+                )));
+            }
+        }
+        if matches!(self.idle_timeout, Some(Limit(Some(Span(time)))) if time.is_zero()) {
+            return Err(Error::invalid(
+                "--idle-timeout must be more than zero; write \"none\" to lift the limit",
+            ));
+        }
+        self.allow_net.iter().try_for_each(HostRule::check)
+    }
+
+    pub fn uses(&self, layer: Layer) -> bool {
+        !self.without.contains(&layer)
+    }
+
+    /// Whether grants and limits can change while it runs, which costs a little at launch.
+    pub fn is_changeable(&self) -> bool {
+        self.has_handle || self.name.is_some() || self.can_hold_requests()
+    }
+
+    pub fn can_hold_requests(&self) -> bool {
+        self.policy.is_some() || self.ask
+    }
+
+    /// Scratch files count as memory and outlast their command. If they could fill it all, a live
+    /// sandbox would have no room left to run anything, so by default they get half at most.
+    pub fn for_live_use(mut self) -> Self {
+        if let Some(Limit(Some(ByteSize(memory @ ..0x8000_0000)))) = self.memory
+            && self.uses(Layer::Namespaces)
+        {
+            self.disk.get_or_insert(Limit(Some(ByteSize(memory / 2))));
+        }
+        Self {
+            has_handle: true,
+            ..self
+        }
+    }
+}

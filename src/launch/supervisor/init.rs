@@ -1,0 +1,228 @@
+//! The supervisor's hold on a sandbox. Dropping it ends every process inside, and then removes
+//! the cgroup.
+
+use std::{
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    path::Path,
+    sync::{LazyLock, Mutex, MutexGuard, Once},
+    time::Instant,
+};
+
+use isolate::{
+    Notice, Request, Setup,
+    step::Step,
+    sys::{self, fd::Passed, process::Forked},
+};
+use nix::{
+    errno::Errno,
+    sys::socket::{AddressFamily, SockFlag, SockType, socketpair},
+    unistd::Pid,
+};
+
+use super::explain;
+use crate::{
+    cgroup::Cgroup,
+    error::{Cannot, Error, Result},
+    host,
+    mutex::lock,
+    outcome::{Enforced, Limits},
+    plan::{Plan, Resources},
+    waiting::{readable, wait_for},
+};
+
+pub const ENDED: &str = "the sandbox has ended";
+
+pub struct Init {
+    process: Forked,
+    reaped: Once,
+    channel: OwnedFd,
+    /// The limits as they are now.
+    limits: Mutex<Limits>,
+    pub plan: Plan,
+    pub resources: Resources,
+}
+
+pub struct Namespaces {
+    pub user: OwnedFd,
+    pub mount: OwnedFd,
+    pub net: OwnedFd,
+}
+
+pub fn channel_pair() -> Result<(OwnedFd, OwnedFd)> {
+    socketpair(
+        AddressFamily::Unix,
+        SockType::SeqPacket,
+        None,
+        SockFlag::SOCK_CLOEXEC,
+    )
+    .cannot("make a channel into the sandbox")
+}
+
+impl Init {
+    pub fn launch(plan: Plan, mut resources: Resources) -> Result<Self> {
+        // What a plan without namespaces lacks, a feature must have put in their place.
+        if plan.has_namespaces == resources.scratch.is_some() {
+            return Err(Error::unsupported("nothing stands in for the namespaces"));
+        }
+        let (channel, inits_end) = channel_pair()?;
+        let setup = resources.setup(&plan);
+        let process = isolate::spawn(&setup, inits_end.as_fd())
+            .map_err(|errno| host::clone_refused(errno, setup.cgroup.folder.is_some()))?;
+        drop(inits_end);
+        // Our descriptors for the granted mounts would keep them from ever being revoked.
+        for step in &mut resources.steps {
+            step.action.let_go();
+        }
+        let init = Self {
+            process,
+            reaped: Once::new(),
+            channel,
+            limits: resources.enforced.limits.into(),
+            plan,
+            resources,
+        };
+        // init waits for this, and no command runs before the rest is done too.
+        if init.plan.has_namespaces {
+            let mapped = init.plan.identity.map_into(init.process.pid);
+            mapped.map_err(|error| {
+                let errno = Errno::try_from(error).unwrap_or(Errno::EIO);
+                host::set_up_refused("map the sandbox's user", errno)
+            })?;
+            init.ask(Request::Proceed, &[])?;
+        }
+        Ok(init)
+    }
+
+    /// What init was told, for a mount helper that carries on its work.
+    pub fn setup(&self) -> Setup<'_> {
+        self.resources.setup(&self.plan)
+    }
+
+    pub fn ask(&self, request: Request, fds: &[BorrowedFd]) -> Result<()> {
+        match request.send(self.channel.as_fd(), fds) {
+            // init has gone, and its last notice says why.
+            Err(Errno::EPIPE | Errno::ECONNRESET) => Ok(()),
+            result => result.cannot("reach the sandbox's init"),
+        }
+    }
+
+    /// The master of a new pseudo-terminal.
+    pub fn new_terminal(&self) -> Result<OwnedFd> {
+        self.ask(Request::Terminal, &[])?;
+        match self.hear()? {
+            Some((Notice::Terminal, [Some(master), ..])) => Ok(master),
+            Some((Notice::Failed(failure), _)) => Err(explain::failure(failure, self, None)),
+            _ => Err(Error::setup(
+                "the sandbox was killed while it was being set up",
+            )),
+        }
+    }
+
+    /// Waits until the sandbox is set up. If that fails, the main channel tells why.
+    pub fn namespaces(&self) -> Result<Namespaces> {
+        match self.query(Request::Namespaces)? {
+            Some((Notice::Namespaces, [Some(user), Some(mount), Some(net), ..])) => {
+                Ok(Namespaces { user, mount, net })
+            }
+            Some((Notice::Failed(failure), _)) => {
+                Err(failure.errno).cannot("open the sandbox's namespaces")
+            }
+            _ => Err(Error::setup(ENDED)),
+        }
+    }
+
+    /// The id of the mount that the launch made at `dest`.
+    pub fn mount_id(&self, dest: &Path) -> Result<u64> {
+        let is_it = |step: &Step| {
+            step.action.trees().next().is_some()
+                && dest.as_os_str().as_encoded_bytes()[1..] == *step.path.to_bytes()
+        };
+        let step = self.resources.steps.iter().rposition(is_it);
+        match step
+            .map(|step| self.query(Request::MountId(step)))
+            .transpose()?
+        {
+            Some(Some((Notice::Mounted(id), _))) => Ok(id),
+            _ => Err(Error::setup(ENDED)),
+        }
+    }
+
+    /// Asks over a channel of its own, so that any thread may.
+    fn query(&self, request: Request) -> Result<Option<(Notice, Passed)>> {
+        let (ours, inits_end) = channel_pair()?;
+        self.ask(request, &[inits_end.as_fd()])?;
+        drop(inits_end);
+        Notice::receive(ours.as_fd()).cannot("hear from the sandbox's init")
+    }
+
+    pub fn pid(&self) -> Pid {
+        self.process.pid
+    }
+
+    pub fn limits(&self) -> MutexGuard<'_, Limits> {
+        lock(&self.limits)
+    }
+
+    /// The protections that are in force now.
+    pub fn enforced(&self) -> Enforced {
+        let limits = *self.limits();
+        Enforced {
+            limited_by: self.resources.means(&limits),
+            limits,
+            ..self.resources.enforced.clone()
+        }
+    }
+
+    /// The next notice, or `None` once init has gone.
+    pub fn hear(&self) -> Result<Option<(Notice, Passed)>> {
+        Notice::receive(self.channel.as_fd()).cannot("hear from the sandbox's init")
+    }
+
+    /// Whether init may take the namespaces apart without being waited for, and be reaped by the
+    /// host. The answer is kept, so that asking while the command runs makes the exit quicker.
+    pub(super) fn can_be_released(&self) -> bool {
+        static REAPS_ORPHANS: LazyLock<bool> = LazyLock::new(host::reaps_orphans);
+        self.plan.has_namespaces
+            && (self.resources.cgroup.as_ref()).is_none_or(Cgroup::can_be_left)
+            && *REAPS_ORPHANS
+    }
+
+    pub fn pidfd(&self) -> BorrowedFd<'_> {
+        self.process.as_fd()
+    }
+
+    pub fn has_exited(&self) -> bool {
+        wait_for([Some(readable(self.pidfd()))], Some(Instant::now())).is_ok_and(|[it]| it)
+    }
+
+    pub fn kill(&self) {
+        // Without namespaces the process is init's warden, which must live to end the others.
+        let signal = match self.plan.has_namespaces {
+            true => libc::SIGKILL,
+            false => isolate::END_SIGNAL as i32,
+        };
+        // It only fails when init has already gone.
+        let _ = self.process.signal(signal);
+    }
+
+    /// Returns once every process has gone.
+    pub fn kill_and_reap(&self) {
+        self.reaped.call_once(|| {
+            self.kill();
+            let _ = sys::process::reap(Some(self.process.pid), true);
+        });
+    }
+}
+
+/// Readable when there is a notice.
+impl AsFd for Init {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+}
+
+impl Drop for Init {
+    fn drop(&mut self) {
+        self.kill_and_reap();
+    }
+}

@@ -1,0 +1,229 @@
+//! A tree of processes as the host's `/proc` shows it. Working from outside, the supervisor needs
+//! no share of a CPU quota that the workload has used up.
+
+use std::{
+    collections::HashSet,
+    fs,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use isolate::{KEEPER_EXIT_SIGNAL, sys};
+use nix::unistd::{SysconfVar, sysconf};
+
+use super::init::Init;
+
+/// A process, held by a descriptor so that it is never confused with a later one of its number.
+pub struct Process {
+    pid: i32,
+    pidfd: OwnedFd,
+}
+
+/// A process, by what tells it from a later one of its number. Unlike a descriptor, this is free.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Known {
+    pub pid: i32,
+    start_time: u64,
+}
+
+impl Known {
+    /// `None` once it has been reaped.
+    pub fn open(self) -> Option<Process> {
+        let (pid, pidfd) = (self.pid, sys::process::open_pidfd(self.pid).ok()?);
+        let process = Process { pid, pidfd };
+        (process.known_by(&Stat::of(&process.folder())?) == self).then_some(process)
+    }
+}
+
+/// The fields of `/proc/PID/stat`, numbered as in proc(5).
+pub struct Stat(String);
+
+impl Stat {
+    /// Of the process or thread with this folder in `/proc`.
+    pub fn of(folder: &Path) -> Option<Self> {
+        let bytes = fs::read(folder.join("stat")).ok()?;
+        // The name, in brackets, is the workload's choice, and may hold anything.
+        let rest = bytes.rsplit(|&byte| byte == b')').next()?;
+        String::from_utf8(rest.into()).ok().map(Self)
+    }
+
+    pub fn parent(&self) -> i32 {
+        self.field(4) as i32
+    }
+
+    /// The CPU time of the descendants that it has reaped.
+    pub(crate) fn childrens_time(&self) -> Duration {
+        let ticks_a_second = sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100);
+        Duration::from_secs(self.field(16) + self.field(17)) / ticks_a_second as u32
+    }
+
+    /// Whether it runs, or waits for a core or a disk.
+    pub fn is_running(&self) -> bool {
+        self.0.trim_start().starts_with(['R', 'D'])
+    }
+
+    fn field(&self, number: usize) -> u64 {
+        let text = self.0.split_whitespace().nth(number - 3);
+        text.and_then(|text| text.parse().ok()).unwrap_or(0)
+    }
+
+    /// A zombie leader may still have threads that run.
+    pub fn is_dead(&self) -> bool {
+        self.0.trim_start().starts_with(['Z', 'X']) && self.field(20) <= 1
+    }
+}
+
+/// The folders of a process's threads.
+pub fn tasks(pid: i32) -> impl Iterator<Item = PathBuf> {
+    let threads = fs::read_dir(format!("/proc/{pid}/task"));
+    (threads.into_iter().flatten().flatten()).map(|thread| thread.path())
+}
+
+fn child_ids(pid: i32) -> Vec<i32> {
+    tasks(pid)
+        .flat_map(|thread| fs::read_to_string(thread.join("children")))
+        .flat_map(|list| list.split(' ').flat_map(str::parse).collect::<Vec<_>>())
+        .collect()
+}
+
+impl Process {
+    pub fn from_pidfd(pidfd: OwnedFd) -> Option<Self> {
+        let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd())).ok()?;
+        let pid = info.lines().find_map(|line| line.strip_prefix("Pid:"))?;
+        let pid = pid.trim().parse().ok().filter(|&pid| pid > 0)?;
+        Some(Self { pid, pidfd })
+    }
+
+    /// Without namespaces, init is the child of the process that we started.
+    pub fn of_init(init: &Init) -> Option<Self> {
+        let started = Self::from_pidfd(init.pidfd().try_clone_to_owned().ok()?)?;
+        match init.plan.has_namespaces {
+            true => Some(started),
+            false => started.children().next().map(|(child, _)| child),
+        }
+    }
+
+    pub fn known_by(&self, stat: &Stat) -> Known {
+        Known {
+            pid: self.pid,
+            start_time: stat.field(22),
+        }
+    }
+
+    pub fn signal(&self, signal: i32) -> bool {
+        sys::process::signal(self.pidfd.as_fd(), signal).is_ok()
+    }
+
+    fn children(&self) -> impl Iterator<Item = (Self, Stat)> {
+        child_ids(self.pid).into_iter().filter_map(|pid| {
+            let child = Self {
+                pid,
+                pidfd: sys::process::open_pidfd(pid).ok()?,
+            };
+            // Both still exist after the reading, so both numbers still meant them.
+            let stat = Stat::of(&child.folder()).filter(|stat| stat.parent() == self.pid)?;
+            (child.signal(0) && self.signal(0)).then_some((child, stat))
+        })
+    }
+
+    /// Whether its children can be listed. A walk takes a list that it can't read for empty.
+    pub fn is_inspectable(&self) -> bool {
+        fs::read(format!("/proc/{0}/task/{0}/children", self.pid)).is_ok() || !self.signal(0)
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.pid
+    }
+
+    pub fn folder(&self) -> PathBuf {
+        format!("/proc/{}", self.pid).into()
+    }
+
+    /// For init: visits every living process but the keepers. False if it may have missed one.
+    pub fn each_of_workload(&self, mut visit: impl FnMut(&Self)) -> bool {
+        self.each_with_stat(|process, _| visit(process))
+    }
+
+    pub(crate) fn each_with_stat(&self, mut visit: impl FnMut(&Self, &Stat)) -> bool {
+        self.each_with_zombies(|process, stat| {
+            if !stat.is_dead() {
+                visit(process, stat);
+            }
+        })
+    }
+
+    pub fn each_with_zombies(&self, mut visit: impl FnMut(&Self, &Stat)) -> bool {
+        self.walk_whole(&mut |process, stat| {
+            let is_keeper =
+                stat.parent() == self.pid && stat.field(38) == KEEPER_EXIT_SIGNAL as u64;
+            if !is_keeper {
+                visit(process, stat);
+            }
+        })
+    }
+
+    /// Visits every descendant, parents first. The tree may be deeper than there are descriptors,
+    /// so those that wait their turn hold none.
+    fn walk(&self, visit: &mut dyn FnMut(&Self, &Stat)) {
+        let mut waiting = Vec::new();
+        let mut expand = |parent: &Self, waiting: &mut Vec<_>| {
+            for (child, stat) in parent.children() {
+                visit(&child, &stat);
+                waiting.push(child.known_by(&stat));
+            }
+        };
+        expand(self, &mut waiting);
+        while let Some(known) = waiting.pop() {
+            known.open().inspect(|it| expand(it, &mut waiting));
+        }
+    }
+
+    /// Like `walk`, and says whether it met them all. A process that keeps forking and exiting
+    /// can stay ahead of a walk, but its latest child is then listed below one that was met.
+    pub(crate) fn walk_whole(&self, visit: &mut dyn FnMut(&Self, &Stat)) -> bool {
+        let mut met = HashSet::from([self.pid]);
+        self.walk(&mut |process, stat| {
+            met.insert(process.pid);
+            visit(process, stat);
+        });
+        (met.iter().flat_map(|&pid| child_ids(pid))).all(|pid| met.contains(&pid))
+    }
+
+    /// Signals every descendant, and returns how many were alive. `None` if it may have missed one.
+    pub fn signal_descendants(&self, signal: i32) -> Option<usize> {
+        let mut alive = 0;
+        let is_whole = self.walk_whole(&mut |process, stat| {
+            alive += usize::from(!stat.is_dead() && process.signal(signal))
+        });
+        is_whole.then_some(alive)
+    }
+
+    /// For init: kills what it has adopted from keepers that were killed.
+    pub fn kill_strays(&self) -> Option<usize> {
+        let before = child_ids(self.pid);
+        let strays = self
+            .children()
+            .filter(|(_, stat)| stat.field(38) != KEEPER_EXIT_SIGNAL as u64);
+        let kill = |(stray, stat): (Self, Stat)| {
+            let own = usize::from(!stat.is_dead() && stray.signal(libc::SIGKILL));
+            Some(own + stray.signal_descendants(libc::SIGKILL)?)
+        };
+        let alive = strays.map(kill).sum::<Option<usize>>();
+        alive.filter(|_| child_ids(self.pid).iter().all(|pid| before.contains(pid)))
+    }
+
+    /// Has the kernel take these, and not init or a keeper, when memory runs out.
+    pub fn offer_descendants_to_oom_killer(&self) {
+        self.walk(&mut |process, _| {
+            // This is a preference, and a process that has already exited needs none.
+            let _ = fs::write(format!("/proc/{}/oom_score_adj", process.pid), "1000");
+        });
+    }
+}
+
+impl AsFd for Process {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.pidfd.as_fd()
+    }
+}

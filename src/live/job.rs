@@ -1,0 +1,456 @@
+//! One command in a live sandbox. Ending it ends its whole tree, and nothing else.
+
+use std::{
+    ffi::OsString,
+    fs::File,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    path::PathBuf,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use isolate::{
+    Ending, Notice, Request, Target,
+    sys::{self, fd::Passed},
+};
+use launch::{
+    error::{Cannot, Error, Result},
+    outcome::{self, Status, milliseconds},
+    plan::Program,
+    spec::Variable,
+    supervisor::{
+        explain,
+        init::channel_pair,
+        linger::{FileId, Linger, file_id},
+        relay::Relays,
+        streams::{Ruleset, Streams, hand_in_pipe},
+        tree::Process,
+    },
+    waiting::{GRACE, has_passed, readable, wait_for},
+};
+use serde::{Deserialize, Serialize};
+
+use super::handle::Live;
+use crate::{
+    events::{self, Context, Event},
+    masks::watcher::{Attended, Work},
+};
+
+/// The pause between two sweeps over a tree that is being killed.
+const SWEEP_PAUSE: Duration = Duration::from_millis(2);
+
+pub(crate) struct Order {
+    pub(crate) argv: Vec<OsString>,
+    pub(crate) env: Vec<Variable>,
+    pub(crate) cwd: Option<PathBuf>,
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) internal: bool,
+    pub(crate) caller: Option<Context>,
+}
+
+/// How a command ended. The sandbox goes on.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct JobOutcome {
+    pub(crate) status: Status,
+    pub(crate) exit_code: Option<i32>,
+    pub(crate) signal: Option<i32>,
+    pub(crate) wall_ms: f64,
+    pub(crate) cpu_ms: Option<f64>,
+    pub(crate) error: Option<String>,
+}
+
+impl JobOutcome {
+    pub(crate) fn never_started(status: Status, signal: Option<i32>, waited: Duration) -> Self {
+        Self {
+            status,
+            exit_code: None,
+            signal,
+            wall_ms: milliseconds(waited),
+            cpu_ms: None,
+            error: None,
+        }
+    }
+
+    pub(crate) fn exit_status(&self) -> u8 {
+        outcome::exit_status(
+            self.status,
+            self.exit_code,
+            self.signal,
+            self.error.is_some(),
+        )
+    }
+}
+
+pub(crate) enum JobEvent {
+    Started,
+    Stopped,
+    /// The caller's own descriptor is readable.
+    Woken,
+    Ended(JobOutcome),
+}
+
+/// A keeper that waits for its command.
+pub(crate) struct Keeper<'a> {
+    live: &'a Live,
+    channel: OwnedFd,
+    process: Process,
+    /// The terminal that it made.
+    terminal: Option<FileId>,
+}
+
+fn sandbox_gone() -> Error {
+    Error::setup("the sandbox has ended")
+}
+
+fn hear(channel: &OwnedFd) -> Result<Option<(Notice, Passed)>> {
+    Notice::receive(channel.as_fd()).cannot("hear from the sandbox")
+}
+
+impl<'a> Keeper<'a> {
+    /// `None` if the sandbox was too busy to answer before `deadline`.
+    pub(crate) fn new(live: &'a Live, deadline: Option<Instant>) -> Result<Option<Self>> {
+        let (channel, keepers_end) = channel_pair()?;
+        live.init().ask(Request::Keeper, &[keepers_end.as_fd()])?;
+        drop(keepers_end);
+        while wait_for([Some(readable(channel.as_fd()))], deadline)? == [false] {
+            if has_passed(deadline) {
+                return Ok(None);
+            }
+        }
+        let process = match hear(&channel)? {
+            Some((Notice::Keeper, [Some(pidfd), ..])) => Process::from_pidfd(pidfd),
+            Some((Notice::Failed(failure), _)) => {
+                return Err(explain::failure(failure, live.init(), None));
+            }
+            _ => None,
+        };
+        let process = process.ok_or_else(sandbox_gone)?;
+        Ok(Some(Self {
+            live,
+            channel,
+            process,
+            terminal: None,
+        }))
+    }
+
+    fn ask(&self, request: Request, fds: &[BorrowedFd]) -> Result<()> {
+        request
+            .send(self.channel.as_fd(), fds)
+            .cannot("reach the sandbox")
+    }
+
+    /// The master of a new pseudo-terminal.
+    pub(crate) fn new_terminal(&mut self) -> Result<OwnedFd> {
+        self.ask(Request::Terminal, &[])?;
+        let master = match hear(&self.channel)? {
+            Some((Notice::Terminal, [Some(master), ..])) => master,
+            Some((Notice::Failed(failure), _)) => {
+                return Err(explain::failure(failure, self.live.init(), None));
+            }
+            _ => return Err(sandbox_gone()),
+        };
+        let peer = sys::terminal::open_peer(master.as_fd()).cannot("open the terminal")?;
+        self.terminal = identity(&peer.into());
+        Ok(master)
+    }
+
+    pub(crate) fn start(
+        self,
+        order: &Order,
+        mut fds: Vec<File>,
+        asked_at: Instant,
+        closing: BorrowedFd<'a>,
+    ) -> Result<Job<'a>> {
+        let sandbox = &self.live.sandbox;
+        let max_output = sandbox.init.resources.enforced.limits.max_output;
+        let mut environment = sandbox.init.plan.environment.clone();
+        environment.apply(&order.env)?;
+        let cwd = self
+            .live
+            .cwd()
+            .iter()
+            .chain(order.cwd.iter().flatten())
+            .collect::<PathBuf>();
+        let program = Program::new(&order.argv, &environment, &cwd)?;
+
+        let extras = fds.split_off(fds.len().min(3));
+        let streams: [File; 3] = fds
+            .try_into()
+            .map_err(|_| Error::invalid("attach the three standard streams"))?;
+        let is_own = streams
+            .each_ref()
+            .map(|stream| self.terminal.is_some() && identity(stream) == self.terminal);
+        let is_own = |number| is_own[number] && (number == 0 || max_output.is_none());
+        let Streams { inside, relays } =
+            Streams::connect(streams, is_own, &sandbox.init, Ruleset::Enforced)?;
+        extras.iter().try_for_each(hand_in_pipe)?;
+
+        let image = program.image()?;
+        let fds: Vec<_> = [&image]
+            .into_iter()
+            .chain(&inside)
+            .chain(&extras)
+            .map(AsFd::as_fd)
+            .collect();
+        let work = Work {
+            parent: Some(self.process.pid()),
+            is_busy: !order.internal,
+        };
+        let job = Job {
+            attended: self.live.sandbox.guardian.attend(self.live.init(), work)?,
+            number: sandbox.features.journal.next_number(),
+            oom_kills_before: self.live.oom_kills(),
+            relays: Relays::start(relays, max_output)?,
+            keeper: self,
+            closing,
+            name: program.name.clone(),
+            cwd,
+            asked_at,
+            timeout_at: order
+                .timeout
+                .and_then(|timeout| asked_at.checked_add(timeout)),
+            outputs: (!order.internal).then(|| [1, 2].map(|number| identity(&inside[number]))),
+            exited: None,
+            has_started: false,
+            has_ended: false,
+        };
+        sandbox.features.journal.record(|| Event::Command {
+            number: job.number,
+            argv: events::words(&order.argv),
+            internal: order.internal,
+            caller: order.caller,
+        })?;
+        job.keeper.ask(
+            Request::Start {
+                on_terminal: is_own(0),
+                held: false,
+            },
+            &fds,
+        )?;
+        Ok(job)
+    }
+}
+
+fn identity(file: &File) -> Option<FileId> {
+    file.metadata().ok().map(file_id)
+}
+
+/// A running command. Dropping it before its end kills it.
+pub(crate) struct Job<'a> {
+    keeper: Keeper<'a>,
+    attended: Attended<'a>,
+    /// Its number in the journal.
+    number: u64,
+    /// Readable once the sandbox has ended.
+    closing: BorrowedFd<'a>,
+    name: OsString,
+    cwd: PathBuf,
+    relays: Option<Arc<Relays>>,
+    asked_at: Instant,
+    timeout_at: Option<Instant>,
+    oom_kills_before: u64,
+    /// Where it writes, unless it is one of a client's own commands, which are not waited for.
+    outputs: Option<[Option<FileId>; 2]>,
+    /// Set while the processes that it left running may still have output to deliver.
+    exited: Option<(Ending, Linger)>,
+    has_started: bool,
+    has_ended: bool,
+}
+
+impl Job<'_> {
+    pub(crate) fn next_event(&mut self, wake: BorrowedFd) -> Result<JobEvent> {
+        loop {
+            let is_late = has_passed(self.timeout_at);
+            let is_over = |(_, linger): &mut (_, Linger)| {
+                is_late || linger.is_over(Some(&self.keeper.process))
+            };
+            if let Some((ending, _)) = self.exited.take_if(is_over) {
+                return self.deliver(ending, wake);
+            }
+            if is_late {
+                return self.kill(Status::Timeout).map(JobEvent::Ended);
+            }
+            let look_at = self.exited.as_ref().map(|(_, linger)| linger.deadline());
+            let deadline = self.timeout_at.into_iter().chain(look_at).min();
+            let news = self.relays.as_ref().map(|relays| relays.news());
+            let sources = [Some(self.keeper.channel.as_fd()), news, Some(wake)];
+            let [notice, output, woken] = wait_for(sources.map(|fd| fd.map(readable)), deadline)?;
+            if output && self.is_flooding() {
+                return self.kill(Status::Output).map(JobEvent::Ended);
+            }
+            if notice && let Some(event) = self.hear(wake)? {
+                return Ok(event);
+            }
+            if woken {
+                return Ok(JobEvent::Woken);
+            }
+        }
+    }
+
+    fn hear(&mut self, wake: BorrowedFd) -> Result<Option<JobEvent>> {
+        // All that is left for the keeper to do is to exit, after the last process.
+        if let Some((ending, _)) = self.exited.take() {
+            return self.deliver(ending, wake).map(Some);
+        }
+        let event = match hear(&self.keeper.channel)?.map(|(notice, _)| notice) {
+            Some(Notice::Started) => {
+                self.has_started = true;
+                self.keeper.process.offer_descendants_to_oom_killer();
+                Ok(JobEvent::Started)
+            }
+            Some(Notice::Stopped) => Ok(JobEvent::Stopped),
+            Some(Notice::Ended(ending)) if ending.lingers && self.outputs.is_some() => {
+                self.exited = Some((ending, Linger::new(self.outputs)));
+                return Ok(None);
+            }
+            Some(Notice::Ended(ending)) => self.deliver(ending, wake),
+            Some(Notice::Failed(failure)) if !self.has_started => {
+                self.has_ended = true;
+                let sandbox = &self.keeper.live.sandbox;
+                let error = explain::failure(failure, &sandbox.init, Some((&self.name, &self.cwd)));
+                self.record_end(Status::SetupFailed, None, Some(error.to_string()))?;
+                Err(error)
+            }
+            // Without its keeper nothing could end the command later, so it ends now.
+            _ => {
+                self.kill_tree();
+                self.conclude(None, None).map(JobEvent::Ended)
+            }
+        };
+        event.map(Some)
+    }
+
+    /// A slow reader gets all the output, unless someone wants an end.
+    fn deliver(&mut self, ending: Ending, wake: BorrowedFd) -> Result<JobEvent> {
+        if let Some(relays) = &self.relays {
+            relays.drain(self.timeout_at, [Some(wake), Some(self.closing)])?;
+        }
+        self.conclude(Some(ending), None).map(JobEvent::Ended)
+    }
+
+    fn is_flooding(&self) -> bool {
+        self.relays
+            .as_ref()
+            .inspect(|relays| relays.acknowledge())
+            .is_some_and(|relays| relays.is_over_budget())
+    }
+
+    pub(crate) fn signal(&mut self, signal: i32, target: Target) {
+        // With no command to receive it, the signal must still end the grace.
+        if self.exited.is_some() && isolate::INTERRUPTS.contains(&signal) {
+            self.timeout_at = Some(Instant::now());
+        }
+        if target == Target::Everything {
+            self.keeper.process.signal_descendants(signal);
+        } else {
+            // Delivery is as good as a signal's: a flood may be thinned.
+            let _ = self.keeper.ask(Request::Signal(signal, target), &[]);
+        }
+    }
+
+    pub(crate) fn kill(&mut self, verdict: Status) -> Result<JobOutcome> {
+        self.kill_tree();
+        self.conclude(None, Some(verdict))
+    }
+
+    /// Sweeps until nothing is alive, or the grace is over: what is then left has been killed,
+    /// and only waits for CPU time to exit.
+    fn kill_tree(&self) {
+        let (keeper, give_up_at) = (&self.keeper.process, Some(Instant::now() + GRACE));
+        // A keeper that has not reported the start could still start the command after a sweep.
+        if !self.has_started {
+            keeper.signal(libc::SIGSTOP);
+        }
+        // A process that moves to its keeper during one walk is missed by it, but not by two.
+        let (mut empty_sweeps, mut is_whole) = (0, false);
+        let last_chance = give_up_at.map(|at| at + GRACE);
+        while empty_sweeps < 2 && !has_passed(if is_whole { give_up_at } else { last_chance }) {
+            let alive =
+                (keeper.signal_descendants(libc::SIGKILL)).zip(self.keeper.live.kill_strays());
+            is_whole = alive.is_some();
+            match alive {
+                Some((0, 0)) => empty_sweeps += 1,
+                _ => {
+                    empty_sweeps = 0;
+                    thread::sleep(SWEEP_PAUSE);
+                }
+            }
+        }
+        if !is_whole || !keeper.is_inspectable() {
+            // The sweeps were outrun or blind, so only the sandbox's end is sure to end the tree.
+            self.keeper.live.init().kill();
+        }
+        // The command may have stopped its keeper, which has the dead to reap.
+        keeper.signal(if self.has_started {
+            libc::SIGCONT
+        } else {
+            libc::SIGKILL
+        });
+    }
+
+    fn conclude(&mut self, ending: Option<Ending>, verdict: Option<Status>) -> Result<JobOutcome> {
+        self.has_ended = true;
+        let wall_ms = milliseconds(self.asked_at.elapsed());
+        self.attended.end();
+        if let Some(relays) = &self.relays {
+            relays.drain(Some(Instant::now() + GRACE), [None; 2])?;
+        }
+        let (exit_code, signal) =
+            outcome::decode(ending.map_or(libc::SIGKILL, |ending| ending.wait_status));
+        // A shell reports its child's kill as 137.
+        let was_killed = signal == Some(libc::SIGKILL) || exit_code == Some(137);
+        let sandboxes_verdict = self.keeper.live.time_limit_struck();
+        let status = match verdict.or(sandboxes_verdict.filter(|_| was_killed)) {
+            Some(verdict) => verdict,
+            None if was_killed && self.keeper.live.oom_kills() > self.oom_kills_before => {
+                Status::Memory
+            }
+            None if was_killed && self.keeper.live.is_over_disk() => Status::Disk,
+            None if self.is_flooding() => Status::Output,
+            None => exit_code.map_or(Status::Signaled, |_| Status::Exited),
+        };
+        let error = (self.keeper.live.fault()).or_else(|| self.relays.as_ref()?.loss());
+        self.record_end(status, exit_code, error.clone())?;
+        Ok(JobOutcome {
+            status,
+            exit_code,
+            signal,
+            wall_ms,
+            cpu_ms: ending.map(|ending| milliseconds(ending.cpu_time)),
+            error,
+        })
+    }
+
+    fn record_end(
+        &self,
+        status: Status,
+        exit_code: Option<i32>,
+        error: Option<String>,
+    ) -> Result<()> {
+        let live = self.keeper.live;
+        let mut limits = *live.init().limits();
+        limits.timeout = self.timeout_at.map(|at| at - self.asked_at);
+        let finished = Event::Finished {
+            number: self.number,
+            status,
+            exit_code,
+            error,
+        };
+        // The sandbox's own limits are recorded at its end.
+        let struck = Event::struck(status, &limits);
+        let struck = struck.filter(|_| live.time_limit_struck() != Some(status));
+        let mut events = struck.into_iter().chain([finished]);
+        events.try_for_each(|event| live.journal().record(|| event))
+    }
+}
+
+impl Drop for Job<'_> {
+    fn drop(&mut self) {
+        if !self.has_ended {
+            self.kill_tree();
+            let _ = self.record_end(Status::Signaled, None, None);
+        }
+        self.relays.iter().for_each(|relays| relays.finish());
+    }
+}

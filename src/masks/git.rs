@@ -1,0 +1,273 @@
+//! Finds the files that decide what git later runs on the host, and the logins in its configs.
+
+use std::{
+    collections::BTreeSet,
+    ffi::OsStr,
+    fs,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
+
+use isolate::step::Cover;
+use launch::error::{Error, Result, quoted};
+
+use super::{
+    Finder, Guard, Guards, Look, Role, SET_ASIDE,
+    search::{Found, Kind},
+    stand_in,
+};
+use crate::{
+    git::{
+        self, Repository, config,
+        settings::{self, without_logins},
+    },
+    plain_file,
+};
+
+pub(super) const HOOKS: &str = "git's hooks";
+const CONFIG: &str = "git's config";
+const SCRIPT: &str = "git's config names it";
+const LOGIN: &str = "git's config, without its logins";
+pub(super) const POINTER: &str = "it names a git repository";
+/// git follows includes as deep.
+const MAX_INCLUDES: usize = 10;
+/// How many hooks, includes or gitlinks of one repository are looked at.
+const MAX_PARTS: usize = 1024;
+const GITLINK: u32 = 0o160000;
+
+/// One repository's folder, and the checkout that it is for.
+struct Site<'a> {
+    folder: &'a Path,
+    top: &'a Path,
+    configs: BTreeSet<PathBuf>,
+}
+
+impl Finder {
+    /// Adds the checkouts that the writable repositories' indexes name, as `git status` enters
+    /// those wherever they lie. Only an index that has changed `since` is read.
+    pub(crate) fn follow_gitlinks(&mut self, guards: &Guards, since: std::time::SystemTime) {
+        let entries = guards.found.iter().filter(|it| it.why == POINTER);
+        let tops = entries.filter(|it| it.origin.ends_with(".git"));
+        for repository in tops.flat_map(|it| Repository::at(it.origin.parent()?)) {
+            let stamp = plain_file::Stamp::of(&repository.folder.join("index"));
+            let index = stamp
+                .is_ok_and(|it| it.changed >= since)
+                .then(|| repository.index());
+            let mut linked = Vec::new();
+            if let Some(index) = index.flatten() {
+                index.each(
+                    |_, mode| mode & libc::S_IFMT == GITLINK,
+                    |path, _| linked.push(repository.top.join(OsStr::from_bytes(path))),
+                );
+            }
+            let dot_gits = linked.iter().flat_map(fs::canonicalize);
+            for dot_git in dot_gits.map(|it| it.join(".git")).take(MAX_PARTS) {
+                if dot_git.exists() && self.linked.insert(dot_git) {
+                    self.is_unsettled = true;
+                }
+            }
+        }
+    }
+}
+
+impl Look<'_> {
+    pub(super) fn guard_repositories(&mut self, found: &[Found]) -> Result<()> {
+        let found = found.iter().filter(|it| it.kind == Kind::Repository);
+        let mut paths: BTreeSet<_> = found.map(|it| it.path.clone()).collect();
+        paths.extend(self.finder.linked.iter().cloned());
+        // Those that a `.git` names come first, as only that tells where their checkout is.
+        let (named, bare): (Vec<_>, Vec<_>) = paths.iter().partition(|it| it.ends_with(".git"));
+        let mut seen = BTreeSet::new();
+        for path in named.into_iter().chain(bare) {
+            let is_named = path.ends_with(".git");
+            if is_named && self.is_written(path) {
+                let cover = if path.is_dir() {
+                    Cover::Pin
+                } else {
+                    Cover::ReadOnly
+                };
+                self.consult(path)?;
+                self.add(Guard::new(path, cover, Role::Way, POINTER))?;
+            }
+            let Some(folder) = git::folder_of(path) else {
+                continue;
+            };
+            let top = path.parent().filter(|_| is_named).unwrap_or(&folder);
+            for folder in [git::common_of(&folder), folder.clone()] {
+                if self.is_granted(&folder)
+                    && seen.insert((folder.clone(), is_named.then_some(path)))
+                {
+                    seen.insert((folder.clone(), None));
+                    let configs = BTreeSet::new();
+                    self.guard_repository(&mut Site {
+                        folder: &folder,
+                        top,
+                        configs,
+                    })?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn guard_repository(&mut self, site: &mut Site) -> Result<()> {
+        let folder = site.folder;
+        self.consult(folder)?;
+        for name in ["config", "config.worktree"] {
+            self.guard_config(&folder.join(name), site, 0)?;
+        }
+        if !self.is_written(folder) {
+            return Ok(());
+        }
+        for file in settings::users_files(self.finder.home.as_deref()) {
+            self.guard_config(&file, site, 1)?;
+        }
+        // `git worktree add` makes one, which leads to the repository that holds it.
+        let is_worktree = folder.ancestors().nth(2) == Some(&git::common_of(folder));
+        let role = if is_worktree { Role::Way } else { Role::Urgent };
+        let pointer = folder.join("commondir");
+        self.consult(&pointer)?;
+        self.add(Guard::new(&pointer, Cover::ReadOnly, role, POINTER))?;
+        self.guard_hooks(&folder.join("hooks"), site.top, false)
+    }
+
+    fn guard_config(&mut self, path: &Path, site: &mut Site, depth: usize) -> Result<()> {
+        let is_spent = depth > MAX_INCLUDES || site.configs.len() > MAX_PARTS;
+        if is_spent || !site.configs.insert(path.into()) || self.consult(path)?.is_none() {
+            return Ok(());
+        }
+        let mut above = site.folder.ancestors().skip(1);
+        let is_submodule =
+            above.any(|it| it.ends_with("modules") && it.with_file_name("HEAD").exists());
+        let role = Role::GitConfig {
+            is_submodule,
+            is_included: depth > 0,
+        };
+        let Some(guard) = self.follow(Guard {
+            is_named_by_setting: depth > 0,
+            ..Guard::new(path, Cover::ReadOnly, role, CONFIG)
+        })?
+        else {
+            return Ok(());
+        };
+        // A copy's link may come before its target, which can then turn up anywhere.
+        if guard.entry.is_symlink() && !guard.entry.exists() {
+            self.finder.is_unsettled |= self.is_written(&guard.entry);
+            return Ok(());
+        }
+        let stamp = self.consult(&guard.entry)?;
+        let real = fs::canonicalize(&guard.entry).unwrap_or_default();
+        let text = plain_file::read_start(&real, config::MAX_BYTES + 1).unwrap_or_default();
+        // git reads such a file, and hutch can't. One that the sandbox makes is set aside.
+        if (text.len() as u64 > config::MAX_BYTES || text.contains(&0))
+            && self.is_new(site.folder)
+            && !self.grants.iter().any(|it| it.source == real)
+        {
+            return Err(Error::invalid(format!(
+                "cannot check {0} ({CONFIG}): it is over 1 MiB or holds a zero byte; mend it, or \
+                 add --ro {0} to go without the masks and guards that it calls for",
+                quoted(&real)
+            )));
+        }
+        if let Some((stamp, clean)) =
+            stamp.zip(without_logins(&text).filter(|_| self.is_granted(&real)))
+        {
+            self.guards.found.push(Guard {
+                cover: Cover::Mask,
+                role: Role::Secret,
+                why: LOGIN,
+                stand_in: stand_in::like(&stamp, clean),
+                ..guard.clone()
+            });
+        }
+        if self.is_written(&guard.origin) || self.is_written(&guard.entry) {
+            self.guards.found.push(guard);
+        }
+        let (home, top) = (self.finder.home.clone(), site.top);
+        let from =
+            |folder: &Path, value: &[u8]| settings::path_from(folder, value, home.as_deref());
+        for setting in config::parse(&text).unwrap_or_default() {
+            let value = setting.value.as_deref().unwrap_or_default();
+            match (&*setting.section, &*setting.key) {
+                _ if value.is_empty() => {}
+                ("include" | "includeif", "path") => {
+                    self.guard_config(&from(&path.with_file_name(""), value), site, depth + 1)?
+                }
+                ("core", "hookspath") => self.guard_hooks(&from(top, value), top, true)?,
+                _ => {
+                    let paths = settings::command_words(&setting).filter(|it| it.contains(&b'/'));
+                    for script in paths.map(|it| from(top, it)).take(MAX_INCLUDES) {
+                        if self.is_written(&script)
+                            && self.consult(&script)?.is_some()
+                            && !script.is_dir()
+                        {
+                            self.add(Guard {
+                                is_named_by_setting: true,
+                                ..Guard::new(&script, Cover::ReadOnly, Role::Urgent, SCRIPT)
+                            })?;
+                        }
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn guard_hooks(&mut self, hooks: &Path, top: &Path, is_named_by_setting: bool) -> Result<()> {
+        self.consult(hooks)?;
+        let Some(real) = fs::canonicalize(hooks)
+            .ok()
+            .filter(|it| self.is_written(it))
+        else {
+            return Ok(());
+        };
+        // Hooks at the very top would leave nothing writable.
+        if top.starts_with(&real) {
+            return Ok(());
+        }
+        // husky's hooks only call the scripts of the same names in the folder above.
+        let husky = real.parent().filter(|_| real.ends_with(".husky/_"));
+        let (whole, is_link) = (husky.unwrap_or(&real), hooks.is_symlink());
+        self.add(Guard {
+            lifted_from: whole.into(),
+            is_named_by_setting,
+            ..Guard::new(
+                hooks,
+                Cover::ReadOnly,
+                if is_link { Role::Urgent } else { Role::Way },
+                HOOKS,
+            )
+        })?;
+        if let Some(husky) = husky {
+            self.add(Guard::new(husky, Cover::ReadOnly, Role::Way, HOOKS))?;
+        }
+        for folder in [&*real].into_iter().chain(husky) {
+            self.consult(folder)?;
+            let listed = fs::read_dir(folder).into_iter().flatten().flatten();
+            let mut files: Vec<_> = listed.take(MAX_PARTS).map(|it| it.path()).collect();
+            if files.len() == MAX_PARTS {
+                files.extend(HOOK_NAMES.split(' ').map(|name| folder.join(name)));
+            }
+            for file in files.iter().filter(|it| is_hook(it)) {
+                self.add(Guard {
+                    lifted_from: whole.into(),
+                    // A link is set aside itself, and not the files that it shows.
+                    is_named_by_setting: is_named_by_setting || is_link,
+                    ..Guard::new(file, Cover::ReadOnly, Role::Urgent, HOOKS)
+                })?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What is tried by name in a folder that is too full to list.
+const HOOK_NAMES: &str = "applypatch-msg commit-msg fsmonitor-watchman post-applypatch \
+    post-checkout post-commit post-index-change post-merge post-receive post-rewrite post-update \
+    pre-applypatch pre-auto-gc pre-commit pre-merge-commit pre-push pre-rebase pre-receive \
+    prepare-commit-msg proc-receive push-to-checkout reference-transaction sendemail-validate update";
+
+fn is_hook(path: &Path) -> bool {
+    let name = path.as_os_str().as_bytes();
+    !(name.ends_with(b".sample") || name.ends_with(SET_ASIDE.as_bytes()) || path.is_dir())
+}

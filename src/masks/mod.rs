@@ -1,0 +1,399 @@
+//! What a granted folder keeps back unless it is granted by name: its secrets, and what the host
+//! would later run. The same search runs at the grant, and again whenever the folder has changed.
+
+mod drafts;
+mod git;
+mod grants;
+mod hide;
+mod hint;
+mod history;
+mod ignore;
+mod names;
+mod places;
+mod search;
+mod secrets;
+mod stand_in;
+mod state;
+pub(crate) mod watcher;
+
+use std::{
+    collections::BTreeSet,
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use isolate::step::{Cover, StandIn};
+use launch::{
+    error::{Cannot, Error, Result, quoted},
+    plan::HIDDEN,
+    trail::Trail,
+};
+
+pub(crate) use self::{
+    drafts::Drafts,
+    grants::{Guarded, announce, kept_back},
+    hide::MAX_HIDDEN,
+    names::SET_ASIDE,
+    places::{Covers, places, rebase},
+    state::state_folder,
+};
+use self::{
+    hide::Hidden,
+    search::{Context, Found, Kind, Scope, Search},
+};
+use crate::{autorun, plain_file::Stamp, shown::Shown};
+
+/// How many folders with secrets may be moved. Each takes a descriptor of the supervisor's.
+const MAX_MOVABLE: usize = 128;
+
+/// What becomes of an entry that the sandbox has made itself.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Role {
+    /// It is covered all the same.
+    Fixed,
+    /// It stays open.
+    Secret,
+    /// It stays writable, and what it leads to is guarded in its turn.
+    Way,
+    /// It is set aside when the command ends. Until then it may be a test's, or part of a checkout.
+    Autorun,
+    /// It is set aside at once, as git, a login or a shell on the host may come by at any time.
+    Urgent,
+    /// It loses the settings that run a program.
+    GitConfig {
+        is_submodule: bool,
+        is_included: bool,
+    },
+}
+
+#[derive(Clone)]
+pub(crate) struct Guard {
+    /// The host path that called for it. Its parents are real folders.
+    pub(crate) origin: PathBuf,
+    /// What is covered: `origin`, or what that leads to.
+    pub(crate) entry: PathBuf,
+    /// The folders and links that must stay where they are.
+    pub(crate) way: Vec<PathBuf>,
+    /// A grant by name lifts it if it lies between this folder and `origin`.
+    lifted_from: PathBuf,
+    /// Whether one of git's settings leads to it, and not its own name or place.
+    pub(crate) is_named_by_setting: bool,
+    pub(crate) cover: Cover,
+    pub(crate) role: Role,
+    pub(crate) why: &'static str,
+    stand_in: StandIn,
+    /// What makes git pass over it, if git does not track it.
+    ignore_line: Option<Vec<u8>>,
+}
+
+impl Guard {
+    fn new(origin: &Path, cover: Cover, role: Role, why: &'static str) -> Self {
+        Self {
+            origin: origin.into(),
+            entry: origin.into(),
+            way: Vec::new(),
+            lifted_from: origin.into(),
+            is_named_by_setting: false,
+            cover,
+            role,
+            why,
+            stand_in: StandIn::default(),
+            ignore_line: None,
+        }
+    }
+
+    pub(crate) fn is_untracked(&self) -> bool {
+        self.ignore_line.is_some()
+    }
+
+    /// Whether only the folders that it lies in lead the search to it.
+    pub(crate) fn is_movable_secret(&self) -> bool {
+        self.role == Role::Secret && self.why != secrets::SOCKET && self.way.is_empty()
+    }
+
+    pub(crate) fn is_lifted(&self, grants: &[Shown]) -> bool {
+        let names_it = |Shown { source, .. }: &Shown| {
+            *source == self.entry
+                || (self.origin.starts_with(source) && source.starts_with(&self.lifted_from))
+        };
+        let mut named = grants.iter().filter(|it| it.is_named && names_it(it));
+        self.why != HIDDEN && named.any(|it| it.writes_host() || self.cover == Cover::Mask)
+    }
+}
+
+/// What one look at the grants has found.
+#[derive(Clone, Default)]
+pub(crate) struct Guards {
+    pub(crate) found: Vec<Guard>,
+    /// Files with a secret's name that need no mask, because history shows them.
+    pub(crate) committed: Vec<PathBuf>,
+    /// Whether there are files that hutch has set aside.
+    pub(crate) has_set_aside: bool,
+    /// Each checkout's `info/exclude`, where the sandbox's global ignore file would not be read.
+    exclude_files: Vec<(PathBuf, PathBuf)>,
+}
+
+/// Looks at a sandbox's grants, and remembers enough to tell when it must look again.
+#[derive(Default)]
+pub(crate) struct Finder {
+    search: Search,
+    hidden: Hidden,
+    /// The audit log, which is masked in any grant.
+    pub(crate) log: Option<PathBuf>,
+    /// The caller's.
+    home: Option<PathBuf>,
+    /// The system's folders, in which only `--hide` covers anything.
+    system: Vec<Shown>,
+    /// Whether Landlock leaves sockets, and pipes in read-only grants, within reach.
+    masks_sockets: bool,
+    masks_pipes: bool,
+    /// Whether git inside reads the ignore file in the sandbox's own home.
+    pub(crate) has_ignore_file: bool,
+    /// Venvs whose Python is not in the sandbox.
+    stranded: Vec<PathBuf>,
+    /// The folders that have been masked whole since they were granted.
+    whole: Vec<Guard>,
+    /// Checkouts that an index names as parts of itself, wherever they lie.
+    linked: BTreeSet<PathBuf>,
+    /// The folders with secrets that are not pinned.
+    movable: BTreeSet<PathBuf>,
+    /// What else the last look depended on.
+    consulted: Vec<(PathBuf, Option<Stamp>)>,
+    is_unsettled: bool,
+}
+
+/// One look.
+struct Look<'a> {
+    finder: &'a mut Finder,
+    grants: &'a [Shown],
+    /// Those of `grants` that no sandbox has had yet.
+    new: &'a [Shown],
+    guards: Guards,
+}
+
+impl Finder {
+    pub(crate) fn is_stale(&mut self) -> bool {
+        let mut consulted = self.consulted.iter();
+        self.search.is_stale()
+            || self.is_unsettled
+            || consulted.any(|(path, then)| *then != Stamp::of(path).ok())
+    }
+
+    /// Calls for another look.
+    pub(crate) fn unsettle(&mut self) {
+        self.is_unsettled = true;
+    }
+
+    /// Whether the file was in plain view when its folder was granted.
+    pub(crate) fn has_listed(&self, file: &Stamp) -> bool {
+        self.search.first_inodes.contains(&file.id.1)
+    }
+
+    /// Whether the folder that holds `entry` was in that place when it was granted.
+    pub(crate) fn had_folder_of(&self, entry: &Path) -> bool {
+        let folder = entry.parent().unwrap_or(entry);
+        Stamp::of(folder).is_ok_and(|it| {
+            self.search
+                .first_inodes
+                .contains(&search::placed(folder, &it))
+        })
+    }
+
+    /// Says which part of `grants` the last look left out, if it did.
+    pub(crate) fn cut_short(&self) -> Option<String> {
+        Some(format!(
+            "the search for secrets stopped at {}, at its limit of {} entries or {} seconds; from \
+             there on nothing is masked or guarded, so grant smaller folders",
+            quoted(self.search.cut_at.as_ref()?),
+            search::MAX_ENTRIES,
+            search::MAX_TIME.as_secs()
+        ))
+    }
+
+    /// `new` are those of `grants` that no sandbox has had yet.
+    pub(crate) fn find(&mut self, grants: &[Shown], new: &[Shown]) -> Result<Guards> {
+        (self.consulted, self.is_unsettled) = (Vec::new(), false);
+        let mut look = Look {
+            finder: self,
+            grants,
+            new,
+            guards: Guards::default(),
+        };
+        look.hide_log()?;
+        look.hide_paths()?;
+        if grants.iter().any(|grant| grant.is_named) {
+            look.hide_state()?;
+            look.search()?;
+        }
+        look.pin_further_secrets();
+        let mut guards = look.guards;
+        guards
+            .found
+            .sort_by(|one, other| one.origin.cmp(&other.origin));
+        Ok(guards)
+    }
+}
+
+impl Look<'_> {
+    fn search(&mut self) -> Result<()> {
+        if !self.new.is_empty() {
+            let home = launch::host::callers_home();
+            self.finder.home = home.and_then(|home| fs::canonicalize(home).ok());
+        }
+        let piecemeal = self.mask_in_homes()?;
+        let home = self.finder.home.clone();
+        let finder = &mut *self.finder;
+        let named = self.grants.iter().filter(|it| it.is_named);
+        let tops = piecemeal.into_iter().map(|folder| (folder, true));
+        let tops = tops.chain(named.map(|it| (it.source.clone(), false)));
+        let masks = (self.guards.found.iter()).filter(|it| it.role == Role::Fixed);
+        let masks = masks
+            .chain(&finder.whole)
+            .filter(|it| it.cover == Cover::Mask);
+        let scope = Scope {
+            tops: Vec::from_iter(tops.map(|(folder, is_credentials)| {
+                let context = Context::at_top(&folder, is_credentials, home.as_deref());
+                (folder, context)
+            })),
+            masked: masks.map(|it| it.entry.clone()).collect(),
+            globs: &finder.hidden.globs,
+            has_new_grant: !self.new.is_empty(),
+            home: home.as_deref(),
+        };
+        let found = finder.search.run(&scope)?;
+        if let (Some(folder), false) = (&finder.search.cut_at, finder.hidden.globs.is_empty()) {
+            return Err(Error::invalid(format!(
+                "cannot match --hide's globs from {} on, as the search stops after {} entries or \
+                 {} seconds; grant smaller folders, or name the paths",
+                quoted(folder),
+                search::MAX_ENTRIES,
+                search::MAX_TIME.as_secs()
+            )));
+        }
+        self.mask_secrets(&found)?;
+        self.guard_repositories(&found)?;
+        for venv in self.finder.stranded.clone() {
+            let why = "its Python is not in the sandbox";
+            self.add(Guard::new(&venv, Cover::ReadOnly, Role::Way, why))?;
+        }
+        for Found { path, kind } in &found {
+            if let (Kind::Autorun(why), true) = (kind, self.is_written(path)) {
+                self.guard_autorun(path, why)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A secret that could not be moved back must not be moved at all.
+    fn pin_further_secrets(&mut self) {
+        let movable = &mut self.finder.movable;
+        for guard in &mut self.guards.found {
+            let folder = guard.origin.parent().unwrap_or(&guard.origin);
+            if !guard.is_movable_secret() || !is_written(folder, self.grants) {
+                continue;
+            }
+            if movable.len() < MAX_MOVABLE {
+                movable.insert(folder.into());
+            } else if !movable.contains(folder) {
+                guard.way = folder.ancestors().map(Into::into).collect();
+            }
+        }
+    }
+
+    fn guard_autorun(&mut self, path: &Path, why: &'static str) -> Result<()> {
+        let tool = path.parent().filter(|folder| {
+            let name = folder.file_name().unwrap_or_default();
+            autorun::first_names().iter().any(|first| name == *first)
+        });
+        let role = match autorun::ANYWHERE.iter().any(|it| it.0 == why) {
+            true => Role::Autorun,
+            false => Role::Urgent,
+        };
+        self.add(Guard {
+            lifted_from: tool.unwrap_or(path).into(),
+            ..Guard::new(path, Cover::ReadOnly, role, why)
+        })
+    }
+
+    fn is_granted(&self, path: &Path) -> bool {
+        self.grants.iter().any(|it| path.starts_with(&it.source))
+    }
+
+    fn is_written(&self, path: &Path) -> bool {
+        is_written(path, self.grants)
+    }
+
+    fn is_new(&self, path: &Path) -> bool {
+        self.new.iter().any(|it| path.starts_with(&it.source))
+    }
+
+    /// The stamp of `path`, a change of which calls for another look.
+    fn consult(&mut self, path: &Path) -> Result<Option<Stamp>> {
+        let stamp = match Stamp::of(path) {
+            Ok(stamp) => Some(stamp),
+            Err(error) => refuse_unknown(path, &error).map(|()| None)?,
+        };
+        self.finder.is_unsettled |= stamp.is_some_and(|it| !search::has_settled(&it));
+        self.finder.consulted.push((path.into(), stamp));
+        Ok(stamp)
+    }
+
+    /// Guards what `guard.origin` leads to, if it exists.
+    fn add(&mut self, guard: Guard) -> Result<()> {
+        let followed = self.follow(guard)?;
+        self.guards.found.extend(followed);
+        Ok(())
+    }
+
+    /// Makes the guard's paths real. A link to nothing granted stands for itself.
+    fn follow(&self, mut guard: Guard) -> Result<Option<Guard>> {
+        let path = &guard.origin;
+        // Most paths are absent, and this says so in one call.
+        if let Err(error) = fs::symlink_metadata(path) {
+            return refuse_unknown(path, &error).map(|()| None);
+        }
+        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
+            return Ok(None);
+        };
+        let mut trail = Trail::new(Path::new("/"));
+        if let Err(error) = trail.follow(parent) {
+            return refuse_unknown(path, &error).map(|()| None);
+        }
+        let own = trail.end.join(name);
+        let reached = trail.follow(name.as_ref());
+        if let Err(error) = &reached {
+            refuse_unknown(path, error)?;
+        }
+        guard.entry = match reached.is_ok() && self.is_granted(&trail.end) {
+            true => trail.end,
+            false => own.clone(),
+        };
+        // A pin is a mount, and no file can be renamed across one. So a folder is only pinned where
+        // the next search would not find the entry by its name.
+        if guard.entry != *path || guard.role == Role::Fixed {
+            guard.way = trail.passed;
+        }
+        if guard.lifted_from == *path {
+            guard.lifted_from.clone_from(&own);
+        }
+        guard.origin = own;
+        Ok(Some(guard))
+    }
+}
+
+/// Whether the sandbox's writes at `path` reach the host.
+pub(crate) fn is_written(path: &Path, grants: &[Shown]) -> bool {
+    (grants.iter()).any(|it| it.writes_host() && path.starts_with(&it.source))
+}
+
+/// After these errors the path may well be there, and readable a moment later.
+fn refuse_unknown(path: &Path, error: &io::Error) -> Result<()> {
+    use libc::{EIO, EMFILE, ENFILE, ENOMEM, ETIMEDOUT};
+    match error.raw_os_error() {
+        Some(errno @ (EIO | EMFILE | ENFILE | ENOMEM | ETIMEDOUT)) => {
+            Err(io::Error::from_raw_os_error(errno))
+                .cannot(format_args!("look for what to mask at {}", quoted(path)))
+        }
+        _ => Ok(()),
+    }
+}

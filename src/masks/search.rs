@@ -1,0 +1,441 @@
+//! Lists the granted folders, nearest to the top first, for entries whose names call for a look.
+//! It follows no link, and is bounded. A repeated search lists only the folders that have changed.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ffi::{OsStr, OsString},
+    fs::File,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    io,
+    mem::{MaybeUninit, take},
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+    time::{Duration, Instant, SystemTime},
+};
+
+use launch::{error::Result, words::is_among};
+use nix::{fcntl::OFlag, sys::statfs};
+use rustix::fs::{FileType, RawDir};
+
+use super::{
+    hide::Globs,
+    names::{self, Suspect},
+    refuse_unknown,
+};
+use crate::{
+    autorun,
+    plain_file::{self, Stamp},
+};
+
+pub(super) const MAX_ENTRIES: usize = 500_000;
+pub(super) const MAX_TIME: Duration = Duration::from_secs(2);
+/// How many files are read whose names give no sign of what they hold.
+pub(super) const MAX_UNMARKED: usize = 256;
+
+/// Why an entry needs a look.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Kind {
+    File(Suspect),
+    Socket,
+    Pipe,
+    /// It matches one of the caller's globs.
+    Hidden,
+    /// A folder that can't be listed.
+    Locked,
+    Autorun(&'static str),
+    /// A `.git`, or another folder that git would take for a repository.
+    Repository,
+}
+
+/// What the folders above an entry say about it.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Context {
+    holds_credentials: bool,
+    holds_tests: bool,
+    holds_test_data: bool,
+    /// Only the caller's globs count here.
+    holds_dependencies: bool,
+    /// The host may run an entry here, whatever its name starts with.
+    is_near_autorun: bool,
+}
+
+impl Context {
+    pub(super) fn at_top(folder: &Path, holds_credentials: bool, home: Option<&Path>) -> Self {
+        Self {
+            holds_credentials,
+            is_near_autorun: autorun::why(folder, true, home).is_some(),
+            ..Self::default()
+        }
+    }
+
+    fn kind_of(self, name: &[u8], file_type: FileType) -> Option<Kind> {
+        let suspect = match file_type {
+            FileType::Socket => return Some(Kind::Socket),
+            FileType::Fifo => return Some(Kind::Pipe),
+            FileType::RegularFile | FileType::Symlink if !self.holds_test_data => {
+                let is_credentials = self.holds_credentials
+                    || (file_type == FileType::Symlink
+                        && is_among(names::CREDENTIAL_FOLDERS, name));
+                match is_credentials {
+                    true => Suspect::Secret("credentials"),
+                    false => names::suspect(name)?,
+                }
+            }
+            _ => return None,
+        };
+        match suspect {
+            Suspect::Secret(_) | Suspect::Settings => Some(Kind::File(suspect)),
+            _ if self.holds_tests || file_type == FileType::Symlink => None,
+            _ => Some(Kind::File(suspect)),
+        }
+    }
+}
+
+struct Folder {
+    /// `None` if it must be listed again in any case.
+    stamp: Option<Stamp>,
+    context: Context,
+    size: usize,
+    found: Vec<(OsString, Kind)>,
+    folders: Vec<(OsString, Context)>,
+    is_locked: bool,
+}
+
+/// Where to search, and for what besides the usual.
+pub(super) struct Scope<'a> {
+    pub(super) tops: Vec<(PathBuf, Context)>,
+    /// Folders that are masked whole.
+    pub(super) masked: Vec<PathBuf>,
+    pub(super) globs: &'a Globs,
+    pub(super) has_new_grant: bool,
+    pub(super) home: Option<&'a Path>,
+}
+
+pub(super) struct Found {
+    pub(super) path: PathBuf,
+    pub(super) kind: Kind,
+}
+
+#[derive(Default)]
+pub(super) struct Search {
+    /// Keyed by text, which compares much faster than a path does.
+    folders: BTreeMap<OsString, Folder>,
+    /// The first folder that a bound kept from being listed whole.
+    pub(super) cut_at: Option<PathBuf>,
+    /// Those of the entries that were listed when a grant was new, and the folders as `placed`.
+    pub(super) first_inodes: Vec<u64>,
+}
+
+impl Search {
+    /// Forgets the folders that have changed, and says whether there were any.
+    pub(super) fn is_stale(&mut self) -> bool {
+        let count = self.folders.len();
+        (self.folders)
+            .retain(|path, it| it.stamp.is_some() && it.stamp == Stamp::of(path.as_ref()).ok());
+        self.folders.len() < count
+    }
+
+    pub(super) fn run(&mut self, scope: &Scope) -> Result<Vec<Found>> {
+        let (mut known, mut found) = (take(&mut self.folders), Vec::new());
+        let mut queue = VecDeque::from(scope.tops.clone());
+        let mut lister = Lister {
+            scope,
+            left: MAX_ENTRIES,
+            deadline: Instant::now() + MAX_TIME,
+            is_cut: false,
+            buffer: Vec::with_capacity(32 << 10),
+            first_names: autorun::first_names(),
+            inodes: Vec::new(),
+            endings: Vec::new(),
+        };
+        let mut unmarked = 0;
+        self.cut_at = None;
+        while let Some((path, context)) = queue.pop_front() {
+            // However large one grant is, the top of each other one is looked at.
+            let is_top = || scope.tops.iter().any(|top| top.0 == path);
+            if self.folders.contains_key(path.as_os_str()) || (lister.is_spent() && !is_top()) {
+                lister.is_cut |= !self.folders.contains_key(path.as_os_str());
+            } else if let Some(folder) = match known.remove(path.as_os_str()) {
+                Some(folder) if folder.context == context => Some(folder),
+                _ => lister.list(&path, context)?,
+            } {
+                lister.left = lister.left.saturating_sub(folder.size);
+                let mut add = |path, kind| {
+                    unmarked += usize::from(kind == Kind::File(Suspect::Unmarked));
+                    if kind != Kind::File(Suspect::Unmarked) || unmarked <= MAX_UNMARKED {
+                        found.push(Found { path, kind });
+                    }
+                };
+                for (name, kind) in &folder.found {
+                    match name.is_empty() {
+                        true => add(path.clone(), *kind),
+                        false => add(path.join(name), *kind),
+                    }
+                }
+                if folder.is_locked {
+                    add(path.clone(), Kind::Locked);
+                }
+                let below = (folder.folders.iter()).map(|(name, it)| (path.join(name), *it));
+                let is_masked = |it: &Path| scope.masked.iter().any(|masked| masked == it);
+                queue.extend(below.filter(|(path, _)| !is_masked(path)));
+                self.folders.insert(path.clone().into(), folder);
+            }
+            if lister.is_cut {
+                self.cut_at.get_or_insert(path);
+            }
+        }
+        if scope.has_new_grant {
+            self.first_inodes.append(&mut lister.inodes);
+        }
+        Ok(found)
+    }
+}
+
+struct Lister<'a> {
+    scope: &'a Scope<'a>,
+    left: usize,
+    deadline: Instant,
+    is_cut: bool,
+    buffer: Vec<u8>,
+    first_names: Vec<&'static str>,
+    inodes: Vec<u64>,
+    /// Those that have been met, and whether each is plain.
+    endings: Vec<(Vec<u8>, bool)>,
+}
+
+/// A number for one folder at one path.
+pub(super) fn placed(path: &Path, folder: &Stamp) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one((path.as_os_str(), folder.id, folder.born))
+}
+
+/// A change within one step of the file system's clock leaves a folder's times as they were.
+pub(super) fn has_settled(stamp: &Stamp) -> bool {
+    let since_epoch = stamp.changed.duration_since(SystemTime::UNIX_EPOCH);
+    let is_coarse = since_epoch.is_ok_and(|it| it.subsec_nanos() == 0);
+    let step = Duration::from_millis(if is_coarse { 2000 } else { 20 });
+    // A time in the future, as from a server's clock, is as good as an old one.
+    let age = plain_file::clock().duration_since(stamp.changed);
+    age.map_or_else(
+        |ahead| ahead.duration() > step && stamp.changed > SystemTime::now(),
+        |age| age > step,
+    )
+}
+
+impl Lister<'_> {
+    fn is_spent(&self) -> bool {
+        self.left == 0 || Instant::now() > self.deadline
+    }
+
+    fn list(&mut self, path: &Path, context: Context) -> Result<Option<Folder>> {
+        let (stamp, file) = match plain_file::open_with(path, OFlag::O_DIRECTORY).map(File::from) {
+            Ok(file) => (file.metadata().map(Stamp::from), Some(file)),
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                (Stamp::of(path), None)
+            }
+            Err(error) => (Err(error), None),
+        };
+        let stamp = match stamp {
+            Ok(stamp) => stamp,
+            Err(error) => {
+                self.is_cut |= error.raw_os_error() == Some(libc::ENAMETOOLONG);
+                return refuse_unknown(path, &error).map(|()| None);
+            }
+        };
+        // The kernel's own file systems hold no secrets by name, and have no size.
+        if stamp.size == 0 && file.as_ref().is_some_and(is_kernels) {
+            return Ok(None);
+        }
+        self.inodes.push(placed(path, &stamp));
+        // Asked first, or a change that the listing has missed could pass for an old one.
+        let settled = Some(stamp).filter(has_settled);
+        let mut entries = Entries::default();
+        let is_whole = match &file {
+            Some(file) => self.read(file, path, &mut entries)?,
+            None => false,
+        };
+        if !is_whole {
+            entries.guess(path);
+        }
+        let mut folder = Folder {
+            stamp: settled,
+            context,
+            size: entries.types.len() + 1,
+            found: Vec::new(),
+            folders: Vec::new(),
+            // Without the right to search it, even the names that are listed lead nowhere.
+            is_locked: file.is_none() || stamp.mode & 0o100 == 0,
+        };
+        self.sort(path, &entries, &mut folder);
+        Ok(Some(folder))
+    }
+
+    /// Says whether it has read them all.
+    fn read(&mut self, file: &File, path: &Path, entries: &mut Entries) -> Result<bool> {
+        let buffer: &mut [MaybeUninit<u8>] = self.buffer.spare_capacity_mut();
+        let mut listing = RawDir::new(file, buffer);
+        while let Some(entry) = listing.next() {
+            let entry = match entry {
+                Ok(entry) => entry,
+                Err(errno) => return refuse_unknown(path, &errno.into()).map(|()| false),
+            };
+            self.inodes.push(entry.ino());
+            match (entry.file_name().to_bytes(), entry.file_type()) {
+                (b"." | b"..", _) => {}
+                (name, FileType::Unknown) => entries.look_up(path, name),
+                (name, file_type) => entries.push(name, file_type),
+            }
+            let count = entries.types.len();
+            if count % 4096 == 4095 && (count > self.left || Instant::now() > self.deadline) {
+                self.is_cut = true;
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn has_plain_ending(&mut self, name: &[u8]) -> bool {
+        const MAX_ENDINGS: usize = 64;
+        let dot = name.iter().rposition(|&it| it == b'.');
+        let Some(dot) = dot.filter(|_| !matches!(name, [b'.' | b'#', ..])) else {
+            return false;
+        };
+        let (stem, ending) = (&name[..dot], &name[dot + 1..]);
+        if matches!(ending, b"json" | b"txt") {
+            let is_named = |first: &&str| {
+                first.len() == name.len() && first.as_bytes().eq_ignore_ascii_case(name)
+            };
+            return !(names::may_name_key(stem) || self.first_names.iter().any(is_named));
+        }
+        match self.endings.iter().position(|it| it.0 == ending) {
+            Some(index) => self.endings.swap(0, index),
+            None if self.endings.len() == MAX_ENDINGS => return false,
+            None => (self.endings).insert(0, (ending.into(), names::is_plain_ending(ending))),
+        }
+        self.endings[0].1
+    }
+
+    fn sort(&mut self, path: &Path, entries: &Entries, folder: &mut Folder) {
+        let (Scope { globs, home, .. }, mut context) = (self.scope, folder.context);
+        let has = |wanted: &str| entries.iter().any(|(name, _)| name == wanted.as_bytes());
+        let own_name = path.file_name().unwrap_or_default();
+        context.holds_dependencies |= own_name == "target" && has("CACHEDIR.TAG");
+        if has(".git") {
+            (context.holds_tests, context.holds_test_data) = (false, false);
+        }
+        let is_repository =
+            own_name == ".git" || has("HEAD") && (has("objects") || has("commondir"));
+        if is_repository && !context.holds_dependencies {
+            folder.found.push((OsString::new(), Kind::Repository));
+        }
+        let is_near_autorun = context.is_near_autorun || autorun::is_home(path, *home);
+        let mut unmarked = 0;
+        let goes_by_name = globs.is_empty() && !context.holds_credentials && !is_near_autorun;
+        for (name, file_type) in entries.iter() {
+            if goes_by_name && file_type == FileType::RegularFile && self.has_plain_ending(name) {
+                continue;
+            }
+            let own = OsStr::from_bytes(name);
+            let mut add = |kind| folder.found.push((own.into(), kind));
+            let is_folder = file_type == FileType::Directory;
+            if globs.hide(path, own) {
+                add(Kind::Hidden);
+                continue;
+            }
+            let mut below = Context {
+                is_near_autorun: false,
+                ..context
+            };
+            if !context.holds_dependencies {
+                let is_first = |first: &&str| first.as_bytes().eq_ignore_ascii_case(name);
+                if is_near_autorun || self.first_names.iter().any(is_first) {
+                    let entry = path.join(own);
+                    match autorun::why(&entry, file_type == FileType::Symlink, *home) {
+                        Some(why) if !is_below_autorun(path, *home) => add(Kind::Autorun(why)),
+                        _ => below.is_near_autorun = autorun::why(&entry, true, *home).is_some(),
+                    }
+                }
+                if name == b".git" && !is_folder {
+                    add(Kind::Repository);
+                } else if let Some(kind) = context.kind_of(name, file_type) {
+                    let is_unmarked = kind == Kind::File(Suspect::Unmarked);
+                    unmarked += usize::from(is_unmarked);
+                    if !is_unmarked || (unmarked <= MAX_UNMARKED && !is_repository) {
+                        add(kind);
+                    }
+                }
+            }
+            if is_folder {
+                below.holds_credentials |= is_among(names::CREDENTIAL_FOLDERS, name);
+                below.holds_tests |= is_among(names::TESTS, name);
+                below.holds_test_data |= is_among(names::TEST_DATA, name);
+                below.holds_dependencies |= is_among(names::DEPENDENCIES, name)
+                    || (is_repository && is_among("objects refs logs lfs rr-cache annex", name))
+                    || (own_name == ".git" && !is_among("modules worktrees", name));
+                if !below.holds_dependencies || !globs.is_empty() {
+                    folder.folders.push((own.into(), below));
+                }
+            }
+        }
+    }
+}
+
+/// The folder that the host runs stands for all in it.
+fn is_below_autorun(folder: &Path, home: Option<&Path>) -> bool {
+    autorun::why(folder, false, home).is_some()
+}
+
+fn is_kernels(folder: &File) -> bool {
+    use statfs::{CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC, PROC_SUPER_MAGIC, SYSFS_MAGIC};
+    let kinds = [
+        PROC_SUPER_MAGIC,
+        SYSFS_MAGIC,
+        CGROUP_SUPER_MAGIC,
+        CGROUP2_SUPER_MAGIC,
+    ];
+    statfs::fstatfs(folder).is_ok_and(|it| kinds.contains(&it.filesystem_type()))
+}
+
+/// The names in a folder, end to end.
+#[derive(Default)]
+struct Entries {
+    names: Vec<u8>,
+    /// With where each name ends.
+    types: Vec<(usize, FileType)>,
+}
+
+impl Entries {
+    fn push(&mut self, name: &[u8], file_type: FileType) {
+        self.names.extend_from_slice(name);
+        self.types.push((self.names.len(), file_type));
+    }
+
+    fn look_up(&mut self, folder: &Path, name: &[u8]) {
+        if let Ok(stamp) = Stamp::of(&folder.join(OsStr::from_bytes(name))) {
+            self.push(name, FileType::from_raw_mode(stamp.mode));
+        }
+    }
+
+    /// Adds the entries that a program would look for by name.
+    fn guess(&mut self, folder: &Path) {
+        use names::{CREDENTIAL_FOLDERS, CREDENTIALS, SETTINGS, USUAL_DOTENV};
+        let git = ".git HEAD objects commondir modules worktrees";
+        let lists = [USUAL_DOTENV, CREDENTIALS, CREDENTIAL_FOLDERS, SETTINGS, git];
+        let paths = autorun::each(&autorun::ANYWHERE).chain(autorun::each(&autorun::IN_HOME));
+        let usual = lists.into_iter().flat_map(|list| list.split(' '));
+        let mut names: Vec<_> = usual.chain(paths.flat_map(|it| it.0.split('/'))).collect();
+        names.sort_unstable();
+        names.dedup();
+        for (listed, _) in self.iter() {
+            if let Ok(index) = names.binary_search_by(|it| it.as_bytes().cmp(listed)) {
+                names.remove(index);
+            }
+        }
+        (names.iter()).for_each(|name| self.look_up(folder, name.as_bytes()));
+    }
+
+    fn iter(&self) -> impl Iterator<Item = (&[u8], FileType)> {
+        let mut start = 0;
+        (self.types.iter())
+            .map(move |&(end, it)| (&self.names[std::mem::replace(&mut start, end)..end], it))
+    }
+}

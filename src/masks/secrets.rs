@@ -1,0 +1,348 @@
+//! Decides which of the entries that were found are masked, and what stands in for each.
+
+use std::{
+    fs, io,
+    os::{
+        fd::AsRawFd,
+        unix::{ffi::OsStrExt, fs::MetadataExt, net::UnixDatagram},
+    },
+    path::{Path, PathBuf},
+};
+
+use isolate::step::{Cover, StandIn};
+use launch::{
+    error::{Error, Result, quoted},
+    words::holds,
+};
+use nix::{fcntl::OFlag, unistd::geteuid};
+
+use super::{
+    Guard, HIDDEN, Look, Role, hide,
+    history::{History, Standing},
+    ignore,
+    names::{self, Suspect},
+    refuse_unknown,
+    search::{Found, Kind},
+    stand_in,
+    state::from_variable,
+};
+use crate::{
+    autorun,
+    git::config,
+    plain_file::{self, Stamp},
+    shown::Shown,
+    view::is_system,
+};
+
+pub(super) const SOCKET: &str = "a socket or pipe of the host";
+const LOCKED: &str = "it can't be searched for secrets";
+/// How much of a file is read to tell whether it holds a key or a login.
+const MAX_READ: u64 = 64 << 10;
+/// How much the stand-ins that come from git's history may hold together.
+const MAX_CONTENTS: usize = 16 << 20;
+/// Terraform takes an empty state for a new one, and would make every resource again.
+const STATE_NOTE: &[u8] = b"hutch has masked this file; grant it by name to use it\n";
+
+impl Look<'_> {
+    /// Adds a mask that fails to open. A folder is shown empty.
+    pub(super) fn close(&mut self, guard: Guard) -> Result<()> {
+        let closed = self.follow(guard)?.map(|guard| self.closed(guard));
+        self.guards.found.extend(closed);
+        Ok(())
+    }
+
+    fn closed(&self, mut guard: Guard) -> Guard {
+        guard.stand_in = match Stamp::of(&guard.entry) {
+            Ok(stamp) if stamp.is(libc::S_IFDIR) => stand_in::like(&stamp, Vec::new()),
+            Ok(stamp) => stand_in::closed(&stamp),
+            Err(_) => StandIn::default(),
+        };
+        guard
+    }
+
+    pub(super) fn hide_paths(&mut self) -> Result<()> {
+        for path in self.finder.hidden.paths.clone() {
+            self.consult(&path)?;
+            self.hide(&path, Role::Fixed)?;
+        }
+        Ok(())
+    }
+
+    fn hide(&mut self, path: &Path, role: Role) -> Result<()> {
+        let (entries, passed) = hide::resolve(path)
+            .or_else(|it| refuse_unknown(path, &it).map(|()| Default::default()))?;
+        for entry in &entries {
+            let is_found_by_name = role != Role::Fixed && entry == path;
+            let guard = self.closed(Guard {
+                entry: entry.clone(),
+                way: if is_found_by_name {
+                    Vec::new()
+                } else {
+                    passed.clone()
+                },
+                ..Guard::new(&entries[0], Cover::Mask, role, HIDDEN)
+            });
+            self.guards.found.push(guard);
+        }
+        Ok(())
+    }
+
+    /// Masks what the grants show of home folders. Returns the folders of credentials that git
+    /// tracks a part of, which are masked file by file.
+    pub(super) fn mask_in_homes(&mut self) -> Result<Vec<PathBuf>> {
+        let (mut listed, settings) = (Vec::new(), from_variable("XDG_CONFIG_HOME"));
+        for grant in self.grants.iter().filter(|grant| grant.is_named) {
+            for home in homes(&grant.source, self.finder.home.as_deref()) {
+                listed.extend(listed_below(&home, "", grant));
+            }
+            listed.extend(
+                settings
+                    .iter()
+                    .flat_map(|it| listed_below(it, ".config/", grant)),
+            );
+        }
+        listed.sort();
+        listed.dedup();
+        let (mut piecemeal, mut history) = (Vec::new(), History::of([].into_iter()));
+        for (path, why) in listed {
+            let Some(guard) = self.follow(Guard::new(&path, Cover::Mask, Role::Fixed, why))? else {
+                continue;
+            };
+            let Some(stamp) = self.consult(&guard.entry)? else {
+                continue;
+            };
+            let is_folder = stamp.is(libc::S_IFDIR);
+            let checkout =
+                is_folder.then(|| history.around(&guard.entry, |it| self.is_granted(it)));
+            if checkout
+                .flatten()
+                .is_some_and(|it| it.may_track_in(&guard.entry))
+            {
+                piecemeal.push(guard.entry);
+                continue;
+            }
+            let guard = Guard {
+                role: Role::Secret,
+                stand_in: stand_in::like(&stamp, Vec::new()),
+                ..guard
+            };
+            if is_folder && self.is_new(&guard.entry) && !guard.is_lifted(self.grants) {
+                self.finder.whole.push(guard.clone());
+            }
+            self.guards.found.push(guard);
+        }
+        Ok(piecemeal)
+    }
+
+    pub(super) fn mask_secrets(&mut self, found: &[Found]) -> Result<()> {
+        for Found { path, kind } in found {
+            let guard = |role, why| Guard::new(path, Cover::Mask, role, why);
+            match *kind {
+                Kind::File(suspect) => self.mask_file(path, suspect)?,
+                Kind::Hidden => self.hide(path, Role::Secret)?,
+                Kind::Socket if self.finder.masks_sockets && self.is_reachable(path) => {
+                    self.close(guard(Role::Secret, SOCKET))?
+                }
+                Kind::Pipe if self.finder.masks_pipes && !self.is_written(path) => {
+                    self.close(guard(Role::Secret, SOCKET))?
+                }
+                Kind::Locked => self.lock(guard(Role::Fixed, LOCKED))?,
+                _ => {}
+            }
+        }
+        self.heed_history();
+        Ok(())
+    }
+
+    /// A command could close a folder of its own to the next search, and then open it again.
+    /// One that it closes meanwhile has its masks already.
+    fn lock(&mut self, guard: Guard) -> Result<()> {
+        let folder = &guard.entry;
+        let is_ours = fs::metadata(folder).is_ok_and(|it| it.uid() == geteuid().as_raw());
+        let can_open = |it: &Shown| it.writable && folder.starts_with(&it.source);
+        if !(is_ours && self.new.iter().any(can_open)) {
+            return Ok(());
+        }
+        if self.new.iter().any(|it| it.source == *folder) {
+            return Err(Error::invalid(format!(
+                "cannot look for what to mask in {0}: permission denied; run chmod u+rx {0}",
+                quoted(folder)
+            )));
+        }
+        let stand_in = Stamp::of(folder).map(|it| stand_in::closed(&it));
+        (self.guards.found).extend(stand_in.map(|stand_in| Guard { stand_in, ..guard }));
+        Ok(())
+    }
+
+    /// A socket that a past run left in a writable folder must stay free to be removed.
+    fn is_reachable(&self, socket: &Path) -> bool {
+        let is_dead = || {
+            let held = plain_file::open_with(socket, OFlag::O_PATH)?;
+            // Whoever listens notices nothing of this.
+            UnixDatagram::unbound()?.connect(format!("/proc/self/fd/{}", held.as_raw_fd()))
+        };
+        let mut holders = self
+            .grants
+            .iter()
+            .filter(|it| socket.starts_with(&it.source));
+        holders.any(|it| !it.is_cow)
+            && !(self.is_written(socket)
+                && is_dead().is_err_and(|it| it.kind() == io::ErrorKind::ConnectionRefused))
+    }
+
+    fn mask_file(&mut self, path: &Path, suspect: Suspect) -> Result<()> {
+        let Some(own) = self.consult(path)? else {
+            return Ok(());
+        };
+        let mut guard = Guard::new(path, Cover::Mask, Role::Secret, "");
+        let mut stamp = own;
+        if own.is(libc::S_IFLNK) {
+            let Some(followed) = self.follow(guard)? else {
+                return Ok(());
+            };
+            guard = followed;
+            let real = fs::canonicalize(path).unwrap_or_default();
+            let is_example = names::is_example(real.file_name().unwrap_or_default().as_bytes());
+            let is_shown = guard.entry == real || is_system(&real) || crate::etc::has_own(&real);
+            // A folder with an environment file's name is a virtual environment.
+            let is_venv = real.is_dir() && suspect == Suspect::Secret(names::ENVIRONMENT);
+            let holds_link = guard.origin.starts_with(&real);
+            match self.consult(&guard.entry)? {
+                Some(target) if is_shown && !(is_example || is_venv || holds_link) => {
+                    stamp = target
+                }
+                _ => return Ok(()),
+            }
+        }
+        let start = |limit| match plain_file::read_start(&guard.entry, limit) {
+            Ok(start) => Ok(Some(start)),
+            Err(error) => refuse_unknown(path, &error).map(|()| None),
+        };
+        guard.why = match suspect {
+            // A copy of a stand-in must stay free to be removed.
+            _ if stamp.is(libc::S_IFREG) && stamp.size == 0 => return Ok(()),
+            Suspect::Secret(why) => why,
+            Suspect::KeyStore => "a store of keys",
+            Suspect::Key if start(MAX_READ)?.is_some_and(|it| has_key(&it)) => "a private key",
+            Suspect::Unmarked if start(64)?.is_some_and(|it| starts_as_key(&it)) => "a private key",
+            Suspect::Settings if stamp.size > MAX_READ => "credentials",
+            Suspect::Settings if !start(MAX_READ)?.is_some_and(|it| is_plain(&it)) => "credentials",
+            _ => return Ok(()),
+        };
+        let note = if guard.why == names::TERRAFORM {
+            STATE_NOTE
+        } else {
+            b""
+        };
+        guard.stand_in = stand_in::like(&stamp, note.into());
+        self.guards.found.push(guard);
+        Ok(())
+    }
+
+    /// Makes each mask one that git has no reason to record.
+    fn heed_history(&mut self) {
+        let masks = std::mem::take(&mut self.guards.found);
+        let files: Vec<_> = masks.iter().map(|it| it.entry.clone()).collect();
+        let (mut history, mut room) = (History::of(files.iter().map(|it| &**it)), MAX_CONTENTS);
+        for mut guard in masks {
+            let (entry, stand_in) = (&guard.entry, &mut guard.stand_in);
+            let is_shown = |path: &Path| self.is_granted(path);
+            let checkout = is_shown(entry)
+                .then(|| history.around(entry, is_shown))
+                .flatten();
+            let standing = match checkout {
+                None => Standing::Untracked,
+                Some(_) if stand_in.is_folder() && guard.why != HIDDEN => Standing::Untracked,
+                Some(it) if stand_in.is_folder() && it.may_track_in(entry) => Standing::Unknown,
+                Some(it) => it.standing(entry),
+            };
+            match standing {
+                Standing::Untracked if stand_in.is_folder() || guard.why == SOCKET => {}
+                Standing::Untracked => {
+                    let top = checkout.map(|it| &*it.repository.top);
+                    guard.ignore_line = ignore::line_for(entry, top).filter(|_| is_shown(entry));
+                }
+                _ if stand_in.is_closed() => {}
+                Standing::Unchanged => {
+                    self.guards.committed.push(guard.entry);
+                    continue;
+                }
+                Standing::Changed(blob) if blob.len() <= room => {
+                    room -= blob.len();
+                    stand_in.contents = blob;
+                }
+                _ => (stand_in.mode, stand_in.contents) = (stand_in.mode & !0o777, Vec::new()),
+            }
+            self.guards.found.push(guard);
+        }
+        for checkout in history.checkouts() {
+            let repository = &checkout.repository;
+            let index = (repository.folder.join("index"), checkout.index_stamp);
+            self.finder.consulted.push(index);
+            let has_own = config::last(&repository.settings, "core", "excludesfile").is_some();
+            if has_own || !self.finder.has_ignore_file {
+                let file = repository.common.join("info/exclude");
+                (self.guards.exclude_files).push((repository.top.clone(), file));
+            }
+        }
+    }
+}
+
+fn starts_as_key(start: &[u8]) -> bool {
+    (start.starts_with(b"-----BEGIN ") && holds(start, "PRIVATE KEY"))
+        || start.starts_with(b"PuTTY-User-Key-File-")
+}
+
+fn has_key(text: &[u8]) -> bool {
+    let marks = [
+        "PRIVATE KEY-----",
+        "PRIVATE KEY BLOCK-----",
+        "AGE-SECRET-KEY-",
+    ];
+    starts_as_key(text) || marks.iter().any(|mark| holds(text, mark))
+}
+
+/// Whether a package manager's settings hold nothing that looks like a login.
+fn is_plain(settings: &[u8]) -> bool {
+    let settings = String::from_utf8_lossy(settings).to_ascii_lowercase();
+    settings.lines().map(str::trim).all(|line| {
+        let has_user = line.split_once("//").is_some_and(|it| it.1.contains('@'));
+        let mut words = "auth token password secret key".split(' ');
+        let is_setting = line.contains(['=', ':', ' ']) || line.starts_with(['#', ';']);
+        let is_text = !line.contains('\0');
+        line.is_empty()
+            || (is_text && is_setting && !has_user && !words.any(|word| line.contains(word)))
+    })
+}
+
+/// The caller's home folder, and the others that `source` lies in or holds.
+fn homes(source: &Path, callers: Option<&Path>) -> Vec<PathBuf> {
+    let other = source.ancestors().find(|it| autorun::is_home(it, None));
+    let mut homes: Vec<_> = callers.into_iter().chain(other).map(Into::into).collect();
+    if source == Path::new("/home") {
+        let listed = fs::read_dir(source).into_iter().flatten().flatten();
+        homes.extend(listed.map(|it| it.path()));
+    }
+    homes
+}
+
+/// What `grant` shows of the listed paths that start with `prefix`, which `folder` stands for.
+fn listed_below(folder: &Path, prefix: &str, grant: &Shown) -> Vec<(PathBuf, &'static str)> {
+    let mut listed = Vec::new();
+    // The caller's spelling counts too: `~/.config` is often a link into a folder of dotfiles.
+    for granted in [&grant.source].into_iter().chain(&grant.alias) {
+        let part = match granted.strip_prefix(folder) {
+            Ok(part) => part.as_os_str().as_bytes(),
+            Err(_) if folder.starts_with(granted) => b"",
+            Err(_) => continue,
+        };
+        for (name, why) in autorun::each(&names::IN_HOME) {
+            let is_below = |name: &&str| {
+                part.is_empty() || matches!(name.as_bytes().strip_prefix(part), Some([b'/', ..]))
+            };
+            let name = name.strip_prefix(prefix).filter(is_below);
+            listed.extend(name.map(|name| (folder.join(name), why)));
+        }
+    }
+    listed
+}

@@ -1,0 +1,109 @@
+//! Masks hutch's own files: its state folder and the audit log. No grant by name shows those.
+
+use std::{
+    env,
+    fs::{self, DirBuilder},
+    io,
+    os::unix::fs::{DirBuilderExt, MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use isolate::step::Cover;
+use launch::error::{Error, Result, cause, quoted};
+use nix::unistd::geteuid;
+
+use super::{Guard, Look, Role};
+use crate::{etc, shown::Shown};
+
+pub(super) const STATE: &str = "hutch's own state";
+pub(super) const LOG: &str = "the audit log";
+
+pub(super) fn from_variable(name: &str) -> Option<PathBuf> {
+    (env::var_os(name).map(PathBuf::from)).filter(|path| path.is_absolute())
+}
+
+pub(crate) fn state_folder() -> Option<PathBuf> {
+    let in_home = || Some(launch::host::callers_home()?.join(".local/state"));
+    Some(
+        from_variable("XDG_STATE_HOME")
+            .or_else(in_home)?
+            .join("hutch"),
+    )
+}
+
+/// The real path of a state folder that is yet to be made, if a grant would then show it. A mask
+/// needs something to lie on.
+pub(super) fn missing_state(grants: &[Shown]) -> Option<PathBuf> {
+    let state = state_folder().filter(|_| grants.iter().any(|grant| grant.is_named))?;
+    let nearest = state
+        .ancestors()
+        .find(|it| it.exists())
+        .filter(|it| *it != state)?;
+    let real = fs::canonicalize(nearest).ok()?;
+    // Root must not leave a folder of its own in another user's home.
+    let is_own = fs::metadata(&real).is_ok_and(|it| it.is_dir() && it.uid() == geteuid().as_raw());
+    let is_shown = grants.iter().any(|grant| real.starts_with(&grant.source));
+    (is_own && is_shown).then_some(real.join(state.strip_prefix(nearest).ok()?))
+}
+
+pub(super) fn make_state(state: &Path) -> Result<()> {
+    match DirBuilder::new().recursive(true).mode(0o700).create(state) {
+        Err(error) if error.kind() == io::ErrorKind::ReadOnlyFilesystem => Ok(()),
+        made => made.map_err(|error| {
+            Error::invalid(format!(
+                "cannot make {} to mask it ({STATE}): {}; set XDG_STATE_HOME to a folder outside \
+                 the grants",
+                quoted(state),
+                cause(error)
+            ))
+        }),
+    }
+}
+
+impl Look<'_> {
+    pub(super) fn hide_log(&mut self) -> Result<()> {
+        let Some(log) = self.finder.log.clone() else {
+            return Ok(());
+        };
+        let real = fs::canonicalize(&log).ok();
+        if self.new.iter().any(|it| Some(&it.source) == real.as_ref()) {
+            return Err(Error::invalid(format!(
+                "cannot grant {}: it is {LOG}, which the sandbox must not reach; grant a copy",
+                quoted(&log)
+            )));
+        }
+        self.close(Guard::new(&log, Cover::Mask, Role::Fixed, LOG))
+    }
+
+    pub(super) fn hide_state(&mut self) -> Result<()> {
+        // Later sandboxes get their `/etc` from these, so one is made before a sandbox can make it.
+        for cache in etc::cache_folders() {
+            let meets = |it: &Shown| cache.starts_with(&it.source) || it.source.starts_with(&cache);
+            if self.grants.iter().any(meets) {
+                let _ = etc::claim_cache(&cache);
+                self.hide_store(&cache)?;
+            }
+        }
+        state_folder().map_or(Ok(()), |state| self.hide_store(&state))
+    }
+
+    /// A sandbox that could write there would choose what `apply` does, and where.
+    fn hide_store(&mut self, state: &Path) -> Result<()> {
+        let Ok(real) = fs::canonicalize(state) else {
+            return Ok(());
+        };
+        self.close(Guard::new(state, Cover::Mask, Role::Fixed, STATE))?;
+        // The workspaces are large, so their owner may have moved them to another disk.
+        let workspaces = real.join("workspaces");
+        if state.ends_with("hutch") && workspaces.is_symlink() {
+            self.hide_store(&workspaces)?;
+        }
+        match self.new.iter().find(|it| it.source.starts_with(&real)) {
+            None => Ok(()),
+            Some(grant) => Err(Error::invalid(format!(
+                "{} is part of {STATE}, which no sandbox may see; use \"hutch workspace diff\"",
+                quoted(&grant.source)
+            ))),
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Says when git inside has failed to update a covered file. git goes on after that, and leaves the
+//! file looking edited.
+
+use std::{
+    collections::BTreeMap,
+    ffi::OsStr,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
+
+use isolate::step::Cover;
+use launch::error::quoted;
+
+use crate::{
+    git::{self, Repository},
+    masks::{Guard, Guards},
+    plain_file::{self, Stamp},
+    shown::Shown,
+};
+
+const MAX_BYTES: u64 = 16 << 20;
+
+/// By the top of each checkout that has covers.
+#[derive(Default)]
+pub(super) struct Checkouts(BTreeMap<PathBuf, Checkout>);
+
+struct Checkout {
+    index: (PathBuf, Option<Stamp>),
+    /// Those on its files and folders.
+    covered: Vec<Guard>,
+    /// What the index last named for the files in those.
+    ids: BTreeMap<PathBuf, Vec<u8>>,
+}
+
+impl Checkouts {
+    /// Notes the checkouts in `new` grants, before the sandbox has them.
+    pub(super) fn welcome(&mut self, guards: &Guards, grants: &[Shown], new: &[Shown]) {
+        let is_kept = |it: &&Guard| {
+            it.cover != Cover::Pin
+                && !it.entry.iter().any(|name| name == ".git")
+                && (new.iter())
+                    .any(|grant| grant.writes_host() && it.entry.starts_with(&grant.source))
+                && !it.is_lifted(grants)
+        };
+        let mut by_top = BTreeMap::<_, Vec<_>>::new();
+        for guard in guards.found.iter().filter(is_kept) {
+            let top = guard
+                .entry
+                .ancestors()
+                .skip(1)
+                .find(|it| it.join(".git").exists());
+            top.inspect(|top| by_top.entry(*top).or_default().push(guard.clone()));
+        }
+        for (top, covered) in by_top {
+            // The search has read the index already, and found none of those in it.
+            let checkout = match covered.iter().all(Guard::is_untracked) {
+                true => git::folder_of(&top.join(".git")).map(|it| Checkout::empty(&it, covered)),
+                false => Checkout::read(top, covered).map(|it| it.0),
+            };
+            self.0.extend(checkout.map(|it| (top.into(), it)));
+        }
+    }
+
+    pub(super) fn compare(&mut self, notes: &mut Vec<String>) {
+        for (top, then) in &mut self.0 {
+            let has_changed = Stamp::of(&then.index.0).ok() != then.index.1;
+            let Some((now, repository)) = has_changed
+                .then(|| Checkout::read(top, then.covered.clone()))
+                .flatten()
+            else {
+                continue;
+            };
+            let id_of = |file| {
+                plain_file::read(file, MAX_BYTES)
+                    .ok()
+                    .map(|it| repository.id_of(&it))
+            };
+            let mut files = now.ids.keys().chain(then.ids.keys());
+            let stale = files.find(|it| {
+                now.ids.get(*it) != then.ids.get(*it) && now.ids.get(*it) != id_of(it).as_ref()
+            });
+            let cover = stale.and_then(|file| {
+                Some((
+                    file,
+                    now.covered.iter().find(|it| file.starts_with(&it.entry))?,
+                ))
+            });
+            notes.extend(cover.map(|(file, guard)| match guard.is_untracked() {
+                true => format!(
+                    "git has recorded the stand-in for {0}, so your next commit could store the \
+                     secret; run git rm --cached {0}",
+                    quoted(file)
+                ),
+                false => format!(
+                    "git could not update {}, which is read-only ({}), so it differs from the index; \
+                     add --rw {} to let git change it",
+                    quoted(file),
+                    guard.why,
+                    quoted(&guard.entry)
+                ),
+            }));
+            *then = now;
+        }
+    }
+}
+
+impl Checkout {
+    fn empty(repository: &Path, covered: Vec<Guard>) -> Self {
+        let path = repository.join("index");
+        Self {
+            index: (path.clone(), Stamp::of(&path).ok()),
+            covered,
+            ids: BTreeMap::new(),
+        }
+    }
+
+    fn read(top: &Path, covered: Vec<Guard>) -> Option<(Self, Repository)> {
+        let repository = Repository::at(top)?;
+        let mut checkout = Self::empty(&repository.folder, covered);
+        let own: Vec<_> = (checkout.covered.iter())
+            .flat_map(|it| it.entry.strip_prefix(top))
+            .collect();
+        let is_covered = |path: &[u8], mode| {
+            let rest = |it: &&Path| path.strip_prefix(it.as_os_str().as_bytes());
+            mode & libc::S_IFMT == libc::S_IFREG
+                && own
+                    .iter()
+                    .any(|it| matches!(rest(it), Some([] | [b'/', ..])))
+        };
+        (repository.index()?).each(is_covered, |path, tracked| {
+            (checkout.ids).insert(top.join(OsStr::from_bytes(path)), tracked.id);
+        });
+        Some((checkout, repository))
+    }
+}

@@ -1,0 +1,391 @@
+//! Brings the mounts of a running sandbox in line with the covers that are wanted. The kernel takes
+//! a mount off when the host replaces the file below it.
+
+use std::{
+    collections::BTreeSet,
+    fs::File,
+    io::Write,
+    os::fd::{AsFd, OwnedFd},
+    path::{Path, PathBuf},
+};
+
+use isolate::{
+    step::{Cover, Covered},
+    sys,
+};
+use launch::{
+    error::{Cannot, Error, Result, quoted},
+    supervisor::init::{ENDED, Init},
+};
+use nix::{
+    errno::Errno,
+    fcntl::{OFlag, OpenHow, ResolveFlag, openat2},
+    sys::{
+        stat::{Mode, fstat, mkdirat},
+        statfs::{TMPFS_MAGIC, fstatfs},
+    },
+};
+
+use super::file_grants::Source;
+use crate::{
+    git::portable,
+    masks::{Covers, Finder, Guards, places, rebase},
+    mounts::{Mounts, names::Names},
+    plain_file::Stamp,
+    shown::Shown,
+    view::is_system,
+};
+
+/// How many covers one visitor mounts.
+const BATCH: usize = 64;
+
+pub(super) struct Mounted {
+    pub(super) shown: Shown,
+    /// Where it was mounted. `None` if an outer grant shows it.
+    pub(super) place: Option<PathBuf>,
+    /// `None` until init has been asked.
+    pub(super) id: Option<u64>,
+    pub(super) source: Source,
+}
+
+pub(super) struct Tools {
+    pub(super) mounts: Mounts,
+    pub(super) names: Names,
+}
+
+/// The grants of the moment, and what lies on them.
+pub(super) struct Tree {
+    /// In the order of mounting.
+    pub(super) mounted: Vec<Mounted>,
+    /// Revoked grants that are owed a last look, and whether their processes have gone.
+    pub(super) released: (Vec<Shown>, bool),
+    system: Vec<Shown>,
+    /// The host's entries.
+    guards: Guards,
+    pub(super) wanted: Covers,
+    /// What was last mounted at each place.
+    placed: Covers,
+    /// The lines in the sandbox's ignore file. `None` if git does not read that.
+    pub(super) ignored: Option<BTreeSet<Vec<u8>>>,
+    pub(super) tools: Option<Tools>,
+    is_closed: bool,
+}
+
+impl Tree {
+    pub(super) fn new(
+        grants: Vec<Shown>,
+        places: Vec<Option<PathBuf>>,
+        (guards, covers): (Guards, Covers),
+        finder: &Finder,
+    ) -> Self {
+        let ignored = finder.has_ignore_file.then(|| guards.ignore_lines(&grants));
+        let places = places.into_iter().chain(std::iter::repeat(None));
+        let mounted = grants
+            .into_iter()
+            .zip(places)
+            .map(|(shown, place)| Mounted {
+                source: Source::of(&shown),
+                shown,
+                place,
+                id: None,
+            });
+        Self {
+            mounted: mounted.collect(),
+            released: (Vec::new(), false),
+            system: finder.views(&[]),
+            guards,
+            placed: covers.clone(),
+            wanted: covers,
+            ignored,
+            tools: None,
+            is_closed: false,
+        }
+    }
+
+    pub(super) fn grants(&self) -> Vec<Shown> {
+        self.mounted.iter().map(|it| it.shown.clone()).collect()
+    }
+
+    pub(super) fn has_written(&self) -> bool {
+        let mounted = self.mounted.iter().map(|it| &it.shown);
+        mounted.chain(&self.released.0).any(Shown::writes_host)
+    }
+
+    fn views(&self) -> Vec<Shown> {
+        [self.system.clone(), self.grants()].concat()
+    }
+
+    pub(super) fn close(&mut self) {
+        (self.tools, self.is_closed) = (None, true);
+    }
+
+    /// The new grant has its covers already.
+    pub(super) fn add(
+        &mut self,
+        init: &Init,
+        new: &Shown,
+        (place, id): (PathBuf, u64),
+        guards: Guards,
+    ) -> Result<()> {
+        self.mounted.push(Mounted {
+            source: Source::of(new),
+            shown: new.clone(),
+            place: Some(place),
+            id: Some(id),
+        });
+        let own = guards.covers(&self.grants(), std::slice::from_ref(new))?;
+        self.placed.0.extend(own.0);
+        self.want(init, guards)
+    }
+
+    pub(super) fn remove(&mut self, dest: &Path) -> Option<u64> {
+        let index = self.mounted.iter().rposition(|it| it.shown.dest == dest)?;
+        let id = self.mounted[index].id;
+        let gone = self
+            .mounted
+            .extract_if(index.., |it| it.shown.dest.starts_with(dest));
+        self.released.0.extend(gone.map(|it| it.shown));
+        self.released.1 = false;
+        for covers in [&mut self.wanted, &mut self.placed] {
+            covers.0.retain(|place, _| !place.starts_with(dest));
+        }
+        id
+    }
+
+    /// All at and below `top` has been mounted anew.
+    pub(super) fn renew(&mut self, init: &Init, top: &Path) -> Result<()> {
+        self.open(init)?;
+        for it in &mut self.mounted {
+            if let (Some(place), Some(tools)) = (&it.place, &self.tools)
+                && place.starts_with(top)
+            {
+                let opened = tools.names.open(place);
+                let id = opened.and_then(|it| sys::mount::id_of(it.as_fd(), c""));
+                it.id = Some(id.cannot(format_args!("find {}", quoted(place)))?);
+                (self.placed.0).retain(|place, _| !place.starts_with(&it.shown.dest));
+            }
+        }
+        self.mend(init)
+    }
+
+    pub(super) fn want(&mut self, init: &Init, guards: Guards) -> Result<()> {
+        let grants = self.grants();
+        if !init.plan.has_namespaces {
+            return guards.refuse_unmounted(&grants);
+        }
+        self.wanted = guards.covers(&grants, &self.views())?;
+        self.guards = guards;
+        self.unmask_committed(init)?;
+        self.mend(init)?;
+        self.extend_ignore_file(init, self.guards.ignore_lines(&grants))
+    }
+
+    pub(super) fn open(&mut self, init: &Init) -> Result<()> {
+        if self.is_closed {
+            return Err(Error::setup(ENDED));
+        }
+        if self.tools.is_none() {
+            let mounts = Mounts::of(init)?;
+            let names = Names::new(mounts.roots()?.0, &init.plan.identity);
+            self.tools = Some(Tools { mounts, names });
+        }
+        for it in self.mounted.iter_mut().filter(|it| it.id.is_none()) {
+            it.id = it.place.as_ref().map(|it| init.mount_id(it)).transpose()?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn mend(&mut self, init: &Init) -> Result<()> {
+        if !init.plan.has_namespaces {
+            return Ok(());
+        }
+        self.follow_files(init)?;
+        if self.wanted.0.is_empty() {
+            return Ok(());
+        }
+        self.open(init)?;
+        // The host may replace a file again before its cover is on. What is left after these
+        // rounds is still being replaced, and has the next turn.
+        for _ in 0..8 + self.wanted.0.len() / BATCH {
+            let (mut tried, mut missing) = (Vec::new(), Vec::new());
+            // Inner ones first, as an outer cover takes those below it along.
+            for (place, wanted) in self.wanted.0.iter().rev() {
+                let Some((entry, _)) = self.find(place)? else {
+                    continue;
+                };
+                let placed = self.placed.0.get(place);
+                let is_on = placed.is_some_and(|it| is_alike(it, wanted))
+                    && sys::mount::is_root(entry.as_fd()) == Ok(true);
+                if !is_on && missing.len() < BATCH {
+                    tried.push((place, version_of(&entry)));
+                    missing.push((entry, wanted));
+                }
+            }
+            let (Some((first, _)), Some(tools)) = (tried.first(), &self.tools) else {
+                break;
+            };
+            (tools.mounts.cover(init, &missing))
+                .cannot(format_args!("mask {} again", quoted(first)))?;
+            for ((place, then), (_, wanted)) in tried.into_iter().zip(&missing) {
+                // Only the host's change excuses a cover that has not gone on.
+                if then.is_some() && then == self.find(place)?.and_then(|it| version_of(&it.0)) {
+                    return Err(Errno::EINVAL).cannot(format_args!("mask {} again", quoted(place)));
+                }
+                self.placed.0.insert(place.clone(), (*wanted).clone());
+            }
+        }
+        Ok(())
+    }
+
+    /// Where a grant is now. The sandbox can move one that lies in a folder of its own.
+    pub(super) fn locate(&self, grant: &Mounted) -> Result<Option<PathBuf>> {
+        let (Some(tools), Some(place), Some(id)) = (&self.tools, &grant.place, grant.id) else {
+            return Ok(None);
+        };
+        let found = tools.names.open(place);
+        let path = match found.and_then(|it| sys::mount::id_of(it.as_fd(), c"")) == Ok(id) {
+            true => Some(place.clone()),
+            false => tools.mounts.locate(id)?.map(|it| it.path),
+        };
+        // One that lay on an entry of the host may have gone with that, and its id to another.
+        let is_same = |path: &PathBuf| {
+            let top = tools
+                .names
+                .open(path)
+                .ok()
+                .and_then(|it| File::from(it).metadata().ok());
+            top.is_none_or(|it| grant.source.may_be(&it.into()))
+        };
+        let holds_it = |it: &Mounted| {
+            it.place
+                .as_ref()
+                .is_some_and(|it| it != place && place.starts_with(it))
+        };
+        let is_on_host = is_system(place) || self.mounted.iter().any(holds_it);
+        Ok(path.filter(|path| grant.shown.is_cow || !is_on_host || is_same(path)))
+    }
+
+    /// The entry that was planned for `place`, and where it is now.
+    fn find(&self, place: &Path) -> Result<Option<(OwnedFd, PathBuf)>> {
+        let holders = self.mounted.iter().rev();
+        for holder in holders.filter(|it| place.starts_with(&it.shown.dest)) {
+            if let Some(top) = self.locate(holder)? {
+                return self.find_at(rebase(place, &holder.shown.dest, &top));
+            }
+        }
+        self.find_at(Some(place.into()))
+    }
+
+    pub(super) fn find_at(&self, path: Option<PathBuf>) -> Result<Option<(OwnedFd, PathBuf)>> {
+        let (Some(path), Some(tools)) = (path, &self.tools) else {
+            return Ok(None);
+        };
+        match tools.names.open_entry(&path) {
+            // It is gone, or out of the workload's reach too. EXDEV says that its mount went during
+            // the lookup, which wakes the watch.
+            Err(
+                Errno::ENOENT
+                | Errno::EXDEV
+                | Errno::ENOTDIR
+                | Errno::ELOOP
+                | Errno::EACCES
+                | Errno::ESTALE
+                | Errno::ENAMETOOLONG,
+            ) => Ok(None),
+            entry => Ok(Some((
+                entry.cannot(format_args!("open {}", quoted(&path)))?,
+                path,
+            ))),
+        }
+    }
+
+    /// A stand-in from before a commit would be a change to git after it.
+    fn unmask_committed(&mut self, init: &Init) -> Result<()> {
+        let views = self.views();
+        for entry in self.guards.committed.clone() {
+            for (place, _) in places(&entry, &views) {
+                let is_mask = |covers: &Covers| {
+                    covers
+                        .0
+                        .get(&place)
+                        .is_some_and(|it| it.cover == Cover::Mask)
+                };
+                if !is_mask(&self.placed) || is_mask(&self.wanted) {
+                    continue;
+                }
+                self.placed.0.remove(&place);
+                self.open(init)?;
+                let real = Stamp::of(&entry).ok().map(|it| it.id);
+                while let (Some((found, path)), Some(tools)) = (self.find(&place)?, &self.tools)
+                    && fstatfs(&found).is_ok_and(|it| it.filesystem_type() == TMPFS_MAGIC)
+                    && fstat(&found).is_ok_and(|it| Some((it.st_dev, it.st_ino)) != real)
+                    && let Ok(id) = sys::mount::id_of(found.as_fd(), c"")
+                    && tools.mounts.detach(id, &path, true).is_ok()
+                {}
+            }
+        }
+        Ok(())
+    }
+
+    fn extend_ignore_file(&mut self, init: &Init, mut lines: BTreeSet<Vec<u8>>) -> Result<()> {
+        lines.retain(|line| self.ignored.as_ref().is_some_and(|it| !it.contains(line)));
+        if lines.is_empty() {
+            return Ok(());
+        }
+        let text: Vec<_> = lines.iter().flatten().copied().collect();
+        match self.add_git_file(init, portable::IGNORE, &text)? {
+            true => self.ignored.iter_mut().for_each(|it| it.append(&mut lines)),
+            // The sandbox has filled or changed its home.
+            false => self.ignored = None,
+        }
+        Ok(())
+    }
+
+    /// Appends to a file in git's folder in the sandbox's own home, and says whether that worked.
+    pub(super) fn add_git_file(&mut self, init: &Init, name: &str, text: &[u8]) -> Result<bool> {
+        self.open(init)?;
+        let is_hosts = |it: &Mounted| init.plan.home.starts_with(&it.shown.dest);
+        let Some(Tools { names, .. }) = self
+            .tools
+            .as_ref()
+            .filter(|_| !self.mounted.iter().any(is_hosts))
+        else {
+            return Ok(false);
+        };
+        let resolve = ResolveFlag::RESOLVE_NO_XDEV | ResolveFlag::RESOLVE_NO_SYMLINKS;
+        let open = |folder: &OwnedFd, name: &str, flags| {
+            let mode = if flags == OFlag::O_PATH { 0 } else { 0o644 };
+            let how = OpenHow::new()
+                .flags(flags | OFlag::O_CLOEXEC)
+                .resolve(resolve);
+            openat2(folder, name, how.mode(Mode::from_bits_truncate(mode)))
+        };
+        let file = names.as_owner(|| {
+            let folder = portable::FOLDER.split('/').try_fold(
+                names.open(&init.plan.home)?,
+                |folder, name| {
+                    let _ = mkdirat(&folder, name, Mode::from_bits_truncate(0o755));
+                    open(&folder, name, OFlag::O_PATH)
+                },
+            )?;
+            open(
+                &folder,
+                name,
+                OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_APPEND | OFlag::O_NONBLOCK,
+            )
+        });
+        Ok(file.is_ok_and(|it| File::from(it).write_all(text).is_ok()))
+    }
+}
+
+/// It differs once the entry has been covered, replaced or changed.
+fn version_of(entry: &OwnedFd) -> Option<(u64, Stamp)> {
+    let metadata = File::from(entry.try_clone().ok()?).metadata().ok()?;
+    Some((sys::mount::id_of(entry.as_fd(), c"").ok()?, metadata.into()))
+}
+
+/// A new time alone is no reason for one more mount.
+fn is_alike(one: &Covered, other: &Covered) -> bool {
+    let shows = |it: &Covered| (it.cover, it.stand_in.mode);
+    shows(one) == shows(other) && one.stand_in.contents == other.stand_in.contents
+}

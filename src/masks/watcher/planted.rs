@@ -1,0 +1,265 @@
+//! Puts out of use what a sandbox has left for the host to run. Nothing is deleted, and every path
+//! is opened through no link.
+
+use std::{
+    ffi::OsString,
+    fs::{self, File, Permissions},
+    io::{self, Write},
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::fs::{MetadataExt, PermissionsExt, fchown},
+    },
+    path::{Path, PathBuf},
+};
+
+use isolate::sys;
+use launch::error::{Cannot, Result, quoted};
+use nix::{
+    errno::Errno,
+    fcntl::{OFlag, RenameFlags, openat, renameat2},
+    sys::stat::{Mode, mkdirat},
+};
+
+use super::authors::{Authors, key, risky};
+use crate::{
+    git::config::{self, Setting},
+    masks::{Guard, Guards, Role, SET_ASIDE, is_written},
+    plain_file::{self, Stamp},
+    shown::Shown,
+};
+
+impl Authors {
+    /// Takes the risky settings that are not the host's out of git's configs, and says whether there
+    /// were any. Includes wait their turn, as they may go with the setting that names them.
+    pub(super) fn vet_configs(
+        &mut self,
+        guards: &Guards,
+        grants: &[Shown],
+        notes: &mut Vec<String>,
+    ) -> Result<bool> {
+        for includes in [false, true] {
+            let count = notes.len();
+            for guard in guards.found.iter().filter(|it| !it.is_lifted(grants)) {
+                match guard.role {
+                    Role::GitConfig {
+                        is_submodule,
+                        is_included,
+                    } if is_included == includes => {
+                        let note = unless_gone(self.vet(guard, is_submodule, grants));
+                        notes.extend(note.cannot(format_args!("check {}", quoted(&guard.origin)))?);
+                    }
+                    _ => {}
+                }
+            }
+            if notes.len() > count {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn vet(
+        &self,
+        guard: &Guard,
+        is_submodule: bool,
+        grants: &[Shown],
+    ) -> io::Result<Option<String>> {
+        let (Some(key), Ok(stamp)) = (key(&guard.origin), Stamp::of(&guard.entry)) else {
+            return Ok(None);
+        };
+        let known = self.configs.get(&key);
+        if known
+            .and_then(|it| it.covered)
+            .is_some_and(|it| it.born.is_some() && it.is_same_file(&stamp))
+        {
+            return Ok(None);
+        }
+        let is_plain = stamp.is(libc::S_IFREG) && is_written(&guard.entry, grants);
+        let settings = match config::read(&guard.entry) {
+            Ok(settings) if is_plain => settings,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(error),
+            _ if !is_written(&guard.origin, grants) || (known.is_some() && !is_plain) => {
+                return Ok(None);
+            }
+            _ => return set_aside(guard),
+        };
+        let mut added = risky(&settings, is_submodule);
+        added.retain(|it| known.is_none_or(|known| !known.accepted.contains(it)));
+        if added.is_empty() {
+            return Ok(None);
+        }
+        let kept: Vec<_> = settings
+            .into_iter()
+            .filter(|it| !added.contains(it))
+            .collect();
+        let (folder, name) = open_folder_of(&guard.entry)?;
+        let open = |name: &OsString, flags| {
+            let flags = flags | OFlag::O_WRONLY | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK;
+            openat(
+                &folder,
+                &**name,
+                flags | OFlag::O_CLOEXEC,
+                Mode::S_IRUSR | Mode::S_IWUSR,
+            )
+            .map(File::from)
+        };
+        let (mut spare, spare_name) =
+            with_spare_name(&name, |it| open(it, OFlag::O_CREAT | OFlag::O_EXCL))?;
+        spare.write_all(&config::write(&added))?;
+        let owner = fs::metadata(path_of(&folder))?;
+        // Only root can give a file away, and only root needs to.
+        let _ = fchown(&spare, Some(owner.uid()), Some(owner.gid()));
+        allow(&plain_file::open_with(&guard.entry, OFlag::O_PATH)?, 0o200);
+        // In place, as a new file would not be covered.
+        open(&name, OFlag::O_TRUNC)?.write_all(&config::write(&kept))?;
+        let name_of = |it: &Setting| format!("{}.{}", it.section, it.key);
+        Ok(Some(format!(
+            "moved {}{} from {} to {}, as git on the host would obey it; to let the sandbox make \
+             such settings, add --rw {2}",
+            name_of(&added[0]),
+            if added.len() > 1 { " and more" } else { "" },
+            quoted(&guard.entry),
+            quoted(spare_name.as_ref()),
+        )))
+    }
+
+    /// `has_ended` says that a command has.
+    pub(super) fn undo_plants(
+        &mut self,
+        grants: &[Shown],
+        has_ended: bool,
+        notes: &mut Vec<String>,
+    ) -> Result<()> {
+        let is_due =
+            |it: &Guard| it.role == Role::Urgent || (it.role == Role::Autorun && has_ended);
+        let due = (self.planted).extract_if(.., |_, it| it.as_ref().is_some_and(is_due));
+        for guard in due.flat_map(|it| it.1) {
+            if is_written(&guard.origin, grants) {
+                let action = format_args!("set {} aside", quoted(&guard.origin));
+                notes.extend(unless_gone(set_aside(&guard)).cannot(action)?);
+            }
+        }
+        for (id, secret) in self
+            .strayed
+            .drain(..if has_ended { self.strayed.len() } else { 0 })
+        {
+            let Some((folder, _)) = self.held.get(&id) else {
+                continue;
+            };
+            let now = fs::read_link(path_of(folder)).unwrap_or_default();
+            if is_written(&now, grants) && is_written(&secret, grants) {
+                let action = format_args!("move {} back from {}", quoted(&secret), quoted(&now));
+                let note = move_back(folder, &secret).map(|secret| {
+                    Some(format!(
+                        "moved {} back from {}, where the next sandbox would not have masked it",
+                        quoted(&secret),
+                        quoted(&now)
+                    ))
+                });
+                // The host may have removed it just now.
+                let is_gone = || {
+                    Stamp::of(&path_of(folder).join(secret.file_name().unwrap_or_default()))
+                        .is_err_and(|it| it.kind() == io::ErrorKind::NotFound)
+                };
+                notes.extend(
+                    note.or_else(|it| is_gone().then_some(None).ok_or(it))
+                        .cannot(action)?,
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+fn path_of(held: &OwnedFd) -> PathBuf {
+    format!("/proc/self/fd/{}", held.as_raw_fd()).into()
+}
+
+/// The sandbox may have taken the owner's rights away. If this fails, so does what needs them.
+fn allow(held: &OwnedFd, rights: u32) {
+    let mode = fs::metadata(path_of(held)).map_or(rights, |it| it.mode());
+    if mode & rights != rights {
+        let _ = fs::set_permissions(path_of(held), Permissions::from_mode(mode | rights));
+    }
+}
+
+fn open_folder_of(path: &Path) -> io::Result<(OwnedFd, OsString)> {
+    let (folder, name) = path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)?;
+    let folder = plain_file::open_with(folder, OFlag::O_PATH | OFlag::O_DIRECTORY)?;
+    allow(&folder, 0o300);
+    Ok((folder, name.into()))
+}
+
+fn with_spare_name<T>(
+    name: &OsString,
+    make: impl Fn(&OsString) -> nix::Result<T>,
+) -> nix::Result<(T, OsString)> {
+    let attempt = |middle: String| {
+        let mut spare = name.clone();
+        spare.push(middle + SET_ASIDE);
+        make(&spare).map(|made| (made, spare))
+    };
+    match attempt(String::new()) {
+        Err(Errno::EEXIST) => attempt(format!(".{:08x}", u32::from_ne_bytes(sys::random()?))),
+        result => result,
+    }
+}
+
+/// The next look finds an entry wherever it has gone.
+fn unless_gone(result: io::Result<Option<String>>) -> io::Result<Option<String>> {
+    match result.as_ref().map_err(io::Error::raw_os_error) {
+        Err(Some(libc::ENOENT | libc::ELOOP | libc::ENOTDIR)) => Ok(None),
+        _ => result,
+    }
+}
+
+fn set_aside(guard: &Guard) -> io::Result<Option<String>> {
+    let (folder, name) = open_folder_of(&guard.origin)?;
+    let rename = |spare: &OsString| {
+        renameat2(
+            &folder,
+            &*name,
+            &folder,
+            &**spare,
+            RenameFlags::RENAME_NOREPLACE,
+        )
+    };
+    Ok(Some(format!(
+        "set the new {} aside as {} ({}); read it, and give it its name back to use it",
+        quoted(&guard.origin),
+        quoted(with_spare_name(&name, rename)?.1.as_ref()),
+        guard.why
+    )))
+}
+
+/// Returns where it is now. If its name has been taken, it gets another that is masked.
+fn move_back(from: &OwnedFd, secret: &Path) -> io::Result<PathBuf> {
+    fn make(folder: &Path) -> io::Result<OwnedFd> {
+        match plain_file::open_with(folder, OFlag::O_PATH | OFlag::O_DIRECTORY) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                let above = make(folder.parent().ok_or(Errno::ENOENT)?)?;
+                let name = folder.file_name().ok_or(Errno::EINVAL)?;
+                allow(&above, 0o300);
+                mkdirat(&above, name, Mode::from_bits_truncate(0o755))?;
+                let (made, owner) = (make(folder)?, fs::metadata(path_of(&above))?);
+                let _ =
+                    std::os::unix::fs::chown(path_of(&made), Some(owner.uid()), Some(owner.gid()));
+                Ok(made)
+            }
+            opened => opened,
+        }
+    }
+    let (folder, name) = secret
+        .parent()
+        .zip(secret.file_name())
+        .ok_or(Errno::EINVAL)?;
+    let to = make(folder)?;
+    [from, &to].into_iter().for_each(|it| allow(it, 0o300));
+    let rename = |new: &OsString| renameat2(from, name, &to, &**new, RenameFlags::RENAME_NOREPLACE);
+    let mut spare = name.to_owned();
+    spare.push(".secret");
+    Ok(match rename(&name.into()) {
+        Err(Errno::EEXIST) => folder.join(with_spare_name(&spare, rename)?.1),
+        moved => moved.map(|()| secret.into())?,
+    })
+}

@@ -1,0 +1,122 @@
+//! The mounts of a running sandbox: reading their table, and changing it through a visitor.
+
+pub(crate) mod names;
+
+use std::{
+    ffi::CString,
+    fs,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    path::{Path, PathBuf},
+};
+
+use isolate::{
+    MountTask, Notice,
+    step::{Covered, Step, Tree},
+    sys::{self, fd::Passed},
+};
+use launch::{
+    error::{Cannot, Result},
+    mount_table,
+    supervisor::init::{Init, Namespaces, channel_pair},
+};
+use nix::errno::Errno;
+
+pub(crate) struct Mounts {
+    namespaces: Namespaces,
+    table: PathBuf,
+}
+
+/// Where a mount is now. The workload can move one that lies in a folder of its own.
+pub(crate) struct Location {
+    pub(crate) path: PathBuf,
+    pub(crate) has_submounts: bool,
+}
+
+impl Mounts {
+    pub(crate) fn of(init: &Init) -> Result<Self> {
+        Ok(Self {
+            namespaces: init.namespaces()?,
+            table: format!("/proc/{}/mountinfo", init.pid()).into(),
+        })
+    }
+
+    fn visit(&self, task: &MountTask) -> nix::Result<(u64, Passed)> {
+        let (ours, theirs) = channel_pair().map_err(|_| Errno::EMFILE)?;
+        let namespaces = [&self.namespaces.user, &self.namespaces.mount].map(AsFd::as_fd);
+        let visitor = isolate::send_visitor(task, namespaces, theirs.as_fd())?;
+        drop(theirs);
+        sys::process::reap(Some(visitor.pid), true)?;
+        match Notice::receive(ours.as_fd())? {
+            Some((Notice::Mounted(id), fds)) => Ok((id, fds)),
+            Some((Notice::Failed(failure), _)) => Err(failure.errno),
+            _ => Err(Errno::ECHILD),
+        }
+    }
+
+    /// The sandbox's root, and a writable view of its tmpfs.
+    pub(crate) fn roots(&self) -> Result<(OwnedFd, OwnedFd)> {
+        let roots = self
+            .visit(&MountTask::Roots)
+            .and_then(|(_, [root, writable, ..])| root.zip(writable).ok_or(Errno::EPROTO));
+        roots.cannot("reach the sandbox's root")
+    }
+
+    pub(crate) fn attach(
+        &self,
+        init: &Init,
+        tree: &Tree,
+        guards: &[Step],
+        target: BorrowedFd,
+    ) -> nix::Result<u64> {
+        self.visit(&MountTask::Attach(&init.setup(), tree, guards, target))
+            .map(|(id, _)| id)
+    }
+
+    pub(crate) fn cover(&self, init: &Init, entries: &[(OwnedFd, &Covered)]) -> nix::Result<()> {
+        self.visit(&MountTask::Cover(&init.setup(), entries))
+            .map(drop)
+    }
+
+    pub(crate) fn copy_from_host(&self, tree: &Tree) -> nix::Result<OwnedFd> {
+        let (_, [copy, ..]) = self.visit(&MountTask::CopyFromHost(tree))?;
+        copy.ok_or(Errno::EPROTO)
+    }
+
+    pub(crate) fn copy(&self, folder: BorrowedFd) -> nix::Result<OwnedFd> {
+        let (_, [copy, ..]) = self.visit(&MountTask::Copy(folder))?;
+        copy.ok_or(Errno::EPROTO)
+    }
+
+    pub(crate) fn rebuild(&self, init: &Init, steps: &[&Step]) -> nix::Result<()> {
+        self.visit(&MountTask::Rebuild(&init.setup(), steps))
+            .map(drop)
+    }
+
+    pub(crate) fn detach(&self, id: u64, path: &Path, lazily: bool) -> nix::Result<()> {
+        let c_string =
+            |part: Option<&Path>| CString::new(part?.as_os_str().as_encoded_bytes()).ok();
+        let parts = c_string(path.parent()).zip(c_string(path.file_name().map(Path::new)));
+        let (folder, name) = &parts.ok_or(Errno::EINVAL)?;
+        self.visit(&MountTask::Detach {
+            folder,
+            name,
+            id,
+            lazily,
+        })
+        .map(drop)
+    }
+
+    pub(crate) fn locate(&self, id: u64) -> Result<Option<Location>> {
+        let table = fs::read(&self.table).cannot("read the sandbox's mounts")?;
+        let id = id.to_string().into_bytes();
+        let (mut path, mut has_submounts) = (None, false);
+        for entry in mount_table::entries(&table) {
+            has_submounts |= entry.parent == id;
+            path = path.or_else(|| (entry.id == id).then(|| entry.point()));
+        }
+        Ok(path.map(|path| Location {
+            path,
+            has_submounts,
+        }))
+    }
+}

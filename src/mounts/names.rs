@@ -1,0 +1,126 @@
+//! Makes and removes folders and links in a running sandbox, as its user, following no link.
+
+use std::{
+    ffi::OsStr,
+    os::fd::{AsFd, OwnedFd},
+    path::{Path, PathBuf},
+};
+
+use launch::plan::Identity;
+use nix::{
+    Result,
+    errno::Errno,
+    fcntl::{OFlag, OpenHow, RenameFlags, ResolveFlag, openat2, readlinkat, renameat2},
+    sys::stat::{Mode, SFlag, mkdirat, mknodat},
+    unistd::{Gid, Uid, UnlinkatFlags, setfsgid, setfsuid, symlinkat, unlinkat},
+};
+
+/// A view of the sandbox's tree. Paths are absolute, as the sandbox spells them.
+pub(crate) struct Names {
+    pub(crate) root: OwnedFd,
+    pub(crate) owner: (Uid, Gid),
+}
+
+impl Names {
+    pub(crate) fn new(root: OwnedFd, identity: &Identity) -> Self {
+        Self {
+            root,
+            owner: (identity.host_uid.into(), identity.host_gid.into()),
+        }
+    }
+
+    /// The sandbox's file systems only take files of its user. This affects one thread.
+    pub(crate) fn as_owner<T>(&self, action: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (uid, gid) = (setfsuid(self.owner.0), setfsgid(self.owner.1));
+        let result = action();
+        setfsuid(uid);
+        setfsgid(gid);
+        result
+    }
+
+    pub(crate) fn open(&self, path: &Path) -> Result<OwnedFd> {
+        self.open_with(path, OFlag::empty())
+    }
+
+    /// The last name may be a link, which then stands for itself.
+    pub(crate) fn open_entry(&self, path: &Path) -> Result<OwnedFd> {
+        self.open_with(path, OFlag::O_NOFOLLOW)
+    }
+
+    fn open_with(&self, path: &Path, flags: OFlag) -> Result<OwnedFd> {
+        let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC | flags);
+        openat2(
+            &self.root,
+            path,
+            how.resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_SYMLINKS),
+        )
+    }
+
+    fn entry<'a>(&self, path: &'a Path) -> Result<(OwnedFd, &'a OsStr)> {
+        let (folder, name) = path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)?;
+        Ok((self.open(folder)?, name))
+    }
+
+    fn with_parents<'a>(&self, path: &'a Path) -> Result<(OwnedFd, &'a OsStr)> {
+        match (self.entry(path), path.parent()) {
+            (Err(Errno::ENOENT), Some(parent)) => {
+                self.make(parent, true).and_then(|()| self.entry(path))
+            }
+            (entry, _) => entry,
+        }
+    }
+
+    /// Makes a folder or an empty file, unless something is there.
+    pub(crate) fn make(&self, path: &Path, is_folder: bool) -> Result<()> {
+        let ((folder, name), mode) = (self.with_parents(path)?, Mode::from_bits_truncate(0o755));
+        let made = self.as_owner(|| match is_folder {
+            true => mkdirat(&folder, name, mode),
+            false => mknodat(&folder, name, SFlag::S_IFREG, Mode::empty(), 0),
+        });
+        made.or_else(|errno| {
+            if errno == Errno::EEXIST {
+                Ok(())
+            } else {
+                Err(errno)
+            }
+        })
+    }
+
+    pub(crate) fn link(&self, path: &Path, target: &Path) -> Result<()> {
+        let (folder, name) = self.with_parents(path)?;
+        self.as_owner(|| symlinkat(target, folder.as_fd(), name))
+    }
+
+    pub(crate) fn target_of(&self, path: &Path) -> Result<PathBuf> {
+        let (folder, name) = self.entry(path)?;
+        readlinkat(folder, name).map(PathBuf::from)
+    }
+
+    pub(crate) fn is_link_to(&self, path: &Path, target: &Path) -> bool {
+        self.target_of(path).is_ok_and(|found| found == target)
+    }
+
+    pub(crate) fn swap(&self, one: &Path, other: &Path) -> Result<()> {
+        let (one, other) = (self.entry(one)?, self.entry(other)?);
+        self.as_owner(|| {
+            renameat2(
+                &one.0,
+                one.1,
+                &other.0,
+                other.1,
+                RenameFlags::RENAME_EXCHANGE,
+            )
+        })
+    }
+
+    /// Removes a link, a file or an empty folder.
+    pub(crate) fn remove(&self, path: &Path) -> Result<()> {
+        let (folder, name) = self.entry(path)?;
+        self.as_owner(
+            || match unlinkat(&folder, name, UnlinkatFlags::NoRemoveDir) {
+                Err(Errno::EISDIR) => unlinkat(&folder, name, UnlinkatFlags::RemoveDir),
+                result => result,
+            },
+        )
+    }
+}

@@ -1,0 +1,219 @@
+//! Rules on the connections that the network relay asks about, and records them. The relay only
+//! hears that one is allowed once its beginning is on record.
+
+use std::{
+    collections::HashMap,
+    io,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::{Arc, Condvar, Mutex, PoisonError},
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use isolate::sys::signal::AllBlocked;
+use launch::{
+    error::cause,
+    mutex::lock,
+    waiting::{has_passed, readable, wait_for},
+};
+use nix::errno::Errno;
+
+use super::{
+    plan::NetworkPlan,
+    wire::{self, Passage, Question, Report, Verdict},
+};
+use crate::{
+    events::{Event, bus::Journal},
+    policy::{Action, Authority, Ruling},
+};
+
+/// So many are before the policy at once, and the others wait in the relay. Held ones don't count.
+const MOST_DECIDING: usize = 16;
+/// No record of an allowed connection is left out, so a flood of them is slowed instead: after the
+/// burst, to one for each step.
+const BURST: u32 = 10_000;
+const STEP: Duration = Duration::from_millis(2);
+/// How often the count of refusals that the relay could not report is written down.
+const COUNT_EVERY: Duration = Duration::from_secs(1);
+const WITHDRAWN: &str = "it was withdrawn";
+
+pub(crate) struct Connections {
+    journal: Journal,
+    authority: Option<Arc<Authority>>,
+    state: Mutex<State>,
+    decided: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// By the relay's id, each with its number once it is allowed.
+    open: HashMap<u64, Option<u64>>,
+    allowed: u64,
+    deciding: usize,
+}
+
+impl Connections {
+    pub(crate) fn are_watched(plan: &NetworkPlan) -> bool {
+        plan.authority.is_some() || plan.journal.is_on()
+    }
+
+    /// The thread ends when the relay has gone, and all that it said is recorded.
+    pub(crate) fn follow(plan: &NetworkPlan, log: OwnedFd) -> io::Result<JoinHandle<()>> {
+        let connections = Self {
+            journal: plan.journal.clone(),
+            authority: plan.authority.clone(),
+            state: Mutex::default(),
+            decided: Condvar::new(),
+        };
+        let _blocked = AllBlocked::new()?;
+        thread::Builder::new().spawn(move || connections.listen(log))
+    }
+
+    fn listen(&self, log: OwnedFd) {
+        thread::scope(move |scope| {
+            let (has_log, mut paid_until) = (self.journal.log_path() != Ok(None), Instant::now());
+            let (mut dropped, mut count_at) = (0, None);
+            loop {
+                if count_at.take_if(|at| has_passed(Some(*at))).is_some() {
+                    self.count_dropped(std::mem::take(&mut dropped));
+                }
+                let source = [Some(readable(log.as_fd()))];
+                if count_at.is_some() && wait_for(source, count_at) == Ok([false]) {
+                    continue;
+                }
+                match wire::take(log.as_fd()) {
+                    Ok(Some((Report::Question(question), [Some(asker), ..]))) => {
+                        if has_log {
+                            pace(&mut paid_until, asker.as_fd());
+                        }
+                        self.take_question(scope, question, asker);
+                    }
+                    Ok(Some((Report::Ended(passage), _))) => self.end(passage),
+                    Ok(Some((Report::Dropped(count), _))) => {
+                        dropped += count;
+                        count_at.get_or_insert(Instant::now() + COUNT_EVERY);
+                    }
+                    // A question that lost its socket is refused for that.
+                    Ok(Some(_)) | Err(Errno::EINTR | Errno::EMFILE) => {}
+                    Ok(None) | Err(_) => return self.count_dropped(dropped),
+                }
+            }
+        });
+    }
+
+    fn take_question<'scope>(
+        &'scope self,
+        scope: &'scope thread::Scope<'scope, '_>,
+        question: Question,
+        asker: OwnedFd,
+    ) {
+        lock(&self.state).open.insert(question.id, None);
+        let needs_ruling = |it: &&Authority| it.has_policy() || !question.is_listed;
+        let Some(authority) = self.authority.as_deref().filter(needs_ruling) else {
+            let verdict = match question.is_listed {
+                true => Ok(()),
+                false => Err("no --allow-net covers it".into()),
+            };
+            return self.answer(question, asker.as_fd(), verdict);
+        };
+        let is_busy = |state: &mut State| state.deciding >= MOST_DECIDING;
+        let waited = self.decided.wait_while(lock(&self.state), is_busy);
+        drop(waited.unwrap_or_else(PoisonError::into_inner));
+        if wait_for([Some(readable(asker.as_fd()))], Some(Instant::now())) == Ok([true]) {
+            return;
+        }
+        lock(&self.state).deciding += 1;
+        let asker = Arc::new(asker);
+        let threads_asker = Arc::clone(&asker);
+        let spawned = thread::Builder::new().spawn_scoped(scope, move || {
+            let verdict = self.rule(authority, &question, threads_asker.as_fd());
+            self.answer(question, threads_asker.as_fd(), verdict);
+        });
+        if let Err(error) = spawned {
+            lock(&self.state).deciding -= 1;
+            let why = format!("cannot start a thread to rule on it: {}", cause(error));
+            tell(asker.as_fd(), &Verdict::Refused(why));
+        }
+    }
+
+    fn rule(
+        &self,
+        authority: &Authority,
+        question: &Question,
+        asker: BorrowedFd,
+    ) -> Result<(), String> {
+        let action = Action::Connect {
+            host: question.host.clone(),
+            port: question.port,
+        };
+        let ruling = match question.is_listed {
+            true => authority.decide(&action),
+            false => authority.unlisted(&action),
+        };
+        lock(&self.state).deciding -= 1;
+        self.decided.notify_one();
+        match ruling {
+            Ruling::Allowed => Ok(()),
+            Ruling::Refused(why) => Err(why),
+            Ruling::Held(ticket) => {
+                tell(asker, &Verdict::Held);
+                // The relay closes the socket on a revoke, or when the client has gone.
+                let verdict = ticket.wait_unless([Some(asker), None], None);
+                verdict.unwrap_or_else(|| Err(WITHDRAWN.into()))
+            }
+        }
+    }
+
+    fn answer(&self, question: Question, asker: BorrowedFd, verdict: Result<(), String>) {
+        match verdict.and_then(|()| self.begin(question)) {
+            Ok(()) => tell(asker, &Verdict::Allowed),
+            Err(why) => tell(asker, &Verdict::Refused(wire::shorten(&why))),
+        }
+    }
+
+    /// The lock keeps a connection's beginning from being recorded after its end.
+    fn begin(&self, Question { id, host, port, .. }: Question) -> Result<(), String> {
+        let state = &mut *lock(&self.state);
+        let slot = state.open.get_mut(&id).ok_or(WITHDRAWN)?;
+        let number = state.allowed + 1;
+        let event = || Event::Connect { number, host, port };
+        self.journal.record(event).map_err(|it| it.to_string())?;
+        (*slot, state.allowed) = (Some(number), number);
+        Ok(())
+    }
+
+    fn count_dropped(&self, count: u64) {
+        if count > 0 {
+            let kind = "connection".into();
+            let _ = self.journal.record(|| Event::Dropped { kind, count });
+        }
+    }
+
+    /// A record that fails stops the sandbox by itself.
+    fn end(&self, passage: Passage) {
+        let number = (passage.id).and_then(|id| lock(&self.state).open.remove(&id)?);
+        let _ = self.journal.record(|| Event::Connection {
+            number,
+            host: passage.host,
+            port: passage.port,
+            refused: passage.refused,
+            sent_bytes: passage.sent_bytes,
+            received_bytes: passage.received_bytes,
+            wall_ms: passage.wall_ms,
+        });
+    }
+}
+
+/// Waits for a question's turn, unless it is withdrawn.
+fn pace(paid_until: &mut Instant, asker: BorrowedFd) {
+    let now = Instant::now();
+    *paid_until = now.max(*paid_until) + STEP;
+    if let Some(wait) = (*paid_until - now).checked_sub(STEP * BURST) {
+        let _ = wait_for([Some(readable(asker))], Some(now + wait));
+    }
+}
+
+/// If it does not arrive, the connection is refused.
+fn tell(asker: BorrowedFd, verdict: &Verdict) {
+    let _ = wire::put(asker, verdict, &[]);
+}

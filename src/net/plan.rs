@@ -1,0 +1,71 @@
+//! What the network relay is to enforce, if it is ever started.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use launch::{
+    error::{Error, Result},
+    spec::{AddressRange, ByteSize, HostRule, Layer, Rate, Spec},
+};
+
+use crate::{events::bus::Journal, policy::Authority};
+
+pub(crate) struct NetworkPlan {
+    /// The hosts that are allowed at launch.
+    pub(crate) rules: Vec<HostRule>,
+    /// Whether a connection to any other is held for approval.
+    pub(crate) holds_unlisted: bool,
+    pub(crate) private: Vec<AddressRange>,
+    pub(crate) max_connections: Option<Rate>,
+    pub(crate) max_bytes: Option<ByteSize>,
+    pub(crate) services: Option<PathBuf>,
+    /// Shows a refusal as it happens. It may block.
+    pub(crate) echo: Option<fn(&str)>,
+    pub(super) journal: Journal,
+    pub(super) authority: Option<Arc<Authority>>,
+}
+
+impl NetworkPlan {
+    pub(crate) fn new(
+        spec: &Spec,
+        journal: &Journal,
+        authority: Option<Arc<Authority>>,
+    ) -> Result<Self> {
+        if !spec.allow_net.is_empty() || spec.ask {
+            let option = if spec.ask { "--ask" } else { "--allow-net" };
+            Self::check_host(option, spec.uses(Layer::Namespaces))?;
+            if spec.seccomp.as_deref() == Some(Path::new("strict")) {
+                return Err(Error::invalid(format!(
+                    "{option} contradicts --seccomp strict, which forbids sockets; drop one of them"
+                )));
+            }
+        }
+        Ok(Self {
+            rules: spec.allow_net.clone(),
+            holds_unlisted: spec.ask,
+            private: spec.allow_private.clone(),
+            max_connections: spec.max_connections.and_then(|limit| limit.0),
+            max_bytes: spec.max_net_bytes.and_then(|limit| limit.0),
+            services: spec.services.clone(),
+            echo: None,
+            journal: journal.clone(),
+            authority,
+        })
+    }
+
+    pub(crate) fn starts_at_launch(&self) -> bool {
+        !self.rules.is_empty() || self.holds_unlisted
+    }
+
+    pub(crate) fn check_host(option: &str, has_namespaces: bool) -> Result<()> {
+        match has_namespaces {
+            true => Ok(()),
+            false => Err(Error::unsupported(format!(
+                "{option} needs a network namespace, so it can't go with --without namespaces; \
+                 drop one of them"
+            ))),
+        }
+    }
+}

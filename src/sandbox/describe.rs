@@ -1,0 +1,95 @@
+//! The plan as `--dry-run` prints it. Variables are named without their values.
+
+use std::{ffi::OsString, fmt::Display, path::Path};
+
+use isolate::{USER_ID, step::Action};
+use launch::{
+    error::escaped,
+    plan::describe,
+    spec::{ByteSize, Span, Spec},
+};
+
+use super::Prepared;
+
+fn or_none(value: Option<impl Display>) -> String {
+    value.map_or("none".into(), |value| value.to_string())
+}
+
+fn list(values: &[impl Display]) -> String {
+    let words: Vec<_> = values.iter().map(ToString::to_string).collect();
+    or_none((!words.is_empty()).then(|| words.join(" ")))
+}
+
+impl Prepared {
+    pub(crate) fn describe(&self, spec: &Spec, argv: &[OsString]) -> String {
+        let (enforced, limits) = (&self.resources.enforced, &self.resources.enforced.limits);
+        let network = &self.features.network.plan;
+        let names: Vec<_> = self
+            .plan
+            .environment
+            .iter()
+            .map(|(name, _)| name.to_string_lossy())
+            .collect();
+        let facts = [
+            ("command", format!("{:?}", self.toolchains.command(argv))),
+            ("folder", self.plan.cwd.display().to_string()),
+            ("variables", names.join(" ")),
+            (
+                "user",
+                match self.features.fence {
+                    None => format!(
+                        "uid {USER_ID}, which is {} on the host",
+                        self.plan.identity.host_uid
+                    ),
+                    Some(_) => format!("uid {}", self.plan.identity.host_uid),
+                },
+            ),
+            (
+                "namespaces",
+                or_none(
+                    enforced
+                        .namespaces
+                        .then_some("user mount net pid ipc uts cgroup"),
+                ),
+            ),
+            (
+                "landlock",
+                or_none(enforced.landlock_abi.map(|abi| format!("ABI {abi}"))),
+            ),
+            ("seccomp", or_none(enforced.seccomp.as_ref())),
+            ("cgroup", or_none(enforced.cgroup)),
+            ("memory", or_none(limits.memory.map(ByteSize))),
+            ("pids", or_none(limits.pids)),
+            ("disk", or_none(limits.disk.map(ByteSize))),
+            ("cpus", or_none(limits.cpus)),
+            ("cpu-time", or_none(limits.cpu_time.map(Span))),
+            ("timeout", or_none(limits.timeout.map(Span))),
+            ("max-output", or_none(limits.max_output.map(ByteSize))),
+            ("allow-net", list(&network.rules)),
+            ("private", list(&network.private)),
+            ("connections", or_none(network.max_connections)),
+            ("net-bytes", or_none(network.max_bytes)),
+            ("audit", or_none(spec.audit.as_deref().map(Path::display))),
+        ];
+        let mut text: String = facts
+            .iter()
+            .map(|(name, fact)| format!("{name:<12}{}\n", escaped(fact)))
+            .collect();
+        text.push_str(&self.toolchains.describe());
+        if let Some(fence) = &self.features.fence {
+            return text + "\nOn the host's own files:\n" + &fence.describe();
+        }
+        text.push_str("\nIn a new tmpfs root:\n");
+        for step in &self.resources.steps {
+            let is_shown = match &step.action {
+                Action::Folder(_) | Action::Placeholder => false,
+                Action::Allow { .. } => self.resources.ruleset.is_some(),
+                _ => true,
+            };
+            if is_shown {
+                text.push_str(&format!("  {}\n", escaped(describe(step))));
+            }
+        }
+        text
+    }
+}

@@ -1,0 +1,163 @@
+//! What the features do at each point of the supervisor's loop.
+
+use std::{
+    os::fd::{AsFd, OwnedFd},
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
+
+use launch::{
+    error::Result,
+    outcome::{Outcome, Status},
+    supervisor::{Hooks, Waits},
+    waiting::has_passed,
+};
+
+use super::Sandbox;
+use crate::{
+    calls::Dispatcher,
+    events::Event,
+    files::{disk, layers},
+    net::network::Uploads,
+};
+
+pub(crate) struct FeatureHooks {
+    pub(crate) sandbox: Arc<Sandbox>,
+    disk: Option<disk::Watch>,
+    is_running: bool,
+    /// Whether a failure of the audit log would still change anything.
+    heeds_log: bool,
+    /// What the sandbox sent, while it is on its way.
+    uploads: Option<Uploads>,
+    fault: Option<String>,
+}
+
+impl FeatureHooks {
+    pub(super) fn new(sandbox: Arc<Sandbox>, disk: Option<disk::Watch>) -> Self {
+        Self {
+            sandbox,
+            disk,
+            is_running: false,
+            heeds_log: true,
+            uploads: None,
+            fault: None,
+        }
+    }
+
+    fn hear_of_uploads(&mut self) {
+        let loss = self.uploads.take().and_then(Uploads::loss);
+        self.fault = self.fault.take().or(loss);
+    }
+
+    fn is_over_disk(&mut self, is_measured: bool) -> bool {
+        let Sandbox { init, features, .. } = &*self.sandbox;
+        let Some(watch) = self.disk.as_mut().filter(|_| self.is_running) else {
+            return false;
+        };
+        match watch.is_passed(init, &features.cows, is_measured) {
+            Ok(false) => return false,
+            Ok(true) => {}
+            Err(error) => {
+                self.fault = Some(format!("cannot hold the workspace to --disk: {error}"))
+            }
+        }
+        self.disk = None;
+        self.sandbox.is_over_disk.store(true, Relaxed);
+        true
+    }
+}
+
+impl Hooks for FeatureHooks {
+    fn started(&mut self, layer_homes: Option<OwnedFd>, has_command: bool) -> Result<()> {
+        self.is_running = true;
+        layer_homes.map(|it| self.sandbox.features.cows.homes.set(it));
+        (self.sandbox.guardian).start(&self.sandbox.init, has_command)
+    }
+
+    fn waits(&self) -> Waits<'_> {
+        let disk = self.disk.as_ref().filter(|_| self.is_running);
+        let uploads = self.uploads.as_ref();
+        Waits {
+            readable: [
+                self.sandbox
+                    .features
+                    .journal
+                    .alarm()
+                    .filter(|_| self.heeds_log),
+                disk.and_then(disk::Watch::news),
+                uploads.map(AsFd::as_fd),
+            ],
+            deadline: (disk.and_then(disk::Watch::deadline)).or(uploads.map(Uploads::deadline)),
+            holds_outcome: uploads.is_some(),
+        }
+    }
+
+    fn woken(&mut self, [is_unlogged, is_measured, is_sent]: [bool; 3]) -> Option<Status> {
+        if is_sent || has_passed(self.uploads.as_ref().map(Uploads::deadline)) {
+            self.hear_of_uploads();
+        }
+        self.heeds_log &= !is_unlogged;
+        let disk = self.is_over_disk(is_measured).then_some(Status::Disk);
+        is_unlogged.then_some(Status::AuditFailed).or(disk)
+    }
+
+    fn hurry(&mut self) {
+        self.uploads.iter().for_each(Uploads::hurry);
+    }
+
+    fn ended(&mut self, is_reaped: bool, is_orderly: bool) -> Result<()> {
+        let Sandbox { init, features, .. } = &*self.sandbox;
+        (self.disk, self.heeds_log) = (None, false);
+        features.authority.as_ref().inspect(|it| it.close());
+        self.sandbox.guardian.close(init, is_reaped);
+        if is_orderly {
+            self.uploads = features.network.deliver()?;
+        }
+        Ok(())
+    }
+
+    fn report(&mut self, outcome: &mut Outcome, strikes: &[(&str, String)]) {
+        self.hear_of_uploads();
+        let Sandbox {
+            guardian, features, ..
+        } = &*self.sandbox;
+        outcome.error = (guardian.fault().or(self.fault.take())).or(outcome.error.take());
+        let (refusals, echoed) = features.network.close();
+        let (echoed_notes, notes) = (features.authority.as_ref())
+            .map_or_else(Default::default, |it| it.approvals.finish_notes());
+        outcome.echoed = echoed_notes.len() + echoed;
+        let earlier = [echoed_notes, refusals, notes, guardian.take_notes()];
+        outcome.warnings.splice(..0, earlier.concat());
+        (outcome.warnings).extend(layers::dropped_changes(&features.cows));
+        for (limit, value) in strikes {
+            // A failure shows when the exit is recorded.
+            let _ = features.journal.record(|| Event::Limit {
+                limit: (*limit).into(),
+                value: value.clone().into(),
+                struck: true,
+            });
+        }
+    }
+
+    fn release(&mut self) -> bool {
+        let Some(sandbox) = Arc::get_mut(&mut self.sandbox) else {
+            return false;
+        };
+        // A temporary workspace can't be removed under its overlays. Whoever next opens a kept one
+        // waits for init's end.
+        let cows = &mut sandbox.features.cows;
+        if cows.workspace.is_some() && !cows.keeps_changes {
+            return false;
+        }
+        drop(sandbox.calls.as_ref().map(Dispatcher::pause));
+        cows.workspace = None;
+        // Dropping it would wait for init.
+        std::mem::forget(Arc::clone(&self.sandbox));
+        true
+    }
+}
+
+impl Drop for FeatureHooks {
+    fn drop(&mut self) {
+        self.sandbox.guardian.stop();
+    }
+}

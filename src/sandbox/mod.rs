@@ -1,0 +1,147 @@
+//! A sandbox with every feature. This is where the features plug into the crate `launch`: into its
+//! plan and its root in `prepare`, around the clone here, and into its loop in `hooks`.
+
+mod describe;
+mod hooks;
+mod prepare;
+
+use std::{
+    ffi::OsString,
+    os::fd::OwnedFd,
+    sync::{Arc, atomic::AtomicBool},
+    time::Instant,
+};
+
+use isolate::Request;
+use launch::{
+    error::{Error, Result},
+    supervisor::{init::Init, run, terminal::Keyboard},
+};
+
+use self::hooks::FeatureHooks;
+pub(crate) use self::prepare::{Features, Prepared};
+use crate::{
+    calls::{Dispatcher, Reads},
+    files::{disk, layers},
+    masks::watcher::Guardian,
+    policy::Authority,
+};
+
+pub(crate) type Run = run::Run<FeatureHooks>;
+
+/// Dropping it ends every process inside, and only then lets go of what they used.
+pub(crate) struct Sandbox {
+    pub(crate) init: Arc<Init>,
+    pub(crate) guardian: Arc<Guardian>,
+    pub(crate) calls: Option<Dispatcher>,
+    /// Whether a workspace has passed `--disk`, which ends the sandbox.
+    pub(crate) is_over_disk: AtomicBool,
+    pub(crate) features: Features,
+}
+
+impl Prepared {
+    pub(crate) fn launch(
+        self,
+        argv: &[OsString],
+        streams: [OwnedFd; 3],
+        keyboard: Keyboard,
+    ) -> Result<Run> {
+        let program = (self.plan).program(&self.toolchains.command(argv), &streams)?;
+        let is_held = self.features.network.plan.starts_at_launch();
+        let mut run = self.clone_init()?;
+        run.start(program, streams, keyboard, is_held)?;
+        let Sandbox { init, features, .. } = &*run.hooks.sandbox;
+        if is_held && features.network.open(init)? {
+            init.ask(Request::Proceed, &[])?;
+        }
+        layers::sweep(&features.cows);
+        Ok(run)
+    }
+
+    /// A sandbox with no command of its own.
+    pub(crate) fn launch_idle(self) -> Result<Run> {
+        let run = self.clone_init()?;
+        run.idle()?;
+        let Sandbox { init, features, .. } = &*run.hooks.sandbox;
+        if features.network.plan.starts_at_launch() {
+            features.network.open(init)?;
+        }
+        layers::sweep(&features.cows);
+        Ok(run)
+    }
+
+    fn clone_init(self) -> Result<Run> {
+        let launched = Instant::now();
+        let disk = disk::Watch::of(&self.features.cows, self.resources.enforced.limits.disk)?;
+        (self.features.journal).begin(&self.plan.cwd, &self.resources.enforced)?;
+        self.await_approval()?;
+        let timed_from = self.timed_from(launched);
+        let guardian = Guardian::new(self.guarded, self.plan.has_namespaces);
+        let init = Arc::new(Init::launch(self.plan, self.resources)?);
+        let mut sandbox = Sandbox {
+            init: Arc::clone(&init),
+            guardian: guardian.into(),
+            calls: None,
+            is_over_disk: false.into(),
+            features: self.features,
+        };
+        if let Some(workspace) = &sandbox.features.cows.workspace {
+            workspace.note_sandbox(init.pid())?;
+        }
+        if let Some(calls) = self.held_calls {
+            let Features {
+                fence,
+                journal,
+                judged,
+                authority,
+                policy_file,
+                ..
+            } = &sandbox.features;
+            let reads = (judged.clone().zip(authority.clone()))
+                .map(|(judged, authority)| Reads::new(judged, authority, policy_file.is_none()));
+            let identity = &init.plan.identity;
+            sandbox.calls = Some(Dispatcher::start(
+                calls,
+                identity,
+                fence.as_ref(),
+                reads,
+                journal,
+            )?);
+        }
+        let hooks = FeatureHooks::new(sandbox.into(), disk);
+        Ok(Run::new(init, hooks, launched, timed_from))
+    }
+
+    /// A wait for approval before the launch counts against `--timeout`.
+    fn timed_from(&self, launched: Instant) -> Instant {
+        let authority = self.features.authority.as_deref();
+        (authority.and_then(Authority::launch_held_at)).unwrap_or(launched)
+    }
+
+    /// When `--timeout` passes, if the launch were now.
+    pub(crate) fn timeout_at(&self) -> Option<Instant> {
+        (self.timed_from(Instant::now())).checked_add(self.resources.enforced.limits.timeout?)
+    }
+
+    fn await_approval(&self) -> Result<()> {
+        let Some(authority) = &self.features.authority else {
+            return Ok(());
+        };
+        match authority.await_launch([None; 2], self.timeout_at())? {
+            true => Ok(()),
+            false => Err(Error::refused(
+                "the timeout passed while the launch waited for approval",
+            )),
+        }
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        self.init.kill();
+        self.features.authority.as_ref().inspect(|it| it.close());
+        self.init.kill_and_reap();
+        drop(self.calls.as_ref().map(Dispatcher::pause));
+        self.guardian.close(&self.init, true);
+    }
+}

@@ -1,0 +1,241 @@
+//! The features' share in all that comes before the clone: amending the plan, acquiring what they
+//! need, and adding steps before and after the grants.
+
+use std::{
+    ffi::OsString,
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use isolate::{ruleset::Rights, step::Action};
+use launch::{
+    error::{Cannot, Result},
+    plan::{Plan, Resources, Root, grants::Granted, layout::Layout},
+    spec::Spec,
+};
+
+use crate::{
+    calls::plan::HeldCalls,
+    etc::{Settings, certificates},
+    events::bus::Journal,
+    files::cow::Cows,
+    masks::{Guarded, MAX_HIDDEN},
+    net::{network::Network, plan::NetworkPlan},
+    no_namespaces::Fence,
+    policy::{
+        Authority, PolicyFile, ask_policy, engine,
+        reads::{self, Judged},
+    },
+    shown::LivePaths,
+    toolchain::Toolchains,
+};
+
+/// A sandbox that is ready to launch.
+pub(crate) struct Prepared {
+    pub(crate) plan: Plan,
+    pub(crate) resources: Resources,
+    pub(crate) features: Features,
+    pub(super) toolchains: Toolchains,
+    pub(crate) guarded: Guarded,
+    /// `None` unless a feature needs the supervisor to see some system calls.
+    pub(super) held_calls: Option<HeldCalls>,
+}
+
+/// What the features keep for as long as the sandbox lasts.
+pub(crate) struct Features {
+    pub(crate) network: Network,
+    pub(crate) cows: Cows,
+    /// Empty unless the sandbox can be changed while it runs.
+    pub(crate) live_paths: LivePaths,
+    pub(super) fence: Option<Fence>,
+    /// Keeps the files that the steps show in `/etc` and `/var` from being cleared away.
+    settings: Settings,
+    pub(crate) journal: Journal,
+    /// `None` without `--policy` and `--ask`.
+    pub(crate) authority: Option<Arc<Authority>>,
+    /// `None` without `--policy`.
+    pub(crate) judged: Option<Arc<Judged>>,
+    pub(crate) policy_file: Option<PolicyFile>,
+}
+
+impl Prepared {
+    /// `argv` is the first command, whose toolchain is shown. It may be empty.
+    pub(crate) fn new(
+        id: String,
+        spec: &Spec,
+        argv: &[OsString],
+        journal: &Journal,
+    ) -> Result<Self> {
+        spec.labels()?;
+        let mut plan = Plan::new(id, spec)?;
+        plan.warnings.clone_from(&journal.warnings);
+
+        let authority = Authority::new(&plan.id, spec, journal)?;
+        let network = NetworkPlan::new(spec, journal, authority.clone())?;
+        let policy_file = ask_policy(spec, &plan.grants, authority.as_deref())?;
+        let mut judged = Judged::choose(spec, &mut plan)?;
+        let denied = reads::denied_paths(spec, &mut plan, authority.as_deref(), MAX_HIDDEN)?;
+        let fence = Fence::new(spec, &mut plan)?;
+        let read_only = plan.grants.iter().filter(|grant| !grant.writable);
+        let read_only: Vec<_> = read_only.map(|grant| grant.dest.clone()).collect();
+        let toolchains = Toolchains::expose(
+            spec,
+            argv,
+            (&plan.home, &plan.cwd),
+            &mut plan.grants,
+            &mut plan.environment,
+            &mut plan.warnings,
+        )?;
+        (judged.iter_mut()).try_for_each(|it| it.check(&plan.grants))?;
+
+        let mut resources = plan.acquire(spec)?;
+        let policy = spec.policy.as_deref().map(engine::shown);
+        let settings = Settings::of(plan.rootfs.as_deref())?;
+        let cows = Cows::new(&plan.id, spec, &plan.grants, policy.as_deref())?;
+        resources.enforced.policy = policy;
+        let mut guarded = Guarded::at_launch(
+            (spec, &denied),
+            (&plan.grants, &toolchains),
+            (&plan.home, &plan.environment),
+            resources.ruleset.as_ref(),
+            &mut plan.warnings,
+        )?;
+        let mut features = Features {
+            network: Network::new(network),
+            cows,
+            live_paths: LivePaths::default(),
+            fence,
+            settings,
+            journal: journal.clone(),
+            authority,
+            judged: judged.map(Arc::new),
+            policy_file,
+        };
+        if spec.is_changeable() {
+            features.live_paths.note(spec, &plan.grants);
+            features.live_paths.secrets = guarded.secrets();
+            features.live_paths.hidden = guarded.hidden();
+        }
+
+        if let Some(fence) = &mut features.fence {
+            fence.confine(&plan, &mut resources, &features.settings)?;
+            toolchains.link_in(&plan.home)?;
+            for (path, text) in guarded.git_files(&plan.home) {
+                let made = path.parent().map_or(Ok(()), fs::create_dir_all);
+                (made.and_then(|()| fs::write(path, text))).cannot("copy git's settings")?;
+            }
+        } else {
+            let layer_homes = features.cows.scratch_folders(&plan.grants);
+            let mut root = Root::new(&mut plan, &mut resources, spec, argv, &layer_homes)?;
+            features.before_grants(&mut root, spec, &read_only)?;
+            features.mount_grants(&mut root, &mut guarded)?;
+            toolchains.link(&mut root.layout)?;
+            features.after_grants(&mut root, spec, &guarded)?;
+            root.finish()?;
+        }
+
+        let held_calls = HeldCalls::plan(spec, &mut resources, &mut plan.warnings)?;
+        if let Some(authority) = &features.authority {
+            authority.require_first_command(argv)?;
+        }
+        Ok(Self {
+            plan,
+            resources,
+            features,
+            toolchains,
+            guarded,
+            held_calls,
+        })
+    }
+}
+
+impl Features {
+    /// `read_only` are the places of the grants that the caller named with `--ro`.
+    fn before_grants(&mut self, root: &mut Root, spec: &Spec, read_only: &[PathBuf]) -> Result<()> {
+        let (plan, layout) = (&mut *root.plan, &mut root.layout);
+        if spec.is_changeable() || self.network.plan.starts_at_launch() {
+            let has_hosts_system = plan.rootfs.is_none();
+            certificates::carry_in(
+                layout,
+                &mut plan.environment,
+                has_hosts_system,
+                &mut plan.warnings,
+            )?;
+        }
+        if spec.is_changeable() {
+            self.live_paths.prepare(layout)?;
+            self.cows.allow_swaps(layout, &plan.grants, read_only)?;
+        }
+        Ok(())
+    }
+
+    fn mount_grants(&mut self, root: &mut Root, guarded: &mut Guarded) -> Result<()> {
+        let (grants, judged) = (root.plan.grants.clone(), self.judged.as_deref());
+        for (index, grant) in grants.iter().enumerate() {
+            if !guarded.needs_mount(index) {
+                guarded.places.push(None);
+                continue;
+            }
+            (judged.iter()).try_for_each(|it| it.make_room(&mut root.layout, grant))?;
+            if grant.is_cow {
+                let overlay = self.cows.overlay(grant, |part| root.tree(part))?;
+                root.layout.overlay(&grant.dest, overlay)?;
+            } else {
+                root.mount(grant)?;
+            }
+            guarded.places.push(Some(root.layout.place_of(&grant.dest)));
+            let shown = &mut guarded.grants[index];
+            if shown.is_named && grant.metadata.is_file() && !grant.is_judged {
+                shown.can_follow =
+                    allow_successors(&mut root.layout, grant, &grants, judged.is_some())?;
+            }
+        }
+        root.link_aliases()?;
+        (judged.iter()).try_for_each(|it| it.settle(&mut root.layout, &mut self.cows.folders))
+    }
+
+    fn after_grants(&mut self, root: &mut Root, spec: &Spec, guarded: &Guarded) -> Result<()> {
+        let (home, layout): (&Path, _) = (&root.plan.home, &mut root.layout);
+        guarded.cover(layout)?;
+        for (path, text) in guarded.git_files(home) {
+            layout.make(path, Action::File(text))?;
+        }
+        let earlier = layout.mounts().count();
+        self.settings.fill(layout, spec.is_changeable())?;
+        if spec.is_changeable() {
+            (self.live_paths.own_mounts).extend(layout.mounts().skip(earlier));
+        }
+        Ok(())
+    }
+}
+
+/// A Landlock rule sits on an inode, so a file that the host saves under a granted name needs one
+/// on the folder. The mounts still keep the rest there read-only. Says whether there is such a rule.
+fn allow_successors(
+    layout: &mut Layout,
+    file: &Granted,
+    grants: &[Granted],
+    has_policy: bool,
+) -> Result<bool> {
+    let folder = file.dest.parent().unwrap_or(&file.dest);
+    let mut outer = grants.iter().filter(|it| folder.starts_with(&it.dest));
+    if layout.is_scratch(folder) || outer.any(|it| it.writable || !(file.writable || it.is_judged))
+    {
+        return Ok(true);
+    }
+    // Only Landlock keeps these from being read, or written.
+    let needs_landlock =
+        |it: &Granted| it.is_judged || (file.writable && !it.writable && it.is_special());
+    let meets = |it: &&Granted| it.dest.starts_with(folder) || folder.starts_with(&it.dest);
+    if (folder.parent().is_none() && (file.writable || has_policy))
+        || grants.iter().filter(meets).any(needs_landlock)
+    {
+        return Ok(false);
+    }
+    layout.allow(folder, Rights::ReadAndRun)?;
+    if file.writable {
+        layout.allow(folder, Rights::Update)?;
+    }
+    Ok(true)
+}
