@@ -193,6 +193,7 @@ def test_config_files_of_pacman_are_shown(system):
     assert system.hutch.sh("ls /etc/app; ls /etc/ld.so.cache").out == "a\n/etc/ld.so.cache"
 
 
+@pytest.mark.slow
 def test_new_package_shows_at_once_and_a_running_sandbox_keeps_its_files(system):
     system.install({"/etc/app": "first"})
     with system.hutch.running("echo ready; read _; cat /etc/app") as old:
@@ -215,6 +216,7 @@ def test_first_launches_share_one_copy_whatever_the_umask(system):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_passing_failure_is_not_cached(system):
     fail = ("-P", "/etc/debian_version", "-e", "trace=read", "-e", "inject=read:error=EIO")
     faulty = system.hutch.within(needs("strace"), "-o", "/dev/null", *fail)
@@ -222,6 +224,7 @@ def test_passing_failure_is_not_cached(system):
     assert system.hutch.run("cat", "/etc/debian_version").out
 
 
+@pytest.mark.slow
 def test_launch_does_without_a_cache_that_is_foreign_or_read_only(system):
     script = "whoami; cat /etc/debian_version; head -n 1 /var/lib/dpkg/status; ls /etc | cksum"
     expected = system.hutch.sh(script).out

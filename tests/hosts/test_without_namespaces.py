@@ -252,10 +252,12 @@ def test_real_programs_work(hutch):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_venv_gets_its_pip(hutch):
     assert hutch.sh(f"{PYTHON} -m venv venv && venv/bin/pip --version", TIER).out.startswith("pip")
 
 
+@pytest.mark.slow
 def test_scratch_is_private_and_removed_however_it_was_left(hutch, temporary):
     kept = hutch.write("kept/file")
     code = f"""

@@ -18,6 +18,7 @@ def test_background_processes_end_with_the_command(hutch):
     assert host.eventually(lambda: not host.survivors())
 
 
+@pytest.mark.slow
 def test_200_kills_at_random_moments_leave_nothing(hutch):
     mounts, cgroups = host.mount_points(), host.sandbox_cgroups()
     script, grant = f"{TREE}; wait", ("--rw", ".")

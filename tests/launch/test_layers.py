@@ -31,6 +31,7 @@ def test_seccomp_alone_keeps_the_kernels_keyring_closed(hutch):
 
 
 @pytest.mark.cgroup
+@pytest.mark.slow
 def test_cgroup_alone_holds_memory_to_the_default(hutch):
     hog = "print(len(b'x' * (2100 << 20)) >> 20)"
     fenced = outer.with_own_processes(hutch)

@@ -123,12 +123,14 @@ print(cross_val_score(model, *load_iris(return_X_y=True), cv=2, n_jobs=2).mean()
 """
 
 
+@pytest.mark.slow
 def test_scikit_learn_trains_in_parallel(hutch, venv):
     pytest.importorskip("sklearn")
     score = in_project(hutch, {"main.py": LEARN}, "python", "main.py", path=[venv / "bin"])
     assert float(score) > 0.8
 
 
+@pytest.mark.slow
 def test_a_new_venv_installs_a_wheel_offline(hutch):
     files = {
         "answer.py": "print(42)",

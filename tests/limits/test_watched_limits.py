@@ -123,6 +123,7 @@ def test_a_grant_in_place_of_scratch_space_is_not_taken_for_it(hutch):
 
 
 @pytest.mark.no_cgroup
+@pytest.mark.slow
 def test_default_limit_holds_for_a_user_with_no_cgroup(hutch):
     assert_struck(python(hutch, "held = b'x' * (2600 * MIB)", hold=HOLD), "memory")
 

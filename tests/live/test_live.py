@@ -154,6 +154,7 @@ def test_named_run_is_reachable_while_it_lasts(hutch):
         assert run.wait(60) == 137
 
 
+@pytest.mark.slow
 def test_idle_sandbox_ends_but_a_busy_one_does_not(hutch):
     box = Live(hutch, hutch.call("start", "--idle-timeout", "3").out)
     assert box.exec("sleep", "4").code == 0

@@ -73,6 +73,7 @@ def test_a_client_that_leaves_cancels_its_work_and_its_wait(hutch, project, work
         assert snapshot(box) == 1
 
 
+@pytest.mark.slow
 def test_a_cancelled_apply_leaves_the_host_whole(hutch, project):
     names = [str(number) for number in range(600)]
     for name in names:
@@ -184,6 +185,7 @@ def test_snapshots_and_rollbacks_come_out_whole_among_grants_and_revokes(hutch, 
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_work_is_refused_beside_a_command_that_is_still_starting(hutch, project):
     with started(hutch, "--cow", project) as box, ThreadPoolExecutor() as pool:
         snapshot(box)

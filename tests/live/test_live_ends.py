@@ -49,6 +49,7 @@ def final_warnings(box, report):
     ["time.sleep(3)", "end = time.time() + 3\nwhile time.time() < end: pass"],
     ids=["sleeping", "computing"],
 )
+@pytest.mark.slow
 def test_a_left_over_process_at_work_is_activity(hutch, work):
     out = hutch.mkdir("out")
     box, hold = start(hutch, "--rw", out)

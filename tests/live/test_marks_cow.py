@@ -83,6 +83,7 @@ for folder in sys.argv[2:]:
 
 
 @pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.slow
 def test_random_changes_and_rollbacks_match_a_plain_folder(hutch, project, keeping, seed):
     dice, model, saved = random.Random(seed), hutch.folder / "model", {}
     untouched = survey_host(hutch, project)

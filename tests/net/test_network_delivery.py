@@ -74,6 +74,7 @@ def test_server_that_never_reads_is_an_error(hutch, server):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_so_it_is_for_stop(hutch, server):
     with started(hutch, *allow(server)) as box:
         assert box.exec(*upload(server)).out == "sent"
@@ -81,6 +82,7 @@ def test_so_it_is_for_stop(hutch, server):
 
 
 @pytest.mark.usefixtures("sdk")
+@pytest.mark.slow
 def test_so_it_is_in_the_sdk(server):
     options = {"allow_net": allow(server)[1]}
     with Pool(size=1, **options) as pool, ThreadPoolExecutor() as threads:

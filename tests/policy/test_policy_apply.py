@@ -118,6 +118,7 @@ while True:
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_approved_file_that_keeps_changing_never_arrives_changed(hutch):
     file = hutch.write("project/file", "old")
     rules = policy(hutch, ANY_GRANT, 'ask if endswith(input.path, "/file")')

@@ -103,6 +103,7 @@ def call_policy(form, cases):
 
 @seeded
 @pytest.mark.parametrize("templates", [False, True])
+@pytest.mark.slow
 def test_each_function_gives_what_opas_gives(hutch, seed, templates):
     arguments, trials, ours = Arguments(Random(seed)), [], []
     for form, kinds in (FUNCTIONS | OPERATORS).items():
@@ -257,6 +258,7 @@ def fails_unoptimised(hutch, request, options):
 @pytest.mark.parametrize(
     ("options", "count"), [((), 200), (("--v0-compatible",), 50)], ids=["v1", "v0"]
 )
+@pytest.mark.slow
 def test_generated_policies_get_opas_verdict(hutch, seed, options, count):
     random = Random(f"{seed}{options}")
     trials = [

@@ -31,6 +31,7 @@ def test_a_rollback_takes_an_install_back(hutch):
     as_caller(hutch, test, ro=f"{wheels}:/wheels")
 
 
+@pytest.mark.slow
 def test_every_way_to_pip_leads_to_the_layer(hutch):
     for name in ("one", "two", "three", "four"):
         add_wheel(hutch, name, 1)
@@ -53,6 +54,7 @@ def test_every_way_to_pip_leads_to_the_layer(hutch):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_venv_without_pip_is_built_upon_and_never_changed(hutch):
     venv = hutch.folder / "venv"
     assert hutch.outside(PYTHON, "-m", "venv", "--without-pip", venv).code == 0

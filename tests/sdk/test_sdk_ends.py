@@ -145,6 +145,7 @@ def test_a_restart_closes_files_ends_children_and_keeps_marks(box):
 
 
 @in_a_sandbox()
+@pytest.mark.slow
 def test_a_pools_timeout_counts_from_the_lease_and_is_the_status(box):
     with Pool(size=2, timeout=3, python=PYTHON) as pool:
         waiting = list(pool._stock.ready)
@@ -160,6 +161,7 @@ def test_a_pools_timeout_counts_from_the_lease_and_is_the_status(box):
 
 @pytest.mark.cgroup
 @pytest.mark.usefixtures("sdk")
+@pytest.mark.slow
 def test_a_pools_cpu_time_leaves_out_the_preload_and_is_the_status(hutch):
     hutch.write("lib/slow.py", "import time\nwhile time.process_time() < 0.6: pass")
     how = {"ro": f"{hutch.folder}/lib:/lib2", "env": {"PYTHONPATH": "/lib2"}}
@@ -250,6 +252,7 @@ def test_a_diff_is_not_made_past_max_bytes(hutch, out):
     as_caller(hutch, check, cow="out:/out", disk="16M")
 
 
+@pytest.mark.slow
 def test_an_idle_end_waits_for_a_cell_and_names_the_workspace_that_it_kept(hutch, out):
     def check(_):
         os.environ["HOME"] = str(hutch.folder)

@@ -224,6 +224,7 @@ def test_bad_input_is_refused_before_anything_runs(pool):
     assert seen == pool.map([]) == []
 
 
+@pytest.mark.slow
 def test_the_example_scores_its_solutions():
     root = Path(__file__).parents[2]
     shown = subprocess.check_output(

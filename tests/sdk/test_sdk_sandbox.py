@@ -205,6 +205,7 @@ def test_importing_it_does_not_import_asyncio(hutch):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_example_ends_in_a_chart(hutch):
     env = {"PYTHONPATH": str(EXAMPLES.parent / "python")}
     result = hutch.outside(sys.executable, EXAMPLES / "analyse_sales.py", "chart.png", env=env)

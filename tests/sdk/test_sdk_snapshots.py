@@ -68,6 +68,7 @@ def test_frames_and_native_thread_pools_work_after_a_rollback(box):
         assert value(box, f"{sums}, {product}") == "(6, 6, 400)"
 
 
+@pytest.mark.slow
 def test_plots_work_after_a_rollback(box):
     plot = "import matplotlib.pyplot as plt; plt.plot([1, 2]);"
     before = box.run_python(plot).results[0].png
@@ -221,6 +222,7 @@ while True: signal.pause()
     ],
     ids=["exit", "crash", "stubborn"],
 )
+@pytest.mark.slow
 def test_marks_outlive_the_interpreter(box, code, restarted):
     put(box, 1)
     mark = box.snapshot()

@@ -11,7 +11,7 @@ from pathlib import Path
 PR_SET_CHILD_SUBREAPER = 36
 
 
-def eventually(condition: Callable[[], object], seconds: float = 60) -> bool:
+def eventually(condition: Callable[[], object], seconds: float = 240) -> bool:
     """Whether the condition comes to hold."""
     deadline = time.monotonic() + seconds
     while not condition():

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from harness import PYTHON, Arg, Hutch, Result
+from harness import PATIENCE_SECONDS, PYTHON, Arg, Hutch, Result
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Live:
 
     def connect(self) -> socket.socket:
         client = socket.socket(socket.AF_UNIX)
-        client.settimeout(60)
+        client.settimeout(PATIENCE_SECONDS)
         client.connect(f"\0hutch/{self.hutch.caller.uid}/{self.id}")
         return client
 
@@ -44,7 +44,7 @@ def started(hutch: Hutch, *options: Arg) -> Iterator[Live]:
 
 
 def eventually(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + PATIENCE_SECONDS
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -60,7 +60,7 @@ def connect(box: Live) -> socket.socket:
     code = f"import _socket; s = _socket.socket(fileno=0); s.connect({name!r}); "
     code += f"s.send({hello!r}); s.recv(65536)"
     assert box.hutch.outside(PYTHON, "-ISc", code, stdin=client).code == 0
-    client.settimeout(60)
+    client.settimeout(PATIENCE_SECONDS)
     return client
 
 

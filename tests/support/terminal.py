@@ -12,10 +12,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from harness import Hutch
+from harness import PATIENCE_SECONDS, Hutch
 
 PROMPT = "outer> "
-PATIENCE_SECONDS = 60
 
 
 class Screen:

@@ -82,6 +82,7 @@ def assert_next_call_finishes(project):
 
 @pytest.mark.ordinary
 @pytest.mark.parametrize("fault", ["signal=KILL", "error=ENOSPC"])
+@pytest.mark.slow
 def test_a_fault_at_any_step_loses_nothing(project, fault):
     for name, number in modifying_calls(project):
         print(name, number)
@@ -201,6 +202,7 @@ def test_a_launch_that_failed_on_a_full_state_disk_is_no_crash(hutch):
 
 
 @pytest.mark.ordinary
+@pytest.mark.slow
 def test_a_partial_apply_that_is_killed_is_undone_or_has_its_backup(project):
     """The only other copy of "edited" is in a change that is not chosen."""
     chosen = ("edited", "gone", "sub", "added")

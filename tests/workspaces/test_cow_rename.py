@@ -254,6 +254,7 @@ def test_a_sandbox_that_ends_half_way_leaves_the_folder_whole(hutch, kept):
 
 
 @pytest.mark.parametrize("then", ["run", "apply"])
+@pytest.mark.slow
 def test_a_folder_that_a_kill_has_split_is_joined_again(hutch, project, kept, then):
     for number in range(30):
         hutch.write(f"project/dir/many/sub{number}/file", "in").parent.chmod(0o555)

@@ -270,6 +270,7 @@ def test_run_may_add_a_folder_and_rollback_empties_it(hutch, project):
 
 
 @pytest.mark.parametrize("job", ["snapshot", "rollback", "discard"])
+@pytest.mark.slow
 def test_kill_midway_leaves_the_old_state_or_the_new(hutch, project, stored, job):
     other = hutch.mkdir("other")
     inside(hutch, project, f">one; >{other}/two", "--cow", other)
@@ -303,6 +304,7 @@ def test_kill_midway_leaves_the_old_state_or_the_new(hutch, project, stored, job
     assert kills >= 3
 
 
+@pytest.mark.slow
 def test_deep_and_closed_trees_are_shown_copied_and_discarded(hutch, project, stored):
     assert hutch.python(DEEP, "--cow", project, "--workspace", "w", cwd=project).out == ""
     few_files = hutch.within("prlimit", "--nofile=32")
@@ -315,6 +317,7 @@ def test_deep_and_closed_trees_are_shown_copied_and_discarded(hutch, project, st
     assert list(stored.parent.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_changes_past_the_stated_depths_are_refused(hutch, project):
     def nest(name, depth):
         code = f"import os\nfor _ in range({depth}): os.mkdir('{name}'); os.chdir('{name}')"

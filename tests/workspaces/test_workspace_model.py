@@ -64,6 +64,7 @@ def check_patch(hutch, project, name, expected):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_workspace_follows_a_plain_folder(hutch, seed):
     choose = random.Random(seed)
     project = hutch.mkdir("project")
@@ -119,6 +120,7 @@ def apply_a_part(hutch, project, changed, choose):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_partial_applies_lose_nothing_that_the_plain_folder_keeps(hutch, seed):
     choose = random.Random(seed)
     project = hutch.mkdir("project")
