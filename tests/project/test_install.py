@@ -107,11 +107,18 @@ def test_cargo_installs_from_a_git_url(hutch, repository):
 
 
 def test_the_packaged_crate_holds_all_that_its_build_needs(hutch, repository):
-    build("cargo", "package", "-q", "--locked", "--no-verify", cwd=repository)
-    (crate,) = (TARGET / "package").glob("hutchbox-*.crate")
-    build("tar", "xf", crate, cwd=hutch.folder)
-    crate.unlink()
-    source, root = hutch.folder / crate.stem, hutch.folder.parent / "cargo"
+    build("cargo", "package", "-q", "--locked", "--workspace", "--no-verify", cwd=repository)
+    unpacked = {}
+    for crate in (TARGET / "package").glob("hutchbox-*.crate"):
+        build("tar", "xf", crate, cwd=hutch.folder)
+        crate.unlink()
+        unpacked[crate.stem.rpartition("-")[0]] = hutch.folder / crate.stem
+    source, root = unpacked.pop("hutchbox"), hutch.folder.parent / "cargo"
+    # The inner crates come from their packages too, in place of a registry's copies.
+    with (source / "Cargo.toml").open("a") as manifest:
+        for name, folder in unpacked.items():
+            manifest.write(f'\n[patch.crates-io.{name}]\npath = "{folder}"\n')
+    build("cargo", "update", "-q", "--workspace", cwd=source)
     build("cargo", "install", "-q", "--locked", "--root", root, "--path", source, cwd=hutch.folder)
     assert hutch.outside(root / "bin/hutch", "run", "--env", "N=42", "printenv", "N").out == "42"
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from harness import PATIENCE_SECONDS
 from hutchbox import SandboxWarning, e2b
 from hutchbox.e2b import AsyncSandbox, Sandbox
 
@@ -28,7 +29,7 @@ def sandbox(sdk):
 
 
 def until(condition):
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + PATIENCE_SECONDS
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
