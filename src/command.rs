@@ -17,7 +17,7 @@ use launch::{
         AddressRange, ByteSize, Cores, Count, Feature, Grant, HostRule, Layer, Limit, Rate, Span,
         Spec, Variable,
     },
-    supervisor::{run::Event, terminal::Keyboard},
+    supervisor::run::Event,
 };
 
 use crate::{
@@ -27,6 +27,7 @@ use crate::{
     running::{Child, Output},
     sandbox::Prepared,
     stdio::Stdio,
+    terminal::Keyboard,
 };
 
 /// The most that [`Command::output`] collects unless [`Command::max_output`] says otherwise.

@@ -31,6 +31,7 @@ mod sandbox;
 mod services;
 mod shown;
 mod stdio;
+mod terminal;
 mod toolchain;
 mod tree;
 mod view;

@@ -63,8 +63,10 @@ fn supervise(mut run: Run, kill: &EventFd) -> Result<Outcome> {
                 wake = None;
                 run.end(Status::Signaled);
             }
-            Event::Started => {}
-            Event::Suspended => run.signal(libc::SIGCONT, Target::ItsGroup),
+            Event::Stopped if run.hooks.is_suspended() => {
+                run.signal(libc::SIGCONT, Target::ItsGroup)
+            }
+            Event::Started | Event::Stopped => {}
         }
     }
 }

@@ -9,10 +9,7 @@ use launch::{
     error::{Cannot, Error, Result},
     outcome::Status,
     spec::{Span, Variable},
-    supervisor::{
-        relay::Relays,
-        terminal::{Borrowed, Keyboard, Terminal},
-    },
+    supervisor::transfer::Transfers,
     waiting::{GRACE, has_passed, readable, wait_for},
 };
 
@@ -25,6 +22,7 @@ use super::{
 use crate::{
     control::{self, Connection, Exec, Reply, Request},
     live::JobOutcome,
+    terminal::{Borrowed, Keyboard, Terminal},
 };
 
 #[derive(clap::Args)]
@@ -109,7 +107,7 @@ fn execute(arguments: &Arguments) -> Result<JobOutcome> {
             .call(&Request::Terminal, arguments.timeout.map(|span| span.0))?;
     }
     let signals = Signals::catch()?;
-    let mut relays = None;
+    let mut transfers = None;
     if has_terminal {
         let master = remote
             .sandbox
@@ -119,15 +117,15 @@ fn execute(arguments: &Arguments) -> Result<JobOutcome> {
         let (terminal, copies) =
             Terminal::join(&mut streams, master, Keyboard::Raw).cannot("connect the terminal")?;
         remote.terminal = Some(terminal);
-        relays = Relays::start(copies, None)?;
+        transfers = Transfers::start(copies, None)?;
     }
     remote
         .sandbox
         .ask(&request, &streams.each_ref().map(AsFd::as_fd))?;
     drop(streams);
     let outcome = attend(&mut remote, &signals)?;
-    if let Some(relays) = relays {
-        relays.drain(
+    if let Some(transfers) = transfers {
+        transfers.drain(
             (outcome.status == Status::Timeout).then(|| Instant::now() + GRACE),
             [Some(signals.as_fd()), None],
         )?;

@@ -14,7 +14,7 @@ use launch::{
     outcome::{Outcome, Status},
     plan::{self},
     spec::{ByteSize, Span, Spec},
-    supervisor::{run::Event, screen::is_full_screen, terminal::Keyboard},
+    supervisor::run::Event,
 };
 use nix::poll::{PollFd, PollFlags, poll};
 
@@ -24,6 +24,7 @@ use crate::{
     hint,
     sandbox::{Prepared, Run},
     stdio::Stdio,
+    terminal::{Keyboard, screen::is_full_screen},
     view::View,
 };
 
@@ -223,8 +224,8 @@ pub(super) fn start(prepared: Prepared, argv: &[OsString]) -> Result<Run> {
 pub(super) fn attend(run: &mut Run, signals: &Signals) -> Result<Outcome> {
     loop {
         match run.next_event(Some(signals.as_fd()))? {
-            Event::Started => {}
-            Event::Suspended => Signals::suspend_own_job()?,
+            Event::Stopped if run.hooks.is_suspended() => Signals::suspend_own_job()?,
+            Event::Started | Event::Stopped => {}
             Event::Woken => signals.pass_on(run)?,
             Event::Ended(outcome) => return Ok(*outcome),
         }

@@ -3,10 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use isolate::{Target, sys};
-use launch::{
-    error::{Cannot, Result},
-    supervisor::terminal::Terminal,
-};
+use launch::error::{Cannot, Result};
 use nix::{
     sys::{
         signal::{SigSet, Signal, killpg, raise},
@@ -15,7 +12,7 @@ use nix::{
     unistd::getpgrp,
 };
 
-use crate::sandbox::Run;
+use crate::{sandbox::Run, terminal::Terminal};
 
 const CAUGHT: [Signal; 15] = [
     Signal::SIGHUP,
@@ -117,7 +114,7 @@ impl Foreground for Run {
     }
 
     fn terminal(&self) -> Option<&Terminal> {
-        self.terminal()
+        self.hooks.terminal.as_deref()
     }
 }
 

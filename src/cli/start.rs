@@ -188,7 +188,7 @@ fn supervise(
                     }
                     return Ok(*outcome);
                 }
-                Event::Woken | Event::Suspended => {}
+                Event::Woken | Event::Stopped => {}
             }
         }
     })?;

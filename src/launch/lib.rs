@@ -24,9 +24,7 @@ pub mod trail;
 pub mod waiting;
 pub mod words;
 
-use std::{ffi::OsString, os::fd::OwnedFd, time::Instant};
-
-use isolate::Target;
+use std::{ffi::OsString, fs::File, io::IsTerminal, os::fd::OwnedFd, sync::Arc, time::Instant};
 
 use self::{
     error::{Error, Result},
@@ -36,14 +34,15 @@ use self::{
     supervisor::{
         init::Init,
         run::{Event, Run},
-        terminal::Keyboard,
+        streams::{Ruleset, Streams},
     },
 };
 
 /// Runs `argv` under every layer and limit, on the three standard `streams`.
 ///
-/// An option that needs a feature is refused. There are no masks either, so a granted folder shows
-/// all that it holds, and `/etc` has only the few files that name the sandbox's user and host.
+/// An option that needs a feature is refused, and so is a terminal. There are no masks either, so a
+/// granted folder shows all that it holds, and `/etc` has only the files that name the sandbox's
+/// user and host.
 pub fn run(spec: &Spec, argv: &[OsString], streams: [OwnedFd; 3]) -> Result<Outcome> {
     if let Some((flag, _)) = spec
         .flags_set()
@@ -52,6 +51,11 @@ pub fn run(spec: &Spec, argv: &[OsString], streams: [OwnedFd; 3]) -> Result<Outc
         return Err(Error::unsupported(format!(
             "{flag} needs a feature of the crate hutchbox; use its Command, or drop the option"
         )));
+    }
+    if streams.iter().any(OwnedFd::is_terminal) {
+        return Err(Error::unsupported(
+            "a terminal needs a feature of the crate hutchbox; use its Command, or pass pipes",
+        ));
     }
     let mut plan = Plan::new(plan::new_id()?, spec)?;
     let mut resources = plan.acquire(spec)?;
@@ -62,13 +66,13 @@ pub fn run(spec: &Spec, argv: &[OsString], streams: [OwnedFd; 3]) -> Result<Outc
 
     let (launched, program) = (Instant::now(), plan.program(argv, &streams)?);
     let init = Init::launch(plan, resources)?;
+    let streams = streams.map(File::from);
+    let streams = Streams::connect(streams, |_| false, &init, Ruleset::Open, |it| Arc::new(it))?;
     let mut run = Run::new(init.into(), (), launched, launched);
-    run.start(program, streams, Keyboard::Lines, false)?;
+    run.start(program, streams, false, false)?;
     loop {
-        match run.next_event(None)? {
-            Event::Ended(outcome) => return Ok(*outcome),
-            Event::Suspended => run.signal(libc::SIGCONT, Target::ItsGroup),
-            Event::Started | Event::Woken => {}
+        if let Event::Ended(outcome) = run.next_event(None)? {
+            return Ok(*outcome);
         }
     }
 }

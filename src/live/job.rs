@@ -23,8 +23,8 @@ use launch::{
         explain,
         init::channel_pair,
         linger::{FileId, Linger, file_id},
-        relay::Relays,
         streams::{Ruleset, Streams, hand_in_pipe},
+        transfer::Transfers,
         tree::Process,
     },
     waiting::{GRACE, has_passed, readable, wait_for},
@@ -35,6 +35,7 @@ use super::handle::Live;
 use crate::{
     events::{self, Context, Event},
     masks::watcher::{Attended, Work},
+    terminal::screen::Screen,
 };
 
 /// The pause between two sweeps over a tree that is being killed.
@@ -182,8 +183,13 @@ impl<'a> Keeper<'a> {
             .each_ref()
             .map(|stream| self.terminal.is_some() && identity(stream) == self.terminal);
         let is_own = |number| is_own[number] && (number == 0 || max_output.is_none());
-        let Streams { inside, relays } =
-            Streams::connect(streams, is_own, &sandbox.init, Ruleset::Enforced)?;
+        let Streams { inside, transfers } = Streams::connect(
+            streams,
+            is_own,
+            &sandbox.init,
+            Ruleset::Enforced,
+            Screen::sink,
+        )?;
         extras.iter().try_for_each(hand_in_pipe)?;
 
         let image = program.image()?;
@@ -201,7 +207,7 @@ impl<'a> Keeper<'a> {
             attended: self.live.sandbox.guardian.attend(self.live.init(), work)?,
             number: sandbox.features.journal.next_number(),
             oom_kills_before: self.live.oom_kills(),
-            relays: Relays::start(relays, max_output)?,
+            transfers: Transfers::start(transfers, max_output)?,
             keeper: self,
             closing,
             name: program.name.clone(),
@@ -246,7 +252,7 @@ pub(crate) struct Job<'a> {
     closing: BorrowedFd<'a>,
     name: OsString,
     cwd: PathBuf,
-    relays: Option<Arc<Relays>>,
+    transfers: Option<Arc<Transfers>>,
     asked_at: Instant,
     timeout_at: Option<Instant>,
     oom_kills_before: u64,
@@ -273,7 +279,7 @@ impl Job<'_> {
             }
             let look_at = self.exited.as_ref().map(|(_, linger)| linger.deadline());
             let deadline = self.timeout_at.into_iter().chain(look_at).min();
-            let news = self.relays.as_ref().map(|relays| relays.news());
+            let news = self.transfers.as_ref().map(|transfers| transfers.news());
             let sources = [Some(self.keeper.channel.as_fd()), news, Some(wake)];
             let [notice, output, woken] = wait_for(sources.map(|fd| fd.map(readable)), deadline)?;
             if output && self.is_flooding() {
@@ -323,17 +329,17 @@ impl Job<'_> {
 
     /// A slow reader gets all the output, unless someone wants an end.
     fn deliver(&mut self, ending: Ending, wake: BorrowedFd) -> Result<JobEvent> {
-        if let Some(relays) = &self.relays {
-            relays.drain(self.timeout_at, [Some(wake), Some(self.closing)])?;
+        if let Some(transfers) = &self.transfers {
+            transfers.drain(self.timeout_at, [Some(wake), Some(self.closing)])?;
         }
         self.conclude(Some(ending), None).map(JobEvent::Ended)
     }
 
     fn is_flooding(&self) -> bool {
-        self.relays
+        self.transfers
             .as_ref()
-            .inspect(|relays| relays.acknowledge())
-            .is_some_and(|relays| relays.is_over_budget())
+            .inspect(|transfers| transfers.acknowledge())
+            .is_some_and(|transfers| transfers.is_over_budget())
     }
 
     pub(crate) fn signal(&mut self, signal: i32, target: Target) {
@@ -393,8 +399,8 @@ impl Job<'_> {
         self.has_ended = true;
         let wall_ms = milliseconds(self.asked_at.elapsed());
         self.attended.end();
-        if let Some(relays) = &self.relays {
-            relays.drain(Some(Instant::now() + GRACE), [None; 2])?;
+        if let Some(transfers) = &self.transfers {
+            transfers.drain(Some(Instant::now() + GRACE), [None; 2])?;
         }
         let (exit_code, signal) =
             outcome::decode(ending.map_or(libc::SIGKILL, |ending| ending.wait_status));
@@ -410,7 +416,7 @@ impl Job<'_> {
             None if self.is_flooding() => Status::Output,
             None => exit_code.map_or(Status::Signaled, |_| Status::Exited),
         };
-        let error = (self.keeper.live.fault()).or_else(|| self.relays.as_ref()?.loss());
+        let error = (self.keeper.live.fault()).or_else(|| self.transfers.as_ref()?.loss());
         self.record_end(status, exit_code, error.clone())?;
         Ok(JobOutcome {
             status,
@@ -451,6 +457,8 @@ impl Drop for Job<'_> {
             self.kill_tree();
             let _ = self.record_end(Status::Signaled, None, None);
         }
-        self.relays.iter().for_each(|relays| relays.finish());
+        self.transfers
+            .iter()
+            .for_each(|transfers| transfers.finish());
     }
 }

@@ -3,6 +3,7 @@
 
 mod access;
 mod expiry;
+mod freezer;
 mod frozen;
 mod gate;
 pub(crate) mod handle;

@@ -15,7 +15,6 @@ use std::{
 };
 
 use launch::{
-    cgroup::Freezer,
     error::{Error, Result},
     mutex::lock,
     supervisor::tree::Process,
@@ -24,6 +23,7 @@ use launch::{
 
 use super::{
     Access, EndedProcess, Live,
+    freezer::Freezer,
     frozen::{Frozen, PAUSE, SETTLING, end_each, name_each},
     gate::{PATIENCE, Turn, Wanted},
 };
@@ -210,7 +210,7 @@ impl Drop for Pause<'_> {
 fn new_freezer(live: &Live) -> Result<Freezer> {
     let cgroup = live.init().resources.cgroup.as_ref();
     let missing = || Error::unsupported("this sandbox has no cgroup (see \"hutch doctor\")");
-    cgroup.ok_or_else(missing)?.freezer(&live.init().plan.id)
+    Freezer::new(cgroup.ok_or_else(missing)?, &live.init().plan.id)
 }
 
 /// The freezer, if a signal would not hold one of the chosen processes.

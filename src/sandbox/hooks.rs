@@ -18,10 +18,12 @@ use crate::{
     events::Event,
     files::{disk, layers},
     net::network::Uploads,
+    terminal::Borrowed,
 };
 
 pub(crate) struct FeatureHooks {
     pub(crate) sandbox: Arc<Sandbox>,
+    pub(crate) terminal: Option<Borrowed>,
     disk: Option<disk::Watch>,
     is_running: bool,
     /// Whether a failure of the audit log would still change anything.
@@ -35,12 +37,20 @@ impl FeatureHooks {
     pub(super) fn new(sandbox: Arc<Sandbox>, disk: Option<disk::Watch>) -> Self {
         Self {
             sandbox,
+            terminal: None,
             disk,
             is_running: false,
             heeds_log: true,
             uploads: None,
             fault: None,
         }
+    }
+
+    /// Whether the command has stopped because the user typed Ctrl-Z.
+    pub(crate) fn is_suspended(&self) -> bool {
+        self.terminal
+            .as_ref()
+            .is_some_and(|it| it.take_suspend_wish())
     }
 
     fn hear_of_uploads(&mut self) {

@@ -7,6 +7,8 @@ mod prepare;
 
 use std::{
     ffi::OsString,
+    fs::File,
+    io::IsTerminal,
     os::fd::OwnedFd,
     sync::{Arc, atomic::AtomicBool},
     time::Instant,
@@ -14,8 +16,12 @@ use std::{
 
 use isolate::Request;
 use launch::{
-    error::{Error, Result},
-    supervisor::{init::Init, run, terminal::Keyboard},
+    error::{Cannot, Error, Result},
+    supervisor::{
+        init::Init,
+        run,
+        streams::{Ruleset, Streams},
+    },
 };
 
 use self::hooks::FeatureHooks;
@@ -25,6 +31,7 @@ use crate::{
     files::{disk, layers},
     masks::watcher::Guardian,
     policy::Authority,
+    terminal::{Keyboard, Terminal, screen::Screen},
 };
 
 pub(crate) type Run = run::Run<FeatureHooks>;
@@ -49,7 +56,17 @@ impl Prepared {
         let program = (self.plan).program(&self.toolchains.command(argv), &streams)?;
         let is_held = self.features.network.plan.starts_at_launch();
         let mut run = self.clone_init()?;
-        run.start(program, streams, keyboard, is_held)?;
+        let (mut streams, mut transfers) = (streams.map(File::from), Vec::new());
+        if streams.iter().any(File::is_terminal) {
+            let joined = Terminal::join(&mut streams, run.init.new_terminal()?, keyboard)
+                .cannot("connect the terminal")?;
+            (run.hooks.terminal, transfers) = (Some(joined.0), joined.1);
+        }
+        let is_terminal = |number| (run.hooks.terminal.iter()).any(|it| it.serves(number));
+        let mut streams =
+            Streams::connect(streams, is_terminal, &run.init, Ruleset::Open, Screen::sink)?;
+        streams.transfers.extend(transfers);
+        run.start(program, streams, is_terminal(0), is_held)?;
         let Sandbox { init, features, .. } = &*run.hooks.sandbox;
         if is_held && features.network.open(init)? {
             init.ask(Request::Proceed, &[])?;

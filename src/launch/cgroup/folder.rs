@@ -20,9 +20,10 @@ use nix::{
 };
 use rustix::fs::RawDir;
 
-use super::{freezer::V1_STATE, hierarchy::Node};
+use super::hierarchy::Node;
 use crate::error::{Cannot, Error, Result, cause};
 
+pub const V1_FREEZER_STATE: &str = "freezer.state";
 const PREFIX: &str = "hutch-";
 const SUFFIX: &str = ".sandbox";
 /// With more cgroups than this side by side, a launch checks only a sample for staleness.
@@ -30,7 +31,7 @@ const CROWD: libc::nlink_t = 32;
 const SAMPLE: usize = 4;
 
 /// A cgroup folder that this process made and will remove.
-pub(super) struct Folder {
+pub struct Folder {
     /// Holds the claim.
     parent: File,
     name: String,
@@ -38,7 +39,7 @@ pub(super) struct Folder {
 }
 
 impl Folder {
-    pub fn create(parent: Node, id: &str) -> Result<Self> {
+    pub(super) fn create(parent: Node, id: &str) -> Result<Self> {
         if id.contains('/') {
             return Err(Error::setup(format!("cannot name a cgroup after {id:?}")));
         }
@@ -117,7 +118,7 @@ fn remove_stale(parent: &File, name: &str) -> nix::Result<()> {
     // On v2 its freezer lies inside. On v1 this may be the freezer, whose processes can't die yet.
     let _ = remove(parent, &format!("{name}/{name}"));
     let (state, flags) = (
-        format!("{name}/{V1_STATE}"),
+        format!("{name}/{V1_FREEZER_STATE}"),
         OFlag::O_WRONLY | OFlag::O_CLOEXEC,
     );
     let _ = openat(parent, &*state, flags, Mode::empty()).and_then(|it| write(it, b"THAWED"));

@@ -17,7 +17,7 @@ const USUAL_MOUNT: &str = "/sys/fs/cgroup";
 const INITIAL_NAMESPACE_INODE: u64 = 0xEFFF_FFFB;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Version {
+pub enum Version {
     V1,
     V2,
 }

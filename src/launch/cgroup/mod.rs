@@ -2,7 +2,6 @@
 //! Either every limit that was asked for is in force, or no cgroup is made.
 
 mod folder;
-mod freezer;
 mod hierarchy;
 mod limits;
 mod oom;
@@ -23,12 +22,15 @@ use cgroups_rs::fs::{cpu::CpuController, pid::PidController};
 use isolate::CgroupFiles;
 use nix::{fcntl::OFlag, poll::PollFlags};
 
+pub use self::{
+    folder::{Folder, V1_FREEZER_STATE},
+    hierarchy::Version,
+    limits::Limits,
+};
 use self::{
-    folder::Folder,
-    hierarchy::{Membership, Version},
+    hierarchy::{Membership, Node},
     oom::OomWatch,
 };
-pub use self::{freezer::Freezer, limits::Limits};
 use crate::error::{Error, Result};
 
 /// The cgroup of one sandbox. Dropping it removes it, so reap its processes first.
@@ -101,6 +103,22 @@ impl Cgroup {
             limits::make_way(folder.path(), self.version, bytes, self.memory())?;
         }
         limits.apply(controller, folder.path(), self.version)
+    }
+
+    /// An empty cgroup in which the processes of sandbox `id` can be frozen.
+    pub fn freezer(&self, id: &str) -> Result<(Folder, Version)> {
+        let parent = match self.version {
+            Version::V1 => {
+                let membership = Membership::read()?;
+                let hierarchy = membership.hierarchy("freezer").ok_or_else(|| {
+                    Error::unsupported("this host's cgroup v1 has no freezer; mount it")
+                })?;
+                membership.open_own(hierarchy)?.0
+            }
+            // It has no controllers of its own, so the sandbox's limits go on to count for it.
+            Version::V2 => Node::open(self.members[0].folder.path().into())?,
+        };
+        Ok((Folder::create(parent, id)?, self.version))
     }
 
     /// "v1" or "v2".
@@ -235,7 +253,7 @@ impl Cgroup {
 
 /// Reads a kernel file. Such a file reports no size, so `fs::read` would ask for it in vain
 /// and then read in small steps.
-fn read_text(path: impl AsRef<Path>) -> io::Result<String> {
+pub fn read_text(path: impl AsRef<Path>) -> io::Result<String> {
     let mut bytes = Vec::with_capacity(1024);
     File::open(path)?.take(u64::MAX).read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
@@ -246,7 +264,7 @@ fn read_number(path: &Path) -> Option<u64> {
 }
 
 /// The value of `key` in a file of "key value" lines.
-fn counter(text: &str, key: &str) -> Option<u64> {
+pub fn counter(text: &str, key: &str) -> Option<u64> {
     text.lines()
         .find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
 }

@@ -15,8 +15,8 @@ use std::{
 use nix::fcntl::{FcntlArg, fcntl};
 
 use super::{
-    relay::LARGEST_PIPE,
     streams::is_anonymous_pipe,
+    transfer::LARGEST_PIPE,
     tree::{Process, Stat, tasks},
 };
 use crate::{spec::Span, waiting::has_passed};

@@ -6,11 +6,9 @@ pub mod explain;
 mod hooks;
 pub mod init;
 pub mod linger;
-pub mod relay;
 pub mod run;
-pub mod screen;
 pub mod streams;
-pub mod terminal;
+pub mod transfer;
 pub mod tree;
 pub mod watch;
 

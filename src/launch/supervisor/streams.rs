@@ -8,6 +8,7 @@ use std::{
         fd::{AsFd, OwnedFd},
         unix::fs::{FileTypeExt, MetadataExt, PermissionsExt},
     },
+    sync::Arc,
 };
 
 use isolate::ruleset::Rights;
@@ -16,13 +17,17 @@ use nix::{
     sys::statfs::{FsType, fstatfs},
 };
 
-use super::{init::Init, relay::Transfer, screen::Screen};
+use super::{
+    init::Init,
+    transfer::{Sink, Transfer},
+};
 use crate::error::{Cannot, Error, Result};
 
 const NAMES: [&str; 3] = ["standard input", "standard output", "standard error"];
 const PIPEFS: FsType = FsType(0x5049_5045);
 
-/// Whether Landlock can still be told to let a stream be reopened.
+/// Whether Landlock can still be told to let a stream be reopened. init enforces the ruleset once
+/// it has its command.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ruleset {
     Open,
@@ -31,22 +36,24 @@ pub enum Ruleset {
 
 pub struct Streams {
     pub inside: Vec<File>,
-    pub relays: Vec<Transfer>,
+    pub transfers: Vec<Transfer>,
 }
 
 impl Streams {
-    /// The streams for which `is_own_terminal` holds are a terminal of the sandbox.
+    /// The streams for which `is_own_terminal` holds are a terminal of the sandbox. `sink` takes
+    /// each output that goes through a pipe.
     pub fn connect(
         host: [File; 3],
         is_own_terminal: impl Fn(usize) -> bool,
         init: &Init,
         ruleset: Ruleset,
+        sink: fn(File) -> Arc<dyn Sink>,
     ) -> Result<Self> {
         let mut streams = Self {
             inside: Vec::new(),
-            relays: Vec::new(),
+            transfers: Vec::new(),
         };
-        let mut relayed_output = None;
+        let mut piped_output = None;
         for (number, host) in host.into_iter().enumerate() {
             let connecting = format_args!("connect {}", NAMES[number]);
             let metadata = host.metadata().cannot(connecting)?;
@@ -57,7 +64,7 @@ impl Streams {
                 )));
             }
             let (is_input, file) = (number == 0, (metadata.dev(), metadata.ino()));
-            let inside = if relayed_output == Some(file) {
+            let inside = if piped_output == Some(file) {
                 // One pipe for both keeps their lines in order.
                 streams.inside[1].try_clone()
             } else if is_own_terminal(number)
@@ -66,8 +73,8 @@ impl Streams {
             {
                 Ok(host)
             } else {
-                relayed_output = (!is_input).then_some(file);
-                streams.relay(host, is_input)
+                piped_output = (!is_input).then_some(file);
+                streams.pipe(host, is_input, sink)
             };
             let inside = inside.cannot(connecting)?;
             allow_reopening(&inside, is_input, init, ruleset).cannot(connecting)?;
@@ -76,20 +83,25 @@ impl Streams {
         Ok(streams)
     }
 
-    fn relay(&mut self, host: File, is_input: bool) -> io::Result<File> {
+    fn pipe(
+        &mut self,
+        host: File,
+        is_input: bool,
+        sink: fn(File) -> Arc<dyn Sink>,
+    ) -> io::Result<File> {
         let (reader, writer) = io::pipe()?;
         let (reader, writer) = (OwnedFd::from(reader).into(), OwnedFd::from(writer).into());
-        let (relay, inside) = match is_input {
+        let (transfer, inside) = match is_input {
             true => (Transfer::Input { host, pipe: writer }, reader),
             false => (
                 Transfer::Output {
                     pipe: reader,
-                    host: Screen::new(host),
+                    host: sink(host),
                 },
                 writer,
             ),
         };
-        self.relays.push(relay);
+        self.transfers.push(transfer);
         Ok(inside)
     }
 }

@@ -3,9 +3,7 @@
 mod outcome;
 
 use std::{
-    fs::File,
-    io::IsTerminal,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -18,13 +16,12 @@ use super::{
     explain,
     init::Init,
     linger::Linger,
-    relay::Relays,
-    streams::{Ruleset, Streams},
-    terminal::{Borrowed, Keyboard, Terminal},
+    streams::Streams,
+    transfer::Transfers,
     watch::{Watch, Watched, time_to_spend},
 };
 use crate::{
-    error::{Cannot, Error, Result},
+    error::{Error, Result},
     outcome::{Means, Outcome, Status},
     plan::Program,
     waiting::{GRACE, has_passed, readable, wait_for},
@@ -33,8 +30,8 @@ use crate::{
 pub enum Event {
     /// The command has been executed.
     Started,
-    /// The user typed Ctrl-Z, and the command has stopped.
-    Suspended,
+    /// A signal has stopped the command, which runs on a terminal.
+    Stopped,
     /// The caller's own descriptor is readable.
     Woken,
     Ended(Box<Outcome>),
@@ -61,8 +58,8 @@ pub struct Run<H> {
     pub hooks: H,
     /// A live sandbox has none of its own.
     program: Option<Program>,
-    relays: Option<Arc<Relays>>,
-    terminal: Option<Borrowed>,
+    transfers: Option<Arc<Transfers>>,
+
     phase: Phase,
     launched: Instant,
     wall_time: Duration,
@@ -95,8 +92,8 @@ impl<H: Hooks> Run<H> {
             init,
             hooks,
             program: None,
-            relays: None,
-            terminal: None,
+            transfers: None,
+
             phase: Phase::Starting,
             launched,
             wall_time: Duration::ZERO,
@@ -114,26 +111,17 @@ impl<H: Hooks> Run<H> {
     }
 
     /// Gives the sandbox its own command. One that is `held` waits for [`Request::Proceed`].
+    /// `on_terminal` says that its input is a terminal of the sandbox.
     pub fn start(
         &mut self,
         program: Program,
-        streams: [OwnedFd; 3],
-        keyboard: Keyboard,
+        Streams { inside, transfers }: Streams,
+        on_terminal: bool,
         held: bool,
     ) -> Result<()> {
-        let (mut streams, mut terminal_relays) = (streams.map(File::from), Vec::new());
-        if streams.iter().any(File::is_terminal) {
-            let joined = Terminal::join(&mut streams, self.init.new_terminal()?, keyboard)
-                .cannot("connect the terminal")?;
-            (self.terminal, terminal_relays) = (Some(joined.0), joined.1);
-        }
-        let is_terminal = |number| self.terminal.as_ref().is_some_and(|it| it.serves(number));
-        // This adds Landlock rules, and init enforces the ruleset once it has the command.
-        let Streams { inside, mut relays } =
-            Streams::connect(streams, is_terminal, &self.init, Ruleset::Open)?;
-        relays.extend(terminal_relays);
-        self.relays = Relays::start(relays, self.init.resources.enforced.limits.max_output)?;
-        let (image, on_terminal) = (program.image()?, is_terminal(0));
+        self.transfers =
+            Transfers::start(transfers, self.init.resources.enforced.limits.max_output)?;
+        let image = program.image()?;
         let fds = Vec::from_iter([&image].into_iter().chain(&inside).map(AsFd::as_fd));
         self.program = Some(program);
         self.init.ask(Request::Start { on_terminal, held }, &fds)
@@ -153,7 +141,7 @@ impl<H: Hooks> Run<H> {
         loop {
             self.keep_time()?;
             let is_delivered = !self.hooks.waits().holds_outcome
-                && (self.relays.as_ref()).is_none_or(|relays| relays.is_drained());
+                && (self.transfers.as_ref()).is_none_or(|transfers| transfers.is_drained());
             if let Phase::Draining(ending) = self.phase
                 && (is_delivered || has_passed(self.give_up_at))
             {
@@ -170,9 +158,9 @@ impl<H: Hooks> Run<H> {
             if (memory || rung && self.program.is_some()) && self.ran_out_of_memory()? {
                 self.end(Status::Memory);
             }
-            if let Some(relays) = self.relays.as_ref().filter(|_| output) {
-                relays.acknowledge();
-                if relays.is_over_budget() {
+            if let Some(transfers) = self.transfers.as_ref().filter(|_| output) {
+                transfers.acknowledge();
+                if transfers.is_over_budget() {
                     self.end(Status::Output);
                 }
             }
@@ -183,10 +171,6 @@ impl<H: Hooks> Run<H> {
                 return Ok(Event::Woken);
             }
         }
-    }
-
-    pub fn terminal(&self) -> Option<&Terminal> {
-        self.terminal.as_deref()
     }
 
     /// Passes a signal on to the command.
@@ -262,7 +246,9 @@ impl<H: Hooks> Run<H> {
         let sources = [
             alive.then(|| readable(self.init.as_fd())),
             cgroup.and_then(|cgroup| cgroup.oom_watch()),
-            self.relays.as_ref().map(|relays| readable(relays.news())),
+            self.transfers
+                .as_ref()
+                .map(|transfers| readable(transfers.news())),
             self.clocks.news().filter(|_| alive).map(readable),
             wake.map(readable),
             first,
@@ -323,15 +309,9 @@ impl<H: Hooks> Run<H> {
                 self.fault = Some(error.to_string());
                 return Ok(None);
             }
-            Some(
-                Notice::Stopped
-                | Notice::Terminal
-                | Notice::Keeper
-                | Notice::Namespaces
-                | Notice::Mounted(_),
-            ) => {
-                let is_wished = self.terminal().is_some_and(Terminal::take_suspend_wish);
-                return Ok(is_wished.then_some(Event::Suspended));
+            Some(Notice::Stopped) => return Ok(Some(Event::Stopped)),
+            Some(Notice::Terminal | Notice::Keeper | Notice::Namespaces | Notice::Mounted(_)) => {
+                return Ok(None);
             }
             Some(Notice::Ended(ending)) => Some(ending),
             None => None,
@@ -348,7 +328,9 @@ impl<H: Hooks> Run<H> {
         }
         self.phase = Phase::Draining(ending);
 
-        self.relays.iter().for_each(|relays| relays.finish());
+        self.transfers
+            .iter()
+            .for_each(|transfers| transfers.finish());
         self.wall_time = self.launched.elapsed();
         (self.cpu_check_at, self.linger) = (None, None);
         self.watch.stop();

@@ -16,9 +16,9 @@ impl<H: Hooks> Run<H> {
         let (exit_code, signal) = decode(wait_status);
         let by_itself = exit_code.map_or(Status::Signaled, |_| Status::Exited);
         let flooded = self
-            .relays
+            .transfers
             .as_ref()
-            .is_some_and(|relays| relays.is_over_budget());
+            .is_some_and(|transfers| transfers.is_over_budget());
         // A kill that came too late changed nothing.
         let verdict = self
             .verdict()
@@ -37,9 +37,12 @@ impl<H: Hooks> Run<H> {
         let seen = (self.watch.peak_memory()).max(ending.map_or(0, |it| it.largest_process));
         outcome.peak_memory_bytes =
             (cgroup.and_then(|cgroup| cgroup.peak_memory())).or((seen > 0).then_some(seen));
-        outcome.error = self.fault.clone().or_else(|| self.relays.as_ref()?.loss());
-        if let Some(relays) = self.relays.as_ref().filter(|_| exit_code != Some(0)) {
-            outcome.last_output = relays.last_output();
+        outcome.error = self
+            .fault
+            .clone()
+            .or_else(|| self.transfers.as_ref()?.loss());
+        if let Some(transfers) = self.transfers.as_ref().filter(|_| exit_code != Some(0)) {
+            outcome.last_output = transfers.last_output();
         }
         outcome.enforced = self.init.enforced();
         let mut strikes = Vec::new();

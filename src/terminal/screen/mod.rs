@@ -1,4 +1,4 @@
-//! Where relayed output goes. On a terminal it is filtered, and the modes that it set are undone.
+//! Where the command's output goes. On a terminal it is filtered, and the modes that it set are undone.
 
 mod filter;
 mod modes;
@@ -17,21 +17,20 @@ use std::{
     time::{Duration, Instant},
 };
 
+use launch::{mutex::lock, supervisor::transfer::Sink, waiting::GRACE};
 use nix::poll::{PollFd, PollFlags, poll};
 
 use self::{filter::Filter, modes::Modes};
-use super::relay::write_patiently;
-use crate::{mutex::lock, waiting::GRACE};
 
-/// The `hutch` command has one terminal, and its threads that print know nothing of the relay.
+/// The `hutch` command has one terminal, and its threads that print know nothing of its output.
 static IS_FULL_SCREEN: AtomicBool = AtomicBool::new(false);
 
 /// Whether the output has switched to the alternate screen, where a line would be drawn over.
-pub fn is_full_screen() -> bool {
+pub(crate) fn is_full_screen() -> bool {
     IS_FULL_SCREEN.load(SeqCst)
 }
 
-pub struct Screen {
+pub(crate) struct Screen {
     host: File,
     /// `None` for a file or a pipe, which gets every byte. It is held during a write, so that a
     /// reset never lands inside a sequence.
@@ -40,7 +39,11 @@ pub struct Screen {
 }
 
 impl Screen {
-    pub fn new(host: File) -> Arc<Self> {
+    pub(crate) fn sink(host: File) -> Arc<dyn Sink> {
+        Self::new(host)
+    }
+
+    pub(crate) fn new(host: File) -> Arc<Self> {
         Arc::new(Self {
             filter: host.is_terminal().then(Mutex::default),
             is_closed: false.into(),
@@ -48,30 +51,8 @@ impl Screen {
         })
     }
 
-    pub fn write(&self, bytes: &[u8]) -> io::Result<()> {
-        let Some(filter) = &self.filter else {
-            return write_patiently(&self.host, bytes);
-        };
-        let mut filter = lock(filter);
-        if self.is_closed.load(SeqCst) {
-            return Ok(());
-        }
-        let text = filter.pass(bytes);
-        let is_full_screen = filter.modes.is_full_screen();
-        // It holds from before the switch is written until the switch back has been.
-        IS_FULL_SCREEN.fetch_or(is_full_screen, SeqCst);
-        let written = write_patiently(&self.host, text.as_bytes());
-        IS_FULL_SCREEN.store(is_full_screen, SeqCst);
-        written
-    }
-
-    /// Undoes the modes that are set. The output may go on.
-    pub fn reset(&self) {
-        self.send(|modes| std::mem::take(modes).undo());
-    }
-
     /// Undoes the modes for good.
-    pub fn close(&self) {
+    pub(crate) fn close(&self) {
         self.is_closed.store(true, SeqCst);
         self.reset();
     }
@@ -102,7 +83,30 @@ impl Screen {
         let text = sequences(&mut filter.modes);
         let room = &mut [PollFd::new(self.host.as_fd(), PollFlags::POLLOUT)];
         if !text.is_empty() && poll(room, GRACE.as_millis() as u16) == Ok(1) {
-            let _ = write_patiently(&self.host, text.as_bytes());
+            let _ = self.host.write(text.as_bytes());
         }
+    }
+}
+
+impl Sink for Screen {
+    fn write(&self, bytes: &[u8]) -> io::Result<()> {
+        let Some(filter) = &self.filter else {
+            return self.host.write(bytes);
+        };
+        let mut filter = lock(filter);
+        if self.is_closed.load(SeqCst) {
+            return Ok(());
+        }
+        let text = filter.pass(bytes);
+        let is_full_screen = filter.modes.is_full_screen();
+        // It holds from before the switch is written until the switch back has been.
+        IS_FULL_SCREEN.fetch_or(is_full_screen, SeqCst);
+        let written = self.host.write(text.as_bytes());
+        IS_FULL_SCREEN.store(is_full_screen, SeqCst);
+        written
+    }
+
+    fn reset(&self) {
+        self.send(|modes| std::mem::take(modes).undo());
     }
 }

@@ -15,11 +15,11 @@ use std::{
 
 use isolate::sys::signal::AllBlocked;
 use nix::{
+    errno::Errno,
     poll::{PollFd, PollFlags, PollTimeout, poll},
     sys::eventfd::{EfdFlags, EventFd},
 };
 
-use super::{screen::Screen, terminal::Terminal};
 use crate::{
     error::{Cannot, Result, cause},
     mutex::lock,
@@ -33,13 +33,28 @@ const TAIL: usize = 2048;
 pub(crate) const LARGEST_PIPE: usize = 1 << 20;
 
 pub enum Transfer {
-    Keys(Arc<Terminal>),
-    Input { host: File, pipe: File },
-    Output { pipe: File, host: Arc<Screen> },
+    /// A copy of the input that goes by rules of its own, as that of a terminal's keys does.
+    Custom(Box<dyn FnOnce() -> io::Result<()> + Send>),
+    Input {
+        host: File,
+        pipe: File,
+    },
+    Output {
+        pipe: File,
+        host: Arc<dyn Sink>,
+    },
 }
 
-/// What the relay threads have to tell the supervisor.
-pub struct Relays {
+/// Where output goes on the host.
+pub trait Sink: Send + Sync {
+    fn write(&self, bytes: &[u8]) -> io::Result<()>;
+
+    /// Undoes what the output has done to a terminal. More may follow.
+    fn reset(&self) {}
+}
+
+/// What the copying threads have to tell the supervisor.
+pub struct Transfers {
     news: EventFd,
     /// Set once the command has ended. A terminal, or a pipe that others hold, has no end.
     finished: EventFd,
@@ -50,14 +65,14 @@ pub struct Relays {
     tail: Mutex<Vec<u8>>,
 }
 
-impl Relays {
-    pub fn start(relays: Vec<Transfer>, max_output: Option<u64>) -> Result<Option<Arc<Self>>> {
-        if relays.is_empty() {
+impl Transfers {
+    pub fn start(transfers: Vec<Transfer>, max_output: Option<u64>) -> Result<Option<Arc<Self>>> {
+        if transfers.is_empty() {
             return Ok(None);
         }
-        let outputs = relays
+        let outputs = transfers
             .iter()
-            .filter(|relay| matches!(relay, Transfer::Output { .. }));
+            .filter(|transfer| matches!(transfer, Transfer::Output { .. }));
         let event = || {
             EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
                 .cannot("relay the standard streams")
@@ -73,21 +88,21 @@ impl Relays {
         });
         // The threads inherit this, so they take none of the caller's signals, nor SIGPIPE.
         let _blocked = AllBlocked::new().cannot("relay the standard streams")?;
-        for relay in relays {
+        for transfer in transfers {
             let shared = Arc::clone(&shared);
-            let copy = thread::Builder::new().spawn(move || shared.copy(relay));
+            let copy = thread::Builder::new().spawn(move || shared.copy(transfer));
             copy.cannot("start a thread for a standard stream")?;
         }
         Ok(Some(shared))
     }
 
-    fn copy(&self, relay: Transfer) {
-        match relay {
-            Transfer::Keys(terminal) => self.note_loss("input", terminal.copy_keys()),
+    fn copy(&self, transfer: Transfer) {
+        match transfer {
+            Transfer::Custom(copy) => self.note_loss("input", copy()),
             Transfer::Input { host, pipe } => self.note_loss("input", copy_input(host, pipe)),
             Transfer::Output { mut pipe, host } => {
                 let (mut buffer, mut is_open) = (vec![0; CHUNK], false);
-                let copied = self.copy_output(&mut pipe, &host, &mut buffer);
+                let copied = self.copy_output(&mut pipe, &*host, &mut buffer);
                 self.note_loss("output", copied.map(|left_open| is_open = left_open));
                 host.reset();
                 let ends = is_open.then_some((pipe, host));
@@ -97,7 +112,7 @@ impl Relays {
                 if let Some((mut pipe, host)) = ends {
                     while !self.is_over_budget()
                         && self
-                            .pass_on(&mut pipe, &host, &mut buffer)
+                            .pass_on(&mut pipe, &*host, &mut buffer)
                             .is_ok_and(|length| length > 0)
                     {}
                 }
@@ -119,7 +134,7 @@ impl Relays {
     }
 
     /// Copies all that the command wrote, and returns whether the pipe still has a writer.
-    fn copy_output(&self, pipe: &mut File, host: &Screen, buffer: &mut [u8]) -> io::Result<bool> {
+    fn copy_output(&self, pipe: &mut File, host: &dyn Sink, buffer: &mut [u8]) -> io::Result<bool> {
         let mut after_the_end = 0;
         loop {
             let mut sources =
@@ -140,7 +155,7 @@ impl Relays {
     }
 
     /// Reads once, and writes as much as the budget allows.
-    fn pass_on(&self, pipe: &mut File, host: &Screen, buffer: &mut [u8]) -> io::Result<usize> {
+    fn pass_on(&self, pipe: &mut File, host: &dyn Sink, buffer: &mut [u8]) -> io::Result<usize> {
         let length = pipe.read(buffer)?;
         let spend = |left: u64| Some(left.saturating_sub(length as u64));
         let (Ok(left) | Err(left)) = self.budget.fetch_update(SeqCst, SeqCst, spend);
@@ -165,7 +180,7 @@ impl Relays {
         self.news.as_fd()
     }
 
-    /// Lets the output relays end once they have passed on what is there.
+    /// Lets the output transfers end once they have passed on what is there.
     pub fn finish(&self) {
         let _ = self.finished.write(1);
     }
@@ -224,19 +239,21 @@ fn copy_input(mut host: File, mut pipe: File) -> io::Result<()> {
     }
 }
 
-/// Like `write_all`, for a descriptor that its owner may have made non-blocking.
-pub(crate) fn write_patiently(mut host: &File, mut bytes: &[u8]) -> io::Result<()> {
-    while !bytes.is_empty() {
-        match host.write(bytes) {
-            Ok(0) => return Err(ErrorKind::WriteZero.into()),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                poll(
-                    &mut [PollFd::new(host.as_fd(), PollFlags::POLLOUT)],
-                    PollTimeout::NONE,
-                )?;
+impl Sink for File {
+    /// Like `write_all`, for a descriptor that its owner may have made non-blocking.
+    fn write(&self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            match nix::unistd::write(self, bytes) {
+                Ok(0) => return Err(ErrorKind::WriteZero.into()),
+                Err(Errno::EAGAIN) => {
+                    poll(
+                        &mut [PollFd::new(self.as_fd(), PollFlags::POLLOUT)],
+                        PollTimeout::NONE,
+                    )?;
+                }
+                length => bytes = &bytes[length?..],
             }
-            length => bytes = &bytes[length?..],
         }
+        Ok(())
     }
-    Ok(())
 }

@@ -11,23 +11,18 @@ use std::{
     time::Duration,
 };
 
+use launch::{
+    cgroup::{Cgroup, Folder, V1_FREEZER_STATE, Version, counter, read_text},
+    error::{Cannot, Result},
+};
 use nix::fcntl::OFlag;
 
-use super::{
-    Cgroup, counter,
-    folder::Folder,
-    hierarchy::{Membership, Node, Version},
-    read_text,
-};
-use crate::error::{Cannot, Error, Result};
-
-pub(super) const V1_STATE: &str = "freezer.state";
 const PROCESSES: &str = "cgroup.procs";
 /// How long a killed process may stay frozen on v1.
 const SWEEP_PAUSE: Duration = Duration::from_millis(20);
 
 /// Dropping it lets every process go on, in the cgroup that it came from.
-pub struct Freezer {
+pub(super) struct Freezer {
     version: Version,
     folder: Folder,
     _killer: Option<Killer>,
@@ -41,35 +36,23 @@ struct Killer {
     _sweeping: Sender<()>,
 }
 
-impl Cgroup {
+impl Freezer {
     /// An empty freezer for sandbox `id`.
-    pub fn freezer(&self, id: &str) -> Result<Freezer> {
-        let parent = match self.version {
-            Version::V1 => {
-                let membership = Membership::read()?;
-                let hierarchy = membership.hierarchy("freezer").ok_or_else(|| {
-                    Error::unsupported("this host's cgroup v1 has no freezer; mount it")
-                })?;
-                membership.open_own(hierarchy)?.0
-            }
-            // It has no controllers of its own, so the sandbox's limits go on to count for it.
-            Version::V2 => Node::open(self.members[0].folder.path().into())?,
-        };
-        let folder = Folder::create(parent, id)?;
-        let killer = (self.version == Version::V1).then(|| Killer::start(&folder));
-        let freezer = Freezer {
-            version: self.version,
+    pub(super) fn new(cgroup: &Cgroup, id: &str) -> Result<Self> {
+        let (folder, version) = cgroup.freezer(id)?;
+
+        let killer = (version == Version::V1).then(|| Killer::start(&folder));
+        let freezer = Self {
+            version,
             _killer: killer.transpose()?,
             folder,
         };
         freezer.set_frozen(true).map(|()| freezer)
     }
-}
 
-impl Freezer {
     fn set_frozen(&self, is_frozen: bool) -> Result<()> {
         let (file, states) = match self.version {
-            Version::V1 => (V1_STATE, ["THAWED", "FROZEN"]),
+            Version::V1 => (V1_FREEZER_STATE, ["THAWED", "FROZEN"]),
             Version::V2 => ("cgroup.freeze", ["0", "1"]),
         };
         let file = self.folder.path().join(file);
@@ -77,7 +60,7 @@ impl Freezer {
             .cannot(format_args!("write {}", file.display()))
     }
 
-    pub fn add(&self, pid: i32) -> Result<()> {
+    pub(super) fn add(&self, pid: i32) -> Result<()> {
         match fs::write(self.folder.path().join(PROCESSES), pid.to_string()) {
             Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Ok(()),
             moved => moved.cannot(format_args!("freeze process {pid}")),
@@ -85,10 +68,10 @@ impl Freezer {
     }
 
     /// Whether every process that was added has come to a halt.
-    pub fn is_frozen(&self) -> bool {
+    pub(super) fn is_frozen(&self) -> bool {
         let read = |file| read_text(self.folder.path().join(file)).unwrap_or_default();
         match self.version {
-            Version::V1 => read(V1_STATE) == "FROZEN\n",
+            Version::V1 => read(V1_FREEZER_STATE) == "FROZEN\n",
             Version::V2 => counter(&read("cgroup.events"), "frozen") == Some(1),
         }
     }
@@ -135,7 +118,7 @@ impl Killer {
             .args(["-c", "read -r _; echo THAWED"])
             .env_clear()
             .stdin(Stdio::piped())
-            .stdout(folder.open(V1_STATE, OFlag::O_WRONLY)?)
+            .stdout(folder.open(V1_FREEZER_STATE, OFlag::O_WRONLY)?)
             .stderr(Stdio::null())
             .process_group(0)
             .spawn();

@@ -1,6 +1,8 @@
 //! Stands between the caller's terminal and the command's own pseudo-terminal. The command never
 //! holds the caller's, so it can't type into it, change its modes or read it from the background.
 
+pub(crate) mod screen;
+
 use std::{
     fs::File,
     io::{self, IsTerminal, Read, Write},
@@ -14,6 +16,7 @@ use std::{
 };
 
 use isolate::sys;
+use launch::{mutex::lock, supervisor::transfer::Transfer};
 use nix::{
     errno::Errno,
     poll::{PollFd, PollFlags, poll},
@@ -24,8 +27,7 @@ use nix::{
     unistd::{getpgrp, tcgetpgrp},
 };
 
-use super::{relay::Transfer, screen::Screen};
-use crate::mutex::lock;
+use self::screen::Screen;
 
 /// How often to look whether the keyboard has become ours. No signal announces that.
 const GLANCE_MS: u16 = 100;
@@ -34,14 +36,14 @@ const SUSPEND_WINDOW: Duration = Duration::from_secs(5);
 
 /// How far a command may take over the caller's terminal.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Keyboard {
+pub(crate) enum Keyboard {
     /// Every key goes to it at once, if its input and output are both that terminal.
     Raw,
     /// The terminal keeps its modes, and sends whole lines.
     Lines,
 }
 
-pub struct Terminal {
+pub(crate) struct Terminal {
     host: File,
     screen: Arc<Screen>,
     master: File,
@@ -64,8 +66,8 @@ struct State {
 
 impl Terminal {
     /// Joins the first terminal among `streams` to `master`, and puts the command's end in its
-    /// place. Returns the relays that connect the two.
-    pub fn join(
+    /// place. Returns the transfers that connect the two.
+    pub(crate) fn join(
         streams: &mut [File; 3],
         master: OwnedFd,
         keyboard: Keyboard,
@@ -116,9 +118,11 @@ impl Terminal {
         terminal.set_modes()?;
         let pipe = terminal.master.try_clone()?;
         let terminal = Arc::new(terminal);
-        let mut relays = vec![Transfer::Output { pipe, host: screen }];
-        relays.extend(joined[0].then(|| Transfer::Keys(Arc::clone(&terminal))));
-        Ok((Borrowed::new(terminal)?, relays))
+        let mut transfers = vec![Transfer::Output { pipe, host: screen }];
+        let keyboard = Arc::clone(&terminal);
+        transfers
+            .extend(joined[0].then(|| Transfer::Custom(Box::new(move || keyboard.copy_keys()))));
+        Ok((Borrowed::new(terminal)?, transfers))
     }
 
     fn set_modes(&self) -> io::Result<()> {
@@ -136,7 +140,7 @@ impl Terminal {
     }
 
     /// Whether standard stream `number` is this terminal.
-    pub fn serves(&self, number: usize) -> bool {
+    pub(crate) fn serves(&self, number: usize) -> bool {
         self.streams[number]
     }
 
@@ -144,7 +148,7 @@ impl Terminal {
         lock(&self.state)
     }
 
-    pub fn resize(&self) {
+    pub(crate) fn resize(&self) {
         // It only fails once the caller's terminal has hung up.
         let _ = sys::terminal::copy_size(self.host.as_fd(), self.master.as_fd());
     }
@@ -178,7 +182,7 @@ impl Terminal {
     }
 
     /// Restores the caller's terminal for as long as `pause` takes.
-    pub fn while_given_back(&self, pause: impl FnOnce()) {
+    pub(crate) fn while_given_back(&self, pause: impl FnOnce()) {
         let mut state = self.state();
         self.screen.while_reset(|| {
             self.give_back(&mut state);
@@ -190,7 +194,7 @@ impl Terminal {
 
     /// Whether the user has just asked for a stop. A command must not be able to stop its own
     /// supervisor.
-    pub fn take_suspend_wish(&self) -> bool {
+    pub(crate) fn take_suspend_wish(&self) -> bool {
         self.state()
             .suspend_typed_at
             .take()
@@ -198,7 +202,7 @@ impl Terminal {
     }
 
     /// Passes on what the user types, until the terminal is given back.
-    pub(crate) fn copy_keys(&self) -> io::Result<()> {
+    fn copy_keys(&self) -> io::Result<()> {
         let mut keys = [0; 4096];
         loop {
             let typed = poll(
@@ -249,8 +253,8 @@ fn is_foreground(terminal: &File) -> bool {
     tcgetpgrp(terminal).map_or(true, |group| group == getpgrp())
 }
 
-/// Restores the caller's terminal when dropped, whatever the relay threads are doing.
-pub struct Borrowed(Arc<Terminal>);
+/// Restores the caller's terminal when dropped, whatever the copying threads are doing.
+pub(crate) struct Borrowed(Arc<Terminal>);
 
 impl Borrowed {
     fn new(terminal: Arc<Terminal>) -> io::Result<Self> {
