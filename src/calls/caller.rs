@@ -35,6 +35,14 @@ const LOOKUP_TRIES: usize = 64;
 #[derive(Clone, Copy)]
 pub(super) struct Caller(pub(super) u32);
 
+/// Opens a path below `root` that has no link in it, but with `O_NOFOLLOW` for its last name.
+pub(super) fn open_plain(root: &OwnedFd, path: &Path, flags: OFlag) -> Result<OwnedFd> {
+    let how = OpenHow::new()
+        .flags(OFlag::O_PATH | OFlag::O_CLOEXEC | flags)
+        .resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_SYMLINKS);
+    openat2(root, path, how)
+}
+
 impl Caller {
     /// One of its files in `/proc`.
     pub(super) fn facts(self, name: &str) -> Result<Vec<u8>> {
@@ -95,12 +103,7 @@ impl Caller {
         }
     }
 
-    /// Finds a folder as the caller would, never leaving the caller's root.
-    pub(super) fn folder(self, start: u64, path: &Path) -> Result<OwnedFd> {
-        self.find(start, path, OFlag::O_DIRECTORY)
-    }
-
-    /// Like `folder`, for any entry that `flags` let through.
+    /// Finds an entry that `flags` let through, as the caller would, never leaving its root.
     pub(super) fn find(self, start: u64, path: &Path, flags: OFlag) -> Result<OwnedFd> {
         let look_up = |start: &OwnedFd, path: &Path, bounds| {
             let how = OpenHow::new()

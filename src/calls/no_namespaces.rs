@@ -106,13 +106,10 @@ impl Fenced {
                 let (uid, gid) = (Some((uid as u32).into()), Some((gid as u32).into()));
                 fchownat(target, "", uid, gid, AtFlags::AT_EMPTY_PATH)
             }
-            Change::Times([accessed, modified]) => utimensat(
-                AT_FDCWD,
-                &path,
-                &accessed,
-                &modified,
-                UtimensatFlags::FollowSymlink,
-            ),
+            Change::Times([accessed, modified]) => {
+                let follow = UtimensatFlags::FollowSymlink;
+                utimensat(AT_FDCWD, &path, &accessed, &modified, follow)
+            }
         }
     }
 }
@@ -164,11 +161,8 @@ fn locate(caller: Caller, folder: u64, address: u64, flags: u64) -> Result<Owned
     if path.as_os_str().is_empty() && flags & EMPTY_PATH != 0 {
         return Ok(start);
     }
-    let last_link = if follows {
-        OFlag::empty()
-    } else {
-        OFlag::O_NOFOLLOW
-    };
+    let mut last_link = OFlag::empty();
+    last_link.set(OFlag::O_NOFOLLOW, !follows);
     let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC | last_link);
     // The links in /proc would lead to the supervisor's own files.
     openat2(start, path, how.resolve(ResolveFlag::RESOLVE_NO_MAGICLINKS))

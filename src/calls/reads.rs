@@ -7,7 +7,7 @@ use std::{
         fd::{AsFd, OwnedFd},
         unix::ffi::OsStrExt,
     },
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::{
         Arc,
         mpsc::{self, SyncSender},
@@ -19,14 +19,17 @@ use isolate::sys::listener::{self, Response};
 use nix::{
     Result,
     errno::Errno,
-    fcntl::{FcntlArg, OFlag, OpenHow, ResolveFlag, fcntl, open, openat2, readlink},
+    fcntl::{FcntlArg, OFlag, fcntl, open, readlink},
     sys::{
         stat::{Mode, fstat},
         statfs::{PROC_SUPER_MAGIC, fstatfs},
     },
 };
 
-use super::{Held, by_descriptor, caller::HERE};
+use super::{
+    Held, by_descriptor,
+    caller::{HERE, open_plain},
+};
 use crate::policy::{Action, Authority, Ruling, reads::Judged};
 
 /// The flags that shape an open file.
@@ -156,11 +159,7 @@ impl Wanted {
 
     /// Follows no link, so the file is the one that has the judged name.
     fn open(&self, held: &Held) -> Result<OwnedFd> {
-        let how = OpenHow::new()
-            .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
-            .resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_SYMLINKS);
-        let root = held.caller().start_of(HERE, Path::new("/"))?;
-        let found = openat2(root, &self.real, how)?;
+        let found = open_plain(&held.caller().entry("root")?, &self.real, OFlag::empty())?;
         if !is_plain(&found) {
             return Err(Errno::EACCES);
         }

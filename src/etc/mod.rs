@@ -68,18 +68,9 @@ fn with_own_files(mut entries: Entries) -> Entries {
 pub(crate) fn has_copy(path: &Path) -> bool {
     let is_below =
         |it: &&Path| (TOPS.iter()).any(|top| it.starts_with(top) && *it != Path::new(top));
-    let copied = |path| {
-        Some(
-            cache::find(&cache::state_of("/".as_ref()).ok()?)?
-                .path
-                .join(path),
-        )
-    };
-    let copy = path
-        .strip_prefix("/")
-        .ok()
-        .filter(is_below)
-        .and_then(copied);
+    let cached = || cache::find(&cache::state_of("/".as_ref()).ok()?);
+    let below = path.strip_prefix("/").ok().filter(is_below);
+    let copy = below.and_then(|below| Some(cached()?.path.join(below)));
     copy.is_some_and(|it| it.symlink_metadata().is_ok())
 }
 
@@ -103,15 +94,9 @@ fn originals(entries: &Entries) -> Vec<u8> {
             }
             _ => continue,
         };
-        list.extend(
-            [
-                path.as_os_str().as_bytes(),
-                b"\0",
-                version.as_bytes(),
-                b"\0",
-            ]
-            .concat(),
-        );
+        for field in [path.as_os_str().as_bytes(), version.as_bytes()] {
+            list.extend(field.iter().chain(b"\0"));
+        }
     }
     list
 }

@@ -134,26 +134,13 @@ impl Survey<'_> {
             .filter(|it| it.starts_with("etc/alternatives"));
         let ends = (self.packages.links.iter().chain(alternatives)).flat_map(|it| self.end_of(it));
         self.data = ends.filter(|end| is_in_var(end)).collect();
-        let fixed_part = |pattern: &str| -> PathBuf {
-            pattern
-                .split('/')
-                .take_while(|name| !name.contains('*'))
-                .collect()
-        };
-        let mut trees: Vec<_> = (GENERATED
-            .split_whitespace()
-            .chain(AUTHORITIES)
-            .map(fixed_part))
-        .chain(self.data.iter().cloned())
-        .collect();
+        let is_fixed = |name: &&str| !name.contains('*');
+        let patterns = GENERATED.split_whitespace().chain(AUTHORITIES);
+        let fixed_parts = patterns.map(|it| PathBuf::from_iter(it.split('/').take_while(is_fixed)));
+        let mut trees: Vec<_> = fixed_parts.chain(self.data.iter().cloned()).collect();
         trees.sort();
         trees.dedup_by(|later, earlier| later.starts_with(earlier));
-        let shipped: Vec<_> = self
-            .packages
-            .paths
-            .iter()
-            .map(|it| (it.clone(), 0))
-            .collect();
+        let shipped = Vec::from_iter(self.packages.paths.iter().map(|it| (it.clone(), 0)));
         for (path, depth) in trees.into_iter().map(|it| (it, MOST_DEPTH)).chain(shipped) {
             if is_in_var(&path) {
                 self.start(&path, depth);
@@ -162,18 +149,12 @@ impl Survey<'_> {
     }
 
     fn start(&mut self, path: &Path, depth: usize) {
-        let is_open = |way: &Path| {
-            self.trouble
-                .note(Stamp::of(&self.root.join(way)))
-                .is_some_and(|it| is_public_folder(&it))
-        };
+        let stamp = |way: &Path| self.trouble.note(Stamp::of(&self.root.join(way)));
+        let is_open = |way: &Path| stamp(way).is_some_and(|it| is_public_folder(&it));
         let mut above: Vec<_> = path.ancestors().skip(1).collect();
         above.pop();
-        if path
-            .components()
-            .all(|it| matches!(it, Component::Normal(_)))
-            && above.into_iter().rev().all(is_open)
-        {
+        let is_name = |part| matches!(part, Component::Normal(_));
+        if path.components().all(is_name) && above.into_iter().rev().all(is_open) {
             self.visit(path, depth);
         }
     }
@@ -260,11 +241,9 @@ impl Survey<'_> {
             let next = entries.range(end.clone()..).next();
             next.is_some_and(|(path, _)| path.starts_with(end))
         };
+        let always = [["etc/alternatives", "etc/localtime"], AUTHORITIES].concat();
         let is_kept = |path: &PathBuf| {
-            (["etc/alternatives", "etc/localtime"]
-                .iter()
-                .chain(&AUTHORITIES))
-            .any(|it| path.starts_with(it))
+            always.iter().any(|it| path.starts_with(it))
                 || self.is_listed(path)
                 || self.end_of(path).is_some_and(|end| {
                     is_system(&Path::new("/").join(&end))
@@ -272,12 +251,8 @@ impl Survey<'_> {
                         || holds(&links, &end)
                 })
         };
-        let kept = links
-            .iter()
-            .filter(|(path, _)| is_kept(path) && path.iter().count() > 1);
-        let kept: Vec<_> = kept
-            .map(|(path, link)| (path.clone(), link.clone()))
-            .collect();
+        let mut kept = links.clone();
+        kept.retain(|path, _| is_kept(path) && path.iter().count() > 1);
         self.shown.extend(kept);
     }
 }

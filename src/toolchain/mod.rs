@@ -28,7 +28,7 @@ use launch::{
 };
 use rustix::fs::CWD;
 
-use self::search::Search;
+use self::search::ToolSearch;
 use crate::{plain_file, tree, view::View};
 
 /// How many of the toolchains that were left out get a line.
@@ -96,7 +96,7 @@ impl Toolchains {
                 )),
             };
         }
-        let mut search = Search::new(spec, View::of(grants), environment, (home, cwd));
+        let mut search = ToolSearch::new(spec, View::of(grants), environment, (home, cwd));
         for program in &spec.toolchain {
             search.toolchain(program)?;
         }

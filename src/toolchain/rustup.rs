@@ -4,8 +4,6 @@
 use std::{
     collections::BTreeMap,
     env::{self, consts::ARCH},
-    fs,
-    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -14,12 +12,13 @@ use serde::Deserialize;
 
 use super::{
     callers_home, names, read,
+    search::identity,
     shims::{not_installed, variable},
 };
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Settings {
+struct RustupFile {
     default_toolchain: Option<String>,
     default_host_triple: Option<String>,
     overrides: BTreeMap<String, String>,
@@ -34,7 +33,6 @@ struct Toolchain {
 }
 
 pub(super) fn is_proxy(program: &Path) -> bool {
-    let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
     let rustup = identity(&program.with_file_name("rustup"));
     rustup.is_some() && rustup == identity(program) && !program.ends_with("rustup")
 }
@@ -108,7 +106,7 @@ fn toolchain_file(folder: &Path) -> Result<Option<(String, String)>> {
     Ok(None)
 }
 
-fn parse(text: &str, file: &Path) -> Result<Settings> {
+fn parse(text: &str, file: &Path) -> Result<RustupFile> {
     toml::from_str(text).map_err(|_| {
         Error::invalid(format!(
             "{} is not valid; \"rustup show\" says why",

@@ -20,7 +20,7 @@ use super::{
     Toolchains, callers_home,
     installation::{Installation, Prefixes, RUST, VENV, is_python},
     names, read, rustup,
-    shims::{self, Choice},
+    shims::{self, ShimTarget},
 };
 use crate::{
     plain_file::text_through_links,
@@ -45,7 +45,7 @@ pub(super) enum Origin {
 
 /// Why a name is being followed.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Scope {
+pub(super) enum ToolScope {
     /// It is the command, or a `--toolchain`.
     Asked,
     /// The caller's `PATH` leads to it.
@@ -54,7 +54,7 @@ pub(super) enum Scope {
     Project,
 }
 
-pub(super) struct Search<'a> {
+pub(super) struct ToolSearch<'a> {
     pub(super) found: Toolchains,
     /// Why each toolchain that nobody asked for could not come.
     pub(super) left_out: Vec<String>,
@@ -68,7 +68,7 @@ pub(super) struct Search<'a> {
     pub(super) named_in_system: Vec<PathBuf>,
     /// The name that is being followed, for messages.
     subject: String,
-    pub(super) scope: Scope,
+    pub(super) scope: ToolScope,
     /// Whether that name has led through a venv, which ignores the user's own packages.
     pub(super) is_in_venv: bool,
     seen: Vec<PathBuf>,
@@ -77,6 +77,14 @@ pub(super) struct Search<'a> {
 
 pub(super) fn is_executable(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0)
+}
+
+pub(super) fn identity(path: &Path) -> Option<(u64, u64)> {
+    fs::metadata(path).ok().map(|file| (file.dev(), file.ino()))
+}
+
+pub(super) fn is_listed(folder: &Path) -> bool {
+    env::split_paths(SYSTEM_PATH).any(|listed| listed == folder)
 }
 
 pub(super) fn has_slash(name: &Path) -> bool {
@@ -97,7 +105,7 @@ fn is_administrators(link: &Link) -> bool {
         || launch::host::callers_home().is_some_and(|home| home.starts_with(&link.place))
 }
 
-impl<'a> Search<'a> {
+impl<'a> ToolSearch<'a> {
     pub(super) fn new(
         spec: &'a Spec,
         granted: View,
@@ -118,7 +126,7 @@ impl<'a> Search<'a> {
             cwd_inside,
             named_in_system: Vec::new(),
             subject: String::new(),
-            scope: Scope::Asked,
+            scope: ToolScope::Asked,
             is_in_venv: false,
             seen: Vec::new(),
             prefixes: Prefixes::default(),
@@ -130,13 +138,13 @@ impl<'a> Search<'a> {
         self.granted.on_host(self.cwd_inside).unwrap_or_else(here)
     }
 
-    pub(super) fn begin(&mut self, subject: String, scope: Scope) {
+    pub(super) fn begin(&mut self, subject: String, scope: ToolScope) {
         (self.subject, self.scope, self.is_in_venv) = (subject, scope, false);
         self.seen.clear();
     }
 
     pub(super) fn toolchain(&mut self, name: &Path) -> Result<()> {
-        self.begin(format!("--toolchain {}", quoted(name)), Scope::Asked);
+        self.begin(format!("--toolchain {}", quoted(name)), ToolScope::Asked);
         let program = match has_slash(name) {
             true => Some(here().join(name)).filter(|path| is_executable(path)),
             false => self.look_up(name.as_os_str(), None),
@@ -156,7 +164,7 @@ impl<'a> Search<'a> {
         let Some(name) = argv.first().map(Path::new).filter(|name| !is_system(name)) else {
             return Ok(());
         };
-        self.begin(quoted(name), Scope::Asked);
+        self.begin(quoted(name), ToolScope::Asked);
         let granted = self
             .granted
             .on_host(&self.cwd_inside.join(name))
@@ -223,13 +231,11 @@ impl<'a> Search<'a> {
         let tried: Vec<_> = env::split_paths(&callers)
             .take_while(|tried| tried != folder)
             .collect();
-        let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
         let ahead = env::split_paths(SYSTEM_PATH).take_while(|ahead| ahead != folder);
         let rival = ahead
             .filter(|ahead| !tried.contains(ahead))
             .find_map(|ahead| identity(&ahead.join(name)));
-        let is_listed = env::split_paths(SYSTEM_PATH).any(|listed| listed == folder);
-        if !is_listed || rival.is_some_and(|rival| Some(rival) != identity(program)) {
+        if !is_listed(folder) || rival.is_some_and(|rival| Some(rival) != identity(program)) {
             self.put_on_path(folder);
         }
     }
@@ -246,7 +252,7 @@ impl<'a> Search<'a> {
         let (mut program, mut origin) = (program.to_owned(), origin);
         for _ in 0..MAX_PROGRAMS {
             let choice = match rustup::is_proxy(&program) {
-                true => Some(Choice::Program(rustup::resolve(
+                true => Some(ShimTarget::Program(rustup::resolve(
                     &program,
                     plus,
                     &self.project(),
@@ -255,8 +261,8 @@ impl<'a> Search<'a> {
             };
             match choice {
                 None => return self.follow(&program, origin),
-                Some(Choice::Program(real)) => (program, origin) = (real, Origin::Unproven),
-                Some(Choice::Next) => {
+                Some(ShimTarget::Program(real)) => (program, origin) = (real, Origin::Unproven),
+                Some(ShimTarget::Next) => {
                     let name = program.file_name().unwrap_or_default();
                     program = self.look_up(name, program.parent()).ok_or_else(|| {
                         self.stop("the selected version has no such program; select one that has")
@@ -383,7 +389,7 @@ impl<'a> Search<'a> {
         for registry in names(&home.join("registry/cache")) {
             let (host, _hash) = registry.rsplit_once('-').unwrap_or_default();
             if self.hosts.iter().any(|rule| rule.knows_name(host))
-                || (self.scope != Scope::Asked && host != "index.crates.io")
+                || (self.scope != ToolScope::Asked && host != "index.crates.io")
             {
                 continue;
             }
@@ -402,7 +408,7 @@ impl<'a> Search<'a> {
             .and_then(OsStr::to_str)
             .filter(|name| is_python(name));
         let is_wanted = !self.is_in_venv
-            && self.scope != Scope::Project
+            && self.scope != ToolScope::Project
             && env::var_os("PYTHONNOUSERSITE").is_none();
         if let Some((name, home)) = name.filter(|_| is_wanted).zip(callers_home()) {
             let packages = PathBuf::from(format!(".local/lib/{name}/site-packages"));

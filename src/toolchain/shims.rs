@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use super::{callers_home, names, read, rustup::home};
 
-pub(super) enum Choice {
+pub(super) enum ShimTarget {
     Program(PathBuf),
     /// The manager hands over to the next program of that name on `PATH`.
     Next,
@@ -47,12 +47,12 @@ const ASDF_NOTE: &str = "# asdf-plugin:";
 type Bins = Vec<Result<PathBuf>>;
 
 pub(super) struct Manager {
-    kind: Kind,
+    kind: ManagerKind,
     /// The folder that holds its shims' folder and its installations.
     root: PathBuf,
 }
 
-enum Kind {
+enum ManagerKind {
     /// With its row of `PYENV_FAMILY`.
     Pyenv(&'static str, &'static str),
     Asdf,
@@ -65,15 +65,15 @@ impl Manager {
         let folder = shim.parent()?;
         let target = fs::read_link(shim).unwrap_or_default();
         let kind = if target.ends_with("volta-shim") {
-            Kind::Volta
+            ManagerKind::Volta
         } else if target.ends_with("mise") && !shim.ends_with("mise") {
-            Kind::Mise
+            ManagerKind::Mise
         } else {
             let text = folder.ends_with("shims").then(|| read(shim))??;
             let mut family = PYENV_FAMILY.iter();
             match family.find(|(manager, _)| text.contains(&format!("{manager}_ROOT="))) {
-                Some((manager, file)) => Kind::Pyenv(manager, file),
-                None => text.contains(ASDF_NOTE).then_some(Kind::Asdf)?,
+                Some((manager, file)) => ManagerKind::Pyenv(manager, file),
+                None => text.contains(ASDF_NOTE).then_some(ManagerKind::Asdf)?,
             }
         };
         let root = folder.parent()?.into();
@@ -93,25 +93,25 @@ impl Manager {
     pub(super) fn selected(&self, here: &Path) -> Bins {
         let root = &self.root;
         match self.kind {
-            Kind::Pyenv(manager, file) => pyenv(manager, file, root, here),
-            Kind::Asdf => (names(&root.join("installs")).iter())
+            ManagerKind::Pyenv(manager, file) => pyenv(manager, file, root, here),
+            ManagerKind::Asdf => (names(&root.join("installs")).iter())
                 .flat_map(|plugin| asdf(plugin, root, here).0)
                 .collect(),
-            Kind::Mise => mise(root, here),
-            Kind::Volta => volta(root, here),
+            ManagerKind::Mise => mise(root, here),
+            ManagerKind::Volta => volta(root, here),
         }
     }
 }
 
 /// What `shim` stands for in the folder `here`, or `None` if it is no shim.
-pub(super) fn resolve(shim: &Path, here: &Path) -> Result<Option<Choice>> {
+pub(super) fn resolve(shim: &Path, here: &Path) -> Result<Option<ShimTarget>> {
     let (Some(manager), Some(name)) = (Manager::of(shim), shim.file_name()) else {
         return Ok(None);
     };
     let (mut bins, mut hands_over) = (Vec::new(), false);
     match manager.kind {
-        Kind::Pyenv(..) => (bins, hands_over) = (manager.selected(here), true),
-        Kind::Asdf => {
+        ManagerKind::Pyenv(..) => (bins, hands_over) = (manager.selected(here), true),
+        ManagerKind::Asdf => {
             let text = read(shim).unwrap_or_default();
             let notes = text.lines().filter_map(|line| line.strip_prefix(ASDF_NOTE));
             for plugin in notes.filter_map(|note| note.split_whitespace().next()) {
@@ -121,7 +121,7 @@ pub(super) fn resolve(shim: &Path, here: &Path) -> Result<Option<Choice>> {
             }
         }
         // These list every tool, and a missing one matters only if no other has the program.
-        Kind::Mise | Kind::Volta => {
+        ManagerKind::Mise | ManagerKind::Volta => {
             bins = manager.selected(here);
             bins.sort_by_key(Result::is_err);
         }
@@ -129,14 +129,14 @@ pub(super) fn resolve(shim: &Path, here: &Path) -> Result<Option<Choice>> {
     for bin in bins {
         let program = bin?.join(name);
         if program.exists() {
-            return Ok(Some(Choice::Program(program)));
+            return Ok(Some(ShimTarget::Program(program)));
         }
     }
     let command = match manager.kind {
-        Kind::Asdf if !hands_over => "asdf",
-        Kind::Mise => "mise",
-        Kind::Volta => "volta",
-        _ => return Ok(Some(Choice::Next)),
+        ManagerKind::Asdf if !hands_over => "asdf",
+        ManagerKind::Mise => "mise",
+        ManagerKind::Volta => "volta",
+        _ => return Ok(Some(ShimTarget::Next)),
     };
     Err(Error::invalid(format!(
         "{} is a shim, and only running it would tell its version; name the real program, as in \
@@ -264,16 +264,12 @@ fn mise_tools(file: &Path) -> Option<Vec<(String, String)>> {
     let version = |it: &Value| Some(it.as_str().or(it["version"].as_str())?.to_owned());
     let tools = toml::from_str::<MiseConfig>(&text).ok()?.tools.into_iter();
     let tools = tools.map(|(tool, value)| {
-        let list = value
-            .as_array()
-            .map_or(std::slice::from_ref(&value), Vec::as_slice);
-        (
-            tool,
-            list.iter()
-                .filter_map(version)
-                .collect::<Vec<_>>()
-                .join(" "),
-        )
+        let list = match value {
+            Value::Array(list) => list,
+            one => vec![one],
+        };
+        let versions: Vec<_> = list.iter().filter_map(version).collect();
+        (tool, versions.join(" "))
     });
     Some(tools.collect())
 }

@@ -11,7 +11,7 @@ use std::{
 
 use launch::{
     error::{Result, quoted},
-    plan::{SYSTEM_PATH, grants::Granted},
+    plan::grants::Granted,
     trail::{Trail, is_real, real_path},
 };
 use rustix::fs::{CWD, FileType};
@@ -20,7 +20,7 @@ use super::{
     callers_home,
     installation::{CONDA, Installation, PYTHON, RUST, VENV, is_python},
     names, rustup,
-    search::{Origin, Scope, Search, is_executable},
+    search::{Origin, ToolScope, ToolSearch, is_executable, is_listed},
     shims::Manager,
 };
 use crate::{plain_file::text_through_links, tree, view::is_system};
@@ -37,10 +37,6 @@ const ACTIVE: [&str; 2] = ["VIRTUAL_ENV", "CONDA_PREFIX"];
 const MAX_FOLDERS: usize = 64;
 const MAX_ENTRIES: usize = 2048;
 const MAX_VENVS: usize = 32;
-
-fn is_listed(folder: &Path) -> bool {
-    env::split_paths(SYSTEM_PATH).any(|listed| listed == folder)
-}
 
 fn is_build_tool(name: &str) -> bool {
     is_python(name) || name.starts_with("cargo-") || BUILD_TOOLS.split(' ').any(|it| it == name)
@@ -79,7 +75,7 @@ fn venvs(mut folders: Vec<PathBuf>) -> Vec<PathBuf> {
     venvs
 }
 
-impl Search<'_> {
+impl ToolSearch<'_> {
     /// A sandbox with a folder to work in gets them all. Without one, only a shell is expected to
     /// start other programs, and it gets the active environment. `asked` folders stay first on
     /// `PATH`.
@@ -133,7 +129,7 @@ impl Search<'_> {
         let Installation { kind, prefix, .. } = installation;
         let is_base = [PYTHON, CONDA].contains(kind) && self.is_in_venv;
         let is_there = self.granted.holds(prefix) || self.is_shown(&prefix.join("bin"));
-        if self.scope != Scope::Project || is_base || is_there {
+        if self.scope != ToolScope::Project || is_base || is_there {
             return Ok(());
         }
         Err(self.stop(&format!(
@@ -144,7 +140,12 @@ impl Search<'_> {
     }
 
     /// Takes one step, or none of it.
-    fn attempt(&mut self, scope: Scope, subject: String, step: impl Fn(&mut Self) -> Result<()>) {
+    fn attempt(
+        &mut self,
+        scope: ToolScope,
+        subject: String,
+        step: impl Fn(&mut Self) -> Result<()>,
+    ) {
         self.begin(subject, scope);
         let found = &self.found;
         let before = (found.trees.len(), found.links.len(), found.bins.len());
@@ -182,8 +183,8 @@ impl Search<'_> {
         };
         let mut places = route.links.iter().map(|it| &it.place).chain([&route.end]);
         let scope = match places.any(|place| self.granted.inside(place).is_some()) {
-            true => Scope::Project,
-            false => Scope::Shell,
+            true => ToolScope::Project,
+            false => ToolScope::Shell,
         };
         let subject = format!("{} on your PATH", quoted(folder));
         if let Some(manager) = Manager::of_folder(folder) {
@@ -196,7 +197,7 @@ impl Search<'_> {
             return;
         }
         if is_rustups {
-            self.attempt(Scope::Shell, subject.clone(), |it| it.show_rust(&cargo));
+            self.attempt(ToolScope::Shell, subject.clone(), |it| it.show_rust(&cargo));
         }
         if !is_listed {
             self.attempt(scope, subject, |search| search.show_bin(folder));
@@ -237,7 +238,7 @@ impl Search<'_> {
             self.show_installation(installation);
             match installation.kind {
                 VENV => {
-                    self.scope = Scope::Project;
+                    self.scope = ToolScope::Project;
                     self.follow_venv(&installation.prefix)?;
                 }
                 _ => drop(self.follow(&end.join("python3"), Origin::Venv)?),
@@ -258,7 +259,7 @@ impl Search<'_> {
         Ok(())
     }
 
-    fn follow_tool(&mut self, tool: &Path, scope: Scope) {
+    fn follow_tool(&mut self, tool: &Path, scope: ToolScope) {
         if rustup::is_proxy(tool) || !is_executable(tool) {
             return;
         }
@@ -266,7 +267,7 @@ impl Search<'_> {
         // A script of the user's own may hold a token.
         let is_script = || text_through_links(tool, 4).is_none_or(|start| start != "\x7fELF");
         if (is_system(tool) && real_path(tool).is_ok_and(|real| is_system(&real)))
-            || (!is_link && (scope == Scope::Project || is_script()))
+            || (!is_link && (scope == ToolScope::Project || is_script()))
         {
             return;
         }
@@ -287,7 +288,9 @@ impl Search<'_> {
     fn follow_venvs(&mut self, projects: Vec<PathBuf>) {
         for venv in venvs(projects) {
             let count = self.left_out.len();
-            self.attempt(Scope::Project, quoted(&venv), |it| it.follow_venv(&venv));
+            self.attempt(ToolScope::Project, quoted(&venv), |it| {
+                it.follow_venv(&venv)
+            });
             if self.left_out.len() > count && venv.join("bin/python").exists() {
                 self.found.stranded.push(venv);
             }
@@ -308,7 +311,7 @@ impl Search<'_> {
         };
         // Only uv's mark tells that a variable has not named a folder with other things in it.
         if store.join(".lock").is_file() && store.join(".gitignore").is_file() {
-            self.begin("uv".into(), Scope::Shell);
+            self.begin("uv".into(), ToolScope::Shell);
             self.show(&store, "the Pythons that uv has installed");
             self.found.variables.push((VARIABLE, store));
         }

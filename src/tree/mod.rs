@@ -7,7 +7,6 @@ use std::{
     ffi::{OsStr, OsString},
     fs::File,
     io::{self, Result},
-    mem::MaybeUninit,
     ops::Range,
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
@@ -19,7 +18,7 @@ use std::{
 use isolate::sys::folder;
 use rustix::{
     buffer::spare_capacity,
-    fs::{self, AtFlags, FileType, Mode, OFlags, RawDir, ResolveFlags, SeekFrom, Stat, XattrFlags},
+    fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, SeekFrom, Stat, XattrFlags},
     io::Errno,
 };
 
@@ -130,25 +129,15 @@ pub(crate) fn list(
     opened: impl AsFd,
     mut visit: impl FnMut(&OsStr, FileType, u64) -> bool,
 ) -> Result<bool> {
-    let mut buffer = [MaybeUninit::uninit(); 8 << 10];
-    let mut entries = RawDir::new(opened.as_fd(), &mut buffer);
-    while let Some(entry) = entries.next() {
-        let entry = match entry {
-            // The folder was removed meanwhile.
-            Err(Errno::NOENT) => break,
-            entry => entry?,
-        };
+    let stop = folder::find(opened.as_fd(), |entry| {
         let name = OsStr::from_bytes(entry.file_name().to_bytes());
         let kind = match entry.file_type() {
-            _ if name == "." || name == ".." => None,
-            FileType::Unknown => look(&opened, name)?.map(|it| file_type(&it)),
-            kind => Some(kind),
+            FileType::Unknown => look(&opened, name).transpose()?.map(|it| file_type(&it)),
+            kind => Ok(kind),
         };
-        if kind.is_some_and(|kind| !visit(name, kind, entry.ino())) {
-            return Ok(false);
-        }
-    }
-    Ok(true)
+        (kind.map(|kind| (!visit(name, kind, entry.ino())).then_some(()))).transpose()
+    })?;
+    Ok(stop.transpose()?.is_none())
 }
 
 /// What a newly opened folder holds, in the order of the names' bytes.

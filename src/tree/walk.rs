@@ -7,9 +7,12 @@ use std::{
     path::PathBuf,
 };
 
-use rustix::{fs::fstat, io::Errno};
+use rustix::{
+    fs::{Stat, fstat},
+    io::Errno,
+};
 
-use super::{identity, names, open_folder, read_names};
+use super::{identity, look, names, open_folder, read_names};
 
 /// How many levels from its top a cursor keeps open. Climbing to one of those opens nothing.
 const HELD_LEVELS: usize = 4;
@@ -66,6 +69,16 @@ impl Walk {
             match step {
                 Step::Entry(name) => return Ok(Some(name)),
                 Step::Done => self.folder.climb_to(self.depth())?,
+            }
+        }
+        Ok(None)
+    }
+
+    /// The next entry that is still there, with its status.
+    pub(crate) fn next_entry(&mut self) -> Result<Option<(OsString, Stat)>> {
+        while let Some(name) = self.next_name()? {
+            if let Some(status) = look(&self.folder, &name)? {
+                return Ok(Some((name, status)));
             }
         }
         Ok(None)

@@ -221,6 +221,13 @@ def test_a_link_out_of_the_folder_is_not_trusted(hutch, project):
     hutch.sh("true", "--cow", "project", "--rw", "project/out").assert_refused("planted")
 
 
+def test_nor_is_it_trusted_behind_the_callers_own_link(hutch, project):
+    (project / "out").symlink_to(hutch.mkdir("private"))
+    (hutch.folder / "mine").symlink_to(project / "out")
+    hutch.sh("true", "--cow", "project", "--ro", "mine:/data").assert_refused("planted")
+    assert hutch.sh("true", "--ro", "mine:/data").code == 0
+
+
 @pytest.mark.root
 def test_root_changes_another_users_folder(hutch, project):
     subprocess.check_call(["chown", "-R", "4321:4321", project])

@@ -14,7 +14,7 @@ use std::{
 use nix::{
     Result,
     errno::Errno,
-    fcntl::{AT_FDCWD, readlink},
+    fcntl::{AT_FDCWD, OFlag, readlink},
     sys::{
         stat::{FchmodatFlags, FileStat, Mode, UtimensatFlags, fchmodat, fstat, utimensat},
         time::TimeSpec,
@@ -28,12 +28,12 @@ use crate::{
 };
 
 /// A name in a folder.
-pub(super) struct Place {
+pub(super) struct Operand {
     pub(super) folder: OwnedFd,
     pub(super) name: OsString,
 }
 
-impl Place {
+impl Operand {
     /// What a descriptor and the address of a path name, as arguments of the caller's.
     pub(super) fn named(caller: Caller, (start, address): (u64, u64)) -> Result<Self> {
         let path = caller.path(address)?;
@@ -43,23 +43,23 @@ impl Place {
         let name = name.filter(|name| !matches!(*name, b"." | b".."));
         let (name, parent) = name.zip(path.parent()).ok_or(Errno::EBUSY)?;
         Ok(Self {
-            folder: caller.folder(start, &Path::new(".").join(parent))?,
+            folder: caller.find(start, &Path::new(".").join(parent), OFlag::O_DIRECTORY)?,
             name: OsStr::from_bytes(name).into(),
         })
     }
 
-    pub(super) fn open(&self) -> Result<Entry> {
-        Entry::open(&self.folder, &self.name)
+    pub(super) fn open(&self) -> Result<Inode> {
+        Inode::open(&self.folder, &self.name)
     }
 }
 
-pub(super) struct Entry {
+pub(super) struct Inode {
     pub(super) fd: OwnedFd,
     /// As it was when it was opened.
     pub(super) status: FileStat,
 }
 
-impl Entry {
+impl Inode {
     pub(super) fn open(folder: &OwnedFd, path: impl AsRef<Path>) -> Result<Self> {
         let flags = OFlags::PATH | OFlags::NOFOLLOW;
         let fd = tree::open(folder, path, flags, Mounts::Refuse).map_err(errno)?;

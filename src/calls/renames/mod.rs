@@ -24,7 +24,7 @@ use nix::{
     sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs},
 };
 
-use self::entry::{Entry, Place};
+use self::entry::{Inode, Operand};
 use super::{
     Held, by_descriptor,
     caller::{Caller, HERE},
@@ -91,8 +91,8 @@ impl Renames {
 
 /// A rename within a `--cow` folder.
 struct Rename {
-    from: Place,
-    to: Place,
+    from: Operand,
+    to: Operand,
     flags: u32,
 }
 
@@ -106,14 +106,14 @@ impl Rename {
             _ => ((a, b), (c, d), e as u32),
         };
         let is_exchange = flags == libc::RENAME_EXCHANGE;
-        let from = Place::named(caller, from)?;
+        let from = Operand::named(caller, from)?;
         let source = from.open()?;
         if !(is_exchange || (source.is_folder() && flags & !libc::RENAME_NOREPLACE == 0))
             || fstatfs(&source.fd)?.filesystem_type() != OVERLAYFS_SUPER_MAGIC
         {
             return Ok(None);
         }
-        let to = Place::named(caller, to)?;
+        let to = Operand::named(caller, to)?;
         let mount = sys::mount::id_of(from.folder.as_fd(), c"")?;
         if mount != sys::mount::id_of(to.folder.as_fd(), c"")? || !is_cow(caller, mount)? {
             return Ok(None);
@@ -156,7 +156,7 @@ impl Rename {
     }
 }
 
-fn check_move(from: &Place, folder: &Entry, to: &Place) -> Result<()> {
+fn check_move(from: &Operand, folder: &Inode, to: &Operand) -> Result<()> {
     let [old_parent, new_parent] = [from, to].map(|place| by_descriptor(place.folder.as_fd()));
     entry::check_writable(&old_parent)?;
     entry::check_writable(&new_parent)?;

@@ -22,16 +22,16 @@ use nix::{
     unistd::{UnlinkatFlags, linkat, unlinkat},
 };
 
-use super::entry::{Entry, Place};
+use super::entry::{Inode, Operand};
 use crate::files::workspace::twins;
 
 /// Each level holds a descriptor and a stack frame.
 const MAX_DEPTH: usize = 128;
 
 /// Tells files apart. Btrfs repeats inode numbers in its subvolumes, hence the time.
-type FileId = (u64, u64, i64, i64);
+type FileKey = (u64, u64, i64, i64);
 
-fn id_of(status: &FileStat) -> FileId {
+fn id_of(status: &FileStat) -> FileKey {
     (
         status.st_dev,
         status.st_ino,
@@ -42,7 +42,7 @@ fn id_of(status: &FileStat) -> FileId {
 
 /// `is_wanted` fails when the work should stop. After any failure the tree holds what it held.
 pub(super) fn make_movable(
-    place: &Place,
+    place: &Operand,
     user: (u32, u32),
     is_wanted: &dyn Fn() -> Result<()>,
 ) -> Result<()> {
@@ -67,7 +67,7 @@ pub(super) fn make_movable(
 
 /// Whether the overlay refuses to move `folder`. It says so before it looks at the target, so a
 /// move onto a folder that is not empty asks the question and changes nothing.
-fn is_stuck(parent: &OwnedFd, name: &OsStr, folder: &Entry) -> Result<bool> {
+fn is_stuck(parent: &OwnedFd, name: &OsStr, folder: &Inode) -> Result<bool> {
     if !folder.may_be_merged()? {
         return Ok(false);
     }
@@ -86,14 +86,14 @@ fn spare_name(like: &OsStr) -> Result<OsString> {
 struct Twin<'a> {
     parent: &'a OwnedFd,
     name: OsString,
-    entry: Entry,
+    entry: Inode,
 }
 
 impl<'a> Twin<'a> {
     fn beside(parent: &'a OwnedFd, like: &OsStr) -> Result<Self> {
         let name = spare_name(like)?;
         mkdirat(parent, &*name, Mode::S_IRWXU)?;
-        let entry = Entry::open(parent, &name)
+        let entry = Inode::open(parent, &name)
             .inspect_err(|_| _ = unlinkat(parent, &*name, UnlinkatFlags::RemoveDir))?;
         Ok(Self {
             parent,
@@ -110,16 +110,16 @@ impl Drop for Twin<'_> {
 }
 
 struct Rebuild<'a> {
-    top: &'a Entry,
+    top: &'a Inode,
     user: (u32, u32),
     is_wanted: &'a dyn Fn() -> Result<()>,
     /// For each lower file with several names, its copy and that copy's path below `top`.
-    copies: HashMap<FileId, (FileId, PathBuf)>,
+    copies: HashMap<FileKey, (FileKey, PathBuf)>,
 }
 
 impl Rebuild<'_> {
     /// The bytes that the tree takes at least. Fails on a mount, and on what can't be copied up.
-    fn survey(&self, entry: &Entry, depth: usize) -> Result<u64> {
+    fn survey(&self, entry: &Inode, depth: usize) -> Result<u64> {
         (self.is_wanted)()?;
         let status = &entry.status;
         if (status.st_uid, status.st_gid) != self.user {
@@ -133,11 +133,11 @@ impl Rebuild<'_> {
             return Err(Errno::ELOOP);
         }
         entry.names()?.iter().try_fold(0u64, |sum, name| {
-            Ok(sum.saturating_add(self.survey(&Entry::open(&entry.fd, name)?, depth + 1)?))
+            Ok(sum.saturating_add(self.survey(&Inode::open(&entry.fd, name)?, depth + 1)?))
         })
     }
 
-    fn folder(&mut self, parent: &OwnedFd, name: &OsStr, old: &Entry, path: &Path) -> Result<()> {
+    fn folder(&mut self, parent: &OwnedFd, name: &OsStr, old: &Inode, path: &Path) -> Result<()> {
         if path.iter().count() > MAX_DEPTH {
             return Err(Errno::ELOOP);
         }
@@ -155,10 +155,10 @@ impl Rebuild<'_> {
     }
 
     /// Makes every entry of `folder` movable, in its place.
-    fn contents(&mut self, folder: &Entry, path: &Path) -> Result<()> {
+    fn contents(&mut self, folder: &Inode, path: &Path) -> Result<()> {
         for name in folder.names()? {
             (self.is_wanted)()?;
-            let (entry, path) = (Entry::open(&folder.fd, &name)?, path.join(&name));
+            let (entry, path) = (Inode::open(&folder.fd, &name)?, path.join(&name));
             if !entry.is_folder() {
                 self.file(folder, &name, &entry, path)?;
             } else if is_stuck(&folder.fd, &name, &entry)? {
@@ -169,10 +169,10 @@ impl Rebuild<'_> {
     }
 
     /// The overlay would make a separate copy for each name of a file.
-    fn file(&mut self, folder: &Entry, name: &OsStr, file: &Entry, path: PathBuf) -> Result<()> {
+    fn file(&mut self, folder: &Inode, name: &OsStr, file: &Inode, path: PathBuf) -> Result<()> {
         let id = id_of(&file.status);
         if let Some((copy_id, copy_path)) = self.copies.get(&id)
-            && let Ok(copy) = Entry::open(&self.top.fd, copy_path)
+            && let Ok(copy) = Inode::open(&self.top.fd, copy_path)
             && id_of(&copy.status) == *copy_id
         {
             let spare = spare_name(name)?;
@@ -193,7 +193,7 @@ impl Rebuild<'_> {
 }
 
 /// Moves all of `old` to a twin, and that onto `old`, which the overlay allows once it is empty.
-fn replace(parent: &OwnedFd, name: &OsStr, old: &Entry) -> Result<()> {
+fn replace(parent: &OwnedFd, name: &OsStr, old: &Inode) -> Result<()> {
     let twin = Twin::beside(parent, name)?;
     let new = &twin.entry;
     old.copy_attributes(new)?;

@@ -10,10 +10,13 @@ use launch::{trail, words::text};
 use nix::{
     Result,
     errno::Errno,
-    fcntl::{OFlag, OpenHow, ResolveFlag, openat2, readlink, readlinkat},
+    fcntl::{OFlag, readlink, readlinkat},
 };
 
-use crate::calls::{by_descriptor, caller::Caller};
+use crate::calls::{
+    by_descriptor,
+    caller::{Caller, open_plain},
+};
 
 #[derive(Default)]
 pub(super) struct Named {
@@ -58,14 +61,6 @@ impl Named {
     pub(super) fn texts(&self) -> (String, Option<String>) {
         (text(&self.path), self.target.as_ref().map(text))
     }
-}
-
-/// Opens a path without links in it, but for its last name.
-fn open_plain(root: &OwnedFd, path: &Path, flags: OFlag) -> Result<OwnedFd> {
-    let how = OpenHow::new()
-        .flags(OFlag::O_PATH | OFlag::O_CLOEXEC | flags)
-        .resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_SYMLINKS);
-    openat2(root, path, how)
 }
 
 fn is_absence(errno: &Errno) -> bool {

@@ -15,7 +15,7 @@ use launch::{
 
 use super::{
     file::LogFile,
-    flood::{Floods, Kind},
+    flood::{FloodKind, Floods},
     record::{self, Chain},
 };
 use crate::events::{Event, Sink};
@@ -79,7 +79,7 @@ impl Sink for Log {
 
 impl Writer {
     fn record(&mut self, event: &Event) -> std::io::Result<()> {
-        let (kind, now) = (Kind::of(event), Instant::now());
+        let (kind, now) = (FloodKind::of(event), Instant::now());
         let fields = record::fields(event, kind.is_some())?;
         let bytes = fields.len() + self.chain.overhead();
         let is_admitted = kind.is_none_or(|kind| self.floods.admit(kind, bytes, now));

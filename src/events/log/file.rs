@@ -48,18 +48,14 @@ impl LogFile {
         let mut options = OpenOptions::new();
         options.read(true).append(true).create(true).mode(0o600);
         let opened = (options.custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)).open(path);
-        let (found, file) =
-            (opened.and_then(|file| Ok((file.metadata()?, file)))).map_err(|error| match error
-                .raw_os_error()
-            {
-                Some(libc::ELOOP) => {
-                    refuse("it is a link, which a sandbox may have planted; name the real file")
-                }
-                _ => refuse(&format!(
-                    "{}; name a file that you can read and write",
-                    cause(error)
-                )),
-            })?;
+        let unusable = |error: io::Error| match error.raw_os_error() {
+            Some(libc::ELOOP) => {
+                refuse("it is a link, which a sandbox may have planted; name the real file")
+            }
+            _ => refuse(&(cause(error) + "; name a file that you can read and write")),
+        };
+        let file = opened.map_err(unusable)?;
+        let found = file.metadata().map_err(unusable)?;
         if !found.is_file() {
             return Err(refuse(not_plain));
         }

@@ -18,13 +18,13 @@ const COUNT_EVERY: Duration = Duration::from_secs(1);
 
 /// A kind of record that comes from inside.
 #[derive(Clone, Copy)]
-pub(super) struct Kind {
+pub(super) struct FloodKind {
     name: &'static str,
     burst: u32,
     per_second: u32,
 }
 
-impl Kind {
+impl FloodKind {
     pub(super) fn of(event: &Event) -> Option<Self> {
         let is_from_inside = |input: &serde_json::Value| {
             matches!(input["action"].as_str(), Some("read_file" | "connect"))
@@ -66,7 +66,7 @@ pub(super) struct Floods(BTreeMap<&'static str, Allowance>);
 
 impl Floods {
     /// Whether a record may be written. If not, it is counted.
-    pub(super) fn admit(&mut self, kind: Kind, bytes: usize, now: Instant) -> bool {
+    pub(super) fn admit(&mut self, kind: FloodKind, bytes: usize, now: Instant) -> bool {
         let it = self.0.entry(kind.name).or_insert(Allowance {
             left: kind.burst.into(),
             used: 0.0,
@@ -110,7 +110,7 @@ impl Floods {
 mod tests {
     use super::*;
 
-    const KIND: Kind = Kind {
+    const KIND: FloodKind = FloodKind {
         name: "open",
         burst: 100_000,
         per_second: 5000,

@@ -37,28 +37,28 @@ pub(crate) struct Findings {
     pub(crate) status: Verdict,
     pub(crate) records: u64,
     pub(crate) sandboxes: u64,
-    pub(crate) tampered: Notes,
-    pub(crate) unfinished: Notes,
+    pub(crate) tampered: Problems,
+    pub(crate) unfinished: Problems,
 }
 
 #[derive(Default, Serialize)]
-pub(crate) struct Notes {
+pub(crate) struct Problems {
     pub(crate) count: usize,
-    pub(crate) first: Vec<Note>,
+    pub(crate) first: Vec<Problem>,
 }
 
 #[derive(Serialize)]
-pub(crate) struct Note {
+pub(crate) struct Problem {
     pub(crate) line: Option<u64>,
     pub(crate) sandbox: Option<String>,
     pub(crate) problem: String,
 }
 
-impl Notes {
+impl Problems {
     fn add(&mut self, line: Option<u64>, sandbox: Option<&str>, problem: impl Into<String>) {
         self.count += 1;
         if self.first.len() < MAX_LISTED {
-            self.first.push(Note {
+            self.first.push(Problem {
                 line,
                 sandbox: sandbox.map(Into::into),
                 problem: problem.into(),
@@ -69,7 +69,7 @@ impl Notes {
 
 /// The part of a record that chains it, which is the same for every event.
 #[derive(Deserialize)]
-struct Link {
+struct ChainLink {
     sandbox: String,
     seq: u64,
     event: String,
@@ -85,7 +85,7 @@ struct Tip {
 }
 
 #[derive(Default)]
-struct Check<'a> {
+struct Verifier<'a> {
     only: Option<&'a str>,
     /// The wanted last hashes, and whether each has been seen.
     heads: HashMap<&'a str, bool>,
@@ -96,10 +96,10 @@ struct Check<'a> {
 
 /// Each of `heads` must end a chain. `only` narrows the check to one sandbox.
 pub(crate) fn verify(path: &Path, heads: &[String], only: Option<&str>) -> Result<Findings> {
-    let mut check = Check {
+    let mut check = Verifier {
         only,
         heads: heads.iter().map(|head| (&**head, false)).collect(),
-        ..Check::default()
+        ..Verifier::default()
     };
     let mut reader = Reader::open(path)?;
     while let Some(line) = reader.next_line()? {
@@ -118,10 +118,10 @@ pub(crate) fn head(text: &str) -> Result<String, String> {
     }
 }
 
-impl Check<'_> {
+impl Verifier<'_> {
     fn line(&mut self, line: &Line) -> Result<()> {
         let (at, findings) = (Some(line.number), &mut self.findings);
-        let link = match line.parse::<Link>()? {
+        let link = match line.parse::<ChainLink>()? {
             Ok(link) if link.sandbox.len() <= MAX_ID && link.hash.len() == HASH_DIGITS => link,
             // If it is the chosen sandbox's, its chain will tell.
             Err(Flaw::Torn) if self.only.is_some() => return Ok(()),
@@ -152,7 +152,7 @@ impl Check<'_> {
     }
 
     /// Why a record does not follow from the one before it.
-    fn misfit(&self, link: &Link) -> Option<String> {
+    fn misfit(&self, link: &ChainLink) -> Option<String> {
         let (tip, seq) = (self.open.get(&link.sandbox), link.seq);
         let (last, hash) = (tip.map_or(0, |it| it.seq), tip.map(|it| &it.hash));
         Some(if self.is_finished(&link.sandbox) {
@@ -172,7 +172,7 @@ impl Check<'_> {
         })
     }
 
-    fn advance(&mut self, link: Link, line: u64) -> Result<()> {
+    fn advance(&mut self, link: ChainLink, line: u64) -> Result<()> {
         self.findings.records += 1;
         if let Some(is_seen) = self.heads.get_mut(&*link.hash) {
             *is_seen = true;
@@ -184,7 +184,7 @@ impl Check<'_> {
             Some(_) => {}
             None => self.findings.sandboxes += 1,
         }
-        let Link {
+        let ChainLink {
             sandbox, seq, hash, ..
         } = link;
         if link.event != "exit" {

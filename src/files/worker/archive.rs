@@ -23,24 +23,24 @@ const BLOCK: u64 = 4096;
 const CHUNK: u64 = 128 << 10;
 
 /// A tree's entries by path, so each folder comes before what it holds. The root's path is empty.
-pub(super) type Listing = BTreeMap<Bytes, Entry>;
-pub(super) type Attributes = BTreeMap<Bytes, Bytes>;
+pub(super) type Listing = BTreeMap<Bytes, Saved>;
+pub(super) type Xattrs = BTreeMap<Bytes, Bytes>;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Entry {
-    pub(super) kind: Kind,
+pub(super) struct Saved {
+    pub(super) kind: SavedKind,
     /// Entries with the same one are hard links.
     pub(super) inode: u64,
     pub(super) mode: u32,
     pub(super) accessed: (i64, i64),
     pub(super) modified: (i64, i64),
-    pub(super) attributes: Attributes,
+    pub(super) attributes: Xattrs,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub(super) enum Kind {
+pub(super) enum SavedKind {
     Folder,
-    File(Contents),
+    File(Extents),
     Link(Bytes),
     Fifo,
     Socket,
@@ -52,7 +52,7 @@ pub(super) enum Kind {
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Contents {
+pub(super) struct Extents {
     pub(super) size: u64,
     /// The parts of the file that are no holes.
     pub(super) extents: Vec<Span>,
@@ -60,12 +60,12 @@ pub(super) struct Contents {
     pub(super) stored: Span,
 }
 
-impl Kind {
+impl SavedKind {
     /// A file's contents are left empty.
     pub(super) fn of(entry: &File, status: &Metadata) -> io::Result<Self> {
         Ok(match status.file_type() {
             kind if kind.is_dir() => Self::Folder,
-            kind if kind.is_file() => Self::File(Contents::default()),
+            kind if kind.is_file() => Self::File(Extents::default()),
             kind if kind.is_symlink() => {
                 Self::Link(Bytes(readlinkat(entry, c"", [])?.into_bytes()))
             }
@@ -107,8 +107,8 @@ pub(super) fn enter(walk: &mut Walk, name: &Path) -> io::Result<()> {
 }
 
 /// The extended attributes that a sandbox or its overlays can set.
-pub(super) fn attributes(file: &File) -> io::Result<Attributes> {
-    let mut found = Attributes::new();
+pub(super) fn attributes(file: &File) -> io::Result<Xattrs> {
+    let mut found = Xattrs::new();
     tree::each_attribute(file.as_fd(), tree::is_owners_attribute, |name, value| {
         found.insert(Bytes(name.into()), Bytes(value.into()));
         Ok(())
@@ -126,7 +126,7 @@ fn extents(file: &File, size: u64) -> io::Result<Vec<Span>> {
     Ok(extents)
 }
 
-impl Contents {
+impl Extents {
     /// Each extent, with its place in the archive.
     fn pieces(&self) -> impl Iterator<Item = (Span, u64)> {
         self.extents.iter().scan(self.stored.start, |next, extent| {
@@ -176,10 +176,10 @@ impl Archive {
         })
     }
 
-    pub(super) fn store(&mut self, file: &File) -> io::Result<Contents> {
+    pub(super) fn store(&mut self, file: &File) -> io::Result<Extents> {
         let size = file.metadata()?.len();
         let extents = extents(file, size)?;
-        let contents = Contents {
+        let contents = Extents {
             stored: self.reserve(extents.iter().map(|extent| extent.length).sum())?,
             size,
             extents,
@@ -191,7 +191,7 @@ impl Archive {
     }
 
     /// `file` must be empty.
-    pub(super) fn fetch(&self, contents: &Contents, file: &File) -> io::Result<()> {
+    pub(super) fn fetch(&self, contents: &Extents, file: &File) -> io::Result<()> {
         for (extent, place) in contents.pieces() {
             copy(&self.file, place, file, extent.start, extent.length)?;
         }
@@ -199,7 +199,7 @@ impl Archive {
     }
 
     /// Times prove nothing, since a write through a mapping leaves them alone.
-    pub(super) fn matches(&self, contents: &Contents, file: &File) -> io::Result<bool> {
+    pub(super) fn matches(&self, contents: &Extents, file: &File) -> io::Result<bool> {
         let size = file.metadata()?.len();
         if size != contents.size || extents(file, size)? != contents.extents {
             return Ok(false);

@@ -13,7 +13,7 @@ use std::{
 use rustix::fs::OFlags;
 
 use super::{
-    archive::{Archive, Entry, Kind, Listing, attributes, enter, locate, open_entry, walking},
+    archive::{Archive, Listing, Saved, SavedKind, attributes, enter, locate, open_entry, walking},
     wire::{Bytes, Captured, Span},
 };
 
@@ -25,7 +25,7 @@ struct Capture<'a> {
     archive: &'a mut Archive,
     earlier: Listing,
     /// The entries that have further names, by inode.
-    linked: HashMap<u64, Entry>,
+    linked: HashMap<u64, Saved>,
 }
 
 /// Files that are as in the `earlier` listing take no more room.
@@ -50,7 +50,7 @@ pub(super) fn capture(
                 let why = "there are too many files, or they are nested too deeply";
                 return Err(io::Error::other(why));
             }
-            if entry.kind == Kind::Folder {
+            if entry.kind == SavedKind::Folder {
                 enter(walk, name.as_ref())?;
             }
             listing.insert(path, entry);
@@ -58,7 +58,7 @@ pub(super) fn capture(
         Ok(())
     })?;
     let contents = listing.values().filter_map(|entry| match &entry.kind {
-        Kind::File(contents) if contents.stored.length > 0 => Some(contents.stored),
+        SavedKind::File(contents) if contents.stored.length > 0 => Some(contents.stored),
         _ => None,
     });
     Ok(Captured {
@@ -67,7 +67,7 @@ pub(super) fn capture(
     })
 }
 
-impl Entry {
+impl Saved {
     /// Roughly the memory that it takes.
     fn weight(&self) -> usize {
         let attributes = self.attributes.iter();
@@ -75,8 +75,8 @@ impl Entry {
             .map(|(name, value)| name.0.len() + value.0.len())
             .sum();
         let rest = match &self.kind {
-            Kind::File(contents) => size_of_val(&contents.extents[..]),
-            Kind::Link(target) => target.0.len(),
+            SavedKind::File(contents) => size_of_val(&contents.extents[..]),
+            SavedKind::Link(target) => target.0.len(),
             _ => 0,
         };
         size_of::<Self>() + attributes + rest
@@ -84,28 +84,30 @@ impl Entry {
 }
 
 impl Capture<'_> {
-    fn entry(&mut self, folder: BorrowedFd, name: &Path, path: &Bytes) -> io::Result<Entry> {
+    fn entry(&mut self, folder: BorrowedFd, name: &Path, path: &Bytes) -> io::Result<Saved> {
         let Some(handle) = locate(folder, name)? else {
-            return Ok(Entry::default());
+            return Ok(Saved::default());
         };
         let status = handle.metadata()?;
         if let Some(entry) = self.linked.get(&status.ino()) {
             return Ok(entry.clone());
         }
-        let mut entry = Entry {
-            kind: Kind::of(&handle, &status)?,
+        let mut entry = Saved {
+            kind: SavedKind::of(&handle, &status)?,
             inode: status.ino(),
             mode: status.mode() & 0o7777,
             accessed: (status.atime(), status.atime_nsec()),
             modified: (status.mtime(), status.mtime_nsec()),
-            ..Entry::default()
+            ..Saved::default()
         };
         if status.is_dir() || status.is_file() {
             let file = open_entry(folder, name, OFlags::RDONLY)?;
             entry.attributes = attributes(&file)?;
-            if let Kind::File(contents) = &mut entry.kind {
+            if let SavedKind::File(contents) = &mut entry.kind {
                 *contents = match self.earlier.get(path).map(|entry| &entry.kind) {
-                    Some(Kind::File(known)) if self.archive.matches(known, &file)? => known.clone(),
+                    Some(SavedKind::File(known)) if self.archive.matches(known, &file)? => {
+                        known.clone()
+                    }
                     _ => self.archive.store(&file)?,
                 };
             }

@@ -18,7 +18,7 @@ use rustix::fs::{
 };
 
 use super::{
-    archive::{Archive, Entry, Kind, Listing, attributes, enter, locate, open_entry, walking},
+    archive::{Archive, Listing, Saved, SavedKind, attributes, enter, locate, open_entry, walking},
     at,
     wire::Bytes,
 };
@@ -62,7 +62,7 @@ impl<'a> Restoration<'a> {
             while let Some(name) = walk.next_name()? {
                 let (name, path) = (Path::new(&name), walk.path.clone());
                 if this.adopt(walk, name)? {
-                    if this.listing[&Bytes::of(&path)].kind == Kind::Folder {
+                    if this.listing[&Bytes::of(&path)].kind == SavedKind::Folder {
                         enter(walk, name)?;
                     }
                     this.present.insert(path);
@@ -88,7 +88,7 @@ impl<'a> Restoration<'a> {
         }
         let serves = match &wanted.kind {
             _ if self.homes.contains_key(&wanted.inode) => false,
-            Kind::File(contents) if status.is_file() => {
+            SavedKind::File(contents) if status.is_file() => {
                 let open = |access| open_entry(folder, name, access);
                 // A process that had the file open at the mark goes on to see it by its name.
                 self.archive.matches(contents, &open(OFlags::RDONLY)?)?
@@ -96,9 +96,9 @@ impl<'a> Restoration<'a> {
                         && open(OFlags::WRONLY | OFlags::TRUNC).is_ok()
                         && self.emptied.insert(path.into()))
             }
-            kind => *kind == Kind::of(&handle, &status)?,
+            kind => *kind == SavedKind::of(&handle, &status)?,
         };
-        if serves && !matches!(wanted.kind, Kind::Folder | Kind::Whiteout) {
+        if serves && !matches!(wanted.kind, SavedKind::Folder | SavedKind::Whiteout) {
             self.roles.insert(status.ino(), wanted.inode);
             self.homes.insert(wanted.inode, path.into());
         }
@@ -114,7 +114,7 @@ impl<'a> Restoration<'a> {
             if !self.present.contains(split(path).0) {
                 continue;
             }
-            let warning = match (entry.kind == Kind::Mount, self.taken.contains(path)) {
+            let warning = match (entry.kind == SavedKind::Mount, self.taken.contains(path)) {
                 (true, true) => continue,
                 (true, false) => "was a grant, and a rollback brings none back",
                 (false, true) => "is not restored, since a grant has its place",
@@ -135,7 +135,7 @@ impl<'a> Restoration<'a> {
         Ok(warnings)
     }
 
-    fn make(&mut self, folder: &File, path: &Path, entry: &Entry) -> io::Result<()> {
+    fn make(&mut self, folder: &File, path: &Path, entry: &Saved) -> io::Result<()> {
         let (name, private) = (split(path).1, Mode::RWXU);
         let node = |kind| mknodat(folder, name, kind, private, 0);
         if !self.present.contains(path) {
@@ -145,20 +145,20 @@ impl<'a> Restoration<'a> {
                 return Ok(linkat(outer, first, folder, name, AtFlags::empty())?);
             }
             match &entry.kind {
-                Kind::Folder => return Ok(mkdirat(folder, name, private)?),
-                Kind::Whiteout => return Ok(node(FileType::CharacterDevice)?),
-                Kind::Mount => return Ok(()),
-                Kind::File(_) => node(FileType::RegularFile)?,
-                Kind::Link(target) => symlinkat(&target.0[..], folder, name)?,
-                Kind::Fifo => node(FileType::Fifo)?,
-                Kind::Socket => node(FileType::Socket)?,
+                SavedKind::Folder => return Ok(mkdirat(folder, name, private)?),
+                SavedKind::Whiteout => return Ok(node(FileType::CharacterDevice)?),
+                SavedKind::Mount => return Ok(()),
+                SavedKind::File(_) => node(FileType::RegularFile)?,
+                SavedKind::Link(target) => symlinkat(&target.0[..], folder, name)?,
+                SavedKind::Fifo => node(FileType::Fifo)?,
+                SavedKind::Socket => node(FileType::Socket)?,
             }
             self.homes.insert(entry.inode, path.into());
         } else if !self.emptied.contains(path) {
             return Ok(());
         }
         match &entry.kind {
-            Kind::File(contents) => {
+            SavedKind::File(contents) => {
                 (self.archive).fetch(contents, &open_entry(folder, name, OFlags::WRONLY)?)
             }
             _ => Ok(()),
@@ -221,9 +221,9 @@ impl<'a> Folders<'a> {
 }
 
 /// Sets an entry's extended attributes, mode and times, where they differ.
-fn label(folder: &File, path: &Path, entry: &Entry, own_fds: &File) -> io::Result<()> {
+fn label(folder: &File, path: &Path, entry: &Saved, own_fds: &File) -> io::Result<()> {
     let name = split(path).1;
-    if matches!(entry.kind, Kind::Folder | Kind::File(_)) {
+    if matches!(entry.kind, SavedKind::Folder | SavedKind::File(_)) {
         let file = open_entry(folder, name, OFlags::RDONLY)?;
         let found = attributes(&file)?;
         for name in found

@@ -3,7 +3,7 @@
 
 use std::{
     collections::HashMap,
-    ffi::OsStr,
+    ffi::{OsStr, OsString},
     fs::File,
     io::{self, Read, Seek, SeekFrom},
     os::fd::{AsFd, BorrowedFd},
@@ -19,10 +19,10 @@ use rustix::{
 use super::access;
 use crate::tree::{self, Cursor, Step, Walk};
 
-/// Fills the empty folder `to` with a copy of what `from` holds, and gives it `from`'s own
+/// Fills the empty folder `to` with a copy of these entries of `from`, and gives it `from`'s own
 /// attributes. An ordinary user needs [`gain_rights`](super::gain_rights) first.
-pub(crate) fn copy_tree(from: BorrowedFd, to: BorrowedFd) -> Result<()> {
-    let mut walk = Walk::of(from).cannot("list the folder to copy")?;
+pub(super) fn copy_tree(from: BorrowedFd, names: Vec<OsString>, to: BorrowedFd) -> Result<()> {
+    let mut walk = Walk::over(from, names).cannot("open the folder to copy")?;
     let result = copy_all(&mut walk, to);
     result.cannot(format_args!("copy ./{}", tree::abridged(&walk.path)))
 }
@@ -54,12 +54,7 @@ fn copy_all(walk: &mut Walk, top: BorrowedFd) -> io::Result<()> {
 }
 
 /// Copies anything but a folder.
-pub(super) fn copy_entry(
-    from: BorrowedFd,
-    to: BorrowedFd,
-    name: &OsStr,
-    status: &Stat,
-) -> io::Result<()> {
+fn copy_entry(from: BorrowedFd, to: BorrowedFd, name: &OsStr, status: &Stat) -> io::Result<()> {
     let kind = tree::file_type(status);
     match kind {
         FileType::RegularFile => {

@@ -63,11 +63,8 @@ fn few_files(top: BorrowedFd, start: Time) -> io::Result<Option<Vec<File>>> {
     names.retain(|name| name != RUN && name != super::WORK);
     let (mut walk, mut files) = (Walk::over(top, names)?, Vec::new());
     for _ in 0..MAX_ENTRIES {
-        let Some(name) = walk.next_name()? else {
+        let Some((name, status)) = walk.next_entry()? else {
             return Ok(Some(files));
-        };
-        let Some(status) = tree::look(&walk.folder, &name)? else {
-            continue;
         };
         match tree::file_type(&status) {
             FileType::Directory => walk.enter(tree::open_folder(&walk.folder, &name)?)?,

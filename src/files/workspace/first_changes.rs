@@ -68,15 +68,15 @@ pub(super) struct First {
 
 /// States of a host path that are no news, because an apply left them or found them in order.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(super) struct Known {
+pub(super) struct KnownStates {
     pub(super) at: Time,
     pub(super) stamps: Vec<u64>,
 }
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
-pub(super) struct Record {
+pub(super) struct FirstChanges {
     paths: BTreeMap<StoredPath, First>,
-    pub(super) known: BTreeMap<StoredPath, Known>,
+    pub(super) known: BTreeMap<StoredPath, KnownStates>,
 }
 
 pub(super) fn begin_run(layer: &Layer) -> Result<()> {
@@ -85,7 +85,7 @@ pub(super) fn begin_run(layer: &Layer) -> Result<()> {
         end_run(layer)?;
     }
     // A record that can't be read is for the run's end to report.
-    let record = std::cell::LazyCell::new(|| Record::read(layer.home.as_fd()).ok());
+    let record = std::cell::LazyCell::new(|| FirstChanges::read(layer.home.as_fd()).ok());
     let was_changed = |path: &Path| record.as_ref().is_none_or(|it| it.since(path).is_some());
     Staged::update(layer, |staged| staged.renew(&layer.source, was_changed)).cannot(&action)?;
     // An empty marker would say that the machine went down, so it gets its name only once written.
@@ -101,7 +101,7 @@ pub(super) fn begin_run(layer: &Layer) -> Result<()> {
 
 pub(super) fn end_run(layer: &Layer) -> Result<()> {
     let action = format!("record the changes to {}", layer.source.display());
-    let old = Record::read(layer.home.as_fd()).cannot(&action)?;
+    let old = FirstChanges::read(layer.home.as_fd()).cannot(&action)?;
     let mut new = old.updated(layer).cannot(&action)?;
     let mut known = std::mem::take(&mut new.known);
     known.retain(|path, _| new.since(&path.0).is_some());
@@ -125,7 +125,7 @@ pub(super) fn end_run(layer: &Layer) -> Result<()> {
     tree::remove_tree(&layer.home, RUN).cannot(action)
 }
 
-impl Record {
+impl FirstChanges {
     /// The record of `layer`, with every path that is in it now.
     pub(super) fn of(layer: &Layer) -> Result<Self> {
         let record = Self::read(layer.home.as_fd()).and_then(|old| old.updated(layer));
@@ -218,15 +218,12 @@ impl Record {
         let root = Path::new("");
         let mut folders = vec![(top, top_moved && !is_ours(root), self.covered_since(root))];
         let (mut paths, mut orphans, mut deletes) = (BTreeMap::new(), Vec::new(), false);
-        while let Some(name) = walk.next_name()? {
+        while let Some((name, ours)) = walk.next_entry()? {
             let (depth, upper) = (walk.depth(), &mut walk.folder);
             lower.climb_to(depth)?;
             folders.truncate(depth + 1);
             let (folder, in_moved, above) = folders[depth];
             let path = StoredPath(walk.path.clone());
-            let Some(ours) = tree::look(&upper, &name)? else {
-                continue;
-            };
             let host = tree::look(&lower, &name)?;
             let shared = host.filter(|host| tree::is_folder(host) && tree::is_folder(&ours));
             // A folder that is closed to this process counts as replaced.

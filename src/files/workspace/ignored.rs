@@ -32,7 +32,7 @@ pub(super) struct Ignored {
 
 /// One answer for each of `changes`, which are in their usual order.
 pub(super) fn among(layer: &Layer, changes: &[Change]) -> Vec<Option<Rc<Ignored>>> {
-    let mut rules = Rules::above(&layer.source);
+    let mut rules = IgnoreRules::above(&layer.source);
     let paths = Vec::from_iter(changes.iter().map(|it| layer.source.join(&it.path)));
     let judge = |(change, path): (&Change, &PathBuf)| {
         let mut sides = change.before.iter().chain(&change.after);
@@ -75,7 +75,7 @@ pub(super) fn among(layer: &Layer, changes: &[Change]) -> Vec<Option<Rc<Ignored>
 
 /// The rules of each folder from the top of a checkout down to the current one.
 #[derive(Default)]
-struct Rules {
+struct IgnoreRules {
     levels: Vec<Level>,
     repositories: Vec<Repository>,
 }
@@ -89,7 +89,7 @@ struct Level {
     ignored: Option<Rc<Ignored>>,
 }
 
-impl Rules {
+impl IgnoreRules {
     fn above(source: &Path) -> Self {
         let mut rules = Self::default();
         let top = source.ancestors().find(|it| it.join(".git").exists());

@@ -63,10 +63,7 @@ fn describe(name: &str, path: &Path) -> Listed {
 /// Counts as `du` does: a hard link once, and blocks that reflinks share each time.
 fn disk_usage(top: BorrowedFd) -> io::Result<u64> {
     let (mut walk, mut bytes, mut linked) = (Walk::of(top)?, 0, HashSet::new());
-    while let Some(name) = walk.next_name()? {
-        let Some(status) = tree::look(&walk.folder, &name)? else {
-            continue;
-        };
+    while let Some((name, status)) = walk.next_entry()? {
         if tree::is_folder(&status) {
             walk.enter(tree::open_folder(&walk.folder, &name)?)?;
         } else if status.st_nlink > 1 && !linked.insert(tree::identity(&status)) {

@@ -10,7 +10,7 @@ use launch::error::{Cannot, Error, Result};
 use rustix::fs::{Mode, RenameFlags, mkdirat, renameat, renameat_with, stat};
 
 use super::{
-    copy::{copy_entry, copy_tree},
+    copy::copy_tree,
     crash::flush,
     first_changes::Time,
     layer::{WORK, make_home},
@@ -108,22 +108,9 @@ impl Workspace {
 fn copy_home(home: BorrowedFd, parent: BorrowedFd, index: usize) -> Result<OwnedFd> {
     let action = "copy the workspace's records";
     let copy = new_folder(parent, &index.to_string()).cannot(action)?;
-    for name in tree::names(home).cannot(action)? {
-        match tree::look(home, &name)
-            .cannot(action)?
-            .filter(|_| name != WORK)
-        {
-            None => {}
-            Some(status) if tree::is_folder(&status) => {
-                mkdirat(&copy, &name, Mode::RWXU).cannot(action)?;
-                let from = tree::open_folder(home, &name).cannot(action)?;
-                let to = tree::open_folder(&copy, &name).cannot(action)?;
-                copy_tree(from.as_fd(), to.as_fd())?;
-            }
-            Some(status) => copy_entry(home, copy.as_fd(), &name, &status).cannot(action)?,
-        }
-    }
-    Ok(copy)
+    let mut names = tree::names(home).cannot(action)?;
+    names.retain(|name| name != WORK);
+    copy_tree(home, names, copy.as_fd()).map(|()| copy)
 }
 
 fn new_folder(parent: BorrowedFd, name: &str) -> io::Result<OwnedFd> {
@@ -142,8 +129,5 @@ pub(super) fn tags(workspace: BorrowedFd) -> io::Result<Vec<String>> {
         let status = tree::look(&snapshots, name).ok().flatten();
         status.map(|status| (status.st_mtime, status.st_mtime_nsec))
     });
-    Ok(names
-        .iter()
-        .map(|name| name.display().to_string())
-        .collect())
+    Ok(names.iter().map(|it| it.display().to_string()).collect())
 }

@@ -4,10 +4,14 @@
 use std::{
     env,
     fmt::Display,
-    fs::{self, File},
+    fs::{self, DirBuilder, File},
     io,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::fs::DirBuilderExt,
+    },
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use launch::error::{Cannot, Error, ErrorKind, Result};
@@ -100,12 +104,9 @@ impl Workspace {
     }
 
     pub(crate) fn layer(&self, source: &Path) -> Result<Layer> {
-        let home = self.home_of(source);
-        let opened = tree::open_folder(CWD, &home);
-        Layer::open(
-            source,
-            opened.cannot(format_args!("open {}", home.display()))?,
-        )
+        let path = self.home_of(source);
+        let home = tree::open_folder(CWD, &path).cannot(format_args!("open {}", path.display()))?;
+        Layer::open(source, home)
     }
 
     pub(crate) fn layers(&self) -> Result<Vec<Layer>> {
@@ -256,14 +257,16 @@ impl Drop for Workspace {
 
 /// The folder that holds this user's workspaces.
 pub(crate) fn store() -> Result<PathBuf> {
-    let absolute = |name| {
-        env::var_os(name)
-            .map(PathBuf::from)
-            .filter(|it| it.is_absolute())
-    };
+    let absolute = |name| Some(PathBuf::from(env::var_os(name)?)).filter(|it| it.is_absolute());
     let state = absolute("XDG_STATE_HOME").or_else(|| Some(absolute("HOME")?.join(".local/state")));
     let missing = || Error::invalid("cannot tell where to keep workspaces; set XDG_STATE_HOME");
     Ok(state.ok_or_else(missing)?.join("hutch/workspaces"))
+}
+
+/// Makes a folder that only its owner can enter, with those above it, and opens it.
+pub(super) fn make_private(path: &Path) -> io::Result<OwnedFd> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+    tree::open_folder(CWD, path)
 }
 
 /// Checks the name of a workspace or of a snapshot, which becomes that of a folder.
@@ -295,6 +298,10 @@ fn check_apart(sources: &[&Path]) -> Result<()> {
     }
 }
 
+pub(super) fn age(entry: &fs::DirEntry) -> Option<Duration> {
+    entry.metadata().ok()?.modified().ok()?.elapsed().ok()
+}
+
 /// Removes the temporary and the half discarded workspaces of processes that were killed.
 fn sweep() {
     let entries = store().ok().and_then(|store| fs::read_dir(store).ok());
@@ -302,13 +309,8 @@ fn sweep() {
         let name = entry.file_name();
         let name = name.to_string_lossy();
         // One without a manifest may be about to be locked by its maker.
-        let settled = || {
-            let age = entry
-                .metadata()
-                .and_then(|it| it.modified())
-                .map(|it| it.elapsed());
-            entry.path().join(MANIFEST).exists() || matches!(age, Ok(Ok(age)) if age.as_secs() > 60)
-        };
+        let settled =
+            || entry.path().join(MANIFEST).exists() || age(&entry) > Some(Duration::from_secs(60));
         if name.starts_with(TEMPORARY) && settled() {
             drop(Workspace::lock(&name, false));
         }

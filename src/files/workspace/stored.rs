@@ -55,7 +55,7 @@ impl Borrow<Path> for StoredPath {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Versioned<T> {
+struct StoredFile<T> {
     version: u64,
     contents: T,
 }
@@ -65,8 +65,8 @@ pub(super) fn read<T: DeserializeOwned>(folder: BorrowedFd, name: &str) -> io::R
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         file => io::read_to_string(file?)?,
     };
-    match serde_json::from_str::<Versioned<serde::de::IgnoredAny>>(&text)?.version {
-        VERSION => Ok(Some(serde_json::from_str::<Versioned<T>>(&text)?.contents)),
+    match serde_json::from_str::<StoredFile<serde::de::IgnoredAny>>(&text)?.version {
+        VERSION => Ok(Some(serde_json::from_str::<StoredFile<T>>(&text)?.contents)),
         other => Err(io::Error::new(
             io::ErrorKind::Unsupported,
             format!("{name} has format version {other}; use a newer hutch"),
@@ -102,7 +102,7 @@ pub(super) fn write(
     let mut file = File::from(as_owner(folder, || {
         openat(folder, &draft, flags | OFlags::CLOEXEC, mode)
     })?);
-    file.write_all(&serde_json::to_vec(&Versioned { version, contents })?)?;
+    file.write_all(&serde_json::to_vec(&StoredFile { version, contents })?)?;
     if durable {
         file.sync_all()?;
     }

@@ -16,7 +16,7 @@ use rustix::fs::{self, AtFlags, FileType, Mode, RenameFlags};
 
 use super::{
     Layer,
-    first_changes::{RUN, Record},
+    first_changes::{FirstChanges, RUN},
     layer::{is_whiteout, make_opaque},
 };
 use crate::tree;
@@ -48,7 +48,7 @@ pub(super) fn mend(layer: &Layer) -> Result<()> {
     if tree::look(&layer.home, RUN).cannot(&action)?.is_none() {
         return Ok(());
     }
-    let (record, upper) = (Record::of(layer)?, layer.upper()?);
+    let (record, upper) = (FirstChanges::of(layer)?, layer.upper()?);
     for path in record.new_paths() {
         // The workload can make such names too, so one that will not go back just stays.
         let _ = join(upper.as_fd(), path);

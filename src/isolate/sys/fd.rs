@@ -11,8 +11,9 @@ use nix::{
     fcntl::{OFlag, open},
     sys::stat::Mode,
 };
+use rustix::fs::RawDirEntry;
 
-use super::done;
+use super::{done, folder};
 
 /// The most descriptors that one message carries.
 pub const MAX_PASSED: usize = 8;
@@ -156,27 +157,10 @@ pub fn receive(socket: BorrowedFd, bytes: &mut [u8]) -> Result<(usize, Passed)> 
 
 /// Calls `visit` with each name in `folder` until it returns false.
 pub fn each_name(folder: BorrowedFd, mut visit: impl FnMut(&[u8]) -> bool) -> Result<()> {
-    const LENGTH_AT: usize = std::mem::offset_of!(libc::dirent64, d_reclen);
-    const NAME_AT: usize = std::mem::offset_of!(libc::dirent64, d_name);
-    let mut buffer = [0u8; 4096];
-    loop {
-        let (fd, start) = (folder.as_raw_fd(), buffer.as_mut_ptr());
-        // SAFETY: the buffer is writable for the length that is passed.
-        let filled = unsafe { libc::syscall(libc::SYS_getdents64, fd, start, buffer.len()) };
-        let mut records = &buffer[..Errno::result(filled)? as usize];
-        if records.is_empty() {
-            return Ok(());
-        }
-        while !records.is_empty() {
-            let length = u16::from_ne_bytes([records[LENGTH_AT], records[LENGTH_AT + 1]]);
-            let (record, rest) = records.split_at(length.into());
-            let name = record[NAME_AT..].split(|&byte| byte == 0).next();
-            if !visit(name.unwrap_or_default()) {
-                return Ok(());
-            }
-            records = rest;
-        }
-    }
+    let stop = |it: &RawDirEntry| (!visit(it.file_name().to_bytes())).then_some(());
+    folder::find(folder, stop)
+        .map(drop)
+        .map_err(folder::for_nix)
 }
 
 /// Whether some process has this file open for writing, which makes the kernel refuse a read lease.

@@ -1,20 +1,21 @@
-//! Empties a folder that untrusted code has filled. No link is followed, and neither memory nor
-//! descriptors grow with the depth: what lies deeper is moved up, and removed in a later pass.
+//! Lists, empties and measures folders that untrusted code has filled, for a process that may not
+//! allocate. No link is followed, and descriptors do not grow with the depth.
 
 use std::{
+    ffi::CStr,
     io::Write,
+    mem::MaybeUninit,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
 };
 
-use nix::{
-    Result,
-    errno::Errno,
-    fcntl::{AT_FDCWD, OFlag, openat, renameat},
-    sys::stat::{FchmodatFlags, Mode, fchmodat},
-    unistd::{UnlinkatFlags, unlinkat},
+use rustix::{
+    fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RawDir, RawDirEntry, SeekFrom, Stat},
+    io::{Errno, Result},
 };
 
-use super::fd::each_name;
+const MAX_DEPTH: usize = 1 << 16;
+/// What an entry costs at least, so that empty files are not free.
+const ENTRY_BYTES: u64 = 512;
 
 /// Formats a short path without allocating.
 pub fn short_path<'a>(buffer: &'a mut [u8; 48], path: std::fmt::Arguments) -> &'a [u8] {
@@ -24,67 +25,154 @@ pub fn short_path<'a>(buffer: &'a mut [u8; 48], path: std::fmt::Arguments) -> &'
     &buffer[..buffer.len() - unused]
 }
 
-/// Stops when `top` is empty, or when a whole pass has changed nothing.
-pub fn empty(top: BorrowedFd) -> Result<()> {
-    let mut moved = 0u64;
-    loop {
-        let changed = each_entry(unlock(top)?.as_fd(), |name| {
-            remove(top, name) || hollow(top, name, &mut moved) == Ok(true)
-        })?;
-        if !changed {
-            return Ok(());
+/// Goes on through the entries of `folder`, but for `.` and `..`, until `visit` finds something.
+pub fn find<T>(
+    folder: BorrowedFd,
+    mut visit: impl FnMut(&RawDirEntry) -> Option<T>,
+) -> Result<Option<T>> {
+    let mut buffer = [MaybeUninit::uninit(); 4096];
+    let mut entries = RawDir::new(folder, &mut buffer);
+    while let Some(entry) = entries.next() {
+        let entry = match entry {
+            // The folder was removed meanwhile.
+            Err(Errno::NOENT) => break,
+            entry => entry?,
+        };
+        if !matches!(entry.file_name().to_bytes(), b"." | b"..")
+            && let Some(found) = visit(&entry)
+        {
+            return Ok(Some(found));
         }
     }
+    Ok(None)
 }
 
-/// Removes or moves up what the folder `name` holds. Says whether anything changed.
-fn hollow(top: BorrowedFd, name: &[u8], moved: &mut u64) -> Result<bool> {
-    let folder = unlock(locate(top, name)?.as_fd())?;
-    let folder = folder.as_fd();
-    each_entry(folder, |name| {
-        remove(folder, name) || move_up(folder, name, top, moved).is_ok()
-    })
+pub(super) fn for_nix(errno: Errno) -> nix::Error {
+    nix::Error::from_raw(errno.raw_os_error())
 }
 
-fn move_up(folder: BorrowedFd, name: &[u8], top: BorrowedFd, moved: &mut u64) -> Result<()> {
-    // Moving a folder rewrites its "..", which takes the right to write it.
-    unlock(locate(folder, name)?.as_fd())?;
-    loop {
-        *moved += 1;
-        let mut buffer = [0; 48];
-        let new_name = short_path(&mut buffer, format_args!("{moved}"));
-        match renameat(folder, name, top, new_name) {
-            Err(Errno::ENOTEMPTY | Errno::EEXIST | Errno::ENOTDIR) => {}
-            result => return result,
-        }
-    }
+fn open(parent: impl AsFd, name: &CStr, flags: OFlags) -> Result<OwnedFd> {
+    let flags = flags | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    fs::openat(parent, name, flags, Mode::empty())
 }
 
-/// Says whether `change` was true for any entry.
-fn each_entry(folder: BorrowedFd, mut change: impl FnMut(&[u8]) -> bool) -> Result<bool> {
+/// Stops when `top` is empty, or when a whole pass has changed nothing. What lies deep is moved up
+/// and removed in a later pass, so no way back has to be remembered.
+pub fn empty(top: BorrowedFd) -> nix::Result<()> {
+    let mut moved = 0;
+    let mut hollow = |_: BorrowedFd, name: &CStr| {
+        let folder = open(top, name, OFlags::PATH)?;
+        clear(folder.as_fd(), |folder, name| {
+            move_up(folder, name, top, &mut moved)
+        })
+    };
+    while clear(top, &mut hollow).map_err(for_nix)? {}
+    Ok(())
+}
+
+/// Removes the entries of `folder`, and passes on those that stay. Says whether anything changed.
+fn clear(
+    folder: BorrowedFd,
+    mut otherwise: impl FnMut(BorrowedFd, &CStr) -> Result<bool>,
+) -> Result<bool> {
+    unlock(folder)?;
     let mut changed = false;
-    each_name(folder, |name| {
-        changed |= !matches!(name, b"." | b"..") && change(name);
-        true
+    find(open(folder, c".", OFlags::RDONLY)?.as_fd(), |entry| {
+        let name = entry.file_name();
+        changed |= fs::unlinkat(folder, name, AtFlags::empty()).is_ok()
+            || fs::unlinkat(folder, name, AtFlags::REMOVEDIR).is_ok()
+            || otherwise(folder, name) == Ok(true);
+        None::<()>
     })?;
     Ok(changed)
 }
 
-fn remove(folder: BorrowedFd, name: &[u8]) -> bool {
-    unlinkat(folder, name, UnlinkatFlags::NoRemoveDir).is_ok()
-        || unlinkat(folder, name, UnlinkatFlags::RemoveDir).is_ok()
+fn move_up(folder: BorrowedFd, name: &CStr, top: BorrowedFd, moved: &mut u64) -> Result<bool> {
+    // Moving a folder rewrites its "..", which takes the right to write it.
+    unlock(open(folder, name, OFlags::PATH)?.as_fd())?;
+    loop {
+        *moved += 1;
+        let mut buffer = [0; 48];
+        let new_name = short_path(&mut buffer, format_args!("{moved}"));
+        match fs::renameat(folder, name, top, new_name) {
+            Err(Errno::NOTEMPTY | Errno::EXIST | Errno::NOTDIR) => {}
+            result => return result.map(|()| true),
+        }
+    }
 }
 
-fn locate(parent: BorrowedFd, name: &[u8]) -> Result<OwnedFd> {
-    let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
-    openat(parent, name, flags, Mode::empty())
-}
-
-/// Gives the owner full rights to `folder`, and opens it for listing.
-fn unlock(folder: BorrowedFd) -> Result<OwnedFd> {
+/// Gives the owner full rights to `folder`.
+fn unlock(folder: BorrowedFd) -> Result<()> {
     let (mut buffer, fd) = ([0; 48], folder.as_raw_fd());
     let path = short_path(&mut buffer, format_args!("/proc/thread-self/fd/{fd}"));
-    fchmodat(AT_FDCWD, path, Mode::S_IRWXU, FchmodatFlags::FollowSymlink)?;
-    let flags = OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
-    openat(folder, c".", flags, Mode::empty())
+    fs::chmodat(CWD, path, Mode::RWXU, AtFlags::empty())
+}
+
+/// Adds up the bytes in trees, until they pass a limit. Only [`new`](Self::new) allocates.
+pub struct Meter {
+    pub total: u64,
+    limit: u64,
+    /// The folders to come back to: the inode of each, and the place of its next entry.
+    above: Vec<(u64, u64)>,
+}
+
+impl Meter {
+    pub fn new(limit: u64) -> Self {
+        let (total, above) = (0, Vec::with_capacity(MAX_DEPTH));
+        Self {
+            total,
+            limit,
+            above,
+        }
+    }
+
+    /// Fails if it loses its way, as it does when a folder is moved under it.
+    pub fn add(&mut self, top: BorrowedFd) -> Result<()> {
+        let mut folder = open(top, c".", OFlags::RDONLY)?;
+        while self.total <= self.limit {
+            if let Some(found) = find(folder.as_fd(), |it| self.count(&folder, it).transpose())? {
+                let (inner, next_entry) = found?;
+                if self.above.len() == MAX_DEPTH {
+                    return Err(Errno::LOOP);
+                }
+                self.above.push((fs::fstat(&folder)?.st_ino, next_entry));
+                folder = inner;
+            } else if let Some((inode, next_entry)) = self.above.pop() {
+                folder = open(&folder, c"..", OFlags::RDONLY)?;
+                if fs::fstat(&folder)?.st_ino != inode {
+                    return Err(Errno::STALE);
+                }
+                fs::seek(&folder, SeekFrom::Start(next_entry))?;
+            } else {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// If the entry is a folder, returns it with the place to go on from.
+    fn count(&mut self, folder: &OwnedFd, entry: &RawDirEntry) -> Result<Option<(OwnedFd, u64)>> {
+        let name = entry.file_name();
+        let counted = fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW).and_then(|status| {
+            let is_folder = FileType::from_raw_mode(status.st_mode) == FileType::Directory;
+            self.total = self.total.saturating_add(share(&status, is_folder));
+            (is_folder.then(|| open(folder, name, OFlags::RDONLY))).transpose()
+        });
+        match counted {
+            // It was removed or replaced meanwhile.
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(None),
+            inner => Ok(inner?.map(|inner| (inner, entry.next_entry_cookie()))),
+        }
+    }
+}
+
+/// Each name of a file bears a part of it.
+#[allow(
+    clippy::unnecessary_cast,
+    reason = "the fields' types vary with the architecture"
+)]
+fn share(status: &Stat, is_folder: bool) -> u64 {
+    let names = if is_folder { 1 } else { status.st_nlink as u64 };
+    let bytes = (status.st_blocks as u64 * 512).max(ENTRY_BYTES);
+    bytes.div_ceil(names.max(1))
 }

@@ -3,11 +3,10 @@
 
 use std::{
     ffi::{OsStr, OsString},
-    fs::DirBuilder,
     io,
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
-        unix::{ffi::OsStrExt, fs::DirBuilderExt},
+        unix::ffi::OsStrExt,
     },
     path::{Path, PathBuf},
     time::Duration,
@@ -19,9 +18,13 @@ use rustix::{
     io::Errno,
 };
 
-use super::report::Note;
+use super::report::PathNote;
 use crate::{
-    files::workspace::{Change, Kind, Layer, copy, crash, first_changes::Time, store::store},
+    files::workspace::{
+        Change, Kind, Layer, copy, crash,
+        first_changes::Time,
+        store::{age, make_private, store},
+    },
     tree,
 };
 
@@ -57,8 +60,7 @@ impl Backup {
         }
         let place = self.all.join(&self.name);
         let action = format!("keep a backup in {}", place.display());
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(&place);
-        let top = (made.and_then(|()| tree::open_folder(CWD, &place))).cannot(&action)?;
+        let top = make_private(&place).cannot(&action)?;
         files.try_for_each(|(path, kind)| {
             save(layer.lower.as_fd(), top.as_fd(), path, kind).cannot(format_args!(
                 "keep a backup of {} in {}",
@@ -74,10 +76,10 @@ impl Backup {
     }
 
     /// Tells where the files are, if there are any.
-    pub(super) fn note(&self) -> Option<Note> {
+    pub(super) fn note(&self) -> Option<PathNote> {
         let why = format!("the files that a partial apply replaced or deleted, for {DAYS} days");
         let exists = self.all.join(&self.name).exists();
-        exists.then(|| Note::new(&self.all, self.name.as_ref(), &why))
+        exists.then(|| PathNote::new(&self.all, self.name.as_ref(), &why))
     }
 }
 
@@ -113,9 +115,7 @@ fn make_folders(top: BorrowedFd, path: &Path) -> io::Result<OwnedFd> {
 pub(super) fn expire() {
     let entries = all().ok().and_then(|all| std::fs::read_dir(all).ok());
     for entry in entries.into_iter().flatten().flatten() {
-        let made = entry.metadata().and_then(|it| it.modified());
-        let age = made.ok().and_then(|made| made.elapsed().ok());
-        if age > Some(Duration::from_hours(DAYS * 24)) {
+        if age(&entry) > Some(Duration::from_hours(DAYS * 24)) {
             let _ = tree::remove_tree(CWD, entry.path());
         }
     }

@@ -5,13 +5,13 @@ use std::path::Path;
 use rustix::fs::Stat;
 
 use super::stamp;
-use crate::files::workspace::first_changes::{Record, Time};
+use crate::files::workspace::first_changes::{FirstChanges, Time};
 
 pub(super) const CHANGED: &str = "changed on the host";
 const DELETED: &str = "deleted on the host";
 
 /// What became of `path`, at which the host now has `host`, if that is a conflict.
-pub(super) fn at(record: &Record, path: &Path, host: Option<&Stat>) -> Option<&'static str> {
+pub(super) fn at(record: &FirstChanges, path: &Path, host: Option<&Stat>) -> Option<&'static str> {
     let since = record.since(path).unwrap_or_default();
     let known = record.known.get(path).filter(|known| known.at >= since);
     let stamp = host.map_or(stamp::ABSENT, stamp::of_entry);

@@ -5,26 +5,25 @@
 
 use std::{
     ffi::{OsStr, OsString},
-    fs::DirBuilder,
     io,
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
-        unix::{ffi::OsStrExt, fs::DirBuilderExt},
+        unix::ffi::OsStrExt,
     },
     path::{Path, PathBuf},
 };
 
 use launch::error::{Cannot, Error, Result, cause};
 use rustix::{
-    fs::{self, CWD, FlockOperation, Mode, RenameFlags},
+    fs::{self, FlockOperation, Mode, RenameFlags},
     io::Errno,
 };
 use serde::{Deserialize, Serialize};
 
-use super::{backup::Backup, report::Note, stamp};
+use super::{backup::Backup, report::PathNote, stamp};
 use crate::{
     files::workspace::{
-        store::store,
+        store::{make_private, store},
         stored::{self, StoredPath},
     },
     tree,
@@ -65,7 +64,7 @@ impl Journal {
 }
 
 /// A host folder, locked against other applies, and the place of its journal.
-pub(super) struct Site {
+pub(super) struct HostFolder {
     source: PathBuf,
     lower: OwnedFd,
     journals: OwnedFd,
@@ -85,16 +84,11 @@ pub(super) fn exists(source: &Path) -> Result<bool> {
     Ok(names.iter().any(|name| folder.join(name).exists()))
 }
 
-impl Site {
+impl HostFolder {
     pub(super) fn lock(source: &Path, lower: &OwnedFd) -> Result<Self> {
         let (folder, [open, sealed]) = place(source)?;
         let action = format!("keep a journal in {}", folder.display());
-        let made = DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(&folder);
-        made.cannot(&action)?;
-        let journals = tree::open_folder(CWD, &folder).cannot(&action)?;
+        let journals = make_private(&folder).cannot(action)?;
         let action = format!("lock {}", source.display());
         let lower = tree::open_folder(lower, ".").cannot(&action)?;
         fs::flock(&lower, FlockOperation::LockExclusive).cannot(&action)?;
@@ -118,7 +112,7 @@ impl Site {
     }
 
     /// Leaves no journal and no spare name behind. Returns what it had to set aside.
-    pub(super) fn recover(&self) -> Result<Vec<Note>> {
+    pub(super) fn recover(&self) -> Result<Vec<PathNote>> {
         let mut kept = Vec::new();
         for name in [&self.open, &self.sealed] {
             self.replay(name, &mut kept).map_err(|error| {
@@ -132,7 +126,7 @@ impl Site {
         Ok(kept)
     }
 
-    fn replay(&self, name: &str, kept: &mut Vec<Note>) -> io::Result<()> {
+    fn replay(&self, name: &str, kept: &mut Vec<PathNote>) -> io::Result<()> {
         let Some(journal) = stored::read::<Journal>(self.journals.as_fd(), name)? else {
             return Ok(());
         };
@@ -162,7 +156,11 @@ impl Site {
                 aside.push(format!(".hutch-kept-{}-{index}", journal.token));
                 rename(parent, &spare, &aside, RenameFlags::NOREPLACE)?;
                 let why = "the host's own version, as the path was edited during an apply";
-                kept.push(Note::new(&self.source, &path.with_file_name(aside), why));
+                kept.push(PathNote::new(
+                    &self.source,
+                    &path.with_file_name(aside),
+                    why,
+                ));
             }
             if undoes && journal.staged {
                 fs::fsync(parent)?;

@@ -28,7 +28,7 @@ use std::{
 use launch::error::{Cannot, Error, Result};
 
 pub(crate) use self::{fingerprint::Fingerprint, report::Applied};
-use self::{journal::Site, report::Note, select::Choice, transaction::Transaction};
+use self::{journal::HostFolder, report::PathNote, select::Chooser, transaction::Transaction};
 use super::{Change, Layer, changes, crash, layer::open_source};
 use crate::tree;
 
@@ -58,7 +58,9 @@ pub(crate) fn attempt(layers: &[Layer], chosen: &[PathBuf], options: Options) ->
     let mut layers: Vec<_> = layers.iter().collect();
     // Every caller takes the folders' locks in the same order.
     layers.sort_by_key(|layer| &layer.source);
-    let sites = layers.iter().map(|it| Site::lock(&it.source, &it.lower));
+    let sites = layers
+        .iter()
+        .map(|it| HostFolder::lock(&it.source, &it.lower));
     let sites = sites.collect::<Result<Vec<_>>>()?;
     backup::expire();
     let mut report = Applied::default();
@@ -80,12 +82,12 @@ pub(crate) fn foresee(
     let layers: Vec<_> = layers.iter().collect();
     layers.iter().try_for_each(|layer| recover(&layer.source))?;
     let all = all_changes(&layers)?;
-    let (selections, _) = Choice::of(&layers, &all, chosen, options.skip_ignored)?.conclude();
+    let (selections, _) = Chooser::of(&layers, &all, chosen, options.skip_ignored)?.conclude();
     let mut foreseen = Vec::new();
     for (layer, selection) in layers.iter().zip(selections) {
         let upper = layer.upper()?;
         for change in selection.taken {
-            let path = select::on_host(&layer.source, change);
+            let path = layer.source.join(&change.path);
             let read = || Fingerprint::of(upper.as_fd(), &change.path, change.after.as_ref());
             let fingerprint = (options.mounted.then(read).transpose())
                 .cannot(format_args!("read {}", tree::abridged(&path)))?;
@@ -101,14 +103,14 @@ fn all_changes(layers: &[&Layer]) -> Result<Vec<Vec<Change>>> {
 
 fn write(
     layers: &[&Layer],
-    sites: &[Site],
+    sites: &[HostFolder],
     chosen: &[PathBuf],
     options: Options,
     report: &mut Applied,
 ) -> Result<()> {
     (layers.iter()).try_for_each(|layer| crash::check_apply(layer, chosen))?;
     let all = all_changes(layers)?;
-    let mut choice = Choice::of(layers, &all, chosen, options.skip_ignored)?;
+    let mut choice = Chooser::of(layers, &all, chosen, options.skip_ignored)?;
     if let Some(verdicts) = options.verdicts {
         choice.obey(verdicts);
     }
@@ -143,7 +145,7 @@ fn commit(
     Options {
         verdicts, confirm, ..
     }: Options,
-    conflicts: &mut Vec<Note>,
+    conflicts: &mut Vec<PathNote>,
 ) -> Result<bool> {
     let selections = || transactions.iter().map(Transaction::selection);
     let is_partial = selections().any(|it| !it.left.is_empty());
@@ -170,7 +172,7 @@ pub(super) fn recover(source: &Path) -> Result<()> {
         return Ok(());
     }
     let report = Applied {
-        kept: Site::lock(source, &open_source(source)?)?.recover()?,
+        kept: HostFolder::lock(source, &open_source(source)?)?.recover()?,
         ..Applied::default()
     };
     match report.kept.is_empty() {

@@ -110,10 +110,14 @@ fn alike<'a, K: std::hash::Hash + Eq>(
 }
 
 /// A layer, and a path in it.
-type Place<'a> = (usize, &'a Path);
+type LayerPath<'a> = (usize, &'a Path);
 
 /// A file that kept its name, and whose folder is gone, moved with that folder.
-fn widen<'a>(outline: &Outline, mut top: usize, (layer, mut to): Place<'a>) -> (usize, Place<'a>) {
+fn widen<'a>(
+    outline: &Outline,
+    mut top: usize,
+    (layer, mut to): LayerPath<'a>,
+) -> (usize, LayerPath<'a>) {
     let is_gone = |&folder: &usize| !is_folder(&outline.items[folder].change.after);
     while let Some(folder) = outline.items[top].parent.filter(is_gone)
         && let Some(above) = to.parent().filter(|it| *it != Path::new(""))
@@ -125,7 +129,7 @@ fn widen<'a>(outline: &Outline, mut top: usize, (layer, mut to): Place<'a>) -> (
 }
 
 /// Within a folder that moved, names alone tell what became of each file, even an edited one.
-fn gather<'a>(outline: &Outline, from: usize, (layer, to): Place<'a>) -> Move<'a> {
+fn gather<'a>(outline: &Outline, from: usize, (layer, to): LayerPath<'a>) -> Move<'a> {
     let top = outline.items[from];
     let pair = |old: usize| {
         let gone = outline.items[old].change;

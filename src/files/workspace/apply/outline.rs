@@ -6,11 +6,11 @@ use crate::files::workspace::{Change, Entry, Kind, Layer};
 
 pub(super) struct Outline<'a> {
     pub(super) layers: &'a [&'a Layer],
-    pub(super) items: Vec<Item<'a>>,
+    pub(super) items: Vec<Placed<'a>>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Item<'a> {
+pub(super) struct Placed<'a> {
     pub(super) layer: usize,
     pub(super) change: &'a Change,
     /// The nearest change above it.
@@ -22,7 +22,7 @@ pub(super) struct Item<'a> {
 impl<'a> Outline<'a> {
     /// `all` has each layer's changes.
     pub(super) fn new(layers: &'a [&'a Layer], all: &'a [Vec<Change>]) -> Self {
-        let mut items = Vec::<Item>::new();
+        let mut items = Vec::<Placed>::new();
         for (layer, changes) in all.iter().enumerate() {
             let (mut parent, end) = (None::<usize>, items.len() + changes.len());
             for change in changes {
@@ -32,7 +32,7 @@ impl<'a> Outline<'a> {
                     items[done].end = items.len();
                     parent = items[done].parent;
                 }
-                items.push(Item {
+                items.push(Placed {
                     layer,
                     change,
                     parent,
@@ -50,7 +50,7 @@ impl<'a> Outline<'a> {
 
     pub(super) fn at_and_below(&self, layer: usize, path: &Path) -> Range<usize> {
         let (Ok(start) | Err(start)) = self.search(layer, path);
-        let is_below = |it: &Item| it.layer == layer && it.change.path.starts_with(path);
+        let is_below = |it: &Placed| it.layer == layer && it.change.path.starts_with(path);
         start..start + self.items[start..].partition_point(is_below)
     }
 

@@ -10,24 +10,24 @@ const MAX_NAMED: usize = 20;
 
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub(crate) struct Applied {
-    pub(crate) applied: Vec<Note>,
-    pub(crate) withheld: Vec<Note>,
+    pub(crate) applied: Vec<PathNote>,
+    pub(crate) withheld: Vec<PathNote>,
     /// If there are any, nothing was applied.
-    pub(crate) conflicts: Vec<Note>,
+    pub(crate) conflicts: Vec<PathNote>,
     /// Host files that were set aside so as to lose nothing: the backup of a partial apply, and
     /// files whose paths were edited during one.
-    pub(crate) kept: Vec<Note>,
+    pub(crate) kept: Vec<PathNote>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Note {
+pub(crate) struct PathNote {
     folder: String,
     path: String,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     reason: String,
 }
 
-impl Note {
+impl PathNote {
     pub(super) fn new(folder: &Path, path: &Path, reason: &str) -> Self {
         Self {
             folder: folder.to_string_lossy().into(),
@@ -41,7 +41,7 @@ impl Note {
     }
 }
 
-impl fmt::Display for Note {
+impl fmt::Display for PathNote {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{} ({})", self.folder, self.path, self.reason)
     }
@@ -68,8 +68,12 @@ impl Applied {
     }
 }
 
-fn listed(notes: &[Note]) -> String {
-    let mut named: Vec<_> = notes.iter().take(MAX_NAMED).map(Note::to_string).collect();
+fn listed(notes: &[PathNote]) -> String {
+    let mut named: Vec<_> = notes
+        .iter()
+        .take(MAX_NAMED)
+        .map(PathNote::to_string)
+        .collect();
     if notes.len() > MAX_NAMED {
         named.push(format!("and {} more", notes.len() - MAX_NAMED));
     }

@@ -13,8 +13,8 @@ use super::{
     Fingerprint, Verdicts,
     hazards::Hazards,
     moves::{self, Move},
-    outline::{Item, Outline, is_folder, only_sets_mode, within},
-    report::Note,
+    outline::{Outline, Placed, is_folder, only_sets_mode, within},
+    report::PathNote,
 };
 use crate::{
     files::workspace::{Change, Entry, Kind, Layer, ignored},
@@ -47,7 +47,7 @@ enum Fate {
     Withheld(Option<String>),
 }
 
-pub(super) struct Choice<'a> {
+pub(super) struct Chooser<'a> {
     outline: Outline<'a>,
     uppers: Vec<OwnedFd>,
     fates: Vec<Fate>,
@@ -58,7 +58,7 @@ pub(super) struct Choice<'a> {
     moves: Vec<Move<'a>>,
 }
 
-impl<'a> Choice<'a> {
+impl<'a> Chooser<'a> {
     /// The `chosen` changes, less those that no policy could allow. `all` has each layer's.
     pub(super) fn of(
         layers: &'a [&'a Layer],
@@ -92,13 +92,14 @@ impl<'a> Choice<'a> {
     fn skip_ignored(&mut self, all: &[Vec<Change>]) {
         let layers = self.outline.layers.iter().zip(all);
         let found = layers.flat_map(|(layer, changes)| ignored::among(layer, changes));
-        let places = found
-            .enumerate()
-            .filter_map(|(index, why)| why.map(|_| index));
-        let places: Vec<_> = places.collect();
-        places
-            .iter()
-            .for_each(|&index| self.fates[index] = Fate::Ignored);
+        let places = Vec::from_iter(
+            (0..)
+                .zip(found)
+                .filter_map(|(index, why)| why.map(|_| index)),
+        );
+        for &index in &places {
+            self.fates[index] = Fate::Ignored;
+        }
         for index in places {
             self.staying.push(index);
             self.hold_folders_above(index, "it holds a file that git ignores");
@@ -108,8 +109,8 @@ impl<'a> Choice<'a> {
     /// Leaves only the changes that a policy has allowed.
     pub(super) fn obey(&mut self, verdicts: &Verdicts) {
         let (layers, mut any_outdated) = (self.outline.layers, false);
-        self.withhold(|Item { layer, change, .. }, upper| {
-            match verdicts.get(&on_host(&layers[*layer].source, change)) {
+        self.withhold(|Placed { layer, change, .. }, upper| {
+            match verdicts.get(&layers[*layer].source.join(&change.path)) {
                 Some(Ok(None)) => None,
                 Some(Ok(Some(approved))) => {
                     let now = Fingerprint::of(upper, &change.path, change.after.as_ref());
@@ -129,12 +130,12 @@ impl<'a> Choice<'a> {
     }
 
     /// Each layer's selection, and the notes on what is withheld.
-    pub(super) fn conclude(self) -> (Vec<Selection<'a>>, Vec<Note>) {
+    pub(super) fn conclude(self) -> (Vec<Selection<'a>>, Vec<PathNote>) {
         let layers = self.outline.layers;
         let mut selections: Vec<_> = layers.iter().map(|_| Selection::default()).collect();
         let mut notes = Vec::new();
         let is_privileged = |it: &Entry| it.kind != Kind::Folder && it.mode & PRIVILEGED != 0;
-        for (&Item { layer, change, .. }, fate) in self.outline.items.iter().zip(&self.fates) {
+        for (&Placed { layer, change, .. }, fate) in self.outline.items.iter().zip(&self.fates) {
             let why = match fate {
                 Fate::Withheld(why) => why.as_deref(),
                 Fate::Taken if change.after.as_ref().is_some_and(is_privileged) => {
@@ -142,7 +143,7 @@ impl<'a> Choice<'a> {
                 }
                 _ => None,
             };
-            notes.extend(why.map(|why| Note::new(&layers[layer].source, &change.path, why)));
+            notes.extend(why.map(|why| PathNote::new(&layers[layer].source, &change.path, why)));
             match fate {
                 Fate::Taken => selections[layer].taken.push(change),
                 _ => selections[layer].left.push(change),
@@ -164,7 +165,7 @@ impl<'a> Choice<'a> {
     /// Puts each change that is still taken to `objection`, with its upper layer.
     fn withhold<T: AsRef<str>>(
         &mut self,
-        mut objection: impl FnMut(&Item, BorrowedFd) -> Option<T>,
+        mut objection: impl FnMut(&Placed, BorrowedFd) -> Option<T>,
     ) {
         for index in 0..self.fates.len() {
             let item = &self.outline.items[index];
@@ -305,8 +306,4 @@ fn choose(outline: &Outline, chosen: &[PathBuf]) -> Result<Vec<Fate>> {
         }
     }
     Ok(fates)
-}
-
-pub(super) fn on_host(source: &Path, change: &Change) -> PathBuf {
-    source.join(&change.path)
 }

@@ -15,7 +15,7 @@ use rustix::{
 
 use super::{
     hazards::Hazards,
-    report::Note,
+    report::PathNote,
     select::{PRIVILEGED, Selection},
     stamp,
 };
@@ -28,7 +28,7 @@ use crate::{
 const FEW: usize = 200;
 const NARROWED: &str = "other users' access only, as its group or its ACL could not be kept";
 
-pub(super) struct Stage<'a> {
+pub(super) struct Staging<'a> {
     layer: &'a Layer,
     upper: OwnedFd,
     selection: &'a Selection<'a>,
@@ -38,13 +38,13 @@ pub(super) struct Stage<'a> {
     /// Where the host has each file of the layer that has several names.
     linked: HashMap<(u64, u64), PathBuf>,
     /// Folders whose attributes are still to be set, with their places on the host.
-    folders: Vec<(Staged<'a>, PathBuf)>,
-    narrowed: Vec<Note>,
+    folders: Vec<(Incoming<'a>, PathBuf)>,
+    narrowed: Vec<PathNote>,
 }
 
 /// An entry of the layer.
 #[derive(Clone, Copy)]
-pub(super) struct Staged<'a> {
+pub(super) struct Incoming<'a> {
     pub(super) path: &'a Path,
     /// As it was judged.
     pub(super) entry: &'a Entry,
@@ -56,7 +56,7 @@ pub(super) fn flushes_each(selection: &Selection) -> bool {
     selection.taken.len() <= FEW
 }
 
-impl<'a> Stage<'a> {
+impl<'a> Staging<'a> {
     pub(super) fn new(
         layer: &'a Layer,
         selection: &'a Selection<'a>,
@@ -93,7 +93,7 @@ impl<'a> Stage<'a> {
     }
 
     /// Copies an entry to the host's `place`. A folder is made empty.
-    pub(super) fn copy(&mut self, staged: Staged<'a>, place: &Path) -> io::Result<()> {
+    pub(super) fn copy(&mut self, staged: Incoming<'a>, place: &Path) -> io::Result<()> {
         let (path, lower) = (staged.path, self.layer.lower.as_fd());
         let (from, name) = tree::open_parent(self.upper.as_fd(), path)?;
         let (to, new_name) = tree::open_parent(lower, place)?;
@@ -142,7 +142,7 @@ impl<'a> Stage<'a> {
     }
 
     /// Comes last, as filling a folder changes its times. Returns what had to be left out.
-    pub(super) fn complete_folders(mut self) -> io::Result<Vec<Note>> {
+    pub(super) fn complete_folders(mut self) -> io::Result<Vec<PathNote>> {
         while let Some((staged, place)) = self.folders.pop() {
             let from = tree::open_below(self.upper.as_fd(), staged.path)?;
             let to = tree::open_below(self.layer.lower.as_fd(), &place)?;
@@ -169,7 +169,7 @@ impl<'a> Stage<'a> {
         Ok((tree::file_type(&fs::fstat(&old)?) == tree::file_type(status)).then_some(old))
     }
 
-    fn complete(&mut self, staged: Staged, from: BorrowedFd, to: BorrowedFd) -> io::Result<()> {
+    fn complete(&mut self, staged: Incoming, from: BorrowedFd, to: BorrowedFd) -> io::Result<()> {
         let is_own = |name: &[u8]| {
             !staged.is_approved && name.starts_with(b"user.") && !name.starts_with(b"user.overlay.")
         };
@@ -190,7 +190,7 @@ impl<'a> Stage<'a> {
     /// with another group, the same bits would let others in.
     fn set_attributes(
         &mut self,
-        staged: Staged,
+        staged: Incoming,
         status: &Stat,
         copied_up: Option<BorrowedFd>,
         to: BorrowedFd,
@@ -209,7 +209,7 @@ impl<'a> Stage<'a> {
             };
             let narrow = access::narrow(model, to, mode)?;
             if std::mem::replace(&mut mode, narrow) != narrow {
-                (self.narrowed).push(Note::new(&self.layer.source, staged.path, NARROWED));
+                (self.narrowed).push(PathNote::new(&self.layer.source, staged.path, NARROWED));
             }
         }
         if let Some((user, group)) = self.owner_at(staged.path) {

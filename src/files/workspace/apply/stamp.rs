@@ -29,9 +29,9 @@ pub(super) fn of_entry(status: &Stat) -> u64 {
     let fields = [status.st_ino as i64, status.st_mode.into()];
     hash(
         fields
-            .into_iter()
-            .chain(contents)
-            .flat_map(i64::to_le_bytes),
+            .iter()
+            .chain(&contents)
+            .flat_map(|it| it.to_le_bytes()),
     )
 }
 
@@ -46,18 +46,11 @@ pub(super) fn survey(
     mut visit: impl FnMut(&Path, &Stat),
 ) -> io::Result<u64> {
     let (mut walk, mut stamp) = (Walk::over(parent, vec![name.into()])?, ABSENT);
-    while let Some(entry) = walk.next_name()? {
-        let Some(status) = tree::look(&walk.folder, &entry)? else {
-            continue;
-        };
+    while let Some((entry, status)) = walk.next_entry()? {
         let path = walk.path.strip_prefix(name).unwrap_or(&walk.path);
         visit(path, &status);
         let numbers = [stamp, of_entry(&status)].map(u64::to_le_bytes);
-        let bytes = numbers
-            .as_flattened()
-            .iter()
-            .chain(path.as_os_str().as_bytes());
-        stamp = hash(bytes.copied());
+        stamp = hash([numbers.as_flattened(), path.as_os_str().as_bytes()].concat());
         if tree::is_folder(&status) {
             let folder = tree::open_folder(&walk.folder, &entry)?;
             // Removing the tree would empty what is mounted there.

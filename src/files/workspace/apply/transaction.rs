@@ -18,18 +18,18 @@ use super::{
     Fingerprint, Options, Verdicts,
     backup::Backup,
     conflicts,
-    journal::{Journal, ModeChange, Site, Swap, rename},
+    journal::{HostFolder, Journal, ModeChange, Swap, rename},
     outline::only_sets_mode,
-    report::{Applied, Note},
-    select::{OUTDATED, Selection, on_host},
-    stage::{self, Stage, Staged},
+    report::{Applied, PathNote},
+    select::{OUTDATED, Selection},
+    stage::{self, Incoming, Staging},
     stamp::{self, ABSENT},
     tidy,
 };
 use crate::{
     files::workspace::{
         Layer, UPPER, crash,
-        first_changes::{Known, Record, Time},
+        first_changes::{FirstChanges, KnownStates, Time},
         indexes,
         layer::make_opaque,
     },
@@ -38,29 +38,29 @@ use crate::{
 
 pub(super) struct Transaction<'a> {
     layer: &'a Layer,
-    site: &'a Site,
+    site: &'a HostFolder,
     selection: Selection<'a>,
-    record: Record,
+    record: FirstChanges,
     journal: Journal,
     /// The stamp of each touched host path, before and after.
     stamps: BTreeMap<PathBuf, [u64; 2]>,
-    narrowed: Vec<Note>,
+    narrowed: Vec<PathNote>,
 }
 
 impl<'a> Transaction<'a> {
     /// Writes nothing.
     pub(super) fn plan(
         layer: &'a Layer,
-        site: &'a Site,
+        site: &'a HostFolder,
         selection: Selection<'a>,
-        conflicts: &mut Vec<Note>,
+        conflicts: &mut Vec<PathNote>,
     ) -> Result<Self> {
         let now = UNIX_EPOCH.elapsed().unwrap_or_default();
         let mut this = Self {
             layer,
             site,
             selection,
-            record: Record::of(layer)?,
+            record: FirstChanges::of(layer)?,
             journal: Journal {
                 token: format!("{:x}", now.as_nanos()),
                 staged: false,
@@ -80,7 +80,7 @@ impl<'a> Transaction<'a> {
                 this.stamps.insert(path.into(), [stamp, ABSENT]);
                 let reason = conflicts::at(&this.record, path, host)
                     .filter(|_| !staged.host_only_refreshed(&layer.source, path));
-                conflicts.extend(reason.map(|why| Note::new(&layer.source, path, why)));
+                conflicts.extend(reason.map(|why| PathNote::new(&layer.source, path, why)));
             };
             let action = || action("read", layer, path);
             if in_swap {
@@ -135,7 +135,7 @@ impl<'a> Transaction<'a> {
         self.remember(|stamps| stamps[..1].into()).cannot(&whole)?;
         self.site.write(&self.journal).cannot(&whole)?;
 
-        let mut stage = Stage::new(layer, &self.selection, verdicts.is_some()).cannot(&whole)?;
+        let mut stage = Staging::new(layer, &self.selection, verdicts.is_some()).cannot(&whole)?;
         let (swaps, mut approved) = (&self.journal.swaps, Vec::new());
         for change in &self.selection.taken {
             let Some(after) = change.after.as_ref().filter(|_| !only_sets_mode(change)) else {
@@ -145,9 +145,9 @@ impl<'a> Transaction<'a> {
             let top = &swaps[index].path.0;
             let below = change.path.strip_prefix(top).unwrap_or(Path::new(""));
             let place = joined(&top.with_file_name(self.journal.spare(index)), below);
-            let verdict = verdicts.and_then(|all| all.get(&on_host(&layer.source, change)));
+            let verdict = verdicts.and_then(|all| all.get(&layer.source.join(&change.path)));
             let fingerprint = verdict.and_then(|it| *it.as_ref().ok()?);
-            let staged = Staged {
+            let staged = Incoming {
                 path: &change.path,
                 entry: after,
                 is_approved: fingerprint.is_some(),
@@ -157,12 +157,11 @@ impl<'a> Transaction<'a> {
         }
         self.narrowed = stage.complete_folders().cannot(&whole)?;
         // A process can wake itself and write to the layer, but these copies are out of its reach.
-        for (Staged { path, entry, .. }, place, fingerprint) in approved {
-            let checked =
-                Fingerprint::at(layer.lower.as_fd(), &place, entry.mode).and_then(|staged| {
-                    ((staged == fingerprint).then_some(()))
-                        .ok_or_else(|| io::Error::other(OUTDATED))
-                });
+        for (Incoming { path, entry, .. }, place, fingerprint) in approved {
+            let checked = match Fingerprint::at(layer.lower.as_fd(), &place, entry.mode) {
+                Ok(staged) if staged != fingerprint => Err(io::Error::other(OUTDATED)),
+                result => result,
+            };
             checked.cannot(action("write", layer, path))?;
         }
         if backs_up {
@@ -176,12 +175,12 @@ impl<'a> Transaction<'a> {
     }
 
     /// Returns the conflict, if the host changed something at the last moment.
-    pub(super) fn swap(&self) -> Result<Option<Note>> {
+    pub(super) fn swap(&self) -> Result<Option<PathNote>> {
         let layer = self.layer;
         for (index, swap) in self.journal.swaps.iter().enumerate() {
             let path = &swap.path.0;
             if !self.exchange(index).cannot(action("write", layer, path))? {
-                return Ok(Some(Note::new(&layer.source, path, conflicts::CHANGED)));
+                return Ok(Some(PathNote::new(&layer.source, path, conflicts::CHANGED)));
             }
         }
         for change in self.journal.modes.iter().rev() {
@@ -227,7 +226,7 @@ impl<'a> Transaction<'a> {
         }
         self.remember(|stamps| stamps[1..].into()).cannot(&action)?;
         let taken = self.selection.taken.iter();
-        (report.applied).extend(taken.map(|it| Note::new(&layer.source, &it.path, "")));
+        (report.applied).extend(taken.map(|it| PathNote::new(&layer.source, &it.path, "")));
         report.withheld.append(&mut self.narrowed);
         Ok(())
     }
@@ -303,7 +302,7 @@ impl<'a> Transaction<'a> {
         let at = Time::now();
         for (path, stamps) in &self.stamps {
             let (path, stamps) = (path.as_path().into(), which(stamps));
-            self.record.known.insert(path, Known { at, stamps });
+            self.record.known.insert(path, KnownStates { at, stamps });
         }
         self.record.write(self.layer.home.as_fd())
     }

@@ -118,10 +118,8 @@ fn write_change(
 ) -> io::Result<Option<&'static str>> {
     let (before, after) = (change.before.as_ref(), change.after.as_ref());
     let is = |entry: Option<&Entry>, kind| entry.is_some_and(|entry| entry.kind == kind);
-    let is_special = |entry| {
-        [Kind::Fifo, Kind::Socket, Kind::Device]
-            .iter()
-            .any(|&it| is(entry, it))
+    let is_special = |entry: Option<&Entry>| {
+        entry.is_some_and(|it| matches!(it.kind, Kind::Fifo | Kind::Socket | Kind::Device))
     };
     if git_refuses(name, is(before, Kind::Link) || is(after, Kind::Link)) {
         return Ok(Some(IN_GIT));
@@ -142,11 +140,8 @@ fn write_change(
         _ => write_file(name, old.as_ref(), new.as_ref(), page)?,
     };
     let other_bits = |(old, new): (&Entry, &Entry)| {
-        let shown = if new.kind == Kind::File && (old.mode ^ new.mode) & 0o100 != 0 {
-            0o111
-        } else {
-            0
-        };
+        let is_shown = new.kind == Kind::File && (old.mode ^ new.mode) & 0o100 != 0;
+        let shown = if is_shown { 0o111 } else { 0 };
         old.kind == new.kind && (old.mode ^ new.mode) & !shown != 0
     };
     let reasons = [
@@ -178,11 +173,8 @@ impl Blob {
                 ..
             }) => (LINK_MODE, Contents::Held(target.as_bytes().into())),
             Some(entry) if entry.kind == Kind::File => {
-                let mode = if entry.mode & 0o100 == 0 {
-                    0o100644
-                } else {
-                    0o100755
-                };
+                let runs = entry.mode & 0o100 != 0;
+                let mode = if runs { 0o100755 } else { 0o100644 };
                 (mode, Contents::read(tree::open_file(top, path)?)?)
             }
             _ => return Ok(None),
@@ -254,16 +246,8 @@ fn write_file(
     if same {
         return Ok(true);
     }
-    let old_name = if old.is_some() {
-        &old_name
-    } else {
-        "/dev/null"
-    };
-    let new_name = if new.is_some() {
-        &new_name
-    } else {
-        "/dev/null"
-    };
+    let old_name = old.map_or("/dev/null", |_| &old_name);
+    let new_name = new.map_or("/dev/null", |_| &new_name);
     if old.into_iter().chain(new).any(|it| it.size > MAX_BINARY) {
         let line = format!("Binary files {old_name} and {new_name} differ");
         // Without an index line, git would take this for a change of nothing.
@@ -274,16 +258,12 @@ fn write_file(
         Some(blob) => binary::blob_id(blob.size, blob.reader()?),
         None => Ok(binary::NO_ID.into()),
     };
-    let kept_mode = old
-        .filter(|_| modes.is_empty())
-        .map(|old| format!(" {:o}", old.mode));
-    let index = format!(
-        "index {}..{}{}",
-        id(old)?,
-        id(new)?,
-        kept_mode.unwrap_or_default()
-    );
-    page.line(Colour::Bold, index)?;
+    let kept = old.filter(|_| modes.is_empty());
+    let kept = kept.map_or(String::new(), |old| format!(" {:o}", old.mode));
+    page.line(
+        Colour::Bold,
+        format!("index {}..{}{kept}", id(old)?, id(new)?),
+    )?;
     if let (Some(old), Some(new)) = (text(old), text(new)) {
         page.line(Colour::Bold, format!("--- {old_name}"))?;
         page.line(Colour::Bold, format!("+++ {new_name}"))?;
@@ -343,11 +323,8 @@ fn write_hunks(old: &[u8], new: &[u8], page: &mut Page) -> io::Result<()> {
 
 /// Lines count from 1, and an empty range names the line before it.
 fn span(lines: Range<usize>) -> String {
-    format!(
-        "{},{}",
-        lines.start + usize::from(!lines.is_empty()),
-        lines.len()
-    )
+    let first = lines.start + usize::from(!lines.is_empty());
+    format!("{first},{}", lines.len())
 }
 
 fn write_lines(colour: Colour, sign: &[u8], lines: &[&[u8]], page: &mut Page) -> io::Result<()> {
