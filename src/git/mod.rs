@@ -12,11 +12,11 @@ mod tests;
 
 use std::{
     ffi::OsStr,
-    fs,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
 
+use launch::trail::real_path;
 use sha2::Digest;
 
 pub(crate) use self::index::{Index, Tracked};
@@ -35,7 +35,7 @@ pub(crate) struct Repository {
 
 /// The folder that a `.git` entry is, or names.
 pub(crate) fn folder_of(dot_git: &Path) -> Option<PathBuf> {
-    let real = fs::canonicalize(dot_git).ok()?;
+    let real = real_path(dot_git).ok()?;
     match real.is_dir() {
         true => Some(real),
         false => named_in(&real, b"gitdir:", dot_git.parent()?),
@@ -50,7 +50,7 @@ pub(crate) fn common_of(folder: &Path) -> PathBuf {
 fn named_in(file: &Path, prefix: &[u8], base: &Path) -> Option<PathBuf> {
     let text = plain_file::read(file, 8 << 10).ok()?;
     let path = OsStr::from_bytes(text.strip_prefix(prefix)?.trim_ascii());
-    fs::canonicalize(base.join(path)).ok()
+    real_path(&base.join(path)).ok()
 }
 
 impl Repository {

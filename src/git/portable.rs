@@ -2,12 +2,14 @@
 //! kinds come in, as any other may be a login.
 
 use std::{
-    fs,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
 
-use launch::words::{holds, is_among};
+use launch::{
+    trail::real_path,
+    words::{holds, is_among},
+};
 
 use super::{
     config::{self, MAX_BYTES, Setting},
@@ -88,7 +90,7 @@ impl Portable {
 /// A file of patterns or a template. A sandbox may have left a link to a secret among the caller's
 /// dotfiles, so a link must lead to a name of that kind.
 fn list(path: &Path) -> Option<Vec<u8>> {
-    let real = fs::canonicalize(path).ok().filter(|_| path.is_absolute())?;
+    let real = real_path(path).ok().filter(|_| path.is_absolute())?;
     let name = real.file_name()?.as_bytes().to_ascii_lowercase();
     let mut words = "ignore exclude attributes template message commit order".split(' ');
     (real.file_name() == path.file_name() || words.any(|it| holds(&name, it))).then_some(())?;
@@ -101,9 +103,7 @@ impl Packer<'_> {
     /// With the plain includes in their places, and the others' paths made absolute.
     fn read(&mut self, file: &Path) -> Vec<Setting> {
         self.read += 1;
-        let real = fs::canonicalize(file)
-            .ok()
-            .filter(|_| self.read <= MAX_FILES);
+        let real = real_path(file).ok().filter(|_| self.read <= MAX_FILES);
         let (mut all, folder) = (Vec::new(), file.parent().unwrap_or(file));
         for mut it in real
             .and_then(|it| config::read(&it).ok())

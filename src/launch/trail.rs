@@ -4,10 +4,14 @@
 use std::{
     ffi::OsString,
     fs, io,
+    os::fd::OwnedFd,
     path::{Component, Path, PathBuf},
 };
 
-use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
+use nix::{
+    errno::Errno,
+    fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2},
+};
 
 /// The kernel gives up after as many.
 const MAX_LINKS: usize = 40;
@@ -65,22 +69,28 @@ pub fn resolve(
 /// Whether the absolute `path` exists, with no link and no `..` in it. The kernel tells that in
 /// one call, where `realpath` makes one for each name.
 pub fn is_real(path: &Path) -> bool {
+    open_without_links(path).is_ok()
+}
+
+fn open_without_links(path: &Path) -> nix::Result<OwnedFd> {
+    if !path.is_absolute() || path.components().any(|part| part == Component::ParentDir) {
+        return Err(Errno::EINVAL);
+    }
     let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC);
-    path.is_absolute()
-        && !path.components().any(|part| part == Component::ParentDir)
-        && openat2(
-            AT_FDCWD,
-            path,
-            how.resolve(ResolveFlag::RESOLVE_NO_SYMLINKS),
-        )
-        .is_ok()
+    openat2(
+        AT_FDCWD,
+        path,
+        how.resolve(ResolveFlag::RESOLVE_NO_SYMLINKS),
+    )
 }
 
 /// As `fs::canonicalize`, and quicker for a path that is real already.
 pub fn real_path(path: &Path) -> io::Result<PathBuf> {
-    match is_real(path) {
-        true => Ok(path.components().collect()),
-        false => fs::canonicalize(path),
+    match open_without_links(path) {
+        Ok(_) => Ok(path.components().collect()),
+        // No link came before the name that is missing.
+        Err(Errno::ENOENT) => Err(Errno::ENOENT.into()),
+        Err(_) => fs::canonicalize(path),
     }
 }
 

@@ -6,10 +6,10 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs::{self, File, Permissions},
+    fs::{File, Metadata, Permissions},
     io::{self, Read},
     os::{
-        fd::{AsRawFd, OwnedFd},
+        fd::OwnedFd,
         unix::fs::{FileExt, MetadataExt, PermissionsExt, fchown},
     },
     path::{Path, PathBuf},
@@ -28,7 +28,7 @@ use nix::{
     unistd::{Pid, UnlinkatFlags, unlinkat},
 };
 
-use super::{Guard, Guards, Role};
+use super::{Guard, Guards, Role, is_granted, is_written};
 use crate::{
     git::{
         config::{self, MAX_BYTES, Setting},
@@ -36,11 +36,12 @@ use crate::{
     },
     plain_file::{self, FileId, Stamp},
     shown::Shown,
+    tree,
 };
 
 pub(super) const DRAFTED: &str = "git's config, of which only tracking is saved";
 const CONFIG: &str = "config";
-const PREFIX: &str = "config.hutch-";
+pub(super) const PREFIX: &str = "config.hutch-";
 /// The configs of any further repositories are read-only.
 const MAX_DRAFTS: usize = 32;
 
@@ -80,9 +81,7 @@ impl Drafts {
                 }
             ) && it.origin == it.entry
                 && it.entry.ends_with(CONFIG)
-                && within
-                    .iter()
-                    .any(|grant| it.entry.starts_with(&grant.source))
+                && is_granted(&it.entry, within)
                 && !grants.iter().any(|grant| grant.source == it.entry)
         };
         let mut configs: Vec<_> = guards
@@ -117,7 +116,7 @@ impl Drafts {
         if !self.0.contains_key(&id) && self.0.len() < MAX_DRAFTS {
             let unique = u32::from_ne_bytes(sys::random().ok()?);
             let mut draft = Draft {
-                folder: plain_file::open_with(folder, OFlag::O_PATH).ok()?,
+                folder: plain_file::open_with(folder, OFlag::O_DIRECTORY).ok()?,
                 config: config.into(),
                 name: format!("{PREFIX}{}-{unique:08x}", process::id()),
                 base: Vec::new(),
@@ -149,7 +148,7 @@ impl Drafts {
                     if rest.is_empty() { "" } else { " and more" }
                 ));
             }
-            (grants.iter()).any(|it| it.writes_host() && draft.config.starts_with(&it.source))
+            is_written(&draft.config, grants)
         });
     }
 }
@@ -184,40 +183,31 @@ fn is_tracking(setting: &Setting, hosts: &[Setting]) -> bool {
 }
 
 impl Draft {
-    fn path(&self, name: &str) -> PathBuf {
-        format!("/proc/self/fd/{}/{name}", self.folder.as_raw_fd()).into()
-    }
-
     fn open(&self, name: &str, access: OFlag) -> io::Result<(File, Vec<u8>)> {
         let flags = access | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
-        let (file, mut text) = (
-            File::from(openat(&self.folder, name, flags, Mode::empty())?),
-            Vec::new(),
-        );
+        let file = File::from(openat(&self.folder, name, flags, Mode::empty())?);
         let metadata = file.metadata()?;
         if !metadata.is_file() || metadata.len() > MAX_BYTES {
             return Err(io::ErrorKind::InvalidData.into());
         }
-        (&file).take(MAX_BYTES).read_to_end(&mut text)?;
+        let mut text = Vec::with_capacity(metadata.len() as usize);
+        (&file).take(metadata.len()).read_to_end(&mut text)?;
         Ok((file, text))
     }
 
     /// Removes the drafts of supervisors that were killed. A draft that goes too soon is made again.
     fn sweep(&self) {
-        for entry in fs::read_dir(self.path(""))
-            .into_iter()
-            .flatten()
-            .flatten()
-            .take(256)
-        {
-            let name = entry.file_name();
+        let mut left = 256;
+        let _ = tree::list(&self.folder, |name, _, _| {
             let pid = name
                 .to_str()
                 .and_then(|it| it.strip_prefix(PREFIX)?.split_once('-')?.0.parse().ok());
             if pid.is_some_and(|pid| kill(Pid::from_raw(pid), None) == Err(Errno::ESRCH)) {
-                let _ = unlinkat(&self.folder, &*name, UnlinkatFlags::NoRemoveDir);
+                let _ = unlinkat(&self.folder, name, UnlinkatFlags::NoRemoveDir);
             }
-        }
+            left -= 1;
+            left > 0
+        });
     }
 
     fn read(&self, name: &str) -> Option<Vec<u8>> {
@@ -225,6 +215,7 @@ impl Draft {
     }
 
     fn merge(&mut self) -> io::Result<()> {
+        let is_first = self.texts[0].is_none();
         if self.texts[1].is_some() && self.texts == [CONFIG, &self.name].map(|it| self.read(it)) {
             return Ok(());
         }
@@ -256,12 +247,20 @@ impl Draft {
             !(without(&it, &wanted).is_empty() && without(&wanted, &it).is_empty())
         }) {
             let text = config::edit(&text, &removed, &added).ok_or(io::ErrorKind::FileTooLarge)?;
-            // Only now, as git gives up at once on a lock that is taken.
-            let lock = Lock::take(&self.folder, &self.name)?;
-            if self.read(&self.name) != draft {
-                return Err(io::ErrorKind::ResourceBusy.into());
+            let like = file.metadata()?;
+            if is_first {
+                // Nobody knows its name yet.
+                fill(&create(&self.folder, &self.name)?, &text, &like)?;
+            } else {
+                // Only now, as git gives up at once on a lock that is taken.
+                let lock = Lock::take(&self.folder, &self.name)?;
+                if self.read(&self.name) != draft {
+                    return Err(io::ErrorKind::ResourceBusy.into());
+                }
+                let new = Lock::take(&self.folder, &lock.name)?;
+                fill(&new.file, &text, &like)?;
+                renameat(&self.folder, &*new.name, &self.folder, &*self.name)?;
             }
-            lock.replace(&self.name, &text, &file.metadata()?)?;
             draft = Some(text);
         }
         let texts = [Some(real), draft];
@@ -283,21 +282,21 @@ impl Drop for Draft {
 impl<'a> Lock<'a> {
     fn take(folder: &'a OwnedFd, name: &str) -> io::Result<Self> {
         let name = format!("{name}.lock");
-        let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
-        let file = openat(folder, &*name, flags, Mode::S_IRUSR | Mode::S_IWUSR)?.into();
+        let file = create(folder, &name)?;
         Ok(Self { folder, name, file })
     }
+}
 
-    /// Puts a file with the owner and mode of `like` at `name`, and stays locked.
-    fn replace(&self, name: &str, text: &[u8], like: &fs::Metadata) -> io::Result<()> {
-        let new = Self::take(self.folder, &self.name)?;
-        new.file.write_all_at(text, 0)?;
-        // Only root can give a file away, and only root needs to.
-        let _ = fchown(&new.file, Some(like.uid()), Some(like.gid()));
-        new.file
-            .set_permissions(Permissions::from_mode(like.mode() & 0o666))?;
-        Ok(renameat(self.folder, &*new.name, self.folder, name)?)
-    }
+fn create(folder: &OwnedFd, name: &str) -> io::Result<File> {
+    tree::create_file(folder, name.as_ref(), 0o600.into())
+}
+
+/// It gets the owner and mode of `like` too.
+fn fill(file: &File, text: &[u8], like: &Metadata) -> io::Result<()> {
+    file.write_all_at(text, 0)?;
+    // Only root can give a file away, and only root needs to.
+    let _ = fchown(file, Some(like.uid()), Some(like.gid()));
+    file.set_permissions(Permissions::from_mode(like.mode() & 0o666))
 }
 
 impl Drop for Lock<'_> {

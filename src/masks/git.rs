@@ -9,7 +9,10 @@ use std::{
 };
 
 use isolate::step::Cover;
-use launch::error::{Error, Result, quoted};
+use launch::{
+    error::{Error, Result, quoted},
+    trail::real_path,
+};
 
 use super::{
     Finder, Guard, Guards, Look, Role, SET_ASIDE,
@@ -21,7 +24,7 @@ use crate::{
         self, Repository, config,
         settings::{self, without_logins},
     },
-    plain_file,
+    plain_file::{self, Stamp},
 };
 
 pub(super) const HOOKS: &str = "git's hooks";
@@ -48,13 +51,16 @@ impl Finder {
     pub(crate) fn follow_gitlinks(&mut self, guards: &Guards, since: std::time::SystemTime) {
         let entries = guards.found.iter().filter(|it| it.why == POINTER);
         let tops = entries.filter(|it| it.origin.ends_with(".git"));
-        for repository in tops.flat_map(|it| Repository::at(it.origin.parent()?)) {
-            let stamp = plain_file::Stamp::of(&repository.folder.join("index"));
-            let index = stamp
-                .is_ok_and(|it| it.changed >= since)
-                .then(|| repository.index());
+        let has_changed = |it: &&Guard| {
+            let index = git::folder_of(&it.origin).map(|it| it.join("index"));
+            index.is_some_and(|it| Stamp::of(&it).is_ok_and(|it| it.changed >= since))
+        };
+        for repository in tops
+            .filter(has_changed)
+            .flat_map(|it| Repository::at(it.origin.parent()?))
+        {
             let mut linked = Vec::new();
-            if let Some(index) = index.flatten() {
+            if let Some(index) = repository.index() {
                 index.each(
                     |_, mode| mode & libc::S_IFMT == GITLINK,
                     |path, _| linked.push(repository.top.join(OsStr::from_bytes(path))),
@@ -86,10 +92,12 @@ impl Look<'_> {
                 } else {
                     Cover::ReadOnly
                 };
-                self.consult(path)?;
+                self.consult_unless_listed(path)?;
                 self.add(Guard::new(path, cover, Role::Way, POINTER))?;
             }
             let Some(folder) = git::folder_of(path) else {
+                // What it names may yet turn up where the search does not go.
+                self.finder.is_unsettled |= self.is_written(path) && self.stamp_of(path)?.is_some();
                 continue;
             };
             let top = path.parent().filter(|_| is_named).unwrap_or(&folder);
@@ -110,9 +118,19 @@ impl Look<'_> {
         Ok(())
     }
 
+    /// The search tells by itself when a folder that it lists has changed.
+    fn consult_unless_listed(&mut self, path: &Path) -> Result<()> {
+        match self.finder.search.has_folder(path) {
+            true => Ok(()),
+            false => self.consult(path).map(drop),
+        }
+    }
+
     fn guard_repository(&mut self, site: &mut Site) -> Result<()> {
         let folder = site.folder;
-        self.consult(folder)?;
+        let pointer = folder.join("commondir");
+        self.consult_unless_listed(folder)?;
+        let has_pointer = self.consult(&pointer)?.is_some();
         for name in ["config", "config.worktree"] {
             self.guard_config(&folder.join(name), site, 0)?;
         }
@@ -122,12 +140,12 @@ impl Look<'_> {
         for file in settings::users_files(self.finder.home.as_deref()) {
             self.guard_config(&file, site, 1)?;
         }
-        // `git worktree add` makes one, which leads to the repository that holds it.
-        let is_worktree = folder.ancestors().nth(2) == Some(&git::common_of(folder));
-        let role = if is_worktree { Role::Way } else { Role::Urgent };
-        let pointer = folder.join("commondir");
-        self.consult(&pointer)?;
-        self.add(Guard::new(&pointer, Cover::ReadOnly, role, POINTER))?;
+        if has_pointer {
+            // `git worktree add` makes one, which leads to the repository that holds it.
+            let is_worktree = folder.ancestors().nth(2) == Some(&git::common_of(folder));
+            let role = if is_worktree { Role::Way } else { Role::Urgent };
+            self.add(Guard::new(&pointer, Cover::ReadOnly, role, POINTER))?;
+        }
         self.guard_hooks(&folder.join("hooks"), site.top, false)
     }
 
@@ -150,13 +168,16 @@ impl Look<'_> {
         else {
             return Ok(());
         };
-        // A copy's link may come before its target, which can then turn up anywhere.
-        if guard.entry.is_symlink() && !guard.entry.exists() {
-            self.finder.is_unsettled |= self.is_written(&guard.entry);
-            return Ok(());
-        }
         let stamp = self.consult(&guard.entry)?;
-        let real = fs::canonicalize(&guard.entry).unwrap_or_default();
+        let is_link = stamp.is_some_and(|it| it.is(libc::S_IFLNK));
+        let real = match is_link.then(|| fs::canonicalize(&guard.entry)).transpose() {
+            Ok(real) => real.unwrap_or_else(|| guard.entry.clone()),
+            // A copy's link may come before its target, which can then turn up anywhere.
+            Err(_) => {
+                self.finder.is_unsettled |= self.is_written(&guard.entry);
+                return Ok(());
+            }
+        };
         let text = plain_file::read_start(&real, config::MAX_BYTES + 1).unwrap_or_default();
         // git reads such a file, and hutch can't. One that the sandbox makes is set aside.
         if (text.len() as u64 > config::MAX_BYTES || text.contains(&0))
@@ -214,11 +235,8 @@ impl Look<'_> {
     }
 
     fn guard_hooks(&mut self, hooks: &Path, top: &Path, is_named_by_setting: bool) -> Result<()> {
-        self.consult(hooks)?;
-        let Some(real) = fs::canonicalize(hooks)
-            .ok()
-            .filter(|it| self.is_written(it))
-        else {
+        let is_link = self.consult(hooks)?.is_some_and(|it| it.is(libc::S_IFLNK));
+        let Some(real) = real_path(hooks).ok().filter(|it| self.is_written(it)) else {
             return Ok(());
         };
         // Hooks at the very top would leave nothing writable.
@@ -227,7 +245,7 @@ impl Look<'_> {
         }
         // husky's hooks only call the scripts of the same names in the folder above.
         let husky = real.parent().filter(|_| real.ends_with(".husky/_"));
-        let (whole, is_link) = (husky.unwrap_or(&real), hooks.is_symlink());
+        let whole = husky.unwrap_or(&real);
         self.add(Guard {
             lifted_from: whole.into(),
             is_named_by_setting,

@@ -25,6 +25,7 @@ use super::{
     Covers, Drafts, Finder, Guard, Guards, HIDDEN, Role,
     drafts::DRAFTED,
     hide::Hidden,
+    is_granted,
     secrets::SOCKET,
     state::{self, LOG, STATE},
 };
@@ -193,7 +194,7 @@ impl Finder {
     /// A sandbox without a folder has no use for the caller's name.
     pub(crate) fn carry_git(&mut self, grants: &[Shown], home: &Path) -> Option<Portable> {
         grants.iter().find(|it| it.is_named && it.source.is_dir())?;
-        self.home = launch::host::callers_home().and_then(|it| it.canonicalize().ok());
+        self.find_home();
         let moved = grants.iter().filter(|it| it.source != it.dest);
         let moved: Vec<_> = moved.map(|it| (&*it.source, &*it.dest)).collect();
         let git = Portable::of(self.home.as_deref(), home, &moved);
@@ -249,7 +250,7 @@ pub(crate) fn announce<'a>(
     entries.sort_by_key(|it| (it.iter().count(), *it));
     entries.dedup();
     let here = std::env::current_dir().ok();
-    let here = here.filter(|here| grants.iter().any(|it| here.starts_with(&it.source)));
+    let here = here.filter(|here| is_granted(here, grants));
     let short = |entry: &&Path| {
         quoted(
             here.as_ref()
@@ -280,13 +281,9 @@ impl Guard {
 
 impl Guards {
     pub(crate) fn secrets<'a>(&'a self, grants: &'a [Shown]) -> impl Iterator<Item = &'a Guard> {
-        let is_shown = |it: &Guard| {
-            grants
-                .iter()
-                .any(|grant| it.entry.starts_with(&grant.source))
-        };
-        (self.found.iter())
-            .filter(move |it| it.is_announced() && is_shown(it) && !it.is_lifted(grants))
+        (self.found.iter()).filter(move |it| {
+            it.is_announced() && is_granted(&it.entry, grants) && !it.is_lifted(grants)
+        })
     }
 
     /// Makes what the first look at a later grant needs.

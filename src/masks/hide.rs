@@ -14,7 +14,10 @@ use launch::{
     trail::Trail,
 };
 
-use super::places::{places, rebase};
+use super::{
+    is_transient,
+    places::{places, rebase},
+};
 use crate::shown::Shown;
 
 pub(crate) const MAX_HIDDEN: usize = 256;
@@ -146,6 +149,9 @@ fn on_host(path: &Path, views: &[Shown]) -> PathBuf {
 /// What to hide, which for a link is the link and its target, and all that lies on the way.
 pub(super) fn resolve(path: &Path) -> io::Result<(Vec<PathBuf>, Vec<PathBuf>)> {
     let path = std::path::absolute(path)?;
+    if let Some(trail) = Trail::of(&path).filter(|it| it.links.is_empty()) {
+        return Ok((vec![trail.end], trail.passed));
+    }
     let mut trail = Trail::new(Path::new("/"));
     let Some((parent, name)) = path.parent().zip(path.file_name()) else {
         trail.follow(&path)?;
@@ -153,9 +159,11 @@ pub(super) fn resolve(path: &Path) -> io::Result<(Vec<PathBuf>, Vec<PathBuf>)> {
     };
     trail.follow(parent)?;
     let mut entries = vec![trail.end.join(name)];
-    // A link that leads nowhere has no target to hide.
-    if trail.follow(name.as_ref()).is_ok() && trail.end != entries[0] {
-        entries.push(trail.end);
+    match trail.follow(name.as_ref()) {
+        Ok(()) if trail.end != entries[0] => entries.push(trail.end),
+        Err(error) if is_transient(&error) => return Err(error),
+        // A link that leads nowhere has no target to hide.
+        _ => {}
     }
     Ok((entries, trail.passed))
 }

@@ -17,8 +17,9 @@ mod state;
 pub(crate) mod watcher;
 
 use std::{
-    collections::BTreeSet,
-    fs, io,
+    collections::{BTreeMap, BTreeSet},
+    ffi::OsString,
+    io,
     path::{Path, PathBuf},
 };
 
@@ -26,7 +27,7 @@ use isolate::step::{Cover, StandIn};
 use launch::{
     error::{Cannot, Error, Result, quoted},
     plan::HIDDEN,
-    trail::Trail,
+    trail::real_path,
 };
 
 pub(crate) use self::{
@@ -158,7 +159,7 @@ pub(crate) struct Finder {
     /// The folders with secrets that are not pinned.
     movable: BTreeSet<PathBuf>,
     /// What else the last look depended on.
-    consulted: Vec<(PathBuf, Option<Stamp>)>,
+    consulted: BTreeMap<OsString, Option<Stamp>>,
     is_unsettled: bool,
 }
 
@@ -176,7 +177,12 @@ impl Finder {
         let mut consulted = self.consulted.iter();
         self.search.is_stale()
             || self.is_unsettled
-            || consulted.any(|(path, then)| *then != Stamp::of(path).ok())
+            || consulted.any(|(path, then)| *then != Stamp::of(path.as_ref()).ok())
+    }
+
+    fn find_home(&mut self) {
+        let look_up = || real_path(&launch::host::callers_home()?).ok();
+        self.home = self.home.take().or_else(look_up);
     }
 
     /// Calls for another look.
@@ -212,7 +218,7 @@ impl Finder {
 
     /// `new` are those of `grants` that no sandbox has had yet.
     pub(crate) fn find(&mut self, grants: &[Shown], new: &[Shown]) -> Result<Guards> {
-        (self.consulted, self.is_unsettled) = (Vec::new(), false);
+        (self.consulted, self.is_unsettled) = (BTreeMap::new(), false);
         let mut look = Look {
             finder: self,
             grants,
@@ -237,8 +243,7 @@ impl Finder {
 impl Look<'_> {
     fn search(&mut self) -> Result<()> {
         if !self.new.is_empty() {
-            let home = launch::host::callers_home();
-            self.finder.home = home.and_then(|home| fs::canonicalize(home).ok());
+            self.finder.find_home();
         }
         let piecemeal = self.mask_in_homes()?;
         let home = self.finder.home.clone();
@@ -316,7 +321,7 @@ impl Look<'_> {
     }
 
     fn is_granted(&self, path: &Path) -> bool {
-        self.grants.iter().any(|it| path.starts_with(&it.source))
+        is_granted(path, self.grants)
     }
 
     fn is_written(&self, path: &Path) -> bool {
@@ -324,18 +329,23 @@ impl Look<'_> {
     }
 
     fn is_new(&self, path: &Path) -> bool {
-        self.new.iter().any(|it| path.starts_with(&it.source))
+        is_granted(path, self.new)
     }
 
     /// The stamp of `path`, a change of which calls for another look.
     fn consult(&mut self, path: &Path) -> Result<Option<Stamp>> {
-        let stamp = match Stamp::of(path) {
-            Ok(stamp) => Some(stamp),
-            Err(error) => refuse_unknown(path, &error).map(|()| None)?,
-        };
+        let stamp = self.stamp_of(path)?;
         self.finder.is_unsettled |= stamp.is_some_and(|it| !search::has_settled(&it));
-        self.finder.consulted.push((path.into(), stamp));
+        self.finder.consulted.insert(path.into(), stamp);
         Ok(stamp)
+    }
+
+    /// As this look first saw it.
+    fn stamp_of(&self, path: &Path) -> Result<Option<Stamp>> {
+        match self.finder.consulted.get(path.as_os_str()) {
+            Some(stamp) => Ok(*stamp),
+            None => if_there(path, Stamp::of(path)),
+        }
     }
 
     /// Guards what `guard.origin` leads to, if it exists.
@@ -349,29 +359,19 @@ impl Look<'_> {
     fn follow(&self, mut guard: Guard) -> Result<Option<Guard>> {
         let path = &guard.origin;
         // Most paths are absent, and this says so in one call.
-        if let Err(error) = fs::symlink_metadata(path) {
-            return refuse_unknown(path, &error).map(|()| None);
+        if self.stamp_of(path)?.is_none() {
+            return Ok(None);
         }
-        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
+        let Some((entries, passed)) = if_there(path, hide::resolve(path))? else {
             return Ok(None);
         };
-        let mut trail = Trail::new(Path::new("/"));
-        if let Err(error) = trail.follow(parent) {
-            return refuse_unknown(path, &error).map(|()| None);
-        }
-        let own = trail.end.join(name);
-        let reached = trail.follow(name.as_ref());
-        if let Err(error) = &reached {
-            refuse_unknown(path, error)?;
-        }
-        guard.entry = match reached.is_ok() && self.is_granted(&trail.end) {
-            true => trail.end,
-            false => own.clone(),
-        };
+        let own = entries[0].clone();
+        let target = entries.get(1).filter(|it| self.is_granted(it));
+        guard.entry = target.unwrap_or(&own).clone();
         // A pin is a mount, and no file can be renamed across one. So a folder is only pinned where
         // the next search would not find the entry by its name.
         if guard.entry != *path || guard.role == Role::Fixed {
-            guard.way = trail.passed;
+            guard.way = passed;
         }
         if guard.lifted_from == *path {
             guard.lifted_from.clone_from(&own);
@@ -381,19 +381,30 @@ impl Look<'_> {
     }
 }
 
+fn is_granted(path: &Path, grants: &[Shown]) -> bool {
+    grants.iter().any(|it| path.starts_with(&it.source))
+}
+
 /// Whether the sandbox's writes at `path` reach the host.
 pub(crate) fn is_written(path: &Path, grants: &[Shown]) -> bool {
     (grants.iter()).any(|it| it.writes_host() && path.starts_with(&it.source))
 }
 
 /// After these errors the path may well be there, and readable a moment later.
-fn refuse_unknown(path: &Path, error: &io::Error) -> Result<()> {
+fn is_transient(error: &io::Error) -> bool {
     use libc::{EIO, EMFILE, ENFILE, ENOMEM, ETIMEDOUT};
-    match error.raw_os_error() {
-        Some(errno @ (EIO | EMFILE | ENFILE | ENOMEM | ETIMEDOUT)) => {
-            Err(io::Error::from_raw_os_error(errno))
-                .cannot(format_args!("look for what to mask at {}", quoted(path)))
+    matches!(
+        error.raw_os_error(),
+        Some(EIO | EMFILE | ENFILE | ENOMEM | ETIMEDOUT)
+    )
+}
+
+/// `None` if `path` is absent, or out of the sandbox's reach too.
+fn if_there<T>(path: &Path, result: io::Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if is_transient(&error) => {
+            Err(error).cannot(format_args!("look for what to mask at {}", quoted(path)))
         }
-        _ => Ok(()),
+        result => Ok(result.ok()),
     }
 }

@@ -7,7 +7,7 @@ use std::{
     fs::File,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     io,
-    mem::{MaybeUninit, take},
+    mem::take,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     time::{Duration, Instant, SystemTime},
@@ -15,22 +15,27 @@ use std::{
 
 use launch::{error::Result, words::is_among};
 use nix::{fcntl::OFlag, sys::statfs};
-use rustix::fs::{FileType, RawDir};
+use rustix::fs::FileType;
 
 use super::{
+    drafts,
     hide::Globs,
+    if_there,
     names::{self, Suspect},
-    refuse_unknown,
 };
 use crate::{
     autorun,
     plain_file::{self, Stamp},
+    tree,
 };
 
 pub(super) const MAX_ENTRIES: usize = 500_000;
 pub(super) const MAX_TIME: Duration = Duration::from_secs(2);
 /// How many files are read whose names give no sign of what they hold.
 pub(super) const MAX_UNMARKED: usize = 256;
+
+/// A `.git` with more entries is searched again whenever its times change.
+const MAX_COMPARED: usize = 1024;
 
 /// Why an entry needs a look.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -99,6 +104,32 @@ struct Folder {
     found: Vec<(OsString, Kind)>,
     folders: Vec<(OsString, Context)>,
     is_locked: bool,
+    /// Only for a `.git` in which nothing but the names tells the search anything.
+    names: Option<(Stamp, Entries)>,
+}
+
+impl Folder {
+    fn is_current(&mut self, path: &Path) -> bool {
+        if self.stamp.is_some() && self.stamp == Stamp::of(path).ok() {
+            return true;
+        }
+        // Every sandbox makes and removes a draft of git's config there, and so changes its times.
+        let relist = |(then, names): &(Stamp, Entries)| {
+            let file = File::from(plain_file::open_with(path, OFlag::O_DIRECTORY).ok()?);
+            let (now, mut entries) = (Stamp::from(file.metadata().ok()?), Entries::default());
+            let settled = Some(now).filter(has_settled);
+            let is_whole = tree::list(file, |name, file_type, _| {
+                entries.push(name.as_bytes(), file_type);
+                entries.types.len() < MAX_COMPARED
+            });
+            let is_same = now.is_same_file(then) && now.mode == then.mode;
+            (is_whole.ok()? && is_same && entries.without_drafts().eq(names.without_drafts()))
+                .then_some(settled)
+        };
+        let settled = self.names.as_ref().and_then(relist);
+        self.stamp = settled.flatten();
+        settled.is_some()
+    }
 }
 
 /// Where to search, and for what besides the usual.
@@ -130,9 +161,12 @@ impl Search {
     /// Forgets the folders that have changed, and says whether there were any.
     pub(super) fn is_stale(&mut self) -> bool {
         let count = self.folders.len();
-        (self.folders)
-            .retain(|path, it| it.stamp.is_some() && it.stamp == Stamp::of(path.as_ref()).ok());
+        self.folders.retain(|path, it| it.is_current(path.as_ref()));
         self.folders.len() < count
+    }
+
+    pub(super) fn has_folder(&self, path: &Path) -> bool {
+        self.folders.contains_key(path.as_os_str())
     }
 
     pub(super) fn run(&mut self, scope: &Scope) -> Result<Vec<Found>> {
@@ -143,7 +177,6 @@ impl Search {
             left: MAX_ENTRIES,
             deadline: Instant::now() + MAX_TIME,
             is_cut: false,
-            buffer: Vec::with_capacity(32 << 10),
             first_names: autorun::first_names(),
             inodes: Vec::new(),
             endings: Vec::new(),
@@ -196,7 +229,6 @@ struct Lister<'a> {
     left: usize,
     deadline: Instant,
     is_cut: bool,
-    buffer: Vec<u8>,
     first_names: Vec<&'static str>,
     inodes: Vec<u64>,
     /// Those that have been met, and whether each is plain.
@@ -234,12 +266,11 @@ impl Lister<'_> {
             }
             Err(error) => (Err(error), None),
         };
-        let stamp = match stamp {
-            Ok(stamp) => stamp,
-            Err(error) => {
-                self.is_cut |= error.raw_os_error() == Some(libc::ENAMETOOLONG);
-                return refuse_unknown(path, &error).map(|()| None);
-            }
+        self.is_cut |= stamp
+            .as_ref()
+            .is_err_and(|it| it.raw_os_error() == Some(libc::ENAMETOOLONG));
+        let Some(stamp) = if_there(path, stamp)? else {
+            return Ok(None);
         };
         // The kernel's own file systems hold no secrets by name, and have no size.
         if stamp.size == 0 && file.as_ref().is_some_and(is_kernels) {
@@ -264,33 +295,30 @@ impl Lister<'_> {
             folders: Vec::new(),
             // Without the right to search it, even the names that are listed lead nowhere.
             is_locked: file.is_none() || stamp.mode & 0o100 == 0,
+            names: None,
         };
         self.sort(path, &entries, &mut folder);
+        // A link, or an entry that was found, may be replaced by another of its name.
+        let goes_by_names = path.ends_with(".git")
+            && is_whole
+            && folder.found.iter().all(|it| it.0.is_empty())
+            && entries.iter().all(|it| it.1 != FileType::Symlink);
+        folder.names = goes_by_names.then_some((stamp, entries));
         Ok(Some(folder))
     }
 
     /// Says whether it has read them all.
     fn read(&mut self, file: &File, path: &Path, entries: &mut Entries) -> Result<bool> {
-        let buffer: &mut [MaybeUninit<u8>] = self.buffer.spare_capacity_mut();
-        let mut listing = RawDir::new(file, buffer);
-        while let Some(entry) = listing.next() {
-            let entry = match entry {
-                Ok(entry) => entry,
-                Err(errno) => return refuse_unknown(path, &errno.into()).map(|()| false),
-            };
-            self.inodes.push(entry.ino());
-            match (entry.file_name().to_bytes(), entry.file_type()) {
-                (b"." | b"..", _) => {}
-                (name, FileType::Unknown) => entries.look_up(path, name),
-                (name, file_type) => entries.push(name, file_type),
-            }
+        let is_whole = tree::list(file, |name, file_type, inode| {
+            self.inodes.push(inode);
+            entries.push(name.as_bytes(), file_type);
             let count = entries.types.len();
-            if count % 4096 == 4095 && (count > self.left || Instant::now() > self.deadline) {
-                self.is_cut = true;
-                return Ok(false);
-            }
-        }
-        Ok(true)
+            let is_spent =
+                count % 4096 == 4095 && (count > self.left || Instant::now() > self.deadline);
+            self.is_cut |= is_spent;
+            !is_spent
+        });
+        Ok(if_there(path, is_whole)? == Some(true))
     }
 
     fn has_plain_ending(&mut self, name: &[u8]) -> bool {
@@ -409,12 +437,6 @@ impl Entries {
         self.types.push((self.names.len(), file_type));
     }
 
-    fn look_up(&mut self, folder: &Path, name: &[u8]) {
-        if let Ok(stamp) = Stamp::of(&folder.join(OsStr::from_bytes(name))) {
-            self.push(name, FileType::from_raw_mode(stamp.mode));
-        }
-    }
-
     /// Adds the entries that a program would look for by name.
     fn guess(&mut self, folder: &Path) {
         use names::{CREDENTIAL_FOLDERS, CREDENTIALS, SETTINGS, USUAL_DOTENV};
@@ -430,7 +452,19 @@ impl Entries {
                 names.remove(index);
             }
         }
-        (names.iter()).for_each(|name| self.look_up(folder, name.as_bytes()));
+        for name in names {
+            if let Ok(stamp) = Stamp::of(&folder.join(name)) {
+                self.push(name.as_bytes(), FileType::from_raw_mode(stamp.mode));
+            }
+        }
+    }
+
+    fn without_drafts(&self) -> impl Iterator<Item = (&[u8], FileType)> {
+        self.iter().filter(|&(name, file_type)| {
+            !(file_type == FileType::RegularFile
+                && name.starts_with(drafts::PREFIX.as_bytes())
+                && names::suspect(name).is_none())
+        })
     }
 
     fn iter(&self) -> impl Iterator<Item = (&[u8], FileType)> {

@@ -19,9 +19,8 @@ use nix::{fcntl::OFlag, unistd::geteuid};
 use super::{
     Guard, HIDDEN, Look, Role, hide,
     history::{History, Standing},
-    ignore,
+    if_there, ignore,
     names::{self, Suspect},
-    refuse_unknown,
     search::{Found, Kind},
     stand_in,
     state::from_variable,
@@ -69,8 +68,7 @@ impl Look<'_> {
     }
 
     fn hide(&mut self, path: &Path, role: Role) -> Result<()> {
-        let (entries, passed) = hide::resolve(path)
-            .or_else(|it| refuse_unknown(path, &it).map(|()| Default::default()))?;
+        let (entries, passed) = if_there(path, hide::resolve(path))?.unwrap_or_default();
         for entry in &entries {
             let is_found_by_name = role != Role::Fixed && entry == path;
             let guard = self.closed(Guard {
@@ -214,10 +212,7 @@ impl Look<'_> {
                 _ => return Ok(()),
             }
         }
-        let start = |limit| match plain_file::read_start(&guard.entry, limit) {
-            Ok(start) => Ok(Some(start)),
-            Err(error) => refuse_unknown(path, &error).map(|()| None),
-        };
+        let start = |limit| if_there(path, plain_file::read_start(&guard.entry, limit));
         guard.why = match suspect {
             // A copy of a stand-in must stay free to be removed.
             _ if stamp.is(libc::S_IFREG) && stamp.size == 0 => return Ok(()),
@@ -277,8 +272,10 @@ impl Look<'_> {
         }
         for checkout in history.checkouts() {
             let repository = &checkout.repository;
-            let index = (repository.folder.join("index"), checkout.index_stamp);
-            self.finder.consulted.push(index);
+            let index = repository.folder.join("index");
+            self.finder
+                .consulted
+                .insert(index.into(), checkout.index_stamp);
             let has_own = config::last(&repository.settings, "core", "excludesfile").is_some();
             if has_own || !self.finder.has_ignore_file {
                 let file = repository.common.join("info/exclude");

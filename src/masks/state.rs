@@ -9,10 +9,13 @@ use std::{
 };
 
 use isolate::step::Cover;
-use launch::error::{Error, Result, cause, quoted};
+use launch::{
+    error::{Error, Result, cause, quoted},
+    trail::real_path,
+};
 use nix::unistd::geteuid;
 
-use super::{Guard, Look, Role};
+use super::{Guard, Look, Role, is_granted};
 use crate::{etc, shown::Shown};
 
 pub(super) const STATE: &str = "hutch's own state";
@@ -39,11 +42,10 @@ pub(super) fn missing_state(grants: &[Shown]) -> Option<PathBuf> {
         .ancestors()
         .find(|it| it.exists())
         .filter(|it| *it != state)?;
-    let real = fs::canonicalize(nearest).ok()?;
+    let real = real_path(nearest).ok()?;
     // Root must not leave a folder of its own in another user's home.
     let is_own = fs::metadata(&real).is_ok_and(|it| it.is_dir() && it.uid() == geteuid().as_raw());
-    let is_shown = grants.iter().any(|grant| real.starts_with(&grant.source));
-    (is_own && is_shown).then_some(real.join(state.strip_prefix(nearest).ok()?))
+    (is_own && is_granted(&real, grants)).then_some(real.join(state.strip_prefix(nearest).ok()?))
 }
 
 pub(super) fn make_state(state: &Path) -> Result<()> {
@@ -65,7 +67,7 @@ impl Look<'_> {
         let Some(log) = self.finder.log.clone() else {
             return Ok(());
         };
-        let real = fs::canonicalize(&log).ok();
+        let real = real_path(&log).ok();
         if self.new.iter().any(|it| Some(&it.source) == real.as_ref()) {
             return Err(Error::invalid(format!(
                 "cannot grant {}: it is {LOG}, which the sandbox must not reach; grant a copy",
@@ -89,7 +91,7 @@ impl Look<'_> {
 
     /// A sandbox that could write there would choose what `apply` does, and where.
     fn hide_store(&mut self, state: &Path) -> Result<()> {
-        let Ok(real) = fs::canonicalize(state) else {
+        let Ok(real) = real_path(state) else {
             return Ok(());
         };
         self.close(Guard::new(state, Cover::Mask, Role::Fixed, STATE))?;

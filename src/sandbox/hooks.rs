@@ -9,7 +9,7 @@ use launch::{
     error::Result,
     outcome::{Outcome, Status},
     supervisor::{Hooks, Waits},
-    waiting::has_passed,
+    waiting::{has_passed, readable},
 };
 
 use super::Sandbox;
@@ -17,6 +17,7 @@ use crate::{
     calls::Dispatcher,
     events::Event,
     files::{disk, layers},
+    masks::watcher::Standby,
     net::network::Uploads,
     terminal::Borrowed,
 };
@@ -30,6 +31,8 @@ pub(crate) struct FeatureHooks {
     heeds_log: bool,
     /// What the sandbox sent, while it is on its way.
     uploads: Option<Uploads>,
+    /// The watch over the masks, until it needs a thread.
+    standby: Option<Standby>,
     fault: Option<String>,
 }
 
@@ -42,6 +45,7 @@ impl FeatureHooks {
             is_running: false,
             heeds_log: true,
             uploads: None,
+            standby: None,
             fault: None,
         }
     }
@@ -56,6 +60,16 @@ impl FeatureHooks {
     fn hear_of_uploads(&mut self) {
         let loss = self.uploads.take().and_then(Uploads::loss);
         self.fault = self.fault.take().or(loss);
+    }
+
+    /// Starts the thread that keeps the masks up, once it has work.
+    fn fails_to_watch(&mut self, is_unmounted: bool) -> bool {
+        let is_due = |it: &mut Standby| is_unmounted || has_passed(Some(it.until));
+        let failure =
+            (self.standby.take_if(is_due)).and_then(|_| self.sandbox.guardian.keep_watch().err());
+        failure
+            .map(|it| self.fault = Some(it.to_string()))
+            .is_some()
     }
 
     fn is_over_disk(&mut self, is_measured: bool) -> bool {
@@ -80,34 +94,45 @@ impl Hooks for FeatureHooks {
     fn started(&mut self, layer_homes: Option<OwnedFd>, has_command: bool) -> Result<()> {
         self.is_running = true;
         layer_homes.map(|it| self.sandbox.features.cows.homes.set(it));
-        (self.sandbox.guardian).start(&self.sandbox.init, has_command)
+        self.standby = (self.sandbox.guardian).start(&self.sandbox.init, has_command)?;
+        Ok(())
     }
 
     fn waits(&self) -> Waits<'_> {
         let disk = self.disk.as_ref().filter(|_| self.is_running);
         let uploads = self.uploads.as_ref();
+        let alarm = self.sandbox.features.journal.alarm();
+        let deadlines = [
+            disk.and_then(disk::Watch::deadline),
+            uploads.map(Uploads::deadline),
+            self.standby.as_ref().map(|it| it.until),
+        ];
         Waits {
-            readable: [
-                self.sandbox
-                    .features
-                    .journal
-                    .alarm()
-                    .filter(|_| self.heeds_log),
-                disk.and_then(disk::Watch::news),
-                uploads.map(AsFd::as_fd),
+            sources: [
+                alarm.filter(|_| self.heeds_log).map(readable),
+                disk.and_then(disk::Watch::news).map(readable),
+                uploads.map(|it| readable(it.as_fd())),
+                self.standby.as_ref().and_then(Standby::changes),
             ],
-            deadline: (disk.and_then(disk::Watch::deadline)).or(uploads.map(Uploads::deadline)),
+            deadline: deadlines.into_iter().flatten().min(),
             holds_outcome: uploads.is_some(),
         }
     }
 
-    fn woken(&mut self, [is_unlogged, is_measured, is_sent]: [bool; 3]) -> Option<Status> {
+    fn woken(&mut self, ready: [bool; 4]) -> Option<Status> {
+        let [is_unlogged, is_measured, is_sent, is_unmounted] = ready;
         if is_sent || has_passed(self.uploads.as_ref().map(Uploads::deadline)) {
             self.hear_of_uploads();
         }
         self.heeds_log &= !is_unlogged;
         let disk = self.is_over_disk(is_measured).then_some(Status::Disk);
-        is_unlogged.then_some(Status::AuditFailed).or(disk)
+        let unwatched = self
+            .fails_to_watch(is_unmounted)
+            .then_some(Status::Signaled);
+        is_unlogged
+            .then_some(Status::AuditFailed)
+            .or(disk)
+            .or(unwatched)
     }
 
     fn hurry(&mut self) {
@@ -116,7 +141,7 @@ impl Hooks for FeatureHooks {
 
     fn ended(&mut self, is_reaped: bool, is_orderly: bool) -> Result<()> {
         let Sandbox { init, features, .. } = &*self.sandbox;
-        (self.disk, self.heeds_log) = (None, false);
+        (self.disk, self.standby, self.heeds_log) = (None, None, false);
         features.authority.as_ref().inspect(|it| it.close());
         self.sandbox.guardian.close(init, is_reaped);
         if is_orderly {

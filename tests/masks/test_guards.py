@@ -264,3 +264,9 @@ def test_config_that_only_git_can_read_is_refused_unless_named(hutch, repository
     outside(hutch, f"{filler} >>.git/config; git status", repository)
     hutch.sh("true", "--rw", ".", cwd=repository).assert_refused("cannot check", "--ro")
     assert hutch.sh("true", "--rw", ".", "--ro", ".git/config", cwd=repository).code == 0
+
+
+def test_repository_that_turns_up_behind_an_older_pointer_runs_nothing(hutch, repository):
+    script = """mkdir -p sub node_modules/a; echo 'gitdir: ../node_modules/a/g' >sub/.git; sleep 0.3
+        git init -q --bare node_modules/a/g; git -C node_modules/a/g config core.fsmonitor x"""
+    assert hutch.sh(script, "--rw", ".", cwd=repository).messages("moved core.fsmonitor")

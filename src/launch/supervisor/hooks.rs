@@ -1,19 +1,17 @@
 //! The points at which features plug into a [`Run`](super::run::Run). `()` is the lack of any.
 
-use std::{
-    os::fd::{BorrowedFd, OwnedFd},
-    time::Instant,
-};
+use std::{os::fd::OwnedFd, time::Instant};
 
 use crate::{
     error::Result,
     outcome::{Outcome, Status},
+    waiting::Source,
 };
 
 /// What the supervisor's loop waits for on the features' behalf.
 #[derive(Default)]
 pub struct Waits<'a> {
-    pub readable: [Option<BorrowedFd<'a>>; 3],
+    pub sources: [Option<Source<'a>>; 4],
     pub deadline: Option<Instant>,
     /// Whether the outcome must wait, although every process has gone.
     pub holds_outcome: bool,
@@ -30,8 +28,8 @@ pub trait Hooks {
         Waits::default()
     }
 
-    /// The loop has woken, and these of `Waits::readable` are so. A verdict ends the sandbox.
-    fn woken(&mut self, _readable: [bool; 3]) -> Option<Status> {
+    /// The loop has woken, and these of `Waits::sources` are ready. A verdict ends the sandbox.
+    fn woken(&mut self, _ready: [bool; 4]) -> Option<Status> {
         None
     }
 

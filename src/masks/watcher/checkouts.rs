@@ -13,7 +13,7 @@ use launch::error::quoted;
 
 use crate::{
     git::{self, Repository},
-    masks::{Guard, Guards},
+    masks::{Guard, Guards, is_written},
     plain_file::{self, Stamp},
     shown::Shown,
 };
@@ -38,8 +38,7 @@ impl Checkouts {
         let is_kept = |it: &&Guard| {
             it.cover != Cover::Pin
                 && !it.entry.iter().any(|name| name == ".git")
-                && (new.iter())
-                    .any(|grant| grant.writes_host() && it.entry.starts_with(&grant.source))
+                && is_written(&it.entry, new)
                 && !it.is_lifted(grants)
         };
         let mut by_top = BTreeMap::<_, Vec<_>>::new();

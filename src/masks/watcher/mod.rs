@@ -31,7 +31,7 @@ use launch::{
     error::{Cannot, Error, Result},
     mutex::lock,
     supervisor::init::{ENDED, Init},
-    waiting::{has_passed, readable, wait_for},
+    waiting::{Source, has_passed, readable, wait_for},
 };
 use nix::poll::PollFlags;
 
@@ -106,6 +106,27 @@ pub(crate) struct Admission<'a> {
     pub(crate) warnings: Vec<String>,
 }
 
+/// Tells when the sandbox's mounts change, and when the first look is due in any case.
+pub(crate) struct Standby {
+    /// Where /proc hides it, the intervals must do.
+    table: Option<File>,
+    pub(crate) until: Instant,
+}
+
+impl Standby {
+    fn of(init: &Init) -> Self {
+        let open = || File::open(format!("/proc/{}/mountinfo", init.pid())).ok();
+        Self {
+            table: init.plan.has_namespaces.then(open).flatten(),
+            until: Instant::now() + PACE.0,
+        }
+    }
+
+    pub(crate) fn changes(&self) -> Option<Source<'_>> {
+        Some((self.table.as_ref()?.as_fd(), PollFlags::POLLPRI))
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Occasion {
     Meanwhile,
@@ -155,17 +176,25 @@ impl Guardian {
         self.is_needed.load(SeqCst)
     }
 
-    /// Call it once the sandbox is set up.
-    pub(crate) fn start(self: &Arc<Self>, init: &Arc<Init>, has_own_command: bool) -> Result<()> {
+    /// Call it once the sandbox is set up. A run's command may end before a thread would have any
+    /// work, so there the caller waits on the result, and then calls `keep_watch`.
+    pub(crate) fn start(
+        self: &Arc<Self>,
+        init: &Arc<Init>,
+        has_own_command: bool,
+    ) -> Result<Option<Standby>> {
         *lock(&self.init) = Arc::downgrade(init);
-        lock(&self.attended).extend(has_own_command.then_some(Work {
+        if !has_own_command {
+            return self.keep_watch().map(|()| None);
+        }
+        lock(&self.attended).push(Work {
             parent: Some(init.pid().as_raw()),
             is_busy: true,
-        }));
-        self.keep_watch()
+        });
+        Ok(self.is_needed().then(|| Standby::of(init)))
     }
 
-    fn keep_watch(self: &Arc<Self>) -> Result<()> {
+    pub(crate) fn keep_watch(self: &Arc<Self>) -> Result<()> {
         let mut thread = lock(&self.thread);
         let init = lock(&self.init).upgrade();
         let Some(init) = init.filter(|_| self.is_needed() && thread.is_none()) else {
@@ -195,14 +224,16 @@ impl Guardian {
             let began = activity::own_cpu_time();
             work().map(|()| activity::own_cpu_time() - began)
         };
-        // Where /proc hides it, the intervals must do.
-        let table = File::open(format!("/proc/{}/mountinfo", init.pid()));
-        let table = table.ok().filter(|_| init.plan.has_namespaces);
-        let mut costs = [Duration::ZERO; 2];
-        let [mut mend_at, mut look_at] = costs.map(rest);
+        let (mounts, mut costs) = (Standby::of(init), [Duration::ZERO; 2]);
+        // Under a running command, the first turn is due already.
+        let first = if is_busy() {
+            Instant::now()
+        } else {
+            rest(Duration::ZERO)
+        };
+        let [mut mend_at, mut look_at] = [first; 2];
         loop {
-            let changes = table.as_ref().map(|it| (it.as_fd(), PollFlags::POLLPRI));
-            let sources = [Some(readable(bell.as_fd())), changes];
+            let sources = [Some(readable(bell.as_fd())), mounts.changes()];
             let [rung, has_changed] = wait_for(sources, Some(mend_at.min(look_at)))?;
             if rung {
                 if io::Read::read(&mut bell, &mut [0; 64]).unwrap_or(0) == 0 {

@@ -233,7 +233,7 @@ impl<H: Hooks> Run<H> {
         self.clocks.verdict.get().copied()
     }
 
-    fn sleep(&self, wake: Option<BorrowedFd>) -> Result<[bool; 8]> {
+    fn sleep(&self, wake: Option<BorrowedFd>) -> Result<[bool; 9]> {
         let alive = !matches!(self.phase, Phase::Draining(_));
         let cgroup = self
             .init
@@ -242,7 +242,7 @@ impl<H: Hooks> Run<H> {
             .as_ref()
             .filter(|_| alive && self.verdict().is_none() && self.program.is_some());
         let waits = self.hooks.waits();
-        let [first, second, third] = waits.readable.map(|it| it.map(readable));
+        let [first, second, third, fourth] = waits.sources;
         let sources = [
             alive.then(|| readable(self.init.as_fd())),
             cgroup.and_then(|cgroup| cgroup.oom_watch()),
@@ -254,6 +254,7 @@ impl<H: Hooks> Run<H> {
             first,
             second,
             third,
+            fourth,
         ];
         let deadlines = [
             self.clocks.ends().timeout_at,
