@@ -133,7 +133,7 @@ impl Drafts {
     /// Carries changes both ways. Once a command `has_ended`, it says what was not saved.
     pub(crate) fn merge(&mut self, grants: &[Shown], has_ended: bool, notes: &mut Vec<String>) {
         self.0.retain(|_, draft| {
-            // git may hold a lock just now. The next look tries again.
+            // git may hold a lock just now. The next scan tries again.
             let failure = draft.merge().err().filter(|_| has_ended);
             let config = quoted(&draft.config);
             notes.extend(failure.map(|it| format!("cannot save git's settings in {config}: {it}")));

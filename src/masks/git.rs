@@ -15,8 +15,8 @@ use launch::{
 };
 
 use super::{
-    Finder, Guard, Guards, Look, Role, SET_ASIDE,
-    search::{Found, Kind},
+    Finder, Guard, Guards, Role, SET_ASIDE, Scan,
+    search::{Finding, FindingKind},
     stand_in,
 };
 use crate::{
@@ -39,7 +39,7 @@ const MAX_PARTS: usize = 1024;
 const GITLINK: u32 = 0o160000;
 
 /// One repository's folder, and the checkout that it is for.
-struct Site<'a> {
+struct GitDir<'a> {
     folder: &'a Path,
     top: &'a Path,
     configs: BTreeSet<PathBuf>,
@@ -69,16 +69,16 @@ impl Finder {
             let dot_gits = linked.iter().flat_map(fs::canonicalize);
             for dot_git in dot_gits.map(|it| it.join(".git")).take(MAX_PARTS) {
                 if dot_git.exists() && self.linked.insert(dot_git) {
-                    self.is_unsettled = true;
+                    self.needs_rescan = true;
                 }
             }
         }
     }
 }
 
-impl Look<'_> {
-    pub(super) fn guard_repositories(&mut self, found: &[Found]) -> Result<()> {
-        let found = found.iter().filter(|it| it.kind == Kind::Repository);
+impl Scan<'_> {
+    pub(super) fn guard_repositories(&mut self, found: &[Finding]) -> Result<()> {
+        let found = found.iter().filter(|it| it.kind == FindingKind::Repository);
         let mut paths: BTreeSet<_> = found.map(|it| it.path.clone()).collect();
         paths.extend(self.finder.linked.iter().cloned());
         // Those that a `.git` names come first, as only that tells where their checkout is.
@@ -92,12 +92,12 @@ impl Look<'_> {
                 } else {
                     Cover::ReadOnly
                 };
-                self.consult_unless_listed(path)?;
+                self.depend_on_unless_listed(path)?;
                 self.add(Guard::new(path, cover, Role::Way, POINTER))?;
             }
             let Some(folder) = git::folder_of(path) else {
                 // What it names may yet turn up where the search does not go.
-                self.finder.is_unsettled |= self.is_written(path) && self.stamp_of(path)?.is_some();
+                self.finder.needs_rescan |= self.is_written(path) && self.stamp_of(path)?.is_some();
                 continue;
             };
             let top = path.parent().filter(|_| is_named).unwrap_or(&folder);
@@ -107,7 +107,7 @@ impl Look<'_> {
                 {
                     seen.insert((folder.clone(), None));
                     let configs = BTreeSet::new();
-                    self.guard_repository(&mut Site {
+                    self.guard_repository(&mut GitDir {
                         folder: &folder,
                         top,
                         configs,
@@ -119,26 +119,26 @@ impl Look<'_> {
     }
 
     /// The search tells by itself when a folder that it lists has changed.
-    fn consult_unless_listed(&mut self, path: &Path) -> Result<()> {
+    fn depend_on_unless_listed(&mut self, path: &Path) -> Result<()> {
         match self.finder.search.has_folder(path) {
             true => Ok(()),
-            false => self.consult(path).map(drop),
+            false => self.depend_on(path).map(drop),
         }
     }
 
-    fn guard_repository(&mut self, site: &mut Site) -> Result<()> {
-        let folder = site.folder;
+    fn guard_repository(&mut self, git_dir: &mut GitDir) -> Result<()> {
+        let folder = git_dir.folder;
         let pointer = folder.join("commondir");
-        self.consult_unless_listed(folder)?;
-        let has_pointer = self.consult(&pointer)?.is_some();
+        self.depend_on_unless_listed(folder)?;
+        let has_pointer = self.depend_on(&pointer)?.is_some();
         for name in ["config", "config.worktree"] {
-            self.guard_config(&folder.join(name), site, 0)?;
+            self.guard_config(&folder.join(name), git_dir, 0)?;
         }
         if !self.is_written(folder) {
             return Ok(());
         }
         for file in settings::users_files(self.finder.home.as_deref()) {
-            self.guard_config(&file, site, 1)?;
+            self.guard_config(&file, git_dir, 1)?;
         }
         if has_pointer {
             // `git worktree add` makes one, which leads to the repository that holds it.
@@ -146,15 +146,15 @@ impl Look<'_> {
             let role = if is_worktree { Role::Way } else { Role::Urgent };
             self.add(Guard::new(&pointer, Cover::ReadOnly, role, POINTER))?;
         }
-        self.guard_hooks(&folder.join("hooks"), site.top, false)
+        self.guard_hooks(&folder.join("hooks"), git_dir.top, false)
     }
 
-    fn guard_config(&mut self, path: &Path, site: &mut Site, depth: usize) -> Result<()> {
-        let is_spent = depth > MAX_INCLUDES || site.configs.len() > MAX_PARTS;
-        if is_spent || !site.configs.insert(path.into()) || self.consult(path)?.is_none() {
+    fn guard_config(&mut self, path: &Path, git_dir: &mut GitDir, depth: usize) -> Result<()> {
+        let is_spent = depth > MAX_INCLUDES || git_dir.configs.len() > MAX_PARTS;
+        if is_spent || !git_dir.configs.insert(path.into()) || self.depend_on(path)?.is_none() {
             return Ok(());
         }
-        let mut above = site.folder.ancestors().skip(1);
+        let mut above = git_dir.folder.ancestors().skip(1);
         let is_submodule =
             above.any(|it| it.ends_with("modules") && it.with_file_name("HEAD").exists());
         let role = Role::GitConfig {
@@ -168,20 +168,20 @@ impl Look<'_> {
         else {
             return Ok(());
         };
-        let stamp = self.consult(&guard.entry)?;
+        let stamp = self.depend_on(&guard.entry)?;
         let is_link = stamp.is_some_and(|it| it.is(libc::S_IFLNK));
         let real = match is_link.then(|| fs::canonicalize(&guard.entry)).transpose() {
             Ok(real) => real.unwrap_or_else(|| guard.entry.clone()),
             // A copy's link may come before its target, which can then turn up anywhere.
             Err(_) => {
-                self.finder.is_unsettled |= self.is_written(&guard.entry);
+                self.finder.needs_rescan |= self.is_written(&guard.entry);
                 return Ok(());
             }
         };
         let text = plain_file::read_start(&real, config::MAX_BYTES + 1).unwrap_or_default();
         // git reads such a file, and hutch can't. One that the sandbox makes is set aside.
         if (text.len() as u64 > config::MAX_BYTES || text.contains(&0))
-            && self.is_new(site.folder)
+            && self.is_new(git_dir.folder)
             && !self.grants.iter().any(|it| it.source == real)
         {
             return Err(Error::invalid(format!(
@@ -204,7 +204,7 @@ impl Look<'_> {
         if self.is_written(&guard.origin) || self.is_written(&guard.entry) {
             self.guards.found.push(guard);
         }
-        let (home, top) = (self.finder.home.clone(), site.top);
+        let (home, top) = (self.finder.home.clone(), git_dir.top);
         let from =
             |folder: &Path, value: &[u8]| settings::path_from(folder, value, home.as_deref());
         for setting in config::parse(&text).unwrap_or_default() {
@@ -212,14 +212,14 @@ impl Look<'_> {
             match (&*setting.section, &*setting.key) {
                 _ if value.is_empty() => {}
                 ("include" | "includeif", "path") => {
-                    self.guard_config(&from(&path.with_file_name(""), value), site, depth + 1)?
+                    self.guard_config(&from(&path.with_file_name(""), value), git_dir, depth + 1)?
                 }
                 ("core", "hookspath") => self.guard_hooks(&from(top, value), top, true)?,
                 _ => {
                     let paths = settings::command_words(&setting).filter(|it| it.contains(&b'/'));
                     for script in paths.map(|it| from(top, it)).take(MAX_INCLUDES) {
                         if self.is_written(&script)
-                            && self.consult(&script)?.is_some()
+                            && self.depend_on(&script)?.is_some()
                             && !script.is_dir()
                         {
                             self.add(Guard {
@@ -235,7 +235,9 @@ impl Look<'_> {
     }
 
     fn guard_hooks(&mut self, hooks: &Path, top: &Path, is_named_by_setting: bool) -> Result<()> {
-        let is_link = self.consult(hooks)?.is_some_and(|it| it.is(libc::S_IFLNK));
+        let is_link = self
+            .depend_on(hooks)?
+            .is_some_and(|it| it.is(libc::S_IFLNK));
         let Some(real) = real_path(hooks).ok().filter(|it| self.is_written(it)) else {
             return Ok(());
         };
@@ -260,7 +262,7 @@ impl Look<'_> {
             self.add(Guard::new(husky, Cover::ReadOnly, Role::Way, HOOKS))?;
         }
         for folder in [&*real].into_iter().chain(husky) {
-            self.consult(folder)?;
+            self.depend_on(folder)?;
             let listed = fs::read_dir(folder).into_iter().flatten().flatten();
             let mut files: Vec<_> = listed.take(MAX_PARTS).map(|it| it.path()).collect();
             if files.len() == MAX_PARTS {

@@ -40,7 +40,7 @@ type KeptBack = Vec<(PathBuf, Cover)>;
 /// How many masks a warning names.
 const MAX_NAMED: usize = 5;
 
-/// The first look at a sandbox's grants, which the supervisor goes on from.
+/// The first scan of a sandbox's grants, which the supervisor goes on from.
 #[derive(Default)]
 pub(crate) struct Guarded {
     pub(crate) finder: Finder,
@@ -286,7 +286,7 @@ impl Guards {
         })
     }
 
-    /// Makes what the first look at a later grant needs.
+    /// Makes what the first scan of a later grant needs.
     pub(crate) fn prepare_for(new: &Shown) -> Result<()> {
         state::missing_state(std::slice::from_ref(new)).map_or(Ok(()), |it| state::make_state(&it))
     }

@@ -15,7 +15,7 @@ use crate::{
 
 const MAX_BYTES: usize = 1 << 20;
 
-pub(super) enum Standing {
+pub(super) enum GitStatus {
     Untracked,
     /// It has the contents that the index names.
     Unchanged,
@@ -25,7 +25,7 @@ pub(super) enum Standing {
     Unknown,
 }
 
-/// The repositories that one look at the grants has needed.
+/// The repositories that one scan of the grants has needed.
 pub(super) struct History<'a> {
     /// The names of all the files that it will be asked about, so that one pass over an index does.
     names: BTreeSet<&'a [u8]>,
@@ -114,17 +114,17 @@ impl Checkout {
         tracks
     }
 
-    pub(super) fn standing(&self, file: &Path) -> Standing {
+    pub(super) fn status(&self, file: &Path) -> GitStatus {
         let entries = match (&self.index, self.named.get(file)) {
-            (None, _) => return Standing::Unknown,
-            (_, None) => return Standing::Untracked,
+            (None, _) => return GitStatus::Unknown,
+            (_, None) => return GitStatus::Untracked,
             (_, Some(entries)) => entries,
         };
         // The hash decides, never the index's times: an earlier sandbox could write those.
         if let Ok(contents) = plain_file::read(file, 16 * MAX_BYTES as u64) {
             let ids = [&contents, &with_unix_lines(&contents)].map(|it| self.repository.id_of(it));
             if entries.iter().any(|entry| ids.contains(&entry.id)) {
-                return Standing::Unchanged;
+                return GitStatus::Unchanged;
             }
         }
         let [
@@ -136,7 +136,7 @@ impl Checkout {
             },
         ] = &entries[..]
         else {
-            return Standing::Unknown;
+            return GitStatus::Unknown;
         };
         // Any other size means that a filter, such as one that encrypts, would change the stand-in.
         let is_as_checked_out = |blob: &Vec<u8>| {
@@ -148,8 +148,8 @@ impl Checkout {
             .blob(id, MAX_BYTES)
             .filter(is_as_checked_out)
         {
-            Some(blob) if mode & libc::S_IFMT == libc::S_IFREG => Standing::Changed(blob),
-            _ => Standing::Unknown,
+            Some(blob) if mode & libc::S_IFMT == libc::S_IFREG => GitStatus::Changed(blob),
+            _ => GitStatus::Unknown,
         }
     }
 }

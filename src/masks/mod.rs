@@ -40,7 +40,7 @@ pub(crate) use self::{
 };
 use self::{
     hide::Hidden,
-    search::{Context, Found, Kind, Scope, Search},
+    search::{Finding, FindingKind, Inherited, NameSearch, SearchScope},
 };
 use crate::{autorun, plain_file::Stamp, shown::Shown};
 
@@ -122,7 +122,7 @@ impl Guard {
     }
 }
 
-/// What one look at the grants has found.
+/// What one scan of the grants has found.
 #[derive(Clone, Default)]
 pub(crate) struct Guards {
     pub(crate) found: Vec<Guard>,
@@ -137,7 +137,7 @@ pub(crate) struct Guards {
 /// Looks at a sandbox's grants, and remembers enough to tell when it must look again.
 #[derive(Default)]
 pub(crate) struct Finder {
-    search: Search,
+    search: NameSearch,
     hidden: Hidden,
     /// The audit log, which is masked in any grant.
     pub(crate) log: Option<PathBuf>,
@@ -158,13 +158,13 @@ pub(crate) struct Finder {
     linked: BTreeSet<PathBuf>,
     /// The folders with secrets that are not pinned.
     movable: BTreeSet<PathBuf>,
-    /// What else the last look depended on.
-    consulted: BTreeMap<OsString, Option<Stamp>>,
-    is_unsettled: bool,
+    /// What else the last scan depended on.
+    dependencies: BTreeMap<OsString, Option<Stamp>>,
+    needs_rescan: bool,
 }
 
-/// One look.
-struct Look<'a> {
+/// One scan.
+struct Scan<'a> {
     finder: &'a mut Finder,
     grants: &'a [Shown],
     /// Those of `grants` that no sandbox has had yet.
@@ -174,10 +174,10 @@ struct Look<'a> {
 
 impl Finder {
     pub(crate) fn is_stale(&mut self) -> bool {
-        let mut consulted = self.consulted.iter();
+        let mut dependencies = self.dependencies.iter();
         self.search.is_stale()
-            || self.is_unsettled
-            || consulted.any(|(path, then)| *then != Stamp::of(path.as_ref()).ok())
+            || self.needs_rescan
+            || dependencies.any(|(path, then)| *then != Stamp::of(path.as_ref()).ok())
     }
 
     fn find_home(&mut self) {
@@ -185,9 +185,9 @@ impl Finder {
         self.home = self.home.take().or_else(look_up);
     }
 
-    /// Calls for another look.
-    pub(crate) fn unsettle(&mut self) {
-        self.is_unsettled = true;
+    /// Calls for another scan.
+    pub(crate) fn invalidate(&mut self) {
+        self.needs_rescan = true;
     }
 
     /// Whether the file was in plain view when its folder was granted.
@@ -205,7 +205,7 @@ impl Finder {
         })
     }
 
-    /// Says which part of `grants` the last look left out, if it did.
+    /// Says which part of `grants` the last scan left out, if it did.
     pub(crate) fn cut_short(&self) -> Option<String> {
         Some(format!(
             "the search for secrets stopped at {}, at its limit of {} entries or {} seconds; from \
@@ -218,21 +218,21 @@ impl Finder {
 
     /// `new` are those of `grants` that no sandbox has had yet.
     pub(crate) fn find(&mut self, grants: &[Shown], new: &[Shown]) -> Result<Guards> {
-        (self.consulted, self.is_unsettled) = (BTreeMap::new(), false);
-        let mut look = Look {
+        (self.dependencies, self.needs_rescan) = (BTreeMap::new(), false);
+        let mut scan = Scan {
             finder: self,
             grants,
             new,
             guards: Guards::default(),
         };
-        look.hide_log()?;
-        look.hide_paths()?;
+        scan.hide_log()?;
+        scan.hide_paths()?;
         if grants.iter().any(|grant| grant.is_named) {
-            look.hide_state()?;
-            look.search()?;
+            scan.hide_state()?;
+            scan.search()?;
         }
-        look.pin_further_secrets();
-        let mut guards = look.guards;
+        scan.pin_further_secrets();
+        let mut guards = scan.guards;
         guards
             .found
             .sort_by(|one, other| one.origin.cmp(&other.origin));
@@ -240,7 +240,7 @@ impl Finder {
     }
 }
 
-impl Look<'_> {
+impl Scan<'_> {
     fn search(&mut self) -> Result<()> {
         if !self.new.is_empty() {
             self.finder.find_home();
@@ -255,9 +255,9 @@ impl Look<'_> {
         let masks = masks
             .chain(&finder.whole)
             .filter(|it| it.cover == Cover::Mask);
-        let scope = Scope {
+        let scope = SearchScope {
             tops: Vec::from_iter(tops.map(|(folder, is_credentials)| {
-                let context = Context::at_top(&folder, is_credentials, home.as_deref());
+                let context = Inherited::at_top(&folder, is_credentials, home.as_deref());
                 (folder, context)
             })),
             masked: masks.map(|it| it.entry.clone()).collect(),
@@ -281,8 +281,8 @@ impl Look<'_> {
             let why = "its Python is not in the sandbox";
             self.add(Guard::new(&venv, Cover::ReadOnly, Role::Way, why))?;
         }
-        for Found { path, kind } in &found {
-            if let (Kind::Autorun(why), true) = (kind, self.is_written(path)) {
+        for Finding { path, kind } in &found {
+            if let (FindingKind::Autorun(why), true) = (kind, self.is_written(path)) {
                 self.guard_autorun(path, why)?;
             }
         }
@@ -332,17 +332,17 @@ impl Look<'_> {
         is_granted(path, self.new)
     }
 
-    /// The stamp of `path`, a change of which calls for another look.
-    fn consult(&mut self, path: &Path) -> Result<Option<Stamp>> {
+    /// The stamp of `path`, a change of which calls for another scan.
+    fn depend_on(&mut self, path: &Path) -> Result<Option<Stamp>> {
         let stamp = self.stamp_of(path)?;
-        self.finder.is_unsettled |= stamp.is_some_and(|it| !search::has_settled(&it));
-        self.finder.consulted.insert(path.into(), stamp);
+        self.finder.needs_rescan |= stamp.is_some_and(|it| !search::has_settled(&it));
+        self.finder.dependencies.insert(path.into(), stamp);
         Ok(stamp)
     }
 
-    /// As this look first saw it.
+    /// As this scan first saw it.
     fn stamp_of(&self, path: &Path) -> Result<Option<Stamp>> {
-        match self.finder.consulted.get(path.as_os_str()) {
+        match self.finder.dependencies.get(path.as_os_str()) {
             Some(stamp) => Ok(*stamp),
             None => if_there(path, Stamp::of(path)),
         }

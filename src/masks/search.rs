@@ -39,7 +39,7 @@ const MAX_COMPARED: usize = 1024;
 
 /// Why an entry needs a look.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Kind {
+pub(super) enum FindingKind {
     File(Suspect),
     Socket,
     Pipe,
@@ -54,7 +54,7 @@ pub(super) enum Kind {
 
 /// What the folders above an entry say about it.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) struct Context {
+pub(super) struct Inherited {
     holds_credentials: bool,
     holds_tests: bool,
     holds_test_data: bool,
@@ -64,7 +64,7 @@ pub(super) struct Context {
     is_near_autorun: bool,
 }
 
-impl Context {
+impl Inherited {
     pub(super) fn at_top(folder: &Path, holds_credentials: bool, home: Option<&Path>) -> Self {
         Self {
             holds_credentials,
@@ -73,10 +73,10 @@ impl Context {
         }
     }
 
-    fn kind_of(self, name: &[u8], file_type: FileType) -> Option<Kind> {
+    fn kind_of(self, name: &[u8], file_type: FileType) -> Option<FindingKind> {
         let suspect = match file_type {
-            FileType::Socket => return Some(Kind::Socket),
-            FileType::Fifo => return Some(Kind::Pipe),
+            FileType::Socket => return Some(FindingKind::Socket),
+            FileType::Fifo => return Some(FindingKind::Pipe),
             FileType::RegularFile | FileType::Symlink if !self.holds_test_data => {
                 let is_credentials = self.holds_credentials
                     || (file_type == FileType::Symlink
@@ -89,34 +89,34 @@ impl Context {
             _ => return None,
         };
         match suspect {
-            Suspect::Secret(_) | Suspect::Settings => Some(Kind::File(suspect)),
+            Suspect::Secret(_) | Suspect::Settings => Some(FindingKind::File(suspect)),
             _ if self.holds_tests || file_type == FileType::Symlink => None,
-            _ => Some(Kind::File(suspect)),
+            _ => Some(FindingKind::File(suspect)),
         }
     }
 }
 
-struct Folder {
+struct ListedFolder {
     /// `None` if it must be listed again in any case.
     stamp: Option<Stamp>,
-    context: Context,
+    context: Inherited,
     size: usize,
-    found: Vec<(OsString, Kind)>,
-    folders: Vec<(OsString, Context)>,
+    found: Vec<(OsString, FindingKind)>,
+    folders: Vec<(OsString, Inherited)>,
     is_locked: bool,
     /// Only for a `.git` in which nothing but the names tells the search anything.
-    names: Option<(Stamp, Entries)>,
+    names: Option<(Stamp, DirEntries)>,
 }
 
-impl Folder {
+impl ListedFolder {
     fn is_current(&mut self, path: &Path) -> bool {
         if self.stamp.is_some() && self.stamp == Stamp::of(path).ok() {
             return true;
         }
         // Every sandbox makes and removes a draft of git's config there, and so changes its times.
-        let relist = |(then, names): &(Stamp, Entries)| {
+        let relist = |(then, names): &(Stamp, DirEntries)| {
             let file = File::from(plain_file::open_with(path, OFlag::O_DIRECTORY).ok()?);
-            let (now, mut entries) = (Stamp::from(file.metadata().ok()?), Entries::default());
+            let (now, mut entries) = (Stamp::from(file.metadata().ok()?), DirEntries::default());
             let settled = Some(now).filter(has_settled);
             let is_whole = tree::list(file, |name, file_type, _| {
                 entries.push(name.as_bytes(), file_type);
@@ -133,8 +133,8 @@ impl Folder {
 }
 
 /// Where to search, and for what besides the usual.
-pub(super) struct Scope<'a> {
-    pub(super) tops: Vec<(PathBuf, Context)>,
+pub(super) struct SearchScope<'a> {
+    pub(super) tops: Vec<(PathBuf, Inherited)>,
     /// Folders that are masked whole.
     pub(super) masked: Vec<PathBuf>,
     pub(super) globs: &'a Globs,
@@ -142,22 +142,22 @@ pub(super) struct Scope<'a> {
     pub(super) home: Option<&'a Path>,
 }
 
-pub(super) struct Found {
+pub(super) struct Finding {
     pub(super) path: PathBuf,
-    pub(super) kind: Kind,
+    pub(super) kind: FindingKind,
 }
 
 #[derive(Default)]
-pub(super) struct Search {
+pub(super) struct NameSearch {
     /// Keyed by text, which compares much faster than a path does.
-    folders: BTreeMap<OsString, Folder>,
+    folders: BTreeMap<OsString, ListedFolder>,
     /// The first folder that a bound kept from being listed whole.
     pub(super) cut_at: Option<PathBuf>,
     /// Those of the entries that were listed when a grant was new, and the folders as `placed`.
     pub(super) first_inodes: Vec<u64>,
 }
 
-impl Search {
+impl NameSearch {
     /// Forgets the folders that have changed, and says whether there were any.
     pub(super) fn is_stale(&mut self) -> bool {
         let count = self.folders.len();
@@ -169,7 +169,7 @@ impl Search {
         self.folders.contains_key(path.as_os_str())
     }
 
-    pub(super) fn run(&mut self, scope: &Scope) -> Result<Vec<Found>> {
+    pub(super) fn run(&mut self, scope: &SearchScope) -> Result<Vec<Finding>> {
         let (mut known, mut found) = (take(&mut self.folders), Vec::new());
         let mut queue = VecDeque::from(scope.tops.clone());
         let mut lister = Lister {
@@ -194,9 +194,9 @@ impl Search {
             } {
                 lister.left = lister.left.saturating_sub(folder.size);
                 let mut add = |path, kind| {
-                    unmarked += usize::from(kind == Kind::File(Suspect::Unmarked));
-                    if kind != Kind::File(Suspect::Unmarked) || unmarked <= MAX_UNMARKED {
-                        found.push(Found { path, kind });
+                    unmarked += usize::from(kind == FindingKind::File(Suspect::Unmarked));
+                    if kind != FindingKind::File(Suspect::Unmarked) || unmarked <= MAX_UNMARKED {
+                        found.push(Finding { path, kind });
                     }
                 };
                 for (name, kind) in &folder.found {
@@ -206,7 +206,7 @@ impl Search {
                     }
                 }
                 if folder.is_locked {
-                    add(path.clone(), Kind::Locked);
+                    add(path.clone(), FindingKind::Locked);
                 }
                 let below = (folder.folders.iter()).map(|(name, it)| (path.join(name), *it));
                 let is_masked = |it: &Path| scope.masked.iter().any(|masked| masked == it);
@@ -225,7 +225,7 @@ impl Search {
 }
 
 struct Lister<'a> {
-    scope: &'a Scope<'a>,
+    scope: &'a SearchScope<'a>,
     left: usize,
     deadline: Instant,
     is_cut: bool,
@@ -258,7 +258,7 @@ impl Lister<'_> {
         self.left == 0 || Instant::now() > self.deadline
     }
 
-    fn list(&mut self, path: &Path, context: Context) -> Result<Option<Folder>> {
+    fn list(&mut self, path: &Path, context: Inherited) -> Result<Option<ListedFolder>> {
         let (stamp, file) = match plain_file::open_with(path, OFlag::O_DIRECTORY).map(File::from) {
             Ok(file) => (file.metadata().map(Stamp::from), Some(file)),
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
@@ -279,7 +279,7 @@ impl Lister<'_> {
         self.inodes.push(placed(path, &stamp));
         // Asked first, or a change that the listing has missed could pass for an old one.
         let settled = Some(stamp).filter(has_settled);
-        let mut entries = Entries::default();
+        let mut entries = DirEntries::default();
         let is_whole = match &file {
             Some(file) => self.read(file, path, &mut entries)?,
             None => false,
@@ -287,7 +287,7 @@ impl Lister<'_> {
         if !is_whole {
             entries.guess(path);
         }
-        let mut folder = Folder {
+        let mut folder = ListedFolder {
             stamp: settled,
             context,
             size: entries.types.len() + 1,
@@ -308,7 +308,7 @@ impl Lister<'_> {
     }
 
     /// Says whether it has read them all.
-    fn read(&mut self, file: &File, path: &Path, entries: &mut Entries) -> Result<bool> {
+    fn read(&mut self, file: &File, path: &Path, entries: &mut DirEntries) -> Result<bool> {
         let is_whole = tree::list(file, |name, file_type, inode| {
             self.inodes.push(inode);
             entries.push(name.as_bytes(), file_type);
@@ -342,8 +342,8 @@ impl Lister<'_> {
         self.endings[0].1
     }
 
-    fn sort(&mut self, path: &Path, entries: &Entries, folder: &mut Folder) {
-        let (Scope { globs, home, .. }, mut context) = (self.scope, folder.context);
+    fn sort(&mut self, path: &Path, entries: &DirEntries, folder: &mut ListedFolder) {
+        let (SearchScope { globs, home, .. }, mut context) = (self.scope, folder.context);
         let has = |wanted: &str| entries.iter().any(|(name, _)| name == wanted.as_bytes());
         let own_name = path.file_name().unwrap_or_default();
         context.holds_dependencies |= own_name == "target" && has("CACHEDIR.TAG");
@@ -353,7 +353,9 @@ impl Lister<'_> {
         let is_repository =
             own_name == ".git" || has("HEAD") && (has("objects") || has("commondir"));
         if is_repository && !context.holds_dependencies {
-            folder.found.push((OsString::new(), Kind::Repository));
+            folder
+                .found
+                .push((OsString::new(), FindingKind::Repository));
         }
         let is_near_autorun = context.is_near_autorun || autorun::is_home(path, *home);
         let mut unmarked = 0;
@@ -366,10 +368,10 @@ impl Lister<'_> {
             let mut add = |kind| folder.found.push((own.into(), kind));
             let is_folder = file_type == FileType::Directory;
             if globs.hide(path, own) {
-                add(Kind::Hidden);
+                add(FindingKind::Hidden);
                 continue;
             }
-            let mut below = Context {
+            let mut below = Inherited {
                 is_near_autorun: false,
                 ..context
             };
@@ -378,14 +380,16 @@ impl Lister<'_> {
                 if is_near_autorun || self.first_names.iter().any(is_first) {
                     let entry = path.join(own);
                     match autorun::why(&entry, file_type == FileType::Symlink, *home) {
-                        Some(why) if !is_below_autorun(path, *home) => add(Kind::Autorun(why)),
+                        Some(why) if !is_below_autorun(path, *home) => {
+                            add(FindingKind::Autorun(why))
+                        }
                         _ => below.is_near_autorun = autorun::why(&entry, true, *home).is_some(),
                     }
                 }
                 if name == b".git" && !is_folder {
-                    add(Kind::Repository);
+                    add(FindingKind::Repository);
                 } else if let Some(kind) = context.kind_of(name, file_type) {
-                    let is_unmarked = kind == Kind::File(Suspect::Unmarked);
+                    let is_unmarked = kind == FindingKind::File(Suspect::Unmarked);
                     unmarked += usize::from(is_unmarked);
                     if !is_unmarked || (unmarked <= MAX_UNMARKED && !is_repository) {
                         add(kind);
@@ -425,13 +429,13 @@ fn is_kernels(folder: &File) -> bool {
 
 /// The names in a folder, end to end.
 #[derive(Default)]
-struct Entries {
+struct DirEntries {
     names: Vec<u8>,
     /// With where each name ends.
     types: Vec<(usize, FileType)>,
 }
 
-impl Entries {
+impl DirEntries {
     fn push(&mut self, name: &[u8], file_type: FileType) {
         self.names.extend_from_slice(name);
         self.types.push((self.names.len(), file_type));

@@ -17,11 +17,11 @@ use launch::{
 use nix::{fcntl::OFlag, unistd::geteuid};
 
 use super::{
-    Guard, HIDDEN, Look, Role, hide,
-    history::{History, Standing},
+    Guard, HIDDEN, Role, Scan, hide,
+    history::{GitStatus, History},
     if_there, ignore,
     names::{self, Suspect},
-    search::{Found, Kind},
+    search::{Finding, FindingKind},
     stand_in,
     state::from_variable,
 };
@@ -42,7 +42,7 @@ const MAX_CONTENTS: usize = 16 << 20;
 /// Terraform takes an empty state for a new one, and would make every resource again.
 const STATE_NOTE: &[u8] = b"hutch has masked this file; grant it by name to use it\n";
 
-impl Look<'_> {
+impl Scan<'_> {
     /// Adds a mask that fails to open. A folder is shown empty.
     pub(super) fn close(&mut self, guard: Guard) -> Result<()> {
         let closed = self.follow(guard)?.map(|guard| self.closed(guard));
@@ -61,7 +61,7 @@ impl Look<'_> {
 
     pub(super) fn hide_paths(&mut self) -> Result<()> {
         for path in self.finder.hidden.paths.clone() {
-            self.consult(&path)?;
+            self.depend_on(&path)?;
             self.hide(&path, Role::Fixed)?;
         }
         Ok(())
@@ -106,7 +106,7 @@ impl Look<'_> {
             let Some(guard) = self.follow(Guard::new(&path, Cover::Mask, Role::Fixed, why))? else {
                 continue;
             };
-            let Some(stamp) = self.consult(&guard.entry)? else {
+            let Some(stamp) = self.depend_on(&guard.entry)? else {
                 continue;
             };
             let is_folder = stamp.is(libc::S_IFDIR);
@@ -132,23 +132,23 @@ impl Look<'_> {
         Ok(piecemeal)
     }
 
-    pub(super) fn mask_secrets(&mut self, found: &[Found]) -> Result<()> {
-        for Found { path, kind } in found {
+    pub(super) fn mask_secrets(&mut self, found: &[Finding]) -> Result<()> {
+        for Finding { path, kind } in found {
             let guard = |role, why| Guard::new(path, Cover::Mask, role, why);
             match *kind {
-                Kind::File(suspect) => self.mask_file(path, suspect)?,
-                Kind::Hidden => self.hide(path, Role::Secret)?,
-                Kind::Socket if self.finder.masks_sockets && self.is_reachable(path) => {
+                FindingKind::File(suspect) => self.mask_file(path, suspect)?,
+                FindingKind::Hidden => self.hide(path, Role::Secret)?,
+                FindingKind::Socket if self.finder.masks_sockets && self.is_reachable(path) => {
                     self.close(guard(Role::Secret, SOCKET))?
                 }
-                Kind::Pipe if self.finder.masks_pipes && !self.is_written(path) => {
+                FindingKind::Pipe if self.finder.masks_pipes && !self.is_written(path) => {
                     self.close(guard(Role::Secret, SOCKET))?
                 }
-                Kind::Locked => self.lock(guard(Role::Fixed, LOCKED))?,
+                FindingKind::Locked => self.lock(guard(Role::Fixed, LOCKED))?,
                 _ => {}
             }
         }
-        self.heed_history();
+        self.match_git_status();
         Ok(())
     }
 
@@ -189,7 +189,7 @@ impl Look<'_> {
     }
 
     fn mask_file(&mut self, path: &Path, suspect: Suspect) -> Result<()> {
-        let Some(own) = self.consult(path)? else {
+        let Some(own) = self.depend_on(path)? else {
             return Ok(());
         };
         let mut guard = Guard::new(path, Cover::Mask, Role::Secret, "");
@@ -205,7 +205,7 @@ impl Look<'_> {
             // A folder with an environment file's name is a virtual environment.
             let is_venv = real.is_dir() && suspect == Suspect::Secret(names::ENVIRONMENT);
             let holds_link = guard.origin.starts_with(&real);
-            match self.consult(&guard.entry)? {
+            match self.depend_on(&guard.entry)? {
                 Some(target) if is_shown && !(is_example || is_venv || holds_link) => {
                     stamp = target
                 }
@@ -235,7 +235,7 @@ impl Look<'_> {
     }
 
     /// Makes each mask one that git has no reason to record.
-    fn heed_history(&mut self) {
+    fn match_git_status(&mut self) {
         let masks = std::mem::take(&mut self.guards.found);
         let files: Vec<_> = masks.iter().map(|it| it.entry.clone()).collect();
         let (mut history, mut room) = (History::of(files.iter().map(|it| &**it)), MAX_CONTENTS);
@@ -245,24 +245,24 @@ impl Look<'_> {
             let checkout = is_shown(entry)
                 .then(|| history.around(entry, is_shown))
                 .flatten();
-            let standing = match checkout {
-                None => Standing::Untracked,
-                Some(_) if stand_in.is_folder() && guard.why != HIDDEN => Standing::Untracked,
-                Some(it) if stand_in.is_folder() && it.may_track_in(entry) => Standing::Unknown,
-                Some(it) => it.standing(entry),
+            let status = match checkout {
+                None => GitStatus::Untracked,
+                Some(_) if stand_in.is_folder() && guard.why != HIDDEN => GitStatus::Untracked,
+                Some(it) if stand_in.is_folder() && it.may_track_in(entry) => GitStatus::Unknown,
+                Some(it) => it.status(entry),
             };
-            match standing {
-                Standing::Untracked if stand_in.is_folder() || guard.why == SOCKET => {}
-                Standing::Untracked => {
+            match status {
+                GitStatus::Untracked if stand_in.is_folder() || guard.why == SOCKET => {}
+                GitStatus::Untracked => {
                     let top = checkout.map(|it| &*it.repository.top);
                     guard.ignore_line = ignore::line_for(entry, top).filter(|_| is_shown(entry));
                 }
                 _ if stand_in.is_closed() => {}
-                Standing::Unchanged => {
+                GitStatus::Unchanged => {
                     self.guards.committed.push(guard.entry);
                     continue;
                 }
-                Standing::Changed(blob) if blob.len() <= room => {
+                GitStatus::Changed(blob) if blob.len() <= room => {
                     room -= blob.len();
                     stand_in.contents = blob;
                 }
@@ -274,7 +274,7 @@ impl Look<'_> {
             let repository = &checkout.repository;
             let index = repository.folder.join("index");
             self.finder
-                .consulted
+                .dependencies
                 .insert(index.into(), checkout.index_stamp);
             let has_own = config::last(&repository.settings, "core", "excludesfile").is_some();
             if has_own || !self.finder.has_ignore_file {

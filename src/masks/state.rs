@@ -15,7 +15,7 @@ use launch::{
 };
 use nix::unistd::geteuid;
 
-use super::{Guard, Look, Role, is_granted};
+use super::{Guard, Role, Scan, is_granted};
 use crate::{etc, shown::Shown};
 
 pub(super) const STATE: &str = "hutch's own state";
@@ -62,7 +62,7 @@ pub(super) fn make_state(state: &Path) -> Result<()> {
     }
 }
 
-impl Look<'_> {
+impl Scan<'_> {
     pub(super) fn hide_log(&mut self) -> Result<()> {
         let Some(log) = self.finder.log.clone() else {
             return Ok(());

@@ -66,7 +66,7 @@ impl FeatureHooks {
     fn fails_to_watch(&mut self, is_unmounted: bool) -> bool {
         let is_due = |it: &mut Standby| is_unmounted || has_passed(Some(it.until));
         let failure =
-            (self.standby.take_if(is_due)).and_then(|_| self.sandbox.guardian.keep_watch().err());
+            (self.standby.take_if(is_due)).and_then(|_| self.sandbox.guardian.start_thread().err());
         failure
             .map(|it| self.fault = Some(it.to_string()))
             .is_some()

@@ -22,7 +22,7 @@ use super::Work;
 use crate::plain_file;
 
 #[derive(Clone, Copy, Default, PartialEq)]
-struct Bytes {
+struct IoBytes {
     /// Of files on a disk. Terminals, pipes and scratch space don't count.
     dirtied: u64,
     /// Read or written, anywhere.
@@ -30,15 +30,15 @@ struct Bytes {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-struct Done {
+struct ProcessCounters {
     cpu_time: Duration,
     /// With those of the children that it has reaped. `None` if it keeps them to itself.
-    bytes: Option<Bytes>,
+    bytes: Option<IoBytes>,
 }
 
-pub(super) struct Activity {
+pub(super) struct Counters {
     at: SystemTime,
-    processes: BTreeMap<Known, Done>,
+    processes: BTreeMap<Known, ProcessCounters>,
     /// Whether a process may have come and gone uncounted.
     is_blind: bool,
     is_over: bool,
@@ -49,14 +49,14 @@ pub(super) struct Window {
     pub(super) end: SystemTime,
     pub(super) has_run: bool,
     /// `None` if it is not known.
-    bytes: Option<Bytes>,
+    bytes: Option<IoBytes>,
 }
 
 pub(super) fn own_cpu_time() -> Duration {
     (ClockId::CLOCK_THREAD_CPUTIME_ID.now()).map_or(Duration::ZERO, Into::into)
 }
 
-impl Default for Activity {
+impl Default for Counters {
     fn default() -> Self {
         Self {
             at: plain_file::clock(),
@@ -67,7 +67,7 @@ impl Default for Activity {
     }
 }
 
-impl Activity {
+impl Counters {
     pub(super) fn of(init: &Init, attended: &[Work]) -> Self {
         let (mut activity, mut parents) = (Self::default(), Vec::new());
         let Some(root) = Process::of_init(init).filter(Process::is_inspectable) else {
@@ -75,7 +75,7 @@ impl Activity {
         };
         let is_whole = root.each_with_zombies(|process, stat| {
             let clock = clock_getcpuclockid(Pid::from_raw(process.pid()));
-            let done = Done {
+            let done = ProcessCounters {
                 cpu_time: clock
                     .and_then(ClockId::now)
                     .map_or(Duration::ZERO, Into::into),
@@ -101,29 +101,29 @@ impl Activity {
         }
     }
 
-    fn total(&self) -> Bytes {
+    fn total(&self) -> IoBytes {
         let all = self.processes.values().flat_map(|it| it.bytes);
-        all.fold(Bytes::default(), |sum, it| Bytes {
+        all.fold(IoBytes::default(), |sum, it| IoBytes {
             dirtied: sum.dirtied.wrapping_add(it.dirtied),
             moved: sum.moved.wrapping_add(it.moved),
         })
     }
 }
 
-fn bytes_of(process: &Process) -> Option<Bytes> {
+fn bytes_of(process: &Process) -> Option<IoBytes> {
     let text = fs::read_to_string(process.folder().join("io")).ok()?;
     let field = |name| {
         text.lines()
             .find_map(|it| it.strip_prefix(name)?.parse::<u64>().ok())
     };
-    Some(Bytes {
+    Some(IoBytes {
         dirtied: field("write_bytes: ")?,
         moved: field("rchar: ")?.wrapping_add(field("wchar: ")?),
     })
 }
 
 impl Window {
-    pub(super) fn between(then: &Activity, now: &Activity) -> Self {
+    pub(super) fn between(then: &Counters, now: &Counters) -> Self {
         let mut changed = (now.processes.iter()).filter(|(known, it)| {
             then.processes.get(known).map(|it| it.cpu_time) != Some(it.cpu_time)
         });
@@ -137,7 +137,8 @@ impl Window {
             start: then.at,
             end: now.at,
             has_run,
-            bytes: (grown.filter(|_| is_counted)).map(|(dirtied, moved)| Bytes { dirtied, moved }),
+            bytes: (grown.filter(|_| is_counted))
+                .map(|(dirtied, moved)| IoBytes { dirtied, moved }),
         }
     }
 

@@ -41,18 +41,18 @@ const MAX_WINDOWS: usize = 4096;
 pub(super) type Key = (FileId, OsString);
 
 /// With when each was first missed, if it has gone.
-type Hosts = BTreeMap<Key, Option<SystemTime>>;
+type HostEntries = BTreeMap<Key, Option<SystemTime>>;
 
 pub(super) struct Authors {
     pub(super) began: SystemTime,
     has_mounts: bool,
-    hosts: Hosts,
+    hosts: HostEntries,
     /// The sandbox's own files with a secret's name, as it left them, with the path of each that the
     /// caller has yet to hear of.
     own: BTreeMap<Key, (Stamp, Option<PathBuf>)>,
     /// What it has made that the host would run. `None` for a copy of one of the host's.
     pub(super) planted: BTreeMap<Key, Option<Guard>>,
-    pub(super) configs: BTreeMap<Key, Config>,
+    pub(super) configs: BTreeMap<Key, KnownConfig>,
     /// The folders of the host's movable secrets, held open to be found again wherever they are
     /// moved, and where each secret belongs.
     pub(super) held: BTreeMap<FileId, (OwnedFd, BTreeSet<PathBuf>)>,
@@ -65,7 +65,7 @@ pub(super) struct Authors {
 }
 
 /// A git config in a writable grant.
-pub(super) struct Config {
+pub(super) struct KnownConfig {
     /// The risky settings that the host has made.
     pub(super) accepted: Vec<Setting>,
     /// The file that has been read-only inside all along.
@@ -104,7 +104,7 @@ impl Authors {
     }
 
     /// Takes what the `new` grants bring as the host's, and returns all that is.
-    pub(super) fn welcome(
+    pub(super) fn add_grants(
         &mut self,
         guards: &Guards,
         grants: &[Shown],
@@ -133,7 +133,7 @@ impl Authors {
             && is_beyond_doubt
         {
             let stamp = Stamp::of(&guard.entry).ok().filter(|_| self.has_mounts);
-            let config = Config {
+            let config = KnownConfig {
                 accepted: risky(
                     &config::read(&guard.entry).unwrap_or_default(),
                     is_submodule,
@@ -170,7 +170,7 @@ impl Authors {
         let pairs = || {
             (guards.found.iter().zip(&keys)).filter_map(|(guard, key)| Some((guard, key.as_ref()?)))
         };
-        // What counts is when an entry came back, however late this look is.
+        // What counts is when an entry came back, however late this scan is.
         for (guard, key) in pairs() {
             let is_late =
                 |missed| last_changed(guard).is_some_and(|it| it.changed > missed + SAVING);
@@ -244,7 +244,7 @@ impl Authors {
         Sorted { hosts, new_secrets }
     }
 
-    fn note_absences(&mut self, known: Hosts, present: &BTreeSet<&Key>, window: &Window) {
+    fn note_absences(&mut self, known: HostEntries, present: &BTreeSet<&Key>, window: &Window) {
         for (key, missed) in known.into_iter().filter(|it| !present.contains(&it.0)) {
             let missed = missed.unwrap_or(window.end);
             // The search began after the window did.
@@ -314,7 +314,7 @@ impl Authors {
     }
 
     /// Whether something waits for a command's end.
-    pub(super) fn has_unfinished_business(&self) -> bool {
+    pub(super) fn has_pending_work(&self) -> bool {
         // A harmless copy may have been changed in place.
         !self.strayed.is_empty()
             || (self.planted.values())

@@ -22,9 +22,9 @@ const MAX_BYTES: u64 = 16 << 20;
 
 /// By the top of each checkout that has covers.
 #[derive(Default)]
-pub(super) struct Checkouts(BTreeMap<PathBuf, Checkout>);
+pub(super) struct Checkouts(BTreeMap<PathBuf, IndexState>);
 
-struct Checkout {
+struct IndexState {
     index: (PathBuf, Option<Stamp>),
     /// Those on its files and folders.
     covered: Vec<Guard>,
@@ -34,7 +34,7 @@ struct Checkout {
 
 impl Checkouts {
     /// Notes the checkouts in `new` grants, before the sandbox has them.
-    pub(super) fn welcome(&mut self, guards: &Guards, grants: &[Shown], new: &[Shown]) {
+    pub(super) fn add_grants(&mut self, guards: &Guards, grants: &[Shown], new: &[Shown]) {
         let is_kept = |it: &&Guard| {
             it.cover != Cover::Pin
                 && !it.entry.iter().any(|name| name == ".git")
@@ -53,8 +53,8 @@ impl Checkouts {
         for (top, covered) in by_top {
             // The search has read the index already, and found none of those in it.
             let checkout = match covered.iter().all(Guard::is_untracked) {
-                true => git::folder_of(&top.join(".git")).map(|it| Checkout::empty(&it, covered)),
-                false => Checkout::read(top, covered).map(|it| it.0),
+                true => git::folder_of(&top.join(".git")).map(|it| IndexState::empty(&it, covered)),
+                false => IndexState::read(top, covered).map(|it| it.0),
             };
             self.0.extend(checkout.map(|it| (top.into(), it)));
         }
@@ -64,7 +64,7 @@ impl Checkouts {
         for (top, then) in &mut self.0 {
             let has_changed = Stamp::of(&then.index.0).ok() != then.index.1;
             let Some((now, repository)) = has_changed
-                .then(|| Checkout::read(top, then.covered.clone()))
+                .then(|| IndexState::read(top, then.covered.clone()))
                 .flatten()
             else {
                 continue;
@@ -103,7 +103,7 @@ impl Checkouts {
     }
 }
 
-impl Checkout {
+impl IndexState {
     fn empty(repository: &Path, covered: Vec<Guard>) -> Self {
         let path = repository.join("index");
         Self {

@@ -26,7 +26,7 @@ use nix::{
     },
 };
 
-use super::file_grants::Source;
+use super::file_grants::Original;
 use crate::{
     git::portable,
     masks::{Covers, Finder, Guards, places, rebase},
@@ -39,25 +39,25 @@ use crate::{
 /// How many covers one visitor mounts.
 const BATCH: usize = 64;
 
-pub(super) struct Mounted {
+pub(super) struct MountedGrant {
     pub(super) shown: Shown,
     /// Where it was mounted. `None` if an outer grant shows it.
     pub(super) place: Option<PathBuf>,
     /// `None` until init has been asked.
     pub(super) id: Option<u64>,
-    pub(super) source: Source,
+    pub(super) source: Original,
 }
 
-pub(super) struct Tools {
+pub(super) struct Handles {
     pub(super) mounts: Mounts,
     pub(super) names: Names,
 }
 
 /// The grants of the moment, and what lies on them.
-pub(super) struct Tree {
+pub(super) struct GrantMounts {
     /// In the order of mounting.
-    pub(super) mounted: Vec<Mounted>,
-    /// Revoked grants that are owed a last look, and whether their processes have gone.
+    pub(super) mounted: Vec<MountedGrant>,
+    /// Revoked grants that are owed a last scan, and whether their processes have gone.
     pub(super) released: (Vec<Shown>, bool),
     system: Vec<Shown>,
     /// The host's entries.
@@ -67,11 +67,11 @@ pub(super) struct Tree {
     placed: Covers,
     /// The lines in the sandbox's ignore file. `None` if git does not read that.
     pub(super) ignored: Option<BTreeSet<Vec<u8>>>,
-    pub(super) tools: Option<Tools>,
+    pub(super) handles: Option<Handles>,
     is_closed: bool,
 }
 
-impl Tree {
+impl GrantMounts {
     pub(super) fn new(
         grants: Vec<Shown>,
         places: Vec<Option<PathBuf>>,
@@ -83,8 +83,8 @@ impl Tree {
         let mounted = grants
             .into_iter()
             .zip(places)
-            .map(|(shown, place)| Mounted {
-                source: Source::of(&shown),
+            .map(|(shown, place)| MountedGrant {
+                source: Original::of(&shown),
                 shown,
                 place,
                 id: None,
@@ -97,7 +97,7 @@ impl Tree {
             placed: covers.clone(),
             wanted: covers,
             ignored,
-            tools: None,
+            handles: None,
             is_closed: false,
         }
     }
@@ -116,7 +116,7 @@ impl Tree {
     }
 
     pub(super) fn close(&mut self) {
-        (self.tools, self.is_closed) = (None, true);
+        (self.handles, self.is_closed) = (None, true);
     }
 
     /// The new grant has its covers already.
@@ -127,8 +127,8 @@ impl Tree {
         (place, id): (PathBuf, u64),
         guards: Guards,
     ) -> Result<()> {
-        self.mounted.push(Mounted {
-            source: Source::of(new),
+        self.mounted.push(MountedGrant {
+            source: Original::of(new),
             shown: new.clone(),
             place: Some(place),
             id: Some(id),
@@ -156,16 +156,16 @@ impl Tree {
     pub(super) fn renew(&mut self, init: &Init, top: &Path) -> Result<()> {
         self.open(init)?;
         for it in &mut self.mounted {
-            if let (Some(place), Some(tools)) = (&it.place, &self.tools)
+            if let (Some(place), Some(handles)) = (&it.place, &self.handles)
                 && place.starts_with(top)
             {
-                let opened = tools.names.open(place);
+                let opened = handles.names.open(place);
                 let id = opened.and_then(|it| sys::mount::id_of(it.as_fd(), c""));
                 it.id = Some(id.cannot(format_args!("find {}", quoted(place)))?);
                 (self.placed.0).retain(|place, _| !place.starts_with(&it.shown.dest));
             }
         }
-        self.mend(init)
+        self.remount(init)
     }
 
     pub(super) fn want(&mut self, init: &Init, guards: Guards) -> Result<()> {
@@ -176,7 +176,7 @@ impl Tree {
         self.wanted = guards.covers(&grants, &self.views())?;
         self.guards = guards;
         self.unmask_committed(init)?;
-        self.mend(init)?;
+        self.remount(init)?;
         self.extend_ignore_file(init, self.guards.ignore_lines(&grants))
     }
 
@@ -184,10 +184,10 @@ impl Tree {
         if self.is_closed {
             return Err(Error::setup(ENDED));
         }
-        if self.tools.is_none() {
+        if self.handles.is_none() {
             let mounts = Mounts::of(init)?;
             let names = Names::new(mounts.roots()?.0, &init.plan.identity);
-            self.tools = Some(Tools { mounts, names });
+            self.handles = Some(Handles { mounts, names });
         }
         for it in self.mounted.iter_mut().filter(|it| it.id.is_none()) {
             it.id = it.place.as_ref().map(|it| init.mount_id(it)).transpose()?;
@@ -195,7 +195,7 @@ impl Tree {
         Ok(())
     }
 
-    pub(super) fn mend(&mut self, init: &Init) -> Result<()> {
+    pub(super) fn remount(&mut self, init: &Init) -> Result<()> {
         if !init.plan.has_namespaces {
             return Ok(());
         }
@@ -221,10 +221,10 @@ impl Tree {
                     missing.push((entry, wanted));
                 }
             }
-            let (Some((first, _)), Some(tools)) = (tried.first(), &self.tools) else {
+            let (Some((first, _)), Some(handles)) = (tried.first(), &self.handles) else {
                 break;
             };
-            (tools.mounts.cover(init, &missing))
+            (handles.mounts.cover(init, &missing))
                 .cannot(format_args!("mask {} again", quoted(first)))?;
             for ((place, then), (_, wanted)) in tried.into_iter().zip(&missing) {
                 // Only the host's change excuses a cover that has not gone on.
@@ -238,25 +238,25 @@ impl Tree {
     }
 
     /// Where a grant is now. The sandbox can move one that lies in a folder of its own.
-    pub(super) fn locate(&self, grant: &Mounted) -> Result<Option<PathBuf>> {
-        let (Some(tools), Some(place), Some(id)) = (&self.tools, &grant.place, grant.id) else {
+    pub(super) fn locate(&self, grant: &MountedGrant) -> Result<Option<PathBuf>> {
+        let (Some(handles), Some(place), Some(id)) = (&self.handles, &grant.place, grant.id) else {
             return Ok(None);
         };
-        let found = tools.names.open(place);
+        let found = handles.names.open(place);
         let path = match found.and_then(|it| sys::mount::id_of(it.as_fd(), c"")) == Ok(id) {
             true => Some(place.clone()),
-            false => tools.mounts.locate(id)?.map(|it| it.path),
+            false => handles.mounts.locate(id)?.map(|it| it.path),
         };
         // One that lay on an entry of the host may have gone with that, and its id to another.
         let is_same = |path: &PathBuf| {
-            let top = tools
+            let top = handles
                 .names
                 .open(path)
                 .ok()
                 .and_then(|it| File::from(it).metadata().ok());
             top.is_none_or(|it| grant.source.may_be(&it.into()))
         };
-        let holds_it = |it: &Mounted| {
+        let holds_it = |it: &MountedGrant| {
             it.place
                 .as_ref()
                 .is_some_and(|it| it != place && place.starts_with(it))
@@ -277,10 +277,10 @@ impl Tree {
     }
 
     pub(super) fn find_at(&self, path: Option<PathBuf>) -> Result<Option<(OwnedFd, PathBuf)>> {
-        let (Some(path), Some(tools)) = (path, &self.tools) else {
+        let (Some(path), Some(handles)) = (path, &self.handles) else {
             return Ok(None);
         };
-        match tools.names.open_entry(&path) {
+        match handles.names.open_entry(&path) {
             // It is gone, or out of the workload's reach too. EXDEV says that its mount went during
             // the lookup, which wakes the watch.
             Err(
@@ -316,11 +316,11 @@ impl Tree {
                 self.placed.0.remove(&place);
                 self.open(init)?;
                 let real = Stamp::of(&entry).ok().map(|it| it.id);
-                while let (Some((found, path)), Some(tools)) = (self.find(&place)?, &self.tools)
+                while let (Some((found, path)), Some(handles)) = (self.find(&place)?, &self.handles)
                     && fstatfs(&found).is_ok_and(|it| it.filesystem_type() == TMPFS_MAGIC)
                     && fstat(&found).is_ok_and(|it| Some((it.st_dev, it.st_ino)) != real)
                     && let Ok(id) = sys::mount::id_of(found.as_fd(), c"")
-                    && tools.mounts.detach(id, &path, true).is_ok()
+                    && handles.mounts.detach(id, &path, true).is_ok()
                 {}
             }
         }
@@ -344,9 +344,9 @@ impl Tree {
     /// Appends to a file in git's folder in the sandbox's own home, and says whether that worked.
     pub(super) fn add_git_file(&mut self, init: &Init, name: &str, text: &[u8]) -> Result<bool> {
         self.open(init)?;
-        let is_hosts = |it: &Mounted| init.plan.home.starts_with(&it.shown.dest);
-        let Some(Tools { names, .. }) = self
-            .tools
+        let is_hosts = |it: &MountedGrant| init.plan.home.starts_with(&it.shown.dest);
+        let Some(Handles { names, .. }) = self
+            .handles
             .as_ref()
             .filter(|_| !self.mounted.iter().any(is_hosts))
         else {

@@ -11,7 +11,7 @@ use nix::errno::Errno;
 
 use super::{
     authors::key,
-    covers::{Mounted, Tree},
+    covers::{GrantMounts, MountedGrant},
 };
 use crate::{
     masks::{is_written, rebase},
@@ -21,12 +21,12 @@ use crate::{
 
 /// What was at a grant's path when it was last mounted.
 #[derive(Default)]
-pub(super) struct Source {
+pub(super) struct Original {
     stamp: Option<Stamp>,
     folder: Option<FileId>,
 }
 
-impl Source {
+impl Original {
     pub(super) fn may_be(&self, file: &Stamp) -> bool {
         (self.stamp).is_none_or(|it| it.is_same_file(file))
     }
@@ -42,7 +42,7 @@ impl Source {
     }
 }
 
-impl Mounted {
+impl MountedGrant {
     /// Whether it was of this `kind`, and another of that kind has its name now.
     fn is_replaced(&self, kind: u32) -> bool {
         self.source.stamp.is_some_and(|it| it.is(kind))
@@ -58,7 +58,7 @@ impl Mounted {
     }
 }
 
-impl Tree {
+impl GrantMounts {
     pub(super) fn follow_files(&mut self, init: &Init) -> Result<()> {
         for index in 0..self.mounted.len() {
             let (own, outer) = (&self.mounted[index], self.outer(index));
@@ -74,7 +74,7 @@ impl Tree {
         Ok(())
     }
 
-    fn outer(&self, index: usize) -> Option<&Mounted> {
+    fn outer(&self, index: usize) -> Option<&MountedGrant> {
         let (dest, mut earlier) = (
             &self.mounted[index].shown.dest,
             self.mounted[..index].iter(),
@@ -83,7 +83,10 @@ impl Tree {
     }
 
     fn follow(&mut self, init: &Init, index: usize) -> Result<()> {
-        let (own, source) = (&self.mounted[index], Source::of(&self.mounted[index].shown));
+        let (own, source) = (
+            &self.mounted[index],
+            Original::of(&self.mounted[index].shown),
+        );
         let path = &own.shown.source;
         // The sandbox may have moved another folder there, with a secret of that name in it.
         let others = [&self.grants()[..index], &self.grants()[index + 1..]].concat();
@@ -94,7 +97,7 @@ impl Tree {
         if !own.shown.can_follow {
             return Err(own.stale("grant its folder instead"));
         }
-        let (Some(tools), old) = (&self.tools, self.locate(own)?) else {
+        let (Some(handles), old) = (&self.handles, self.locate(own)?) else {
             return Ok(());
         };
         let action = format!("mount the new {}", quoted(path));
@@ -106,7 +109,7 @@ impl Tree {
         };
         if let Some((old, id)) = old.as_ref().zip(own.id) {
             // The kernel may have been quicker.
-            let _ = tools.mounts.detach(id, old, true);
+            let _ = handles.mounts.detach(id, old, true);
         }
         let target = match (self.outer(index), old) {
             (Some(outer), _) => self
@@ -118,7 +121,7 @@ impl Tree {
             return Ok(());
         };
         let is_inner = self.outer(index).is_some();
-        let id = match tools.mounts.attach(init, &tree, &[], target.as_fd()) {
+        let id = match handles.mounts.attach(init, &tree, &[], target.as_fd()) {
             Err(errno) if is_saved_again() || is_inner && errno == Errno::ENOENT => {
                 if !is_inner {
                     // With the old mount gone, nothing else tells where the sandbox had moved it.

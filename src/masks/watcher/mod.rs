@@ -1,6 +1,6 @@
 //! Keeps the masks and guards in force while the host and the sandbox change the granted folders.
-//! A thread looks again whenever a mount has gone, and at intervals. Each command and cell also
-//! has a look before it and after it.
+//! A thread scans again whenever a mount has gone, and at intervals. Each command and cell also
+//! has a scan before it and after it.
 //!
 //! inotify would be quicker, but closing an instance takes longer than a whole launch, and a pool
 //! would use up the few that a user may have.
@@ -36,10 +36,10 @@ use launch::{
 use nix::poll::PollFlags;
 
 use self::{
-    activity::{Activity, Window},
+    activity::{Counters, Window},
     authors::Authors,
     checkouts::Checkouts,
-    covers::Tree,
+    covers::GrantMounts,
 };
 use super::{Drafts, Finder, Guarded, Guards, announce};
 use crate::{
@@ -55,9 +55,9 @@ const IDLE_PACE: (Duration, u32) = (Duration::from_millis(100), 500);
 const MAX_NOTES: usize = 100;
 
 pub(crate) struct Guardian {
-    /// Taken before `tree`. A revoke takes only that, and so never waits for a search.
-    books: Mutex<Books>,
-    tree: Mutex<Tree>,
+    /// Taken before `mounts`. A revoke takes only that, and so never waits for a search.
+    state: Mutex<ScanState>,
+    mounts: Mutex<GrantMounts>,
     attended: Mutex<Vec<Work>>,
     is_needed: AtomicBool,
     /// Empty before the start and after the stop. Even a weak handle keeps a run from leaving early.
@@ -68,7 +68,7 @@ pub(crate) struct Guardian {
     fault: OnceLock<String>,
 }
 
-struct Books {
+struct ScanState {
     finder: Finder,
     authors: Authors,
     drafts: Drafts,
@@ -76,8 +76,8 @@ struct Books {
     has_git_settings: bool,
     /// All that the last search found, whoever made it.
     guards: Guards,
-    /// What the processes had done before the last look.
-    activity: Activity,
+    /// What the processes had done before the last scan.
+    activity: Counters,
     is_closed: bool,
 }
 
@@ -98,15 +98,15 @@ pub(crate) struct Attended<'a> {
 }
 
 /// A later grant that has been searched, and is about to be mounted.
-pub(crate) struct Admission<'a> {
+pub(crate) struct PendingGrant<'a> {
     guardian: &'a Arc<Guardian>,
-    books: MutexGuard<'a, Books>,
+    state: MutexGuard<'a, ScanState>,
     guards: Guards,
     git: Option<Portable>,
     pub(crate) warnings: Vec<String>,
 }
 
-/// Tells when the sandbox's mounts change, and when the first look is due in any case.
+/// Tells when the sandbox's mounts change, and when the first scan is due in any case.
 pub(crate) struct Standby {
     /// Where /proc hides it, the intervals must do.
     table: Option<File>,
@@ -128,7 +128,7 @@ impl Standby {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Occasion {
+enum Trigger {
     Meanwhile,
     AfterWork,
     /// Every process has gone.
@@ -148,20 +148,20 @@ impl Guardian {
             git,
         } = guarded;
         let mut checkouts = Checkouts::default();
-        checkouts.welcome(&guards, &grants, if has_mounts { &grants } else { &[] });
+        checkouts.add_grants(&guards, &grants, if has_mounts { &grants } else { &[] });
         let mut authors = Authors::new(has_mounts);
-        authors.welcome(&guards, &grants, &grants, &finder);
+        authors.add_grants(&guards, &grants, &grants, &finder);
         Self {
             is_needed: (!guards.found.is_empty() || grants.iter().any(|it| it.is_named)).into(),
-            tree: Tree::new(grants, places, (guards.clone(), covers), &finder).into(),
-            books: Mutex::new(Books {
+            mounts: GrantMounts::new(grants, places, (guards.clone(), covers), &finder).into(),
+            state: Mutex::new(ScanState {
                 finder,
                 authors,
                 drafts,
                 checkouts,
                 has_git_settings: git.is_some(),
                 guards,
-                activity: Activity::default(),
+                activity: Counters::default(),
                 is_closed: false,
             }),
             attended: Mutex::default(),
@@ -177,7 +177,7 @@ impl Guardian {
     }
 
     /// Call it once the sandbox is set up. A run's command may end before a thread would have any
-    /// work, so there the caller waits on the result, and then calls `keep_watch`.
+    /// work, so there the caller waits on the result, and then calls `start_thread`.
     pub(crate) fn start(
         self: &Arc<Self>,
         init: &Arc<Init>,
@@ -185,7 +185,7 @@ impl Guardian {
     ) -> Result<Option<Standby>> {
         *lock(&self.init) = Arc::downgrade(init);
         if !has_own_command {
-            return self.keep_watch().map(|()| None);
+            return self.start_thread().map(|()| None);
         }
         lock(&self.attended).push(Work {
             parent: Some(init.pid().as_raw()),
@@ -194,7 +194,7 @@ impl Guardian {
         Ok(self.is_needed().then(|| Standby::of(init)))
     }
 
-    pub(crate) fn keep_watch(self: &Arc<Self>) -> Result<()> {
+    pub(crate) fn start_thread(self: &Arc<Self>) -> Result<()> {
         let mut thread = lock(&self.thread);
         let init = lock(&self.init).upgrade();
         let Some(init) = init.filter(|_| self.is_needed() && thread.is_none()) else {
@@ -202,19 +202,19 @@ impl Guardian {
         };
         let own = Arc::clone(self);
         let spawn = || {
-            let (_blocked, (bell, ringer)) = (AllBlocked::new()?, io::pipe()?);
+            let (_blocked, (wakes, waker)) = (AllBlocked::new()?, io::pipe()?);
             let watch = move || {
-                let _ = own.heed(&init, own.watch(&init, &bell));
-                // It stays open until the join, so that ringing never raises SIGPIPE.
-                bell
+                let _ = own.end_on_error(&init, own.watch(&init, &wakes));
+                // It stays open until the join, so that a wake-up never raises SIGPIPE.
+                wakes
             };
-            io::Result::Ok((ringer, thread::Builder::new().spawn(watch)?))
+            io::Result::Ok((waker, thread::Builder::new().spawn(watch)?))
         };
         *thread = Some(spawn().cannot("watch the granted folders")?);
         Ok(())
     }
 
-    fn watch(&self, init: &Init, mut bell: &PipeReader) -> Result<()> {
+    fn watch(&self, init: &Init, mut wakes: &PipeReader) -> Result<()> {
         let is_busy = || lock(&self.attended).iter().any(|it| it.is_busy);
         let rest = |cost: Duration| {
             let (least, times) = if is_busy() { PACE } else { IDLE_PACE };
@@ -224,126 +224,127 @@ impl Guardian {
             let began = activity::own_cpu_time();
             work().map(|()| activity::own_cpu_time() - began)
         };
-        let (mounts, mut costs) = (Standby::of(init), [Duration::ZERO; 2]);
+        let (standby, mut costs) = (Standby::of(init), [Duration::ZERO; 2]);
         // Under a running command, the first turn is due already.
         let first = if is_busy() {
             Instant::now()
         } else {
             rest(Duration::ZERO)
         };
-        let [mut mend_at, mut look_at] = [first; 2];
+        let [mut remount_at, mut scan_at] = [first; 2];
         loop {
-            let sources = [Some(readable(bell.as_fd())), mounts.changes()];
-            let [rung, has_changed] = wait_for(sources, Some(mend_at.min(look_at)))?;
-            if rung {
-                if io::Read::read(&mut bell, &mut [0; 64]).unwrap_or(0) == 0 {
+            let sources = [Some(readable(wakes.as_fd())), standby.changes()];
+            let [woken, has_changed] = wait_for(sources, Some(remount_at.min(scan_at)))?;
+            if woken {
+                if io::Read::read(&mut wakes, &mut [0; 64]).unwrap_or(0) == 0 {
                     return Ok(());
                 }
-                (mend_at, look_at) = (mend_at.min(rest(costs[0])), look_at.min(rest(costs[1])));
+                (remount_at, scan_at) =
+                    (remount_at.min(rest(costs[0])), scan_at.min(rest(costs[1])));
             }
-            if has_changed || has_passed(Some(mend_at)) {
-                costs[0] = timed(&|| self.mend(init))?;
-                mend_at = rest(costs[0]);
+            if has_changed || has_passed(Some(remount_at)) {
+                costs[0] = timed(&|| self.remount(init))?;
+                remount_at = rest(costs[0]);
             }
-            if has_changed || has_passed(Some(look_at)) {
-                costs[1] = timed(&|| self.look(init, Occasion::Meanwhile))?;
-                look_at = rest(costs[1]);
+            if has_changed || has_passed(Some(scan_at)) {
+                costs[1] = timed(&|| self.scan(init, Trigger::Meanwhile))?;
+                scan_at = rest(costs[1]);
             }
         }
     }
 
     /// Puts back what the host's changes have taken off, without a search.
-    fn mend(&self, init: &Init) -> Result<()> {
-        lock(&self.tree).mend(init)
+    fn remount(&self, init: &Init) -> Result<()> {
+        lock(&self.mounts).remount(init)
     }
 
-    fn look(&self, init: &Init, occasion: Occasion) -> Result<()> {
-        let mut books = lock(&self.books);
-        match books.is_closed {
+    fn scan(&self, init: &Init, trigger: Trigger) -> Result<()> {
+        let mut state = lock(&self.state);
+        match state.is_closed {
             true => Ok(()),
-            false => self.look_with(&mut books, init, occasion),
+            false => self.scan_with(&mut state, init, trigger),
         }
     }
 
-    fn look_with(&self, books: &mut Books, init: &Init, occasion: Occasion) -> Result<()> {
+    fn scan_with(&self, state: &mut ScanState, init: &Init, trigger: Trigger) -> Result<()> {
         let (grants, settled) = {
-            let tree = lock(&self.tree);
-            let (released, is_evicted) = &tree.released;
+            let mounts = lock(&self.mounts);
+            let (released, is_evicted) = &mounts.released;
             (
-                [tree.grants(), released.clone()].concat(),
+                [mounts.grants(), released.clone()].concat(),
                 if *is_evicted { released.len() } else { 0 },
             )
         };
-        let occasion = if settled > 0 && occasion == Occasion::Meanwhile {
-            Occasion::AfterWork
+        let trigger = if settled > 0 && trigger == Trigger::Meanwhile {
+            Trigger::AfterWork
         } else {
-            occasion
+            trigger
         };
         let can_write = grants.iter().any(Shown::writes_host);
         let sample = || {
             let attended = lock(&self.attended).clone();
-            match occasion {
-                _ if !can_write => Activity::default(),
-                Occasion::Last => Activity::gone(&attended),
-                _ => Activity::of(init, &attended),
+            match trigger {
+                _ if !can_write => Counters::default(),
+                Trigger::Last => Counters::gone(&attended),
+                _ => Counters::of(init, &attended),
             }
         };
         let before = sample();
-        if occasion != Occasion::Meanwhile && can_write {
-            (books.finder).follow_gitlinks(&books.guards, books.authors.began);
+        if trigger != Trigger::Meanwhile && can_write {
+            (state.finder).follow_gitlinks(&state.guards, state.authors.began);
         }
-        let is_due = occasion != Occasion::Meanwhile && books.authors.has_unfinished_business();
+        let is_due = trigger != Trigger::Meanwhile && state.authors.has_pending_work();
         let (mut notes, mut has_lost_ignore_file) = (Vec::new(), false);
         // A setting that is taken out no longer leads to the files that it named.
         for _ in 0..4 {
-            if !(books.finder.is_stale() || is_due) {
+            if !(state.finder.is_stale() || is_due) {
                 break;
             }
-            let was_whole = books.finder.cut_short().is_none();
-            books.guards = books.finder.find(&grants, &[])?;
-            notes.extend(books.finder.cut_short().filter(|_| was_whole));
-            let window = Window::between(&books.activity, &sample());
-            let mut sorted = (books.authors).sort(&books.guards, &grants, &books.finder, &window);
-            if books
+            let was_whole = state.finder.cut_short().is_none();
+            state.guards = state.finder.find(&grants, &[])?;
+            notes.extend(state.finder.cut_short().filter(|_| was_whole));
+            let window = Window::between(&state.activity, &sample());
+            let mut sorted = (state.authors).sort(&state.guards, &grants, &state.finder, &window);
+            if state
                 .authors
-                .vet_configs(&books.guards, &grants, &mut notes)?
+                .check_configs(&state.guards, &grants, &mut notes)?
             {
                 continue;
             }
-            let has_ended = occasion != Occasion::Meanwhile;
-            books.authors.undo_plants(&grants, has_ended, &mut notes)?;
-            if occasion != Occasion::Last {
+            let has_ended = trigger != Trigger::Meanwhile;
+            state.authors.undo_plants(&grants, has_ended, &mut notes)?;
+            if trigger != Trigger::Last {
                 if init.plan.has_namespaces {
-                    books.drafts.adopt(&mut sorted.hosts, &grants, &grants);
+                    state.drafts.adopt(&mut sorted.hosts, &grants, &grants);
                 }
                 sorted.hosts.has_set_aside = !notes.is_empty();
                 notes.extend(announce(sorted.new_secrets.iter(), &grants));
                 let is_news = !sorted.new_secrets.is_empty() || has_lost_ignore_file;
                 notes.extend(sorted.hosts.unignored(&grants).filter(|_| is_news));
-                let mut tree = lock(&self.tree);
-                tree.want(init, sorted.hosts)?;
+                let mut mounts = lock(&self.mounts);
+                mounts.want(init, sorted.hosts)?;
                 // Then each repository's own list must name the masks.
-                if tree.ignored.is_none() && take(&mut books.finder.has_ignore_file) {
+                if mounts.ignored.is_none() && take(&mut state.finder.has_ignore_file) {
                     has_lost_ignore_file = true;
-                    books.finder.unsettle();
+                    state.finder.invalidate();
                     continue;
                 }
             }
             break;
         }
-        books
+        state
             .authors
-            .remember(Window::between(&books.activity, &before));
-        books.activity = before;
-        // After the vetting, so that a draft shows what the config has kept.
-        (books.drafts).merge(&grants, occasion != Occasion::Meanwhile, &mut notes);
-        if occasion != Occasion::Meanwhile {
-            books.checkouts.compare(&mut notes);
-            notes.extend(books.authors.name_own_secrets());
+            .remember(Window::between(&state.activity, &before));
+        state.activity = before;
+        // After the check, so that a draft shows what the config has kept.
+        (state.drafts).merge(&grants, trigger != Trigger::Meanwhile, &mut notes);
+        if trigger != Trigger::Meanwhile {
+            state.checkouts.compare(&mut notes);
+            notes.extend(state.authors.name_own_secrets());
         }
         if settled > 0 {
-            lock(&self.tree).released.0.drain(..settled);
-            books.finder.unsettle();
+            lock(&self.mounts).released.0.drain(..settled);
+            state.finder.invalidate();
         }
         let mut kept = lock(&self.notes);
         let room = MAX_NOTES.saturating_sub(kept.len());
@@ -352,7 +353,7 @@ impl Guardian {
     }
 
     /// A protection that can't be kept up ends the sandbox.
-    fn heed<T>(&self, init: &Init, result: Result<T>) -> Result<T> {
+    fn end_on_error<T>(&self, init: &Init, result: Result<T>) -> Result<T> {
         match result {
             Err(error) if error.to_string() != ENDED && !init.has_exited() => {
                 let fault = self
@@ -368,13 +369,13 @@ impl Guardian {
     /// Brings every mask up to date, before `work` begins.
     pub(crate) fn attend<'a>(&'a self, init: &'a Init, work: Work) -> Result<Attended<'a>> {
         if self.is_needed() {
-            lock(&self.tree).refuse_replaced_folders()?;
-            let looked = self.look(init, Occasion::Meanwhile);
-            self.heed(init, looked.and_then(|()| self.mend(init)))?;
+            lock(&self.mounts).refuse_replaced_folders()?;
+            let scanned = self.scan(init, Trigger::Meanwhile);
+            self.end_on_error(init, scanned.and_then(|()| self.remount(init)))?;
         }
         lock(&self.attended).push(work);
-        if let Some((ringer, _)) = lock(&self.thread).as_mut().filter(|_| work.is_busy) {
-            let _ = ringer.write(&[0]);
+        if let Some((waker, _)) = lock(&self.thread).as_mut().filter(|_| work.is_busy) {
+            let _ = waker.write(&[0]);
         }
         Ok(Attended {
             guardian: self,
@@ -388,28 +389,28 @@ impl Guardian {
         init: &Init,
         new: &Shown,
         log: Option<PathBuf>,
-    ) -> Result<Admission<'_>> {
-        let mut books = lock(&self.books);
+    ) -> Result<PendingGrant<'_>> {
+        let mut state = lock(&self.state);
         if self.is_needed() {
             // What the sandbox has planted so far must not pass for a part of the new grant.
-            self.heed(init, self.look_with(&mut books, init, Occasion::AfterWork))?;
+            self.end_on_error(init, self.scan_with(&mut state, init, Trigger::AfterWork))?;
         }
         Guards::prepare_for(new)?;
-        books.finder.log = log;
+        state.finder.log = log;
         let new = std::slice::from_ref(new);
-        let grants = [&lock(&self.tree).grants(), new].concat();
-        let git = (!books.has_git_settings).then(|| books.finder.carry_git(new, &init.plan.home));
-        books.finder.is_stale();
-        let guards = books.finder.find(&grants, new);
+        let grants = [&lock(&self.mounts).grants(), new].concat();
+        let git = (!state.has_git_settings).then(|| state.finder.carry_git(new, &init.plan.home));
+        state.finder.is_stale();
+        let guards = state.finder.find(&grants, new);
         // The grant may yet be refused.
-        books.finder.unsettle();
+        state.finder.invalidate();
         let mut guards = guards?;
-        books.drafts.adopt(&mut guards, &grants, new);
-        let warnings = books.finder.cut_short().into_iter();
-        Ok(Admission {
+        state.drafts.adopt(&mut guards, &grants, new);
+        let warnings = state.finder.cut_short().into_iter();
+        Ok(PendingGrant {
             warnings: (warnings.chain(announce(guards.secrets(new), new))).collect(),
             guardian: self,
-            books,
+            state,
             guards,
             git: git.flatten(),
         })
@@ -418,12 +419,12 @@ impl Guardian {
     /// Stops guarding the grant at `dest` and those mounted on it. Returns its mount's id, if that
     /// may differ from the first.
     pub(crate) fn release(&self, dest: &Path) -> Option<u64> {
-        lock(&self.tree).remove(dest)
+        lock(&self.mounts).remove(dest)
     }
 
     /// No process holds a released grant any more.
     pub(crate) fn note_eviction(&self) {
-        lock(&self.tree).released.1 = true;
+        lock(&self.mounts).released.1 = true;
     }
 
     /// `swap` mounts all at and below `place` anew, with the covers of the launch.
@@ -433,8 +434,8 @@ impl Guardian {
         place: &Path,
         swap: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let mut tree = lock(&self.tree);
-        swap().and_then(|()| tree.renew(init, place))
+        let mut mounts = lock(&self.mounts);
+        swap().and_then(|()| mounts.renew(init, place))
     }
 
     pub(crate) fn take_notes(&self) -> Vec<String> {
@@ -450,26 +451,26 @@ impl Guardian {
     pub(crate) fn stop(&self) {
         *lock(&self.init) = Weak::new();
         let thread = lock(&self.thread).take();
-        if let Some((ringer, thread)) = thread {
-            drop(ringer);
+        if let Some((waker, thread)) = thread {
+            drop(waker);
             let _ = thread.join();
         }
-        lock(&self.tree).close();
+        lock(&self.mounts).close();
     }
 
-    /// The look after the sandbox's last process. `is_sure` says that it has been reaped.
+    /// The scan after the sandbox's last process. `is_sure` says that it has been reaped.
     pub(crate) fn close(&self, init: &Init, is_sure: bool) {
         self.stop();
-        let mut books = lock(&self.books);
+        let mut state = lock(&self.state);
         if self.is_needed()
-            && !books.is_closed
-            && lock(&self.tree).has_written()
-            && let Err(error) = self.look_with(&mut books, init, Occasion::Last)
+            && !state.is_closed
+            && lock(&self.mounts).has_written()
+            && let Err(error) = self.scan_with(&mut state, init, Trigger::Last)
         {
             (self.fault).get_or_init(|| format!("cannot check what the sandbox has left: {error}"));
         }
-        books.is_closed = is_sure;
-        books.drafts = Drafts::default();
+        state.is_closed = is_sure;
+        state.drafts = Drafts::default();
     }
 }
 
@@ -481,7 +482,7 @@ impl Attended<'_> {
         };
         if guardian.is_needed() {
             // The sandbox's end tells of a failure.
-            let _ = guardian.heed(self.init, guardian.look(self.init, Occasion::AfterWork));
+            let _ = guardian.end_on_error(self.init, guardian.scan(self.init, Trigger::AfterWork));
         }
         let mut attended = lock(&guardian.attended);
         let index = attended.iter().position(|it| *it == work);
@@ -495,7 +496,7 @@ impl Drop for Attended<'_> {
     }
 }
 
-impl Admission<'_> {
+impl PendingGrant<'_> {
     /// The covers of `new` beside the `others`, with paths relative to it.
     pub(crate) fn steps(&self, new: &Shown, others: &[Shown]) -> Result<Vec<Step>> {
         self.guards.steps_for(new, others)
@@ -509,26 +510,26 @@ impl Admission<'_> {
         place: PathBuf,
         id: u64,
     ) -> Result<()> {
-        let (guardian, books) = (self.guardian, &mut *self.books);
-        let mut tree = lock(&guardian.tree);
-        let grants = [tree.grants(), vec![new.clone()]].concat();
+        let (guardian, state) = (self.guardian, &mut *self.state);
+        let mut mounts = lock(&guardian.mounts);
+        let grants = [mounts.grants(), vec![new.clone()]].concat();
         let new = &grants[grants.len() - 1..];
-        let hosts = (books.authors).welcome(&self.guards, &grants, new, &books.finder);
-        books.checkouts.welcome(&hosts, &grants, new);
-        books.has_git_settings |= self.git.is_some();
+        let hosts = (state.authors).add_grants(&self.guards, &grants, new, &state.finder);
+        state.checkouts.add_grants(&hosts, &grants, new);
+        state.has_git_settings |= self.git.is_some();
         let mut is_carried = true;
         for (name, text) in self.git.iter().flat_map(|it| &it.files) {
-            is_carried &= guardian.heed(init, tree.add_git_file(init, name, text))?;
+            is_carried &= guardian.end_on_error(init, mounts.add_git_file(init, name, text))?;
         }
-        if !is_carried && books.finder.has_ignore_file {
+        if !is_carried && state.finder.has_ignore_file {
             lock(&guardian.notes).push(format!(
                 "git inside lacks your settings, as ~/{} in the sandbox can't be written",
                 portable::FOLDER
             ));
         }
         guardian.is_needed.store(true, SeqCst);
-        let added = tree.add(init, &new[0], (place, id), hosts);
-        drop(tree);
-        guardian.heed(init, added.and_then(|()| guardian.keep_watch()))
+        let added = mounts.add(init, &new[0], (place, id), hosts);
+        drop(mounts);
+        guardian.end_on_error(init, added.and_then(|()| guardian.start_thread()))
     }
 }

@@ -2,12 +2,12 @@
 //! is opened through no link.
 
 use std::{
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     fs::{self, File, Permissions},
     io::{self, Write},
     os::{
         fd::{AsRawFd, OwnedFd},
-        unix::fs::{MetadataExt, PermissionsExt, fchown},
+        unix::fs::{MetadataExt, PermissionsExt, chown},
     },
     path::{Path, PathBuf},
 };
@@ -16,9 +16,10 @@ use isolate::sys;
 use launch::error::{Cannot, Result, quoted};
 use nix::{
     errno::Errno,
-    fcntl::{OFlag, RenameFlags, openat, renameat2},
+    fcntl::{OFlag, RenameFlags, renameat2},
     sys::stat::{Mode, mkdirat},
 };
+use rustix::fs::OFlags;
 
 use super::authors::{Authors, key, risky};
 use crate::{
@@ -26,12 +27,13 @@ use crate::{
     masks::{Guard, Guards, Role, SET_ASIDE, is_written},
     plain_file::{self, Stamp},
     shown::Shown,
+    tree,
 };
 
 impl Authors {
     /// Takes the risky settings that are not the host's out of git's configs, and says whether there
     /// were any. Includes wait their turn, as they may go with the setting that names them.
-    pub(super) fn vet_configs(
+    pub(super) fn check_configs(
         &mut self,
         guards: &Guards,
         grants: &[Shown],
@@ -45,7 +47,7 @@ impl Authors {
                         is_submodule,
                         is_included,
                     } if is_included == includes => {
-                        let note = unless_gone(self.vet(guard, is_submodule, grants));
+                        let note = unless_gone(self.check_config(guard, is_submodule, grants));
                         notes.extend(note.cannot(format_args!("check {}", quoted(&guard.origin)))?);
                     }
                     _ => {}
@@ -58,7 +60,7 @@ impl Authors {
         Ok(false)
     }
 
-    fn vet(
+    fn check_config(
         &self,
         guard: &Guard,
         is_submodule: bool,
@@ -93,25 +95,15 @@ impl Authors {
             .filter(|it| !added.contains(it))
             .collect();
         let (folder, name) = open_folder_of(&guard.entry)?;
-        let open = |name: &OsString, flags| {
-            let flags = flags | OFlag::O_WRONLY | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK;
-            openat(
-                &folder,
-                &**name,
-                flags | OFlag::O_CLOEXEC,
-                Mode::S_IRUSR | Mode::S_IWUSR,
-            )
-            .map(File::from)
-        };
-        let (mut spare, spare_name) =
-            with_spare_name(&name, |it| open(it, OFlag::O_CREAT | OFlag::O_EXCL))?;
+        let create = |name: &OsString| tree::create_file(&folder, name, 0o600.into());
+        let (mut spare, spare_name) = with_spare_name(&name, create)?;
         spare.write_all(&config::write(&added))?;
-        let owner = fs::metadata(path_of(&folder))?;
-        // Only root can give a file away, and only root needs to.
-        let _ = fchown(&spare, Some(owner.uid()), Some(owner.gid()));
+        give_away(&spare, &folder)?;
         allow(&plain_file::open_with(&guard.entry, OFlag::O_PATH)?, 0o200);
         // In place, as a new file would not be covered.
-        open(&name, OFlag::O_TRUNC)?.write_all(&config::write(&kept))?;
+        let flags = OFlags::WRONLY | OFlags::TRUNC | OFlags::NONBLOCK;
+        File::from(tree::open(&folder, &name, flags, tree::Mounts::Cross)?)
+            .write_all(&config::write(&kept))?;
         let name_of = |it: &Setting| format!("{}.{}", it.section, it.key);
         Ok(Some(format!(
             "moved {}{} from {} to {}, as git on the host would obey it; to let the sandbox make \
@@ -171,8 +163,15 @@ impl Authors {
     }
 }
 
-fn path_of(held: &OwnedFd) -> PathBuf {
+fn path_of(held: &impl AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", held.as_raw_fd()).into()
+}
+
+/// Gives a new entry to its folder's owner. Only root can, and only root needs to.
+fn give_away(new: &impl AsRawFd, folder: &OwnedFd) -> io::Result<()> {
+    let owner = fs::metadata(path_of(folder))?;
+    let _ = chown(path_of(new), Some(owner.uid()), Some(owner.gid()));
+    Ok(())
 }
 
 /// The sandbox may have taken the owner's rights away. If this fails, so does what needs them.
@@ -192,20 +191,22 @@ fn open_folder_of(path: &Path) -> io::Result<(OwnedFd, OsString)> {
 
 fn with_spare_name<T>(
     name: &OsString,
-    make: impl Fn(&OsString) -> nix::Result<T>,
-) -> nix::Result<(T, OsString)> {
+    make: impl Fn(&OsString) -> io::Result<T>,
+) -> io::Result<(T, OsString)> {
     let attempt = |middle: String| {
         let mut spare = name.clone();
         spare.push(middle + SET_ASIDE);
         make(&spare).map(|made| (made, spare))
     };
     match attempt(String::new()) {
-        Err(Errno::EEXIST) => attempt(format!(".{:08x}", u32::from_ne_bytes(sys::random()?))),
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            attempt(format!(".{:08x}", u32::from_ne_bytes(sys::random()?)))
+        }
         result => result,
     }
 }
 
-/// The next look finds an entry wherever it has gone.
+/// The next scan finds an entry wherever it has gone.
 fn unless_gone(result: io::Result<Option<String>>) -> io::Result<Option<String>> {
     match result.as_ref().map_err(io::Error::raw_os_error) {
         Err(Some(libc::ENOENT | libc::ELOOP | libc::ENOTDIR)) => Ok(None),
@@ -213,17 +214,19 @@ fn unless_gone(result: io::Result<Option<String>>) -> io::Result<Option<String>>
     }
 }
 
+fn move_entry(from: &OwnedFd, name: &OsStr, to: &OwnedFd, new: &OsStr) -> io::Result<()> {
+    Ok(renameat2(
+        from,
+        name,
+        to,
+        new,
+        RenameFlags::RENAME_NOREPLACE,
+    )?)
+}
+
 fn set_aside(guard: &Guard) -> io::Result<Option<String>> {
     let (folder, name) = open_folder_of(&guard.origin)?;
-    let rename = |spare: &OsString| {
-        renameat2(
-            &folder,
-            &*name,
-            &folder,
-            &**spare,
-            RenameFlags::RENAME_NOREPLACE,
-        )
-    };
+    let rename = |spare: &OsString| move_entry(&folder, &name, &folder, spare);
     Ok(Some(format!(
         "set the new {} aside as {} ({}); read it, and give it its name back to use it",
         quoted(&guard.origin),
@@ -241,10 +244,8 @@ fn move_back(from: &OwnedFd, secret: &Path) -> io::Result<PathBuf> {
                 let name = folder.file_name().ok_or(Errno::EINVAL)?;
                 allow(&above, 0o300);
                 mkdirat(&above, name, Mode::from_bits_truncate(0o755))?;
-                let (made, owner) = (make(folder)?, fs::metadata(path_of(&above))?);
-                let _ =
-                    std::os::unix::fs::chown(path_of(&made), Some(owner.uid()), Some(owner.gid()));
-                Ok(made)
+                let made = make(folder)?;
+                give_away(&made, &above).map(|()| made)
             }
             opened => opened,
         }
@@ -255,11 +256,13 @@ fn move_back(from: &OwnedFd, secret: &Path) -> io::Result<PathBuf> {
         .ok_or(Errno::EINVAL)?;
     let to = make(folder)?;
     [from, &to].into_iter().for_each(|it| allow(it, 0o300));
-    let rename = |new: &OsString| renameat2(from, name, &to, &**new, RenameFlags::RENAME_NOREPLACE);
+    let rename = |new: &OsString| move_entry(from, name, &to, new);
     let mut spare = name.to_owned();
     spare.push(".secret");
     Ok(match rename(&name.into()) {
-        Err(Errno::EEXIST) => folder.join(with_spare_name(&spare, rename)?.1),
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            folder.join(with_spare_name(&spare, rename)?.1)
+        }
         moved => moved.map(|()| secret.into())?,
     })
 }
