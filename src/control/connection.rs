@@ -1,6 +1,7 @@
 //! Lines of JSON over a Unix socket, with descriptors attached. Every line is bounded.
 
 use std::{
+    io::ErrorKind,
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
         unix::net::UnixStream,
@@ -8,56 +9,37 @@ use std::{
     time::{Duration, Instant},
 };
 
-use isolate::sys::{self, fd::MAX_PASSED};
+use isolate::sys::fd::MAX_PASSED;
 use launch::{
     error::{Cannot, Error, Result},
-    waiting::{has_passed, wait_for},
+    waiting::wait_for,
 };
 use nix::{
-    errno::Errno,
     poll::PollFlags,
-    sys::socket::{getsockopt, sockopt},
+    sys::{
+        socket::{getsockopt, setsockopt, sockopt},
+        time::{TimeVal, TimeValLike},
+    },
 };
 use serde::Serialize;
 
 use super::{Reply, Request};
+use crate::helper::Channel;
 
 const MAX_LINE: usize = 4 << 20;
 /// How long a peer may leave a message unread.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-pub(crate) struct Connection {
-    socket: UnixStream,
-    unread: Vec<u8>,
-    /// How much of `unread` is known to hold no line end.
-    searched: usize,
-    fds: Vec<OwnedFd>,
-}
+pub(crate) struct Connection(Channel);
 
 impl Connection {
     pub(super) fn new(socket: UnixStream) -> Self {
-        Self {
-            socket,
-            unread: Vec::new(),
-            searched: 0,
-            fds: Vec::new(),
-        }
+        Self(Channel::new(socket, MAX_LINE))
     }
 
-    fn send(&self, message: &impl Serialize, mut fds: &[BorrowedFd]) -> Result<()> {
-        let sending = "write to the control socket";
-        let mut line = serde_json::to_vec(message).cannot(sending)?;
-        line.push(b'\n');
-        let (mut rest, deadline) = (&line[..], Some(Instant::now() + PATIENCE));
-        while !rest.is_empty() {
-            match sys::fd::send(self.as_fd(), rest, fds) {
-                Err(Errno::EAGAIN) if !has_passed(deadline) => {
-                    wait_for([Some((self.as_fd(), PollFlags::POLLOUT))], deadline)?;
-                }
-                sent => (rest, fds) = (&rest[sent.cannot(sending)?..], &[]),
-            }
-        }
-        Ok(())
+    fn send(&self, message: &impl Serialize, fds: &[BorrowedFd]) -> Result<()> {
+        (self.0.send(message, fds, Some(Instant::now() + PATIENCE)))
+            .cannot("write to the control socket")
     }
 
     pub(crate) fn ask(&self, request: &Request, fds: &[BorrowedFd]) -> Result<()> {
@@ -70,8 +52,7 @@ impl Connection {
 
     /// Who is at the other end, as the kernel tells it.
     pub(super) fn peer(&self) -> Result<String> {
-        let peer =
-            getsockopt(&self.socket, sockopt::PeerCredentials).cannot("identify the client")?;
+        let peer = getsockopt(self, sockopt::PeerCredentials).cannot("identify the client")?;
         Ok(format!("uid {}, pid {}", peer.uid(), peer.pid()))
     }
 
@@ -83,45 +64,32 @@ impl Connection {
 
     /// Reads once, and says whether the peer is still there.
     pub(crate) fn fill(&mut self) -> Result<bool> {
-        let mut chunk = [0; 8192];
-        let (length, fds) = match sys::fd::receive(self.as_fd(), &mut chunk) {
-            Err(Errno::ECONNRESET) => return Ok(false),
-            received => received.cannot("read from the control socket")?,
-        };
-        self.unread.extend(&chunk[..length]);
-        self.fds.extend(fds.into_iter().flatten());
-        if self.unread.len() > MAX_LINE || self.fds.len() >= MAX_PASSED {
+        let filled = self.0.fill();
+        let is_too_long = (filled.as_ref()).is_err_and(|it| it.kind() == ErrorKind::InvalidData);
+        if is_too_long || self.0.fds.len() >= MAX_PASSED {
             return Err(Error::invalid(
                 "a message is limited to 4 MiB and 7 descriptors",
             ));
         }
-        Ok(length > 0)
-    }
-
-    fn take_line(&mut self) -> Option<Vec<u8>> {
-        let end = self.unread[self.searched..]
-            .iter()
-            .position(|&byte| byte == b'\n');
-        let end = end.map(|end| self.searched + end);
-        self.searched = end.map_or(self.unread.len(), |_| 0);
-        Some(self.unread.drain(..=end?).collect())
+        filled.cannot("read from the control socket")
     }
 
     /// The descriptors that have come so far.
     pub(crate) fn take_fds(&mut self) -> Vec<OwnedFd> {
-        std::mem::take(&mut self.fds)
+        std::mem::take(&mut self.0.fds)
     }
 
     /// The next request, if a whole one has been read.
     pub(super) fn take_request(&mut self) -> Result<Option<Request>> {
-        self.take_line()
+        self.0
+            .take_line()
             .map(|line| Request::parse(&line))
             .transpose()
     }
 
     /// The next reply, if a whole one has been read. An error reply is an error.
     pub(crate) fn take_reply(&mut self) -> Result<Option<Reply>> {
-        let reply = self.take_line().map(|line| serde_json::from_slice(&line));
+        let reply = self.0.take_line().map(|line| serde_json::from_slice(&line));
         match reply.transpose().cannot("understand the sandbox's reply")? {
             Some(Reply::Error { kind, message }) => Err(Error::new(kind, message)),
             reply => Ok(reply),
@@ -130,9 +98,9 @@ impl Connection {
 
     pub(crate) fn call(&mut self, request: &Request, patience: Option<Duration>) -> Result<Reply> {
         self.ask(request, &[])?;
-        self.socket
-            .set_read_timeout(patience)
-            .cannot("set a timeout")?;
+        // To the kernel, zero is no timeout.
+        let patience = TimeVal::microseconds(patience.unwrap_or_default().as_micros() as i64);
+        setsockopt(self, sockopt::ReceiveTimeout, &patience).cannot("set a timeout")?;
         loop {
             if let Some(reply) = self.take_reply()? {
                 return Ok(reply);
@@ -146,6 +114,6 @@ impl Connection {
 
 impl AsFd for Connection {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
+        self.0.as_fd()
     }
 }

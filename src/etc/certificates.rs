@@ -2,6 +2,7 @@
 //! Such a file can hold a private key too, so the sandbox gets a copy of the certificates alone.
 
 use std::{
+    collections::BTreeMap,
     env, fs,
     io::{self, Read},
     path::{Path, PathBuf},
@@ -52,6 +53,8 @@ pub(crate) fn carry_in(
     warnings: &mut Vec<String>,
 ) -> Result<()> {
     let mut copied: Vec<PathBuf> = Vec::new();
+    // Most of the variables name one file, and a look at it takes dozens of system calls.
+    let mut shown = BTreeMap::new();
     for name in VARIABLES {
         let Some(value) = env::var_os(name).filter(|_| environment.get(name).is_none()) else {
             continue;
@@ -64,7 +67,11 @@ pub(crate) fn carry_in(
         };
         let mut places = Vec::new();
         for source in sources.into_iter().filter(|path| path != Path::new("")) {
-            if has_hosts_system && is_shown(&source) {
+            if has_hosts_system
+                && *shown
+                    .entry(source.clone())
+                    .or_insert_with(|| is_shown(&source))
+            {
                 places.push(source);
                 continue;
             }
@@ -104,7 +111,7 @@ fn is_shown(path: &Path) -> bool {
         view::is_system(path)
             || (SYSTEM_FOLDERS.iter().any(|it| path.starts_with(it)) && etc::has_copy(path))
     };
-    shown(path) && fs::canonicalize(path).is_ok_and(|real| shown(&real))
+    shown(path) && fs::canonicalize(path).is_ok_and(|real| real == path || shown(&real))
 }
 
 /// The files to make at or below `place`.

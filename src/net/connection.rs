@@ -105,8 +105,7 @@ fn try_to_serve(ticket: &Ticket, client: &TcpStream, upstream: &Upstream) -> Res
 fn connect(ticket: &Ticket, client: &TcpStream, upstream: &Upstream) -> Result<Route, String> {
     let (target, port) = (&ticket.account.target, ticket.account.target.port);
     let is_http = || port == 80 || has_sent_a_request(client);
-    let out =
-        |host: &str| (upstream.connect(host, port, &ticket.private, &is_http)).map_err(|why| why.0);
+    let out = |host: &str| upstream.connect(host, port, &ticket.private, &is_http);
     let local = |ip: IpAddr| TcpStream::connect_timeout(&(ip, port).into(), LOCAL_CONNECT_TIME);
     match &target.host {
         Host::Name(name) => out(name),

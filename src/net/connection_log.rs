@@ -2,6 +2,7 @@
 //! verdict on a socket of its own, so silence and a supervisor's death both end in a refusal.
 
 use std::{
+    io,
     net::TcpStream,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::{
@@ -14,10 +15,10 @@ use launch::{error::cause, mutex::lock};
 use nix::{
     errno::Errno,
     poll::{PollFd, PollFlags, PollTimeout, poll},
-    sys::socket::{AddressFamily, SockFlag, SockType, socketpair},
 };
 
 use super::wire::{self, Passage, Question, Report, Verdict};
+use crate::helper::Channel;
 
 /// For the policy's part. The supervisor times a person's answer.
 const PATIENCE_MILLISECONDS: u16 = 60_000;
@@ -25,7 +26,7 @@ const NO_VERDICT: &str = "hutch gave no verdict on it";
 const GAVE_UP: &str = "the client gave up before it was allowed";
 
 pub(super) struct ConnectionLog {
-    socket: OwnedFd,
+    channel: Channel,
     /// Only one thread waits for room, so that thousands are not woken for each packet.
     turn: Mutex<()>,
     /// Refusals that the supervisor has not heard of.
@@ -35,7 +36,7 @@ pub(super) struct ConnectionLog {
 impl ConnectionLog {
     pub(super) fn new(socket: OwnedFd) -> Self {
         Self {
-            socket,
+            channel: Channel::new(socket, wire::SHORT),
             turn: Mutex::default(),
             dropped: AtomicU64::new(0),
         }
@@ -47,9 +48,8 @@ impl ConnectionLog {
         question: Question,
         client: Option<&TcpStream>,
     ) -> Result<(), String> {
-        let failed = |errno: Errno| format!("cannot ask about it: {}", cause(errno));
-        let (kind, flags) = (SockType::SeqPacket, SockFlag::SOCK_CLOEXEC);
-        let (ours, theirs) = socketpair(AddressFamily::Unix, kind, None, flags).map_err(failed)?;
+        let failed = |error: io::Error| format!("cannot ask about it: {}", cause(error));
+        let (mut ours, theirs) = Channel::pair(wire::SHORT).map_err(failed)?;
         (self.send(&Report::Question(question), &[theirs.as_fd()])).map_err(failed)?;
         drop(theirs);
         let (mut timeout, mut leaving) = (PATIENCE_MILLISECONDS.into(), PollFlags::empty());
@@ -64,16 +64,16 @@ impl ConnectionLog {
                 }
                 Ok(_) => {}
             }
-            match wire::take(ours.as_fd()) {
-                Ok(Some((Verdict::Allowed, _))) => return Ok(()),
-                Ok(Some((Verdict::Refused(why), _))) => return Err(why),
+            match ours.receive(None) {
+                Ok(Verdict::Allowed) => return Ok(()),
+                Ok(Verdict::Refused(why)) => return Err(why),
                 // A client that has closed looks like one that has only finished sending. An
                 // approval must not send the request of a program that has long since failed.
-                Ok(Some((Verdict::Held, _))) => {
+                Ok(Verdict::Held) => {
                     leaving = PollFlags::from_bits_retain(libc::POLLRDHUP);
                     timeout = PollTimeout::NONE;
                 }
-                Ok(None) | Err(_) => return Err(NO_VERDICT.into()),
+                Err(_) => return Err(NO_VERDICT.into()),
             }
         }
     }
@@ -93,7 +93,7 @@ impl ConnectionLog {
             refused: Some(wire::shorten(why)),
             ..Passage::default()
         };
-        match wire::put(self.socket.as_fd(), &Report::Ended(passage), &[]) {
+        match self.channel.try_send(&Report::Ended(passage)) {
             Ok(()) => self.offer_dropped(),
             Err(_) => self.count_dropped(1),
         }
@@ -106,7 +106,7 @@ impl ConnectionLog {
     /// Passes the count on if there is room.
     pub(super) fn offer_dropped(&self) {
         if let count @ 1.. = self.dropped.swap(0, Relaxed)
-            && wire::put(self.socket.as_fd(), &Report::Dropped(count), &[]).is_err()
+            && self.channel.try_send(&Report::Dropped(count)).is_err()
         {
             self.count_dropped(count);
         }
@@ -119,16 +119,8 @@ impl ConnectionLog {
         }
     }
 
-    fn send(&self, report: &Report, fds: &[BorrowedFd]) -> nix::Result<()> {
+    fn send(&self, report: &Report, fds: &[BorrowedFd]) -> io::Result<()> {
         let _turn = lock(&self.turn);
-        loop {
-            match wire::put(self.socket.as_fd(), report, fds) {
-                Err(Errno::EAGAIN) => {
-                    let mut room = [PollFd::new(self.socket.as_fd(), PollFlags::POLLOUT)];
-                    let _ = poll(&mut room, PollTimeout::NONE);
-                }
-                result => return result,
-            }
-        }
+        self.channel.send(report, fds, None)
     }
 }

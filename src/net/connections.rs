@@ -3,7 +3,7 @@
 
 use std::{
     collections::HashMap,
-    io,
+    io::{self, ErrorKind},
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::{Arc, Condvar, Mutex, PoisonError},
     thread::{self, JoinHandle},
@@ -16,7 +16,6 @@ use launch::{
     mutex::lock,
     waiting::{has_passed, readable, wait_for},
 };
-use nix::errno::Errno;
 
 use super::{
     plan::NetworkPlan,
@@ -24,6 +23,7 @@ use super::{
 };
 use crate::{
     events::{Event, bus::Journal},
+    helper::Channel,
     policy::{Action, Authority, Ruling},
 };
 
@@ -53,23 +53,26 @@ struct State {
 }
 
 impl Connections {
-    pub(crate) fn are_watched(plan: &NetworkPlan) -> bool {
-        plan.authority.is_some() || plan.journal.is_on()
-    }
-
-    /// The thread ends when the relay has gone, and all that it said is recorded.
-    pub(crate) fn follow(plan: &NetworkPlan, log: OwnedFd) -> io::Result<JoinHandle<()>> {
-        let connections = Self {
+    /// `None` if nothing wants to know of them.
+    pub(crate) fn of(plan: &NetworkPlan) -> Option<Self> {
+        (plan.authority.is_some() || plan.journal.is_on()).then(|| Self {
             journal: plan.journal.clone(),
             authority: plan.authority.clone(),
             state: Mutex::default(),
             decided: Condvar::new(),
-        };
-        let _blocked = AllBlocked::new()?;
-        thread::Builder::new().spawn(move || connections.listen(log))
+        })
     }
 
-    fn listen(&self, log: OwnedFd) {
+    /// Also returns the relay's end of the channel. The thread ends when the relay has gone, and
+    /// all that it said is recorded.
+    pub(crate) fn follow(self) -> io::Result<(JoinHandle<()>, OwnedFd)> {
+        let (log, relays_end) = Channel::pair(wire::SHORT)?;
+        let _blocked = AllBlocked::new()?;
+        let thread = thread::Builder::new().spawn(move || self.listen(log))?;
+        Ok((thread, relays_end))
+    }
+
+    fn listen(&self, mut log: Channel) {
         thread::scope(move |scope| {
             let (has_log, mut paid_until) = (self.journal.log_path() != Ok(None), Instant::now());
             let (mut dropped, mut count_at) = (0, None);
@@ -77,25 +80,22 @@ impl Connections {
                 if count_at.take_if(|at| has_passed(Some(*at))).is_some() {
                     self.count_dropped(std::mem::take(&mut dropped));
                 }
-                let source = [Some(readable(log.as_fd()))];
-                if count_at.is_some() && wait_for(source, count_at) == Ok([false]) {
-                    continue;
-                }
-                match wire::take(log.as_fd()) {
-                    Ok(Some((Report::Question(question), [Some(asker), ..]))) => {
+                match (log.receive(count_at), log.fds.pop()) {
+                    (Ok(Report::Question(question)), Some(asker)) => {
                         if has_log {
                             pace(&mut paid_until, asker.as_fd());
                         }
-                        self.take_question(scope, question, asker);
+                        self.take_question(scope, question, Channel::new(asker, wire::SHORT));
                     }
-                    Ok(Some((Report::Ended(passage), _))) => self.end(passage),
-                    Ok(Some((Report::Dropped(count), _))) => {
+                    (Ok(Report::Ended(passage)), _) => self.end(passage),
+                    (Ok(Report::Dropped(count)), _) => {
                         dropped += count;
                         count_at.get_or_insert(Instant::now() + COUNT_EVERY);
                     }
+                    (Err(error), _) if error.kind() == ErrorKind::TimedOut => {}
                     // A question that lost its socket is refused for that.
-                    Ok(Some(_)) | Err(Errno::EINTR | Errno::EMFILE) => {}
-                    Ok(None) | Err(_) => return self.count_dropped(dropped),
+                    (Err(error), _) if error.raw_os_error() == Some(libc::EMFILE) => {}
+                    _ => return self.count_dropped(dropped),
                 }
             }
         });
@@ -105,7 +105,7 @@ impl Connections {
         &'scope self,
         scope: &'scope thread::Scope<'scope, '_>,
         question: Question,
-        asker: OwnedFd,
+        asker: Channel,
     ) {
         lock(&self.state).open.insert(question.id, None);
         let needs_ruling = |it: &&Authority| it.has_policy() || !question.is_listed;
@@ -114,7 +114,7 @@ impl Connections {
                 true => Ok(()),
                 false => Err("no --allow-net covers it".into()),
             };
-            return self.answer(question, asker.as_fd(), verdict);
+            return self.answer(question, &asker, verdict);
         };
         let is_busy = |state: &mut State| state.deciding >= MOST_DECIDING;
         let waited = self.decided.wait_while(lock(&self.state), is_busy);
@@ -126,13 +126,13 @@ impl Connections {
         let asker = Arc::new(asker);
         let threads_asker = Arc::clone(&asker);
         let spawned = thread::Builder::new().spawn_scoped(scope, move || {
-            let verdict = self.rule(authority, &question, threads_asker.as_fd());
-            self.answer(question, threads_asker.as_fd(), verdict);
+            let verdict = self.rule(authority, &question, &threads_asker);
+            self.answer(question, &threads_asker, verdict);
         });
         if let Err(error) = spawned {
             lock(&self.state).deciding -= 1;
             let why = format!("cannot start a thread to rule on it: {}", cause(error));
-            tell(asker.as_fd(), &Verdict::Refused(why));
+            tell(&asker, &Verdict::Refused(why));
         }
     }
 
@@ -140,7 +140,7 @@ impl Connections {
         &self,
         authority: &Authority,
         question: &Question,
-        asker: BorrowedFd,
+        asker: &Channel,
     ) -> Result<(), String> {
         let action = Action::Connect {
             host: question.host.clone(),
@@ -158,13 +158,13 @@ impl Connections {
             Ruling::Held(ticket) => {
                 tell(asker, &Verdict::Held);
                 // The relay closes the socket on a revoke, or when the client has gone.
-                let verdict = ticket.wait_unless([Some(asker), None], None);
+                let verdict = ticket.wait_unless([Some(asker.as_fd()), None], None);
                 verdict.unwrap_or_else(|| Err(WITHDRAWN.into()))
             }
         }
     }
 
-    fn answer(&self, question: Question, asker: BorrowedFd, verdict: Result<(), String>) {
+    fn answer(&self, question: Question, asker: &Channel, verdict: Result<(), String>) {
         match verdict.and_then(|()| self.begin(question)) {
             Ok(()) => tell(asker, &Verdict::Allowed),
             Err(why) => tell(asker, &Verdict::Refused(wire::shorten(&why))),
@@ -214,6 +214,6 @@ fn pace(paid_until: &mut Instant, asker: BorrowedFd) {
 }
 
 /// If it does not arrive, the connection is refused.
-fn tell(asker: BorrowedFd, verdict: &Verdict) {
-    let _ = wire::put(asker, verdict, &[]);
+fn tell(asker: &Channel, verdict: &Verdict) {
+    let _ = asker.try_send(verdict);
 }

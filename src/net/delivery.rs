@@ -3,7 +3,7 @@
 
 use std::{
     net::TcpStream,
-    os::fd::{AsFd, AsRawFd, BorrowedFd},
+    os::fd::{AsFd, AsRawFd},
     sync::{
         Arc,
         atomic::Ordering::{Acquire, Relaxed},
@@ -23,8 +23,9 @@ use super::{
     connection::reset_on_close,
     firewall::{Connection, Firewall},
     greeting::TLS_HANDSHAKE,
-    wire::{self, DELIVERY_TIME},
+    wire::DELIVERY_TIME,
 };
+use crate::helper::Channel;
 
 /// How long a peer may take no bytes at all, once their sender has gone.
 pub(super) const STALL_TIME: Duration = Duration::from_secs(5);
@@ -76,7 +77,7 @@ fn progress(connection: &mut Connection) -> Option<u64> {
 }
 
 /// Waits until all has been delivered, and tells the supervisor.
-pub(super) fn complete(firewall: &Firewall, supervisor: BorrowedFd) {
+pub(super) fn complete(firewall: &Firewall, supervisor: &Channel) {
     let began = Instant::now();
     let (mut moved_at, mut last, mut is_hurried) = (began, Vec::new(), false);
     let loss = loop {
@@ -106,18 +107,20 @@ pub(super) fn complete(firewall: &Firewall, supervisor: BorrowedFd) {
             format!("the server had not taken it after {}", Span(DELIVERY_TIME))
         } else {
             let pause = began.elapsed().clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
-            is_hurried =
-                wait_for([Some(readable(supervisor))], Some(Instant::now() + pause)) != Ok([false]);
+            is_hurried = wait_for(
+                [Some(readable(supervisor.as_fd()))],
+                Some(Instant::now() + pause),
+            ) != Ok([false]);
             continue;
         };
         break Some((pending, why));
     };
-    let answer = loss.map_or(wire::DELIVERED.into(), |(account, why)| {
+    let loss = loss.map(|(account, why)| {
         format!(
             "some of what the sandbox sent to {} was lost: {why}",
             account.target
         )
     });
     // It only fails when the supervisor has gone.
-    let _ = wire::send(supervisor, &answer, &[]);
+    let _ = supervisor.try_send(&loss);
 }

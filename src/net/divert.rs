@@ -1,12 +1,17 @@
 //! The nftables rules inside the sandbox, which hand chosen TCP connections to the relay's
-//! listeners with their destination intact. They grant nothing: the relay judges each connection.
+//! listeners with their destination intact. They grant nothing: the relay checks each connection.
 
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    os::fd::BorrowedFd,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
 };
 
-use launch::spec::HostRule;
+use launch::{
+    error::{Error, Result},
+    host,
+    spec::HostRule,
+};
+use nix::errno::Errno;
 
 use super::{
     names,
@@ -23,8 +28,31 @@ const VALUE: u16 = 1;
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Match(IpAddr, u8, Option<u16>);
 
-/// Replaces the rules, all in one step.
-pub(super) fn install(
+/// The supervisor keeps this, so the relay holds nothing that changes the rules.
+pub(crate) struct Diversion {
+    pub(super) netfilter: OwnedFd,
+    pub(super) listeners: Vec<SocketAddr>,
+}
+
+impl Diversion {
+    /// Replaces the rules, all in one step.
+    pub(crate) fn set(&self, rules: &[HostRule], holds_unlisted: bool) -> Result<()> {
+        let installed = install(
+            self.netfilter.as_fd(),
+            &self.listeners,
+            rules,
+            holds_unlisted,
+        );
+        installed.map_err(|errno| match errno {
+            Errno::EMSGSIZE => Error::invalid(
+                "--allow-net has too many different ports and addresses; join addresses in ranges",
+            ),
+            _ => host::nftables_refused(errno),
+        })
+    }
+}
+
+fn install(
     netfilter: BorrowedFd,
     listeners: &[SocketAddr],
     rules: &[HostRule],

@@ -4,7 +4,7 @@
 use std::{
     collections::HashMap,
     net::{Ipv4Addr, SocketAddr, TcpStream},
-    os::fd::{AsFd, OwnedFd},
+    os::fd::AsFd,
     sync::{
         Arc, Condvar, Mutex, MutexGuard, Once, OnceLock, PoisonError,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -27,6 +27,7 @@ use super::{
     target::{Host, Target},
     wire::{self, Passage, Question},
 };
+use crate::helper::Channel;
 
 /// How long the threads of connections that were cut may take to notice it.
 const SETTLING_TIME: Duration = Duration::from_secs(2);
@@ -157,14 +158,14 @@ pub(super) struct Firewall {
     state: Mutex<State>,
     /// A connection has gone.
     left: Condvar,
-    warnings: OwnedFd,
+    warnings: Channel,
     pub(super) log: Option<ConnectionLog>,
     /// The most connections that may be open at once.
     capacity: usize,
 }
 
 impl Firewall {
-    pub(super) fn new(warnings: OwnedFd, log: Option<ConnectionLog>, capacity: usize) -> Self {
+    pub(super) fn new(warnings: Channel, log: Option<ConnectionLog>, capacity: usize) -> Self {
         Self {
             state: Mutex::default(),
             left: Condvar::new(),
@@ -180,7 +181,7 @@ impl Firewall {
 
     /// Tells the user. A flood is thinned rather than waited for.
     fn say(&self, line: &str) {
-        let _ = wire::send(self.warnings.as_fd(), line, &[]);
+        let _ = self.warnings.try_send(&wire::shorten(line));
     }
 
     fn turn_down(&self, target: &Target, why: &str) {

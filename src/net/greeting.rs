@@ -1,8 +1,11 @@
 //! Reads the first bytes that a client sends, for the host that they ask for. Many sites share
 //! one address, so a TLS or HTTP greeting must name the host that was allowed.
 
+use httparse::{EMPTY_HEADER, Status};
+
 /// The longest greeting that is held back. Browsers' hellos and request heads are far shorter.
 const LONGEST: usize = 64 * 1024;
+const MOST_HEADERS: usize = 1024;
 pub(super) const TLS_HANDSHAKE: u8 = 22;
 const METHODS: [&str; 9] = [
     "GET ", "HEAD ", "POST ", "PUT ", "DELETE ", "CONNECT ", "OPTIONS ", "TRACE ", "PATCH ",
@@ -58,7 +61,7 @@ impl Inspector {
                 && let Some(hello) = field(&mut rest, 3)
             {
                 return match server_names(hello).filter(|_| kind == 1) {
-                    Some(names) => self.judge("TLS server name", names),
+                    Some(names) => self.compare("TLS server name", names),
                     None => self.unreadable("malformed TLS hello"),
                 };
             }
@@ -68,6 +71,7 @@ impl Inspector {
     fn http(&self, bytes: &[u8]) -> Verdict {
         // Servers skip empty lines before a request.
         let bytes = bytes.trim_ascii_start();
+        // Servers take request lines that httparse does not, and those must not pass unread.
         let mut lines = bytes.split_inclusive(|&byte| byte == b'\n');
         let first = lines.next().unwrap_or_default();
         if !first.ends_with(b"\n") {
@@ -96,26 +100,24 @@ impl Inspector {
             let mut parts = target[scheme + 3..].split(|byte| b"/?#".contains(byte));
             hosts.extend(parts.next().map(without_port));
         }
-        let mut after_host = false;
-        for line in lines.take_while(|line| line.ends_with(b"\n")) {
-            if matches!(line, b"\r\n" | b"\n") {
-                return self.judge("HTTP host", hosts);
+        let lines = lines.filter(|line| line.ends_with(b"\n"));
+        let (count, length) = lines.fold((0, 0), |sum, line| (sum.0 + 1, sum.1 + line.len()));
+        let mut room = vec![EMPTY_HEADER; MOST_HEADERS.min(count)];
+        match httparse::parse_headers(&bytes[first.len()..][..length], &mut room) {
+            Ok(Status::Partial) => Verdict::NeedMore,
+            Ok(Status::Complete((_, headers))) => {
+                let named = headers
+                    .iter()
+                    .filter(|it| it.name.eq_ignore_ascii_case("host"));
+                hosts.extend(named.map(|it| without_port(it.value)));
+                self.compare("HTTP host", hosts)
             }
-            if after_host && line[0].is_ascii_whitespace() {
-                return self.unreadable("folded Host header");
-            }
-            let mut parts = line.splitn(2, |&byte| byte == b':').map(<[u8]>::trim_ascii);
-            after_host = parts
-                .next()
-                .is_some_and(|name| name.eq_ignore_ascii_case(b"host"));
-            if after_host {
-                hosts.extend(parts.next().map(without_port));
-            }
+            // Servers differ on what a folded or broken header means.
+            Err(_) => self.unreadable("malformed HTTP head"),
         }
-        Verdict::NeedMore
     }
 
-    fn judge(&self, what: &str, names: Vec<&[u8]>) -> Verdict {
+    fn compare(&self, what: &str, names: Vec<&[u8]>) -> Verdict {
         let allowed = &self.allowed;
         let differs = |name: &&[u8]| {
             !name

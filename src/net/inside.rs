@@ -1,19 +1,21 @@
 //! The relay's sockets in the sandbox's network namespace. That namespace keeps loopback as its
-//! only interface, so without the relay nothing can leave it.
+//! only interface, so without the relay nothing can leave it. The supervisor makes them, so what
+//! comes before the relay runs waits in their queues.
 
 use std::{
-    cell::Cell,
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket},
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
 };
 
 use isolate::sys;
 use launch::{
-    error::{Cannot, Error, Result},
+    error::{Cannot, Result},
     host,
-    spec::HostRule,
 };
 use libc::{AF_INET, AF_INET6, AF_NETLINK, IPPROTO_TCP, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM};
 use nix::{
@@ -22,7 +24,7 @@ use nix::{
 };
 
 use super::{
-    divert::{self, octets},
+    divert::{Diversion, octets},
     names,
     netlink::{Fields, Requests},
 };
@@ -34,21 +36,21 @@ const RESOLVER: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 53);
 /// With `AI_ADDRCONFIG`, glibc takes 127.0.0.1 alone to mean that there is no IPv4.
 const SECOND_ADDRESS: [u8; 4] = [127, 0, 0, 2];
 const LOOPBACK_INDEX: [u8; 4] = 1u32.to_ne_bytes();
+/// From a raw socket, IPv4 packets come with their IP header, and IPv6 ones without.
+const TCP_AT: [u32; 2] = [20, 0];
 
 /// None of these block.
-pub(super) struct Inside {
+pub(crate) struct Inside {
     /// One of each for IPv4, and for IPv6 if the kernel has it.
     pub(super) listeners: Vec<TcpListener>,
     pub(super) resets: Vec<Resets>,
     pub(super) dns: Arc<UdpSocket>,
     pub(super) dns_listener: TcpListener,
-    addresses: Vec<SocketAddr>,
-    netfilter: OwnedFd,
 }
 
 impl Inside {
     /// This process owns the user namespace, so it may configure the sockets from outside.
-    pub(super) fn open(user: BorrowedFd, net: BorrowedFd) -> Result<Self> {
+    pub(crate) fn open(user: BorrowedFd, net: BorrowedFd) -> Result<(Self, Diversion)> {
         let kinds = [
             (AF_NETLINK, SOCK_RAW, libc::NETLINK_ROUTE),
             (AF_NETLINK, SOCK_RAW, libc::NETLINK_NETFILTER),
@@ -62,6 +64,7 @@ impl Inside {
         let [routes, netfilter, dns, dns_tcp, tcp4, raw4, tcp6, raw6] =
             sys::net::sockets_in(user, net, kinds).cannot("enter the sandbox's network")?;
         let netfilter = netfilter.map_err(host::nftables_refused)?;
+        let mut listeners = Vec::new();
         let open = || -> io::Result<Self> {
             let (routes, dns) = (routes?, dns?);
             add_second_address(routes.as_fd())?;
@@ -71,8 +74,6 @@ impl Inside {
                 resets: Vec::new(),
                 dns: Arc::new(dns.into()),
                 dns_listener: listen_at(dns_tcp?, RESOLVER.into())?,
-                addresses: Vec::new(),
-                netfilter,
             };
             let mut catch = |tcp: nix::Result<OwnedFd>, raw: nix::Result<OwnedFd>, at: IpAddr| {
                 let (tcp, address) = (tcp?, SocketAddr::new(at, PORT));
@@ -80,7 +81,7 @@ impl Inside {
                 setsockopt(&tcp, sockopt::IpTransparent, &true)?;
                 inside.resets.push(Resets::watch(raw?, at)?);
                 inside.listeners.push(listen_at(tcp, address)?);
-                inside.addresses.push(address);
+                listeners.push(address);
                 Ok(())
             };
             catch(tcp4, raw4, names::FIRST.into())?;
@@ -90,17 +91,36 @@ impl Inside {
                 Err(errno) => Err(errno.into()),
             }
         };
-        open().cannot("set up the sandbox's network")
+        let inside = open().cannot("set up the sandbox's network")?;
+        Ok((
+            inside,
+            Diversion {
+                netfilter,
+                listeners,
+            },
+        ))
     }
 
-    pub(super) fn divert(&self, rules: &[HostRule], holds_unlisted: bool) -> Result<()> {
-        let netfilter = self.netfilter.as_fd();
-        divert::install(netfilter, &self.addresses, rules, holds_unlisted).map_err(|errno| match errno
-        {
-            Errno::EMSGSIZE => Error::invalid(
-                "--allow-net has too many different ports and addresses; join addresses in ranges",
-            ),
-            _ => host::nftables_refused(errno),
+    /// The two for DNS, the listeners and the raw sockets. Each is readable once it is in use.
+    pub(crate) fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        ([self.dns.as_fd(), self.dns_listener.as_fd()].into_iter())
+            .chain(self.listeners.iter().map(AsFd::as_fd))
+            .chain(self.resets.iter().map(|it| it.socket.as_fd()))
+    }
+
+    /// Puts together again what `fds` gave in the supervisor.
+    pub(super) fn from_fds(mut fds: impl ExactSizeIterator<Item = OwnedFd>) -> Option<Self> {
+        let (dns, dns_listener) = (Arc::new(fds.next()?.into()), fds.next()?.into());
+        let families = fds.len() / 2;
+        let listeners = fds.by_ref().take(families).map(Into::into).collect();
+        let resets = fds
+            .zip(TCP_AT)
+            .map(|(raw, at)| Resets::new(raw.into(), at).ok());
+        Some(Self {
+            listeners,
+            resets: resets.collect::<Option<_>>()?,
+            dns,
+            dns_listener,
         })
     }
 }
@@ -151,17 +171,16 @@ fn create(routes: BorrowedFd, kind: u16, head: &[u8], fields: Fields) -> nix::Re
 pub(super) struct Resets {
     /// A raw socket, which is read like a UDP one.
     socket: UdpSocket,
-    /// IPv4 packets come with their IP header.
     tcp_at: usize,
     /// The kernel's count of dropped packets, as it was last read.
-    dropped: Cell<u32>,
+    dropped: AtomicU32,
 }
 
 impl Resets {
     fn watch(socket: OwnedFd, like: IpAddr) -> nix::Result<Self> {
         use libc::{BPF_ABS, BPF_B, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
         const RESET_AND_ACK: u32 = 0x14;
-        let tcp_at = if like.is_ipv4() { 20 } else { 0 };
+        let tcp_at = TCP_AT[usize::from(like.is_ipv6())];
         let step = |code: u32, k, jf| libc::sock_filter {
             code: code as u16,
             jt: 0,
@@ -181,6 +200,10 @@ impl Resets {
         let socket = UdpSocket::from(socket);
         // In a running sandbox, other packets may have come before the filter.
         while socket.recv(&mut [0]).is_ok() {}
+        Self::new(socket, tcp_at)
+    }
+
+    fn new(socket: UdpSocket, tcp_at: u32) -> nix::Result<Self> {
         Ok(Self {
             dropped: sys::net::dropped_packets(socket.as_fd())?.into(),
             socket,
@@ -191,7 +214,7 @@ impl Resets {
     /// How many were missed since the last call, at most: a full queue counts any packet.
     pub(super) fn take_missed(&self) -> u32 {
         sys::net::dropped_packets(self.socket.as_fd())
-            .map_or(0, |now| now.wrapping_sub(self.dropped.replace(now)))
+            .map_or(0, |now| now.wrapping_sub(self.dropped.swap(now, Relaxed)))
     }
 
     /// The destination of the next connection that was turned down.
@@ -200,11 +223,5 @@ impl Resets {
         let (_, from) = self.socket.recv_from(&mut packet).ok()?;
         let port = u16::from_be_bytes([packet[self.tcp_at], packet[self.tcp_at + 1]]);
         Some(SocketAddr::new(from.ip(), port))
-    }
-}
-
-impl AsFd for Resets {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
     }
 }

@@ -5,7 +5,7 @@ mod connection;
 mod connection_log;
 mod connections;
 mod delivery;
-mod divert;
+pub(crate) mod divert;
 mod dns;
 mod firewall;
 mod flow;
@@ -13,7 +13,7 @@ pub(crate) mod forward;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod greeting;
-mod inside;
+pub(crate) mod inside;
 mod names;
 mod netlink;
 pub(crate) mod network;

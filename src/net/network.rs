@@ -1,64 +1,125 @@
-//! The supervisor's hold on the network relay, which only starts once a host is allowed
-//! or may be asked for. A relay that fails or stops answering is killed, which turns the network off.
+//! The supervisor's hold on a sandbox's network: the sockets and rules inside it, and the relay that
+//! serves them. Many commands never connect, so the relay starts on first use where that is safe.
+//! A relay that fails or stops answering is killed, which turns the network off.
 
 use std::{
-    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd},
     path::PathBuf,
-    process::Child,
+    process::Stdio,
     sync::{Arc, Mutex},
-    thread::JoinHandle,
+    thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
-use isolate::sys;
+use isolate::sys::signal::AllBlocked;
 use launch::{
-    error::{Cannot, Error, Result, cause},
+    error::{Cannot, Error, Result},
     mutex::lock,
     spec::HostRule,
-    supervisor::init::{Init, Namespaces, channel_pair},
-    waiting::{GRACE, has_passed, readable, wait_for},
+    supervisor::init::{Init, Namespaces},
+    waiting::{GRACE, readable, wait_for},
 };
-use nix::sys::socket::{Shutdown, shutdown};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::{connections::Connections, plan::NetworkPlan, relay_warnings::RelayWarnings, wire};
-use crate::helper::{self, SERVICES};
+use super::{
+    connections::Connections,
+    divert::Diversion,
+    inside::Inside,
+    plan::NetworkPlan,
+    proxy::Proxies,
+    relay_warnings::RelayWarnings,
+    wire::{self, Opening, Order, Spelled},
+};
+use crate::helper::{self, Channel, HelperProcess};
 
-/// The first order may have to wait for the kernel to load modules.
 const PATIENCE: Duration = Duration::from_secs(30);
 
 pub(crate) struct Network {
     pub(crate) plan: NetworkPlan,
-    relay: Mutex<Option<RelayProcess>>,
+    /// It is empty until a host is allowed or may be asked for.
+    uplink: Arc<Mutex<Option<Uplink>>>,
 }
 
 impl Network {
     pub(crate) fn new(plan: NetworkPlan) -> Self {
-        let relay = Mutex::default();
-        Self { plan, relay }
+        let uplink = Arc::default();
+        Self { plan, uplink }
     }
 
     /// Puts the launch's rules in force. False if the sandbox failed first: init tells why.
     pub(crate) fn open(&self, init: &Init) -> Result<bool> {
-        // The relay loads while init builds the sandbox.
-        let mut relay = RelayProcess::spawn(&self.plan)?;
+        let program = helper::find(self.plan.services.as_deref(), "--allow-net")?;
+        let has_ended = || wait_for([Some(readable(init.pidfd()))], Some(Instant::now() + GRACE));
         let namespaces = match init.namespaces() {
-            Err(_) if awaits(init.pidfd(), GRACE) => return Ok(false),
+            Err(_) if has_ended() == Ok([true]) => return Ok(false),
             result => result?,
         };
-        relay.open(&self.plan, &namespaces)?;
-        for rules in self.plan.rules.chunks(wire::RULES_PER_ORDER) {
-            let rules: Vec<_> = rules.iter().map(HostRule::to_string).collect();
-            relay.order(wire::ALLOW, &rules.join(" "))?;
-        }
-        *lock(&self.relay) = Some(relay);
+        let mut slot = lock(&self.uplink);
+        *slot = Some(self.connect(program, &namespaces)?);
         Ok(true)
+    }
+
+    /// The caller holds the lock until it has stored the result, where the new thread looks for it.
+    fn connect(&self, program: PathBuf, namespaces: &Namespaces) -> Result<Uplink> {
+        let (connections, plan) = (Connections::of(&self.plan), &self.plan);
+        let (inside, diversion) = Inside::open(namespaces.user.as_fd(), namespaces.net.as_fd())?;
+        diversion.set(&plan.rules, plan.holds_unlisted)?;
+        let (watching, inside) = ("watch the network relay", Arc::new(inside));
+        let (warnings, relays_end) = RelayWarnings::new().cannot(watching)?;
+        // A log counts every refusal, and the queues only hold so many.
+        let can_wait = connections.is_none() && plan.can_start_later(&program);
+        let opening = Opening {
+            rules: plan.rules.iter().cloned().map(Spelled).collect(),
+            holds_unlisted: plan.holds_unlisted,
+            private: plan.private.iter().copied().map(Spelled).collect(),
+            max_connections: plan.max_connections.map(Spelled),
+            max_bytes: plan.max_bytes.map(Spelled),
+            proxies: Proxies::from_env(),
+            has_log: connections.is_some(),
+        };
+        let mut uplink = Uplink {
+            diversion,
+            rules: plan.rules.clone(),
+            holds_unlisted: plan.holds_unlisted,
+            warnings: warnings.into(),
+            unstarted: Some(Unstarted {
+                program,
+                opening,
+                inside: Arc::clone(&inside),
+                warnings: relays_end,
+                connections,
+            }),
+            relay: None,
+            recorder: None,
+        };
+        if !can_wait {
+            uplink.start()?;
+        }
+        let (slot, warnings, echo) = (
+            Arc::clone(&self.uplink),
+            Arc::clone(&uplink.warnings),
+            plan.echo,
+        );
+        // Only the relay may hold the sockets once it runs, so that its death closes them.
+        let unused = can_wait.then_some(inside);
+        let watch = move || {
+            if let Some(inside) = unused {
+                // The warnings wake this too if the sandbox ends first.
+                is_any_readable(inside.fds().chain([warnings.as_fd()]), PollTimeout::NONE);
+                lock(&slot).iter_mut().for_each(Uplink::start_unasked);
+            }
+            warnings.follow(echo);
+        };
+        let _blocked = AllBlocked::new().cannot(watching)?;
+        thread::Builder::new().spawn(watch).cannot(watching)?;
+        Ok(uplink)
     }
 
     /// Returns once the rule is in force. A rule that is there already is not added again.
     pub(crate) fn allow(&self, init: &Init, rule: &HostRule) -> Result<()> {
-        let mut slot = lock(&self.relay);
-        let relay = match &mut *slot {
-            Some(relay) => relay,
+        let mut slot = lock(&self.uplink);
+        let uplink = match &mut *slot {
+            Some(uplink) => uplink,
             empty => {
                 NetworkPlan::check_host("--allow-net", init.plan.has_namespaces)?;
                 if init.resources.enforced.seccomp.as_deref() == Some("strict") {
@@ -67,60 +128,81 @@ impl Network {
                          new sandbox",
                     ));
                 }
-                let mut relay = RelayProcess::spawn(&self.plan)?;
-                relay.open(&self.plan, &init.namespaces()?)?;
-                empty.insert(relay)
+                let program = helper::find(self.plan.services.as_deref(), "--allow-net")?;
+                empty.insert(self.connect(program, &init.namespaces()?)?)
             }
         };
-        relay.order(wire::ALLOW, &rule.to_string()).map(drop)
+        if uplink.rules.contains(rule) {
+            return Ok(());
+        }
+        uplink.start()?;
+        let rules = [&uplink.rules[..], std::slice::from_ref(rule)].concat();
+        uplink.diversion.set(&rules, uplink.holds_unlisted)?;
+        let answer = uplink.ask(&Order::Allow(Spelled(rule.clone())), PATIENCE);
+        answer.map(|_| uplink.rules = rules).ok_or_else(|| {
+            Error::setup(
+                "the network relay has ended, so the network stays off; start a new sandbox",
+            )
+        })
     }
 
     /// Removes that very rule, and returns how many connections were cut for it.
     pub(crate) fn revoke(&self, rule: &HostRule) -> Result<usize> {
-        let slot = lock(&self.relay);
-        let Some(relay) = &*slot else { return Ok(0) };
-        let answer = relay.ask(&format!("{} {rule}", wire::REVOKE), &[], PATIENCE);
+        let Some(uplink) = &mut *lock(&self.uplink) else {
+            return Ok(0);
+        };
+        uplink.start_unasked();
+        uplink.rules.retain(|other| other != rule);
         // A relay that has gone took every connection with it.
-        answer.unwrap_or(Ok(0))
+        let cut = uplink.ask(&Order::Revoke(Spelled(rule.clone())), PATIENCE);
+        uplink.diversion.set(&uplink.rules, uplink.holds_unlisted)?;
+        Ok(cut.unwrap_or(0))
     }
 
     /// What was refused since the last call, each line once.
     pub(crate) fn take_messages(&self) -> Vec<String> {
-        let slot = lock(&self.relay);
-        slot.as_ref().map_or_else(Vec::new, |relay| {
-            relay.ask(wire::FLUSH, &[], PATIENCE);
-            relay.warnings.take_fresh()
+        lock(&self.uplink).as_mut().map_or_else(Vec::new, |uplink| {
+            uplink.flush(PATIENCE);
+            uplink.warnings.take_fresh()
         })
     }
 
     /// For when the sandbox's processes have gone: has what they sent delivered.
     pub(crate) fn deliver(&self) -> Result<Option<Uploads>> {
-        let slot = lock(&self.relay);
-        let Some(relay) = &*slot else { return Ok(None) };
-        let (socket, relays_end) = channel_pair()?;
+        let mut slot = lock(&self.uplink);
+        let Some(relay) = slot.as_mut().and_then(Uplink::relay_if_used) else {
+            return Ok(None);
+        };
+        let (channel, relays_end) = Channel::pair(wire::SHORT).cannot("reach the network relay")?;
         // A relay that has gone took every connection with it, and that has been said.
-        let sent = wire::send(relay.orders.as_fd(), wire::DELIVER, &[relays_end.as_fd()]);
+        let sent =
+            (relay.channel).send(&Order::Deliver, &[relays_end.as_fd()], Some(Instant::now()));
         let deadline = Instant::now() + wire::DELIVERY_TIME + GRACE;
-        Ok(sent.ok().map(|()| Uploads { socket, deadline }))
+        Ok(sent.ok().map(|()| Uploads { channel, deadline }))
     }
 
     /// Ends the relay. Returns all that it said, and how many of those lines were echoed.
     pub(crate) fn close(&self) -> (Vec<String>, usize) {
-        lock(&self.relay)
-            .take()
-            .map_or_else(Default::default, |relay| {
-                relay.ask(wire::FLUSH, &[], GRACE);
-                let warnings = Arc::clone(&relay.warnings);
-                warnings.stop();
-                drop(relay);
-                warnings.finish()
-            })
+        let uplink = lock(&self.uplink).take();
+        uplink.map_or_else(Default::default, |mut uplink| {
+            uplink.flush(GRACE);
+            let warnings = Arc::clone(&uplink.warnings);
+            drop(uplink);
+            warnings.finish()
+        })
+    }
+}
+
+/// The watching thread shares the uplink, and must not keep it.
+impl Drop for Network {
+    fn drop(&mut self) {
+        lock(&self.uplink).take();
     }
 }
 
 /// What an ended sandbox sent. It is readable once that has been delivered or given up.
 pub(crate) struct Uploads {
-    socket: OwnedFd,
+    channel: Channel,
     deadline: Instant,
 }
 
@@ -132,141 +214,106 @@ impl Uploads {
 
     /// Has the relay answer at once.
     pub(crate) fn hurry(&self) {
-        let _ = shutdown(self.socket.as_raw_fd(), Shutdown::Write);
+        self.channel.stop_sending();
     }
 
-    pub(crate) fn loss(self) -> Option<String> {
-        let is_answered = awaits(self.as_fd(), Duration::ZERO);
-        match is_answered.then(|| wire::receive(self.as_fd())).flatten() {
-            Some((answer, _)) => (answer != wire::DELIVERED).then_some(answer),
-            None => Some("what the sandbox sent may be lost: the network relay has failed".into()),
-        }
+    pub(crate) fn loss(mut self) -> Option<String> {
+        let failed =
+            |_| Some("what the sandbox sent may be lost: the network relay has failed".into());
+        (self.channel.receive(Some(Instant::now()))).unwrap_or_else(failed)
     }
 }
 
 impl AsFd for Uploads {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
+        self.channel.as_fd()
     }
 }
 
-/// Dropping it ends the process.
-struct RelayProcess {
-    program: PathBuf,
-    process: Child,
-    /// The program that embeds us may reap our children, which frees their ids.
-    pidfd: Option<OwnedFd>,
-    orders: OwnedFd,
+/// A sandbox's way out. Dropping it ends the relay.
+struct Uplink {
+    diversion: Diversion,
+    rules: Vec<HostRule>,
+    holds_unlisted: bool,
     warnings: Arc<RelayWarnings>,
+    /// With neither this nor `relay`, the network is off for good.
+    unstarted: Option<Unstarted>,
+    relay: Option<HelperProcess>,
     /// The thread that rules on connections and records them, if any does.
     recorder: Option<JoinHandle<()>>,
 }
 
-impl RelayProcess {
-    fn spawn(plan: &NetworkPlan) -> Result<Self> {
-        let program = helper::find(plan.services.as_deref(), "--allow-net")?;
-        let (orders, relays_end) = channel_pair()?;
-        let warnings = RelayWarnings::new()?.into();
-        let process = helper::command(&program, wire::SUBCOMMAND, relays_end)
-            .spawn()
-            .map_err(|error| {
-                let (program, why) = (program.display(), cause(error));
-                Error::setup(format!("cannot start the network relay {program}: {why}"))
-            })?;
-        Ok(Self {
-            pidfd: sys::process::open_pidfd(process.id() as i32).ok(),
-            program,
-            process,
-            orders,
-            warnings,
-            recorder: None,
-        })
-    }
+/// All that the relay is started with.
+struct Unstarted {
+    program: PathBuf,
+    opening: Opening,
+    inside: Arc<Inside>,
+    warnings: Channel,
+    connections: Option<Connections>,
+}
 
-    fn open(&mut self, plan: &NetworkPlan, namespaces: &Namespaces) -> Result<()> {
-        let mut log = None;
-        if Connections::are_watched(plan) {
-            let (ours, relays_end) = channel_pair()?;
-            self.recorder = Some(Connections::follow(plan, ours).cannot("watch the connections")?);
-            log = Some(relays_end);
-        }
-        let writer = self.warnings.take_writer();
-        let fds: Vec<_> = (writer.iter().chain([&namespaces.user, &namespaces.net]))
-            .chain(&log)
-            .map(AsFd::as_fd)
-            .collect();
-        self.ask(wire::OPEN, &fds, PATIENCE).unwrap_or_else(|| {
-            Err(Error::setup(format!(
-                "{} did not start as a network relay; install the {SERVICES} of this version",
-                self.program.display()
-            )))
-        })?;
-        for range in &plan.private {
-            self.order(wire::PRIVATE, &range.to_string())?;
-        }
-        if let Some(rate) = plan.max_connections {
-            self.order(wire::CONNECTIONS, &rate.to_string())?;
-        }
-        if let Some(bytes) = plan.max_bytes {
-            self.order(wire::BYTES, &bytes.to_string())?;
-        }
-        if plan.holds_unlisted {
-            self.order(wire::HOLD, "")?;
-        }
-        self.warnings
-            .follow(plan.echo)
-            .cannot("watch the network relay")
-    }
-
-    fn order(&self, verb: &str, what: &str) -> Result<usize> {
-        self.ask(&format!("{verb} {what}"), &[], PATIENCE)
-            .unwrap_or_else(|| {
-                Err(Error::setup(
-                    "the network relay has ended, so the network stays off; start a new sandbox",
-                ))
-            })
-    }
-
-    /// `None` means that the relay has gone, by now at the latest.
-    fn ask(&self, order: &str, fds: &[BorrowedFd], patience: Duration) -> Option<Result<usize>> {
-        let orders = self.orders.as_fd();
-        let is_answered = wire::send(orders, order, fds).is_ok() && awaits(orders, patience);
-        let Some((answer, _)) = is_answered.then(|| wire::receive(orders)).flatten() else {
-            self.kill();
-            return None;
+impl Uplink {
+    /// Only the first call does anything. Its error is among the warnings too.
+    fn start(&mut self) -> Result<()> {
+        let Some(mut it) = self.unstarted.take() else {
+            return Ok(());
         };
-        Some(answer.parse().map_err(|_| Error::setup(answer)))
+        let mut start = || {
+            let mut relay = wire::RELAY.start(&it.program, Stdio::null())?;
+            let followed = it.connections.take().map(Connections::follow).transpose();
+            let log;
+            (self.recorder, log) = followed.cannot("watch the connections")?.unzip();
+            let channels = [it.warnings.as_fd()]
+                .into_iter()
+                .chain(log.iter().map(AsFd::as_fd));
+            let fds: Vec<_> = channels.chain(it.inside.fds()).collect();
+            let error: Option<String> = relay.open(&it.opening, &fds, PATIENCE)?;
+            error.map_or(Ok(relay), |error| Err(Error::setup(error)))
+        };
+        let relay = start().inspect_err(|error| drop(it.warnings.try_send(&error.to_string())))?;
+        self.relay = Some(relay);
+        Ok(())
     }
 
-    fn kill(&self) {
-        // Either of these ends it, and they only fail when it has gone.
-        let _ = shutdown(self.orders.as_raw_fd(), Shutdown::Both);
-        if let Some(pidfd) = &self.pidfd {
-            let _ = sys::process::signal(pidfd.as_fd(), libc::SIGKILL);
-            awaits(pidfd.as_fd(), PATIENCE);
+    /// For when nobody waits for an error.
+    fn start_unasked(&mut self) {
+        let _ = self.start();
+    }
+
+    /// A short command can end before the watching thread has seen its first packet.
+    fn relay_if_used(&mut self) -> Option<&mut HelperProcess> {
+        let is_used = |it: &Unstarted| is_any_readable(it.inside.fds(), PollTimeout::ZERO);
+        if self.unstarted.as_ref().is_some_and(is_used) {
+            self.start_unasked();
         }
+        self.relay.as_mut()
+    }
+
+    fn flush(&mut self, patience: Duration) {
+        self.relay_if_used();
+        self.ask(&Order::Flush, patience);
+    }
+
+    /// `None` means that no relay runs, by now at the latest.
+    fn ask(&mut self, order: &Order, patience: Duration) -> Option<usize> {
+        let answer = self.relay.as_mut()?.call(order, &[], patience).ok();
+        self.relay.take_if(|_| answer.is_none());
+        answer
     }
 }
 
-impl Drop for RelayProcess {
+impl Drop for Uplink {
     fn drop(&mut self) {
         self.warnings.stop();
         if self.recorder.is_some() {
-            self.ask(wire::FINISH, &[], PATIENCE);
+            self.ask(&Order::Finish, PATIENCE);
         }
-        self.kill();
-        let _ = self.process.wait();
+        self.relay = None;
         let _ = self.recorder.take().map(JoinHandle::join);
     }
 }
 
-/// Whether `fd` becomes readable in time.
-fn awaits(fd: BorrowedFd, patience: Duration) -> bool {
-    let deadline = Some(Instant::now() + patience);
-    loop {
-        match wait_for([Some(readable(fd))], deadline) {
-            Ok([false]) if !has_passed(deadline) => {}
-            result => return result == Ok([true]),
-        }
-    }
+fn is_any_readable<'a>(fds: impl Iterator<Item = BorrowedFd<'a>>, timeout: PollTimeout) -> bool {
+    let mut fds = Vec::from_iter(fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
+    matches!(poll(&mut fds, timeout), Ok(1..))
 }

@@ -1,6 +1,7 @@
 //! What the network relay is to enforce, if it is ever started.
 
 use std::{
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -10,7 +11,7 @@ use launch::{
     spec::{AddressRange, ByteSize, HostRule, Layer, Rate, Spec},
 };
 
-use crate::{events::bus::Journal, policy::Authority};
+use crate::{events::bus::Journal, helper, policy::Authority};
 
 pub(crate) struct NetworkPlan {
     /// The hosts that are allowed at launch.
@@ -21,6 +22,8 @@ pub(crate) struct NetworkPlan {
     pub(crate) max_connections: Option<Rate>,
     pub(crate) max_bytes: Option<ByteSize>,
     pub(crate) services: Option<PathBuf>,
+    /// The host paths that the sandbox may write, or `None` if a later grant may add to them.
+    writable: Option<Vec<PathBuf>>,
     /// Shows a refusal as it happens. It may block.
     pub(crate) echo: Option<fn(&str)>,
     pub(super) journal: Journal,
@@ -49,6 +52,8 @@ impl NetworkPlan {
             max_connections: spec.max_connections.and_then(|limit| limit.0),
             max_bytes: spec.max_net_bytes.and_then(|limit| limit.0),
             services: spec.services.clone(),
+            writable: (!spec.is_changeable())
+                .then(|| spec.rw.iter().map(|it| it.path.clone()).collect()),
             echo: None,
             journal: journal.clone(),
             authority,
@@ -57,6 +62,21 @@ impl NetworkPlan {
 
     pub(crate) fn starts_at_launch(&self) -> bool {
         !self.rules.is_empty() || self.holds_unlisted
+    }
+
+    /// Whether `program` can wait to be started until the network is used. It must be the one that
+    /// was installed with us, as its version is not checked before then. The sandbox must have no
+    /// way to write it meanwhile, under any of its names.
+    pub(crate) fn can_start_later(&self, program: &Path) -> bool {
+        let id = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));
+        let is_out_of = |path: &PathBuf| program.ancestors().all(|it| id(it) != id(path));
+        let (Some(writable), Ok(file)) = (&self.writable, program.symlink_metadata()) else {
+            return false;
+        };
+        helper::beside().as_deref() == Some(program)
+            && file.is_file()
+            && file.mode() & 0o111 == 0o111
+            && (writable.is_empty() || file.nlink() == 1 && writable.iter().all(is_out_of))
     }
 
     pub(crate) fn check_host(option: &str, has_namespaces: bool) -> Result<()> {

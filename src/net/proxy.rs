@@ -11,6 +11,7 @@ use std::{
 use base64::{Engine, engine::general_purpose::STANDARD};
 use launch::spec::AddressRange;
 use percent_encoding::percent_decode_str;
+use serde::{Deserialize, Serialize};
 
 use super::{
     forward::Forwarding,
@@ -22,13 +23,14 @@ const LONGEST_REPLY: usize = 16 * 1024;
 /// A connection, and how to speak on it if it ends at a proxy that gave no tunnel.
 pub(crate) type Route = (TcpStream, Option<Forwarding>);
 
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Proxies {
     plain: Option<Proxy>,
     other: Option<Proxy>,
     exceptions: String,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Proxy {
     pub(super) variable: String,
     url: String,
@@ -195,9 +197,8 @@ fn read_status(stream: &mut TcpStream) -> io::Result<u16> {
         reply.extend(byte);
     }
     stream.set_read_timeout(None)?;
-    let reply = String::from_utf8_lossy(&reply);
-    let status = reply
-        .strip_prefix("HTTP/")
-        .and_then(|rest| rest.split_ascii_whitespace().nth(1)?.parse().ok());
-    status.ok_or_else(|| io::Error::other("its answer is not HTTP"))
+    // Only the status counts, and it is known before the first header is turned down.
+    let mut response = httparse::Response::new(&mut []);
+    let _ = response.parse(&reply);
+    (response.code).ok_or_else(|| io::Error::other("its answer is not HTTP"))
 }

@@ -1,22 +1,16 @@
 //! The relay process. It accepts inside the sandbox and connects from the host's network, so no
-//! socket of the host ever gets in. It takes orders on standard input, and ends when that closes.
+//! socket of the host ever gets in. It ends when its supervisor has gone.
 
 use std::{
-    fs::File,
     io::{self, ErrorKind, Read, Write},
     net::{SocketAddr, TcpListener, TcpStream},
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
-    str::FromStr,
+    os::fd::{AsFd, OwnedFd},
     sync::{Arc, mpsc},
     thread,
     time::Duration,
 };
 
-use isolate::sys;
-use launch::{
-    error::{Cannot, Error, Result, cause},
-    spec::HostRule,
-};
+use launch::error::{Cannot, Error, Result, cause};
 use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
     sys::{
@@ -35,8 +29,9 @@ use super::{
     records,
     slots::Slots,
     upstream::Upstream,
-    wire,
+    wire::{self, Opening, Order, Spelled},
 };
+use crate::helper::Channel;
 
 const MOST_CONNECTIONS: u64 = 4096;
 /// For the relay's own sockets, the pipes and DNS clients.
@@ -61,31 +56,17 @@ struct Relay {
 }
 
 pub(crate) fn main() -> Result<u8> {
-    let stdin = io::stdin();
-    let orders = stdin.as_fd();
-    let Some((_, [Some(warnings), Some(user), Some(net), log, ..])) = wire::receive(orders) else {
-        return Err(Error::invalid("only hutch itself starts the relay"));
-    };
-    let relay = Relay::open(warnings, user, net, log);
-    answer(orders, relay.as_ref().map(|_| 0).map_err(Clone::clone));
+    let (mut orders, opening) = wire::RELAY.take_up()?;
+    let relay = Relay::open(opening, std::mem::take(&mut orders.fds));
+    // If the supervisor has gone, the next read says so.
+    let _ = orders.send(&relay.as_ref().err().map(Error::to_string), &[], None);
     relay?.serve(orders);
     Ok(0)
 }
 
-fn answer(orders: BorrowedFd, result: Result<usize>) {
-    let text = result.map_or_else(|error| error.to_string(), |number| number.to_string());
-    // If the supervisor has gone, the next read says so.
-    let _ = wire::send(orders, &text, &[]);
-}
-
-fn parse<T: FromStr<Err = String>>(text: &str) -> Result<T> {
-    text.parse().map_err(Error::invalid)
-}
-
-/// Lets go of what the supervisor's own caller left behind, and returns the connection capacity.
+/// Returns how many connections there is room for.
 fn settle_in() -> io::Result<usize> {
     SigSet::from(Signal::SIGPIPE).thread_set_mask()?;
-    sys::fd::replace_inherited(File::open("/dev/null")?.as_fd())?;
     let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
     let limit = hard.min(SPARE_DESCRIPTORS + DESCRIPTORS_EACH * MOST_CONNECTIONS);
     setrlimit(Resource::RLIMIT_NOFILE, limit, hard)?;
@@ -93,100 +74,80 @@ fn settle_in() -> io::Result<usize> {
 }
 
 impl Relay {
-    fn open(warnings: OwnedFd, user: OwnedFd, net: OwnedFd, log: Option<OwnedFd>) -> Result<Self> {
+    fn open(opening: Opening, fds: Vec<OwnedFd>) -> Result<Self> {
         let capacity = settle_in().cannot("prepare the network relay")?;
+        let (mut fds, missing) = (fds.into_iter(), || Error::setup("the relay lacks a socket"));
+        let warnings = Channel::new(fds.next().ok_or_else(missing)?, wire::SHORT);
+        let log = opening.has_log.then(|| fds.next().ok_or_else(missing));
+        let firewall = Firewall::new(warnings, log.transpose()?.map(ConnectionLog::new), capacity);
+        let mut state = firewall.state();
+        state.rules = opening.rules.into_iter().map(|it| it.0).collect();
+        // Without a log, nobody would be asked.
+        state.holds_unlisted = opening.holds_unlisted && opening.has_log;
+        state.private = opening.private.into_iter().map(|it| it.0).collect();
+        state.budget.connections = opening.max_connections.map(|it| it.0);
+        state.budget.bytes = opening.max_bytes.map(|it| it.0);
+        drop(state);
         Ok(Self {
-            inside: Inside::open(user.as_fd(), net.as_fd())?,
-            firewall: Firewall::new(warnings, log.map(ConnectionLog::new), capacity).into(),
-            upstream: Upstream::from_env().into(),
+            inside: Inside::from_fds(fds).ok_or_else(missing)?,
+            firewall: firewall.into(),
+            upstream: Upstream::new(opening.proxies).into(),
         })
     }
 
-    fn serve(&self, orders: BorrowedFd) {
+    fn serve(&self, mut orders: Channel) {
         let inside = &self.inside;
-        let mut fds: Vec<_> = [orders, inside.dns.as_fd(), inside.dns_listener.as_fd()]
-            .into_iter()
-            .chain(inside.listeners.iter().map(AsFd::as_fd))
-            .chain(inside.resets.iter().map(AsFd::as_fd))
-            .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
-            .collect();
         loop {
+            let sources = [orders.as_fd()].into_iter().chain(inside.fds());
+            let mut fds = Vec::from_iter(sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
             if poll(&mut fds, PollTimeout::NONE).is_err() {
                 continue;
             }
-            let is_ready = |index: usize| fds[index].any() != Some(false);
-            if is_ready(0) {
-                let Some((order, [attached, ..])) = wire::receive(orders) else {
-                    return;
-                };
-                match attached {
-                    Some(socket) if order == wire::DELIVER => self.deliver(socket),
-                    _ => answer(orders, self.obey(&order)),
-                }
-                if order == wire::FINISH {
-                    return;
-                }
+            let ready = Vec::from_iter(fds.iter().map(|fd| fd.any() != Some(false)));
+            if ready[0] && self.obey(&mut orders).is_none() {
+                return;
             }
-            if is_ready(1) {
+            if ready[1] {
                 self.answer_queries();
             }
-            if is_ready(2) {
+            if ready[2] {
                 accept(&inside.dns_listener, |client| self.take_dns_client(client));
             }
             for (index, listener) in inside.listeners.iter().enumerate() {
-                if is_ready(3 + index) {
+                if ready[3 + index] {
                     accept(listener, |client| self.take_client(client));
                 }
             }
-            if (3 + inside.listeners.len()..fds.len()).any(is_ready) {
+            if ready[3 + inside.listeners.len()..].contains(&true) {
                 self.note_resets(TURN);
             }
         }
     }
 
-    fn obey(&self, order: &str) -> Result<usize> {
-        let (verb, rest) = order.split_once(' ').unwrap_or((order, ""));
-        match verb {
-            wire::ALLOW => {
-                let mut rules = self.firewall.state().rules.clone();
-                for rule in rest.split(' ').map(parse::<HostRule>) {
-                    let rule = rule?;
-                    if !rules.contains(&rule) {
-                        rules.push(rule);
-                    }
-                }
-                let holds_unlisted = self.firewall.state().holds_unlisted;
-                self.inside.divert(&rules, holds_unlisted)?;
-                self.firewall.state().rules = rules;
+    /// Carries out the next order. `None` if that was the last.
+    fn obey(&self, orders: &mut Channel) -> Option<()> {
+        let (order, mut cut) = (orders.receive(None).ok()?, 0);
+        match &order {
+            Order::Allow(Spelled(rule)) => self.firewall.state().rules.push(rule.clone()),
+            Order::Revoke(Spelled(rule)) => cut = self.firewall.state().revoke(rule),
+            Order::Flush => self.note_resets(ALL_RESETS),
+            Order::Deliver => {
+                self.deliver(Channel::new(orders.fds.pop()?, wire::SHORT));
+                return Some(());
             }
-            wire::REVOKE => {
-                let revoked: HostRule = parse(rest)?;
-                let mut state = self.firewall.state();
-                let count = state.revoke(&revoked);
-                self.inside.divert(&state.rules, state.holds_unlisted)?;
-                return Ok(count);
-            }
-            // Without a log, nobody would be asked.
-            wire::HOLD if self.firewall.log.is_some() => {
-                let mut state = self.firewall.state();
-                self.inside.divert(&state.rules, true)?;
-                state.holds_unlisted = true;
-            }
-            wire::PRIVATE => self.firewall.state().private.push(parse(rest)?),
-            wire::CONNECTIONS => self.firewall.state().budget.connections = Some(parse(rest)?),
-            wire::BYTES => self.firewall.state().budget.bytes = Some(parse(rest)?),
-            wire::FLUSH => self.note_resets(ALL_RESETS),
-            wire::FINISH => {
+            Order::Finish => {
                 self.note_resets(ALL_RESETS);
                 self.firewall.finish();
             }
-            _ => return Err(Error::setup(format!("the relay has no order {verb:?}"))),
         }
-        Ok(0)
+        orders
+            .send(&cut, &[], None)
+            .ok()
+            .filter(|()| !matches!(order, Order::Finish))
     }
 
     /// The wait has a thread of its own, so that a revoke still gets through.
-    fn deliver(&self, supervisor: OwnedFd) {
+    fn deliver(&self, supervisor: Channel) {
         self.firewall.state().is_ending = true;
         for listener in &self.inside.listeners {
             while let Ok((client, _)) = listener.accept() {
@@ -195,7 +156,7 @@ impl Relay {
         }
         let firewall = Arc::clone(&self.firewall);
         // If this fails the socket closes, which the supervisor takes for a loss.
-        let _ = spawn(move || delivery::complete(&firewall, supervisor.as_fd()));
+        let _ = spawn(move || delivery::complete(&firewall, &supervisor));
     }
 
     fn note_resets(&self, most: usize) {

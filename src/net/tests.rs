@@ -122,7 +122,7 @@ fn a_name_keeps_only_its_public_or_allowed_addresses() {
     let private = ["10.0.0.0/8".parse().unwrap()];
     assert_eq!(permitted("a.org", &found, &private).unwrap(), found[..2]);
     let refusal = permitted("a.org", &found[2..], &private).unwrap_err();
-    assert!(refusal.0.contains("--allow-private 192.168.0.1"));
+    assert!(refusal.contains("--allow-private 192.168.0.1"));
 }
 
 #[test]
@@ -212,6 +212,8 @@ fn a_greeting_must_name_the_allowed_host_however_it_is_split() {
             "GET http://b.org/ HTTP/1.1\r\nHost: a.org\r\n\r\n".into(),
             false,
         ),
+        ("GET / HTTP/1.1\r\nHost : b.org\r\n".into(), false),
+        ("GET  /a b HTTP/1.1\r\nHost: b.org\r\n\r\n".into(), false),
         ("CONNECT b.org:443 HTTP/1.1\r\n\r\n".into(), false),
     ] {
         let (mut inspector, shown) = (Inspector::new("a.org"), greeting.escape_ascii());

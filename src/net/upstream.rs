@@ -2,7 +2,7 @@
 //! once, and the connection goes to the very address that was checked.
 
 use std::{
-    fmt, fs, io,
+    fs, io,
     net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs},
     time::{Duration, Instant},
 };
@@ -16,55 +16,40 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(20);
 /// How long one address may take while another is still to be tried.
 const PATIENCE_WITH_OTHERS_LEFT: Duration = Duration::from_secs(3);
 
-/// Why there is no connection, as a sentence for the user.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Refusal(pub(crate) String);
-
-impl fmt::Display for Refusal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
 pub(crate) struct Upstream {
     proxies: Proxies,
 }
 
 impl Upstream {
-    pub(crate) fn from_env() -> Self {
+    pub(crate) fn new(proxies: Proxies) -> Self {
         sys::resolver::use_only_built_in_sources();
-        Self {
-            proxies: Proxies::from_env(),
-        }
+        Self { proxies }
     }
 
-    /// Blocks. An address is taken as it is, since a rule has allowed that very address.
+    /// Blocks. An address is taken as it is, since a rule has allowed that very address. An error
+    /// is a sentence for the user.
     pub(crate) fn connect(
         &self,
         name_or_address: &str,
         port: u16,
         allow_private: &[AddressRange],
         speaks_http: &dyn Fn() -> bool,
-    ) -> Result<Route, Refusal> {
+    ) -> Result<Route, String> {
         let host = name_or_address.trim_matches(['[', ']']);
         if let Some(proxy) = self.proxies.choose(host, port, port == 80) {
-            return proxy.reach(host, port, speaks_http).map_err(Refusal);
+            return proxy.reach(host, port, speaks_http);
         }
         let addresses = match host.parse() {
             Ok(address) => vec![address],
             Err(_) => {
-                let found = resolve(host)
-                    .map_err(|why| Refusal(format!("could not resolve {host}: {why}")))?;
+                let found =
+                    resolve(host).map_err(|why| format!("could not resolve {host}: {why}"))?;
                 permitted(host, &found, allow_private)?
             }
         };
         connect_to_any(&addresses, port)
             .map(|stream| (stream, None))
-            .map_err(|why| {
-                Refusal(format!(
-                    "could not connect to {name_or_address}:{port}: {why}"
-                ))
-            })
+            .map_err(|why| format!("could not connect to {name_or_address}:{port}: {why}"))
     }
 }
 
@@ -97,16 +82,16 @@ pub(super) fn permitted(
     name: &str,
     found: &[IpAddr],
     allow_private: &[AddressRange],
-) -> Result<Vec<IpAddr>, Refusal> {
+) -> Result<Vec<IpAddr>, String> {
     let open = |&address: &IpAddr| {
         is_public(address) || allow_private.iter().any(|range| range.contains(address))
     };
     let found = found.iter().map(IpAddr::to_canonical);
     match found.partition::<Vec<_>, _>(open) {
-        (open, closed) if open.is_empty() && !closed.is_empty() => Err(Refusal(format!(
+        (open, closed) if open.is_empty() && !closed.is_empty() => Err(format!(
             "{name} resolves to {0}, which is not a public address; --allow-private {0} would allow it",
             closed[0]
-        ))),
+        )),
         (open, _) => Ok(open),
     }
 }

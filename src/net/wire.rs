@@ -1,65 +1,75 @@
-//! What the supervisor and the relay say to each other: one line of text in each packet.
-//! Orders get one answer each, on one socket. News for the user goes the other way, on another.
-//! With a policy, a log or a trace, a third socket carries a report on each connection, as JSON.
+//! What the supervisor and the relay say to each other. An [`Opening`] and then [`Order`]s get one
+//! answer each. Warnings for the user go the other way, as text on a second channel. With a policy,
+//! a log or a trace, a third carries a [`Report`] on each connection.
 
-use std::{os::fd::BorrowedFd, time::Duration};
+use std::{fmt::Display, str::FromStr, time::Duration};
 
-use isolate::sys::{self, fd::Passed};
-use nix::errno::Errno;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use launch::spec::{AddressRange, ByteSize, HostRule, Rate};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-/// The relay's subcommand. The number is the version of this protocol.
-pub(crate) const SUBCOMMAND: &str = "relay-3";
+use super::proxy::Proxies;
+use crate::helper::{self, Role};
 
-/// Carries the warnings socket, the user and network namespaces, and any log socket. It comes first.
-pub(crate) const OPEN: &str = "open";
-/// Takes host rules, separated by spaces.
-pub(crate) const ALLOW: &str = "allow";
-pub(crate) const REVOKE: &str = "revoke";
-/// Connections that no rule allows are to be asked about too.
-pub(crate) const HOLD: &str = "hold";
-pub(crate) const PRIVATE: &str = "private";
-pub(crate) const CONNECTIONS: &str = "connections";
-pub(crate) const BYTES: &str = "bytes";
-/// Is answered once every refusal so far has been sent as warnings.
-pub(crate) const FLUSH: &str = "flush";
-/// The sandbox's processes have gone. It has no answer but on the socket that it carries: `DELIVERED`
-/// once all that they sent has gone out, or else what was lost. Closing that socket's half hurries it.
-pub(crate) const DELIVER: &str = "deliver";
-pub(crate) const DELIVERED: &str = "delivered";
-/// The longest that it waits.
+pub(crate) const SUBCOMMAND: &str = helper::subcommand!("relay");
+pub(crate) const RELAY: Role = Role {
+    name: "network relay",
+    arguments: &[SUBCOMMAND],
+    longest_message: 4 << 20,
+    lingers: false,
+};
+/// The limit on every other channel.
+pub(crate) const SHORT: usize = 8192;
+/// The longest that `Order::Deliver` waits.
 pub(crate) const DELIVERY_TIME: Duration = Duration::from_secs(30);
-/// Is answered once every connection has been cut and reported. It comes last.
-pub(crate) const FINISH: &str = "finish";
 
-/// An answer is a number, or else the text of an error.
-pub(crate) fn send(socket: BorrowedFd, text: &str, fds: &[BorrowedFd]) -> nix::Result<()> {
-    let text = &text.as_bytes()[..text.len().min(LONGEST)];
-    sys::fd::send(socket, text, fds).map(drop)
+/// Carries the channel for warnings, any for reports, and the sockets inside the sandbox. The
+/// answer is the text of an error, if there is one.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Opening {
+    pub(crate) rules: Vec<Spelled<HostRule>>,
+    /// Whether connections that no rule allows are to be asked about too.
+    pub(crate) holds_unlisted: bool,
+    pub(crate) private: Vec<Spelled<AddressRange>>,
+    pub(crate) max_connections: Option<Spelled<Rate>>,
+    pub(crate) max_bytes: Option<Spelled<ByteSize>>,
+    pub(crate) proxies: Proxies,
+    pub(crate) has_log: bool,
 }
 
-/// So many rules fit in one order, however long they are.
-pub(crate) const RULES_PER_ORDER: usize = 30;
-const LONGEST: usize = 8192;
+/// The answer is how many connections were cut.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Order {
+    Allow(Spelled<HostRule>),
+    Revoke(Spelled<HostRule>),
+    /// Is answered once every refusal so far has been sent as a warning.
+    Flush,
+    /// The sandbox's processes have gone. It has no answer but on the channel that it carries: what
+    /// was lost, if anything, once all that they sent has gone out. Closing that channel hurries it.
+    Deliver,
+    /// Is answered once every connection has been cut and reported. It comes last.
+    Finish,
+}
 
-/// `None` once the other side has gone.
-pub(crate) fn receive(socket: BorrowedFd) -> Option<(String, Passed)> {
-    let mut bytes = [0; LONGEST];
-    loop {
-        match sys::fd::receive(socket, &mut bytes) {
-            Err(Errno::EINTR) => {}
-            Ok((0, _)) | Err(_) => return None,
-            Ok((length, fds)) => {
-                return Some((String::from_utf8_lossy(&bytes[..length]).into(), fds));
-            }
-        }
+/// A value that travels as people write it.
+pub(crate) struct Spelled<T>(pub(crate) T);
+
+impl<T: Display> Serialize for Spelled<T> {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(&self.0)
     }
 }
 
-/// What the relay tells a supervisor that has given it a log socket.
+impl<'de, T: FromStr<Err = String>> Deserialize<'de> for Spelled<T> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let text = String::deserialize(from)?;
+        text.parse().map(Self).map_err(de::Error::custom)
+    }
+}
+
+/// What the relay tells a supervisor that has given it a channel for them.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Report {
-    /// Carries the socket for its verdicts, which the relay closes if it no longer cares.
+    /// Carries the channel for its verdicts, which the relay closes if it no longer cares.
     Question(Question),
     Ended(Passage),
     /// So many refusals came too fast to be told.
@@ -98,26 +108,5 @@ pub(crate) struct Passage {
 
 /// So short that it fits in a packet, however JSON spells it.
 pub(crate) fn shorten(reason: &str) -> String {
-    reason[..reason.floor_char_boundary(LONGEST / 8)].into()
-}
-
-/// Sends a report or a verdict, if there is room.
-pub(crate) fn put(
-    socket: BorrowedFd,
-    message: &impl Serialize,
-    fds: &[BorrowedFd],
-) -> nix::Result<()> {
-    let text = serde_json::to_string(message).map_err(|_| Errno::EINVAL)?;
-    send(socket, &text, fds)
-}
-
-/// A report or a verdict, or `None` once the other side has gone.
-pub(crate) fn take<T: DeserializeOwned>(socket: BorrowedFd) -> nix::Result<Option<(T, Passed)>> {
-    let mut bytes = [0; LONGEST];
-    match sys::fd::receive(socket, &mut bytes)? {
-        (0, _) => Ok(None),
-        (length, fds) => serde_json::from_slice(&bytes[..length])
-            .map(|message| Some((message, fds)))
-            .map_err(|_| Errno::EBADMSG),
-    }
+    reason[..reason.floor_char_boundary(SHORT / 8)].into()
 }

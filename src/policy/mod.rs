@@ -8,7 +8,7 @@ mod callback;
 mod changes;
 mod denied;
 pub(crate) mod engine;
-mod notes;
+pub(crate) mod notes;
 mod reach;
 pub(crate) mod reads;
 mod risk;

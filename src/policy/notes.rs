@@ -1,25 +1,31 @@
-//! The refusals and policy warnings that the user should hear of. Each line counts once, and few are kept.
+//! The refusals and warnings that the user should hear of. Each line counts once, and few are kept.
 
 const MOST_LINES: usize = 20;
 const LONGEST_LINE: usize = 800;
 const TOO_MANY: &str = "further refusals are not shown";
 
 #[derive(Default)]
-pub(super) struct Notes {
+pub(crate) struct Notes {
     all: Vec<String>,
     fresh: Vec<String>,
     echoed: usize,
+    /// What stands for the lines that are left out, if not `TOO_MANY`.
+    pub(crate) too_many: Option<&'static str>,
 }
 
 impl Notes {
     /// Whether there is something new to echo. A flood of refusals leaves room for a `vital` line.
-    pub(super) fn add(&mut self, line: &str, is_vital: bool) -> bool {
+    pub(crate) fn add(&mut self, line: &str, is_vital: bool) -> bool {
         let room = MOST_LINES * if is_vital { 2 } else { 1 };
         let line = &line[..line.floor_char_boundary(LONGEST_LINE)];
         for lines in [&mut self.all, &mut self.fresh] {
             let has = |line: &str| lines.iter().any(|known| known == line);
             let fits = lines.len() < room || has(line);
-            let line = if fits { line } else { TOO_MANY };
+            let line = if fits {
+                line
+            } else {
+                self.too_many.unwrap_or(TOO_MANY)
+            };
             if !has(line) {
                 lines.push(line.into());
             }
@@ -27,17 +33,17 @@ impl Notes {
         self.echoed < self.all.len()
     }
 
-    pub(super) fn take_fresh(&mut self) -> Vec<String> {
+    pub(crate) fn take_fresh(&mut self) -> Vec<String> {
         std::mem::take(&mut self.fresh)
     }
 
-    pub(super) fn next_to_echo(&mut self) -> Option<String> {
+    pub(crate) fn next_to_echo(&mut self) -> Option<String> {
         let line = self.all.get(self.echoed).cloned();
         line.inspect(|_| self.echoed += 1)
     }
 
     /// The lines that were echoed, and the others. None is left.
-    pub(super) fn finish(&mut self) -> (Vec<String>, Vec<String>) {
+    pub(crate) fn finish(&mut self) -> (Vec<String>, Vec<String>) {
         let Self {
             mut all, echoed, ..
         } = std::mem::take(self);

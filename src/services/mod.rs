@@ -3,4 +3,5 @@
 
 pub(crate) mod engine;
 pub(crate) mod export;
+mod http;
 pub(crate) mod mcp;

@@ -1,8 +1,11 @@
 """The relay carries any TCP protocol faithfully, keeps to its budgets, and fails closed."""
 
+import dataclasses
 import os
+import shutil
 import signal
 import textwrap
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -24,12 +27,36 @@ def talk(hutch, port, code, *options):
     return hutch.python(f"{start}\nif True:{code}", "--allow-net", f"{ALLOWED}:{port}", *options)
 
 
+def relays_of(process):
+    found = []
+    for pid in host.descendants(process.pid):
+        with suppress(OSError):
+            found += [pid] if "\0relay-" in Path(f"/proc/{pid}/cmdline").read_text() else []
+    return found
+
+
 def relay_of(process):
-    """init is a copy of the supervisor, so its name is hutch-services too."""
-    with open(f"/proc/{process.pid}/task/{process.pid}/children") as listing:
-        children = listing.read().split()
-    [relay] = [pid for pid in children if "\0relay-" in Path(f"/proc/{pid}/cmdline").read_text()]
-    return int(relay)
+    [relay] = relays_of(process)
+    return relay
+
+
+def test_the_relay_starts_on_first_use(online):
+    script = f"echo ready; read _; {GET} {HELLO_URL}; echo; read _"
+    with online.running(script, *ALLOW) as process:
+        assert not relays_of(process)
+        print(file=process.stdin, flush=True)
+        assert process.stdout.readline() == "hello\n"
+        assert relays_of(process)
+
+
+@pytest.mark.parametrize("grant", ["--ro", "--rw"])
+def test_the_relay_starts_at_once_if_the_sandbox_could_rewrite_it(online, grant):
+    folder = online.mkdir("bin")
+    for name in ("hutch", "hutch-services"):
+        shutil.copy(online.binary.with_name(name), folder)
+    copy = dataclasses.replace(online, binary=folder / "hutch")
+    with copy.running("echo ready; read _", *ALLOW, grant, folder) as process:
+        assert bool(relays_of(process)) == (grant == "--rw")
 
 
 def test_a_server_may_speak_first_and_close_its_half_first(online, lab):
@@ -152,7 +179,8 @@ def test_max_net_bytes_counts_what_is_sent(online):
 
 def test_the_relay_holds_little_for_a_slow_reader_and_lets_go_afterwards(online):
     slow = f"{GET} -o /dev/null --limit-rate 1M -m 1 http://{ALLOWED}/megabytes/1000"
-    script = f"echo ready; read _; for _ in $(seq 20); do {slow} & done; wait; echo over; read _"
+    script = f"getent hosts {ALLOWED} >/dev/null; echo ready; read _; "
+    script += f"for _ in $(seq 20); do {slow} & done; wait; echo over; read _"
     with online.running(script, *ALLOW) as process:
         relay = relay_of(process)
         descriptors = len(os.listdir(f"/proc/{relay}/fd"))

@@ -7,11 +7,10 @@ mod settings;
 pub(crate) mod wire;
 
 use std::{
-    os::fd::{AsFd, AsRawFd, OwnedFd},
+    io,
     path::Path,
-    process::{Child, Stdio},
-    sync::{Mutex, PoisonError},
-    thread,
+    process::Stdio,
+    sync::Mutex,
     time::{SystemTime, UNIX_EPOCH},
 };
 
@@ -21,25 +20,18 @@ use launch::{
     mutex::lock,
     spec::Spec,
 };
-use nix::sys::socket::{
-    AddressFamily, Shutdown, SockFlag, SockType, getsockopt, setsockopt, shutdown, socketpair,
-    sockopt::SndBuf,
-};
-use serde::Serialize;
+use nix::sys::socket::{getsockopt, setsockopt, sockopt::SndBuf};
 use serde_json::json;
 
 pub(crate) use self::settings::{Settings, has_endpoint};
-use self::wire::{Opening, Step};
+use self::wire::{Message, Opening, Step};
 use super::{Context, Event, Sink};
-use crate::helper;
+use crate::helper::{self, HelperProcess};
 
 /// The kernel cuts this down to `net.core.wmem_max`.
 const QUEUE_BYTES: usize = 1 << 20;
 
-pub(crate) struct Trace {
-    queue: Mutex<Queue>,
-    exporter: Option<Child>,
-}
+pub(crate) struct Trace(Mutex<Queue>);
 
 impl Trace {
     /// `None` unless the environment asks for a trace of this sandbox. A trace protects nothing,
@@ -61,19 +53,13 @@ impl Trace {
     }
 
     fn spawn(program: &Path, opening: &Opening) -> Result<Self> {
-        let (queue, exporters_end) = Queue::new().cannot("make a queue")?;
-        queue.send(opening).cannot("pass on the OTEL_ variables")?;
-        let exporter = helper::command(program, wire::SUBCOMMAND, exporters_end)
-            .stderr(match settings::shows_failures() {
-                true => Stdio::inherit(),
-                false => Stdio::null(),
-            })
-            .spawn()
-            .cannot(format_args!("start {}", program.display()))?;
-        Ok(Self {
-            queue: Mutex::new(queue),
-            exporter: Some(exporter),
-        })
+        let stderr = match settings::shows_failures() {
+            true => Stdio::inherit(),
+            false => Stdio::null(),
+        };
+        let queue = Queue::to(wire::EXPORTER.start(program, stderr)?).cannot("make a queue")?;
+        (queue.exporter.channel.try_send(opening)).cannot("pass on the OTEL_ variables")?;
+        Ok(Self(queue.into()))
     }
 }
 
@@ -104,38 +90,27 @@ fn opening(id: &str, spec: &Spec, warnings: &mut Vec<String>) -> Result<Option<O
 impl Sink for Trace {
     fn record(&self, event: &Event) -> Result<()> {
         if let Some(mut message) = digest::digest(event) {
-            let mut queue = lock(&self.queue);
+            let mut queue = lock(&self.0);
             message.dropped = queue.dropped;
-            let sent = queue.send(&message).or_else(|error| match &message.step {
-                step if step.can_flood() => Err(error),
-                Step::Exit => queue.send_within(8, &message),
-                _ => queue.send_within(7, &message),
-            });
+            let sent =
+                queue
+                    .exporter
+                    .channel
+                    .try_send(&message)
+                    .or_else(|error| match &message.step {
+                        step if step.can_flood() => Err(error),
+                        Step::Exit => queue.send_within(8, &message),
+                        _ => queue.send_within(7, &message),
+                    });
             queue.dropped += u64::from(sent.is_err());
         }
         Ok(())
     }
 }
 
-impl Drop for Trace {
-    fn drop(&mut self) {
-        let queue = self.queue.get_mut().unwrap_or_else(PoisonError::into_inner);
-        // A fork of the caller may hold a copy, which would hide a plain close.
-        let _ = shutdown(queue.socket.as_raw_fd(), Shutdown::Write);
-        // It may still be talking to the collector, so a thread reaps it, and takes no signals.
-        if let Some(mut exporter) = self.exporter.take()
-            && let Ok(None) = exporter.try_wait()
-            && let Ok(_blocked) = sys::signal::AllBlocked::new()
-        {
-            let reaper = thread::Builder::new().name("hutch-trace".into());
-            let _ = reaper.spawn(move || exporter.wait());
-        }
-    }
-}
-
 /// A flood may fill six eighths of it. The rest is kept for commands, cells and the exit.
 struct Queue {
-    socket: OwnedFd,
+    exporter: HelperProcess,
     capacity: usize,
     dropped: u64,
 }
@@ -143,36 +118,29 @@ struct Queue {
 impl Queue {
     const OPEN_EIGHTHS: usize = 6;
 
-    fn new() -> nix::Result<(Self, OwnedFd)> {
-        let (kind, flags) = (SockType::SeqPacket, SockFlag::SOCK_CLOEXEC);
-        let (socket, other_end) = socketpair(AddressFamily::Unix, kind, None, flags)?;
-        setsockopt(&socket, SndBuf, &QUEUE_BYTES)?;
+    fn to(exporter: HelperProcess) -> io::Result<Self> {
+        setsockopt(&exporter.channel, SndBuf, &QUEUE_BYTES)?;
+        // The kernel doubles what it is given.
+        let capacity = getsockopt(&exporter.channel, SndBuf)? / 2;
         let queue = Self {
-            // The kernel doubles what it is given.
-            capacity: getsockopt(&socket, SndBuf)? / 2,
-            socket,
+            exporter,
+            capacity,
             dropped: 0,
         };
-        queue.resize(Self::OPEN_EIGHTHS)?;
-        Ok((queue, other_end))
+        queue.resize(Self::OPEN_EIGHTHS).map(|()| queue)
     }
 
-    fn resize(&self, eighths: usize) -> nix::Result<()> {
-        setsockopt(&self.socket, SndBuf, &(self.capacity / 8 * eighths))
+    fn resize(&self, eighths: usize) -> io::Result<()> {
+        Ok(setsockopt(
+            &self.exporter.channel,
+            SndBuf,
+            &(self.capacity / 8 * eighths),
+        )?)
     }
 
-    fn send(&self, message: &impl Serialize) -> nix::Result<()> {
-        match serde_json::to_vec(message) {
-            Ok(packet) if packet.len() <= wire::MAX_PACKET => {
-                sys::fd::send(self.socket.as_fd(), &packet, &[]).map(drop)
-            }
-            _ => Err(nix::Error::EMSGSIZE),
-        }
-    }
-
-    fn send_within(&self, eighths: usize, message: &impl Serialize) -> nix::Result<()> {
+    fn send_within(&self, eighths: usize, message: &Message) -> io::Result<()> {
         self.resize(eighths)?;
-        let sent = self.send(message);
+        let sent = self.exporter.channel.try_send(message);
         self.resize(Self::OPEN_EIGHTHS).and(sent)
     }
 }

@@ -7,11 +7,19 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::settings::Settings;
-use crate::events::Context;
+use crate::{
+    events::Context,
+    helper::{self, Role},
+};
 
-/// The version is in the name, so that the exporter of another version does not start.
-pub(crate) const SUBCOMMAND: &str = "export-traces-1";
-pub(crate) const MAX_PACKET: usize = 128 << 10;
+pub(crate) const SUBCOMMAND: &str = helper::subcommand!("export-traces");
+pub(crate) const EXPORTER: Role = Role {
+    name: "trace exporter",
+    arguments: &[SUBCOMMAND],
+    longest_message: helper::PACKET,
+    // It may still be talking to the collector.
+    lingers: true,
+};
 
 pub(crate) type Attributes = BTreeMap<String, Value>;
 

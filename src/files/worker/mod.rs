@@ -8,12 +8,10 @@ mod restore;
 pub(crate) mod wire;
 
 use std::{
+    cell::RefCell,
     fs::File,
-    io::{self, BufReader, Read, Write},
-    os::{
-        fd::{AsFd, OwnedFd},
-        unix::net::UnixStream,
-    },
+    io,
+    os::fd::{AsFd, OwnedFd},
     path::Path,
 };
 
@@ -25,15 +23,18 @@ use nix::{
     unistd::{getppid, write},
 };
 use rustix::fs::{CWD, Mode, OFlags, RenameFlags, mkdirat, renameat_with};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use self::{
     archive::Archive,
     restore::Restoration,
-    wire::{Bytes, CARRIER, COMMIT, Captured, Finished, Method, Order, Slot, Span, Task, Tree},
+    wire::{Bytes, Captured, Method, Order, Progress, Slot, Span, Task, Tree},
 };
 use super::workspace::{UPPER, WORK, access, gain_rights};
-use crate::tree::{self, Mounts, Walk};
+use crate::{
+    helper::Channel,
+    tree::{self, Mounts, Walk},
+};
 
 /// How much of a path an error quotes.
 const MAX_QUOTED: usize = 200;
@@ -41,33 +42,20 @@ const MAX_QUOTED: usize = 200;
 const ASIDE: &str = "restored";
 
 struct Worker {
-    socket: UnixStream,
+    channel: RefCell<Channel>,
     fds: Vec<OwnedFd>,
     /// `/proc/self/fd`, which the sandbox's own `/proc` does not show for this process.
     own_fds: File,
 }
 
 pub(crate) fn main() -> Result<u8> {
-    let hearing = "hear the order; only hutch itself runs this command";
-    let mut worker = Worker {
-        socket: io::stdin()
-            .as_fd()
-            .try_clone_to_owned()
-            .cannot(hearing)?
-            .into(),
-        fds: Vec::new(),
+    let supervisor = getppid();
+    let (mut channel, order) = wire::WORKER.take_up::<Order>()?;
+    let worker = Worker {
+        fds: std::mem::take(&mut channel.fds),
+        channel: channel.into(),
         own_fds: File::open("/proc/self/fd").cannot("open /proc/self/fd")?,
     };
-    let supervisor = getppid();
-    loop {
-        let (_, fds) = sys::fd::receive(worker.socket.as_fd(), &mut [CARRIER]).cannot(hearing)?;
-        if fds[0].is_none() {
-            break;
-        }
-        worker.fds.extend(fds.into_iter().flatten());
-    }
-    let mut text = serde_json::Deserializer::from_reader(BufReader::new(&worker.socket));
-    let order = Order::deserialize(&mut text).cannot(hearing)?;
     let applies = matches!(order.task, Task::Apply { .. });
     let _helper = match applies.then(access::Helper::start) {
         Some(Err(error)) => return worker.answer::<()>(Err(error)),
@@ -142,15 +130,17 @@ impl Worker {
     }
 
     fn answer<T: Serialize>(&self, result: Result<T>) -> Result<u8> {
-        let answer: Finished<T> = result.map_err(|error| (error.kind(), error.to_string()));
-        let text = serde_json::to_vec(&answer).cannot("answer")?;
-        (&self.socket).write_all(&text).cannot("answer").map(|()| 0)
+        let failed = |error: Error| Progress::Failed(error.kind(), error.to_string());
+        let answer = result.map_or_else(failed, Progress::Done);
+        (self.channel.borrow().send(&answer, &[], None))
+            .cannot("answer")
+            .map(|()| 0)
     }
 
     fn ask_to_commit(&self) -> Result<()> {
-        let (mut socket, asking) = (&self.socket, "ask the supervisor");
-        socket.write_all(&[COMMIT]).cannot(asking)?;
-        socket.read_exact(&mut [COMMIT]).cannot(asking)
+        let mut channel = self.channel.borrow_mut();
+        let asked = channel.send(&Progress::<()>::Prepared, &[], None);
+        (asked.and_then(|()| channel.receive(None))).cannot("ask the supervisor")
     }
 
     /// Becomes the sandbox's user, with capabilities over that user's files alone. In the sandbox's

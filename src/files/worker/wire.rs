@@ -1,20 +1,31 @@
-//! What the supervisor and the worker say to each other, over a stream socket: descriptors, one
-//! order in JSON, and one answer.
+//! What the supervisor and the worker say to each other: one [`Order`] with its descriptors, and
+//! [`Progress`] in return.
 
 use std::{borrow::Borrow, collections::BTreeMap, path::Path};
 
 use launch::error::ErrorKind;
 use serde::{Deserialize, Serialize};
 
-use crate::files::workspace::apply::Verdict;
+use crate::{
+    files::workspace::apply::Verdict,
+    helper::{self, Role},
+};
 
-pub(crate) const SUBCOMMAND: &str = "file-worker";
-/// Descriptors come attached to bytes of this value. The order follows the first without any.
-pub(crate) const CARRIER: u8 = b'+';
-/// Before its answer, a worker may send this to ask whether to commit. It comes back as the yes.
-pub(crate) const COMMIT: u8 = b'?';
+pub(crate) const SUBCOMMAND: &str = helper::subcommand!("file-worker");
+pub(crate) const WORKER: Role = Role {
+    name: "worker",
+    arguments: &[SUBCOMMAND],
+    longest_message: 1 << 30,
+    lingers: false,
+};
 
-pub(crate) type Finished<T> = Result<T, (ErrorKind, String)>;
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Progress<T> {
+    /// Asks whether to commit. The yes is a `()`, and the no is a kill.
+    Prepared,
+    Done(T),
+    Failed(ErrorKind, String),
+}
 
 /// A descriptor, by its place among those that were sent.
 #[derive(Clone, Copy, Serialize, Deserialize)]

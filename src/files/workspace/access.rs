@@ -4,17 +4,12 @@
 //! groups, so there the work goes to a helper process that has stayed outside.
 
 use std::{
-    io::{self, Read},
-    os::{
-        fd::{AsFd, AsRawFd, BorrowedFd},
-        unix::net::UnixStream,
-    },
-    path::Path,
-    process::Child,
+    io,
+    os::fd::{AsFd, AsRawFd, BorrowedFd},
+    process::Stdio,
     sync::Mutex,
 };
 
-use isolate::sys;
 use launch::{
     error::{Cannot, Result},
     mutex::lock,
@@ -26,52 +21,52 @@ use rustix::{
     io::Errno,
 };
 
-use crate::{helper, tree};
+use crate::{
+    helper::{self, HelperProcess, Role},
+    tree,
+};
 
 /// Under `hutch workspace`.
 pub(crate) const SUBCOMMAND: &str = "copy-access";
+const COPIER: Role = Role {
+    name: "helper that copies ACLs",
+    arguments: &["workspace", SUBCOMMAND],
+    longest_message: 64,
+    lingers: false,
+};
 const ACLS: [&str; 2] = ["system.posix_acl_access", "system.posix_acl_default"];
 
 /// Like the user namespace that it makes up for, it is the whole process's.
-static HELPER: Mutex<Option<UnixStream>> = Mutex::new(None);
+static HELPER: Mutex<Option<HelperProcess>> = Mutex::new(None);
 
 /// Serves [`copy`] until it is dropped.
-pub(crate) struct Helper(Option<Child>);
+pub(crate) struct Helper(());
 
 impl Helper {
     /// Must come before `gain_rights`. Root needs neither.
     pub(crate) fn start() -> Result<Self> {
-        if geteuid().is_root() {
-            return Ok(Self(None));
+        if !geteuid().is_root() {
+            *lock(&HELPER) = Some(COPIER.start(helper::OWN_PROGRAM.as_ref(), Stdio::null())?);
         }
-        let action = "start the helper that copies ACLs";
-        let (ours, theirs) = UnixStream::pair().cannot(action)?;
-        let mut command = helper::command(Path::new("/proc/self/exe"), "workspace", theirs);
-        let child = command.arg(SUBCOMMAND).spawn();
-        *lock(&HELPER) = Some(ours);
-        child.map(Some).map(Self).cannot(action)
+        Ok(Self(()))
     }
 }
 
 impl Drop for Helper {
     fn drop(&mut self) {
         lock(&HELPER).take();
-        let _ = self.0.as_mut().map(Child::wait);
     }
 }
 
 /// The helper's side: it gets two descriptors, and answers with an errno.
 pub(crate) fn serve() -> Result<()> {
-    let (socket, action) = (io::stdin(), "hear the order; only hutch itself runs this");
-    loop {
-        let (_, fds) = sys::fd::receive(socket.as_fd(), &mut [0]).cannot(action)?;
-        let [Some(model), Some(to), ..] = &fds[..] else {
-            return Ok(());
-        };
-        let errno = copy_here(model.as_fd(), to.as_fd()).err();
-        let errno = errno.map_or(0, Errno::raw_os_error) as u8;
-        sys::fd::send(socket.as_fd(), &[errno], &[]).cannot(action)?;
+    let (mut channel, ()) = COPIER.take_up()?;
+    while let [model, to] = &std::mem::take(&mut channel.fds)[..] {
+        let copied = copy_here(model.as_fd(), to.as_fd()).map_err(Errno::raw_os_error);
+        let sent = channel.send(&copied, &[], None);
+        (sent.and_then(|()| channel.receive::<()>(None))).cannot("hear the next order")?;
     }
+    Ok(())
 }
 
 /// Gives `to` the group and the ACLs of `model`, which may be open with `O_PATH`, and no others.
@@ -79,13 +74,9 @@ pub(super) fn copy(model: BorrowedFd, to: BorrowedFd) -> io::Result<()> {
     let Some(helper) = &mut *lock(&HELPER) else {
         return Ok(copy_here(model, to)?);
     };
-    let mut errno = [0];
-    sys::fd::send(helper.as_fd(), &[0], &[model, to])?;
-    helper.read_exact(&mut errno)?;
-    match errno {
-        [0] => Ok(()),
-        [errno] => Err(io::Error::from_raw_os_error(errno.into())),
-    }
+    helper.channel.send(&(), &[model, to], None)?;
+    let copied: Result<(), i32> = helper.channel.receive(None)?;
+    copied.map_err(io::Error::from_raw_os_error)
 }
 
 fn copy_here(model: BorrowedFd, to: BorrowedFd) -> Result<(), Errno> {

@@ -2,25 +2,20 @@
 
 use std::{
     cell::Cell,
-    io::{Read, Write},
-    os::{
-        fd::{AsFd, BorrowedFd},
-        unix::{net::UnixStream, process::CommandExt},
-    },
-    path::Path,
+    io::ErrorKind,
+    os::fd::{AsFd, BorrowedFd},
+    process::Stdio,
     time::Instant,
 };
 
-use isolate::sys::{self, fd::MAX_PASSED};
 use launch::{
-    error::{Cannot, Error, Result},
+    error::{Error, Result},
     supervisor::init::Namespaces,
-    waiting::{readable, wait_for},
 };
 use serde::de::DeserializeOwned;
 
 use crate::{
-    files::worker::wire::{CARRIER, COMMIT, Finished, Order, SUBCOMMAND, Slot, Task},
+    files::worker::wire::{Order, Progress, Slot, Task, WORKER},
     helper,
     live::gate::{TICK, Wanted},
 };
@@ -55,42 +50,27 @@ impl<'a> WorkerCall<'a> {
 
     /// The worker is killed as soon as its work is no longer `wanted`, unless it has committed.
     pub(super) fn run<T: DeserializeOwned>(self, task: Task, wanted: Wanted) -> Result<T> {
-        let (socket, workers_end) = UnixStream::pair().cannot("start a worker")?;
-        // Only hutch-services serves the control socket. This name survives an upgrade.
-        let mut worker = helper::command(Path::new("/proc/self/exe"), SUBCOMMAND, workers_end)
-            .arg0(helper::SERVICES)
-            .spawn()
-            .cannot("start a worker")?;
-        let text = self.converse(&socket, task, wanted);
-        // It has nothing left to do, and these only fail when it has gone.
-        let _ = worker.kill();
-        let _ = worker.wait();
-        let answer: Finished<T> = serde_json::from_slice(&text?)
-            .map_err(|_| Error::setup("the worker was killed, perhaps for lack of memory"))?;
-        answer.map_err(|(kind, message)| Error::new(kind, message))
-    }
-
-    fn converse(self, mut socket: &UnixStream, task: Task, wanted: Wanted) -> Result<Vec<u8>> {
-        let (namespaces, asking) = (self.namespaces, "reach the worker");
-        for fds in self.fds.chunks(MAX_PASSED).chain([&[][..]]) {
-            sys::fd::send(socket.as_fd(), &[CARRIER], fds).cannot(asking)?;
+        // Only hutch-services serves the control socket.
+        let mut worker = WORKER.start(helper::OWN_PROGRAM.as_ref(), Stdio::null())?;
+        let (namespaces, mut is_committed) = (self.namespaces, false);
+        let mut sent = (worker.channel).send(&Order { namespaces, task }, &self.fds, None);
+        while sent.is_ok() {
+            let deadline = (!is_committed).then(|| Instant::now() + TICK);
+            match worker.channel.receive(deadline) {
+                Ok(Progress::Done(answer)) => return Ok(answer),
+                Ok(Progress::Failed(kind, message)) => return Err(Error::new(kind, message)),
+                Ok(Progress::Prepared) => {
+                    wanted()?;
+                    is_committed = true;
+                    self.has_committed.inspect(|it| it.set(true));
+                    sent = worker.channel.send(&(), &[], None);
+                }
+                Err(error) if error.kind() == ErrorKind::TimedOut => wanted()?,
+                Err(_) => break,
+            }
         }
-        let order = serde_json::to_vec(&Order { namespaces, task }).cannot(asking)?;
-        socket.write_all(&order).cannot(asking)?;
-        while wait_for(
-            [Some(readable(socket.as_fd()))],
-            Some(Instant::now() + TICK),
-        )? == [false]
-        {
-            wanted()?;
-        }
-        let mut text = Vec::new();
-        socket.take(1).read_to_end(&mut text).cannot(asking)?;
-        if text.pop_if(|first| *first == COMMIT).is_some() {
-            wanted()?;
-            self.has_committed.inspect(|it| it.set(true));
-            socket.write_all(&[COMMIT]).cannot(asking)?;
-        }
-        socket.read_to_end(&mut text).cannot(asking).map(|_| text)
+        Err(Error::setup(
+            "the worker was killed, perhaps for lack of memory",
+        ))
     }
 }

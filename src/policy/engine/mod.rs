@@ -1,7 +1,7 @@
 //! Finds out which of a policy's rules hold for an input. The work is done by a process of its own,
 //! which is killed when it is late and replaced when it is gone or the policy's file has changed.
 //!
-//! One thread, the clerk, reads the file and starts every process. A thread that asks may have
+//! One thread, the loader, reads the file and starts every process. A thread that asks may have
 //! given up the rights for that, and a process dies with the thread that started it.
 
 mod file;
@@ -45,13 +45,13 @@ use crate::{
 const ROUND: Duration = Duration::from_millis(500);
 /// How long a question may wait for those before it.
 const QUEUE_PATIENCE: Duration = Duration::from_secs(5);
-const CLERK_GONE: &str = "the policy's thread has ended";
+const LOADER_GONE: &str = "the policy's thread has ended";
 
 type Warn = Box<dyn Fn(&str) + Send>;
 
 pub(crate) struct PolicyEngine {
     state: Arc<Mutex<State>>,
-    /// Calls the clerk, who drops the enclosed sender when all is up to date.
+    /// Calls the loader, who drops the enclosed sender when all is up to date.
     bell: Sender<Sender<()>>,
 }
 
@@ -102,14 +102,14 @@ impl PolicyEngine {
         }));
         let ((bell, calls), (report, loaded)) = (mpsc::channel(), mpsc::channel());
         let shared = Arc::clone(&state);
-        let clerk = move || {
+        let loader = move || {
             let _ = report.send(lock(&shared).load(policy));
             serve(&shared, &calls);
         };
         let blocked = AllBlocked::new().cannot("block signals")?;
-        (thread::Builder::new().spawn(clerk)).cannot("start a thread for the policy")?;
+        (thread::Builder::new().spawn(loader)).cannot("start a thread for the policy")?;
         drop(blocked);
-        let problems: Vec<_> = (loaded.recv()).map_err(|_| Error::setup(CLERK_GONE))??;
+        let problems: Vec<_> = (loaded.recv()).map_err(|_| Error::setup(LOADER_GONE))??;
         let is_loaded = !problems.iter().any(Problem::is_error);
         Ok((is_loaded.then_some(Self { state, bell }), problems))
     }
@@ -131,18 +131,18 @@ impl PolicyEngine {
         let began = Instant::now();
         let mut state = lock(&self.state);
         let is_stale = state.file.as_ref().is_some_and(Watched::may_have_changed);
-        let mut needs_clerk = is_stale || state.process.is_err();
+        let mut needs_loader = is_stale || state.process.is_err();
         while began.elapsed() < QUEUE_PATIENCE {
-            if !needs_clerk {
+            if !needs_loader {
                 return state.ask(input);
             }
             drop(state);
             let (done, wait) = mpsc::channel();
-            self.bell.send(done).map_err(|_| CLERK_GONE)?;
+            self.bell.send(done).map_err(|_| LOADER_GONE)?;
             let _ = wait.recv();
             state = lock(&self.state);
             // Another question may have cost the new process its life already.
-            needs_clerk = (state.process.as_ref()).is_err_and(|error| *error == lost());
+            needs_loader = (state.process.as_ref()).is_err_and(|error| *error == lost());
         }
         Err(format!(
             "policy {} is busy: earlier decisions took more than {}s",

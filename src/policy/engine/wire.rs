@@ -1,17 +1,24 @@
-//! What the supervisor and the engine process say to each other, as one line of JSON each.
+//! What the supervisor and the engine process say to each other.
 //! A [`Policy`] is answered by [`Loaded`]. After that, each input is answered by
 //! [`Rules`] or the text of an error. A process serves one policy for all of its life.
 
 use std::{
-    os::{fd::AsFd, unix::net::UnixStream},
+    os::fd::AsFd,
     time::{Duration, Instant},
 };
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::{Deserialize, Serialize};
 
-/// The engine's subcommand. The number is the version of this protocol.
-pub(crate) const SUBCOMMAND: &str = "judge-2";
+use crate::helper::{self, Channel, Role};
+
+pub(crate) const SUBCOMMAND: &str = helper::subcommand!("judge");
+pub(crate) const ENGINE: Role = Role {
+    name: "policy engine",
+    arguments: &[SUBCOMMAND],
+    longest_message: (MEMORY_MIB as usize) << 20,
+    lingers: false,
+};
 pub(crate) const MEMORY_MIB: u64 = 256;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -83,13 +90,13 @@ pub(crate) struct Vigil {
 }
 
 impl Vigil {
-    pub(crate) fn keep(&mut self, socket: &UnixStream) {
+    pub(crate) fn keep(&mut self, channel: &Channel) {
         if self.to_skip > 0 {
             self.to_skip -= 1;
             return;
         }
         let until = Instant::now() + Duration::from_micros(200);
-        let mut source = [PollFd::new(socket.as_fd(), PollFlags::POLLIN)];
+        let mut source = [PollFd::new(channel.as_fd(), PollFlags::POLLIN)];
         while poll(&mut source, PollTimeout::ZERO) == Ok(0) {
             if Instant::now() > until {
                 self.to_skip = 16;

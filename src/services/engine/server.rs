@@ -2,17 +2,16 @@
 
 use std::{io::ErrorKind, time::Duration};
 
-use isolate::sys;
 use launch::error::cause;
 use serde_json::Value;
 use ureq::{
     Agent,
     http::{StatusCode, Uri},
-    tls::{RootCerts, TlsConfig},
+    tls::RootCerts,
 };
 
 use super::holding;
-use crate::policy::engine::Rules;
+use crate::{policy::engine::Rules, services::http};
 
 /// The answer holds all of the package's rules, long lists too.
 const LARGEST_ANSWER: u64 = 8 << 20;
@@ -33,20 +32,8 @@ impl Server {
         if uri.port_u16().is_none() && Some(authority) != uri.host() {
             return Err("its port is not a number up to 65535".into());
         }
-        sys::resolver::use_only_built_in_sources();
-        // ring has no post-quantum key exchange, which is all that rustls holds against it.
-        #[allow(deprecated)]
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
-        // The token and the questions go to the server that was named, and nowhere else.
-        let config = Agent::config_builder()
-            .proxy(None)
-            .max_redirects(0)
-            .http_status_as_error(false)
-            .max_idle_age(IDLE)
-            .user_agent(concat!("hutch/", env!("CARGO_PKG_VERSION")))
-            .tls_config(tls.build());
+        // The token and the questions go to the server that was named, and through no proxy.
+        let config = http::config(RootCerts::PlatformVerifier, None).max_idle_age(IDLE);
         let agent = config.build().new_agent();
         Ok(Self { agent, uri, token })
     }

@@ -24,11 +24,11 @@ use opentelemetry_proto::tonic::{
 use prost::Message;
 use ureq::{
     Agent,
-    tls::{Certificate, ClientCert, PemItem, PrivateKey, RootCerts, TlsConfig, parse_pem},
+    tls::{Certificate, ClientCert, PemItem, PrivateKey, RootCerts, parse_pem},
 };
 
-use super::{route, spans::key_values};
-use crate::events::trace::Settings;
+use super::spans::key_values;
+use crate::{events::trace::Settings, services::http};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
@@ -51,13 +51,7 @@ enum Failure {
 
 impl Collector {
     pub(super) fn new(settings: &Settings) -> Result<Self> {
-        let config = Agent::config_builder()
-            .proxy(None)
-            .http_status_as_error(false)
-            // The headers hold credentials for this address alone.
-            .max_redirects(0)
-            .user_agent(format!("hutch/{VERSION}"))
-            .tls_config(tls(settings)?);
+        let config = http::config(roots(settings)?, client_certificate(settings)?);
         let url = settings
             .url
             .parse()
@@ -65,7 +59,7 @@ impl Collector {
         let attributes = settings.resource.iter().cloned();
         let attributes = attributes.map(|(key, value)| (key, value.into()));
         Ok(Self {
-            agent: route::agent(config.build(), &url),
+            agent: http::through_proxy(config.build(), &url),
             not_before: Instant::now().into(),
             settings: settings.clone(),
             resource: Resource {
@@ -190,25 +184,24 @@ fn pause_in(retry_after: &str) -> Option<Duration> {
         })
 }
 
-fn tls(settings: &Settings) -> Result<TlsConfig> {
-    let roots = match &settings.authority {
+fn roots(settings: &Settings) -> Result<RootCerts> {
+    Ok(match &settings.authority {
         Some(path) => RootCerts::new_with_certs(&certificates(path)?),
         None => RootCerts::PlatformVerifier,
-    };
+    })
+}
+
+fn client_certificate(settings: &Settings) -> Result<Option<ClientCert>> {
     let client = |(chain, key): &(String, String)| {
         let key = PrivateKey::from_pem(&read(key)?)
             .map_err(|error| Error::invalid(format!("{key} holds no private key: {error}")))?;
         Ok(ClientCert::new_with_certs(&certificates(chain)?, key))
     };
-    let client = settings.client_chain_and_key.as_ref().map(client);
-    // ring has no post-quantum key exchange, which is all that rustls holds against it.
-    #[allow(deprecated)]
-    let provider = rustls::crypto::ring::default_provider();
-    Ok(TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(provider.into())
-        .root_certs(roots)
-        .client_cert(client.transpose()?)
-        .build())
+    settings
+        .client_chain_and_key
+        .as_ref()
+        .map(client)
+        .transpose()
 }
 
 fn certificates(path: &str) -> Result<Vec<Certificate<'static>>> {

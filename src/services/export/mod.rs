@@ -3,40 +3,27 @@
 
 mod collector;
 mod outbox;
-mod route;
 mod spans;
 
 use std::{
     env,
-    fs::File,
-    io,
-    os::fd::{AsFd, AsRawFd},
     sync::{Arc, mpsc},
     thread,
     time::Instant,
 };
 
-use isolate::sys;
-use launch::error::{Cannot, Error, Result};
-use nix::sys::{
-    signal::{SigSet, Signal},
-    socket::{MsgFlags, recv},
-};
-use serde::de::DeserializeOwned;
+use launch::error::{Cannot, Result};
+use nix::sys::signal::{SigSet, Signal};
 
 use self::{collector::Collector, outbox::Outbox, spans::Spans};
-use crate::events::trace::wire::{MAX_PACKET, Message, Opening, Step};
+use crate::events::trace::wire::{EXPORTER, Message, Opening, Step};
 
 /// Ends within the timeout once the sandbox or its supervisor has.
 pub(crate) fn main() -> Result<u8> {
     // The kernel sends this if the supervisor ends while this process is stopped.
     let hangup = SigSet::from(Signal::SIGHUP);
     hangup.thread_block().cannot("block SIGHUP")?;
-    let null = File::open("/dev/null").cannot("open /dev/null")?;
-    sys::fd::replace_inherited(null.as_fd()).cannot("close the caller's descriptors")?;
-    let mut packet = vec![0; MAX_PACKET];
-    let opening: Opening =
-        receive(&mut packet).ok_or_else(|| Error::invalid("only hutch can start its exporter"))?;
+    let (mut channel, opening) = EXPORTER.take_up::<Opening>()?;
     let (timeout, delay) = (opening.settings.timeout, opening.settings.delay);
     let collector = Arc::new(Collector::new(&opening.settings)?);
     env::set_current_dir("/").cannot("leave the caller's folder")?;
@@ -53,7 +40,7 @@ pub(crate) fn main() -> Result<u8> {
     })?;
 
     let mut spans = Spans::new(opening);
-    while let Some(message) = receive::<Message>(&mut packet) {
+    while let Ok(message) = channel.receive::<Message>(None) {
         let is_last = matches!(message.step, Step::Exit);
         spans.take(message, &outbox);
         if is_last {
@@ -76,14 +63,4 @@ pub(crate) fn main() -> Result<u8> {
 fn in_background(work: impl FnOnce() + Send + 'static) -> Result<()> {
     let thread = thread::Builder::new().spawn(work);
     thread.map(drop).cannot("start a thread")
-}
-
-/// `None` once the supervisor has gone.
-fn receive<T: DeserializeOwned>(packet: &mut [u8]) -> Option<T> {
-    loop {
-        match recv(io::stdin().as_raw_fd(), packet, MsgFlags::empty()) {
-            Err(nix::Error::EINTR) => {}
-            length => return serde_json::from_slice(&packet[..length.ok()?]).ok(),
-        }
-    }
 }

@@ -1,4 +1,5 @@
-//! The way to the collector, by the relay's rules on proxies and on sources of names.
+//! The HTTP client of the exporter and the policy engine, with the relay's rules on proxies and on
+//! sources of names.
 
 use std::{
     io::{self, Read, Write},
@@ -8,8 +9,10 @@ use std::{
 use isolate::sys;
 use ureq::{
     Agent, Error,
-    config::Config,
+    config::{Config, ConfigBuilder},
     http::Uri,
+    tls::{ClientCert, RootCerts, TlsConfig},
+    typestate::AgentScope,
     unversioned::{
         resolver::{ResolvedSocketAddrs, Resolver},
         transport::{
@@ -24,9 +27,24 @@ use crate::net::{
     proxy::{Proxies, Proxy},
 };
 
-/// `config` must have no proxy of its own.
-pub(super) fn agent(config: Config, url: &Uri) -> Agent {
+/// For a client that goes straight to its server.
+pub(super) fn config(roots: RootCerts, client: Option<ClientCert>) -> ConfigBuilder<AgentScope> {
     sys::resolver::use_only_built_in_sources();
+    // ring has no post-quantum key exchange, which is all that rustls holds against it.
+    #[allow(deprecated)]
+    let provider = rustls::crypto::ring::default_provider();
+    let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(provider.into());
+    Agent::config_builder()
+        .proxy(None)
+        // The headers hold credentials for one address alone.
+        .max_redirects(0)
+        .http_status_as_error(false)
+        .user_agent(concat!("hutch/", env!("CARGO_PKG_VERSION")))
+        .tls_config(tls.root_certs(roots).client_cert(client).build())
+}
+
+/// Goes through the host's proxy for `url`, if it has one.
+pub(super) fn through_proxy(config: Config, url: &Uri) -> Agent {
     let is_plain = url.scheme_str() == Some("http");
     let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
     let host = host.to_ascii_lowercase();
