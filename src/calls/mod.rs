@@ -42,7 +42,7 @@ use self::{
     no_namespaces::Fenced,
     plan::HeldCalls,
     renames::Renames,
-    watch::{Launch, Watch},
+    watch::{Launch, Recorder},
 };
 use crate::{events::bus::Journal, no_namespaces::Fence};
 
@@ -75,7 +75,7 @@ impl Dispatcher {
                 .collect(),
             fence: fence.transpose().cannot(ACTION)?,
             watch: (calls.denials)
-                .map(|denials| Watch::new(journal.clone(), denials, &calls.holds)),
+                .map(|denials| Recorder::new(journal.clone(), denials, &calls.holds)),
             reads,
             renames: Renames::new(user, Arc::clone(&at_work)),
         };
@@ -156,11 +156,11 @@ struct Handlers {
     reads: Option<Reads>,
     renames: Renames,
     /// Sees each call first, for the audit log.
-    watch: Option<Watch>,
+    watch: Option<Recorder>,
 }
 
 /// A command whose calls are held.
-struct Source {
+struct Listening {
     listener: Arc<OwnedFd>,
     launch: Option<Arc<Launch>>,
     /// What must stay open for as long.
@@ -169,7 +169,7 @@ struct Source {
 
 impl Handlers {
     fn serve(mut self, arrivals: BorrowedFd) -> nix::Result<()> {
-        let mut commands: Vec<Source> = Vec::new();
+        let mut commands: Vec<Listening> = Vec::new();
         // A signal interrupts a call until it is received, so all are received before any work.
         let mut received = VecDeque::new();
         loop {
@@ -192,7 +192,7 @@ impl Handlers {
             let mut events = events.into_iter();
             let waiting = received.len();
             commands.retain(
-                |Source {
+                |Listening {
                      listener, launch, ..
                  }| match events.next() {
                     Some(events) if events.contains(PollFlags::POLLIN) => {
@@ -223,11 +223,11 @@ impl Handlers {
         }
     }
 
-    fn admit(&self, mut fds: Passed) -> Option<Source> {
+    fn admit(&self, mut fds: Passed) -> Option<Listening> {
         let (listener, image) = (fds[0].take()?, fds[1].take()?);
         // An older kernel is only slower.
         let _ = listener::wake_in_step(listener.as_fd());
-        Some(Source {
+        Some(Listening {
             listener: listener.into(),
             launch: (self.watch.as_ref()).and_then(|_| Launch::read(image).map(Arc::new)),
             _kept: fds,

@@ -33,7 +33,7 @@ pub(super) struct Fenced {
     writable: Vec<File>,
 }
 
-enum Change {
+enum Attribute {
     Mode(u64),
     Owner(u64, u64),
     Times([TimeSpec; 2]),
@@ -60,14 +60,14 @@ impl Fenced {
     fn decide(&self, held: &Held) -> Result<Response> {
         let (caller, [a, b, c, d, e, _]) = (held.caller(), held.arguments());
         let (target, change) = match held.name {
-            "chmod" => (locate(caller, HERE, a, 0), Change::Mode(b)),
-            "fchmod" => (caller.descriptor(a), Change::Mode(b)),
-            "fchmodat" => (locate(caller, a, b, 0), Change::Mode(c)),
-            "fchmodat2" => (locate(caller, a, b, d), Change::Mode(c)),
-            "chown" => (locate(caller, HERE, a, 0), Change::Owner(b, c)),
-            "lchown" => (locate(caller, HERE, a, NO_FOLLOW), Change::Owner(b, c)),
-            "fchown" => (caller.descriptor(a), Change::Owner(b, c)),
-            "fchownat" => (locate(caller, a, b, e), Change::Owner(c, d)),
+            "chmod" => (locate(caller, HERE, a, 0), Attribute::Mode(b)),
+            "fchmod" => (caller.descriptor(a), Attribute::Mode(b)),
+            "fchmodat" => (locate(caller, a, b, 0), Attribute::Mode(c)),
+            "fchmodat2" => (locate(caller, a, b, d), Attribute::Mode(c)),
+            "chown" => (locate(caller, HERE, a, 0), Attribute::Owner(b, c)),
+            "lchown" => (locate(caller, HERE, a, NO_FOLLOW), Attribute::Owner(b, c)),
+            "fchown" => (caller.descriptor(a), Attribute::Owner(b, c)),
+            "fchownat" => (locate(caller, a, b, e), Attribute::Owner(c, d)),
             "utime" => (locate(caller, HERE, a, 0), times(caller, b, None)?),
             "utimes" => (locate(caller, HERE, a, 0), times(caller, b, Some(1000))?),
             "futimesat" if b == 0 => (caller.descriptor(a), times(caller, c, Some(1000))?),
@@ -81,7 +81,7 @@ impl Fenced {
         Ok(Response::Return(self.apply(target?.as_fd(), change)))
     }
 
-    fn apply(&self, target: BorrowedFd, change: Change) -> Result<()> {
+    fn apply(&self, target: BorrowedFd, change: Attribute) -> Result<()> {
         // Landlock lets nothing be moved or linked across the edge of a writable place, so the
         // sandbox can't change this answer.
         let path = by_descriptor(target);
@@ -94,19 +94,19 @@ impl Fenced {
             return Err(Errno::EPERM);
         }
         match change {
-            Change::Mode(mode) if mode & 0o6000 != 0 => Err(Errno::EPERM),
-            Change::Mode(_) if fstat(target)?.st_mode & libc::S_IFMT == libc::S_IFLNK => {
+            Attribute::Mode(mode) if mode & 0o6000 != 0 => Err(Errno::EPERM),
+            Attribute::Mode(_) if fstat(target)?.st_mode & libc::S_IFMT == libc::S_IFLNK => {
                 Err(Errno::EOPNOTSUPP)
             }
-            Change::Mode(mode) => {
+            Attribute::Mode(mode) => {
                 let mode = Mode::from_bits_truncate(mode as u32);
                 fchmodat(AT_FDCWD, &path, mode, FchmodatFlags::FollowSymlink)
             }
-            Change::Owner(uid, gid) => {
+            Attribute::Owner(uid, gid) => {
                 let (uid, gid) = (Some((uid as u32).into()), Some((gid as u32).into()));
                 fchownat(target, "", uid, gid, AtFlags::AT_EMPTY_PATH)
             }
-            Change::Times([accessed, modified]) => {
+            Attribute::Times([accessed, modified]) => {
                 let follow = UtimensatFlags::FollowSymlink;
                 utimensat(AT_FDCWD, &path, &accessed, &modified, follow)
             }
@@ -126,14 +126,14 @@ fn only_itself(caller: Caller, target: u64) -> Result<Response> {
 }
 
 /// Two times, each of seconds and, if it has a `unit` in nanoseconds, a fraction.
-fn times(caller: Caller, address: u64, unit: Option<i64>) -> Result<Change> {
+fn times(caller: Caller, address: u64, unit: Option<i64>) -> Result<Attribute> {
     if address == 0 {
-        return Ok(Change::Times([TimeSpec::UTIME_NOW; 2]));
+        return Ok(Attribute::Times([TimeSpec::UTIME_NOW; 2]));
     }
     let mut buffer = [0; 32];
     let words = caller.read(address, &mut buffer)?.as_chunks().0.iter();
     let words: Vec<_> = words.map(|word| i64::from_ne_bytes(*word)).collect();
-    Ok(Change::Times(match (unit, &words[..]) {
+    Ok(Attribute::Times(match (unit, &words[..]) {
         (None, &[accessed, modified, ..]) => {
             [accessed, modified].map(|seconds| TimeSpec::new(seconds, 0))
         }

@@ -45,7 +45,7 @@ pub(crate) struct Reads {
     decider: Decider,
     /// A server's answer takes long enough to be worth a thread, so that other calls go on.
     asks_server: bool,
-    queue: Option<SyncSender<(Wanted, Held)>>,
+    queue: Option<SyncSender<(WantedRead, Held)>>,
 }
 
 #[derive(Clone)]
@@ -55,7 +55,7 @@ struct Decider {
 }
 
 /// A file that the policy is asked about. Nothing is held open, which would hold up a revoke.
-struct Wanted {
+struct WantedRead {
     /// Its path inside, free of links.
     real: PathBuf,
     name: PathBuf,
@@ -87,8 +87,8 @@ impl Reads {
 
 impl Decider {
     /// The dispatcher must start it, so that it has no more rights than that.
-    fn on_own_thread(self) -> Option<SyncSender<(Wanted, Held)>> {
-        let (queue, reads) = mpsc::sync_channel::<(Wanted, Held)>(MAX_QUEUED);
+    fn on_own_thread(self) -> Option<SyncSender<(WantedRead, Held)>> {
+        let (queue, reads) = mpsc::sync_channel::<(WantedRead, Held)>(MAX_QUEUED);
         let serve = move || {
             (reads.into_iter().filter(|(_, held)| held.confirm().is_ok()))
                 .for_each(|(wanted, held)| self.decide(wanted, held));
@@ -96,7 +96,7 @@ impl Decider {
         thread::Builder::new().spawn(serve).ok().map(|_| queue)
     }
 
-    fn decide(&self, wanted: Wanted, held: Held) {
+    fn decide(&self, wanted: WantedRead, held: Held) {
         let path = wanted.name.to_string_lossy().into();
         match self.authority.decide(&Action::ReadFile { path }) {
             Ruling::Allowed => wanted.hand_in(held, &self.judged),
@@ -116,7 +116,7 @@ impl Decider {
     }
 
     /// `None` unless the call would read a plain file of a judged grant.
-    fn wanted(&self, held: &Held) -> Option<Wanted> {
+    fn wanted(&self, held: &Held) -> Option<WantedRead> {
         let (start, address, flags) = match (held.name, held.arguments()) {
             ("open", [address, flags, ..]) => (HERE, address, flags),
             ("openat", [start, address, flags, ..]) => (start, address, flags),
@@ -138,11 +138,11 @@ impl Decider {
             _ => PathBuf::from(shown),
         };
         let name = self.judged.mounts().name_of(&real)?;
-        (is_plain(&file) && held.confirm().is_ok()).then_some(Wanted { real, name, flags })
+        (is_plain(&file) && held.confirm().is_ok()).then_some(WantedRead { real, name, flags })
     }
 }
 
-impl Wanted {
+impl WantedRead {
     fn hand_in(&self, held: Held, judged: &Judged) {
         let mounts = judged.mounts();
         if mounts.name_of(&self.real).as_ref() != Some(&self.name) {

@@ -17,7 +17,7 @@ use nix::{fcntl::OFlag, sys::statvfs::statvfs, unistd::geteuid};
 use super::{
     originals,
     packages::DPKG_STATUS,
-    survey::{Entries, Entry},
+    survey::{SystemFile, SystemFiles},
     trouble::Trouble,
 };
 use crate::plain_file::{self, Stamp};
@@ -50,7 +50,7 @@ const SPARE_TREES: usize = 3;
 const PATIENCE: Duration = Duration::from_secs(20);
 pub(super) const ORIGINALS: &str = "originals";
 
-pub(super) struct Tree {
+pub(super) struct Cached {
     pub(super) path: PathBuf,
     _lock: File,
 }
@@ -95,26 +95,29 @@ pub(super) fn state_of(root: &Path) -> Result<String> {
     trouble.unless_met(format!("{:016x}", state.finish()))
 }
 
-pub(super) fn find(state: &str) -> Option<Tree> {
+pub(super) fn find(state: &str) -> Option<Cached> {
     folders()
         .iter()
         .find_map(|folder| tree_in(folder, state).ok())
 }
 
-fn tree_in(folder: &Path, state: &str) -> io::Result<Tree> {
+fn tree_in(folder: &Path, state: &str) -> io::Result<Cached> {
     open_own(folder)?;
     let path = folder.join(state);
     let (lock, locked) = open_own(&path)?;
     lock.try_lock_shared()?;
     // It may have been swept away before the lock was taken.
     match Stamp::of(&path)?.id == locked.id {
-        true => Ok(Tree { path, _lock: lock }),
+        true => Ok(Cached { path, _lock: lock }),
         false => Err(io::ErrorKind::NotFound.into()),
     }
 }
 
 /// Of launches that come together, one surveys and the others wait for it.
-pub(super) fn make<'a>(state: &str, survey: impl Fn() -> Option<&'a Entries>) -> Option<Tree> {
+pub(super) fn make<'a>(
+    state: &str,
+    survey: impl Fn() -> Option<&'a SystemFiles>,
+) -> Option<Cached> {
     let make_in = |folder: &PathBuf| {
         let (turn, began) = (claim(folder)?, Instant::now());
         while let Err(busy) = turn.try_lock() {
@@ -153,11 +156,11 @@ fn sweep(folder: &Path, draft: &Path) {
     }
 }
 
-fn write(top: &Path, entries: &Entries) -> io::Result<()> {
+fn write(top: &Path, entries: &SystemFiles) -> io::Result<()> {
     let set_mode = |path: &Path, mode| fs::set_permissions(path, Permissions::from_mode(mode));
     // Other programs need the room, above all in a container's small `/dev/shm`.
-    let size = |entry: &Entry| match entry {
-        Entry::File { bytes, .. } => bytes.len() as u64,
+    let size = |entry: &SystemFile| match entry {
+        SystemFile::File { bytes, .. } => bytes.len() as u64,
         _ => 0,
     };
     let space = statvfs(top.parent().unwrap_or(top))?;
@@ -171,9 +174,9 @@ fn write(top: &Path, entries: &Entries) -> io::Result<()> {
     for (path, entry) in entries {
         let path = top.join(path);
         match entry {
-            Entry::Folder => fs::create_dir(&path).and_then(|()| set_mode(&path, 0o755))?,
-            Entry::Link(target) => symlink(target, &path)?,
-            Entry::File {
+            SystemFile::Folder => fs::create_dir(&path).and_then(|()| set_mode(&path, 0o755))?,
+            SystemFile::Link(target) => symlink(target, &path)?,
+            SystemFile::File {
                 bytes,
                 runs,
                 original,

@@ -27,32 +27,32 @@ use launch::{
 use nix::fcntl::OFlag;
 
 pub(crate) use self::cache::{claim as claim_cache, folders as cache_folders};
-use self::survey::{Entries, Entry};
+use self::survey::{SystemFile, SystemFiles};
 use crate::plain_file::{self, Stamp};
 
 const TOPS: [&str; 3] = ["etc", "var/lib", "var/cache"];
 
 /// It must last as long as the sandbox.
-pub(crate) struct Settings(Source);
+pub(crate) struct Settings(Stored);
 
-enum Source {
-    Cached(cache::Tree),
+enum Stored {
+    Cached(cache::Cached),
     /// Where no cache can be kept, each launch makes the files in its own root.
-    Loose(Entries),
+    Loose(SystemFiles),
 }
 
-fn own_file(text: impl Into<Vec<u8>>) -> Entry {
-    Entry::File {
+fn own_file(text: impl Into<Vec<u8>>) -> SystemFile {
+    SystemFile::File {
         bytes: text.into(),
         runs: false,
         original: None,
     }
 }
 
-fn with_own_files(mut entries: Entries) -> Entries {
+fn with_own_files(mut entries: SystemFiles) -> SystemFiles {
     let mut own = Vec::from(system::own_files().map(|(path, text)| (path, own_file(text))));
-    own.push(("etc/mtab", Entry::Link("/proc/self/mounts".into())));
-    if let Some(Entry::Folder) = entries.get(Path::new("etc/chromium.d")) {
+    own.push(("etc/mtab", SystemFile::Link("/proc/self/mounts".into())));
+    if let Some(SystemFile::Folder) = entries.get(Path::new("etc/chromium.d")) {
         // Chromium's own sandbox takes user namespaces, and it would rather stop than go without.
         let flags = "export CHROMIUM_FLAGS=\"$CHROMIUM_FLAGS --no-sandbox\"\n";
         own.push(("etc/chromium.d/hutch", own_file(flags)));
@@ -82,14 +82,14 @@ fn version(stamp: &Stamp) -> String {
 
 /// The host's own entries that may stand in for the copy: a path and a version, each ended by a
 /// zero byte. A folder has no version.
-fn originals(entries: &Entries) -> Vec<u8> {
+fn originals(entries: &SystemFiles) -> Vec<u8> {
     let mut list = Vec::new();
     for (path, entry) in entries {
         let version = match entry {
-            Entry::File {
+            SystemFile::File {
                 original: Some(it), ..
             } => version(it),
-            Entry::Folder if TOPS.iter().any(|top| path.parent() == Some(top.as_ref())) => {
+            SystemFile::Folder if TOPS.iter().any(|top| path.parent() == Some(top.as_ref())) => {
                 String::new()
             }
             _ => continue,
@@ -106,7 +106,7 @@ impl Settings {
     pub(crate) fn of(rootfs: Option<&Path>) -> Result<Self> {
         let has_records = |root: &Path| plain_file::open(&root.join(packages::DPKG_STATUS)).is_ok();
         if rootfs.is_some_and(|root| !has_records(root)) {
-            return Ok(Self(Source::Loose(with_own_files(Entries::new()))));
+            return Ok(Self(Stored::Loose(with_own_files(SystemFiles::new()))));
         }
         let root = rootfs.unwrap_or("/".as_ref());
         let state = cache::state_of(root)?;
@@ -114,8 +114,8 @@ impl Settings {
         let entries = || surveyed.get_or_init(survey).as_ref().ok();
         Ok(Self(
             match cache::find(&state).or_else(|| cache::make(&state, entries)) {
-                Some(tree) => Source::Cached(tree),
-                None => Source::Loose(surveyed.into_inner().unwrap_or_else(survey)?),
+                Some(tree) => Stored::Cached(tree),
+                None => Stored::Loose(surveyed.into_inner().unwrap_or_else(survey)?),
             },
         ))
     }
@@ -123,22 +123,22 @@ impl Settings {
     /// It must come after all else. `is_changeable` leaves room for later grants in `/var`.
     pub(crate) fn fill(&self, layout: &mut Layout, is_changeable: bool) -> Result<()> {
         match &self.0 {
-            Source::Cached(tree) => TOPS.iter().try_for_each(|top| {
+            Stored::Cached(tree) => TOPS.iter().try_for_each(|top| {
                 let place = Path::new("/").join(top);
                 if is_changeable && *top != "etc" && layout.can_fill(&place) {
                     layout.make(&place, Action::Folder(0o755))?;
                 }
                 mount(layout, &tree.path.join(top), &place, true)
             }),
-            Source::Loose(entries) => entries.iter().try_for_each(|(path, entry)| {
+            Stored::Loose(entries) => entries.iter().try_for_each(|(path, entry)| {
                 let place = Path::new("/").join(path);
                 if !layout.can_fill(&place) || layout.is_made(&place) {
                     return Ok(());
                 }
                 match entry {
-                    Entry::Folder => layout.make(&place, Action::Folder(0o755)),
-                    Entry::Link(target) => layout.link(&place, target),
-                    Entry::File { bytes, .. } => {
+                    SystemFile::Folder => layout.make(&place, Action::Folder(0o755)),
+                    SystemFile::Link(target) => layout.link(&place, target),
+                    SystemFile::File { bytes, .. } => {
                         layout.make(&place, Action::File(bytes.clone()))?;
                         allow(layout, &place, false)
                     }
@@ -151,9 +151,9 @@ impl Settings {
     /// that were judged. Returns how many.
     pub(crate) fn allow_originals(&self, ruleset: &Ruleset) -> Result<usize> {
         let list = match &self.0 {
-            Source::Cached(tree) => fs::read(tree.path.join(cache::ORIGINALS))
+            Stored::Cached(tree) => fs::read(tree.path.join(cache::ORIGINALS))
                 .cannot(format_args!("read {}; remove it", tree.path.display()))?,
-            Source::Loose(entries) => originals(entries),
+            Stored::Loose(entries) => originals(entries),
         };
         let (mut fields, mut count) = (list.split(|&byte| byte == 0), 0);
         while let (Some(path), Some(judged)) = (fields.next(), fields.next()) {

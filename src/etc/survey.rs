@@ -58,7 +58,7 @@ const LOGIN_WORDS: [&str; 7] = [
 const HARMFUL: [&str; 3] = ["etc/profile", "etc/bash.bashrc", "etc/ssh/ssh_config.d"];
 
 #[derive(Clone)]
-pub(super) enum Entry {
+pub(super) enum SystemFile {
     Folder,
     Link(PathBuf),
     File {
@@ -70,7 +70,7 @@ pub(super) enum Entry {
 }
 
 /// By paths relative to the root. A folder comes before its entries.
-pub(super) type Entries = BTreeMap<PathBuf, Entry>;
+pub(super) type SystemFiles = BTreeMap<PathBuf, SystemFile>;
 
 struct Survey<'a> {
     root: &'a Path,
@@ -80,13 +80,13 @@ struct Survey<'a> {
     needed: Vec<Pattern>,
     /// Where in `var` the packages' own links lead.
     data: Vec<PathBuf>,
-    shown: Entries,
-    links: Entries,
+    shown: SystemFiles,
+    links: SystemFiles,
     visits: usize,
     room: u64,
 }
 
-pub(super) fn of(root: &Path) -> Result<Entries> {
+pub(super) fn of(root: &Path) -> Result<SystemFiles> {
     let trouble = Trouble::default();
     let patterns = |list: &str| list.split_whitespace().flat_map(Pattern::new).collect();
     let mut survey = Survey {
@@ -96,8 +96,8 @@ pub(super) fn of(root: &Path) -> Result<Entries> {
         generated: patterns(GENERATED),
         needed: patterns(NEEDED),
         data: Vec::new(),
-        shown: TOPS.map(|top| (top.into(), Entry::Folder)).into(),
-        links: Entries::new(),
+        shown: TOPS.map(|top| (top.into(), SystemFile::Folder)).into(),
+        links: SystemFiles::new(),
         visits: 0,
         room: MOST_BYTES,
     };
@@ -110,7 +110,7 @@ pub(super) fn of(root: &Path) -> Result<Entries> {
         .filter(|it| *it != Path::new(""))
         .map(Into::into)
         .collect();
-    shown.extend(folders.into_iter().map(|it| (it, Entry::Folder)));
+    shown.extend(folders.into_iter().map(|it| (it, SystemFile::Folder)));
     trouble.unless_met(shown)
 }
 
@@ -169,14 +169,14 @@ impl Survey<'_> {
             return;
         };
         if stamp.is(libc::S_IFLNK) {
-            let link = fs::read_link(&real).map(|target| (path.into(), Entry::Link(target)));
+            let link = fs::read_link(&real).map(|target| (path.into(), SystemFile::Link(target)));
             self.links.extend(self.trouble.note(link));
         } else if stamp.is(libc::S_IFREG) && !self.shown.contains_key(path) {
             let file = self.judge(path);
             self.shown.extend(file.map(|it| (path.into(), it)));
         } else if is_public_folder(&stamp) && depth > 0 {
             if self.packages.paths.contains(path) {
-                self.shown.insert(path.into(), Entry::Folder);
+                self.shown.insert(path.into(), SystemFile::Folder);
             }
             for name in names_in(&real, self.trouble) {
                 self.visit(&path.join(name), depth - 1);
@@ -184,7 +184,7 @@ impl Survey<'_> {
         }
     }
 
-    fn judge(&mut self, path: &Path) -> Option<Entry> {
+    fn judge(&mut self, path: &Path) -> Option<SystemFile> {
         let (file, size) = self.trouble.note(plain_file::open(&self.root.join(path)))?;
         let metadata = self.trouble.note(file.metadata())?;
         if metadata.mode() & 0o004 == 0 || size > MOST_IN_A_FILE {
@@ -210,7 +210,7 @@ impl Survey<'_> {
         } else {
             return None;
         }
-        Some(Entry::File {
+        Some(SystemFile::File {
             runs: metadata.mode() & 0o001 != 0,
             original: (is_needed || bytes.len() as u64 == size).then(|| metadata.into()),
             bytes,
@@ -237,7 +237,7 @@ impl Survey<'_> {
     /// A link is shown if what it leads to is. Some may lead to what a grant adds.
     fn keep_links(&mut self) {
         let links = std::mem::take(&mut self.links);
-        let holds = |entries: &Entries, end: &PathBuf| {
+        let holds = |entries: &SystemFiles, end: &PathBuf| {
             let next = entries.range(end.clone()..).next();
             next.is_some_and(|(path, _)| path.starts_with(end))
         };

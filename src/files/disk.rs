@@ -34,17 +34,17 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// Others may free space as fast as the workload takes it, so the free space alone proves nothing.
 const ROUTINE_PAUSE: Duration = Duration::from_millis(500);
-/// Long enough that the shortest runs need no survey.
+/// Long enough that the shortest runs need no measurement.
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
-/// How many surveys in a row may fail before the sandbox is ended.
+/// How many measurements in a row may fail before the sandbox is ended.
 const MAX_FAILURES: u32 = 20;
-/// The most descriptors that are checked for deleted files in one survey.
+/// The most descriptors that are checked for deleted files in one measurement.
 const MAX_DESCRIPTORS: usize = 20_000;
 
-pub(crate) struct Watch {
+pub(crate) struct DiskLimit {
     limit: u64,
     file_system: OwnedFd,
-    /// What the last survey found, and the free bytes as it began.
+    /// What the last measurement found, and the free bytes as it began.
     used: u64,
     free: u64,
     look_at: Instant,
@@ -52,23 +52,23 @@ pub(crate) struct Watch {
     failures: u32,
     /// Root reads everything as it is, and would lose that in the sandbox's user namespace.
     user: Option<OwnedFd>,
-    survey: Option<Survey>,
+    measurement: Option<Measurement>,
 }
 
-struct Survey {
+struct Measurement {
     process: Forked,
     channel: OwnedFd,
     began: Instant,
 }
 
-impl Drop for Survey {
+impl Drop for Measurement {
     fn drop(&mut self) {
         let _ = self.process.signal(libc::SIGKILL);
         let _ = sys::process::reap(Some(self.process.pid), true);
     }
 }
 
-impl Watch {
+impl DiskLimit {
     /// `None` if nothing needs watching.
     pub(crate) fn of(cows: &Cows, limit: Option<u64>) -> Result<Option<Self>> {
         let (Some(workspace), Some(limit)) = (&cows.workspace, limit) else {
@@ -87,23 +87,25 @@ impl Watch {
             routine_at: now + FIRST_PAUSE,
             failures: 0,
             user: None,
-            survey: None,
+            measurement: None,
         }))
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        self.survey.is_none().then_some(self.look_at)
+        self.measurement.is_none().then_some(self.look_at)
     }
 
-    /// Readable when a survey is done.
+    /// Readable when a measurement is done.
     pub(crate) fn news(&self) -> Option<BorrowedFd<'_>> {
-        self.survey.as_ref().map(|survey| survey.channel.as_fd())
+        self.measurement
+            .as_ref()
+            .map(|measurement| measurement.channel.as_fd())
     }
 
     /// Does what is due, and says whether the limit is passed.
     pub(crate) fn is_passed(&mut self, init: &Init, cows: &Cows, has_news: bool) -> Result<bool> {
-        if let Some(survey) = self.survey.take_if(|_| has_news) {
-            self.hear(&survey, init)?;
+        if let Some(measurement) = self.measurement.take_if(|_| has_news) {
+            self.hear(&measurement, init)?;
         } else if has_passed(self.deadline()) {
             self.look(init, cows)?;
         }
@@ -121,13 +123,13 @@ impl Watch {
         }
         self.free = free;
         match self.begin(init, cows) {
-            Ok(survey) => self.survey = Some(survey),
+            Ok(measurement) => self.measurement = Some(measurement),
             Err(error) => self.count_failure(error)?,
         }
         Ok(())
     }
 
-    fn begin(&mut self, init: &Init, cows: &Cows) -> Result<Survey> {
+    fn begin(&mut self, init: &Init, cows: &Cows) -> Result<Measurement> {
         if self.user.is_none() && !init.plan.identity.is_stand_in {
             self.user = Some(init.namespaces()?.user);
         }
@@ -135,23 +137,23 @@ impl Watch {
         let uppers = uppers.collect::<Result<Vec<_>>>()?;
         let (channel, theirs) = channel_pair()?;
         let user = self.user.as_ref().map(AsFd::as_fd);
-        let process = isolate::send_surveyor(&uppers, self.limit, user, theirs.as_fd());
-        Ok(Survey {
+        let process = isolate::measure_disk(&uppers, self.limit, user, theirs.as_fd());
+        Ok(Measurement {
             process: process.cannot("start a process")?,
             channel,
             began: Instant::now(),
         })
     }
 
-    fn hear(&mut self, survey: &Survey, init: &Init) -> Result<()> {
+    fn hear(&mut self, measurement: &Measurement, init: &Init) -> Result<()> {
         let mut bytes = [0; 8];
-        let Ok((8, _)) = sys::fd::receive(survey.channel.as_fd(), &mut bytes) else {
+        let Ok((8, _)) = sys::fd::receive(measurement.channel.as_fd(), &mut bytes) else {
             return self.count_failure(Error::setup("its folders keep moving, or nest too deeply"));
         };
         self.used = u64::from_ne_bytes(bytes).saturating_add(held_after_deletion(init));
         self.failures = 0;
-        // Routine surveys get a twentieth of a core at most.
-        self.routine_at = Instant::now() + ROUTINE_PAUSE.max(survey.began.elapsed() * 20);
+        // Routine measurements get a twentieth of a core at most.
+        self.routine_at = Instant::now() + ROUTINE_PAUSE.max(measurement.began.elapsed() * 20);
         Ok(())
     }
 

@@ -3,37 +3,32 @@
 use std::os::fd::OwnedFd;
 
 use launch::error::{Cannot, Result};
-use nix::{
-    errno::Errno,
-    fcntl::{OFlag, open, openat},
-    sys::stat::Mode,
+use rustix::{
+    fs::{CWD, OFlags},
+    io::Errno,
 };
 
 use super::{
     cow::{Cows, SPENT},
     workspace::{UPPER, WORK},
 };
-use crate::tree;
-
-const FOLDER: OFlag = OFlag::O_DIRECTORY
-    .union(OFlag::O_NOFOLLOW)
-    .union(OFlag::O_CLOEXEC);
+use crate::tree::{self, Mounts};
 
 /// The layer home of `cows.folders[index]`. One in scratch space only takes files of the sandbox's
 /// user, and is known once the sandbox has started.
 pub(crate) fn home(cows: &Cows, index: usize) -> Result<OwnedFd> {
     let cow = &cows.folders[index];
     let home = match (&cow.home, cows.homes.get()) {
-        (Some(home), _) => open(home, FOLDER, Mode::empty()),
-        (None, Some(homes)) => openat(homes, &*index.to_string(), FOLDER, Mode::empty()),
-        (None, None) => Err(Errno::EAGAIN),
+        (Some(home), _) => tree::open_folder(CWD, home),
+        (None, Some(homes)) => tree::open_folder(homes, index.to_string()),
+        (None, None) => Err(Errno::AGAIN.into()),
     };
     home.cannot(format_args!("open the changes to {}", cow.source.display()))
 }
 
 pub(crate) fn upper(cows: &Cows, index: usize) -> Result<OwnedFd> {
-    let flags = FOLDER | OFlag::O_PATH;
-    openat(home(cows, index)?, UPPER, flags, Mode::empty()).cannot("open an upper layer")
+    let flags = OFlags::PATH | OFlags::DIRECTORY;
+    tree::open(home(cows, index)?, UPPER, flags, Mounts::Cross).cannot("open an upper layer")
 }
 
 /// Removes what earlier overlays left. If that fails, the next launch does it.
@@ -42,9 +37,7 @@ pub(crate) fn sweep(cows: &Cows) {
         return;
     }
     for home in (0..cows.folders.len()).flat_map(|index| home(cows, index)) {
-        if let Ok(work) = openat(home, WORK, FOLDER, Mode::empty()) {
-            let _ = tree::remove_tree(&work, SPENT);
-        }
+        let _ = tree::open_folder(home, WORK).and_then(|work| tree::remove_tree(work, SPENT));
     }
 }
 

@@ -10,9 +10,9 @@ use crate::{
     sys::{self, folder::Meter, process::Forked},
 };
 
-/// Forks a surveyor. It sends the bytes in `folders` down `channel`, or as many as it took to pass
+/// Forks the meter. It sends the bytes in `folders` down `channel`, or as many as it took to pass
 /// `limit`. It sends nothing if it lost its way, as it does when a folder is moved under it.
-pub fn send(
+pub fn measure(
     folders: &[OwnedFd],
     limit: u64,
     user: Option<BorrowedFd>,
@@ -24,8 +24,8 @@ pub fn send(
     keep.sort_unstable();
     let _blocked = sys::signal::AllBlocked::new()?;
     // SAFETY: the child only runs this module's code, and ends in `exit` even if that panics.
-    if let Some(surveyor) = unsafe { sys::process::fork(0, None) }? {
-        return Ok(surveyor);
+    if let Some(child) = unsafe { sys::process::fork(0, None) }? {
+        return Ok(child);
     }
     let _never_return = ExitOnDrop;
     // SAFETY: it uses only the kept descriptors, and never returns to the others' owners.

@@ -208,12 +208,7 @@ fn largest_process() -> u64 {
 /// Caches and settings start with a dot, and nobody misses those.
 fn visible_entries(folder: &CStr) -> u64 {
     let mut count = 0;
-    let _ = open(folder, OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty()).and_then(|folder| {
-        sys::fd::each_name(folder.as_fd(), |name| {
-            count += u64::from(!name.starts_with(b"."));
-            true
-        })
-    });
+    let _ = sys::folder::each_name(folder, |name| count += u64::from(!name.starts_with(b".")));
     count
 }
 

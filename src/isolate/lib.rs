@@ -34,7 +34,7 @@ use std::os::fd::BorrowedFd;
 
 use self::sys::{cores::Cores, process::Forked};
 pub use self::{
-    disk_meter::send as send_surveyor,
+    disk_meter::measure as measure_disk,
     failure::{Failure, Stage},
     message::{Ending, Notice, Request, Target},
     mount_helper::{MountTask, send as send_visitor},

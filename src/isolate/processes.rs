@@ -75,13 +75,7 @@ fn kill_if_child(pid: Pid) -> bool {
 }
 
 fn each_process(mut visit: impl FnMut(Pid)) {
-    let flags = OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
-    let _ = open(c"/proc", flags, Mode::empty()).and_then(|processes| {
-        sys::fd::each_name(processes.as_fd(), |name| {
-            parse(name).map(&mut visit);
-            true
-        })
-    });
+    let _ = sys::folder::each_name(c"/proc", |name| _ = parse(name).map(&mut visit));
 }
 
 fn parse(digits: &[u8]) -> Option<Pid> {

@@ -25,7 +25,7 @@ use crate::{
 pub(crate) struct FeatureHooks {
     pub(crate) sandbox: Arc<Sandbox>,
     pub(crate) terminal: Option<Borrowed>,
-    disk: Option<disk::Watch>,
+    disk: Option<disk::DiskLimit>,
     is_running: bool,
     /// Whether a failure of the audit log would still change anything.
     heeds_log: bool,
@@ -37,7 +37,7 @@ pub(crate) struct FeatureHooks {
 }
 
 impl FeatureHooks {
-    pub(super) fn new(sandbox: Arc<Sandbox>, disk: Option<disk::Watch>) -> Self {
+    pub(super) fn new(sandbox: Arc<Sandbox>, disk: Option<disk::DiskLimit>) -> Self {
         Self {
             sandbox,
             terminal: None,
@@ -103,14 +103,14 @@ impl Hooks for FeatureHooks {
         let uploads = self.uploads.as_ref();
         let alarm = self.sandbox.features.journal.alarm();
         let deadlines = [
-            disk.and_then(disk::Watch::deadline),
+            disk.and_then(disk::DiskLimit::deadline),
             uploads.map(Uploads::deadline),
             self.standby.as_ref().map(|it| it.until),
         ];
         Waits {
             sources: [
                 alarm.filter(|_| self.heeds_log).map(readable),
-                disk.and_then(disk::Watch::news).map(readable),
+                disk.and_then(disk::DiskLimit::news).map(readable),
                 uploads.map(|it| readable(it.as_fd())),
                 self.standby.as_ref().and_then(Standby::changes),
             ],

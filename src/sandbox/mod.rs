@@ -89,7 +89,7 @@ impl Prepared {
 
     fn clone_init(self) -> Result<Run> {
         let launched = Instant::now();
-        let disk = disk::Watch::of(&self.features.cows, self.resources.enforced.limits.disk)?;
+        let disk = disk::DiskLimit::of(&self.features.cows, self.resources.enforced.limits.disk)?;
         (self.features.journal).begin(&self.plan.cwd, &self.resources.enforced)?;
         self.await_approval()?;
         let timed_from = self.timed_from(launched);

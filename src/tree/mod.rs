@@ -22,7 +22,7 @@ use rustix::{
     io::Errno,
 };
 
-pub(crate) use self::walk::{Cursor, Step, Walk};
+pub(crate) use self::walk::{Cursor, Walk, WalkStep};
 
 const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW);
 /// The kernel's bound on an extended attribute, and on a file's list of their names.

@@ -26,7 +26,7 @@ pub(crate) struct Walk {
     pending: Vec<std::vec::IntoIter<OsString>>,
 }
 
-pub(crate) enum Step {
+pub(crate) enum WalkStep {
     Entry(OsString),
     /// The folder that was last entered is done, and the caller must leave it.
     Done,
@@ -67,8 +67,8 @@ impl Walk {
     pub(crate) fn next_name(&mut self) -> Result<Option<OsString>> {
         while let Some(step) = self.step() {
             match step {
-                Step::Entry(name) => return Ok(Some(name)),
-                Step::Done => self.folder.climb_to(self.depth())?,
+                WalkStep::Entry(name) => return Ok(Some(name)),
+                WalkStep::Done => self.folder.climb_to(self.depth())?,
             }
         }
         Ok(None)
@@ -85,14 +85,14 @@ impl Walk {
     }
 
     /// For a caller with work to do after a folder's entries.
-    pub(crate) fn step(&mut self) -> Option<Step> {
+    pub(crate) fn step(&mut self) -> Option<WalkStep> {
         self.path.pop();
         if let Some(name) = self.pending.last_mut()?.next() {
             self.path.push(&name);
-            return Some(Step::Entry(name));
+            return Some(WalkStep::Entry(name));
         }
         self.pending.pop();
-        (!self.pending.is_empty()).then_some(Step::Done)
+        (!self.pending.is_empty()).then_some(WalkStep::Done)
     }
 }
 

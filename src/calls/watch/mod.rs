@@ -20,7 +20,7 @@ use crate::events::{Event, bus::Journal};
 /// With this many counts of denials, all start again.
 const MAX_COUNTS: usize = 4096;
 
-pub(super) struct Watch {
+pub(super) struct Recorder {
     journal: Journal,
     denials: Denials,
     records_files: bool,
@@ -28,7 +28,7 @@ pub(super) struct Watch {
     counts: HashMap<(u32, i32, i32), u64>,
 }
 
-impl Watch {
+impl Recorder {
     pub(super) fn new(journal: Journal, denials: Denials, holds: &[Hold]) -> Self {
         Self {
             journal,

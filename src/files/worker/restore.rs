@@ -22,7 +22,7 @@ use super::{
     at,
     wire::Bytes,
 };
-use crate::tree::{Step, Walk};
+use crate::tree::{Walk, WalkStep};
 
 pub(super) struct Restoration<'a> {
     archive: &'a Archive,
@@ -175,13 +175,13 @@ fn split(path: &Path) -> (&Path, &Path) {
 /// Removes the walk's entry with all that it holds, except mounts, the paths in `kept`, and the
 /// folders that lead to those. Says whether it is gone.
 pub(super) fn remove(walk: &mut Walk, name: &Path, kept: &[Bytes]) -> io::Result<bool> {
-    let (top, mut step) = (walk.depth(), Some(Step::Entry(name.into())));
+    let (top, mut step) = (walk.depth(), Some(WalkStep::Entry(name.into())));
     // The folders on the way that lie less deep than this hold something that stays.
     let mut staying = None;
     loop {
         let depth = walk.depth();
         match step {
-            Some(Step::Entry(name)) => {
+            Some(WalkStep::Entry(name)) => {
                 let path = walk.path.as_os_str().as_encoded_bytes();
                 let is_kept = kept.iter().any(|it| it.0 == path);
                 match locate(&walk.folder, name.as_ref())?.filter(|_| !is_kept) {

@@ -17,7 +17,7 @@ use rustix::{
 };
 
 use super::access;
-use crate::tree::{self, Cursor, Step, Walk};
+use crate::tree::{self, Cursor, Walk, WalkStep};
 
 /// Fills the empty folder `to` with a copy of these entries of `from`, and gives it `from`'s own
 /// attributes. An ordinary user needs [`gain_rights`](super::gain_rights) first.
@@ -30,7 +30,7 @@ pub(super) fn copy_tree(from: BorrowedFd, names: Vec<OsString>, to: BorrowedFd) 
 fn copy_all(walk: &mut Walk, top: BorrowedFd) -> io::Result<()> {
     let (mut to, mut linked) = (Cursor::at(top)?, HashMap::<_, PathBuf>::new());
     while let Some(step) = walk.step() {
-        let Step::Entry(name) = step else {
+        let WalkStep::Entry(name) = step else {
             // Last, as filling a folder changes its times, and its default ACL would be inherited.
             copy_attributes(walk.folder.leave()?.as_fd(), to.leave()?.as_fd())?;
             continue;

@@ -1,17 +1,11 @@
-//! Descriptors: closing them in bulk, passing them over a socket, and listing a folder.
+//! Descriptors: closing them in bulk, and passing them over a socket.
 
 use std::{
     mem::{size_of, zeroed},
-    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
+    os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
 };
 
-use nix::{
-    Result,
-    errno::Errno,
-    fcntl::{OFlag, open},
-    sys::stat::Mode,
-};
-use rustix::fs::RawDirEntry;
+use nix::{Result, errno::Errno};
 
 use super::{done, folder};
 
@@ -65,24 +59,17 @@ pub unsafe fn renumber(fds: &Passed) -> Result<()> {
 /// Points each descriptor above 2 that came through exec at `null`, so that a process that lives
 /// on holds none of its caller's pipes open. Our own are all close-on-exec.
 pub fn replace_inherited(null: BorrowedFd) -> Result<()> {
-    let flags = OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
-    each_name(
-        open(c"/proc/self/fd", flags, Mode::empty())?.as_fd(),
-        |name| {
-            let fd = str::from_utf8(name)
-                .ok()
-                .and_then(|name| name.parse::<RawFd>().ok());
-            // SAFETY: no memory is passed, and the number stays open, so it can't come to mean another.
-            unsafe {
-                if let Some(fd @ 3..) = fd
-                    && libc::fcntl(fd, libc::F_GETFD) == 0
-                {
-                    libc::dup2(null.as_raw_fd(), fd);
-                }
+    folder::each_name(c"/proc/self/fd", |name| {
+        let fd = str::from_utf8(name).ok().and_then(|it| it.parse().ok());
+        // SAFETY: no memory is passed, and the number stays open, so it can't come to mean another.
+        unsafe {
+            if let Some(fd @ 3..) = fd
+                && libc::fcntl(fd, libc::F_GETFD) == 0
+            {
+                libc::dup2(null.as_raw_fd(), fd);
             }
-            true
-        },
-    )
+        }
+    })
 }
 
 /// An SCM_RIGHTS control message, laid out as on every 64-bit Linux.
@@ -153,14 +140,6 @@ pub fn receive(socket: BorrowedFd, bytes: &mut [u8]) -> Result<(usize, Passed)> 
         return Err(Errno::EMFILE);
     }
     Ok((length, passed))
-}
-
-/// Calls `visit` with each name in `folder` until it returns false.
-pub fn each_name(folder: BorrowedFd, mut visit: impl FnMut(&[u8]) -> bool) -> Result<()> {
-    let stop = |it: &RawDirEntry| (!visit(it.file_name().to_bytes())).then_some(());
-    folder::find(folder, stop)
-        .map(drop)
-        .map_err(folder::for_nix)
 }
 
 /// Whether some process has this file open for writing, which makes the kernel refuse a read lease.

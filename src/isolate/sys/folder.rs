@@ -47,7 +47,17 @@ pub fn find<T>(
     Ok(None)
 }
 
-pub(super) fn for_nix(errno: Errno) -> nix::Error {
+/// Shows `visit` each name in the folder at `path`, which may be a link.
+pub(crate) fn each_name(path: &CStr, mut visit: impl FnMut(&[u8])) -> nix::Result<()> {
+    let folder = fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
+    let listed = find(folder.map_err(for_nix)?.as_fd(), |entry| {
+        visit(entry.file_name().to_bytes());
+        None::<()>
+    });
+    listed.map(drop).map_err(for_nix)
+}
+
+fn for_nix(errno: Errno) -> nix::Error {
     nix::Error::from_raw(errno.raw_os_error())
 }
 
