@@ -4,11 +4,9 @@ use std::{
     io,
     os::fd::{AsFd, BorrowedFd},
     sync::{Arc, mpsc},
-    thread,
     time::Instant,
 };
 
-use isolate::sys::signal::AllBlocked;
 use launch::{
     error::{Cannot, Result},
     outcome::{Outcome, Status, milliseconds},
@@ -23,6 +21,7 @@ use super::{
 };
 use crate::{
     control::{self, Connection, Listeners},
+    helper::spawn_thread,
     policy::Authority,
     sandbox::Prepared,
 };
@@ -117,8 +116,7 @@ impl ApprovalNotices {
                 }
             }
         };
-        let _blocked = AllBlocked::new().cannot(starting)?;
-        thread::Builder::new().spawn(announce).cannot(starting)?;
+        spawn_thread(announce).cannot(starting)?;
         let presence = Some(presence);
         Ok(Some(Self { presence, finished }))
     }

@@ -13,7 +13,7 @@ use std::{
     },
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
-    thread,
+    thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
@@ -36,7 +36,7 @@ macro_rules! subcommand {
 pub(crate) use subcommand;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Role {
+pub(crate) struct HelperRole {
     /// What messages call it.
     pub(crate) name: &'static str,
     pub(crate) arguments: &'static [&'static str],
@@ -70,14 +70,14 @@ pub(crate) fn beside() -> Option<PathBuf> {
 /// Dropping it ends the process, and reaps it.
 pub(crate) struct HelperProcess {
     pub(crate) channel: Channel,
-    role: Role,
+    role: HelperRole,
     program: PathBuf,
     child: Option<Child>,
     /// The program that embeds us may reap our children, which frees their ids.
     pidfd: Option<OwnedFd>,
 }
 
-impl Role {
+impl HelperRole {
     pub(crate) fn start(self, program: &Path, stderr: Stdio) -> Result<HelperProcess> {
         let action = format!("start the {} {}", self.name, program.display());
         let (channel, theirs) = Channel::pair(self.longest_message).cannot(&action)?;
@@ -161,11 +161,14 @@ impl Drop for HelperProcess {
                 None => drop(child.kill()),
             }
             let _ = child.wait();
-        } else if let Ok(None) = child.try_wait()
-            && let Ok(_blocked) = sys::signal::AllBlocked::new()
-        {
-            let reaper = thread::Builder::new().name("hutch-reap".into());
-            let _ = reaper.spawn(move || child.wait());
+        } else if let Ok(None) = child.try_wait() {
+            let _ = spawn_thread(move || drop(child.wait()));
         }
     }
+}
+
+/// The thread takes none of the program's signals.
+pub(crate) fn spawn_thread(job: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    let _blocked = sys::signal::AllBlocked::new()?;
+    thread::Builder::new().spawn(job)
 }

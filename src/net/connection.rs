@@ -24,12 +24,12 @@ use nix::{
 
 use super::{
     delivery::{self, STALL_TIME},
-    firewall::{Firewall, Ticket},
+    endpoint::Host,
+    firewall::{Admission, Firewall},
     flow::{Flow, Stop},
     forward::{self, Forwarding},
     greeting::Inspector,
     proxy::Route,
-    target::Host,
     upstream::Upstream,
 };
 
@@ -52,49 +52,54 @@ pub(super) fn reset_on_close(socket: &TcpStream, is_on: bool) -> io::Result<()> 
     Ok(setsockopt(socket, sockopt::Linger, &linger)?)
 }
 
-pub(super) fn serve(ticket: &Ticket, client: &TcpStream, upstream: &Upstream) {
-    if ticket.clear(Some(client))
-        && let Err(Stop::Refused(why)) = try_to_serve(ticket, client, upstream)
+pub(super) fn serve(admission: &Admission, client: &TcpStream, upstream: &Upstream) {
+    if admission.clear(Some(client))
+        && let Err(Stop::Refused(why)) = try_to_serve(admission, client, upstream)
     {
-        ticket.refuse(&why);
+        admission.refuse(&why);
     }
 }
 
-fn try_to_serve(ticket: &Ticket, client: &TcpStream, upstream: &Upstream) -> Result<(), Stop> {
-    let route = connect(ticket, client, upstream).inspect_err(|_| {
+fn try_to_serve(
+    admission: &Admission,
+    client: &TcpStream,
+    upstream: &Upstream,
+) -> Result<(), Stop> {
+    let route = connect(admission, client, upstream).inspect_err(|_| {
         if delivery::has_message(client) {
-            ticket.note_loss();
+            admission.note_loss();
         }
     });
     let (server, forwarding) = route.map_err(Stop::Refused)?;
     let server = Arc::new(server);
     reset_on_close(&server, true)?;
-    if !ticket.attach(&server) {
+    if !admission.attach(&server) {
         return Err(Stop::Broken);
     }
     // The way in is loopback, where a host's default of BBR only spends time on pacing timers.
     let _ = setsockopt(client, sockopt::TcpCongestion, &"reno".into());
     tune(client)?;
     tune(&server)?;
-    let inspector = match &ticket.account.target.host {
+    let inspector = match &admission.account.target.host {
         Host::Name(name) => Some(Inspector::new(name)),
         Host::Address(_) | Host::Localhost => None,
     };
     let request = forwarding.as_ref().map(Forwarding::request);
     let response = forwarding.as_ref().map(Forwarding::response);
     let mut flows = [
-        Flow::new(client, &server, inspector, request, &ticket.account.sent),
-        Flow::new(&server, client, None, response, &ticket.account.received),
+        Flow::new(client, &server, inspector, request, &admission.account.sent),
+        Flow::new(&server, client, None, response, &admission.account.received),
     ];
-    let carried = carry(ticket, [client, &server], &mut flows);
+    let carried = carry(admission, [client, &server], &mut flows);
     if !matches!(carried, Err(Stop::Refused(_))) {
         let is_sent = delivery::await_sent(&server)
             && !flows[0].holds_bytes()
             && !delivery::has_message(client);
         // A server that answers and hangs up has had its say, and often misses the client's farewell.
-        let has_answered = ticket.account.received.load(Relaxed) > 0 && server.peer_addr().is_err();
+        let has_answered =
+            admission.account.received.load(Relaxed) > 0 && server.peer_addr().is_err();
         if !is_sent && !has_answered {
-            ticket.note_loss();
+            admission.note_loss();
         }
     }
     carried?;
@@ -102,10 +107,14 @@ fn try_to_serve(ticket: &Ticket, client: &TcpStream, upstream: &Upstream) -> Res
     Ok(reset_on_close(&server, false)?)
 }
 
-fn connect(ticket: &Ticket, client: &TcpStream, upstream: &Upstream) -> Result<Route, String> {
-    let (target, port) = (&ticket.account.target, ticket.account.target.port);
+fn connect(
+    admission: &Admission,
+    client: &TcpStream,
+    upstream: &Upstream,
+) -> Result<Route, String> {
+    let (target, port) = (&admission.account.target, admission.account.target.port);
     let is_http = || port == 80 || has_sent_a_request(client);
-    let out = |host: &str| upstream.connect(host, port, &ticket.private, &is_http);
+    let out = |host: &str| upstream.connect(host, port, &admission.private, &is_http);
     let local = |ip: IpAddr| TcpStream::connect_timeout(&(ip, port).into(), LOCAL_CONNECT_TIME);
     match &target.host {
         Host::Name(name) => out(name),
@@ -138,10 +147,14 @@ fn tune(socket: &TcpStream) -> io::Result<()> {
 }
 
 /// Each flow reads the socket with its own index, and writes the other.
-fn carry(ticket: &Ticket, sockets: [&TcpStream; 2], flows: &mut [Flow; 2]) -> Result<(), Stop> {
-    let firewall = &*ticket.firewall;
+fn carry(
+    admission: &Admission,
+    sockets: [&TcpStream; 2],
+    flows: &mut [Flow; 2],
+) -> Result<(), Stop> {
+    let firewall = &*admission.firewall;
     loop {
-        (ticket.account.is_passed_on).store(flows[0].has_ended(), Release);
+        (admission.account.is_passed_on).store(flows[0].has_ended(), Release);
         if flows.iter().all(Flow::has_ended) {
             return Ok(());
         }

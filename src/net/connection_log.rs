@@ -17,7 +17,7 @@ use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
 };
 
-use super::wire::{self, Passage, Question, Report, Verdict};
+use super::wire::{self, Clearance, ConnectionReport, Passage, Question};
 use crate::helper::Channel;
 
 /// For the policy's part. The supervisor times a person's answer.
@@ -50,7 +50,7 @@ impl ConnectionLog {
     ) -> Result<(), String> {
         let failed = |error: io::Error| format!("cannot ask about it: {}", cause(error));
         let (mut ours, theirs) = Channel::pair(wire::SHORT).map_err(failed)?;
-        (self.send(&Report::Question(question), &[theirs.as_fd()])).map_err(failed)?;
+        (self.send(&ConnectionReport::Question(question), &[theirs.as_fd()])).map_err(failed)?;
         drop(theirs);
         let (mut timeout, mut leaving) = (PATIENCE_MILLISECONDS.into(), PollFlags::empty());
         loop {
@@ -65,11 +65,11 @@ impl ConnectionLog {
                 Ok(_) => {}
             }
             match ours.receive(None) {
-                Ok(Verdict::Allowed) => return Ok(()),
-                Ok(Verdict::Refused(why)) => return Err(why),
+                Ok(Clearance::Allowed) => return Ok(()),
+                Ok(Clearance::Refused(why)) => return Err(why),
                 // A client that has closed looks like one that has only finished sending. An
                 // approval must not send the request of a program that has long since failed.
-                Ok(Verdict::Held) => {
+                Ok(Clearance::Held) => {
                     leaving = PollFlags::from_bits_retain(libc::POLLRDHUP);
                     timeout = PollTimeout::NONE;
                 }
@@ -80,7 +80,7 @@ impl ConnectionLog {
 
     /// Waits for room, so a slow log slows the connections.
     pub(super) fn enter(&self, passage: Passage) {
-        if self.send(&Report::Ended(passage), &[]).is_err() {
+        if self.send(&ConnectionReport::Ended(passage), &[]).is_err() {
             self.count_dropped(1);
         }
     }
@@ -93,7 +93,7 @@ impl ConnectionLog {
             refused: Some(wire::shorten(why)),
             ..Passage::default()
         };
-        match self.channel.try_send(&Report::Ended(passage)) {
+        match self.channel.try_send(&ConnectionReport::Ended(passage)) {
             Ok(()) => self.offer_dropped(),
             Err(_) => self.count_dropped(1),
         }
@@ -106,7 +106,10 @@ impl ConnectionLog {
     /// Passes the count on if there is room.
     pub(super) fn offer_dropped(&self) {
         if let count @ 1.. = self.dropped.swap(0, Relaxed)
-            && self.channel.try_send(&Report::Dropped(count)).is_err()
+            && self
+                .channel
+                .try_send(&ConnectionReport::Dropped(count))
+                .is_err()
         {
             self.count_dropped(count);
         }
@@ -115,11 +118,11 @@ impl ConnectionLog {
     pub(super) fn finish(&self) {
         if let count @ 1.. = self.dropped.swap(0, Relaxed) {
             // It only fails when the supervisor has gone.
-            let _ = self.send(&Report::Dropped(count), &[]);
+            let _ = self.send(&ConnectionReport::Dropped(count), &[]);
         }
     }
 
-    fn send(&self, report: &Report, fds: &[BorrowedFd]) -> io::Result<()> {
+    fn send(&self, report: &ConnectionReport, fds: &[BorrowedFd]) -> io::Result<()> {
         let _turn = lock(&self.turn);
         self.channel.send(report, fds, None)
     }

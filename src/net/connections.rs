@@ -10,7 +10,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use isolate::sys::signal::AllBlocked;
 use launch::{
     error::cause,
     mutex::lock,
@@ -19,11 +18,11 @@ use launch::{
 
 use super::{
     plan::NetworkPlan,
-    wire::{self, Passage, Question, Report, Verdict},
+    wire::{self, Clearance, ConnectionReport, Passage, Question},
 };
 use crate::{
     events::{Event, bus::Journal},
-    helper::Channel,
+    helper::{Channel, spawn_thread},
     policy::{Action, Authority, Ruling},
 };
 
@@ -40,12 +39,12 @@ const WITHDRAWN: &str = "it was withdrawn";
 pub(crate) struct Connections {
     journal: Journal,
     authority: Option<Arc<Authority>>,
-    state: Mutex<State>,
+    state: Mutex<OpenQuestions>,
     decided: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct OpenQuestions {
     /// By the relay's id, each with its number once it is allowed.
     open: HashMap<u64, Option<u64>>,
     allowed: u64,
@@ -67,9 +66,7 @@ impl Connections {
     /// all that it said is recorded.
     pub(crate) fn follow(self) -> io::Result<(JoinHandle<()>, OwnedFd)> {
         let (log, relays_end) = Channel::pair(wire::SHORT)?;
-        let _blocked = AllBlocked::new()?;
-        let thread = thread::Builder::new().spawn(move || self.listen(log))?;
-        Ok((thread, relays_end))
+        Ok((spawn_thread(move || self.listen(log))?, relays_end))
     }
 
     fn listen(&self, mut log: Channel) {
@@ -81,14 +78,14 @@ impl Connections {
                     self.count_dropped(std::mem::take(&mut dropped));
                 }
                 match (log.receive(count_at), log.fds.pop()) {
-                    (Ok(Report::Question(question)), Some(asker)) => {
+                    (Ok(ConnectionReport::Question(question)), Some(asker)) => {
                         if has_log {
                             pace(&mut paid_until, asker.as_fd());
                         }
                         self.take_question(scope, question, Channel::new(asker, wire::SHORT));
                     }
-                    (Ok(Report::Ended(passage)), _) => self.end(passage),
-                    (Ok(Report::Dropped(count)), _) => {
+                    (Ok(ConnectionReport::Ended(passage)), _) => self.end(passage),
+                    (Ok(ConnectionReport::Dropped(count)), _) => {
                         dropped += count;
                         count_at.get_or_insert(Instant::now() + COUNT_EVERY);
                     }
@@ -116,7 +113,7 @@ impl Connections {
             };
             return self.answer(question, &asker, verdict);
         };
-        let is_busy = |state: &mut State| state.deciding >= MOST_DECIDING;
+        let is_busy = |state: &mut OpenQuestions| state.deciding >= MOST_DECIDING;
         let waited = self.decided.wait_while(lock(&self.state), is_busy);
         drop(waited.unwrap_or_else(PoisonError::into_inner));
         if wait_for([Some(readable(asker.as_fd()))], Some(Instant::now())) == Ok([true]) {
@@ -132,7 +129,7 @@ impl Connections {
         if let Err(error) = spawned {
             lock(&self.state).deciding -= 1;
             let why = format!("cannot start a thread to rule on it: {}", cause(error));
-            tell(&asker, &Verdict::Refused(why));
+            tell(&asker, &Clearance::Refused(why));
         }
     }
 
@@ -156,7 +153,7 @@ impl Connections {
             Ruling::Allowed => Ok(()),
             Ruling::Refused(why) => Err(why),
             Ruling::Held(ticket) => {
-                tell(asker, &Verdict::Held);
+                tell(asker, &Clearance::Held);
                 // The relay closes the socket on a revoke, or when the client has gone.
                 let verdict = ticket.wait_unless([Some(asker.as_fd()), None], None);
                 verdict.unwrap_or_else(|| Err(WITHDRAWN.into()))
@@ -166,8 +163,8 @@ impl Connections {
 
     fn answer(&self, question: Question, asker: &Channel, verdict: Result<(), String>) {
         match verdict.and_then(|()| self.begin(question)) {
-            Ok(()) => tell(asker, &Verdict::Allowed),
-            Err(why) => tell(asker, &Verdict::Refused(wire::shorten(&why))),
+            Ok(()) => tell(asker, &Clearance::Allowed),
+            Err(why) => tell(asker, &Clearance::Refused(wire::shorten(&why))),
         }
     }
 
@@ -214,6 +211,6 @@ fn pace(paid_until: &mut Instant, asker: BorrowedFd) {
 }
 
 /// If it does not arrive, the connection is refused.
-fn tell(asker: &Channel, verdict: &Verdict) {
+fn tell(asker: &Channel, verdict: &Clearance) {
     let _ = asker.try_send(verdict);
 }

@@ -21,7 +21,7 @@ use nix::sys::socket::{MsgFlags, recv};
 
 use super::{
     connection::reset_on_close,
-    firewall::{Connection, Firewall},
+    firewall::{Firewall, OpenConnection},
     greeting::TLS_HANDSHAKE,
     wire::DELIVERY_TIME,
 };
@@ -59,7 +59,7 @@ pub(super) fn await_sent(server: &TcpStream) -> bool {
 }
 
 /// How many bytes have gone out, if more are to follow.
-fn progress(connection: &mut Connection) -> Option<u64> {
+fn progress(connection: &mut OpenConnection) -> Option<u64> {
     if connection.is_cut || connection.is_delivered {
         return None;
     }

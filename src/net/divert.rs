@@ -15,7 +15,7 @@ use nix::errno::Errno;
 
 use super::{
     names,
-    netlink::{Fields, Requests},
+    netlink::{Attrs, Requests},
 };
 
 const TABLE: &str = "hutch";
@@ -90,7 +90,7 @@ fn install(
 
     let mut batch = Requests::default();
     let subsystem = [0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8];
-    batch.add(libc::NFNL_MSG_BATCH_BEGIN, 0, &subsystem, Fields::default());
+    batch.add(libc::NFNL_MSG_BATCH_BEGIN, 0, &subsystem, Attrs::default());
     for &listener in listeners {
         let family = match listener {
             SocketAddr::V4(_) => libc::NFPROTO_IPV4,
@@ -100,8 +100,8 @@ fn install(
             let kind = libc::NFNL_SUBSYS_NFTABLES << 8 | kind;
             batch.add(kind, flags, &[family as u8, 0, 0, 0], fields);
         };
-        let table = Fields::default().text(1, TABLE);
-        let hook = Fields::default()
+        let table = Attrs::default().text(1, TABLE);
+        let hook = Attrs::default()
             .number(1, libc::NF_INET_PRE_ROUTING)
             .number(2, MANGLE_PRIORITY);
         let chain = table.clone().text(3, CHAIN).nested(4, hook);
@@ -117,7 +117,7 @@ fn install(
         ] {
             for wanted in matches {
                 if wanted.0.is_ipv4() == listener.is_ipv4() {
-                    let rule = Rule::default().matching(wanted).diverting(family, to);
+                    let rule = NftRule::default().matching(wanted).diverting(family, to);
                     let flags = libc::NLM_F_CREATE | libc::NLM_F_APPEND;
                     add(
                         libc::NFT_MSG_NEWRULE,
@@ -128,7 +128,7 @@ fn install(
             }
         }
     }
-    batch.add(libc::NFNL_MSG_BATCH_END, 0, &subsystem, Fields::default());
+    batch.add(libc::NFNL_MSG_BATCH_END, 0, &subsystem, Attrs::default());
     batch.send(netfilter)
 }
 
@@ -141,13 +141,13 @@ pub(super) fn octets(address: IpAddr) -> Vec<u8> {
 
 /// A list of expressions. Their attributes are numbered as in `linux/netfilter/nf_tables.h`.
 #[derive(Default)]
-struct Rule(Fields);
+struct NftRule(Attrs);
 
-fn value(bytes: &[u8]) -> Fields {
-    Fields::default().bytes(VALUE, bytes)
+fn value(bytes: &[u8]) -> Attrs {
+    Attrs::default().bytes(VALUE, bytes)
 }
 
-impl Rule {
+impl NftRule {
     fn matching(self, &Match(address, prefix, port): &Match) -> Self {
         let destination_at = if address.is_ipv4() { 16 } else { 24 };
         let mut address = octets(address);
@@ -180,8 +180,8 @@ impl Rule {
                         .number(3, libc::NFT_REG_2)
                 });
         }
-        let accept = Fields::default().number(1, libc::NF_ACCEPT);
-        self.set(libc::NFT_REG_VERDICT, Fields::default().nested(2, accept))
+        let accept = Attrs::default().number(1, libc::NF_ACCEPT);
+        self.set(libc::NFT_REG_VERDICT, Attrs::default().nested(2, accept))
     }
 
     fn load(self, header: i32, offset: i32, length: usize) -> Self {
@@ -211,14 +211,14 @@ impl Rule {
         })
     }
 
-    fn set(self, register: i32, data: Fields) -> Self {
+    fn set(self, register: i32, data: Attrs) -> Self {
         self.then("immediate", |set| set.number(1, register).nested(2, data))
     }
 
-    fn then(self, name: &str, fill: impl FnOnce(Fields) -> Fields) -> Self {
-        let expression = Fields::default()
+    fn then(self, name: &str, fill: impl FnOnce(Attrs) -> Attrs) -> Self {
+        let expression = Attrs::default()
             .text(1, name)
-            .nested(2, fill(Fields::default()));
+            .nested(2, fill(Attrs::default()));
         Self(self.0.nested(LIST_ELEMENT, expression))
     }
 }

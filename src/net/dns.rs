@@ -17,7 +17,7 @@ const NO_SUCH_NAME: u8 = 3;
 const SECONDS_TO_LIVE: u32 = 1;
 
 #[derive(Debug)]
-pub(crate) struct Query {
+pub(crate) struct DnsQuery {
     /// In lower case, without a final dot, and with `?` for a byte that no host name has.
     pub(crate) name: String,
     /// The record type.
@@ -26,7 +26,7 @@ pub(crate) struct Query {
     asked: Vec<u8>,
 }
 
-impl Query {
+impl DnsQuery {
     /// `None` for anything but a standard query with one question.
     pub(crate) fn parse(packet: &[u8]) -> Option<Self> {
         let (header, mut rest) = packet.split_at_checked(HEADER)?;

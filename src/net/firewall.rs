@@ -22,9 +22,9 @@ use launch::{
 use super::{
     budget::Budget,
     connection_log::ConnectionLog,
-    dns::Query,
-    names::Names,
-    target::{Host, Target},
+    dns::DnsQuery,
+    endpoint::{Endpoint, Host},
+    names::NameTable,
     wire::{self, Passage, Question},
 };
 use crate::helper::Channel;
@@ -39,13 +39,13 @@ const DNS_PORT: u16 = 53;
 pub(super) enum Resolution {
     Answered(Vec<u8>),
     /// The host's resolver has the records. With the name whose grant covers the query.
-    ForHost(Query, String),
+    ForHost(DnsQuery, String),
 }
 
 /// What becomes of one connection.
 pub(super) struct Account {
     id: u64,
-    pub(super) target: Target,
+    pub(super) target: Endpoint,
     began: Instant,
     pub(super) sent: AtomicU64,
     pub(super) received: AtomicU64,
@@ -76,7 +76,7 @@ impl Account {
     }
 }
 
-pub(super) struct Connection {
+pub(super) struct OpenConnection {
     pub(super) account: Arc<Account>,
     /// `None` for a DNS query.
     pub(super) client: Option<Arc<TcpStream>>,
@@ -86,7 +86,7 @@ pub(super) struct Connection {
     pub(super) is_delivered: bool,
 }
 
-impl Connection {
+impl OpenConnection {
     fn cut(&mut self) {
         for socket in self.server.iter().chain(&self.client) {
             sys::net::reset(socket.as_fd());
@@ -96,14 +96,14 @@ impl Connection {
 }
 
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct FirewallState {
     pub(super) rules: Vec<HostRule>,
     /// Whether a connection that no rule allows is held for approval.
     pub(super) holds_unlisted: bool,
     pub(super) private: Vec<AddressRange>,
     pub(super) budget: Budget,
-    names: Names,
-    pub(super) connections: HashMap<u64, Connection>,
+    names: NameTable,
+    pub(super) connections: HashMap<u64, OpenConnection>,
     /// Whether the sandbox's processes have gone, so that none can learn of a failure.
     pub(super) is_ending: bool,
     /// The first connection that has failed since then with bytes undelivered.
@@ -113,8 +113,8 @@ pub(super) struct State {
     last_refused: Option<(String, u16)>,
 }
 
-impl State {
-    fn target_at(&self, destination: SocketAddr) -> Target {
+impl FirewallState {
+    fn target_at(&self, destination: SocketAddr) -> Endpoint {
         let address = destination.ip().to_canonical();
         let host = match self.names.name_at(address) {
             Some(name) => Host::Name(name),
@@ -122,10 +122,10 @@ impl State {
             None => Host::Address(address),
         };
         let port = destination.port();
-        Target { host, port }
+        Endpoint { host, port }
     }
 
-    fn allows(&self, target: &Target) -> bool {
+    fn allows(&self, target: &Endpoint) -> bool {
         self.rules.iter().any(|rule| target.is_allowed_by(rule))
     }
 
@@ -155,7 +155,7 @@ impl State {
 }
 
 pub(super) struct Firewall {
-    state: Mutex<State>,
+    state: Mutex<FirewallState>,
     /// A connection has gone.
     left: Condvar,
     warnings: Channel,
@@ -175,7 +175,7 @@ impl Firewall {
         }
     }
 
-    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+    pub(super) fn state(&self) -> MutexGuard<'_, FirewallState> {
         lock(&self.state)
     }
 
@@ -184,7 +184,7 @@ impl Firewall {
         let _ = self.warnings.try_send(&wire::shorten(line));
     }
 
-    fn turn_down(&self, target: &Target, why: &str) {
+    fn turn_down(&self, target: &Endpoint, why: &str) {
         self.say(why);
         if let Some(log) = &self.log {
             log.enter_refusal(target.host.to_string(), Some(target.port), why);
@@ -193,7 +193,7 @@ impl Firewall {
 
     /// `None` if the packet is no DNS query.
     pub(super) fn resolve(&self, packet: &[u8]) -> Option<Resolution> {
-        let query = Query::parse(packet)?;
+        let query = DnsQuery::parse(packet)?;
         let mut state = self.state();
         // The grant of a name covers its services.
         let name = match query.domain() {
@@ -221,8 +221,8 @@ impl Firewall {
         Some(Resolution::Answered(query.answer(address)))
     }
 
-    fn turn_down_query(&self, state: &mut State, query: &Query) {
-        let (Query { name, kind, .. }, domain) = (query, query.domain());
+    fn turn_down_query(&self, state: &mut FirewallState, query: &DnsQuery) {
+        let (DnsQuery { name, kind, .. }, domain) = (query, query.domain());
         let mut why = format!("refused to look up {name}");
         if domain.parse::<HostRule>().is_ok() {
             why += &format!("; to allow it, add --allow-net {domain}");
@@ -250,7 +250,7 @@ impl Firewall {
         self: &Arc<Self>,
         client: &Arc<TcpStream>,
         destination: SocketAddr,
-    ) -> Option<Ticket> {
+    ) -> Option<Admission> {
         let mut state = self.state();
         let mut target = state.target_at(destination);
         let is_localhost = destination.ip() == Ipv4Addr::LOCALHOST || destination.is_ipv6();
@@ -263,26 +263,26 @@ impl Firewall {
             return None;
         }
         let is_listed = state.allows(&target);
-        self.issue_ticket(&mut state, target, is_listed, Some(Arc::clone(client)))
+        self.enroll(&mut state, target, is_listed, Some(Arc::clone(client)))
     }
 
-    pub(super) fn admit_query(self: &Arc<Self>, name: &str) -> Option<Ticket> {
+    pub(super) fn admit_query(self: &Arc<Self>, name: &str) -> Option<Admission> {
         let mut state = self.state();
-        let target = Target {
+        let target = Endpoint {
             host: Host::Name(name.into()),
             port: DNS_PORT,
         };
         let is_listed = state.lists_name(name);
-        self.issue_ticket(&mut state, target, is_listed, None)
+        self.enroll(&mut state, target, is_listed, None)
     }
 
-    fn issue_ticket(
+    fn enroll(
         self: &Arc<Self>,
-        state: &mut State,
-        target: Target,
+        state: &mut FirewallState,
+        target: Endpoint,
         is_listed: bool,
         client: Option<Arc<TcpStream>>,
-    ) -> Option<Ticket> {
+    ) -> Option<Admission> {
         let checked = if !(is_listed || state.holds_unlisted && target.can_be_approved()) {
             Err(target.refusal())
         } else if state.connections.len() >= self.capacity {
@@ -308,7 +308,7 @@ impl Firewall {
             stopped: OnceLock::new(),
             entered: Once::new(),
         });
-        let connection = Connection {
+        let connection = OpenConnection {
             account: Arc::clone(&account),
             client,
             server: None,
@@ -316,7 +316,7 @@ impl Firewall {
             is_delivered: false,
         };
         state.connections.insert(account.id, connection);
-        Some(Ticket {
+        Some(Admission {
             firewall: Arc::clone(self),
             account,
             is_listed,
@@ -335,7 +335,7 @@ impl Firewall {
             connection.cut();
         }
         // Those without a server may be stuck in a look-up, but their counts are final.
-        let is_carrying = |it: &mut State| {
+        let is_carrying = |it: &mut FirewallState| {
             it.connections
                 .values()
                 .any(|it| it.server.is_some() && it.is_cut)
@@ -350,7 +350,7 @@ impl Firewall {
 }
 
 /// An admitted connection's place. Dropping it frees the place, and reports the connection.
-pub(super) struct Ticket {
+pub(super) struct Admission {
     pub(super) firewall: Arc<Firewall>,
     pub(super) account: Arc<Account>,
     is_listed: bool,
@@ -358,7 +358,7 @@ pub(super) struct Ticket {
     pub(super) private: Vec<AddressRange>,
 }
 
-impl Ticket {
+impl Admission {
     /// Waits until the supervisor has allowed and recorded the connection, if it wants a say.
     pub(super) fn clear(&self, client: Option<&TcpStream>) -> bool {
         let Some(log) = &self.firewall.log else {
@@ -415,7 +415,7 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for Admission {
     fn drop(&mut self) {
         if let Some(log) = &self.firewall.log {
             self.account.enter_in(log);

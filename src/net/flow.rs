@@ -16,14 +16,14 @@ use nix::{
 use super::{
     firewall::Firewall,
     forward::Rewriter,
-    greeting::{Inspector, Verdict},
-    slots::{Slot, Slots},
+    greeting::{Inspection, Inspector},
+    quota::{Quota, QuotaShare},
 };
 
 const BUFFER: usize = 16 << 10;
 const PIPE_SIZE: usize = 512 << 10;
 /// Pipes count against a quota that all the user's programs share, so only busy flows get one.
-static PIPES: Slots = Slots::new(8);
+static PIPES: Quota = Quota::new(8);
 
 /// Why a connection can't go on.
 pub(super) enum Stop {
@@ -40,7 +40,7 @@ impl From<io::Error> for Stop {
 
 struct Pipe {
     ends: (OwnedFd, OwnedFd),
-    _slot: Slot,
+    _slot: QuotaShare,
 }
 
 impl Pipe {
@@ -199,10 +199,10 @@ impl<'a> Flow<'a> {
     fn inspect(&mut self) -> Result<(), Stop> {
         let verdict = self.inspector.as_mut().map(|it| it.inspect(&self.held));
         match verdict {
-            Some(Verdict::Refuse(why)) => return Err(Stop::Refused(why)),
+            Some(Inspection::Refuse(why)) => return Err(Stop::Refused(why)),
 
-            Some(Verdict::Pass) => self.inspector = None,
-            Some(Verdict::NeedMore) | None => {}
+            Some(Inspection::Pass) => self.inspector = None,
+            Some(Inspection::NeedMore) | None => {}
         }
         Ok(())
     }

@@ -54,7 +54,7 @@ enum Stage {
 }
 
 /// How many bytes were used, and what follows them. `None` if more are needed.
-type Step = Result<Option<(usize, Stage)>, String>;
+type Parsed = Result<Option<(usize, Stage)>, String>;
 
 pub(super) fn starts_like_a_request(bytes: &[u8]) -> bool {
     let mut headers = [EMPTY_HEADER; MOST_HEADERS];
@@ -87,7 +87,7 @@ impl Forwarding {
         }
     }
 
-    fn request_head(&self, bytes: &[u8], out: &mut Vec<u8>) -> Step {
+    fn request_head(&self, bytes: &[u8], out: &mut Vec<u8>) -> Parsed {
         let mut headers = [EMPTY_HEADER; MOST_HEADERS];
         let mut request = httparse::Request::new(&mut headers);
         let parsed = request.parse(bytes);
@@ -123,7 +123,7 @@ impl Forwarding {
         Ok(Some((used, next)))
     }
 
-    fn response_head(&self, bytes: &[u8], out: &mut Vec<u8>) -> Step {
+    fn response_head(&self, bytes: &[u8], out: &mut Vec<u8>) -> Parsed {
         let mut headers = [EMPTY_HEADER; MOST_HEADERS];
         let mut response = httparse::Response::new(&mut headers);
         let parsed = response.parse(bytes);
@@ -198,7 +198,7 @@ impl Rewriter {
         !self.pending.is_empty()
     }
 
-    fn step(&self, bytes: &[u8], out: &mut Vec<u8>) -> Step {
+    fn step(&self, bytes: &[u8], out: &mut Vec<u8>) -> Parsed {
         const MALFORMED: &str = "a chunk of the request is malformed";
         Ok(Some(match self.stage {
             Stage::RequestHead => return self.forwarding.request_head(bytes, out),

@@ -3,14 +3,14 @@
 use std::net::Ipv4Addr;
 
 use super::{
-    dns::Query,
+    dns::DnsQuery,
     forward::Forwarding,
-    greeting::{Inspector, Verdict},
+    greeting::{Inspection, Inspector},
 };
 
 /// Says whether the bytes are a query.
 pub fn dns(bytes: &[u8]) -> bool {
-    let Some(query) = Query::parse(bytes) else {
+    let Some(query) = DnsQuery::parse(bytes) else {
         return false;
     };
     let is_tame = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_' | b'.' | b'?');
@@ -21,14 +21,14 @@ pub fn dns(bytes: &[u8]) -> bool {
     let answer = query.answer(Some(Ipv4Addr::LOCALHOST));
     assert_eq!(answer.len(), denial.len() + 16 * usize::from(answer[7]));
     assert!(answer.len() <= 512);
-    assert!(Query::parse(&answer).is_none(), "answers would loop");
+    assert!(DnsQuery::parse(&answer).is_none(), "answers would loop");
     // What follows the question stands for the host's records.
     if let Some(relayed) = query.answer_from(bytes, 512) {
         assert!(relayed.len() <= 512 && bytes[12..].starts_with(&relayed[12..]));
     }
     assert_eq!(query.answer_from(&answer, 512), Some(answer));
     assert_eq!(
-        Query::parse(&query.for_host([0; 2])).unwrap().name,
+        DnsQuery::parse(&query.for_host([0; 2])).unwrap().name,
         query.name
     );
     true
@@ -39,7 +39,7 @@ pub fn greeting(bytes: &[u8]) -> bool {
     let inspect = |bytes: &[u8]| Inspector::new("a.test").inspect(bytes);
     let whole = inspect(bytes);
     forwarded(bytes);
-    if let Verdict::Refuse(why) = &whole {
+    if let Inspection::Refuse(why) = &whole {
         assert!(why.len() < 1200 && why.bytes().all(|byte| matches!(byte, b' '..=b'~')));
     }
     // Bytes that are not yet plainly TLS or HTTP pass, since other protocols must not wait.
@@ -49,8 +49,8 @@ pub fn greeting(bytes: &[u8]) -> bool {
     let is_known = is_http || bytes.starts_with(&[22, 3]);
     for end in (0..bytes.len()).step_by(bytes.len() / 32 + 1) {
         match inspect(&bytes[..end]) {
-            Verdict::NeedMore => {}
-            Verdict::Pass if !is_known => {}
+            Inspection::NeedMore => {}
+            Inspection::Pass if !is_known => {}
             early => assert_eq!(early, whole, "after {end} bytes"),
         }
     }
@@ -62,8 +62,8 @@ pub fn greeting(bytes: &[u8]) -> bool {
         }
     }
     head.extend(b"Host: b.test\r\n\r\n");
-    assert!(matches!(inspect(&head), Verdict::Refuse(_)));
-    whole == Verdict::Pass
+    assert!(matches!(inspect(&head), Inspection::Refuse(_)));
+    whole == Inspection::Pass
 }
 
 /// A proxy gets at most one request, for `a.test`, however the bytes are split.

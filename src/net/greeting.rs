@@ -12,7 +12,7 @@ const METHODS: [&str; 9] = [
 ];
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Verdict {
+pub(crate) enum Inspection {
     NeedMore,
     Pass,
     /// Why, as a sentence that is safe to print.
@@ -32,29 +32,29 @@ impl Inspector {
         }
     }
 
-    pub(crate) fn inspect(&mut self, client_bytes_so_far: &[u8]) -> Verdict {
+    pub(crate) fn inspect(&mut self, client_bytes_so_far: &[u8]) -> Inspection {
         let bytes = &client_bytes_so_far[..client_bytes_so_far.len().min(LONGEST)];
         let verdict = match bytes {
             [TLS_HANDSHAKE] | [TLS_HANDSHAKE, 3, ..] => self.tls(bytes),
             _ => self.http(bytes),
         };
         match verdict {
-            Verdict::NeedMore if bytes.len() == LONGEST => self.unreadable("overlong greeting"),
+            Inspection::NeedMore if bytes.len() == LONGEST => self.unreadable("overlong greeting"),
             verdict => verdict,
         }
     }
 
-    fn tls(&self, mut records: &[u8]) -> Verdict {
+    fn tls(&self, mut records: &[u8]) -> Inspection {
         let mut handshake = Vec::new();
         loop {
             let Some(header) = records.split_off(..3) else {
-                return Verdict::NeedMore;
+                return Inspection::NeedMore;
             };
             if header[0] != TLS_HANDSHAKE {
                 return self.unreadable("malformed TLS hello");
             }
             let Some(fragment) = field(&mut records, 2) else {
-                return Verdict::NeedMore;
+                return Inspection::NeedMore;
             };
             handshake.extend_from_slice(fragment);
             if let Some((&kind, mut rest)) = handshake.split_first()
@@ -68,7 +68,7 @@ impl Inspector {
         }
     }
 
-    fn http(&self, bytes: &[u8]) -> Verdict {
+    fn http(&self, bytes: &[u8]) -> Inspection {
         // Servers skip empty lines before a request.
         let bytes = bytes.trim_ascii_start();
         // Servers take request lines that httparse does not, and those must not pass unread.
@@ -76,9 +76,9 @@ impl Inspector {
         let first = lines.next().unwrap_or_default();
         if !first.ends_with(b"\n") {
             return if may_start_request(first) {
-                Verdict::NeedMore
+                Inspection::NeedMore
             } else {
-                Verdict::Pass
+                Inspection::Pass
             };
         }
         let words: Vec<_> = first
@@ -86,10 +86,10 @@ impl Inspector {
             .filter(|word| !word.is_empty())
             .collect();
         let [method, target, .., version] = words[..] else {
-            return Verdict::Pass;
+            return Inspection::Pass;
         };
         if !starts_with(version, b"HTTP/") {
-            return Verdict::Pass;
+            return Inspection::Pass;
         }
         let mut hosts = Vec::new();
         if method == b"CONNECT" {
@@ -104,7 +104,7 @@ impl Inspector {
         let (count, length) = lines.fold((0, 0), |sum, line| (sum.0 + 1, sum.1 + line.len()));
         let mut room = vec![EMPTY_HEADER; MOST_HEADERS.min(count)];
         match httparse::parse_headers(&bytes[first.len()..][..length], &mut room) {
-            Ok(Status::Partial) => Verdict::NeedMore,
+            Ok(Status::Partial) => Inspection::NeedMore,
             Ok(Status::Complete((_, headers))) => {
                 let named = headers
                     .iter()
@@ -117,7 +117,7 @@ impl Inspector {
         }
     }
 
-    fn compare(&self, what: &str, names: Vec<&[u8]>) -> Verdict {
+    fn compare(&self, what: &str, names: Vec<&[u8]>) -> Inspection {
         let allowed = &self.allowed;
         let differs = |name: &&[u8]| {
             !name
@@ -128,16 +128,16 @@ impl Inspector {
         names
             .into_iter()
             .find(differs)
-            .map_or(Verdict::Pass, |name| {
+            .map_or(Inspection::Pass, |name| {
                 let name = name[..name.len().min(253)].escape_ascii();
-                Verdict::Refuse(format!(
+                Inspection::Refuse(format!(
                     "the {what} \"{name}\" differs from {allowed}, which the program connected to"
                 ))
             })
     }
 
-    fn unreadable(&self, what: &str) -> Verdict {
-        Verdict::Refuse(format!(
+    fn unreadable(&self, what: &str) -> Inspection {
+        Inspection::Refuse(format!(
             "the {what} sent to {} can't be checked",
             self.allowed
         ))

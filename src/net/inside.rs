@@ -26,7 +26,7 @@ use nix::{
 use super::{
     divert::{Diversion, octets},
     names,
-    netlink::{Fields, Requests},
+    netlink::{Attrs, Requests},
 };
 
 /// The workload can't bind a port this low, so the relay is never in its way.
@@ -137,7 +137,7 @@ fn listen_at(socket: OwnedFd, address: SocketAddr) -> nix::Result<TcpListener> {
 
 fn add_second_address(routes: BorrowedFd) -> nix::Result<()> {
     let head = [[AF_INET as u8, 8, 0, libc::RT_SCOPE_HOST], LOOPBACK_INDEX].concat();
-    let fields = Fields::default().bytes(libc::IFA_LOCAL, &SECOND_ADDRESS);
+    let fields = Attrs::default().bytes(libc::IFA_LOCAL, &SECOND_ADDRESS);
     create(routes, libc::RTM_NEWADDR, &head, fields)
 }
 
@@ -154,13 +154,13 @@ fn make_all_local(routes: BorrowedFd, like: IpAddr) -> nix::Result<()> {
         libc::RTN_LOCAL,
     ];
     let head = [[family as u8, 0, 0, 0], kind, [0; 4]].concat();
-    let fields = Fields::default()
+    let fields = Attrs::default()
         .bytes(libc::RTA_OIF, &LOOPBACK_INDEX)
         .bytes(libc::RTA_PREFSRC, &octets(source));
     create(routes, libc::RTM_NEWROUTE, &head, fields)
 }
 
-fn create(routes: BorrowedFd, kind: u16, head: &[u8], fields: Fields) -> nix::Result<()> {
+fn create(routes: BorrowedFd, kind: u16, head: &[u8], fields: Attrs) -> nix::Result<()> {
     let mut request = Requests::default();
     request.add(kind.into(), libc::NLM_F_CREATE, head, fields);
     request.send(routes)

@@ -16,14 +16,14 @@ const ADDRESSES: u32 = (1 << (32 - PREFIX)) - 2;
 const REMEMBERED: usize = 16_384;
 
 #[derive(Default)]
-pub(super) struct Names {
+pub(super) struct NameTable {
     addresses: HashMap<Arc<str>, Ipv4Addr>,
     names: HashMap<Ipv4Addr, Arc<str>>,
     by_age: VecDeque<Ipv4Addr>,
     next: u32,
 }
 
-impl Names {
+impl NameTable {
     pub(super) fn address_of(&mut self, name: &str) -> Ipv4Addr {
         if let Some(&address) = self.addresses.get(name) {
             return address;
@@ -57,7 +57,7 @@ mod tests {
 
     #[test]
     fn a_flood_of_names_is_forgotten_and_never_mistaken_for_another() {
-        let mut names = Names::default();
+        let mut names = NameTable::default();
         let first = names.address_of("first.test");
         assert_eq!(names.address_of("first.test"), first);
         assert_eq!(names.name_at(first.into()).as_deref(), Some("first.test"));

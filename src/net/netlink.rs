@@ -12,9 +12,9 @@ const HEADER: usize = 16;
 
 /// A list of attributes.
 #[derive(Clone, Default)]
-pub(super) struct Fields(Vec<u8>);
+pub(super) struct Attrs(Vec<u8>);
 
-impl Fields {
+impl Attrs {
     pub(super) fn bytes(mut self, kind: u16, value: &[u8]) -> Self {
         self.0.extend((4 + value.len() as u16).to_ne_bytes());
         self.0.extend(kind.to_ne_bytes());
@@ -42,7 +42,7 @@ impl Fields {
 pub(super) struct Requests(Vec<u8>);
 
 impl Requests {
-    pub(super) fn add(&mut self, kind: i32, flags: i32, head: &[u8], fields: Fields) {
+    pub(super) fn add(&mut self, kind: i32, flags: i32, head: &[u8], fields: Attrs) {
         let length = HEADER + head.len() + fields.0.len();
         self.0.extend((length as u32).to_ne_bytes());
         self.0.extend((kind as u16).to_ne_bytes());

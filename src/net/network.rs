@@ -7,11 +7,10 @@ use std::{
     path::PathBuf,
     process::Stdio,
     sync::{Arc, Mutex},
-    thread::{self, JoinHandle},
+    thread::JoinHandle,
     time::{Duration, Instant},
 };
 
-use isolate::sys::signal::AllBlocked;
 use launch::{
     error::{Cannot, Error, Result},
     mutex::lock,
@@ -28,7 +27,7 @@ use super::{
     plan::NetworkPlan,
     proxy::Proxies,
     relay_warnings::RelayWarnings,
-    wire::{self, Opening, Order, Spelled},
+    wire::{self, AsText, RelayOrder, RelaySetup},
 };
 use crate::helper::{self, Channel, HelperProcess};
 
@@ -68,12 +67,12 @@ impl Network {
         let (warnings, relays_end) = RelayWarnings::new().cannot(watching)?;
         // A log counts every refusal, and the queues only hold so many.
         let can_wait = connections.is_none() && plan.can_start_later(&program);
-        let opening = Opening {
-            rules: plan.rules.iter().cloned().map(Spelled).collect(),
+        let opening = RelaySetup {
+            rules: plan.rules.iter().cloned().map(AsText).collect(),
             holds_unlisted: plan.holds_unlisted,
-            private: plan.private.iter().copied().map(Spelled).collect(),
-            max_connections: plan.max_connections.map(Spelled),
-            max_bytes: plan.max_bytes.map(Spelled),
+            private: plan.private.iter().copied().map(AsText).collect(),
+            max_connections: plan.max_connections.map(AsText),
+            max_bytes: plan.max_bytes.map(AsText),
             proxies: Proxies::from_env(),
             has_log: connections.is_some(),
         };
@@ -110,8 +109,7 @@ impl Network {
             }
             warnings.follow(echo);
         };
-        let _blocked = AllBlocked::new().cannot(watching)?;
-        thread::Builder::new().spawn(watch).cannot(watching)?;
+        helper::spawn_thread(watch).cannot(watching)?;
         Ok(uplink)
     }
 
@@ -138,7 +136,7 @@ impl Network {
         uplink.start()?;
         let rules = [&uplink.rules[..], std::slice::from_ref(rule)].concat();
         uplink.diversion.set(&rules, uplink.holds_unlisted)?;
-        let answer = uplink.ask(&Order::Allow(Spelled(rule.clone())), PATIENCE);
+        let answer = uplink.ask(&RelayOrder::Allow(AsText(rule.clone())), PATIENCE);
         answer.map(|_| uplink.rules = rules).ok_or_else(|| {
             Error::setup(
                 "the network relay has ended, so the network stays off; start a new sandbox",
@@ -154,7 +152,7 @@ impl Network {
         uplink.start_unasked();
         uplink.rules.retain(|other| other != rule);
         // A relay that has gone took every connection with it.
-        let cut = uplink.ask(&Order::Revoke(Spelled(rule.clone())), PATIENCE);
+        let cut = uplink.ask(&RelayOrder::Revoke(AsText(rule.clone())), PATIENCE);
         uplink.diversion.set(&uplink.rules, uplink.holds_unlisted)?;
         Ok(cut.unwrap_or(0))
     }
@@ -175,8 +173,11 @@ impl Network {
         };
         let (channel, relays_end) = Channel::pair(wire::SHORT).cannot("reach the network relay")?;
         // A relay that has gone took every connection with it, and that has been said.
-        let sent =
-            (relay.channel).send(&Order::Deliver, &[relays_end.as_fd()], Some(Instant::now()));
+        let sent = (relay.channel).send(
+            &RelayOrder::Deliver,
+            &[relays_end.as_fd()],
+            Some(Instant::now()),
+        );
         let deadline = Instant::now() + wire::DELIVERY_TIME + GRACE;
         Ok(sent.ok().map(|()| Uploads { channel, deadline }))
     }
@@ -246,7 +247,7 @@ struct Uplink {
 /// All that the relay is started with.
 struct Unstarted {
     program: PathBuf,
-    opening: Opening,
+    opening: RelaySetup,
     inside: Arc<Inside>,
     warnings: Channel,
     connections: Option<Connections>,
@@ -291,11 +292,11 @@ impl Uplink {
 
     fn flush(&mut self, patience: Duration) {
         self.relay_if_used();
-        self.ask(&Order::Flush, patience);
+        self.ask(&RelayOrder::Flush, patience);
     }
 
     /// `None` means that no relay runs, by now at the latest.
-    fn ask(&mut self, order: &Order, patience: Duration) -> Option<usize> {
+    fn ask(&mut self, order: &RelayOrder, patience: Duration) -> Option<usize> {
         let answer = self.relay.as_mut()?.call(order, &[], patience).ok();
         self.relay.take_if(|_| answer.is_none());
         answer
@@ -306,7 +307,7 @@ impl Drop for Uplink {
     fn drop(&mut self) {
         self.warnings.stop();
         if self.recorder.is_some() {
-            self.ask(&Order::Finish, PATIENCE);
+            self.ask(&RelayOrder::Finish, PATIENCE);
         }
         self.relay = None;
         let _ = self.recorder.take().map(JoinHandle::join);

@@ -6,39 +6,42 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 use isolate::sys;
 
 use super::{
-    dns::Query,
-    firewall::{Firewall, Ticket},
+    dns::DnsQuery,
+    firewall::{Admission, Firewall},
 };
 
 /// `owner` is the name whose grant covers the query. The answer is at most `room` bytes long.
 pub(super) fn look_up(
     firewall: &Arc<Firewall>,
-    query: &Query,
+    query: &DnsQuery,
     owner: &str,
     room: usize,
 ) -> Vec<u8> {
-    let Some(ticket) = firewall.admit_query(owner).filter(|it| it.clear(None)) else {
+    let Some(admission) = firewall.admit_query(owner).filter(|it| it.clear(None)) else {
         return query.answer(None);
     };
-    ask_host(&ticket, query, room).unwrap_or_else(|why| {
-        ticket.refuse(&why);
+    ask_host(&admission, query, room).unwrap_or_else(|why| {
+        admission.refuse(&why);
         query.failure()
     })
 }
 
-fn ask_host(ticket: &Ticket, query: &Query, room: usize) -> Result<Vec<u8>, String> {
+fn ask_host(admission: &Admission, query: &DnsQuery, room: usize) -> Result<Vec<u8>, String> {
     let failed = |why| format!("could not look up {}: {why}", query.name);
-    if ticket.has_lost_its_name() {
+    if admission.has_lost_its_name() {
         return Err(failed("it was revoked"));
     }
     let id = sys::random().map_err(|_| failed("the host has no random numbers"))?;
     let question = query.for_host(id);
-    ticket.firewall.state().budget.carry(question.len())?;
-    ticket.account.sent.store(question.len() as u64, Relaxed);
+    admission.firewall.state().budget.carry(question.len())?;
+    admission.account.sent.store(question.len() as u64, Relaxed);
     let reply = sys::resolver::exchange(&question);
     let answer = reply.and_then(|reply| query.answer_from(&reply, room));
     let answer = answer.ok_or_else(|| failed("the host's DNS server gave no answer"))?;
-    ticket.firewall.state().budget.carry(answer.len())?;
-    ticket.account.received.store(answer.len() as u64, Relaxed);
+    admission.firewall.state().budget.carry(answer.len())?;
+    admission
+        .account
+        .received
+        .store(answer.len() as u64, Relaxed);
     Ok(answer)
 }

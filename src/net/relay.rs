@@ -23,13 +23,13 @@ use super::{
     connection,
     connection_log::ConnectionLog,
     delivery,
-    dns::Query,
+    dns::DnsQuery,
     firewall::{Firewall, Resolution},
     inside::Inside,
+    quota::Quota,
     records,
-    slots::Slots,
     upstream::Upstream,
-    wire::{self, Opening, Order, Spelled},
+    wire::{self, AsText, RelayOrder, RelaySetup},
 };
 use crate::helper::Channel;
 
@@ -47,7 +47,7 @@ const DNS_PATIENCE: Duration = Duration::from_secs(5);
 const LONGEST_QUERY: usize = 1500;
 /// What every client takes over UDP.
 const LONGEST_DATAGRAM: usize = 512;
-static DNS_CLIENTS: Slots = Slots::new(32);
+static DNS_CLIENTS: Quota = Quota::new(32);
 
 struct Relay {
     inside: Inside,
@@ -74,7 +74,7 @@ fn settle_in() -> io::Result<usize> {
 }
 
 impl Relay {
-    fn open(opening: Opening, fds: Vec<OwnedFd>) -> Result<Self> {
+    fn open(opening: RelaySetup, fds: Vec<OwnedFd>) -> Result<Self> {
         let capacity = settle_in().cannot("prepare the network relay")?;
         let (mut fds, missing) = (fds.into_iter(), || Error::setup("the relay lacks a socket"));
         let warnings = Channel::new(fds.next().ok_or_else(missing)?, wire::SHORT);
@@ -128,14 +128,14 @@ impl Relay {
     fn obey(&self, orders: &mut Channel) -> Option<()> {
         let (order, mut cut) = (orders.receive(None).ok()?, 0);
         match &order {
-            Order::Allow(Spelled(rule)) => self.firewall.state().rules.push(rule.clone()),
-            Order::Revoke(Spelled(rule)) => cut = self.firewall.state().revoke(rule),
-            Order::Flush => self.note_resets(ALL_RESETS),
-            Order::Deliver => {
+            RelayOrder::Allow(AsText(rule)) => self.firewall.state().rules.push(rule.clone()),
+            RelayOrder::Revoke(AsText(rule)) => cut = self.firewall.state().revoke(rule),
+            RelayOrder::Flush => self.note_resets(ALL_RESETS),
+            RelayOrder::Deliver => {
                 self.deliver(Channel::new(orders.fds.pop()?, wire::SHORT));
                 return Some(());
             }
-            Order::Finish => {
+            RelayOrder::Finish => {
                 self.note_resets(ALL_RESETS);
                 self.firewall.finish();
             }
@@ -143,7 +143,7 @@ impl Relay {
         orders
             .send(&cut, &[], None)
             .ok()
-            .filter(|()| !matches!(order, Order::Finish))
+            .filter(|()| !matches!(order, RelayOrder::Finish))
     }
 
     /// The wait has a thread of its own, so that a revoke still gets through.
@@ -187,7 +187,7 @@ impl Relay {
     }
 
     /// If any step fails, the resolver asks again.
-    fn ask_host(&self, query: Query, name: String, asker: SocketAddr) {
+    fn ask_host(&self, query: DnsQuery, name: String, asker: SocketAddr) {
         if let Some(slot) = DNS_CLIENTS.take() {
             let (firewall, socket) = (Arc::clone(&self.firewall), Arc::clone(&self.inside.dns));
             let _ = spawn(move || {
@@ -214,14 +214,14 @@ impl Relay {
         let client = Arc::new(client);
         let destination = connection::reset_on_close(&client, true).and(client.local_addr());
         let Ok(destination) = destination else { return };
-        let Some(ticket) = self.firewall.admit(&client, destination) else {
+        let Some(admission) = self.firewall.admit(&client, destination) else {
             return;
         };
         let (upstream, (hand_over, take_over)) = (Arc::clone(&self.upstream), mpsc::channel());
-        let serve = move |ticket| connection::serve(&ticket, &client, &upstream);
+        let serve = move |admission| connection::serve(&admission, &client, &upstream);
         match spawn(move || take_over.recv().map_or((), serve)) {
-            Ok(()) => drop(hand_over.send(ticket)),
-            Err(error) => ticket.refuse(&format!(
+            Ok(()) => drop(hand_over.send(admission)),
+            Err(error) => admission.refuse(&format!(
                 "refused a connection, because the relay cannot start a thread: {}",
                 cause(error)
             )),

@@ -22,14 +22,14 @@ const TOO_MANY: &str = "further network refusals are not shown";
 const DIED: &str = "the network relay has ended, so the network is off";
 
 #[derive(Default)]
-struct Heard {
+struct Inbox {
     notes: Notes,
     is_echoing: bool,
     is_over: bool,
     is_stopped: bool,
 }
 
-impl Heard {
+impl Inbox {
     fn add(&mut self, line: &str) {
         self.notes.too_many = Some(TOO_MANY);
         // The end of the whole network is worth a line more.
@@ -42,7 +42,7 @@ pub(crate) struct RelayWarnings {
     /// The channel's socket, to wait on without the lock.
     socket: OwnedFd,
     channel: Mutex<Channel>,
-    heard: Mutex<Heard>,
+    heard: Mutex<Inbox>,
     echo_ended: Condvar,
 }
 
@@ -98,7 +98,7 @@ impl RelayWarnings {
         ([&echoed[..], &others].concat(), echoed.len())
     }
 
-    fn collect(&self) -> MutexGuard<'_, Heard> {
+    fn collect(&self) -> MutexGuard<'_, Inbox> {
         let mut heard = lock(&self.heard);
         for _ in 0..MOST_AT_ONCE {
             if heard.is_over || heard.is_stopped {
@@ -129,7 +129,7 @@ mod tests {
 
     #[test]
     fn a_flood_of_refusals_is_bounded_and_does_not_hide_the_relays_end() {
-        let mut heard = Heard::default();
+        let mut heard = Inbox::default();
         for number in 0..1000 {
             heard.add(&format!("refused {}", number / 2));
         }

@@ -9,8 +9,8 @@ use std::{
 use launch::spec::{HostRule, is_public};
 
 use super::{
-    dns::Query,
-    greeting::{Inspector, Verdict},
+    dns::DnsQuery,
+    greeting::{Inspection, Inspector},
     proxy::Proxies,
     upstream::{in_hosts_file, permitted},
 };
@@ -145,7 +145,7 @@ fn a_dns_answer_repeats_the_question() {
     for (kind, address, code, records) in [(1, address, 0, 1), (28, address, 0, 0), (1, None, 3, 0)]
     {
         let asked = question(b"\x01A\x03oRg", kind);
-        let query = Query::parse(&[&asked[..], b"additional"].concat()).unwrap();
+        let query = DnsQuery::parse(&[&asked[..], b"additional"].concat()).unwrap();
         assert_eq!((&*query.name, query.kind), ("a.org", kind.into()));
         let header = [b'i', b'd', 0x85, 0x80 | code, 0, 1, 0, records, 0, 0, 0, 0];
         let expected = [&header[..], &asked[12..], &record.repeat(records.into())].concat();
@@ -156,11 +156,11 @@ fn a_dns_answer_repeats_the_question() {
 #[test]
 fn a_malformed_dns_query_is_dropped_and_an_odd_name_is_tamed() {
     let whole = question(b"\x03a.\x1b\x03org", 1);
-    assert_eq!(Query::parse(&whole).unwrap().name, "a??.org");
-    assert!((0..whole.len()).all(|end| Query::parse(&whole[..end]).is_none()));
-    assert!(Query::parse(&question(b"\xc0\x0c", 1)).is_none());
-    assert!(Query::parse(&question(&b"\x01a".repeat(128), 1)).is_none());
-    assert!(Query::parse(&Query::parse(&whole).unwrap().answer(None)).is_none());
+    assert_eq!(DnsQuery::parse(&whole).unwrap().name, "a??.org");
+    assert!((0..whole.len()).all(|end| DnsQuery::parse(&whole[..end]).is_none()));
+    assert!(DnsQuery::parse(&question(b"\xc0\x0c", 1)).is_none());
+    assert!(DnsQuery::parse(&question(&b"\x01a".repeat(128), 1)).is_none());
+    assert!(DnsQuery::parse(&DnsQuery::parse(&whole).unwrap().answer(None)).is_none());
 }
 
 fn sized(width: usize, body: &[u8]) -> Vec<u8> {
@@ -220,13 +220,13 @@ fn a_greeting_must_name_the_allowed_host_however_it_is_split() {
         for end in 0..greeting.len() {
             assert_eq!(
                 inspector.inspect(&greeting[..end]),
-                Verdict::NeedMore,
+                Inspection::NeedMore,
                 "{shown} at {end}"
             );
         }
         let verdict = inspector.inspect(&greeting);
-        assert_ne!(verdict, Verdict::NeedMore, "{shown}");
-        assert_eq!(verdict == Verdict::Pass, passes, "{shown}");
+        assert_ne!(verdict, Inspection::NeedMore, "{shown}");
+        assert_eq!(verdict == Inspection::Pass, passes, "{shown}");
     }
 }
 
@@ -243,7 +243,7 @@ fn other_protocols_pass_at_once() {
     ];
     for greeting in greetings {
         let verdict = Inspector::new("a.org").inspect(greeting);
-        assert_eq!(verdict, Verdict::Pass, "{}", greeting.escape_ascii());
+        assert_eq!(verdict, Inspection::Pass, "{}", greeting.escape_ascii());
     }
 }
 
@@ -251,7 +251,7 @@ fn other_protocols_pass_at_once() {
 fn an_endless_greeting_is_refused() {
     let endless = format!("GET /{}", "x".repeat(70_000));
     let verdict = Inspector::new("a.org").inspect(endless.as_bytes());
-    assert!(matches!(verdict, Verdict::Refuse(_)));
+    assert!(matches!(verdict, Inspection::Refuse(_)));
 }
 
 fn proxies(variables: &[(&str, &str)]) -> Proxies {

@@ -1,6 +1,6 @@
-//! What the supervisor and the relay say to each other. An [`Opening`] and then [`Order`]s get one
+//! What the supervisor and the relay say to each other. An [`RelaySetup`] and then [`RelayOrder`]s get one
 //! answer each. Warnings for the user go the other way, as text on a second channel. With a policy,
-//! a log or a trace, a third carries a [`Report`] on each connection.
+//! a log or a trace, a third carries a [`ConnectionReport`] on each connection.
 
 use std::{fmt::Display, str::FromStr, time::Duration};
 
@@ -8,10 +8,10 @@ use launch::spec::{AddressRange, ByteSize, HostRule, Rate};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::proxy::Proxies;
-use crate::helper::{self, Role};
+use crate::helper::{self, HelperRole};
 
 pub(crate) const SUBCOMMAND: &str = helper::subcommand!("relay");
-pub(crate) const RELAY: Role = Role {
+pub(crate) const RELAY: HelperRole = HelperRole {
     name: "network relay",
     arguments: &[SUBCOMMAND],
     longest_message: 4 << 20,
@@ -19,28 +19,28 @@ pub(crate) const RELAY: Role = Role {
 };
 /// The limit on every other channel.
 pub(crate) const SHORT: usize = 8192;
-/// The longest that `Order::Deliver` waits.
+/// The longest that `RelayOrder::Deliver` waits.
 pub(crate) const DELIVERY_TIME: Duration = Duration::from_secs(30);
 
 /// Carries the channel for warnings, any for reports, and the sockets inside the sandbox. The
 /// answer is the text of an error, if there is one.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Opening {
-    pub(crate) rules: Vec<Spelled<HostRule>>,
+pub(crate) struct RelaySetup {
+    pub(crate) rules: Vec<AsText<HostRule>>,
     /// Whether connections that no rule allows are to be asked about too.
     pub(crate) holds_unlisted: bool,
-    pub(crate) private: Vec<Spelled<AddressRange>>,
-    pub(crate) max_connections: Option<Spelled<Rate>>,
-    pub(crate) max_bytes: Option<Spelled<ByteSize>>,
+    pub(crate) private: Vec<AsText<AddressRange>>,
+    pub(crate) max_connections: Option<AsText<Rate>>,
+    pub(crate) max_bytes: Option<AsText<ByteSize>>,
     pub(crate) proxies: Proxies,
     pub(crate) has_log: bool,
 }
 
 /// The answer is how many connections were cut.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Order {
-    Allow(Spelled<HostRule>),
-    Revoke(Spelled<HostRule>),
+pub(crate) enum RelayOrder {
+    Allow(AsText<HostRule>),
+    Revoke(AsText<HostRule>),
     /// Is answered once every refusal so far has been sent as a warning.
     Flush,
     /// The sandbox's processes have gone. It has no answer but on the channel that it carries: what
@@ -51,15 +51,15 @@ pub(crate) enum Order {
 }
 
 /// A value that travels as people write it.
-pub(crate) struct Spelled<T>(pub(crate) T);
+pub(crate) struct AsText<T>(pub(crate) T);
 
-impl<T: Display> Serialize for Spelled<T> {
+impl<T: Display> Serialize for AsText<T> {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
         to.collect_str(&self.0)
     }
 }
 
-impl<'de, T: FromStr<Err = String>> Deserialize<'de> for Spelled<T> {
+impl<'de, T: FromStr<Err = String>> Deserialize<'de> for AsText<T> {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         let text = String::deserialize(from)?;
         text.parse().map(Self).map_err(de::Error::custom)
@@ -68,7 +68,7 @@ impl<'de, T: FromStr<Err = String>> Deserialize<'de> for Spelled<T> {
 
 /// What the relay tells a supervisor that has given it a channel for them.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Report {
+pub(crate) enum ConnectionReport {
     /// Carries the channel for its verdicts, which the relay closes if it no longer cares.
     Question(Question),
     Ended(Passage),
@@ -86,7 +86,7 @@ pub(crate) struct Question {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Verdict {
+pub(crate) enum Clearance {
     Allowed,
     Refused(String),
     /// A person is being asked, and another verdict follows.

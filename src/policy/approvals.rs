@@ -61,13 +61,13 @@ pub enum Answer {
 pub(crate) struct Approvals {
     patience: Option<Duration>,
     journal: Journal,
-    state: Mutex<State>,
+    state: Mutex<HeldQueue>,
 }
 
 #[derive(Default)]
-struct State {
+struct HeldQueue {
     /// Oldest first, each with its number of waiters.
-    held: Vec<(Arc<Entry>, usize)>,
+    held: Vec<(Arc<HeldEntry>, usize)>,
     last_id: u64,
     standing: HashMap<Action, Standing>,
     /// Why nothing can be held any more.
@@ -76,7 +76,7 @@ struct State {
     notes: Notes,
 }
 
-struct Entry {
+struct HeldEntry {
     id: u64,
     action: Action,
     input: Value,
@@ -88,7 +88,7 @@ struct Entry {
     settled: EventFd,
 }
 
-impl Entry {
+impl HeldEntry {
     fn request(&self) -> HeldRequest {
         let left = |at: Instant| milliseconds(at.saturating_duration_since(Instant::now()));
         HeldRequest {
@@ -119,13 +119,13 @@ fn verdict(approved: bool, request: u64) -> Result<(), String> {
     }
 }
 
-impl State {
+impl HeldQueue {
     fn ring(&mut self) {
         self.watchers
             .retain(|bell| bell.upgrade().map(|bell| bell.write(1)).is_some());
     }
 
-    fn take(&mut self, id: u64) -> Option<Arc<Entry>> {
+    fn take(&mut self, id: u64) -> Option<Arc<HeldEntry>> {
         let index = self.held.iter().position(|(entry, _)| entry.id == id)?;
         Some(self.held.remove(index).0)
     }
@@ -141,7 +141,7 @@ impl State {
         line
     }
 
-    fn settle(&mut self, entry: &Entry, verdict: Result<(), String>) {
+    fn settle(&mut self, entry: &HeldEntry, verdict: Result<(), String>) {
         let verdict = verdict.map_err(|why| self.refuse(&entry.action, &why));
         entry.verdict.get_or_init(|| verdict);
         // A counter that is written once can't overflow.
@@ -158,7 +158,7 @@ impl Approvals {
         })
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, HeldQueue> {
         lock(&self.state)
     }
 
@@ -188,7 +188,7 @@ impl Approvals {
         action: &Action,
         input: Value,
         reasons: Vec<String>,
-    ) -> Result<Option<Arc<Entry>>, String> {
+    ) -> Result<Option<Arc<HeldEntry>>, String> {
         let mut state = self.state();
         if let Some(why) = state.closed {
             return Err(why.into());
@@ -222,7 +222,7 @@ impl Approvals {
             return Err("a request of more than 1 MiB can't be held for approval".into());
         }
         state.last_id += 1;
-        let entry = Arc::new(Entry {
+        let entry = Arc::new(HeldEntry {
             id: state.last_id,
             action: action.clone(),
             input,
@@ -256,7 +256,7 @@ impl Approvals {
     }
 
     /// Refuses a request that nobody has answered, if it is still held.
-    fn give_up(&self, state: &mut State, id: u64, why: &str) {
+    fn give_up(&self, state: &mut HeldQueue, id: u64, why: &str) {
         if let Some(entry) = state.take(id) {
             // It is refused, whether or not that can be recorded.
             let _ = self.record(id, &entry.input, false, None, None);
@@ -264,7 +264,7 @@ impl Approvals {
         }
     }
 
-    fn expire(&self, state: &mut State) {
+    fn expire(&self, state: &mut HeldQueue) {
         while let Some((oldest, _)) = state.held.first().filter(|it| has_passed(it.0.expires_at)) {
             let (id, time) = (oldest.id, Span(self.patience.unwrap_or_default()));
             let why = format!("nobody approved it in time (--ask-timeout {time})");
@@ -332,11 +332,11 @@ impl Approvals {
     }
 
     /// Hears of each request or note that comes after this call, and of the closing.
-    pub(crate) fn watch(&self) -> Result<Watch> {
+    pub(crate) fn watch(&self) -> Result<Subscription> {
         let (bell, mut state) = (Arc::new(new_bell()?), self.state());
         state.watchers.retain(|bell| bell.strong_count() > 0);
         state.watchers.push(Arc::downgrade(&bell));
-        Ok(Watch(bell))
+        Ok(Subscription(bell))
     }
 
     pub(super) fn warn(&self, line: &str) {
@@ -361,9 +361,9 @@ impl Approvals {
     }
 }
 
-pub(crate) struct Watch(Arc<EventFd>);
+pub(crate) struct Subscription(Arc<EventFd>);
 
-impl Watch {
+impl Subscription {
     /// Waits for news. False if one of `others` is readable.
     pub(crate) fn wait(&self, [first, second]: [Option<BorrowedFd>; 2]) -> Result<bool> {
         let sources = [Some(self.0.as_fd()), first, second].map(|fd| fd.map(readable));
@@ -377,7 +377,7 @@ impl Watch {
 /// A share in a held request. When the last one is dropped, the request is withdrawn.
 pub(crate) struct Ticket {
     approvals: Arc<Approvals>,
-    entry: Arc<Entry>,
+    entry: Arc<HeldEntry>,
 }
 
 impl Ticket {

@@ -4,13 +4,12 @@ use std::{
     fmt,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
-    thread,
 };
 
-use isolate::sys::signal::AllBlocked;
 use launch::error::{Cannot, Result};
 
 use super::{Answer, Approvals, HeldRequest};
+use crate::helper::spawn_thread;
 
 pub(crate) struct Callback(pub(crate) Arc<dyn Fn(&HeldRequest) -> Answer + Send + Sync>);
 
@@ -32,10 +31,8 @@ impl Callback {
                 }
             }
         };
-        let starting = "start the thread that answers requests";
-        let _blocked = AllBlocked::new().cannot(starting)?;
-        let thread = thread::Builder::new().name("hutch-approvals".into());
-        thread.spawn(attend).map(drop).cannot(starting)
+        let thread = spawn_thread(attend);
+        (thread.map(drop)).cannot("start the thread that answers requests")
     }
 }
 

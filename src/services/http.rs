@@ -73,13 +73,17 @@ struct ThroughProxy {
 }
 
 impl Connector for ThroughProxy {
-    type Out = Link;
+    type Out = ProxyTransport;
 
-    fn connect(&self, details: &ConnectionDetails, _: Option<()>) -> Result<Option<Link>, Error> {
+    fn connect(
+        &self,
+        details: &ConnectionDetails,
+        _: Option<()>,
+    ) -> Result<Option<ProxyTransport>, Error> {
         let route = (self.proxy).reach(&self.host, self.port, &|| !details.needs_tls());
         let (stream, forwarding) = route.map_err(io::Error::other)?;
         let config = details.config;
-        Ok(Some(Link {
+        Ok(Some(ProxyTransport {
             stream,
             rewriter: forwarding.map(|it| it.request()),
             buffers: LazyBuffers::new(config.input_buffer_size(), config.output_buffer_size()),
@@ -88,13 +92,13 @@ impl Connector for ThroughProxy {
 }
 
 #[derive(Debug)]
-struct Link {
+struct ProxyTransport {
     stream: TcpStream,
     rewriter: Option<Rewriter>,
     buffers: LazyBuffers,
 }
 
-impl Transport for Link {
+impl Transport for ProxyTransport {
     fn buffers(&mut self) -> &mut dyn Buffers {
         &mut self.buffers
     }

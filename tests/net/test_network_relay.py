@@ -49,14 +49,28 @@ def test_the_relay_starts_on_first_use(online):
         assert relays_of(process)
 
 
-@pytest.mark.parametrize("grant", ["--ro", "--rw"])
-def test_the_relay_starts_at_once_if_the_sandbox_could_rewrite_it(online, grant):
+@pytest.fixture
+def installed(online):
+    """A copy of both programs that a test may grant or damage."""
     folder = online.mkdir("bin")
     for name in ("hutch", "hutch-services"):
         shutil.copy(online.binary.with_name(name), folder)
-    copy = dataclasses.replace(online, binary=folder / "hutch")
-    with copy.running("echo ready; read _", *ALLOW, grant, folder) as process:
+    return dataclasses.replace(online, binary=folder / "hutch")
+
+
+@pytest.mark.parametrize("grant", ["--ro", "--rw"])
+def test_the_relay_starts_at_once_if_the_sandbox_could_rewrite_it(installed, grant):
+    with installed.running("echo ready; read _", *ALLOW, grant, installed.binary.parent) as process:
         assert bool(relays_of(process)) == (grant == "--rw")
+
+
+def test_if_the_relay_cannot_start_the_network_is_off_and_the_user_is_told(installed, lab):
+    with installed.running(f"echo ready; read _; {GET} {HELLO_URL} || echo off", *ALLOW) as process:
+        installed.binary.with_name("hutch-services").unlink()
+        stdout, stderr = process.communicate("\n", timeout=120)
+    assert stdout == "off\n"
+    assert told(Result(process.returncode, stdout, stderr), "cannot start the network relay")
+    assert not lab.seen("request")
 
 
 def test_a_server_may_speak_first_and_close_its_half_first(online, lab):

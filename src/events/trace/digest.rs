@@ -4,7 +4,7 @@
 use launch::outcome::Status;
 use serde_json::{Value, json};
 
-use super::wire::{Attributes, Message, Step};
+use super::wire::{Attributes, Message, TraceStep};
 use crate::events::{Context, Event};
 
 const MAX_CHARACTERS: usize = 256;
@@ -22,7 +22,7 @@ pub(super) fn digest(event: &Event) -> Option<Message> {
                 "process.command_line": command_line(argv),
                 "hutch": {"enforced": enforced, "limit": limits},
             });
-            (Step::Describe, facts, None)
+            (TraceStep::Describe, facts, None)
         }
         Event::Command {
             number,
@@ -48,7 +48,7 @@ pub(super) fn digest(event: &Event) -> Option<Message> {
             error,
             ..
         } => (
-            Step::End { number: *number },
+            TraceStep::End { number: *number },
             json!({"hutch.status": status, "process.exit.code": exit_code}),
             error.clone().or_else(|| failure(*status, *exit_code)),
         ),
@@ -109,7 +109,7 @@ pub(super) fn digest(event: &Event) -> Option<Message> {
             let fields = facts.as_object_mut()?;
             fields.remove("source");
             let name = format!("hutch.{}", fields.remove("event")?.as_str()?);
-            (Step::Moment { name }, facts, None)
+            (TraceStep::Moment { name }, facts, None)
         }
         Event::Exit {
             status,
@@ -126,7 +126,7 @@ pub(super) fn digest(event: &Event) -> Option<Message> {
                 "hutch.peak_memory_bytes": peak_memory_bytes,
             });
             let error = error.clone().or_else(|| failure(*status, *exit_code));
-            (Step::Exit, facts, error)
+            (TraceStep::Exit, facts, error)
         }
         _ => return None,
     };
@@ -139,16 +139,16 @@ pub(super) fn digest(event: &Event) -> Option<Message> {
     })
 }
 
-fn begin(number: u64, kind: &str, caller: Option<Context>) -> Step {
-    Step::Begin {
+fn begin(number: u64, kind: &str, caller: Option<Context>) -> TraceStep {
+    TraceStep::Begin {
         number,
         name: format!("hutch.{kind}"),
         caller,
     }
 }
 
-fn span(kind: &str, lasted_ns: u64, is_client: bool) -> Step {
-    Step::Span {
+fn span(kind: &str, lasted_ns: u64, is_client: bool) -> TraceStep {
+    TraceStep::Span {
         name: format!("hutch.{kind}"),
         lasted_ns,
         is_client,

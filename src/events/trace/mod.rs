@@ -23,8 +23,8 @@ use launch::{
 use nix::sys::socket::{getsockopt, setsockopt, sockopt::SndBuf};
 use serde_json::json;
 
-pub(crate) use self::settings::{Settings, has_endpoint};
-use self::wire::{Message, Opening, Step};
+pub(crate) use self::settings::{OtlpSettings, has_endpoint};
+use self::wire::{Message, TraceSetup, TraceStep};
 use super::{Context, Event, Sink};
 use crate::helper::{self, HelperProcess};
 
@@ -52,7 +52,7 @@ impl Trace {
         })
     }
 
-    fn spawn(program: &Path, opening: &Opening) -> Result<Self> {
+    fn spawn(program: &Path, opening: &TraceSetup) -> Result<Self> {
         let stderr = match settings::shows_failures() {
             true => Stdio::inherit(),
             false => Stdio::null(),
@@ -63,8 +63,8 @@ impl Trace {
     }
 }
 
-fn opening(id: &str, spec: &Spec, warnings: &mut Vec<String>) -> Result<Option<Opening>> {
-    let settings = Settings::read(warnings).map_err(Error::invalid)?;
+fn opening(id: &str, spec: &Spec, warnings: &mut Vec<String>) -> Result<Option<TraceSetup>> {
+    let settings = OtlpSettings::read(warnings).map_err(Error::invalid)?;
     let parent = settings::variable("TRACEPARENT").and_then(|text| Context::parse(&text));
     let trace = parent.map_or_else(sys::random, |parent| Ok(parent.trace));
     let sandbox = Context {
@@ -77,7 +77,7 @@ fn opening(id: &str, spec: &Spec, warnings: &mut Vec<String>) -> Result<Option<O
     let identity = json!({"sandbox": {"id": id, "name": spec.name}, "label": labels});
     let is_kept = settings::sampler(warnings).keeps(sandbox.trace, parent);
     let trace_state = parent.and_then(|_| settings::variable("TRACESTATE"));
-    Ok(is_kept.then(|| Opening {
+    Ok(is_kept.then(|| TraceSetup {
         settings,
         at_ns: now_ns(),
         sandbox,
@@ -99,7 +99,7 @@ impl Sink for Trace {
                     .try_send(&message)
                     .or_else(|error| match &message.step {
                         step if step.can_flood() => Err(error),
-                        Step::Exit => queue.send_within(8, &message),
+                        TraceStep::Exit => queue.send_within(8, &message),
                         _ => queue.send_within(7, &message),
                     });
             queue.dropped += u64::from(sent.is_err());

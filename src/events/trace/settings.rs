@@ -15,7 +15,7 @@ const TRACES_ENDPOINT: &str = "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT";
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Settings {
+pub(crate) struct OtlpSettings {
     pub(crate) url: String,
     pub(crate) headers: Vec<(String, String)>,
     pub(crate) timeout: Duration,
@@ -45,7 +45,7 @@ pub(super) fn shows_failures() -> bool {
     word("OTEL_LOG_LEVEL").as_deref() == Some("debug")
 }
 
-impl Settings {
+impl OtlpSettings {
     /// An error says why nothing can be sent. A lesser fault is a warning, and the default holds.
     pub(super) fn read(warnings: &mut Vec<String>) -> Result<Self, String> {
         if let Some((name, protocol)) = exporter_option("PROTOCOL")

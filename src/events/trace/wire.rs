@@ -1,4 +1,4 @@
-//! What the supervisor tells the exporter: one JSON packet for each message, an `Opening` and then
+//! What the supervisor tells the exporter: one JSON packet for each message, an `TraceSetup` and then
 //! `Message`s. Nothing is sent back.
 
 use std::collections::BTreeMap;
@@ -6,14 +6,14 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::settings::Settings;
+use super::settings::OtlpSettings;
 use crate::{
     events::Context,
-    helper::{self, Role},
+    helper::{self, HelperRole},
 };
 
 pub(crate) const SUBCOMMAND: &str = helper::subcommand!("export-traces");
-pub(crate) const EXPORTER: Role = Role {
+pub(crate) const EXPORTER: HelperRole = HelperRole {
     name: "trace exporter",
     arguments: &[SUBCOMMAND],
     longest_message: helper::PACKET,
@@ -24,8 +24,8 @@ pub(crate) const EXPORTER: Role = Role {
 pub(crate) type Attributes = BTreeMap<String, Value>;
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Opening {
-    pub(crate) settings: Settings,
+pub(crate) struct TraceSetup {
+    pub(crate) settings: OtlpSettings,
     pub(crate) at_ns: u64,
     pub(crate) sandbox: Context,
     pub(crate) parent: Option<Context>,
@@ -39,13 +39,13 @@ pub(crate) struct Message {
     pub(crate) at_ns: u64,
     /// How many messages have been lost so far.
     pub(crate) dropped: u64,
-    pub(crate) step: Step,
+    pub(crate) step: TraceStep,
     pub(crate) attributes: Attributes,
     pub(crate) error: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Step {
+pub(crate) enum TraceStep {
     /// Adds attributes to the sandbox's span.
     Describe,
     /// A command or a cell starts. `caller` is the span that asked for it.
@@ -71,7 +71,7 @@ pub(crate) enum Step {
     Exit,
 }
 
-impl Step {
+impl TraceStep {
     /// Whether the workload can make any number of these, so that they are the first to be dropped.
     pub(super) fn can_flood(&self) -> bool {
         matches!(self, Self::Span { .. } | Self::Moment { .. })

@@ -8,11 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     files::workspace::apply::Verdict,
-    helper::{self, Role},
+    helper::{self, HelperRole},
 };
 
 pub(crate) const SUBCOMMAND: &str = helper::subcommand!("file-worker");
-pub(crate) const WORKER: Role = Role {
+pub(crate) const WORKER: HelperRole = HelperRole {
     name: "worker",
     arguments: &[SUBCOMMAND],
     longest_message: 1 << 30,

@@ -22,13 +22,13 @@ use rustix::{
 };
 
 use crate::{
-    helper::{self, HelperProcess, Role},
+    helper::{self, HelperProcess, HelperRole},
     tree,
 };
 
 /// Under `hutch workspace`.
 pub(crate) const SUBCOMMAND: &str = "copy-access";
-const COPIER: Role = Role {
+const COPIER: HelperRole = HelperRole {
     name: "helper that copies ACLs",
     arguments: &["workspace", SUBCOMMAND],
     longest_message: 64,

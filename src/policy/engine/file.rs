@@ -3,13 +3,10 @@
 
 use std::{
     fs::{self, File},
-    os::{
-        fd::AsFd,
-        unix::fs::{MetadataExt, OpenOptionsExt},
-    },
+    os::{fd::AsFd, unix::fs::OpenOptionsExt},
     path::{self, Path, PathBuf},
     thread,
-    time::{Duration, SystemTime, UNIX_EPOCH},
+    time::Duration,
 };
 
 use isolate::sys;
@@ -18,53 +15,49 @@ use launch::{
     text_file,
 };
 
+use crate::plain_file::Stamp;
+
 /// How long a changed file must have been left alone.
 const QUIET: Duration = Duration::from_millis(100);
 /// Two writes within one tick of the kernel's clock may leave the same stamp.
 const TICK: Duration = Duration::from_millis(10);
 const ROLE: &str = "policy";
 
-/// Every write and every replacement changes it. `None` stands for no regular file.
-#[derive(Clone, Copy, PartialEq)]
-struct Stamp(Option<((u64, u64), u64, SystemTime)>);
-
-impl Stamp {
-    fn of(path: &Path) -> Self {
-        let status = fs::metadata(path).ok().filter(fs::Metadata::is_file);
-        Self(status.map(|it| {
-            let changed = Duration::new(it.ctime().max(0) as u64, it.ctime_nsec() as u32);
-            ((it.dev(), it.ino()), it.len(), UNIX_EPOCH + changed)
-        }))
-    }
-
-    fn wait_until_aged(self, age: Duration) {
-        let elapsed = self.0.and_then(|(.., changed)| changed.elapsed().ok());
-        thread::sleep(age.saturating_sub(elapsed.unwrap_or_default()));
-    }
+/// `None` stands for no regular file.
+fn stamp_of(path: &Path) -> Option<Stamp> {
+    fs::metadata(path)
+        .ok()
+        .filter(fs::Metadata::is_file)
+        .map(Stamp::from)
 }
 
-pub(super) struct Watched {
+fn wait_until_aged(stamp: Option<Stamp>, age: Duration) {
+    let elapsed = stamp.and_then(|it| it.changed.elapsed().ok());
+    thread::sleep(age.saturating_sub(elapsed.unwrap_or_default()));
+}
+
+pub(super) struct WatchedFile {
     /// With its links unresolved, because a link may be pointed at the next version.
     path: PathBuf,
-    seen: Stamp,
+    seen: Option<Stamp>,
     /// False if the file seemed open for writing from the start, as every file does on NFS.
     sees_writers: bool,
 }
 
-pub(super) enum Change {
+pub(super) enum FileChange {
     None,
     StillOpen,
     Text(Result<String>),
 }
 
-impl Watched {
+impl WatchedFile {
     /// A pipe is read once, and has nothing to watch.
     pub(super) fn open(source: &Path) -> Result<(Option<Self>, String)> {
-        let seen = Stamp::of(source);
-        if seen.0.is_none() {
+        let seen = stamp_of(source);
+        if seen.is_none() {
             return Ok((None, text_file::read(ROLE, source)?));
         }
-        seen.wait_until_aged(TICK);
+        wait_until_aged(seen, TICK);
         let watched = Self {
             path: path::absolute(source).cannot("find the current folder")?,
             seen,
@@ -74,31 +67,33 @@ impl Watched {
     }
 
     pub(super) fn may_have_changed(&self) -> bool {
-        Stamp::of(&self.path) != self.seen
+        stamp_of(&self.path) != self.seen
     }
 
     /// Gives each finished version once.
-    pub(super) fn take_change(&mut self) -> Change {
+    pub(super) fn take_change(&mut self) -> FileChange {
         for _ in 0..3 {
-            let stamp = Stamp::of(&self.path);
+            let stamp = stamp_of(&self.path);
             if stamp == self.seen {
                 break;
             }
-            stamp.wait_until_aged(QUIET);
-            let text = match stamp.0 {
-                Some(_) if self.sees_writers && has_writer(&self.path) => return Change::StillOpen,
+            wait_until_aged(stamp, QUIET);
+            let text = match stamp {
+                Some(_) if self.sees_writers && has_writer(&self.path) => {
+                    return FileChange::StillOpen;
+                }
                 Some(_) => text_file::read(ROLE, &self.path),
                 None => Err(Error::invalid(format!(
                     "{ROLE} {}: the file is gone",
                     self.path.display()
                 ))),
             };
-            if Stamp::of(&self.path) == stamp {
+            if stamp_of(&self.path) == stamp {
                 self.seen = stamp;
-                return Change::Text(text);
+                return FileChange::Text(text);
             }
         }
-        Change::None
+        FileChange::None
     }
 }
 

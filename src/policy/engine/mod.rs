@@ -15,11 +15,9 @@ use std::{
         Arc, Mutex,
         mpsc::{self, Receiver, RecvTimeoutError, Sender},
     },
-    thread,
     time::{Duration, Instant},
 };
 
-use isolate::sys::signal::AllBlocked;
 use launch::{
     error::{Cannot, Error, Result},
     mutex::lock,
@@ -28,8 +26,8 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use self::{
-    file::{Change, Watched},
-    process::Process,
+    file::{FileChange, WatchedFile},
+    process::EngineProcess,
     wire::{Policy, Problem},
 };
 pub(crate) use self::{
@@ -50,21 +48,21 @@ const LOADER_GONE: &str = "the policy's thread has ended";
 type Warn = Box<dyn Fn(&str) + Send>;
 
 pub(crate) struct PolicyEngine {
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<EngineState>>,
     /// Calls the loader, who drops the enclosed sender when all is up to date.
     bell: Sender<Sender<()>>,
 }
 
-struct State {
+struct EngineState {
     name: String,
     program: PathBuf,
     journal: Journal,
-    file: Option<Watched>,
+    file: Option<WatchedFile>,
     /// The last good one.
     policy: Policy,
     revision: Option<String>,
     /// Or why there is none.
-    process: Result<Process>,
+    process: Result<EngineProcess>,
     has_told_of_writer: bool,
     warn: Option<Warn>,
     /// From before there was anyone to warn.
@@ -86,9 +84,9 @@ impl PolicyEngine {
     ) -> Result<(Option<Self>, Vec<Problem>)> {
         let (file, policy) = match is_url(source) {
             true => (None, source::server(source)?),
-            false => Watched::open(source).map(|(file, text)| (file, Policy::Rego(text)))?,
+            false => WatchedFile::open(source).map(|(file, text)| (file, Policy::Rego(text)))?,
         };
-        let state = Arc::new(Mutex::new(State {
+        let state = Arc::new(Mutex::new(EngineState {
             name: shown(source),
             program: helper::find(services, "--policy")?,
             journal,
@@ -106,9 +104,7 @@ impl PolicyEngine {
             let _ = report.send(lock(&shared).load(policy));
             serve(&shared, &calls);
         };
-        let blocked = AllBlocked::new().cannot("block signals")?;
-        (thread::Builder::new().spawn(loader)).cannot("start a thread for the policy")?;
-        drop(blocked);
+        helper::spawn_thread(loader).cannot("start a thread for the policy")?;
         let problems: Vec<_> = (loaded.recv()).map_err(|_| Error::setup(LOADER_GONE))??;
         let is_loaded = !problems.iter().any(Problem::is_error);
         Ok((is_loaded.then_some(Self { state, bell }), problems))
@@ -130,7 +126,10 @@ impl PolicyEngine {
     pub(crate) fn evaluate(&self, input: &impl Serialize) -> Result<Rules, String> {
         let began = Instant::now();
         let mut state = lock(&self.state);
-        let is_stale = state.file.as_ref().is_some_and(Watched::may_have_changed);
+        let is_stale = state
+            .file
+            .as_ref()
+            .is_some_and(WatchedFile::may_have_changed);
         let mut needs_loader = is_stale || state.process.is_err();
         while began.elapsed() < QUEUE_PATIENCE {
             if !needs_loader {
@@ -164,7 +163,7 @@ fn lost() -> Error {
     Error::setup("the policy engine has ended")
 }
 
-fn serve(state: &Mutex<State>, calls: &Receiver<Sender<()>>) {
+fn serve(state: &Mutex<EngineState>, calls: &Receiver<Sender<()>>) {
     let round = match lock(state).file {
         Some(_) => ROUND,
         None => Duration::MAX,
@@ -182,7 +181,7 @@ fn serve(state: &Mutex<State>, calls: &Receiver<Sender<()>>) {
     }
 }
 
-impl State {
+impl EngineState {
     fn ask(&mut self, input: &impl Serialize) -> Result<Rules, String> {
         let process = self.process.as_mut().map_err(|error| error.to_string())?;
         let name = &self.name;
@@ -201,7 +200,7 @@ impl State {
 
     /// Puts a policy in force, unless one of its problems is an error.
     fn load(&mut self, policy: Policy) -> Result<Vec<Problem>> {
-        let (process, problems) = Process::start(&self.program, &policy)?;
+        let (process, problems) = EngineProcess::start(&self.program, &policy)?;
         if problems.iter().any(Problem::is_error) {
             return Ok(problems);
         }
@@ -218,18 +217,18 @@ impl State {
         let text = match self
             .file
             .as_mut()
-            .map_or(Change::None, Watched::take_change)
+            .map_or(FileChange::None, WatchedFile::take_change)
         {
-            Change::None => return,
-            Change::StillOpen if self.has_told_of_writer => return,
-            Change::StillOpen => {
+            FileChange::None => return,
+            FileChange::StillOpen if self.has_told_of_writer => return,
+            FileChange::StillOpen => {
                 self.has_told_of_writer = true;
                 let name = &self.name;
                 return self.warn(format!(
                     "policy {name} is still being written; the previous policy stays until it is closed"
                 ));
             }
-            Change::Text(text) => text,
+            FileChange::Text(text) => text,
         };
         self.has_told_of_writer = false;
         let policy = text.map(Policy::Rego);
@@ -249,7 +248,8 @@ impl State {
 
     fn revive(&mut self) {
         if self.process.is_err() {
-            self.process = Process::start(&self.program, &self.policy).map(|(process, _)| process);
+            self.process =
+                EngineProcess::start(&self.program, &self.policy).map(|(process, _)| process);
         }
     }
 

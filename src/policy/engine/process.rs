@@ -17,13 +17,13 @@ const LOAD_PATIENCE: Duration = Duration::from_secs(20);
 const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Dropping it ends the process, and so does the end of the thread that started it.
-pub(super) struct Process {
+pub(super) struct EngineProcess {
     helper: HelperProcess,
     vigil: Vigil,
     pub(super) may_deny_reads: bool,
 }
 
-impl Process {
+impl EngineProcess {
     /// The process is only of use if none of the problems is an error.
     pub(super) fn start(program: &Path, policy: &Policy) -> Result<(Self, Vec<Problem>)> {
         let mut helper = wire::ENGINE.start(program, Stdio::null())?;

@@ -10,10 +10,10 @@ use std::{
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::{Deserialize, Serialize};
 
-use crate::helper::{self, Channel, Role};
+use crate::helper::{self, Channel, HelperRole};
 
 pub(crate) const SUBCOMMAND: &str = helper::subcommand!("judge");
-pub(crate) const ENGINE: Role = Role {
+pub(crate) const ENGINE: HelperRole = HelperRole {
     name: "policy engine",
     arguments: &[SUBCOMMAND],
     longest_message: (MEMORY_MIB as usize) << 20,

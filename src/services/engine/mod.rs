@@ -18,7 +18,7 @@ use nix::sys::{
 };
 use regorus::unstable::Span;
 
-use self::{embedded::Embedded, server::Server};
+use self::{embedded::Embedded, server::OpaClient};
 use crate::{
     helper::Channel,
     policy::engine::wire::{self, Loaded, Policy, Problem, Rules, Severity},
@@ -47,7 +47,7 @@ pub(crate) fn main() -> Result<u8> {
                 .and_then(|()| serve(&mut channel, |input| engine.evaluate(input))),
             (None, problems) => tell(problems, true),
         },
-        Policy::Server { url, token } => match Server::new(&url, token) {
+        Policy::Server { url, token } => match OpaClient::new(&url, token) {
             Ok(server) => tell(Vec::new(), true)
                 .and_then(|()| serve(&mut channel, |input| server.evaluate(input))),
             Err(message) => tell(vec![error(message)], true),

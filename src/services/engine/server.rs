@@ -17,13 +17,13 @@ use crate::{policy::engine::Rules, services::http};
 const LARGEST_ANSWER: u64 = 8 << 20;
 const IDLE: Duration = Duration::from_secs(300);
 
-pub(super) struct Server {
+pub(super) struct OpaClient {
     agent: Agent,
     uri: Uri,
     token: Option<String>,
 }
 
-impl Server {
+impl OpaClient {
     pub(super) fn new(url: &str, token: Option<String>) -> Result<Self, String> {
         // Otherwise a function that fails makes a `deny` undefined, and the request passes.
         let uri = format!("{url}?strict-builtin-errors=true").parse::<Uri>();

@@ -28,7 +28,7 @@ use ureq::{
 };
 
 use super::spans::key_values;
-use crate::{events::trace::Settings, services::http};
+use crate::{events::trace::OtlpSettings, services::http};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
@@ -38,19 +38,19 @@ const MAX_ANSWER: u64 = 64 << 10;
 
 pub(super) struct Collector {
     agent: Agent,
-    settings: Settings,
+    settings: OtlpSettings,
     resource: Resource,
     /// The end of the pause that the collector asked for, which binds every batch.
     not_before: Mutex<Instant>,
 }
 
-enum Failure {
+enum PostFailure {
     Passing(String),
     Lasting(String),
 }
 
 impl Collector {
-    pub(super) fn new(settings: &Settings) -> Result<Self> {
+    pub(super) fn new(settings: &OtlpSettings) -> Result<Self> {
         let config = http::config(roots(settings)?, client_certificate(settings)?);
         let url = settings
             .url
@@ -122,8 +122,8 @@ impl Collector {
             thread::sleep(next.saturating_duration_since(Instant::now()));
             why = match self.attempt(body, deadline) {
                 Ok(answer) => return Ok(answer),
-                Err(Failure::Lasting(why)) => return Err(why),
-                Err(Failure::Passing(why)) => why,
+                Err(PostFailure::Lasting(why)) => return Err(why),
+                Err(PostFailure::Passing(why)) => why,
             };
             let [jitter] = sys::random().unwrap_or([0]);
             next = Instant::now() + backoff.mul_f64(0.5 + f64::from(jitter) / 512.0);
@@ -135,7 +135,7 @@ impl Collector {
         &self,
         body: &[u8],
         deadline: Instant,
-    ) -> Result<ExportTraceServiceResponse, Failure> {
+    ) -> Result<ExportTraceServiceResponse, PostFailure> {
         let left = deadline.saturating_duration_since(Instant::now());
         let request = self.agent.post(&self.settings.url).config();
         let mut request = request.timeout_global(Some(left)).build();
@@ -149,9 +149,9 @@ impl Collector {
         let mut response = sent.map_err(|error| match &error {
             // This is how a certificate is refused.
             ureq::Error::Io(cause) if cause.kind() == io::ErrorKind::InvalidData => {
-                Failure::Lasting(error.to_string())
+                PostFailure::Lasting(error.to_string())
             }
-            _ => Failure::Passing(error.to_string()),
+            _ => PostFailure::Passing(error.to_string()),
         })?;
         let why = format!("the collector answered {}", response.status());
         match response.status().as_u16() {
@@ -165,9 +165,9 @@ impl Collector {
                 if let Some(pause) = asked.and_then(|value| pause_in(value.to_str().ok()?)) {
                     *lock(&self.not_before) = Instant::now() + pause.min(LONGEST_PAUSE);
                 }
-                Err(Failure::Passing(why))
+                Err(PostFailure::Passing(why))
             }
-            _ => Err(Failure::Lasting(why)),
+            _ => Err(PostFailure::Lasting(why)),
         }
     }
 }
@@ -184,14 +184,14 @@ fn pause_in(retry_after: &str) -> Option<Duration> {
         })
 }
 
-fn roots(settings: &Settings) -> Result<RootCerts> {
+fn roots(settings: &OtlpSettings) -> Result<RootCerts> {
     Ok(match &settings.authority {
         Some(path) => RootCerts::new_with_certs(&certificates(path)?),
         None => RootCerts::PlatformVerifier,
     })
 }
 
-fn client_certificate(settings: &Settings) -> Result<Option<ClientCert>> {
+fn client_certificate(settings: &OtlpSettings) -> Result<Option<ClientCert>> {
     let client = |(chain, key): &(String, String)| {
         let key = PrivateKey::from_pem(&read(key)?)
             .map_err(|error| Error::invalid(format!("{key} holds no private key: {error}")))?;

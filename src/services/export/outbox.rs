@@ -17,12 +17,12 @@ const RESERVE: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Outbox {
-    state: Mutex<State>,
+    state: Mutex<Waiting>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct Waiting {
     spans: Vec<Span>,
     lost: u64,
     is_closed: bool,
@@ -46,7 +46,8 @@ impl Outbox {
 
     /// Waits for a span, and then up to `delay` for more. `None` once it is closed.
     pub(super) fn next_batch(&self, delay: Duration) -> Option<Vec<Span>> {
-        let below = |count| move |state: &mut State| !state.is_closed && state.spans.len() < count;
+        let below =
+            |count| move |state: &mut Waiting| !state.is_closed && state.spans.len() < count;
         let state = self.changed.wait_while(self.lock(), below(1)).ok()?;
         let waited = self.changed.wait_timeout_while(state, delay, below(BATCH));
         let (mut state, _) = waited.ok()?;
@@ -61,7 +62,7 @@ impl Outbox {
         (mem::take(&mut state.spans), state.lost)
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&self) -> MutexGuard<'_, Waiting> {
         lock(&self.state)
     }
 }

@@ -18,7 +18,7 @@ use crate::events::{
     Context,
     trace::{
         now_ns,
-        wire::{Attributes, Message, Opening, Step},
+        wire::{Attributes, Message, TraceSetup, TraceStep},
     },
 };
 
@@ -28,7 +28,7 @@ const SAMPLED_LOCAL: u32 = 1 | SpanFlags::ContextHasIsRemoteMask as u32;
 const SAMPLED_REMOTE: u32 = SAMPLED_LOCAL | SpanFlags::ContextIsRemoteMask as u32;
 
 pub(super) struct Spans {
-    opening: Opening,
+    opening: TraceSetup,
     sandbox: Span,
     /// The commands and cells that are running, by number.
     jobs: BTreeMap<u64, Span>,
@@ -36,7 +36,7 @@ pub(super) struct Spans {
 }
 
 impl Spans {
-    pub(super) fn new(opening: Opening) -> Self {
+    pub(super) fn new(opening: TraceSetup) -> Self {
         let mut sandbox = below_sandbox(&opening, "hutch.sandbox".into(), opening.at_ns);
         sandbox.span_id = opening.sandbox.span.into();
         sandbox.parent_span_id.clear();
@@ -55,8 +55,8 @@ impl Spans {
         let (at_ns, attributes) = (message.at_ns, key_values(message.attributes));
         self.dropped_by_supervisor = message.dropped;
         match message.step {
-            Step::Describe => self.sandbox.attributes.extend(attributes),
-            Step::Begin {
+            TraceStep::Describe => self.sandbox.attributes.extend(attributes),
+            TraceStep::Begin {
                 number,
                 name,
                 caller,
@@ -71,13 +71,13 @@ impl Spans {
                     outbox.count_lost(1);
                 }
             }
-            Step::End { number } => {
+            TraceStep::End { number } => {
                 if let Some(mut span) = self.jobs.remove(&number) {
                     end(&mut span, at_ns, attributes, message.error);
                     outbox.add(span, true);
                 }
             }
-            Step::Span {
+            TraceStep::Span {
                 name,
                 lasted_ns,
                 is_client,
@@ -89,7 +89,7 @@ impl Spans {
                 end(&mut span, at_ns, attributes, message.error);
                 outbox.add(span, false);
             }
-            Step::Moment { name } if self.sandbox.events.len() < MAX_EVENTS => {
+            TraceStep::Moment { name } if self.sandbox.events.len() < MAX_EVENTS => {
                 self.sandbox.events.push(Event {
                     time_unix_nano: at_ns,
                     name,
@@ -97,11 +97,11 @@ impl Spans {
                     ..Event::default()
                 });
             }
-            Step::Moment { .. } => {
+            TraceStep::Moment { .. } => {
                 let count = &mut self.sandbox.dropped_events_count;
                 *count = count.saturating_add(1);
             }
-            Step::Exit => end(&mut self.sandbox, at_ns, attributes, message.error),
+            TraceStep::Exit => end(&mut self.sandbox, at_ns, attributes, message.error),
         }
     }
 
@@ -146,7 +146,7 @@ impl Spans {
     }
 }
 
-fn below_sandbox(opening: &Opening, name: String, start_ns: u64) -> Span {
+fn below_sandbox(opening: &TraceSetup, name: String, start_ns: u64) -> Span {
     Span {
         trace_id: opening.sandbox.trace.into(),
         span_id: sys::random().unwrap_or(now_ns().to_be_bytes()).into(),

@@ -2,27 +2,27 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-pub(super) struct Slots(AtomicUsize);
+pub(super) struct Quota(AtomicUsize);
 
 /// Is given back when it is dropped.
-pub(super) struct Slot(&'static Slots);
+pub(super) struct QuotaShare(&'static Quota);
 
-impl Slots {
+impl Quota {
     pub(super) const fn new(count: usize) -> Self {
         Self(AtomicUsize::new(count))
     }
 
-    pub(super) fn take(&'static self) -> Option<Slot> {
+    pub(super) fn take(&'static self) -> Option<QuotaShare> {
         let mut free = self.0.load(Relaxed);
         while let Err(now) = (self.0).compare_exchange(free, free.checked_sub(1)?, Relaxed, Relaxed)
         {
             free = now;
         }
-        Some(Slot(self))
+        Some(QuotaShare(self))
     }
 }
 
-impl Drop for Slot {
+impl Drop for QuotaShare {
     fn drop(&mut self) {
         self.0.0.fetch_add(1, Relaxed);
     }

@@ -17,12 +17,12 @@ pub(super) enum Host {
 }
 
 #[derive(Clone)]
-pub(super) struct Target {
+pub(super) struct Endpoint {
     pub(super) host: Host,
     pub(super) port: u16,
 }
 
-impl Target {
+impl Endpoint {
     pub(super) fn is_allowed_by(&self, rule: &HostRule) -> bool {
         match &self.host {
             Host::Name(name) => rule.allows_name(name, self.port),
@@ -56,7 +56,7 @@ impl fmt::Display for Host {
     }
 }
 
-impl fmt::Display for Target {
+impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.host {
             Host::Address(address) => SocketAddr::new(*address, self.port).fmt(f),
