@@ -177,7 +177,7 @@ fn run(
         };
         let hint = obstacles.hint(argv, &cwd).or_else(|| failure.hint());
         outcome.warnings.extend(hint);
-        (outcome.warnings).extend(hint::sanitizer_hint(spec, argv, &view, &cwd));
+        outcome.warnings.extend(failure.sanitizer_hint());
     }
     let already_said = already_said + outcome.echoed;
     Ok((outcome, already_said))

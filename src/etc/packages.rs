@@ -185,15 +185,9 @@ mod tests {
 
     #[test]
     fn records_vouch_for_the_shipped_bytes_and_no_others() {
-        let mut seed = 0x9e37_79b9_7f4a_7c15_u64;
+        let mut dice = crate::fuzz::dice::Dice::new();
         let mut words = |choices: &[&str]| -> String {
-            let mut next = || {
-                seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1);
-                (seed >> 33) as usize
-            };
-            (0..next() % 9)
-                .map(|_| choices[next() % choices.len()])
-                .collect()
+            (0..dice.below(9)).map(|_| dice.pick(choices)).collect()
         };
         let hex =
             |digest: &[u8]| -> String { digest.iter().map(|it| format!("{it:02x}")).collect() };

@@ -18,49 +18,10 @@ use super::{
     config::{self, Setting},
     objects::{self, hex},
 };
+use crate::fuzz::dice::Dice;
 
 const FORMATS: [&str; 2] = ["sha1", "sha256"];
 const LIMIT: usize = 1 << 20;
-
-/// Xorshift, so that every run tries the same inputs.
-struct Dice(u64);
-
-impl Dice {
-    fn new() -> Self {
-        Self(0x9e37_79b9_7f4a_7c15)
-    }
-
-    fn below(&mut self, end: usize) -> usize {
-        self.0 ^= self.0 << 13;
-        self.0 ^= self.0 >> 7;
-        self.0 ^= self.0 << 17;
-        (self.0 >> 8) as usize % end
-    }
-
-    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
-        choices[self.below(choices.len())]
-    }
-
-    /// Fewer than `end` bytes from `letters`.
-    fn text(&mut self, letters: &[u8], end: usize) -> Vec<u8> {
-        (0..self.below(end)).map(|_| self.pick(letters)).collect()
-    }
-
-    fn corrupt(&mut self, bytes: &[u8]) -> Vec<u8> {
-        let mut bytes = bytes.to_vec();
-        for _ in 0..=self.below(3) {
-            let at = self.below(bytes.len() + 1);
-            let (length, patch) = match self.below(8) {
-                0 => (bytes.len(), Vec::new()),
-                1 => (self.below(8), self.text(b"\0\x01\x7f\x80\xff", 8)),
-                2 => (12, vec![0xff; 12]),
-                _ => (1, vec![self.below(256) as u8]),
-            };
-            bytes.splice(at..bytes.len().min(at + length), patch);
-        }
-        bytes
-    }
-}
 
 struct Checkout {
     top: PathBuf,

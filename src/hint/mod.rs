@@ -9,7 +9,7 @@ use std::{
     ffi::{OsStr, OsString},
     fs,
     os::unix::ffi::OsStrExt,
-    path::{Path, PathBuf},
+    path::{Path, PathBuf, absolute},
 };
 
 use launch::{
@@ -51,18 +51,14 @@ impl Failure<'_> {
     /// One line on the option that may help.
     pub(crate) fn hint(&self) -> Option<String> {
         let commands = words::commands(self.argv);
-        let in_scripts = || {
-            commands[1..]
-                .iter()
-                .flatten()
-                .filter(|it| it.contains(char::is_alphanumeric))
-        };
+        let in_scripts = commands[1..].iter().flatten();
+        let mut in_scripts = in_scripts.filter(|it| it.contains(char::is_alphanumeric));
         let mut written = commands.iter().flat_map(|command| words::written(command));
         (refused::call(self, &commands))
             .or_else(|| self.hidden_program(&commands))
             .or_else(|| written.find_map(|path| self.unwritable(path.as_ref())))
-            .or_else(|| missing_grant(self.argv, self.exit_status, self.view, self.cwd))
-            .or_else(|| in_scripts().find_map(|it| hidden_path(it.as_ref(), self.view, self.cwd)))
+            .or_else(|| self.missing_grant())
+            .or_else(|| in_scripts.find_map(|it| self.hidden_path(it.as_ref())))
             .or_else(|| self.hidden_project(&commands))
             .or_else(|| self.read_only())
             .or_else(|| refused::network(self, &commands))
@@ -136,21 +132,95 @@ impl Failure<'_> {
             )
         })
     }
-}
 
-fn missing_grant(argv: &[OsString], exit_status: u8, view: &View, cwd: &Path) -> Option<String> {
-    let uses_git = |word: &OsString| word.as_bytes().windows(3).any(|part| part == b"git");
-    let repository = (exit_status == GIT_FATAL || argv.iter().any(uses_git))
-        .then(|| hidden_repository(view, cwd));
-    if let Some(repository) = repository.flatten() {
-        return Some(format!(
-            "this is a git worktree, and its repository is not granted; add --ro {0} to read it, \
-             or --rw {0} to commit",
-            quoted(&repository)
-        ));
+    fn missing_grant(&self) -> Option<String> {
+        let uses_git = |word: &OsString| holds(word.as_bytes(), "git");
+        if (self.exit_status == GIT_FATAL || self.argv.iter().any(uses_git))
+            && let Some(repository) = self.hidden_repository()
+        {
+            return Some(format!(
+                "this is a git worktree, and its repository is not granted; add --ro {0} to read \
+                 it, or --rw {0} to commit",
+                quoted(&repository)
+            ));
+        }
+        let mut arguments = self.argv.iter().skip(1).take(words::MAX_WORDS);
+        arguments.find_map(|argument| self.hidden_path(value_of(argument)))
     }
-    let mut arguments = argv.iter().skip(1).take(words::MAX_WORDS);
-    arguments.find_map(|argument| hidden_path(value_of(argument), view, cwd))
+
+    fn hidden_path(&self, path: &Path) -> Option<String> {
+        let Self { view, cwd, .. } = *self;
+        let (real, spelled) = (fs::canonicalize(path).ok()?, absolute(path).ok()?);
+        // What lies in a grant is either there, or a link out of it that a sandbox may have planted.
+        let inside = cwd.join(path);
+        let is_in_grant = view.on_host(&inside).is_some() && !path.iter().any(|part| part == "..");
+        if is_in_grant || crate::etc::has_own(&spelled) {
+            return None;
+        }
+        let (shown, here) = (quoted(path), env::current_dir().ok()?);
+        let is_elsewhere = path.is_relative() && cwd != here && real != here;
+        let options = match (view.holds(&real), is_elsewhere) {
+            (false, false) => format!("--ro {shown}"),
+            (false, true) => format!("--ro {shown} --cwd {}", quoted(&here)),
+            (true, true) if view.on_host(&spelled).is_some() => {
+                return Some(format!(
+                    "{shown} is granted, but the command started in {}; to start in your \
+                     folder, add --cwd {}",
+                    quoted(cwd),
+                    quoted(&here)
+                ));
+            }
+            (true, _) => return None,
+        };
+        Some(format!(
+            "{shown} is on the host but not in the sandbox; to let the command read it, add {options}"
+        ))
+    }
+
+    /// The main repository of the worktree around `cwd`, if the repository itself confirms that.
+    fn hidden_repository(&self) -> Option<PathBuf> {
+        let folders = self.cwd.ancestors().map_while(|it| self.view.on_host(it));
+        let pointer = folders.map(|it| it.join(".git")).find(|it| it.exists())?;
+        let text = toolchain::read(&pointer)?;
+        let named = text.strip_prefix("gitdir:")?.trim();
+        let entry = fs::canonicalize(pointer.parent()?.join(named)).ok()?;
+        let back = entry.join(toolchain::read(&entry.join("gitdir"))?.trim());
+        let list = entry.parent().filter(|list| list.ends_with("worktrees"))?;
+        let repository = list.parent()?;
+        let is_confirmed =
+            fs::canonicalize(back).ok()? == pointer && repository.join("HEAD").is_file();
+        (is_confirmed && !self.view.holds(repository)).then(|| repository.into())
+    }
+
+    /// LeakSanitizer traces its own threads at exit, and blames a debugger if it can't.
+    pub(crate) fn sanitizer_hint(&self) -> Option<String> {
+        /// A program's imports come near its start.
+        const START: u64 = 256 << 10;
+        const MOST_WORDS: usize = 64;
+        let is_denied = |profile: &Path| profile == "default" || profile == "strict";
+        let profile = self.spec.seccomp.as_deref();
+        if !self.spec.uses(Layer::Seccomp) || !profile.is_none_or(is_denied) {
+            return None;
+        }
+        let is_sanitized = |word: &str| {
+            let program = self.view.on_host(&self.cwd.join(word));
+            let program = program.filter(|_| !word.contains(".."));
+            let start = program.and_then(|it| plain_file::read_start(&it, START).ok());
+            start.is_some_and(|it| {
+                it.starts_with(b"\x7fELF")
+                    && (holds(&it, "__asan_init") || holds(&it, "__lsan_init"))
+            })
+        };
+        let asks = |word: &str| {
+            word.contains("sanitize") && (word.contains("=address") || word.contains("=leak"))
+        };
+        let words = self.argv.iter().flat_map(|it| it.to_str());
+        let words = words.flat_map(|it| it.split([' ', '\n', ';', '&', '|']));
+        let mut words = words.take(MOST_WORDS);
+        words.any(|word| asks(word) || is_sanitized(word)).then(|| {
+            "a sanitizer's leak check needs ptrace, which is denied; add --seccomp debug".into()
+        })
+    }
 }
 
 /// The argument, or what follows the sign in `--option=value`.
@@ -159,86 +229,4 @@ fn value_of(argument: &OsStr) -> &Path {
     let sign = bytes.iter().position(|&byte| byte == b'=');
     let start = sign.filter(|_| bytes[0] == b'-').map_or(0, |sign| sign + 1);
     OsStr::from_bytes(&bytes[start..]).as_ref()
-}
-
-fn hidden_path(path: &Path, view: &View, cwd: &Path) -> Option<String> {
-    let (real, spelled) = (
-        fs::canonicalize(path).ok()?,
-        std::path::absolute(path).ok()?,
-    );
-    // What lies in a grant is either there, or a link out of it that a sandbox may have planted.
-    let inside = cwd.join(path);
-    let is_in_grant = view.on_host(&inside).is_some() && !path.iter().any(|part| part == "..");
-    if is_in_grant || crate::etc::has_own(&spelled) {
-        return None;
-    }
-    let (shown, here) = (quoted(path), env::current_dir().ok()?);
-    let is_elsewhere = path.is_relative() && cwd != here && real != here;
-    let options = match (view.holds(&real), is_elsewhere) {
-        (false, false) => format!("--ro {shown}"),
-        (false, true) => format!("--ro {shown} --cwd {}", quoted(&here)),
-        (true, true) if view.on_host(&spelled).is_some() => {
-            return Some(format!(
-                "{shown} is granted, but the command started in {}; to start in your folder, add \
-                 --cwd {}",
-                quoted(cwd),
-                quoted(&here)
-            ));
-        }
-        (true, _) => return None,
-    };
-    Some(format!(
-        "{shown} is on the host but not in the sandbox; to let the command read it, add {options}"
-    ))
-}
-
-/// The main repository of the worktree around `cwd`, if the repository itself confirms that.
-fn hidden_repository(view: &View, cwd: &Path) -> Option<PathBuf> {
-    let folders = cwd.ancestors().map_while(|folder| view.on_host(folder));
-    let pointer = folders
-        .map(|folder| folder.join(".git"))
-        .find(|git| git.exists())?;
-    let text = toolchain::read(&pointer)?;
-    let named = text.strip_prefix("gitdir:")?.trim();
-    let entry = fs::canonicalize(pointer.parent()?.join(named)).ok()?;
-    let back = entry.join(toolchain::read(&entry.join("gitdir"))?.trim());
-    let list = entry.parent().filter(|list| list.ends_with("worktrees"))?;
-    let repository = list.parent()?;
-    let is_confirmed = fs::canonicalize(back).ok()? == pointer && repository.join("HEAD").is_file();
-    (is_confirmed && !view.holds(repository)).then(|| repository.into())
-}
-
-/// After a failure. LeakSanitizer traces its own threads at exit, and blames a debugger if it can't.
-pub(crate) fn sanitizer_hint(
-    spec: &Spec,
-    argv: &[OsString],
-    view: &View,
-    cwd: &Path,
-) -> Option<String> {
-    /// A program's imports come near its start.
-    const START: u64 = 256 << 10;
-    const MOST_WORDS: usize = 64;
-    let is_denied = |profile: &Path| profile == "default" || profile == "strict";
-    if !spec.uses(Layer::Seccomp) || !spec.seccomp.as_deref().is_none_or(is_denied) {
-        return None;
-    }
-    let is_sanitized = |word: &str| {
-        let program = view
-            .on_host(&cwd.join(word))
-            .filter(|_| !word.contains(".."));
-        let start = program.and_then(|it| plain_file::read_start(&it, START).ok());
-        start.is_some_and(|it| {
-            it.starts_with(b"\x7fELF") && (holds(&it, "__asan_init") || holds(&it, "__lsan_init"))
-        })
-    };
-    let asks = |word: &str| {
-        word.contains("sanitize") && (word.contains("=address") || word.contains("=leak"))
-    };
-    let words = argv.iter().flat_map(|it| it.to_str());
-    let mut words = words
-        .flat_map(|it| it.split([' ', '\n', ';', '&', '|']))
-        .take(MOST_WORDS);
-    words.any(|word| asks(word) || is_sanitized(word)).then(|| {
-        "a sanitizer's leak check needs ptrace, which is denied; add --seccomp debug".into()
-    })
 }

@@ -43,10 +43,8 @@ pub(super) fn call(failure: &Failure, commands: &[Vec<&str>]) -> Option<String> 
         );
     }
     // A function, as in `libc.ptrace(`, ends a part of a script.
-    let functions = commands
-        .iter()
-        .skip(1)
-        .filter_map(|it| it.last()?.rsplit_once('.'));
+    let scripts = commands[1..].iter();
+    let functions = scripts.filter_map(|it| it.last()?.rsplit_once('.'));
     let functions = functions.filter(|(owner, _)| is_among("os libc", owner.as_bytes()));
     let programs = commands.iter().filter_map(|it| words::program(it));
     let mut names = (programs.map(|it| it.0)).chain(functions.map(|it| it.1));
@@ -63,11 +61,9 @@ pub(super) fn call(failure: &Failure, commands: &[Vec<&str>]) -> Option<String> 
     let is_said = failure.said(&["Operation not permitted", "Function not implemented"]);
     if known.is_none() && profile == Path::new("strict") {
         let starts_more = |word: &&str| {
-            let mut signs = ["fork", "subprocess", "system", "popen", "socket"].into_iter();
-            is_among(
-                "sh bash make",
-                word.rsplit('/').next().unwrap_or(word).as_bytes(),
-            ) || signs.any(|sign| word.contains(sign))
+            let name = word.rsplit('/').next().unwrap_or(word);
+            let signs = ["fork", "subprocess", "system", "popen", "socket"];
+            is_among("sh bash make", name.as_bytes()) || signs.iter().any(|it| word.contains(it))
         };
         return (is_said || commands[0].iter().any(starts_more)).then(|| {
             "--seccomp strict refuses new processes and sockets; if the command needs them, use \

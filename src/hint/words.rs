@@ -1,9 +1,6 @@
 //! Splits a command line, and the scripts in it, well enough for a guess.
 
-use std::{
-    ffi::{OsStr, OsString},
-    path::Path,
-};
+use std::{ffi::OsString, path::Path};
 
 /// Enough for any command that a person wrote, and a bound for one that a glob wrote.
 pub(super) const MAX_WORDS: usize = 256;
@@ -39,10 +36,7 @@ pub(super) fn program<'a>(command: &'a [&'a str]) -> Option<(&'a str, &'a [&'a s
     };
     let (name, arguments) =
         command[command.iter().position(|it| !is_prefix(it))?..].split_first()?;
-    Some((
-        Path::new(name).file_name().and_then(OsStr::to_str)?,
-        arguments,
-    ))
+    Some((Path::new(name).file_name()?.to_str()?, arguments))
 }
 
 /// The paths that a simple command is plainly meant to write.
@@ -72,12 +66,9 @@ mod tests {
         let pieces = [
             " ", ";", ">", ">>", "2>", "'", "é", "rm", "env", "A=1", "/", "-",
         ];
-        let mut state = 7u64;
+        let mut dice = crate::fuzz::dice::Dice::new();
         for length in 0..1500 {
-            let script = String::from_iter((0..length).map(|_| {
-                state = state.wrapping_mul(6364136223846793005).wrapping_add(1);
-                pieces[(state >> 33) as usize % pieces.len()]
-            }));
+            let script = String::from_iter((0..length).map(|_| dice.pick(&pieces)));
             let argv = ["sh", "-c", &script].map(OsString::from);
             let commands = commands(&argv);
             assert!(commands[1..].concat().len() <= MAX_WORDS);

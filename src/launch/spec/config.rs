@@ -54,7 +54,7 @@ impl Spec {
         Ok(spec)
     }
 
-    pub(super) fn from_text(text: &str) -> Result<Self, String> {
+    pub fn from_text(text: &str) -> Result<Self, String> {
         // The version goes first, so that a later one is not reported as an unknown key.
         match parse(text).map(|Header { version }| version) {
             Ok(Some(other)) if other != VERSION => Err(format!(
