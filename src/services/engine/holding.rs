@@ -34,12 +34,9 @@ fn members(rule: &str, value: Option<Value>) -> Result<Vec<Value>, String> {
         Some(Value::Array(members)) => return Ok(members),
         // With `if`, the old form of a set rule, `deny[reason]`, maps each member to true.
         Some(Value::Object(map)) if map.values().all(|value| *value == true) => {
-            let member = |(key, _)| {
-                if key == "true" {
-                    true.into()
-                } else {
-                    Value::String(key)
-                }
+            let member = |(key, _): (String, _)| match &*key {
+                "true" => Value::Bool(true),
+                _ => Value::String(key),
             };
             return Ok(map.into_iter().map(member).collect());
         }

@@ -1,28 +1,20 @@
 //! Finds the mistakes in a policy that are none to Rego: there a misspelled field is just undefined,
 //! and the `deny` that tests it never holds.
 
-use regorus::unstable::{AssignOp, BoolOp, Expr, Module, Rule, RuleHead};
+use launch::words::is_among;
+use regorus::unstable::{Expr, Module, Rule, RuleHead};
 
 use super::{
     error_at,
     holding::RULES,
-    syntax::{self, PACKAGE, path, start},
+    syntax::{self, PACKAGE, operands, path, start},
 };
 use crate::policy::engine::wire::{Problem, Severity};
 
-const FIELDS: &[&str] = &[
-    "action", "risk", "sandbox", "path", "access", "host", "port", "argv", "code",
-];
-const SANDBOX_FIELDS: &[&str] = &["id", "name", "labels"];
-const ACTIONS: &[&str] = &[
-    "read_file",
-    "grant",
-    "apply_change",
-    "connect",
-    "run_command",
-    "run_code",
-];
-const RISKS: &[&str] = &["low", "medium", "high"];
+const FIELDS: &str = "action risk sandbox path access host port argv code";
+const SANDBOX_FIELDS: &str = "id name labels";
+const ACTIONS: &str = "read_file grant apply_change connect run_command run_code";
+const RISKS: &str = "low medium high";
 
 pub(super) fn check(module: &Module) -> Vec<Problem> {
     let mut problems = Vec::new();
@@ -83,33 +75,19 @@ fn unknown_field(expr: &Expr) -> Option<String> {
         }
         _ => return None,
     };
-    (!known.contains(&field))
-        .then(|| format!("{parent} has no field {field}, only {}", known.join(", ")))
+    let only = known.replace(' ', ", ");
+    (!is_among(known, field.as_bytes()))
+        .then(|| format!("{parent} has no field {field}, only {only}"))
 }
 
 fn unknown_value(expr: &Expr) -> Option<String> {
-    let (left, right): (&Expr, Vec<&Expr>) = match expr {
-        Expr::BoolExpr {
-            op: BoolOp::Eq | BoolOp::Ne,
-            lhs,
-            rhs,
-            ..
-        }
-        | Expr::AssignExpr {
-            op: AssignOp::Eq,
-            lhs,
-            rhs,
-            ..
-        } => match syntax::string(lhs) {
-            Some(_) => (rhs, vec![lhs]),
-            None => (lhs, vec![rhs]),
+    let (left, right) = match (syntax::operator(expr), &operands(expr)[..]) {
+        ("==" | "!=" | "=", &[left, right]) => match syntax::string(left) {
+            Some(_) => (right, vec![left]),
+            None => (left, vec![right]),
         },
-        Expr::Membership {
-            value, collection, ..
-        } => match &**collection {
-            Expr::Set { items, .. } | Expr::Array { items, .. } => {
-                (value, items.iter().map(AsRef::as_ref).collect())
-            }
+        ("in" | ", in", &[.., value, collection]) => match **collection {
+            Expr::Set { .. } | Expr::Array { .. } => (value, operands(collection)),
             _ => return None,
         },
         _ => return None,
@@ -119,10 +97,8 @@ fn unknown_value(expr: &Expr) -> Option<String> {
         ["input", "risk"] => ("risk", RISKS),
         _ => return None,
     };
-    let mut values = right.into_iter().filter_map(syntax::string);
-    let value = values.find(|value| !known.contains(value))?;
-    Some(format!(
-        "input.{field} is never {value:?}, only {}",
-        known.join(", ")
-    ))
+    let mut values = right.into_iter().filter_map(|it| syntax::string(it));
+    let value = values.find(|value| !is_among(known, value.as_bytes()))?;
+    let only = known.replace(' ', ", ");
+    Some(format!("input.{field} is never {value:?}, only {only}"))
 }

@@ -1,12 +1,14 @@
 //! Finds the way around a parsed policy.
 
-use regorus::unstable::{Expr, Literal, Module, Query, Ref, Rule, RuleHead, Span};
+use regorus::unstable::{
+    ArithOp, AssignOp, BinOp, BoolOp, Expr, Literal, Module, Query, Ref, Rule, RuleHead, Span,
+};
 
 pub(super) const PACKAGE: [&str; 2] = ["agent", "sandbox"];
 
 /// The names in a reference such as `input.sandbox["id"]`, if all of them are spelled out.
-pub(super) fn path(expr: &Expr) -> Option<Vec<&str>> {
-    let (mut names, mut expr) = (Vec::new(), expr);
+pub(super) fn path(mut expr: &Expr) -> Option<Vec<&str>> {
+    let mut names = Vec::new();
     loop {
         let (name, rest) = match expr {
             Expr::Var { span, .. } => {
@@ -43,7 +45,7 @@ pub(super) fn start(mut expr: &Expr) -> &Span {
     expr.span()
 }
 
-pub(super) fn head(rule: &Rule) -> &Expr {
+pub(super) fn head(rule: &Rule) -> &Ref<Expr> {
     match rule {
         Rule::Default { refr, .. } => refr,
         Rule::Spec { head, .. } => match head {
@@ -56,11 +58,7 @@ pub(super) fn head(rule: &Rule) -> &Expr {
 
 /// The first name in a rule's head.
 pub(super) fn root(rule: &Rule) -> &str {
-    let mut expr = head(rule);
-    while let Expr::RefDot { refr, .. } | Expr::RefBrack { refr, .. } = expr {
-        expr = refr;
-    }
-    expr.span().text()
+    start(head(rule)).text()
 }
 
 pub(super) fn is_function(rule: &Rule) -> bool {
@@ -72,75 +70,107 @@ pub(super) fn is_function(rule: &Rule) -> bool {
 
 /// Every expression in the imports and rules, nested ones too, but not the names of called functions.
 pub(super) fn expressions(module: &Module) -> Vec<&Expr> {
-    let mut found = Found(module.imports.iter().map(|import| &*import.refr).collect());
-    module.policy.iter().for_each(|rule| found.add_rule(rule));
-    let mut next = 0;
-    while let Some(&expr) = found.0.get(next) {
-        found.add_parts(expr);
-        next += 1;
+    let mut waiting = Vec::from_iter(module.imports.iter().map(|import| &import.refr));
+    waiting.extend(module.policy.iter().flat_map(|rule| in_rule(rule)));
+    let mut found = Vec::new();
+    while let Some(expr) = waiting.pop() {
+        waiting.extend(operands(expr));
+        if let Some((head, query)) = comprehension(expr) {
+            waiting.extend(head.into_iter().chain(in_query(query)));
+        }
+        found.push(&**expr);
     }
-    found.0
+    found
 }
 
-struct Found<'a>(Vec<&'a Expr>);
-
-impl<'a> Found<'a> {
-    fn add(&mut self, exprs: impl IntoIterator<Item = &'a Ref<Expr>>) {
-        self.0.extend(exprs.into_iter().map(AsRef::as_ref));
-    }
-
-    fn add_rule(&mut self, rule: &'a Rule) {
-        self.0.push(head(rule));
-        let (head, bodies) = match rule {
-            Rule::Default { value, .. } => return self.add([value]),
-            Rule::Spec { head, bodies, .. } => (head, bodies),
-        };
-        match head {
-            RuleHead::Set { key, .. } => self.add(key),
-            RuleHead::Compr { assign, .. } | RuleHead::Func { assign, .. } => {
-                self.add(assign.iter().map(|assign| &assign.value));
-            }
+fn in_rule(rule: &Rule) -> Vec<&Ref<Expr>> {
+    let mut found = vec![head(rule)];
+    let (head, bodies) = match rule {
+        Rule::Default { refr, value, .. } => return vec![refr, value],
+        Rule::Spec { head, bodies, .. } => (head, bodies),
+    };
+    found.extend(match head {
+        RuleHead::Set { key, .. } => key.as_ref(),
+        RuleHead::Compr { assign, .. } | RuleHead::Func { assign, .. } => {
+            assign.as_ref().map(|assign| &assign.value)
         }
-        for body in bodies {
-            self.add(body.assign.iter().map(|assign| &assign.value));
-            self.add_query(&body.query);
-        }
+    });
+    for body in bodies {
+        found.extend(body.assign.iter().map(|assign| &assign.value));
+        found.extend(in_query(&body.query));
     }
+    found
+}
 
-    fn add_query(&mut self, query: &'a Query) {
-        for statement in &query.stmts {
-            self.add(statement.with_mods.iter().map(|with| &with.r#as));
-            match &statement.literal {
-                Literal::SomeVars { .. } => {}
-                Literal::SomeIn {
-                    key,
-                    value,
-                    collection,
-                    ..
-                } => self.add(key.iter().chain([value, collection])),
-                Literal::Expr { expr, .. } | Literal::NotExpr { expr, .. } => self.add([expr]),
-                Literal::Every { domain, query, .. } => {
-                    self.add([domain]);
-                    self.add_query(query);
-                }
-            }
+fn in_query(query: &Query) -> Vec<&Ref<Expr>> {
+    let mut found = Vec::new();
+    for statement in &query.stmts {
+        found.extend(statement.with_mods.iter().map(|with| &with.r#as));
+        let (patterns, expr) = sides(&statement.literal);
+        found.extend(patterns.into_iter().chain(expr));
+        if let Literal::Every { query, .. } = &statement.literal {
+            found.extend(in_query(query));
         }
     }
+    found
+}
 
-    fn add_parts(&mut self, expr: &'a Expr) {
-        match expr {
-            Expr::ArrayCompr { term, query, .. } | Expr::SetCompr { term, query, .. } => {
-                self.add([term]);
-                self.add_query(query);
-            }
-            Expr::ObjectCompr {
-                key, value, query, ..
-            } => {
-                self.add([key, value]);
-                self.add_query(query);
-            }
-            _ => self.add(operands(expr)),
+/// The patterns that a statement declares with `:=` or `some .. in`, and what it evaluates.
+pub(super) fn sides(literal: &Literal) -> (Vec<&Ref<Expr>>, Option<&Ref<Expr>>) {
+    match literal {
+        Literal::SomeVars { .. } => (Vec::new(), None),
+        Literal::SomeIn {
+            key,
+            value,
+            collection,
+            ..
+        } => (key.iter().chain([value]).collect(), Some(collection)),
+        Literal::Expr { expr, .. } | Literal::NotExpr { expr, .. } => match operands(expr)[..] {
+            [left, right] if operator(expr) == ":=" => (vec![left], Some(right)),
+            _ => (Vec::new(), Some(expr)),
+        },
+        Literal::Every { domain, .. } => (Vec::new(), Some(domain)),
+    }
+}
+
+/// A comprehension's head, which is a value or a key and a value, and its body.
+pub(super) fn comprehension(expr: &Expr) -> Option<(Vec<&Ref<Expr>>, &Query)> {
+    match expr {
+        Expr::ArrayCompr { term, query, .. } | Expr::SetCompr { term, query, .. } => {
+            Some((vec![term], query))
         }
+        Expr::ObjectCompr {
+            key, value, query, ..
+        } => Some((vec![key, value], query)),
+        _ => None,
+    }
+}
+
+/// An operator as it is spelled, and as the built-in functions list it. It is empty for any other expression.
+pub(super) fn operator(expr: &Expr) -> &'static str {
+    match expr {
+        Expr::BoolExpr { op, .. } => match op {
+            BoolOp::Eq => "==",
+            BoolOp::Ne => "!=",
+            BoolOp::Lt => "<",
+            BoolOp::Le => "<=",
+            BoolOp::Gt => ">",
+            BoolOp::Ge => ">=",
+        },
+        Expr::ArithExpr { op, .. } => match op {
+            ArithOp::Add => "+",
+            ArithOp::Sub => "-",
+            ArithOp::Mul => "*",
+            ArithOp::Div => "/",
+            ArithOp::Mod => "%",
+        },
+        Expr::BinExpr { op, .. } if *op == BinOp::Union => "|",
+        Expr::BinExpr { .. } => "&",
+        Expr::Membership { key: None, .. } => "in",
+        Expr::Membership { .. } => ", in",
+        Expr::AssignExpr { op, .. } if *op == AssignOp::ColEq => ":=",
+        Expr::AssignExpr { .. } => "=",
+        _ => "",
     }
 }
 

@@ -1,6 +1,7 @@
 //! What a tool tells the model. All of it may come from the sandbox, so all of it is bounded.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
+use launch::error::Error;
 use rmcp::model::{CallToolResult, ContentBlock};
 
 /// For each part of an answer, such as one stream.
@@ -26,12 +27,6 @@ impl Excerpt {
     pub(super) fn with_room(room: usize) -> Self {
         let (kept, cut) = (Vec::new(), 0);
         Self { kept, cut, room }
-    }
-
-    pub(super) fn of(bytes: &[u8]) -> Self {
-        let mut excerpt = Self::default();
-        excerpt.add(bytes);
-        excerpt
     }
 
     pub(super) fn add(&mut self, bytes: &[u8]) {
@@ -102,15 +97,16 @@ pub(super) struct ToolResult {
 }
 
 impl ToolResult {
-    pub(super) fn saying(text: &str) -> Self {
-        let mut answer = Self::default();
-        answer.say(text);
-        answer
+    pub(super) fn saying(text: String) -> Self {
+        Self {
+            text,
+            ..Self::default()
+        }
     }
 
-    pub(super) fn failure(why: &str) -> Self {
+    pub(super) fn failure(why: Error) -> Self {
         let mut answer = Self::default();
-        answer.fail(why);
+        answer.fail(&why.to_string());
         answer
     }
 
@@ -122,14 +118,20 @@ impl ToolResult {
         self.text.push_str(text);
     }
 
+    fn say_excerpt(&mut self, text: &str) {
+        let mut excerpt = Excerpt::default();
+        excerpt.add(text.as_bytes());
+        self.say(&excerpt.text());
+    }
+
     pub(super) fn fail(&mut self, why: &str) {
         self.failed = true;
-        self.say(&Excerpt::of(why.as_bytes()).text());
+        self.say_excerpt(why);
     }
 
     pub(super) fn note(&mut self, notes: impl IntoIterator<Item = String>) {
         let lines: String = (notes.into_iter().map(|it| format!("[hutch: {it}]\n"))).collect();
-        self.say(&Excerpt::of(lines.as_bytes()).text());
+        self.say_excerpt(&lines);
     }
 
     pub(super) fn streams(&mut self, [output, errors]: &[Excerpt; 2]) {

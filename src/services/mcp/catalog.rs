@@ -3,16 +3,21 @@
 use std::{num::NonZeroU64, time::Duration};
 
 use launch::error::{Error, Result};
-use rmcp::model::{JsonObject, Tool, ToolAnnotations};
+use rmcp::model::{JsonObject, Tool, ToolAnnotations, object};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 const USUAL_TIMEOUT: Duration = Duration::from_secs(60);
 const USUAL_LINES: u64 = 2000;
 
-pub(super) enum Action {
+pub(super) enum ToolAction {
     Notebook(InNotebook),
-    Command(Command),
+    Shell {
+        line: String,
+        cwd: Option<String>,
+    },
+    /// The arguments of `mcp_files.py`, and its input.
+    Files(Vec<String>, String),
 }
 
 pub(super) enum InNotebook {
@@ -20,26 +25,6 @@ pub(super) enum InNotebook {
     Snapshot { variables: bool },
     Rollback(u64),
     Forget(u64),
-}
-
-pub(super) enum Command {
-    Shell {
-        line: String,
-        cwd: Option<String>,
-    },
-    Read {
-        path: String,
-        offset: u64,
-        limit: u64,
-    },
-    Write {
-        path: String,
-        content: String,
-    },
-    List {
-        path: String,
-        depth: u64,
-    },
 }
 
 pub(super) fn tools(longest_call: Duration, is_online: bool) -> Vec<Tool> {
@@ -148,14 +133,13 @@ fn tool(
     required: &[&str],
     hints: ToolAnnotations,
 ) -> Tool {
-    let schema = [
-        ("type", json!("object")),
-        ("properties", properties),
-        ("required", json!(required)),
-        ("additionalProperties", json!(false)),
-    ];
-    let schema = JsonObject::from_iter(schema.map(|(key, value)| (key.into(), value)));
-    Tool::new(name, description, schema).annotate(hints)
+    let schema = json!({
+        "type": "object",
+        "properties": properties,
+        "required": required,
+        "additionalProperties": false,
+    });
+    Tool::new(name, description, object(schema)).annotate(hints)
 }
 
 /// What to do, and within what time. `None` if there is no such tool.
@@ -163,7 +147,7 @@ pub(super) fn parse(
     name: &str,
     values: JsonObject,
     longest_call: Duration,
-) -> Option<Result<(Action, Duration)>> {
+) -> Option<Result<(ToolAction, Duration)>> {
     let mut given = Arguments {
         values,
         known: Vec::new(),
@@ -189,35 +173,40 @@ struct Arguments {
 }
 
 impl Arguments {
-    fn action(&mut self, tool: &str) -> Result<Option<Action>> {
+    fn action(&mut self, tool: &str) -> Result<Option<ToolAction>> {
         Ok(Some(match tool {
             "run_python" => {
                 self.read_timeout()?;
-                Action::Notebook(InNotebook::Cell(self.required("code")?))
+                ToolAction::Notebook(InNotebook::Cell(self.required("code")?))
             }
             "run_command" => {
                 self.read_timeout()?;
                 let (line, cwd) = (self.required("command")?, self.optional("cwd")?);
-                Action::Command(Command::Shell { line, cwd })
+                ToolAction::Shell { line, cwd }
             }
-            "read_file" => Action::Command(Command::Read {
-                path: self.required("path")?,
-                offset: self.count("offset", 1)?,
-                limit: self.count("limit", USUAL_LINES)?,
-            }),
-            "write_file" => Action::Command(Command::Write {
-                path: self.required("path")?,
-                content: self.required("content")?,
-            }),
-            "list_files" => Action::Command(Command::List {
-                path: self.optional("path")?.unwrap_or_else(|| ".".into()),
-                depth: self.count("depth", 1)?,
-            }),
-            "snapshot" => Action::Notebook(InNotebook::Snapshot {
+            "read_file" => {
+                let path = self.required("path")?;
+                let (offset, limit) = (self.count("offset", 1)?, self.count("limit", USUAL_LINES)?);
+                ToolAction::Files(vec!["read".into(), path, offset, limit], String::new())
+            }
+            "write_file" => {
+                let (path, content): (_, String) =
+                    (self.required("path")?, self.required("content")?);
+                let size = content.len().to_string();
+                ToolAction::Files(vec!["write".into(), path, size], content)
+            }
+            "list_files" => {
+                let path = self.optional("path")?.unwrap_or_else(|| ".".into());
+                let depth = self.count("depth", 1)?;
+                ToolAction::Files(vec!["list".into(), path, depth], String::new())
+            }
+            "snapshot" => ToolAction::Notebook(InNotebook::Snapshot {
                 variables: self.optional("variables")?.unwrap_or(true),
             }),
-            "rollback" => Action::Notebook(InNotebook::Rollback(self.required("snapshot")?)),
-            "forget_snapshot" => Action::Notebook(InNotebook::Forget(self.required("snapshot")?)),
+            "rollback" => ToolAction::Notebook(InNotebook::Rollback(self.required("snapshot")?)),
+            "forget_snapshot" => {
+                ToolAction::Notebook(InNotebook::Forget(self.required("snapshot")?))
+            }
             _ => return Ok(None),
         }))
     }
@@ -233,8 +222,9 @@ impl Arguments {
             .ok_or_else(|| Error::invalid(format!("the argument {name:?} is missing")))
     }
 
-    fn count(&mut self, name: &'static str, default: u64) -> Result<u64> {
-        Ok(self.optional(name)?.map_or(default, NonZeroU64::get))
+    fn count(&mut self, name: &'static str, default: u64) -> Result<String> {
+        let count = self.optional(name)?.map_or(default, NonZeroU64::get);
+        Ok(count.to_string())
     }
 
     fn read_timeout(&mut self) -> Result<()> {

@@ -11,34 +11,17 @@ use nix::sys::signal::Signal;
 
 use super::{
     answer::{Excerpt, MAX_IMAGE_BYTES, MAX_TEXT, ToolResult},
-    catalog::Command,
-    sandbox::{Call, Sandbox},
+    sandbox::{LiveSandbox, ToolCall},
     wire::inside,
 };
 use crate::{control::Exec, live::JobOutcome};
 
-pub(super) fn perform(sandbox: &Sandbox, command: Command, call: &Call) -> Result<ToolResult> {
-    let on_files = |words: &[&str], input: &str| file_tool(sandbox, words, input, call);
-    let mut answer = match command {
-        Command::Shell { line, cwd } => shell(sandbox, &line, cwd, call),
-        Command::Read {
-            path,
-            offset,
-            limit,
-        } => on_files(
-            &["read", &path, &offset.to_string(), &limit.to_string()],
-            "",
-        ),
-        Command::Write { path, content } => {
-            on_files(&["write", &path, &content.len().to_string()], &content)
-        }
-        Command::List { path, depth } => on_files(&["list", &path, &depth.to_string()], ""),
-    }?;
-    sandbox.add_notes(&mut answer);
-    Ok(answer)
-}
-
-fn shell(sandbox: &Sandbox, line: &str, cwd: Option<String>, call: &Call) -> Result<ToolResult> {
+pub(super) fn shell(
+    sandbox: &LiveSandbox,
+    line: &str,
+    cwd: Option<String>,
+    call: &ToolCall,
+) -> Result<ToolResult> {
     sandbox.prepare_pip(line);
     let from_home = |folder: String| match Path::new(&folder).strip_prefix("~") {
         Ok(rest) => Path::new(&sandbox.info.home).join(rest),
@@ -55,31 +38,35 @@ fn shell(sandbox: &Sandbox, line: &str, cwd: Option<String>, call: &Call) -> Res
     if let Some(why) = failure(&ending, call) {
         answer.fail(&format!("[the command {why}]"));
     }
-    Ok(answer)
+    Ok(sandbox.with_notes(answer))
 }
 
-fn file_tool(sandbox: &Sandbox, words: &[&str], input: &str, call: &Call) -> Result<ToolResult> {
-    let exec = sandbox.script(inside!("mcp_files.py"), words);
+pub(super) fn files(
+    sandbox: &LiveSandbox,
+    words: Vec<String>,
+    input: &str,
+    call: &ToolCall,
+) -> Result<ToolResult> {
+    let mut exec = sandbox.script(inside!("mcp_files.py"), &[]);
+    exec.argv.extend(words);
     let mut output = [Excerpt::with_room(MAX_IMAGE_BYTES + 1), Excerpt::default()];
     let ending = sandbox.complete(exec, input.as_bytes(), &mut output, call)?;
-    if let Some(why) = failure(&ending, call) {
-        return Ok(match output[1].text() {
-            said if said.is_empty() => ToolResult::failure(&format!("the tool {why}")),
-            said => ToolResult::failure(said.trim_end()),
-        });
-    }
     let mut answer = ToolResult::default();
-    match output[0].whole() {
-        Some([b'I', image @ ..]) if answer.images.add(image) => {}
-        Some([b'T', text @ ..]) if text.len() <= 2 * MAX_TEXT => {
+    match (failure(&ending, call), output[0].whole()) {
+        (Some(why), _) => match output[1].text() {
+            said if said.is_empty() => answer.fail(&format!("the tool {why}")),
+            said => answer.fail(said.trim_end()),
+        },
+        (None, Some([b'I', image @ ..])) if answer.images.add(image) => {}
+        (None, Some([b'T', text @ ..])) if text.len() <= 2 * MAX_TEXT => {
             answer.say(&String::from_utf8_lossy(text));
         }
         _ => answer.fail("the tool's answer is garbled"),
     }
-    Ok(answer)
+    Ok(sandbox.with_notes(answer))
 }
 
-fn failure(ending: &JobOutcome, call: &Call) -> Option<String> {
+fn failure(ending: &JobOutcome, call: &ToolCall) -> Option<String> {
     match (ending.status, ending.exit_code) {
         (Status::Exited, Some(0)) => None,
         (Status::Timeout, _) if ending.wall_ms >= milliseconds(call.timeout) => Some(format!(

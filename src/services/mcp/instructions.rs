@@ -2,20 +2,20 @@
 
 use serde_json::{Value, json};
 
-use super::{Settings, sandbox::Sandbox};
+use super::{Settings, sandbox::LiveSandbox};
 
-fn granted(sandbox: &Sandbox, kind: &str, field: &str) -> Vec<String> {
+fn granted(sandbox: &LiveSandbox, kind: &str, field: &str) -> Vec<String> {
     let grants = sandbox.info.grants.iter().map(|grant| json!(grant));
     (grants.filter(|grant| grant["kind"] == kind))
         .filter_map(|grant| grant[field].as_str().map(Into::into))
         .collect()
 }
 
-pub(super) fn has_hosts(sandbox: &Sandbox) -> bool {
+pub(super) fn has_hosts(sandbox: &LiveSandbox) -> bool {
     !granted(sandbox, "allow_net", "host").is_empty()
 }
 
-pub(super) fn write(sandbox: &Sandbox, settings: &Settings) -> String {
+pub(super) fn write(sandbox: &LiveSandbox, settings: &Settings) -> String {
     let info = &sandbox.info;
     let mut lines = vec![
         format!(

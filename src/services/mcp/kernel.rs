@@ -11,7 +11,7 @@ use super::{
     answer::{Excerpt, Images},
     commands::how_it_ended,
     process::{PATIENCE, Process, TICK},
-    sandbox::Sandbox,
+    sandbox::LiveSandbox,
     wire::{self, Fields, FrameMark, Frames, Piece, inside},
 };
 
@@ -22,7 +22,7 @@ pub(super) const STAND_IN: &str = inside!("stand_in.py");
 
 /// All that arrives for one request.
 #[derive(Default)]
-pub(super) struct Heard {
+pub(super) struct Response {
     pub(super) streams: [Excerpt; 2],
     pub(super) values: Excerpt,
     pub(super) images: Images,
@@ -31,17 +31,15 @@ pub(super) struct Heard {
     missed_interrupt: bool,
 }
 
-impl Heard {
+impl Response {
     pub(super) fn is_complete(&self) -> bool {
         self.done == [true; 2]
     }
 
     /// Keeps the form of a value that a model reads best.
     pub(super) fn show(&mut self, forms: &Fields) {
-        let mut images = ["image/png", "image/jpeg"]
-            .iter()
-            .filter_map(|it| forms.get(*it));
-        if !images.any(|image| self.images.add(image))
+        let images = [forms.get("image/png"), forms.get("image/jpeg")];
+        if !images.iter().flatten().any(|image| self.images.add(image))
             && let Some(text) = forms.get("text/markdown").or(forms.get("text/plain"))
         {
             self.values.add(text);
@@ -64,6 +62,14 @@ impl Heard {
     }
 }
 
+/// A fork of a kernel, which waits at an address with the variables that it had.
+#[derive(Clone)]
+pub(super) struct Parked {
+    pub(super) pid: u32,
+    pub(super) address: String,
+    pub(super) mark: FrameMark,
+}
+
 pub(super) struct Kernel {
     process: Process,
     frames: [Frames; 2],
@@ -74,32 +80,25 @@ pub(super) struct Kernel {
 }
 
 impl Kernel {
-    pub(super) fn launch(sandbox: &Sandbox) -> Result<Self> {
-        let mut mark: FrameMark = sys::random()
-            .cannot("start Python")?
-            .map(|byte| byte & 0x7f);
+    pub(super) fn launch(sandbox: &LiveSandbox) -> Result<Self> {
+        let random = sys::random().cannot("start Python")?;
+        let mut mark: FrameMark = random.map(|byte| byte & 0x7f);
         mark[0] = 0xff;
         let boot = wire::boot(&mark);
         // -u also takes the buffer from C's stdout, which keeps all output in order.
         let (code, size) = (inside!("kernel_boot.txt"), boot.len().to_string());
-        let mut process = sandbox.start(sandbox.helper(&[&sandbox.python, "-uc", code, &size]))?;
+        let exec = sandbox.helper(&[&sandbox.python, "-uc", code, &size]);
+        let mut process = Process::start(sandbox.connect()?, exec)?;
         process.send(&boot);
         Self::greet(process, mark, "start Python").map(|(kernel, _)| kernel)
     }
 
     /// A new fork of a parked kernel, and what it says of its processes.
-    pub(super) fn resume(
-        sandbox: &Sandbox,
-        address: &str,
-        mark: FrameMark,
-    ) -> Result<(Self, Fields)> {
-        let mut exec = sandbox.script(STAND_IN, &["resume", address]);
+    pub(super) fn resume(sandbox: &LiveSandbox, parked: &Parked) -> Result<(Self, Fields)> {
+        let mut exec = sandbox.script(STAND_IN, &["resume", &parked.address]);
         exec.cwd = Some("/".into());
-        Self::greet(
-            sandbox.start(exec)?,
-            mark,
-            "roll back, and nothing has changed",
-        )
+        let process = Process::start(sandbox.connect()?, exec)?;
+        Self::greet(process, parked.mark, "roll back, and nothing has changed")
     }
 
     fn greet(process: Process, mark: FrameMark, action: &str) -> Result<(Self, Fields)> {
@@ -110,11 +109,14 @@ impl Kernel {
             keeper: None,
             was_signalled: false,
         };
-        let heard = kernel.hear()?;
-        if heard.is_complete() {
-            return Ok((kernel, heard.fields));
+        let response = kernel.hear()?;
+        if response.is_complete() {
+            return Ok((kernel, response.fields));
         }
-        let (why, said) = (kernel.loss().unwrap_or_default(), heard.streams[1].text());
+        let (why, said) = (
+            kernel.loss().unwrap_or_default(),
+            response.streams[1].text(),
+        );
         Err(Error::setup(format!("cannot {action}: {why}\n{said}")))
     }
 
@@ -128,56 +130,56 @@ impl Kernel {
     }
 
     /// Has it do its part of a snapshot or a rollback.
-    pub(super) fn ask(&mut self, request: &str, address: &str) -> Result<Heard> {
+    pub(super) fn ask(&mut self, request: &str, address: &str) -> Result<Response> {
         self.process.send(&wire::marks_request(request, address));
         self.hear()
     }
 
     /// Waits for a reply that no cell delays, or for the kernel's end.
-    fn hear(&mut self) -> Result<Heard> {
-        let (mut heard, deadline) = (Heard::default(), Instant::now() + PATIENCE);
-        while self.listen(&mut heard)? {
+    fn hear(&mut self) -> Result<Response> {
+        let (mut response, deadline) = (Response::default(), Instant::now() + PATIENCE);
+        while self.listen(&mut response)? {
             if Instant::now() > deadline {
                 return Err(Error::setup("Python did not answer in time"));
             }
         }
-        Ok(heard)
+        Ok(response)
     }
 
     /// Waits a tick at most. False once the reply is complete or the kernel has ended.
-    pub(super) fn listen(&mut self, heard: &mut Heard) -> Result<bool> {
-        self.deliver(heard);
-        if !heard.is_complete() {
-            self.process.pump(heard.done.map(|done| !done), TICK)?;
-            self.deliver(heard);
+    pub(super) fn listen(&mut self, response: &mut Response) -> Result<bool> {
+        self.deliver(response);
+        if !response.is_complete() {
+            self.process.pump(response.done.map(|done| !done), TICK)?;
+            self.deliver(response);
         }
-        Ok(!heard.is_complete() && self.process.ending.is_none())
+        Ok(!response.is_complete() && self.process.ending.is_none())
     }
 
     /// Stops at the reply's end: what follows belongs to the next.
-    fn deliver(&mut self, heard: &mut Heard) {
+    fn deliver(&mut self, response: &mut Response) {
         for (stream, unread) in self.process.unread.iter_mut().enumerate() {
-            while !heard.done[stream]
+            while !response.done[stream]
                 && let Some(piece) = self.frames[stream].next(unread, &self.mark)
             {
-                heard.take(stream, piece);
+                response.take(stream, piece);
             }
         }
     }
 
     /// False if the cell runs on.
-    pub(super) fn interrupt(&mut self, heard: &mut Heard) -> Result<bool> {
+    pub(super) fn interrupt(&mut self, response: &mut Response) -> Result<bool> {
         self.was_signalled = true;
         for _ in 0..INTERRUPTS {
             self.process.signal(Signal::SIGINT, Target::ItsGroup);
             let deadline = Instant::now() + INTERRUPT_TIME;
             while Instant::now() < deadline {
-                if !self.listen(heard)? {
+                if !self.listen(response)? {
                     self.process.signal(Signal::SIGURG, Target::Command);
                     return Ok(true);
                 }
                 // It came before the cell had begun.
-                if std::mem::take(&mut heard.missed_interrupt) {
+                if std::mem::take(&mut response.missed_interrupt) {
                     std::thread::sleep(Duration::from_millis(5));
                     self.process.signal(Signal::SIGINT, Target::ItsGroup);
                 }

@@ -6,10 +6,10 @@ mod catalog;
 mod commands;
 mod instructions;
 mod kernel;
-mod marks;
 mod notebook;
 mod process;
 mod sandbox;
+mod snapshots;
 mod wire;
 
 use std::{
@@ -37,9 +37,9 @@ use tokio::{sync::Mutex, task::spawn_blocking};
 
 use self::{
     answer::ToolResult,
-    catalog::{Action, InNotebook},
+    catalog::{InNotebook, ToolAction},
     notebook::Notebook,
-    sandbox::{Call, Sandbox},
+    sandbox::{LiveSandbox, ToolCall},
 };
 use crate::control::Info;
 
@@ -54,8 +54,8 @@ pub(crate) struct Settings {
 /// The warnings of the sandbox's end, once it has ended.
 pub(crate) type LastWarnings = Arc<OnceLock<Vec<String>>>;
 
-struct Server {
-    sandbox: Arc<Sandbox>,
+struct McpServer {
+    sandbox: Arc<LiveSandbox>,
     /// Cells, snapshots and rollbacks take turns, in the order that they came.
     notebook: Arc<Mutex<Notebook>>,
     longest_call: Duration,
@@ -72,9 +72,9 @@ pub(crate) fn serve(
     settings: &Settings,
     last_warnings: LastWarnings,
 ) -> Result<Option<String>> {
-    let sandbox = Arc::new(Sandbox::new(info, python)?);
+    let sandbox = Arc::new(LiveSandbox::new(info, python)?);
     let notebook = Arc::new(Mutex::new(Notebook::new(Arc::clone(&sandbox))));
-    let server = Server {
+    let server = McpServer {
         notebook: Arc::clone(&notebook),
         instructions: instructions::write(&sandbox, settings),
         is_online: settings.holds_requests || instructions::has_hosts(&sandbox),
@@ -96,7 +96,7 @@ pub(crate) fn serve(
     result.map(|()| warning)
 }
 
-async fn converse(server: Server) -> Result<()> {
+async fn converse(server: McpServer) -> Result<()> {
     let failure = |why: String| Error::setup(format!("cannot serve the MCP client: {why}"));
     match server.serve(rmcp::transport::stdio()).await {
         Ok(session) => (session.waiting().await.map(drop)).map_err(|it| failure(it.to_string())),
@@ -117,14 +117,17 @@ async fn client_has_left() {
     tokio::time::sleep(GRACE).await;
 }
 
-impl Server {
-    async fn perform(&self, action: Action, call: Call) -> Result<ToolResult> {
+impl McpServer {
+    async fn perform(&self, action: ToolAction, call: ToolCall) -> Result<ToolResult> {
+        let sandbox = Arc::clone(&self.sandbox);
         let work = match action {
-            Action::Command(command) => {
-                let sandbox = Arc::clone(&self.sandbox);
-                spawn_blocking(move || commands::perform(&sandbox, command, &call))
+            ToolAction::Shell { line, cwd } => {
+                spawn_blocking(move || commands::shell(&sandbox, &line, cwd, &call))
             }
-            Action::Notebook(action) => {
+            ToolAction::Files(words, input) => {
+                spawn_blocking(move || commands::files(&sandbox, words, &input, &call))
+            }
+            ToolAction::Notebook(action) => {
                 let mut notebook = Arc::clone(&self.notebook).lock_owned().await;
                 call.check()?;
                 spawn_blocking(move || match action {
@@ -139,7 +142,7 @@ impl Server {
     }
 }
 
-impl ServerHandler for Server {
+impl ServerHandler for McpServer {
     fn get_info(&self) -> ServerConfig {
         ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
             .with_server_info(Implementation::new("hutch", env!("CARGO_PKG_VERSION")))
@@ -166,15 +169,13 @@ impl ServerHandler for Server {
     ) -> Result<CallToolResponse, ErrorData> {
         let (name, arguments) = (request.name, request.arguments.unwrap_or_default());
         let unknown = || ErrorData::invalid_params(format!("no tool is called {name:?}"), None);
-        let result =
-            match catalog::parse(&name, arguments, self.longest_call).ok_or_else(unknown)? {
-                Ok((action, timeout)) => {
-                    let call = Call::new(timeout, move || context.ct.is_cancelled());
-                    self.perform(action, call).await
-                }
-                Err(error) => Err(error),
-            };
-        let mut answer = result.unwrap_or_else(|error| ToolResult::failure(&error.to_string()));
+        let parsed = catalog::parse(&name, arguments, self.longest_call).ok_or_else(unknown)?;
+        let result = async {
+            let (action, timeout) = parsed?;
+            let call = ToolCall::new(timeout, move || context.ct.is_cancelled());
+            self.perform(action, call).await
+        };
+        let mut answer = result.await.unwrap_or_else(ToolResult::failure);
         answer.note(self.last_warnings.get().into_iter().flatten().cloned());
         Ok(answer.finish().into())
     }

@@ -11,10 +11,10 @@ use launch::{
 
 use super::{
     answer::{Excerpt, ToolResult},
-    kernel::{Heard, Kernel, STAND_IN},
-    marks::Saved,
+    kernel::{Kernel, Response, STAND_IN},
     process::PATIENCE,
-    sandbox::{Call, Sandbox},
+    sandbox::{LiveSandbox, ToolCall},
+    snapshots::Saved,
 };
 use crate::control::{Reply, Request};
 
@@ -24,7 +24,7 @@ const MAX_CODE: usize = 512 << 10;
 const EXIT_TIME: Duration = Duration::from_secs(2);
 
 pub(super) struct Notebook {
-    pub(super) sandbox: Arc<Sandbox>,
+    pub(super) sandbox: Arc<LiveSandbox>,
     pub(super) kernel: Option<Kernel>,
     /// Why the last kernel was lost, if the model has not been told.
     pub(super) unreported: Option<String>,
@@ -32,13 +32,10 @@ pub(super) struct Notebook {
 }
 
 /// How a cell ended, for the audit log. An exception's message may quote data, so it has no part.
-struct Record {
-    status: Status,
-    error: Option<String>,
-}
+type Ending = (Status, Option<String>);
 
 impl Notebook {
-    pub(super) fn new(sandbox: Arc<Sandbox>) -> Self {
+    pub(super) fn new(sandbox: Arc<LiveSandbox>) -> Self {
         Self {
             sandbox,
             kernel: None,
@@ -48,11 +45,10 @@ impl Notebook {
     }
 
     /// Runs a cell if the policy lets it, and has it recorded.
-    pub(super) fn run(&mut self, code: &str, call: &Call) -> Result<ToolResult> {
+    pub(super) fn run(&mut self, code: &str, call: &ToolCall) -> Result<ToolResult> {
         if code.len() > MAX_CODE {
-            return Err(Error::invalid(
-                "the code exceeds 512 KiB; put data in a file",
-            ));
+            let why = "the code exceeds 512 KiB; put data in a file";
+            return Err(Error::invalid(why));
         }
         let request = Request::Cell {
             code: code.into(),
@@ -60,13 +56,10 @@ impl Notebook {
         };
         // Even if it was not watched at the start: `hutch grant` may have added a folder since.
         let (mut control, leave) = self.sandbox.ask_leave(&request, call)?;
-        let mut record = Record {
-            status: Status::Signaled,
-            error: Some("the cell was given up".into()),
-        };
-        let result = self.execute(code, call, &mut record);
+        let mut ending = (Status::Signaled, Some("the cell was given up".into()));
+        let result = self.execute(code, call, &mut ending);
         if let Reply::Cell { number } = leave {
-            let Record { status, error } = record;
+            let (status, error) = ending;
             let ended = Request::CellEnded {
                 number,
                 status,
@@ -78,7 +71,7 @@ impl Notebook {
         result
     }
 
-    fn execute(&mut self, code: &str, call: &Call, record: &mut Record) -> Result<ToolResult> {
+    fn execute(&mut self, code: &str, call: &ToolCall, ending: &mut Ending) -> Result<ToolResult> {
         self.sandbox.prepare_pip(code);
         self.notice_loss();
         let kernel = match &mut self.kernel {
@@ -87,22 +80,20 @@ impl Notebook {
         };
         call.check()?;
         kernel.send_cell(code);
-        let mut heard = Heard::default();
-        let (status, has_stopped) = attend(kernel, &mut heard, call)?;
+        let mut response = Response::default();
+        let (status, has_stopped) = attend(kernel, &mut response, call)?;
         let loss = match has_stopped {
-            true => kernel.loss().filter(|_| !heard.is_complete()),
+            true => kernel.loss().filter(|_| !response.is_complete()),
             false => Some("the code could not be interrupted".into()),
         };
         if loss.is_some() {
             self.drop_kernel(!has_stopped);
             self.sandbox.request(&Request::Info)?;
         }
-        let name = heard.fields.get("name");
+        let name = response.fields.get("name");
         let name = name.map(|name| String::from_utf8_lossy(&name[..name.len().min(200)]).into());
-        *record = Record {
-            status,
-            error: name.or(loss.as_ref().map(|_| "InterpreterExit".into())),
-        };
+        let error = name.or(loss.as_ref().map(|_| "InterpreterExit".into()));
+        *ending = (status, error);
         // Nobody reads the answer to a cancelled call, so the next one has the news.
         if let Err(cancelled) = call.check() {
             self.unreported = loss.or(self.unreported.take());
@@ -110,19 +101,17 @@ impl Notebook {
         }
         let mut answer = ToolResult::default();
         answer.note((self.unreported.take()).map(|why| format!("before this cell, {why}; {LOST}")));
-        describe(heard, &mut answer);
+        describe(response, &mut answer);
         if status == Status::Timeout {
             let seconds = call.timeout.as_secs_f64();
             let kept = loss.as_ref().map_or("; variables are kept", |_| "");
-            answer.fail(&format!(
-                "[the cell ran past its timeout of {seconds} s{kept}]"
-            ));
+            let why = format!("[the cell ran past its timeout of {seconds} s{kept}]");
+            answer.fail(&why);
         }
         if let Some(why) = loss {
             answer.fail(&format!("[{why}; {LOST}]"));
         }
-        self.sandbox.add_notes(&mut answer);
-        Ok(answer)
+        Ok(self.sandbox.with_notes(answer))
     }
 
     /// Lets the kernel end as a script does, which closes its files. Warns if it had to be hurried.
@@ -131,8 +120,8 @@ impl Notebook {
         // Work on the files would keep it paused.
         self.sandbox.request(&Request::PrepareStop).ok()?;
         kernel.send_exit();
-        let grace = Call::new(EXIT_TIME, || false);
-        let (status, _) = attend(kernel, &mut Heard::default(), &grace).ok()?;
+        let grace = ToolCall::new(EXIT_TIME, || false);
+        let (status, _) = attend(kernel, &mut Response::default(), &grace).ok()?;
         (status == Status::Timeout).then(|| {
             format!(
                 "Python had not exited after {} s, so a thread or an exit handler was cut short",
@@ -158,44 +147,40 @@ impl Notebook {
         if let Some(keeper) = keeper {
             let pids = [keeper].into_iter().chain(self.parked_pids());
             let pids: Vec<_> = pids.map(|pid| pid.to_string()).collect();
-            let words = ["sweep"].into_iter().chain(pids.iter().map(String::as_str));
+            let mut words = vec!["sweep"];
+            words.extend(pids.iter().map(String::as_str));
             // It fails when the strays have used up the pids, and a rollback then ends them.
-            let _ = self
-                .sandbox
-                .run_script(STAND_IN, &words.collect::<Vec<_>>());
+            let _ = self.sandbox.run_script(STAND_IN, &words);
         }
     }
 }
 
 /// Waits for a cell, and interrupts it when its time has come. False if it runs on regardless.
-fn attend(kernel: &mut Kernel, heard: &mut Heard, call: &Call) -> Result<(Status, bool)> {
+fn attend(kernel: &mut Kernel, response: &mut Response, call: &ToolCall) -> Result<(Status, bool)> {
     let deadline = call.deadline();
-    while kernel.listen(heard)? {
+    while kernel.listen(response)? {
         if call.check().is_err() {
-            return Ok((Status::Signaled, kernel.interrupt(heard)?));
+            return Ok((Status::Signaled, kernel.interrupt(response)?));
         }
         if has_passed(deadline) {
-            return Ok((Status::Timeout, kernel.interrupt(heard)?));
+            return Ok((Status::Timeout, kernel.interrupt(response)?));
         }
     }
     Ok((Status::Exited, true))
 }
 
-fn describe(mut heard: Heard, answer: &mut ToolResult) {
-    let fields = std::mem::take(&mut heard.fields);
-    heard.show(&fields);
-    let [output, errors] = heard.streams;
+fn describe(mut response: Response, answer: &mut ToolResult) {
+    let fields = std::mem::take(&mut response.fields);
+    response.show(&fields);
+    let [output, errors] = response.streams;
     answer.say(&output.text());
-    answer.say(&heard.values.text());
+    answer.say(&response.values.text());
     answer.streams(&[Excerpt::default(), errors]);
-    answer.images = heard.images;
+    answer.images = response.images;
     let field = |name| fields.get(name).map(|it| String::from_utf8_lossy(it));
     if let Some(name) = field("name") {
         let brief = || format!("{name}: {}", field("value").unwrap_or_default()).into();
-        answer.fail(
-            &field("traceback")
-                .filter(|it| !it.is_empty())
-                .unwrap_or_else(brief),
-        );
+        let traceback = field("traceback").filter(|it| !it.is_empty());
+        answer.fail(&traceback.unwrap_or_else(brief));
     }
 }

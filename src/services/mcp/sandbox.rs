@@ -10,6 +10,7 @@ use launch::{
     error::{Error, Result},
     plan::SYSTEM_PATH,
     waiting::{has_passed, readable, wait_for},
+    words::is_among,
 };
 
 use super::{
@@ -30,12 +31,12 @@ facts=[sys.executable,'%d.%d'%sys.version_info[:2],os.getenv('PYTHONPATH',''),
 os.write(1,os.fsencode('\\0'.join(facts)))";
 
 /// What ends a tool call early.
-pub(super) struct Call {
+pub(super) struct ToolCall {
     pub(super) timeout: Duration,
     is_cancelled: Box<dyn Fn() -> bool + Send + Sync>,
 }
 
-impl Call {
+impl ToolCall {
     pub(super) fn new(
         timeout: Duration,
         is_cancelled: impl Fn() -> bool + Send + Sync + 'static,
@@ -59,7 +60,7 @@ impl Call {
     }
 }
 
-pub(super) struct Sandbox {
+pub(super) struct LiveSandbox {
     pub(super) info: Info,
     pub(super) python: String,
     pub(super) python_version: String,
@@ -68,7 +69,7 @@ pub(super) struct Sandbox {
     env: BTreeMap<String, String>,
 }
 
-impl Sandbox {
+impl LiveSandbox {
     /// Asks the interpreter about itself, which also shows that it runs.
     pub(super) fn new(info: Info, python: &str) -> Result<Self> {
         let mut sandbox = Self {
@@ -95,10 +96,8 @@ impl Sandbox {
         let own = path.rsplit_once('/').map_or("/", |(folder, _)| folder);
         let mut folders: Vec<_> = sandbox.info.path.split(':').collect();
         // In front, a folder of the system would shadow every toolchain.
-        let is_system = |folder: &str| SYSTEM_PATH.split(':').any(|it| it == folder);
-        let place = folders
-            .iter()
-            .position(|it| is_system(it) && is_system(own));
+        let is_system = |folder: &&str| SYSTEM_PATH.split(':').any(|it| it == *folder);
+        let place = (folders.iter().position(is_system)).filter(|_| is_system(&own));
         folders.insert(place.unwrap_or(0), own);
         let programs = format!("{layer}/bin:{layer}/local/bin:{}", folders.join(":"));
         let library = format!("lib/python{version}");
@@ -112,7 +111,7 @@ impl Sandbox {
             ("PIP_DISABLE_PIP_VERSION_CHECK", "1"),
         ];
         sandbox.env = (defaults.into_iter())
-            .filter(|(name, _)| !chosen.split(' ').any(|it| it == *name))
+            .filter(|(name, _)| !is_among(chosen, name.as_bytes()))
             .chain([
                 ("PATH", &*programs),
                 ("PYTHONPATH", modules.trim_start_matches(':')),
@@ -133,7 +132,11 @@ impl Sandbox {
     }
 
     /// Sends a request that a policy may hold. Dropping the connection withdraws it.
-    pub(super) fn ask_leave(&self, request: &Request, call: &Call) -> Result<(Connection, Reply)> {
+    pub(super) fn ask_leave(
+        &self,
+        request: &Request,
+        call: &ToolCall,
+    ) -> Result<(Connection, Reply)> {
         let (mut control, deadline) = (self.connect()?, call.deadline());
         control.ask(request, &[])?;
         loop {
@@ -167,21 +170,17 @@ impl Sandbox {
         self.helper(&[&[&self.python, "-ISc", source], arguments].concat())
     }
 
-    pub(super) fn start(&self, exec: Exec) -> Result<Process> {
-        Process::start(self.connect()?, exec)
-    }
-
     /// Runs a command to its end, or ends its whole tree at the timeout or on a cancellation.
     pub(super) fn complete(
         &self,
         exec: Exec,
         input: &[u8],
         output: &mut [Excerpt; 2],
-        call: &Call,
+        call: &ToolCall,
     ) -> Result<JobOutcome> {
         call.check()?;
         let timeout = Some(call.timeout.as_secs_f64());
-        let mut process = self.start(Exec { timeout, ..exec })?;
+        let mut process = Process::start(self.connect()?, Exec { timeout, ..exec })?;
         process.send(input);
         loop {
             process.close_input_if_sent();
@@ -200,7 +199,7 @@ impl Sandbox {
     pub(super) fn run_script(&self, source: &str, arguments: &[&str]) -> Result<[Excerpt; 2]> {
         let (mut exec, mut output) = (self.script(source, arguments), Default::default());
         exec.cwd = Some("/".into());
-        self.complete(exec, &[], &mut output, &Call::new(PATIENCE, || false))?;
+        self.complete(exec, &[], &mut output, &ToolCall::new(PATIENCE, || false))?;
         Ok(output)
     }
 
@@ -215,9 +214,10 @@ impl Sandbox {
     }
 
     /// Adds what the sandbox has refused since the last call, which code often reports badly.
-    pub(super) fn add_notes(&self, answer: &mut ToolResult) {
+    pub(super) fn with_notes(&self, mut answer: ToolResult) -> ToolResult {
         if let Ok(Reply::Notes { notes }) = self.request(&Request::Notes) {
             answer.note(notes);
         }
+        answer
     }
 }

@@ -53,14 +53,11 @@ fn marshal_tuple(items: &[Vec<u8>]) -> Vec<u8> {
 }
 
 fn marshal_modules(modules: &[(&str, &str)]) -> Vec<u8> {
-    let entries = modules
-        .iter()
-        .flat_map(|(name, source)| [sized(b'u', name.as_bytes()), sized(b's', source.as_bytes())]);
-    [b'{']
-        .into_iter()
-        .chain(entries.flatten())
-        .chain([b'0'])
-        .collect()
+    let mut entries = Vec::new();
+    for (name, source) in modules {
+        entries.extend([sized(b'u', name.as_bytes()), sized(b's', source.as_bytes())]);
+    }
+    [&b"{"[..], &entries.concat(), b"0"].concat()
 }
 
 /// What `kernel_boot.txt` reads: no version, since the modules are source, and nothing to preload.

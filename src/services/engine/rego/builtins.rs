@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use regorus::{
     Value,
-    unstable::{ArithOp, BinOp, BoolOp, Expr, Ref},
+    unstable::{Expr, Ref},
 };
 
 use super::{Result, functions::*, glob, member, net, order, regex, sprintf::sprintf};
@@ -15,7 +15,7 @@ const VERSION: &str = r"((0|[1-9]\d{0,8})\.){2}(0|[1-9]\d{0,8})(-[a-z]+(\.[1-9]\
 
 pub(super) struct Builtin {
     pub(super) name: &'static str,
-    /// A letter for each argument, as [`wanted`] reads them.
+    /// A letter for each argument, as [`check_type`] reads them.
     pub(super) takes: &'static str,
     run: fn(&Call) -> Returned,
 }
@@ -137,18 +137,17 @@ static ALL: &[Builtin] = &[
     theirs("walk", "*"),
 ];
 
-/// What an argument should have been, unless it is that.
-fn wanted(letter: char, value: &Value) -> Option<&'static str> {
+pub(super) fn check_type(letter: char, value: &Value) -> Result<(), String> {
     let is_whole = value.as_i64().is_ok();
-    Some(match (letter, value) {
+    let wanted = match (letter, value) {
         ('*', _)
         | ('s' | 'r', Value::String(_))
         | ('n', Value::Number(_))
         | ('a' | 'c', Value::Array(_))
         | ('t' | 'c' | '-', Value::Set(_))
-        | ('o', Value::Object(_)) => return None,
-        ('S', Value::String(text)) if !text.is_empty() => return None,
-        ('i' | '-', _) if is_whole => return None,
+        | ('o', Value::Object(_)) => return Ok(()),
+        ('S', Value::String(text)) if !text.is_empty() => return Ok(()),
+        ('i' | '-', _) if is_whole => return Ok(()),
         ('s' | 'r', _) => "a string",
         ('S', _) => "a string that is not empty",
         ('n', _) => "a number",
@@ -158,33 +157,8 @@ fn wanted(letter: char, value: &Value) -> Option<&'static str> {
         ('t', _) => "a set",
         ('c', _) => "an array or a set",
         _ => "an object",
-    })
-}
-
-/// The name under which an operator is listed. It is empty for any other expression.
-pub(super) fn operator(expr: &Expr) -> &'static str {
-    match expr {
-        Expr::BoolExpr { op, .. } => match op {
-            BoolOp::Eq => "==",
-            BoolOp::Ne => "!=",
-            BoolOp::Lt => "<",
-            BoolOp::Le => "<=",
-            BoolOp::Gt => ">",
-            BoolOp::Ge => ">=",
-        },
-        Expr::ArithExpr { op, .. } => match op {
-            ArithOp::Add => "+",
-            ArithOp::Sub => "-",
-            ArithOp::Mul => "*",
-            ArithOp::Div => "/",
-            ArithOp::Mod => "%",
-        },
-        Expr::BinExpr { op, .. } if *op == BinOp::Union => "|",
-        Expr::BinExpr { .. } => "&",
-        Expr::Membership { key: None, .. } => "in",
-        Expr::Membership { .. } => ", in",
-        _ => "",
-    }
+    };
+    Err(format!("give it {wanted}, not {value}"))
 }
 
 impl Builtin {
@@ -193,19 +167,17 @@ impl Builtin {
     }
 
     pub(super) fn call(&self, values: &[Value], exprs: &[Ref<Expr>]) -> Result<Option<Value>> {
-        let name = self.name;
         let mut arguments = self.takes.chars().zip(values);
         let checked = arguments.try_for_each(|(letter, value)| check_type(letter, value));
-        match checked.and_then(|()| {
-            (self.run)(&Call {
-                name,
-                values,
-                exprs,
-            })
-        }) {
+        let call = Call {
+            name: self.name,
+            values,
+            exprs,
+        };
+        match checked.and_then(|()| (self.run)(&call)) {
             Ok(Value::Undefined) => Ok(None),
             Ok(value) => Ok(Some(value)),
-            Err(why) => Err(error_at(start(&exprs[0]), format!("{name}: {why}"))),
+            Err(why) => Err(error_at(start(&exprs[0]), format!("{}: {why}", self.name))),
         }
     }
 
@@ -236,10 +208,4 @@ impl Builtin {
         };
         check().map_err(|why| error_at(start(&exprs[0]), format!("{}: {why}", self.name)))
     }
-}
-
-pub(super) fn check_type(letter: char, value: &Value) -> Result<(), String> {
-    wanted(letter, value).map_or(Ok(()), |wanted| {
-        Err(format!("give it {wanted}, not {value}"))
-    })
 }

@@ -128,15 +128,10 @@ impl Search<'_> {
 
 /// Any member may be meant by a key that is not known.
 fn indexed(collections: &Known, keys: &Known) -> Known {
-    let mut found = Known::new();
-    for collection in collections {
-        match keys.is_empty() {
-            true => found.extend(members(collection).map(|(_, value)| value.clone())),
-            false => found.extend(
-                keys.iter()
-                    .filter_map(|key| member(collection, key).cloned()),
-            ),
-        }
+    let all = collections.iter();
+    if keys.is_empty() {
+        return all.flat_map(members).map(|it| it.1.clone()).collect();
     }
-    found
+    let found = all.flat_map(|collection| keys.iter().filter_map(|key| member(collection, key)));
+    found.cloned().collect()
 }

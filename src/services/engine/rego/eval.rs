@@ -24,16 +24,16 @@ impl Program {
     /// The value of each entry that has one.
     pub(in super::super) fn evaluate(&self, input: Value) -> Result<Vec<(&'static str, Value)>> {
         let since = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let world = World::new(&self.rules, input, since.as_nanos() as u64);
+        let evaluator = Evaluator::new(&self.rules, input, since.as_nanos() as u64);
         let mut values = Vec::new();
         for (name, term) in &self.entries {
-            values.extend(world.term(term, &mut [])?.map(|value| (*name, value)));
+            values.extend(evaluator.term(term, &mut [])?.map(|value| (*name, value)));
         }
         Ok(values)
     }
 }
 
-struct World<'a> {
+struct Evaluator<'a> {
     rules: &'a [Rule],
     /// Of the rules that have been needed so far.
     values: Vec<OnceCell<Option<Value>>>,
@@ -41,7 +41,7 @@ struct World<'a> {
     now: u64,
 }
 
-impl<'a> World<'a> {
+impl<'a> Evaluator<'a> {
     fn new(rules: &'a [Rule], input: Value, now: u64) -> Self {
         Self {
             rules,
@@ -142,7 +142,7 @@ impl<'a> World<'a> {
                     for (path, term) in changes {
                         *descend(&mut input, path.clone()) = defined!(self.term(term, slots));
                     }
-                    let changed = World::new(self.rules, input, self.now);
+                    let changed = Evaluator::new(self.rules, input, self.now);
                     return changed.steps(inner, slots, &mut |slots| self.steps(rest, slots, then));
                 }
             };

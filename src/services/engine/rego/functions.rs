@@ -4,6 +4,7 @@
 use regorus::{
     Value,
     unstable::{BUILTINS, Expr, Ref},
+    value::Set,
 };
 
 use super::{Result, builtins::check_type, glob::Glob, members, order, regex, sprintf::sprintf};
@@ -40,10 +41,7 @@ impl Call<'_> {
         self.whole(2).try_into().unwrap_or(usize::MAX)
     }
 
-    pub(super) fn sets(
-        &self,
-        combine: fn(&regorus::value::Set, &regorus::value::Set) -> Value,
-    ) -> Returned {
+    pub(super) fn sets(&self, combine: fn(&Set, &Set) -> Value) -> Returned {
         match self.values {
             [Value::Set(left), Value::Set(right)] => Ok(combine(left, right)),
             _ => Err("give it two sets or two numbers".into()),
@@ -103,12 +101,7 @@ pub(super) fn marshal(call: &Call) -> Returned {
         '<' | '>' | '&' | '\u{2028}' | '\u{2029}' => format!("\\u{:04x}", it as u32),
         _ => String::from(it),
     };
-    Ok(json
-        .to_string()
-        .chars()
-        .map(escape)
-        .collect::<String>()
-        .into())
+    Ok(String::from_iter(json.to_string().chars().map(escape)).into())
 }
 
 /// In one pass, so that what was put in is not replaced again. The first key that fits wins.

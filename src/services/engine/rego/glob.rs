@@ -38,9 +38,8 @@ impl Glob {
         thread_local!(static CACHE: Cache<Glob> = Cache::default());
         cached(&CACHE, &format!("{delimiters:?}{pattern}"), || {
             if !delimiters.iter().all(char::is_ascii) {
-                return Err(
-                    "the embedded engine takes only ASCII delimiters; use regex.match".into(),
-                );
+                let why = "the embedded engine takes only ASCII delimiters; use regex.match";
+                return Err(why.into());
             }
             let build = |pieces| {
                 let matchers = alternatives(pieces)?.into_iter();
@@ -102,11 +101,11 @@ fn read(rest: &mut Peekable<Chars>, delimiters: &[char], is_inner: bool) -> Read
 }
 
 fn unescaped(first: char, rest: &mut Peekable<Chars>) -> Read<char> {
-    match if first == '\\' {
-        rest.next()
-    } else {
-        Some(first)
-    } {
+    let meant = match first {
+        '\\' => rest.next(),
+        _ => Some(first),
+    };
+    match meant {
         None => Err("a backslash comes last; double it"),
         Some('\0' | '\u{fffd}') => Err("OPA can't read U+0000 and U+FFFD; use regex.match"),
         Some(character) => Ok(character),
@@ -155,22 +154,12 @@ fn alternatives(pieces: Vec<Piece>) -> Read<Vec<Vec<Piece>>> {
     }
     let [first, last] =
         [first, last].map(|it| Vec::from_iter(it.filter(|it| it.is_star()).cloned()));
-    let middle = |it: &Vec<Piece>| {
-        Some(
-            it.strip_prefix(&first[..])?
-                .strip_suffix(&last[..])?
-                .to_vec(),
-        )
-    };
-    let middles = choices.iter().map(middle).collect::<Option<_>>();
-    Ok(vec![
-        [
-            first,
-            vec![Piece::Choice(middles.ok_or(WILD_CHOICE)?)],
-            last,
-        ]
-        .concat(),
-    ])
+    let middles = choices.iter().map(|choice| {
+        let middle = choice.strip_prefix(&first[..])?.strip_suffix(&last[..])?;
+        Some(middle.to_vec())
+    });
+    let middle = Piece::Choice(middles.collect::<Option<_>>().ok_or(WILD_CHOICE)?);
+    Ok(vec![[first, vec![middle], last].concat()])
 }
 
 const WILD_CHOICE: &str =

@@ -7,10 +7,8 @@ pub(super) fn range(cidr: &str) -> Result<[IpAddr; 2], String> {
     let parse = || {
         let (address, length) = cidr.split_once('/')?;
         let length: u32 = length.parse().ok().filter(|_| !length.starts_with('+'))?;
-        let (bits, width) = match address.parse().ok()? {
-            IpAddr::V4(address) => (address.to_ipv6_mapped().to_bits(), 32_u32),
-            IpAddr::V6(address) => (address.to_bits(), 128),
-        };
+        let address: IpAddr = address.parse().ok()?;
+        let (bits, width) = (bits(address), if address.is_ipv4() { 32_u32 } else { 128 });
         let host = !u128::MAX.unbounded_shl(width.checked_sub(length)?);
         Some([bits & !host, bits | host].map(|bits| IpAddr::V6(bits.into()).to_canonical()))
     };
@@ -23,12 +21,15 @@ pub(super) fn contains(cidr: &str, inner: &str) -> Result<bool, String> {
         Ok(address) => [address.to_canonical(); 2],
         Err(_) => range(inner)?,
     };
-    let bits = |address| match address {
+    let holds = |end: IpAddr| {
+        end.is_ipv4() == first.is_ipv4() && (bits(first)..=bits(last)).contains(&bits(end))
+    };
+    Ok(ends.into_iter().all(holds))
+}
+
+fn bits(address: IpAddr) -> u128 {
+    match address {
         IpAddr::V4(address) => address.to_ipv6_mapped().to_bits(),
         IpAddr::V6(address) => address.to_bits(),
-    };
-    let holds = |end: &IpAddr| (bits(first)..=bits(last)).contains(&bits(*end));
-    Ok(ends
-        .iter()
-        .all(|end| end.is_ipv4() == first.is_ipv4() && holds(end)))
+    }
 }

@@ -3,6 +3,7 @@
 
 use std::{cell::RefCell, collections::HashMap, rc::Rc, thread::LocalKey};
 
+use launch::words::is_among;
 use regex::{Captures, Regex};
 
 const MOST_REPEATS: u32 = 1000;
@@ -26,9 +27,9 @@ pub(super) fn cached<T>(
         } else if cache.len() >= MOST_CACHED {
             cache.clear();
         }
-        Ok(Rc::clone(
-            cache.entry(key.into()).or_insert(Rc::new(make()?)),
-        ))
+        let made = Rc::new(make()?);
+        cache.insert(key.into(), Rc::clone(&made));
+        Ok(made)
     })
 }
 
@@ -129,10 +130,9 @@ impl<'a> Reader<'a> {
                 if product > MOST_REPEATS {
                     return Err("something is repeated over 1000 times; use * or +");
                 }
-                products
-                    .last_mut()
-                    .into_iter()
-                    .for_each(|it| *it = product.max(*it));
+                if let Some(highest) = products.last_mut() {
+                    *highest = product.max(*highest);
+                }
                 out.extend([text, if self.eat("?") { "?" } else { "" }]);
                 continue;
             }
@@ -207,12 +207,10 @@ impl<'a> Reader<'a> {
     fn class(&mut self) -> Read<String> {
         let mut out = String::from(if self.eat("^") { "[^" } else { "[" });
         loop {
-            let named = self
-                .rest
-                .strip_prefix("[:")
-                .and_then(|it| it.split_once(":]"));
-            if let Some((name, _)) = named {
-                if !is_among(CLASSES, name.strip_prefix('^').unwrap_or(name)) {
+            if let Some(inside) = self.rest.strip_prefix("[:")
+                && let Some((name, _)) = inside.split_once(":]")
+            {
+                if !is_among(CLASSES, name.strip_prefix('^').unwrap_or(name).as_bytes()) {
                     return Err("a [:class:] is unknown; check its name");
                 }
                 out += self.take(name.len() + 4);
@@ -244,25 +242,20 @@ impl<'a> Reader<'a> {
                 let name = self.argument(1).unwrap_or_default();
                 is_negated ^= name.starts_with('^');
                 let name = name.strip_prefix('^').unwrap_or(name);
-                if !is_among(CATEGORIES, name) {
+                if !is_among(CATEGORIES, name.as_bytes()) {
                     return Err(r"the embedded engine lacks a \p class; list its ranges");
                 }
                 format!(r"\p{{{name}}}")
             }
         };
-        Ok(Some(format!(
-            "[{}{members}]",
-            if is_negated { "^" } else { "" }
-        )))
+        let negation = if is_negated { "^" } else { "" };
+        Ok(Some(format!("[{negation}{members}]")))
     }
 
     fn character(&mut self) -> Read<char> {
         let mut next = || -> Read<char> {
-            let found = self
-                .rest
-                .chars()
-                .next()
-                .ok_or("the end comes too soon; complete it")?;
+            let found = self.rest.chars().next();
+            let found = found.ok_or("the end comes too soon; complete it")?;
             self.take(found.len_utf8());
             Ok(found)
         };
@@ -303,10 +296,6 @@ impl<'a> Reader<'a> {
         (taken, self.rest) = self.rest.split_at(length);
         taken
     }
-}
-
-fn is_among(list: &str, name: &str) -> bool {
-    list.split(' ').any(|it| it == name)
 }
 
 pub(super) fn literal(character: char) -> String {

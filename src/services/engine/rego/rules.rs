@@ -65,7 +65,7 @@ struct Head<'a> {
 
 impl<'a> Head<'a> {
     fn of(rule: &'a ast::Rule) -> Self {
-        let (mut name, mut keys) = (syntax::head(rule), Vec::new());
+        let (mut name, mut keys) = (&**syntax::head(rule), Vec::new());
         let (parameters, value, is_set) = match rule {
             ast::Rule::Default { args, value, .. } => (&args[..], Part::Expr(value), false),
             ast::Rule::Spec { head, .. } => match (head, name) {
@@ -125,10 +125,8 @@ impl Rule {
                 let clause = lower(span, None, &head.value)?;
                 let ([Term::Constant(value)], None) = (&clause.query.head[..], &self.default)
                 else {
-                    return Err(error_at(
-                        span,
-                        "give a rule one default, and no variable in it",
-                    ));
+                    let message = "give a rule one default, and no variable in it";
+                    return Err(error_at(span, message));
                 };
                 self.default = Some(value.clone());
                 return Ok(());

@@ -39,11 +39,8 @@ pub(super) fn sprintf(format: &str, arguments: &[Value], quote: Quote) -> Result
             ("q", "string", ..) => pad(quote(&plain.into())?),
             ("q", "int", ..) => pad(quote(argument)?),
             ("x", "string", ..) => pad(plain.bytes().map(|it| format!("{it:02x}")).collect()),
-            ("x", "int", Ok(whole), _) => pad(format!(
-                "{}{:x}",
-                if whole < 0 { "-" } else { "" },
-                whole.unsigned_abs()
-            )),
+            ("x", "int", Ok(whole @ ..0), _) => pad(format!("-{:x}", whole.unsigned_abs())),
+            ("x", "int", Ok(whole), _) => pad(format!("{whole:x}")),
             ("f", "float64", _, Ok(fraction)) => {
                 pad(format!("{fraction:.*}", precision.unwrap_or(6)))
             }
@@ -82,17 +79,11 @@ fn source(value: &Value, quote: Quote) -> Result<String, String> {
         _ => return Ok(value.to_string()),
     };
     let items = members(value).map(|(key, item)| match value {
-        Value::Object(_) => Ok(format!(
-            "{}: {}",
-            source(&key, quote)?,
-            source(item, quote)?
-        )),
+        Value::Object(_) => Ok([source(&key, quote)?, source(item, quote)?].join(": ")),
         _ => source(item, quote),
     });
-    Ok(format!(
-        "{open}{}{close}",
-        items.collect::<Result<Vec<_>, _>>()?.join(", ")
-    ))
+    let items = items.collect::<Result<Vec<_>, _>>()?.join(", ");
+    Ok(format!("{open}{items}{close}"))
 }
 
 /// A precision is the most characters of a string, and the fewest digits of a whole number.

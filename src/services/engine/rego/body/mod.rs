@@ -8,18 +8,18 @@ use std::collections::HashMap;
 
 use regorus::{
     Value,
-    unstable::{self as ast, AssignOp, Expr, Literal, LiteralStmt, Ref, Span},
+    unstable::{self as ast, Expr, Literal, LiteralStmt, Ref, Span},
 };
 
 use self::variables::{Scope, targets};
 use super::{
     Clause, Collection, Pattern, Query, Result, Step, Term,
-    builtins::{self, Builtin},
+    builtins::Builtin,
     rules::{Names, Uses},
 };
 use crate::services::engine::{
     error_at,
-    syntax::{operands, path, start},
+    syntax::{comprehension, operands, operator, path, start},
 };
 
 /// A key or a value in a head, or a key in a reference.
@@ -64,7 +64,7 @@ impl<'a, 'b> Lowering<'a, 'b> {
         Self {
             names,
             uses,
-            scopes: Vec::new(),
+            scopes: vec![Scope::default()],
             bound: Vec::new(),
             hoisted: HashMap::new(),
             steps: Vec::new(),
@@ -78,17 +78,15 @@ impl<'a, 'b> Lowering<'a, 'b> {
         body: Option<&'a ast::Query>,
         head: &[Part<'a>],
     ) -> Result<Clause> {
-        self.scopes.push(Scope::default());
         self.declare(parameters.iter().flat_map(|it| targets(it)), 0)?;
         let parameters = parameters.iter().map(|it| self.pattern(it));
         let parameters = parameters.collect::<Result<_>>()?;
         let mut query = self.query(span, body.map_or(&[], |body| &body.stmts), head)?;
         query.steps.sort_by_key(|step| !is_guard(step));
-        let slots = self.bound.len();
         Ok(Clause {
             parameters,
             query,
-            slots,
+            slots: self.bound.len(),
         })
     }
 
@@ -201,13 +199,13 @@ impl<'a, 'b> Lowering<'a, 'b> {
 
     fn assertion(&mut self, expr: &'a Ref<Expr>) -> Result<()> {
         self.hoist(&operands(expr))?;
-        let step = match &**expr {
-            Expr::AssignExpr { op, lhs, rhs, .. } if *op == AssignOp::ColEq => {
-                let value = self.term(rhs)?;
+        let step = match (operator(expr), &operands(expr)[..]) {
+            (":=", &[left, right]) => {
+                let value = self.term(right)?;
                 self.scope().position += 1;
-                Step::Match(self.pattern(lhs)?, value)
+                Step::Match(self.pattern(left)?, value)
             }
-            Expr::AssignExpr { lhs, rhs, .. } => return self.unify(lhs, rhs),
+            ("=", &[left, right]) => return self.unify(left, right),
             _ if is_call(expr) => match self.call(expr, true)? {
                 (call, Some(output)) => match self.pattern(output)? {
                     Pattern::Equal(term) => result(Pattern::Equal(self.store(term)), call),
@@ -244,19 +242,8 @@ impl<'a, 'b> Lowering<'a, 'b> {
     fn negated(&mut self, expr: &'a Ref<Expr>) -> Result<Step> {
         (operands(expr).into_iter()).try_for_each(|it| self.hoist_calls(it))?;
         let mut side = |expr| self.term(expr).map(|term| self.keep_reference(term));
-        Ok(match &**expr {
-            Expr::AssignExpr {
-                op: AssignOp::Eq,
-                lhs,
-                rhs,
-                ..
-            }
-            | Expr::BoolExpr {
-                op: ast::BoolOp::Eq,
-                lhs,
-                rhs,
-                ..
-            } => Step::Match(Pattern::Equal(side(lhs)?), side(rhs)?),
+        Ok(match (operator(expr), &operands(expr)[..]) {
+            ("=" | "==", &[left, right]) => Step::Match(Pattern::Equal(side(left)?), side(right)?),
             _ if is_call(expr) => {
                 let (mut call, output) = self.call(expr, true)?;
                 if let Term::Function(_, arguments) | Term::Builtin(_, arguments, _) = &mut call {
@@ -340,7 +327,7 @@ impl<'a, 'b> Lowering<'a, 'b> {
         let (mut arguments, span) = (operands(expr), start(expr));
         let names = match &**expr {
             Expr::Call { fcn, .. } => path(fcn).unwrap_or_default(),
-            _ => vec![builtins::operator(expr)],
+            _ => vec![operator(expr)],
         };
         let name = names.join(".");
         let (function, builtin) = (self.names.function(&names), Builtin::named(&name));
@@ -360,11 +347,9 @@ impl<'a, 'b> Lowering<'a, 'b> {
         };
         let output =
             (is_statement && arguments.len() == count + 1).then(|| arguments.remove(count));
-        if arguments.len() != count {
-            return refuse(format!(
-                "{name} takes {count} arguments, not {}",
-                arguments.len()
-            ));
+        let given = arguments.len();
+        if given != count {
+            return refuse(format!("{name} takes {count} arguments, not {given}"));
         } else if name == "walk" && output.is_none() {
             return refuse("write this as a statement: walk(value, [path, node])".into());
         }
@@ -393,12 +378,10 @@ impl<'a, 'b> Lowering<'a, 'b> {
         } else if let Some(names) = path(expr).and_then(|names| self.absolute(&names)) {
             return self.names.term(&names, start(expr), self.uses);
         } else if let Some((collection, key)) = Part::split(expr) {
-            return Ok(Term::Index(Box::new([
-                self.term(collection)?,
-                self.part(&key)?,
-            ])));
+            let parts = [self.term(collection)?, self.part(&key)?];
+            return Ok(Term::Index(parts.into()));
         }
-        let (kind, query, head) = match &**expr {
+        let kind = match &**expr {
             Expr::Number { span, value, .. } => return number(span, value),
             Expr::String { value, .. }
             | Expr::RawString { value, .. }
@@ -410,28 +393,24 @@ impl<'a, 'b> Lowering<'a, 'b> {
                 let unbound = || error_at(span, format!("`{}` {message}", span.text()));
                 return slot.map(Term::Slot).ok_or_else(unbound);
             }
-            Expr::Array { .. } => return self.collection(Collection::Array, expr),
-            Expr::Set { .. } => return self.collection(Collection::Set, expr),
-            Expr::Object { .. } => return self.collection(Collection::Object, expr),
-            Expr::ArrayCompr { term, query, .. } => (Collection::Array, query, vec![term]),
-            Expr::SetCompr { term, query, .. } => (Collection::Set, query, vec![term]),
-            Expr::ObjectCompr {
-                key, value, query, ..
-            } => (Collection::Object, query, vec![key, value]),
+            Expr::Array { .. } | Expr::ArrayCompr { .. } => Collection::Array,
+            Expr::Set { .. } | Expr::SetCompr { .. } => Collection::Set,
+            Expr::Object { .. } | Expr::ObjectCompr { .. } => Collection::Object,
             Expr::UnaryExpr { span, .. } => return Err(error_at(span, "write -x as (0 - x)")),
             _ => {
-                return Err(error_at(
-                    expr.span(),
-                    "an assignment can't be negated; use `==`",
-                ));
+                let message = "an assignment can't be negated; use `==`";
+                return Err(error_at(expr.span(), message));
             }
         };
-        let head: Vec<_> = head.into_iter().map(Part::Expr).collect();
-        let query = self.nested(|this| this.query(expr.span(), &query.stmts, &head))?;
-        Ok(Term::Comprehension(kind, Box::new(query)))
+        self.collection(kind, expr)
     }
 
     fn collection(&mut self, kind: Collection, expr: &'a Expr) -> Result<Term> {
+        if let Some((head, query)) = comprehension(expr) {
+            let head: Vec<_> = head.into_iter().map(Part::Expr).collect();
+            let query = self.nested(|this| this.query(expr.span(), &query.stmts, &head))?;
+            return Ok(Term::Comprehension(kind, Box::new(query)));
+        }
         let items = operands(expr).into_iter().map(|it| self.term(it));
         let items = items.collect::<Result<Vec<_>>>()?;
         let values = items.iter().map(|item| match item {
@@ -447,12 +426,10 @@ impl<'a, 'b> Lowering<'a, 'b> {
     fn pattern(&mut self, expr: &'a Ref<Expr>) -> Result<Pattern> {
         Ok(match &**expr {
             _ if !self.is_open(expr) => Pattern::Equal(self.term(expr)?),
-            Expr::Array { items, .. } => Pattern::Array(
-                items
-                    .iter()
-                    .map(|it| self.pattern(it))
-                    .collect::<Result<_>>()?,
-            ),
+            Expr::Array { items, .. } => {
+                let items = items.iter().map(|it| self.pattern(it));
+                Pattern::Array(items.collect::<Result<_>>()?)
+            }
             Expr::Object { fields, .. } => {
                 let fields = fields.iter();
                 let fields = fields.map(|(_, key, it)| Ok((self.term(key)?, self.pattern(it)?)));
@@ -469,10 +446,8 @@ fn number(span: &Span, value: &Value) -> Result<Term> {
         (Ok(whole), _) => whole.to_string(),
         (_, Ok(fraction)) if fraction.fract() != 0.0 => fraction.to_string(),
         _ => {
-            return Err(error_at(
-                span,
-                "this number needs over 64 bits; use an OPA server",
-            ));
+            let message = "this number needs over 64 bits; use an OPA server";
+            return Err(error_at(span, message));
         }
     };
     match plain == span.text() {
@@ -488,16 +463,10 @@ fn is_guard(step: &Step) -> bool {
         matches!(term, Term::Index(parts) if matches!(&parts[1], Term::Constant(_))
             && (matches!(parts[0], Term::Input) || is_field(&parts[0])))
     }
-    let is_scalar = |term: &Term| {
-        matches!(
-            term,
-            Term::Constant(Value::String(_) | Value::Number(_) | Value::Bool(_))
-        )
-    };
-    let (left, right) = match step {
-        Step::Match(Pattern::Equal(left), right) => (left, right),
+    let [left, right] = match step {
+        Step::Match(Pattern::Equal(left), right) => [left, right],
         Step::Test(Term::Builtin(builtin, sides, _)) => match (builtin.name, &sides[..]) {
-            ("==", [left, right]) => (left, right),
+            ("==", [left, right]) => [left, right],
             ("in", [field, Term::Constant(Value::Set(_) | Value::Array(_))]) => {
                 return is_field(field);
             }
@@ -505,11 +474,16 @@ fn is_guard(step: &Step) -> bool {
         },
         _ => return false,
     };
-    (is_field(left) && is_scalar(right)) || (is_scalar(left) && is_field(right))
+    match [left, right] {
+        [field, Term::Constant(value)] | [Term::Constant(value), field] => {
+            is_field(field) && matches!(value, Value::String(_) | Value::Number(_) | Value::Bool(_))
+        }
+        _ => false,
+    }
 }
 
 fn is_call(expr: &Expr) -> bool {
-    matches!(expr, Expr::Call { .. }) || !builtins::operator(expr).is_empty()
+    matches!(expr, Expr::Call { .. }) || !matches!(operator(expr), "" | "=" | ":=")
 }
 
 fn is_print(expr: &Expr) -> bool {

@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 
-use regorus::unstable::{AssignOp, Expr, Literal, LiteralStmt, Ref, Span};
+use regorus::unstable::{Expr, Literal, LiteralStmt, Ref, Span};
 
 use super::{Lowering, is_print};
 use crate::services::engine::{
     error_at,
     rego::{Pattern, Result},
-    syntax::{operands, start},
+    syntax::{operands, sides, start},
 };
 
 #[derive(Default)]
@@ -44,31 +44,19 @@ impl<'a> Lowering<'a, '_> {
         let mut used = head.to_vec();
         for (index, statement) in body.iter().enumerate() {
             used.extend(statement.with_mods.iter().map(|with| &with.r#as));
-            let (declared, expr) = match &statement.literal {
-                Literal::SomeVars { vars, .. } => (vars.iter().collect(), None),
-                Literal::SomeIn {
-                    key,
-                    value,
-                    collection,
-                    ..
-                } => {
-                    let patterns = key.iter().chain([value]);
-                    (
-                        patterns.flat_map(|it| targets(it)).collect(),
-                        Some(collection),
-                    )
-                }
-                Literal::Expr { expr, .. } | Literal::NotExpr { expr, .. } => match &**expr {
-                    Expr::AssignExpr { op, lhs, rhs, .. } if *op == AssignOp::ColEq => {
-                        if targets(lhs).is_empty() {
-                            return Err(error_at(start(lhs), "only a variable can be assigned"));
-                        }
-                        (targets(lhs), Some(rhs))
+            let (patterns, expr) = sides(&statement.literal);
+            let mut declared: Vec<_> = patterns.iter().flat_map(|it| targets(it)).collect();
+            match &statement.literal {
+                Literal::SomeVars { vars, .. } => declared.extend(vars),
+                Literal::Expr { expr, .. } | Literal::NotExpr { expr, .. } => {
+                    if is_print(expr) {
+                        continue;
+                    } else if let ([left], []) = (&patterns[..], &declared[..]) {
+                        return Err(error_at(start(left), "only a variable can be assigned"));
                     }
-                    _ => (Vec::new(), Some(expr).filter(|expr| !is_print(expr))),
-                },
-                Literal::Every { domain, .. } => (Vec::new(), Some(domain)),
-            };
+                }
+                Literal::SomeIn { .. } | Literal::Every { .. } => {}
+            }
             self.declare(declared, 2 * index + 1)?;
             used.extend(expr);
         }

@@ -9,9 +9,9 @@ use serde_json::json;
 
 use super::{
     answer::ToolResult,
-    kernel::{Kernel, STAND_IN},
+    kernel::{Kernel, Parked, STAND_IN},
     notebook::{LOST, Notebook},
-    wire::{Fields, FrameMark},
+    wire::Fields,
 };
 use crate::control::{Reply, Request, Rollback, Snapshot};
 
@@ -25,13 +25,6 @@ pub(super) enum Saved {
     Variables(Parked),
 }
 
-#[derive(Clone)]
-pub(super) struct Parked {
-    pid: u32,
-    address: String,
-    frame_mark: FrameMark,
-}
-
 impl Notebook {
     pub(super) fn snapshot(&mut self, variables: bool) -> Result<ToolResult> {
         self.notice_loss();
@@ -42,15 +35,10 @@ impl Notebook {
             (true, true) => self.park()?,
             _ => (Saved::Files, Vec::new()),
         };
-        let request = Request::Snapshot(Snapshot {
-            spare: idle
-                .iter()
-                .copied()
-                .chain(self.parked_pids())
-                .chain(saved.pid())
-                .collect(),
-            alone: variables,
-        });
+        let mut spare = idle.clone();
+        spare.extend(self.parked_pids().chain(saved.pid()));
+        let alone = variables;
+        let request = Request::Snapshot(Snapshot { spare, alone });
         let mark = match self.sandbox.request(&request) {
             Ok(Reply::Snapshot { mark }) => mark,
             other => {
@@ -67,9 +55,8 @@ impl Notebook {
             self.resume(parked, None)?;
         }
         let what = scope(variables);
-        Ok(ToolResult::saying(&format!(
-            "Snapshot {mark} holds the {what}."
-        )))
+        let text = format!("Snapshot {mark} holds the {what}.");
+        Ok(ToolResult::saying(text))
     }
 
     pub(super) fn rollback(&mut self, mark: u64) -> Result<ToolResult> {
@@ -89,7 +76,7 @@ impl Notebook {
             }
         };
         let what = scope(!matches!(saved, Saved::Files));
-        let mut answer = ToolResult::saying(&format!("The {what} are as at snapshot {mark}."));
+        let mut answer = ToolResult::saying(format!("The {what} are as at snapshot {mark}."));
         answer.note(warnings);
         Ok(answer)
     }
@@ -99,9 +86,7 @@ impl Notebook {
         self.sandbox.request(&Request::Forget { mark })?;
         self.saved.remove(&mark);
         self.dismiss(&saved);
-        Ok(ToolResult::saying(&format!(
-            "Snapshot {mark} is forgotten."
-        )))
+        Ok(ToolResult::saying(format!("Snapshot {mark} is forgotten.")))
     }
 
     pub(super) fn parked_pids(&self) -> impl Iterator<Item = u32> {
@@ -117,25 +102,18 @@ impl Notebook {
 
     /// The new fork, and the processes of the kernel, which goes on as it was.
     fn park(&mut self) -> Result<(Saved, Vec<u32>)> {
-        let Some(frame_mark) = self.kernel.as_ref().map(|kernel| kernel.mark) else {
+        let Some(mark) = self.kernel.as_ref().map(|kernel| kernel.mark) else {
             return Ok((Saved::Blank, Vec::new()));
         };
         let address = format!("hutch-mark/{}{}", plan::new_id()?, plan::new_id()?);
-        let fields = self
-            .ask("park", &address, "save the variables")
-            .map_err(|why| {
-                Error::unsupported(format!(
-                    "{why}. With variables=false, it saves the files alone"
-                ))
-            })?;
+        let advice = "With variables=false, it saves the files alone";
+        let fields = (self.ask("park", &address, "save the variables"))
+            .map_err(|why| Error::unsupported(format!("{why}. {advice}")))?;
         if let Some(kernel) = &mut self.kernel {
             kernel.keeper = Some(pids(&fields, "keeper")?[0]);
         }
-        let parked = Parked {
-            pid: pids(&fields, "parked")?[0],
-            address,
-            frame_mark,
-        };
+        let pid = pids(&fields, "parked")?[0];
+        let parked = Parked { pid, address, mark };
         Ok((Saved::Variables(parked), pids(&fields, "pids")?))
     }
 
@@ -154,8 +132,7 @@ impl Notebook {
 
     /// Replaces the kernel, once its successor is known to be alive. Returns warnings.
     fn resume(&mut self, parked: &Parked, files: Option<u64>) -> Result<Vec<String>> {
-        let (mut kernel, fields) =
-            Kernel::resume(&self.sandbox, &parked.address, parked.frame_mark)?;
+        let (mut kernel, fields) = Kernel::resume(&self.sandbox, parked)?;
         let mut prepare = || {
             kernel.keeper = Some(pids(&fields, "keeper")?[0]);
             let idle = pids(&fields, "pids")?;
@@ -180,9 +157,8 @@ impl Notebook {
 
     fn restore_files(&self, mark: u64, mut spare: Vec<u32>) -> Result<Vec<String>> {
         spare.extend(self.parked_pids());
-        let reply = self
-            .sandbox
-            .request(&Request::Rollback(Rollback { mark, spare }))?;
+        let request = Request::Rollback(Rollback { mark, spare });
+        let reply = self.sandbox.request(&request)?;
         serde_json::from_value(json!(reply)["warnings"].take()).map_err(|_| garbled())
     }
 
@@ -195,15 +171,14 @@ impl Notebook {
 
     fn ask(&mut self, request: &str, address: &str, action: &str) -> Result<Fields> {
         let cannot = |why: &str| Error::unsupported(format!("cannot {action}: {why}"));
-        let kernel = self
-            .kernel
-            .as_mut()
-            .ok_or_else(|| cannot("Python has ended"))?;
+        let Some(kernel) = &mut self.kernel else {
+            return Err(cannot("Python has ended"));
+        };
         let why = match kernel.ask(request, address) {
-            Ok(heard) if heard.is_complete() => {
-                return match heard.fields.get("refusal") {
+            Ok(response) if response.is_complete() => {
+                return match response.fields.get("refusal") {
                     Some(refusal) => Err(cannot(&text(refusal))),
-                    None => Ok(heard.fields),
+                    None => Ok(response.fields),
                 };
             }
             Ok(_) => kernel.loss().unwrap_or_default(),

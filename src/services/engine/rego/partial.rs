@@ -9,14 +9,14 @@ use super::{Pattern, Program, Rule, Step, Term, member, members};
 impl Program {
     /// False only if `entry` holds for no input that has this `action` and at most these `fields`.
     pub(in super::super) fn may_hold(&self, entry: &str, action: &str, fields: &[&str]) -> bool {
-        let mut foresight = Foresight {
+        let mut partial = PartialEval {
             rules: &self.rules,
             action: action.into(),
             fields: fields.iter().map(|&it| it.into()).collect(),
             seen: HashMap::new(),
         };
         let mut entries = self.entries.iter().filter(|it| it.0 == entry);
-        entries.any(|(_, term)| match foresight.term(term) {
+        entries.any(|(_, term)| match partial.term(term) {
             Some(Value::Undefined | Value::Bool(false)) => false,
             Some(set @ (Value::Set(_) | Value::Object(_))) => members(&set).next().is_some(),
             _ => true,
@@ -25,14 +25,14 @@ impl Program {
 }
 
 /// Each of its values is `None` unless it is the same for all of those inputs.
-struct Foresight<'a> {
+struct PartialEval<'a> {
     rules: &'a [Rule],
     action: Value,
     fields: Vec<Value>,
     seen: HashMap<usize, Option<Value>>,
 }
 
-impl Foresight<'_> {
+impl PartialEval<'_> {
     fn rule(&mut self, id: usize) -> Option<Value> {
         if let Some(value) = self.seen.get(&id) {
             return value.clone();
