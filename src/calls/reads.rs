@@ -104,7 +104,7 @@ impl Decider {
             Ruling::Held(ticket) => {
                 let (judged, spare) = (Arc::clone(&self.judged), held.clone());
                 // The authority bounds the number of tickets, and so of these threads.
-                let waiting = thread::Builder::new().spawn(move || match ticket.wait() {
+                let waiting = thread::Builder::new().spawn(move || match ticket.wait(None) {
                     Ok(()) => wanted.hand_in(held, &judged),
                     Err(_) => refuse(held),
                 });

@@ -20,7 +20,7 @@ use super::{
     message::{Apply, Revoke, Rollback, Snapshot, resource},
 };
 use crate::{
-    events::{Context, Event},
+    events::{Context, Event, JobEnd},
     live::{Job, JobEvent, JobOutcome, Keeper},
     policy::Action,
 };
@@ -153,11 +153,13 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
                 error,
             } => {
                 cells.pop();
-                sandbox.features.journal.record(|| Event::Finished {
-                    number,
-                    status,
-                    exit_code: None,
-                    error,
+                sandbox.features.journal.record(|| {
+                    Event::Finished(JobEnd {
+                        number,
+                        status,
+                        exit_code: None,
+                        error,
+                    })
                 })?;
                 client.reply(&Reply::Noted, &[])?;
             }

@@ -22,7 +22,7 @@ use launch::{
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use serde_json::{Value, json};
 
-use super::{Event, Sink, log::Log, trace::Trace};
+use super::{Event, JobEnd, Sink, log::Log, trace::Trace};
 use crate::{events, files::workspace::apply::Applied};
 
 const PATHS_IN_AN_EVENT: usize = 100;
@@ -228,7 +228,7 @@ impl Shared {
             Event::Command { number, .. } | Event::Cell { number, .. } => {
                 state.running.insert(*number);
             }
-            Event::Finished { number, .. } => _ = state.running.remove(number),
+            Event::Finished(end) => _ = state.running.remove(&end.number),
             _ => {}
         }
         for sink in &self.sinks {
@@ -246,12 +246,12 @@ impl Shared {
             // A failure stays in `state.fault`.
             let _ = self.catch_up(state);
             for number in std::mem::take(&mut state.running) {
-                let cut_short = Event::Finished {
+                let cut_short = Event::Finished(JobEnd {
                     number,
                     status: Status::Signaled,
                     exit_code: None,
                     error: Some("the sandbox has ended".into()),
-                };
+                });
                 let _ = self.pass_on(state, &cut_short);
             }
             if let Some(limit) = Event::struck(outcome.status, &outcome.enforced.limits) {

@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 
 pub(crate) use self::context::Context;
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub(crate) enum Event {
     /// The first event of a sandbox.
@@ -49,36 +49,23 @@ pub(crate) enum Event {
         #[serde(skip)]
         caller: Option<Context>,
     },
-    /// The end of the command or cell with this number.
-    Finished {
-        number: u64,
-        status: Status,
-        exit_code: Option<i32>,
-        error: Option<String>,
-    },
-    /// A process inside executes a program. Here and in the next two, `path` is empty if the
-    /// caller's memory can't be read, and `target` is where its links lead.
+    Finished(JobEnd),
+    /// A process inside executes a program.
     Exec {
-        pid: u32,
-        path: String,
-        #[serde(default, skip_serializing_if = "Option::is_none")]
-        target: Option<String>,
+        #[serde(flatten)]
+        file: FileUse,
         argv: Vec<String>,
     },
     Open {
-        pid: u32,
-        path: String,
-        #[serde(default, skip_serializing_if = "Option::is_none")]
-        target: Option<String>,
+        #[serde(flatten)]
+        file: FileUse,
         write: bool,
     },
     /// `change` is `create`, `remove` or `modify`, or `rename_from` or `link_from` followed by the
     /// matching `_to`.
     FileChange {
-        pid: u32,
-        path: String,
-        #[serde(default, skip_serializing_if = "Option::is_none")]
-        target: Option<String>,
+        #[serde(flatten)]
+        file: FileUse,
         change: String,
     },
     /// A thread has been refused this call for the `count`th time: 1, 10, 100 and so on.
@@ -94,43 +81,15 @@ pub(crate) enum Event {
         host: String,
         port: u16,
     },
-    /// A connection has ended, or was refused. Without a port, it was the look-up of a name.
-    Connection {
-        /// `None` if no `Connect` came before it.
-        number: Option<u64>,
-        host: String,
-        port: Option<u16>,
-        refused: Option<String>,
-        sent_bytes: u64,
-        received_bytes: u64,
-        wall_ms: f64,
-    },
-    /// A policy's verdict, under the names of OPA's decision log.
-    Decision {
-        decision_id: String,
-        path: String,
-        input: Value,
-        result: Value,
-        metrics: Value,
-        error: Option<String>,
-    },
+    Connection(ConnectionEnd),
+    Decision(Decision),
     /// A policy was loaded, or rejected.
     Policy {
         source: String,
         revision: Option<String>,
         error: Option<String>,
     },
-    /// The answer to a held request. `by` is `None` if nobody gave one in time.
-    Approval {
-        request: u64,
-        input: Value,
-        approved: bool,
-        by: Option<String>,
-        seconds: Option<f64>,
-        /// An earlier answer for a time covers the request.
-        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-        repeated: bool,
-    },
+    Approval(Approval),
     /// `kind` is `ro`, `rw` or `allow_net`.
     Grant {
         kind: String,
@@ -173,15 +132,74 @@ pub(crate) enum Event {
         count: u64,
     },
     /// The last event of a sandbox.
-    Exit {
-        status: Status,
-        exit_code: Option<i32>,
-        signal: Option<i32>,
-        wall_ms: f64,
-        cpu_ms: Option<f64>,
-        peak_memory_bytes: Option<u64>,
-        error: Option<String>,
-    },
+    Exit(SandboxEnd),
+}
+
+/// The end of the command or cell with this number.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct JobEnd {
+    pub(crate) number: u64,
+    pub(crate) status: Status,
+    pub(crate) exit_code: Option<i32>,
+    pub(crate) error: Option<String>,
+}
+
+/// A path that a process names. It is empty if the process's memory can't be read.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct FileUse {
+    pub(crate) pid: u32,
+    pub(crate) path: String,
+    /// Where its links lead.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) target: Option<String>,
+}
+
+/// A connection has ended, or was refused. Without a port, it was the look-up of a name.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ConnectionEnd {
+    /// `None` if no `Connect` came before it.
+    pub(crate) number: Option<u64>,
+    pub(crate) host: String,
+    pub(crate) port: Option<u16>,
+    pub(crate) refused: Option<String>,
+    pub(crate) sent_bytes: u64,
+    pub(crate) received_bytes: u64,
+    pub(crate) wall_ms: f64,
+}
+
+/// A policy's verdict, under the names of OPA's decision log.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Decision {
+    pub(crate) decision_id: String,
+    pub(crate) path: String,
+    pub(crate) input: Value,
+    pub(crate) result: Value,
+    pub(crate) metrics: Value,
+    pub(crate) error: Option<String>,
+}
+
+/// The answer to a held request. `by` is `None` if nobody gave one in time.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Approval {
+    pub(crate) request: u64,
+    pub(crate) input: Value,
+    pub(crate) approved: bool,
+    pub(crate) by: Option<String>,
+    pub(crate) seconds: Option<f64>,
+    /// An earlier answer for a time covers the request.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) repeated: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SandboxEnd {
+    status: Status,
+    exit_code: Option<i32>,
+    signal: Option<i32>,
+    wall_ms: f64,
+    cpu_ms: Option<f64>,
+    peak_memory_bytes: Option<u64>,
+    error: Option<String>,
 }
 
 /// Where events go.
@@ -192,7 +210,7 @@ pub(crate) trait Sink: Send + Sync {
 
 impl Event {
     pub(crate) fn exit(outcome: &Outcome) -> Self {
-        Self::Exit {
+        Self::Exit(SandboxEnd {
             status: outcome.status,
             exit_code: outcome.exit_code,
             signal: outcome.signal,
@@ -200,7 +218,7 @@ impl Event {
             cpu_ms: outcome.cpu_ms,
             peak_memory_bytes: outcome.peak_memory_bytes,
             error: outcome.error.clone(),
-        }
+        })
     }
 
     /// The limit that `status` stands for, if it is one.

@@ -12,13 +12,10 @@ use launch::{
     plan::MAX_GRANTS,
     spec::{Grant, Spec},
 };
-use serde_json::Value;
 
 use super::{run::Run, uses::Uses};
 use crate::{
-    masks::{
-        rebase, {self},
-    },
+    masks::{self, rebase},
     shown::Shown,
     view,
 };
@@ -71,15 +68,11 @@ impl Entry {
         })
     }
 
-    fn grant(&self) -> Grant {
+    pub(super) fn grant(&self) -> Grant {
         Grant {
             path: self.path.clone(),
             dest: (self.dest != self.source).then(|| self.dest.clone()),
         }
-    }
-
-    pub(super) fn spelled(&self) -> Value {
-        self.grant().spelled()
     }
 
     fn stands_for(&self, inner: &Self) -> bool {
@@ -116,11 +109,8 @@ fn entries(uses: &Uses, depth: usize) -> Vec<Entry> {
     let entry = |(need, &is_written): (&PathBuf, &bool)| {
         let grant = uses.holder(need)?;
         let depth = depth.max(grant.dest.iter().count());
-        let part = Entry::new(
-            grant,
-            &need.iter().take(depth).collect::<PathBuf>(),
-            is_written,
-        )?;
+        let dest: PathBuf = need.iter().take(depth).collect();
+        let part = Entry::new(grant, &dest, is_written)?;
         // Only the whole grant is sure to find a guarded path again.
         let holds_guarded = uses.kept_back.iter().any(|(guarded, cover)| {
             guarded.starts_with(&part.source) && (*cover == Cover::Mask || is_written)

@@ -8,7 +8,10 @@ mod uses;
 
 use std::{collections::BTreeMap, path::Path};
 
-use launch::error::{Error, Result};
+use launch::{
+    error::{Error, Result},
+    words::is_among,
+};
 use serde_json::{Value, json};
 
 pub(crate) use self::config::Config;
@@ -21,16 +24,7 @@ use crate::events::{
 /// Lists to which each sandbox adds.
 const JOINED: [&str; 3] = ["toolchain", "env", "allow_private"];
 /// These are worked out anew, or would let a run reach more than it did, or belong to the log.
-const NOT_COPIED: [&str; 8] = [
-    "ro",
-    "rw",
-    "cow",
-    "hide",
-    "cwd",
-    "allow_net",
-    "ask",
-    "audit_files",
-];
+const NOT_COPIED: &str = "ro rw cow hide cwd allow_net ask audit_files";
 
 pub(crate) fn learn(log: &Path, warnings: &mut Vec<String>) -> Result<Config> {
     if let Some(note) = verify(log, &[], None)?.tampered.first.first() {
@@ -51,18 +45,19 @@ pub(crate) fn learn(log: &Path, warnings: &mut Vec<String>) -> Result<Config> {
     let entries = grants::least(&runs)?;
     let mut config = Config::default();
     for entry in &entries {
-        config.add(entry.kind.key(), entry.spelled());
+        config.add(entry.kind.key(), entry.grant().spelled());
     }
     let mut settings = Vec::new();
     for run in &runs {
-        for path in run.hidden().filter(|it| grants::shows(&entries, it)) {
+        let hidden = run.uses.hidden.iter();
+        for path in hidden.filter(|it| grants::shows(&entries, it)) {
             config.add("hide", json!(path));
         }
         for host in &run.hosts {
             config.add("allow_net", json!(host));
         }
         let mut own: BTreeMap<_, _> = run.options.clone().into_iter().collect();
-        own.retain(|key, _| !NOT_COPIED.contains(&&**key));
+        own.retain(|key, _| !is_among(NOT_COPIED, key.as_bytes()));
         own.extend(working_folder(run, &entries, warnings).map(|it| ("cwd".into(), it)));
         if run.hosts.is_empty() {
             own.remove("allow_private");

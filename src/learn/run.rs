@@ -14,7 +14,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::uses::Uses;
-use crate::events::Event;
+use crate::events::{Event, FileUse};
 
 pub(super) struct Run {
     pub(super) id: String,
@@ -66,39 +66,21 @@ impl Run {
         })
     }
 
-    pub(super) fn hidden(&self) -> impl Iterator<Item = &Path> {
-        self.uses.hidden.iter().map(|path| &**path)
-    }
-
     pub(super) fn note(&mut self, event: Event) {
         match event {
-            Event::Exec { path, .. }
-            | Event::Open { path, .. }
-            | Event::FileChange { path, .. }
-                if !path.starts_with('/') =>
+            Event::Exec { file, .. }
+            | Event::Open { file, .. }
+            | Event::FileChange { file, .. }
+                if !file.path.starts_with('/') =>
             {
                 self.keep_whole("has a process whose paths could not be read");
             }
-            Event::Exec { path, target, .. } => {
-                (target.iter().chain([&path])).for_each(|it| self.uses.execute(it.as_ref()));
+            Event::Exec { file, .. } => paths(&file).for_each(|it| self.uses.execute(it)),
+            Event::Open { file, write } => paths(&file).for_each(|it| self.uses.open(it, write)),
+            Event::FileChange { file, change } if change == "modify" => {
+                paths(&file).for_each(|it| self.uses.open(it, true));
             }
-            Event::Open {
-                path,
-                target,
-                write,
-                ..
-            } => {
-                (target.iter().chain([&path])).for_each(|it| self.uses.open(it.as_ref(), write));
-            }
-            Event::FileChange {
-                path,
-                target,
-                change,
-                ..
-            } => {
-                self.uses
-                    .change(path.as_ref(), target.as_deref().map(Path::new), &change);
-            }
+            Event::FileChange { file, change } => self.uses.change_name(&file, &change),
             Event::Connect { host, port, .. } => self.connect(&host, port),
             Event::Grant { kind, target, .. } if kind != "allow_net" => {
                 let doubt = format!("was granted {kind} {target} while it ran, which is left out");
@@ -112,7 +94,7 @@ impl Run {
                 }
                 _ => {}
             },
-            Event::Exit { .. } => self.has_ended = true,
+            Event::Exit(_) => self.has_ended = true,
             _ => {}
         }
     }
@@ -163,4 +145,8 @@ impl Run {
         let sentence = |doubt| format!("sandbox {} {doubt}", self.id);
         self.doubts.iter().map(sentence).collect()
     }
+}
+
+fn paths(file: &FileUse) -> impl Iterator<Item = &Path> {
+    file.target.iter().chain([&file.path]).map(Path::new)
 }

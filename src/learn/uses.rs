@@ -14,9 +14,8 @@ use isolate::step::Cover;
 use launch::{error::Result, spec::Spec, trail};
 
 use crate::{
-    masks::{
-        rebase, {self},
-    },
+    events::FileUse,
+    masks::{self, rebase},
     plain_file,
     shown::Shown,
 };
@@ -97,10 +96,8 @@ impl Uses {
         }
     }
 
-    pub(super) fn change(&mut self, path: &Path, target: Option<&Path>, change: &str) {
-        if change == "modify" {
-            return (target.into_iter().chain([path])).for_each(|it| self.open(it, true));
-        }
+    pub(super) fn change_name(&mut self, file: &FileUse, change: &str) {
+        let (path, target) = (Path::new(&file.path), file.target.as_deref().map(Path::new));
         let folder = path.parent().and_then(|it| self.follow(it));
         let folder = target.map_or(folder, |it| self.follow(it.parent()?));
         let Some(folder) = folder else { return };
@@ -121,12 +118,8 @@ impl Uses {
     fn follow(&mut self, path: &Path) -> Option<PathBuf> {
         let read_link = |entry: &Path, _| {
             // The log can't spell a name that is not UTF-8, so its folder stands for it.
-            if entry
-                .file_name()
-                .unwrap_or_default()
-                .to_string_lossy()
-                .contains('\u{fffd}')
-            {
+            let name = entry.file_name().unwrap_or_default().to_string_lossy();
+            if name.contains('\u{fffd}') {
                 return Err(ErrorKind::InvalidFilename.into());
             }
             if let Some(link) = self.on_host(entry).and_then(|it| fs::read_link(it).ok()) {
@@ -174,12 +167,9 @@ impl Uses {
 }
 
 fn interpreter_of(script: &Path) -> Option<PathBuf> {
-    let start = script
-        .is_file()
-        .then(|| plain_file::read_start(script, FIRST_LINE).ok())??;
+    let script = Some(script).filter(|it| it.is_file())?;
+    let start = plain_file::read_start(script, FIRST_LINE).ok()?;
     let line = start.strip_prefix(b"#!")?.trim_ascii_start();
-    let path = Path::new(OsStr::from_bytes(
-        line.split(u8::is_ascii_whitespace).next()?,
-    ));
-    path.is_absolute().then(|| path.into())
+    let word = line.split(u8::is_ascii_whitespace).next()?;
+    Some(PathBuf::from(OsStr::from_bytes(word))).filter(|path| path.is_absolute())
 }

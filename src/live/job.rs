@@ -33,7 +33,7 @@ use serde::{Deserialize, Serialize};
 
 use super::handle::Live;
 use crate::{
-    events::{self, Context, Event},
+    events::{self, Context, Event, JobEnd},
     masks::watcher::{Attended, Work},
     terminal::screen::Screen,
 };
@@ -437,12 +437,12 @@ impl Job<'_> {
         let live = self.keeper.live;
         let mut limits = *live.init().limits();
         limits.timeout = self.timeout_at.map(|at| at - self.asked_at);
-        let finished = Event::Finished {
+        let finished = Event::Finished(JobEnd {
             number: self.number,
             status,
             exit_code,
             error,
-        };
+        });
         // The sandbox's own limits are recorded at its end.
         let struck = Event::struck(status, &limits);
         let struck = struck.filter(|_| live.time_limit_struck() != Some(status));

@@ -21,7 +21,7 @@ use super::{
     wire::{self, Clearance, ConnectionReport, Passage, Question},
 };
 use crate::{
-    events::{Event, bus::Journal},
+    events::{ConnectionEnd, Event, bus::Journal},
     helper::{Channel, spawn_thread},
     policy::{Action, Authority, Ruling},
 };
@@ -189,14 +189,16 @@ impl Connections {
     /// A record that fails stops the sandbox by itself.
     fn end(&self, passage: Passage) {
         let number = (passage.id).and_then(|id| lock(&self.state).open.remove(&id)?);
-        let _ = self.journal.record(|| Event::Connection {
-            number,
-            host: passage.host,
-            port: passage.port,
-            refused: passage.refused,
-            sent_bytes: passage.sent_bytes,
-            received_bytes: passage.received_bytes,
-            wall_ms: passage.wall_ms,
+        let _ = self.journal.record(|| {
+            Event::Connection(ConnectionEnd {
+                number,
+                host: passage.host,
+                port: passage.port,
+                refused: passage.refused,
+                sent_bytes: passage.sent_bytes,
+                received_bytes: passage.received_bytes,
+                wall_ms: passage.wall_ms,
+            })
         });
     }
 }

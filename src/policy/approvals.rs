@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Action, Ruling, notes::Notes};
-use crate::events::{Event, bus::Journal};
+use crate::events::{Approval, Event, bus::Journal};
 
 const MOST_ENTRIES: usize = 64;
 /// Each waiter costs a thread.
@@ -69,7 +69,8 @@ struct HeldQueue {
     /// Oldest first, each with its number of waiters.
     held: Vec<(Arc<HeldEntry>, usize)>,
     last_id: u64,
-    standing: HashMap<Action, Standing>,
+    /// The answers for a time, and until when they hold.
+    standing: HashMap<Action, (Approval, Option<Instant>)>,
     /// Why nothing can be held any more.
     closed: Option<&'static str>,
     watchers: Vec<Weak<EventFd>>,
@@ -98,24 +99,24 @@ impl HeldEntry {
             expires_in_ms: self.expires_at.map(left),
         }
     }
-}
 
-/// An answer for a time.
-struct Standing {
-    request: u64,
-    approved: bool,
-    by: String,
-    until: Option<Instant>,
+    fn unanswered(&self) -> Approval {
+        Approval {
+            request: self.id,
+            input: self.input.clone(),
+            ..Approval::default()
+        }
+    }
 }
 
 fn new_bell() -> Result<EventFd> {
     EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).cannot("hold a request")
 }
 
-fn verdict(approved: bool, request: u64) -> Result<(), String> {
-    match approved {
+fn verdict(answer: &Approval) -> Result<(), String> {
+    match answer.approved {
         true => Ok(()),
-        false => Err(format!("request {request} was denied")),
+        false => Err(format!("request {} was denied", answer.request)),
     }
 }
 
@@ -193,18 +194,16 @@ impl Approvals {
         if let Some(why) = state.closed {
             return Err(why.into());
         }
-        state.standing.retain(|_, it| !has_passed(it.until));
-        if let Some(it) = state.standing.get(action) {
-            let repeat = || Event::Approval {
-                request: it.request,
+        state.standing.retain(|_, (_, until)| !has_passed(*until));
+        if let Some((earlier, _)) = state.standing.get(action) {
+            let repeat = Approval {
                 input,
-                approved: it.approved,
-                by: Some(it.by.clone()),
                 seconds: None,
                 repeated: true,
+                ..earlier.clone()
             };
-            self.journal.record(repeat).map_err(|it| it.to_string())?;
-            return verdict(it.approved, it.request).map(|()| None);
+            self.record(repeat).map_err(|it| it.to_string())?;
+            return verdict(earlier).map(|()| None);
         }
         let too_many = || Err("too many requests wait for approval".into());
         if state.held.iter().map(|it| it.1).sum::<usize>() >= MOST_WAITERS {
@@ -237,29 +236,15 @@ impl Approvals {
         Ok(Some(entry))
     }
 
-    fn record(
-        &self,
-        request: u64,
-        input: &Value,
-        approved: bool,
-        by: Option<&str>,
-        lasts: Option<Duration>,
-    ) -> Result<()> {
-        self.journal.record(|| Event::Approval {
-            request,
-            input: input.clone(),
-            approved,
-            by: by.map(Into::into),
-            seconds: lasts.map(|time| time.as_secs_f64()),
-            repeated: false,
-        })
+    fn record(&self, approval: Approval) -> Result<()> {
+        self.journal.record(|| Event::Approval(approval))
     }
 
     /// Refuses a request that nobody has answered, if it is still held.
     fn give_up(&self, state: &mut HeldQueue, id: u64, why: &str) {
         if let Some(entry) = state.take(id) {
             // It is refused, whether or not that can be recorded.
-            let _ = self.record(id, &entry.input, false, None, None);
+            let _ = self.record(entry.unanswered());
             state.settle(&entry, Err(why.into()));
         }
     }
@@ -300,20 +285,21 @@ impl Approvals {
                 "no request {id} is held; \"hutch pending\" lists those that are"
             ))
         })?;
-        if let Err(error) = self.record(id, &entry.input, approved, Some(by), lasts) {
+        let approval = Approval {
+            approved,
+            by: Some(by.into()),
+            seconds: lasts.map(|time| time.as_secs_f64()),
+            ..entry.unanswered()
+        };
+        if let Err(error) = self.record(approval.clone()) {
             state.settle(&entry, Err(error.to_string()));
             return Err(error);
         }
+        state.settle(&entry, verdict(&approval));
         if let Some(time) = lasts {
-            let standing = Standing {
-                request: id,
-                approved,
-                by: by.into(),
-                until: Instant::now().checked_add(time),
-            };
+            let standing = (approval, Instant::now().checked_add(time));
             state.standing.insert(entry.action.clone(), standing);
         }
-        state.settle(&entry, verdict(approved, id));
         Ok(())
     }
 
@@ -385,13 +371,9 @@ impl Ticket {
         self.entry.request()
     }
 
-    /// Ends with an answer, the `--ask-timeout` or the sandbox. A refusal is a whole line.
-    pub(crate) fn wait(&self) -> Result<(), String> {
-        self.wait_for_client(None)
-    }
-
-    /// Like `wait`, for a client whose socket becomes readable when it leaves.
-    pub(crate) fn wait_for_client(&self, client: Option<BorrowedFd>) -> Result<(), String> {
+    /// Ends with an answer, the `--ask-timeout`, the sandbox, or a client whose socket becomes
+    /// readable as it leaves. A refusal is a whole line.
+    pub(crate) fn wait(&self, client: Option<BorrowedFd>) -> Result<(), String> {
         let withdrawn = || Err(format!("refused to {}: {WITHDRAWN}", self.entry.action));
         (self.wait_unless([client, None], None)).unwrap_or_else(withdrawn)
     }

@@ -20,7 +20,7 @@ use launch::{
 use serde_json::{Value, json};
 
 use super::{Action, Approvals, PolicyEngine, Rules, Ticket, risk};
-use crate::events::{Event, bus::Journal};
+use crate::events::{Decision, Event, bus::Journal};
 
 const DEFAULT_ASK_TIMEOUT: Duration = Duration::from_secs(60);
 /// The policy's package, as OPA's decision log spells it.
@@ -112,7 +112,7 @@ impl Authority {
         match self.decide(action) {
             Ruling::Allowed => Ok(()),
             Ruling::Refused(line) => Err(Error::refused(line)),
-            Ruling::Held(ticket) => ticket.wait_for_client(client).map_err(Error::refused),
+            Ruling::Held(ticket) => ticket.wait(client).map_err(Error::refused),
         }
     }
 
@@ -246,14 +246,14 @@ impl Authority {
                 Verdict::Refuse(_) => "refused",
             });
             let number = self.decisions.fetch_add(1, Relaxed) + 1;
-            Event::Decision {
+            Event::Decision(Decision {
                 decision_id: format!("{}-{number}", self.id),
                 path: PATH.into(),
                 input: input.clone(),
                 result,
                 metrics: json!({"timer_rego_query_eval_ns": took.as_nanos() as u64}),
                 error: rules.as_ref().err().cloned(),
-            }
+            })
         })
     }
 }

@@ -3,7 +3,7 @@
 
 use libc::{O_ACCMODE, O_CREAT, O_NOFOLLOW, O_PATH, O_RDONLY, O_TRUNC, O_WRONLY};
 
-use super::{named::Named, pid};
+use super::named::Named;
 use crate::{
     calls::{Held, caller::HERE},
     events::Event,
@@ -62,13 +62,8 @@ pub(super) fn events(held: &Held) -> Vec<Event> {
 }
 
 fn changed(held: &Held, named: &Named, change: &str) -> Event {
-    let (path, target) = named.texts();
-    Event::FileChange {
-        pid: pid(held),
-        path,
-        target,
-        change: change.into(),
-    }
+    let (file, change) = (named.used_by(held), change.into());
+    Event::FileChange { file, change }
 }
 
 fn open(held: &Held, folder: u64, address: u64, flags: i32) -> Vec<Event> {
@@ -84,11 +79,8 @@ fn open(held: &Held, folder: u64, address: u64, flags: i32) -> Vec<Event> {
         Some(_) => vec![changed(held, &named, "create")],
         None => Vec::new(),
     };
-    let (path, target) = named.texts();
     events.push(Event::Open {
-        pid: pid(held),
-        path,
-        target,
+        file: named.used_by(held),
         write: flags & O_ACCMODE != O_RDONLY || flags & O_TRUNC != 0,
     });
     events

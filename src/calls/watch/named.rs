@@ -13,9 +13,12 @@ use nix::{
     fcntl::{OFlag, readlink, readlinkat},
 };
 
-use crate::calls::{
-    by_descriptor,
-    caller::{Caller, open_plain},
+use crate::{
+    calls::{
+        Held, by_descriptor,
+        caller::{Caller, open_plain},
+    },
+    events::FileUse,
 };
 
 #[derive(Default)]
@@ -58,8 +61,12 @@ impl Named {
         Ok(named)
     }
 
-    pub(super) fn texts(&self) -> (String, Option<String>) {
-        (text(&self.path), self.target.as_ref().map(text))
+    pub(super) fn used_by(&self, held: &Held) -> FileUse {
+        FileUse {
+            pid: super::pid(held),
+            path: text(&self.path),
+            target: self.target.as_ref().map(text),
+        }
     }
 }
 

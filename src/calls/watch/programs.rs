@@ -20,7 +20,7 @@ use crate::{
         Held,
         caller::{Caller, HERE},
     },
-    events::Event,
+    events::{Event, FileUse},
 };
 
 const MAX_ARGUMENTS: usize = 256;
@@ -67,12 +67,13 @@ impl Launch {
     fn event(&self, held: &Held) -> Option<Event> {
         let [path, argv, ..] = held.arguments();
         let (_, path) = (self.paths.iter()).find(|it| it.0 == path.wrapping_sub(argv))?;
-        Some(Event::Exec {
+        let file = FileUse {
             pid: pid(held),
             path: path.clone(),
             target: None,
-            argv: self.argv.clone(),
-        })
+        };
+        let argv = self.argv.clone();
+        Some(Event::Exec { file, argv })
     }
 }
 
@@ -89,16 +90,12 @@ pub(super) fn event(held: &Held, launch: Option<&Launch>) -> Result<Event> {
     if let Some(errno) = named.missing.filter(|_| named.was_absolute) {
         return Err(errno);
     }
-    let (path, target) = named.texts();
-    let own = launch.filter(|_| path.is_empty());
-    Ok(own
-        .and_then(|it| it.event(held))
-        .unwrap_or_else(|| Event::Exec {
-            pid: pid(held),
-            path,
-            target,
-            argv: arguments(caller, argv),
-        }))
+    let file = named.used_by(held);
+    let own = launch.filter(|_| file.path.is_empty());
+    Ok(own.and_then(|it| it.event(held)).unwrap_or_else(|| {
+        let argv = arguments(caller, argv);
+        Event::Exec { file, argv }
+    }))
 }
 
 fn arguments(caller: Caller, address: u64) -> Vec<String> {

@@ -3,7 +3,7 @@
 
 use std::{
     path::{Path, PathBuf},
-    sync::{Mutex, MutexGuard},
+    sync::Mutex,
     time::Instant,
 };
 
@@ -47,23 +47,22 @@ impl Log {
         })
     }
 
-    fn writer(&self) -> MutexGuard<'_, Writer> {
-        lock(&self.writer)
-    }
-
     /// The hash of the last record that was written.
     pub(crate) fn head(&self) -> Option<String> {
-        self.writer().chain.head().map(Into::into)
+        lock(&self.writer).chain.head().map(Into::into)
     }
 
     pub(crate) fn real_path(&self) -> Result<PathBuf> {
-        self.writer().file.real_path().cannot("find the audit log")
+        lock(&self.writer)
+            .file
+            .real_path()
+            .cannot("find the audit log")
     }
 }
 
 impl Sink for Log {
     fn record(&self, event: &Event) -> Result<()> {
-        let writer = &mut *self.writer();
+        let writer = &mut *lock(&self.writer);
         if writer.failure.is_none() {
             writer.failure = writer.record(event).err().map(cause);
         }

@@ -34,15 +34,14 @@ impl FloodKind {
             Event::FileChange { .. } => ("file_change", 100_000, 5000),
             Event::Exec { .. } => ("exec", 20_000, 1000),
             // A connection that goes ahead is always recorded. The supervisor slows a flood of those.
-            Event::Connection { number: None, .. } => ("connection", 10_000, 500),
+            Event::Connection(it) if it.number.is_none() => ("connection", 10_000, 500),
             Event::DeniedSyscall { .. } => ("denied_syscall", 1000, 100),
-            Event::Decision { input, .. } if is_from_inside(input) => ("decision", 50_000, 2000),
-            Event::Approval { by: None, .. } => ("approval", 1000, 100),
-            Event::Approval {
-                input,
-                repeated: true,
-                ..
-            } if is_from_inside(input) => ("approval", 1000, 100),
+            Event::Decision(it) if is_from_inside(&it.input) => ("decision", 50_000, 2000),
+            Event::Approval(it)
+                if it.by.is_none() || (it.repeated && is_from_inside(&it.input)) =>
+            {
+                ("approval", 1000, 100)
+            }
             _ => return None,
         };
         Some(Self {

@@ -41,7 +41,7 @@ pub fn audit(bytes: &[u8]) -> bool {
 
 /// Whatever the events hold, the log that hutch makes of them verifies, and can be learnt from.
 fn check_written(events: &[Event]) {
-    let mut runs = events.split_inclusive(|event| matches!(event, Event::Exit { .. }));
+    let mut runs = events.split_inclusive(|event| matches!(event, Event::Exit(_)));
     let events = runs.next().unwrap_or_default();
     let (mut file, path) = in_memory();
     let mut chain = Chain::new("box", &BTreeMap::new());

@@ -1,11 +1,11 @@
 //! A record as one line for people. Every word may be the workload's, so none can break the line,
 //! act on the terminal, or pass for a word of ours.
 
-use launch::error::escaped;
+use launch::{error::escaped, outcome::Status};
 use serde_json::{Value, json};
 
 use super::reader::Record;
-use crate::events::Event;
+use crate::events::{Event, FileUse};
 
 /// How much of a cell's code is shown.
 const MAX_CODE: usize = 200;
@@ -34,9 +34,9 @@ pub(crate) fn name(event: &Event) -> String {
 pub(crate) fn is_refusal(event: &Event) -> bool {
     match event {
         Event::DeniedSyscall { .. } | Event::Failed { .. } => true,
-        Event::Connection { refused, .. } => refused.is_some(),
-        Event::Decision { result, .. } => verdict(result) == "refused",
-        Event::Approval { approved, .. } => !approved,
+        Event::Connection(it) => it.refused.is_some(),
+        Event::Decision(it) => verdict(&it.result) == "refused",
+        Event::Approval(it) => !it.approved,
         _ => false,
     }
 }
@@ -48,7 +48,6 @@ fn verdict(result: &Value) -> &str {
 fn summary(event: &Event) -> String {
     let because = |why: &Option<String>| after(": ", why.as_ref());
     let lasting = |seconds: &Option<f64>| after(" for ", seconds.map(|it| format!("{it}s")));
-    let leading = |target: &Option<String>| after(" -> ", target.as_deref().map(word));
     match event {
         Event::Start { name, argv, .. } => {
             words(argv) + &after(" named ", name.as_deref().map(word))
@@ -59,158 +58,91 @@ fn summary(event: &Event) -> String {
             let rest = if start.len() < code.len() { "…" } else { "" };
             format!("#{number} {}{rest}", json!(start))
         }
-        Event::Finished {
-            number,
-            status,
-            exit_code,
-            error,
-            ..
-        } => {
-            let code = after(" with ", *exit_code);
-            format!(
-                "#{number} {}{code}{}",
-                plain(&json!(status)),
-                because(error)
-            )
+        Event::Finished(it) => {
+            let ending = ending(it.status, it.exit_code);
+            format!("#{} {ending}{}", it.number, because(&it.error))
         }
-        Event::Exec {
-            pid,
-            path,
-            target,
-            argv,
-            ..
-        } => {
+        Event::Exec { file, argv } => {
             let arguments = words(argv.get(1..).unwrap_or_default());
-            format!("pid {pid}: {}{} {arguments}", word(path), leading(target))
+            format!("pid {}: {} {arguments}", file.pid, path(file))
         }
-        Event::Open {
-            pid,
-            path,
-            target,
-            write,
-            ..
-        } => {
+        Event::Open { file, write } => {
             let access = if *write { "write" } else { "read" };
-            format!("pid {pid}: {access} {}{}", word(path), leading(target))
+            format!("pid {}: {access} {}", file.pid, path(file))
         }
-        Event::FileChange {
-            pid,
-            path,
-            target,
-            change,
-            ..
-        } => {
-            format!("pid {pid}: {change} {}{}", word(path), leading(target))
-        }
+        Event::FileChange { file, change } => format!("pid {}: {change} {}", file.pid, path(file)),
         Event::DeniedSyscall {
             pid,
             syscall,
             errno,
             count,
-            ..
         } => {
             let times = after(", times: ", Some(count).filter(|count| **count > 1));
             format!("pid {pid}: {syscall} refused with {errno}{times}")
         }
         Event::Connect { host, port, .. } => format!("{}:{port}", word(host)),
-        Event::Connection {
-            host,
-            port,
-            refused,
-            sent_bytes,
-            received_bytes,
-            ..
-        } => {
-            let traffic = format!("sent {sent_bytes} bytes, received {received_bytes}");
-            let what = match refused {
-                Some(why) if (*sent_bytes, *received_bytes) == (0, 0) => format!("refused: {why}"),
+        Event::Connection(it) => {
+            let (sent, received) = (it.sent_bytes, it.received_bytes);
+            let traffic = format!("sent {sent} bytes, received {received}");
+            let what = match &it.refused {
+                Some(why) if (sent, received) == (0, 0) => format!("refused: {why}"),
                 Some(why) => format!("{traffic}, and was cut: {why}"),
                 None => traffic,
             };
-            format!("{}{} {what}", word(host), after(":", *port))
+            format!("{}{} {what}", word(&it.host), after(":", it.port))
         }
-        Event::Decision {
-            input,
-            result,
-            error,
-            ..
-        } => {
-            let reasons = result["reasons"].as_array().into_iter().flatten();
+        Event::Decision(it) => {
+            let reasons = it.result["reasons"].as_array().into_iter().flatten();
             let reasons: String = reasons.map(|it| format!(" ({})", plain(it))).collect();
-            format!(
-                "{} {}{reasons}{}",
-                verdict(result),
-                request(input),
-                because(error)
-            )
+            let (verdict, request) = (verdict(&it.result), request(&it.input));
+            format!("{verdict} {request}{reasons}{}", because(&it.error))
         }
-        Event::Policy { source, error, .. } => {
-            let what = if error.is_some() {
-                "rejected"
-            } else {
-                "loaded"
+        Event::Policy { source, error, .. } => match error {
+            Some(why) => format!("rejected {}: {why}", word(source)),
+            None => format!("loaded {}", word(source)),
+        },
+        Event::Approval(it) => {
+            let answer = match &it.by {
+                None => "not answered".into(),
+                Some(by) if it.approved => format!("approved by {by}"),
+                Some(by) => format!("denied by {by}"),
             };
-            format!("{what} {}{}", word(source), because(error))
-        }
-        Event::Approval {
-            input,
-            approved,
-            by,
-            seconds,
-            ..
-        } => {
-            let answer = match (by, approved) {
-                (None, _) => "not answered".into(),
-                (Some(by), true) => format!("approved by {by}"),
-                (Some(by), false) => format!("denied by {by}"),
-            };
-            format!("{answer}{}: {}", lasting(seconds), request(input))
+            format!("{answer}{}: {}", lasting(&it.seconds), request(&it.input))
         }
         Event::Grant {
             kind,
             target,
             seconds,
-            ..
-        } => {
-            format!("{kind} {}{}", word(target), lasting(seconds))
-        }
-        Event::Revoke {
-            target, expired, ..
-        } => word(target) + if *expired { " expired" } else { "" },
-        Event::Snapshot { mark, .. } | Event::Rollback { mark, .. } => format!("mark {mark}"),
-        Event::Applying { paths, .. } if paths.is_empty() => "all changes".into(),
-        Event::Applying { paths, .. } => words(paths),
-        Event::Apply { paths, error, .. } if paths.is_empty() => {
-            format!("nothing{}", because(error))
-        }
-        Event::Apply { paths, .. } => words(paths),
-        Event::Failed { action, error, .. } => format!("{action}: {error}"),
+        } => format!("{kind} {}{}", word(target), lasting(seconds)),
+        Event::Revoke { target, expired } => word(target) + if *expired { " expired" } else { "" },
+        Event::Snapshot { mark } | Event::Rollback { mark } => format!("mark {mark}"),
+        Event::Applying { paths } if paths.is_empty() => "all changes".into(),
+        Event::Apply { paths, error } if paths.is_empty() => format!("nothing{}", because(error)),
+        Event::Applying { paths } | Event::Apply { paths, .. } => words(paths),
+        Event::Failed { action, error } => format!("{action}: {error}"),
         Event::Limit {
             limit,
             value,
             struck,
-            ..
         } => {
             let verb = if *struck { "struck at" } else { "set to" };
             format!("{limit} {verb} {}", plain(value))
         }
-        Event::Dropped { kind, count, .. } => format!("{count} {kind} records"),
-        Event::Exit {
-            status,
-            exit_code,
-            signal,
-            wall_ms,
-            error,
-            ..
-        } => format!(
-            "{}{}{} after {:.3}s{}",
-            plain(&json!(status)),
-            after(" with ", *exit_code),
-            after(" by signal ", *signal),
-            wall_ms / 1000.0,
-            because(error)
-        ),
+        Event::Dropped { kind, count } => format!("{count} {kind} records"),
+        Event::Exit(it) => {
+            let ending = ending(it.status, it.exit_code) + &after(" by signal ", it.signal);
+            let seconds = it.wall_ms / 1000.0;
+            format!("{ending} after {seconds:.3}s{}", because(&it.error))
+        }
     }
+}
+
+fn ending(status: Status, exit_code: Option<i32>) -> String {
+    plain(&json!(status)) + &after(" with ", exit_code)
+}
+
+fn path(file: &FileUse) -> String {
+    word(&file.path) + &after(" -> ", file.target.as_deref().map(word))
 }
 
 /// What a policy or a person was asked about.

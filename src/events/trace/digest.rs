@@ -41,60 +41,33 @@ pub(super) fn digest(event: &Event) -> Option<Message> {
             let facts = json!({"hutch": {"number": number, "cell.bytes": code.len()}});
             (begin(*number, "cell", *caller), facts, None)
         }
-        Event::Finished {
-            number,
-            status,
-            exit_code,
-            error,
-            ..
-        } => (
-            TraceStep::End { number: *number },
-            json!({"hutch.status": status, "process.exit.code": exit_code}),
-            error.clone().or_else(|| failure(*status, *exit_code)),
+        Event::Finished(it) => (
+            TraceStep::End { number: it.number },
+            json!({"hutch.status": it.status, "process.exit.code": it.exit_code}),
+            it.error.clone().or(failure(it.status, it.exit_code)),
         ),
-        Event::Connection {
-            host,
-            port,
-            refused,
-            sent_bytes,
-            received_bytes,
-            wall_ms,
-            ..
-        } => {
+        Event::Connection(it) => {
             let facts = json!({
-                "server": {"address": host, "port": port},
-                "hutch": {"sent_bytes": sent_bytes, "received_bytes": received_bytes},
+                "server": {"address": it.host, "port": it.port},
+                "hutch": {"sent_bytes": it.sent_bytes, "received_bytes": it.received_bytes},
             });
-            let step = span("connection", (wall_ms * 1e6) as u64, true);
-            (step, facts, refused.clone())
+            let step = span("connection", (it.wall_ms * 1e6) as u64, true);
+            (step, facts, it.refused.clone())
         }
-        Event::Decision {
-            decision_id,
-            input,
-            result,
-            metrics,
-            error,
-            ..
-        } => {
-            let timers = metrics.as_object().into_iter().flatten();
+        Event::Decision(it) => {
+            let timers = it.metrics.as_object().into_iter().flatten();
             let timers = timers.filter(|(name, _)| name.ends_with("_ns"));
             let lasted = timers.filter_map(|(_, time)| time.as_u64()).max();
             let facts = json!({
-                "hutch": {"request": request(input), "decision": result},
-                "hutch.decision.id": decision_id,
+                "hutch": {"request": request(&it.input), "decision": it.result},
+                "hutch.decision.id": it.decision_id,
             });
             let step = span("decision", lasted.unwrap_or(0), false);
-            (step, facts, error.clone())
+            (step, facts, it.error.clone())
         }
-        Event::Approval {
-            input,
-            approved,
-            by,
-            seconds,
-            ..
-        } => {
-            let answer = json!({"approved": approved, "by": by, "seconds": seconds});
-            let facts = json!({"hutch": {"request": request(input), "approval": answer}});
+        Event::Approval(it) => {
+            let answer = json!({"approved": it.approved, "by": it.by, "seconds": it.seconds});
+            let facts = json!({"hutch": {"request": request(&it.input), "approval": answer}});
             (span("approval", 0, false), facts, None)
         }
         Event::Policy { .. }
@@ -111,21 +84,13 @@ pub(super) fn digest(event: &Event) -> Option<Message> {
             let name = format!("hutch.{}", fields.remove("event")?.as_str()?);
             (TraceStep::Moment { name }, facts, None)
         }
-        Event::Exit {
-            status,
-            exit_code,
-            signal,
-            cpu_ms,
-            peak_memory_bytes,
-            error,
-            ..
-        } => {
+        Event::Exit(it) => {
             let facts = json!({
-                "process.exit.code": exit_code,
-                "hutch": {"status": status, "signal": signal, "cpu_ms": cpu_ms},
-                "hutch.peak_memory_bytes": peak_memory_bytes,
+                "process.exit.code": it.exit_code,
+                "hutch": {"status": it.status, "signal": it.signal, "cpu_ms": it.cpu_ms},
+                "hutch.peak_memory_bytes": it.peak_memory_bytes,
             });
-            let error = error.clone().or_else(|| failure(*status, *exit_code));
+            let error = it.error.clone().or(failure(it.status, it.exit_code));
             (TraceStep::Exit, facts, error)
         }
         _ => return None,
@@ -156,10 +121,9 @@ fn span(kind: &str, lasted_ns: u64, is_client: bool) -> TraceStep {
 }
 
 fn failure(status: Status, exit_code: Option<i32>) -> Option<String> {
-    match status {
-        Status::Exited => exit_code
-            .filter(|code| *code != 0)
-            .map(|code| format!("exit code {code}")),
+    match (status, exit_code) {
+        (Status::Exited, None | Some(0)) => None,
+        (Status::Exited, Some(code)) => Some(format!("exit code {code}")),
         _ => json!(status).as_str().map(Into::into),
     }
 }

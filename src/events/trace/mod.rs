@@ -2,7 +2,6 @@
 //! socket's buffer: what does not fit is dropped and counted, so nothing here ever waits.
 
 mod digest;
-mod sampler;
 mod settings;
 pub(crate) mod wire;
 
@@ -75,7 +74,7 @@ fn opening(id: &str, spec: &Spec, warnings: &mut Vec<String>) -> Result<Option<T
     // A bad label ends the launch, which the span tells of.
     let labels = spec.labels().unwrap_or_default();
     let identity = json!({"sandbox": {"id": id, "name": spec.name}, "label": labels});
-    let is_kept = settings::sampler(warnings).keeps(sandbox.trace, parent);
+    let is_kept = settings::is_sampled(sandbox.trace, parent, warnings);
     let trace_state = parent.and_then(|_| settings::variable("TRACESTATE"));
     Ok(is_kept.then(|| TraceSetup {
         settings,

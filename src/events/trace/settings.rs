@@ -7,7 +7,7 @@ use launch::error::cause;
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
-use super::sampler::Sampler;
+use crate::events::Context;
 
 const ENDPOINT: &str = "OTEL_EXPORTER_OTLP_ENDPOINT";
 const TRACES_ENDPOINT: &str = "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT";
@@ -89,28 +89,33 @@ impl OtlpSettings {
     }
 }
 
-pub(super) fn sampler(warnings: &mut Vec<String>) -> Sampler {
+/// Whether this trace is recorded.
+pub(super) fn is_sampled(
+    id: [u8; 16],
+    parent: Option<Context>,
+    warnings: &mut Vec<String>,
+) -> bool {
     let name = word("OTEL_TRACES_SAMPLER").unwrap_or_else(|| "parentbased_always_on".into());
     let for_roots = name.strip_prefix("parentbased_");
     let share = |text: &str| text.parse().ok().filter(|it| (0.0..=1.0).contains(it));
-    let (follows_parent, ratio) = match for_roots.unwrap_or(&name) {
-        "always_on" => (for_roots.is_some(), 1.0),
-        "always_off" => (for_roots.is_some(), 0.0),
+    let ratio = match for_roots.unwrap_or(&name) {
+        "always_on" => 1.0,
+        "always_off" => 0.0,
         "traceidratio" => {
             let ratio = named("OTEL_TRACES_SAMPLER_ARG");
-            let ratio = parsed(ratio, "a number from 0 to 1", share, warnings);
-            (for_roots.is_some(), ratio.unwrap_or(1.0))
+            parsed(ratio, "a number from 0 to 1", share, warnings).unwrap_or(1.0)
         }
         _ => {
-            warnings.push(format!(
-                "OTEL_TRACES_SAMPLER is ignored: hutch has no sampler {name}"
-            ));
-            (true, 1.0)
+            let warning = format!("OTEL_TRACES_SAMPLER is ignored: hutch has no sampler {name}");
+            warnings.push(warning);
+            return parent.is_none_or(|parent| parent.is_sampled);
         }
     };
-    Sampler {
-        follows_parent,
-        ratio,
+    // Only the low half of an id is sure to be random.
+    let draw = u128::from_be_bytes(id) as u64;
+    match parent {
+        Some(parent) if for_roots.is_some() => parent.is_sampled,
+        _ => ratio >= 1.0 || (draw as f64) < ratio * u64::MAX as f64,
     }
 }
 

@@ -153,7 +153,7 @@ pub(super) fn judge(
         authority,
         file,
         changed,
-        |_, ticket| ticket.wait_for_client(Some(client)),
+        |_, ticket| ticket.wait(Some(client)),
     )))
 }
 
