@@ -113,6 +113,14 @@ def test_odd_names_stay_names(hutch):
         assert hutch.python(code, "--config", config).out == "x\nx"
 
 
+def test_a_name_that_is_not_utf8_is_granted_through_its_folder(hutch):
+    for name in ("p/bytes/a\udcff", r"p/text/a\xff", "p/unused"):
+        hutch.write(name, "x")
+    script = f"cd {hutch.folder}/p; cat bytes/a$(printf '\\377') 'text/a\\xff'"
+    assert learn_from(hutch, script, "--ro", "p")["ro"] == ["p/bytes", r"p/text/a\xff"]
+    assert hutch.sh(script, *LEARNED).out == "xx"
+
+
 def test_a_secret_that_was_used_is_not_masked_by_the_narrower_grant(hutch):
     folder = hutch.write("p/testdata/app/.env", "used").parent
     script = f"ls {folder}; cat {folder}/.env"
