@@ -303,3 +303,35 @@ fn the_outcome_has_the_last_hash_of_the_audit_log() {
     assert!(records.iter().any(|it| it["path"] == "/etc/passwd"));
     assert_eq!(failed["error"], failure.to_string());
 }
+
+fn without_features(spec: &launch::spec::Spec, script: &str) -> Result<String, hutchbox::Error> {
+    let (mut output, writer) = std::io::pipe().unwrap();
+    let input = fs::File::open("/dev/null").unwrap().into();
+    let streams = [input, writer.try_clone().unwrap().into(), writer.into()];
+    let outcome = launch::run(spec, &["sh", "-c", script].map(Into::into), streams)?;
+    let mut text = String::new();
+    output.read_to_string(&mut text).unwrap();
+    assert!(outcome.enforced.landlock_abi.is_some() && outcome.enforced.seccomp.is_some());
+    Ok(text)
+}
+
+#[test]
+fn the_core_alone_isolates_and_shows_only_its_grants() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("file");
+    fs::write(&file, "granted\n").unwrap();
+    let script = format!("id -un; cat {} 2>/dev/null", file.display());
+    let mut spec = launch::spec::Spec::default();
+    assert_eq!(without_features(&spec, &script).unwrap(), "user\n");
+    spec.ro.push(file.into_os_string().into());
+    assert_eq!(without_features(&spec, &script).unwrap(), "user\ngranted\n");
+}
+
+#[test]
+fn the_core_alone_refuses_an_option_that_needs_a_feature() {
+    let mut spec = launch::spec::Spec::default();
+    spec.hide.push("secret".into());
+    let error = without_features(&spec, "true").unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    assert!(error.to_string().starts_with("--hide needs a feature"));
+}
