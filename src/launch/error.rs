@@ -11,7 +11,11 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a sandbox could not be made or its command could not be started.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Error {
+pub struct Error(Box<Cause>);
+
+/// It is boxed, so that a `Result` fits in registers and passing one on takes little code.
+#[derive(Debug, Clone, PartialEq, Eq)]
+struct Cause {
     kind: ErrorKind,
     message: String,
 }
@@ -39,7 +43,7 @@ impl Error {
     #[doc(hidden)]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let message = escaped(message.into());
-        Self { kind, message }
+        Self(Box::new(Cause { kind, message }))
     }
 
     #[doc(hidden)]
@@ -64,12 +68,12 @@ impl Error {
 
     /// The class of this error.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
     }
 
     /// The status that the `hutch` command exits with: 125, 126 or 127.
     pub fn exit_status(&self) -> u8 {
-        match self.kind {
+        match self.0.kind {
             ErrorKind::NotExecutable | ErrorKind::Refused => 126,
             ErrorKind::NotFound => 127,
             _ => 125,
@@ -79,7 +83,7 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
+        f.write_str(&self.0.message)
     }
 }
 
@@ -164,7 +168,12 @@ pub trait Cannot<T> {
 
 impl<T, E: Into<io::Error>> Cannot<T> for Result<T, E> {
     fn cannot(self, action: impl fmt::Display) -> Result<T> {
-        self.map_err(|error| Error::setup(format!("cannot {action}: {}", cause(error))))
+        #[cold]
+        #[inline(never)]
+        fn failed(action: &dyn fmt::Display, error: io::Error) -> Error {
+            Error::setup(format!("cannot {action}: {}", cause(error)))
+        }
+        self.map_err(|error| failed(&action, error.into()))
     }
 }
 

@@ -1,7 +1,7 @@
 //! How an event becomes a line. The line ends in `,"hash":"…"}`, which is the SHA-256 of all the
 //! bytes before that, and those include the hash of the sandbox's previous line.
 
-use std::{collections::BTreeMap, io};
+use std::{collections::BTreeMap, io, time::SystemTime};
 
 use jiff::Timestamp;
 use launch::error::escaped;
@@ -56,7 +56,9 @@ impl Chain {
         fields: &str,
         store: impl FnOnce(&[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
-        let (now, owner, seq) = (Timestamp::now(), &self.owner, self.length + 1);
+        // `Timestamp::now` panics instead, and so links 90 KB of the library's error messages.
+        let now = Timestamp::try_from(SystemTime::now()).map_err(|_| io::ErrorKind::InvalidData)?;
+        let (owner, seq) = (&self.owner, self.length + 1);
         let mut line = format!(
             r#"{OPENING}{VERSION},"timestamp":"{now:.6}",{owner},"seq":{seq},{fields},"prev":{}"#,
             json!(self.head)
