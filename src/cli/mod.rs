@@ -113,7 +113,7 @@ enum Job {
 /// does not need stays out of the binary.
 pub fn main(arguments: Vec<OsString>) -> u8 {
     match arguments.get(1).and_then(|name| name.to_str()) {
-        Some("run") => with_job(&arguments, |line| run::parse(&line[1..]), run::main),
+        Some("run") => run_with(&arguments, None),
         Some("--version" | "-V") => {
             conclude(print(concat!("hutch ", env!("CARGO_PKG_VERSION"), "\n")).map(|()| 0))
         }
@@ -124,11 +124,11 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
 /// Runs `hutch-services`, which takes the same command lines and can do every job.
 pub fn services_main(arguments: Vec<OsString>) -> u8 {
     if arguments.get(1).is_some_and(|name| name == "run") {
-        return main(arguments);
+        return run_with(&arguments, Some(named::launch));
     }
     let parse = |line: &[OsString]| Cli::try_parse_from(line).map(|cli| cli.job);
     with_job(&arguments, parse, |job| match job {
-        Job::Run(run) => run::main(*run),
+        Job::Run(run) => run::main(*run, &arguments, Some(named::launch)),
         Job::Start(start) => start::main(*start, &arguments),
         Job::Exec(exec) => exec::main(&exec),
         Job::Ps(ps) => ps::main(&ps),
@@ -155,6 +155,14 @@ pub fn services_main(arguments: Vec<OsString>) -> u8 {
         #[cfg(feature = "services")]
         Job::Export => crate::services::export::main(),
     })
+}
+
+fn run_with(line: &[OsString], serve: Option<run::Launcher>) -> u8 {
+    with_job(
+        line,
+        |line| run::parse(&line[1..]),
+        |run| run::main(run, line, serve),
+    )
 }
 
 fn with_job<T>(

@@ -18,7 +18,7 @@ use launch::{
 };
 use nix::poll::{PollFd, PollFlags, poll};
 
-use super::{named, print, report::Report, say, signals::Signals};
+use super::{hand_over, print, report::Report, say, signals::Signals};
 use crate::{
     events::bus::Journal,
     hint,
@@ -53,7 +53,7 @@ pub(super) struct Arguments {
 /// Lines that came while a full-screen program ran. Their sources bound their number.
 static PUT_OFF: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
-type Launcher = fn(Prepared, &Spec, &[OsString]) -> Result<Outcome>;
+pub(super) type Launcher = fn(Prepared, &Spec, &[OsString]) -> Result<Outcome>;
 
 /// Reads a line that starts with `run`. Only a mistake, or a wish for help, needs every flag.
 pub(super) fn parse(line: &[OsString]) -> clap::error::Result<Arguments> {
@@ -73,9 +73,14 @@ pub(super) fn parse_named_flags(line: &[OsString]) -> clap::error::Result<Argume
     Arguments::from_arg_matches_mut(&mut parser.try_get_matches_from(line)?)
 }
 
-pub(super) fn main(arguments: Arguments) -> Result<u8> {
-    let id = plan::new_id()?;
+/// `hutch` passes no `serve`, and hands over a run that others can reach: its control server is an
+/// eighth of the program, and such a run starts threads and helpers anyway.
+pub(super) fn main(arguments: Arguments, line: &[OsString], serve: Option<Launcher>) -> Result<u8> {
     let mut spec = arguments.spec;
+    // A config in a pipe can only be read once.
+    if serve.is_none() && spec.config.as_ref().is_some_and(|it| !it.is_file()) {
+        return Err(hand_over::to_services(line));
+    }
     let config_error = spec.complete(None).err();
     if spec.idle_timeout.is_some() {
         return Err(Error::invalid(
@@ -84,8 +89,9 @@ pub(super) fn main(arguments: Arguments) -> Result<u8> {
     }
     let launch = match spec.is_changeable() {
         false => launch,
-        true => named::launch,
+        true => serve.ok_or_else(|| hand_over::to_services(line))?,
     };
+    let id = plan::new_id()?;
     if spec.dry_run && config_error.is_none() {
         let prepared = Prepared::new(id, &spec, &arguments.command, &Journal::default())?;
         warn(&spec, &prepared.plan.warnings);

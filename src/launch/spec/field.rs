@@ -22,9 +22,9 @@ pub(super) trait Field {
     where
         Self: Sized;
 
-    fn read<'de, D: Deserializer<'de>>(config: D) -> Result<Self, D::Error>
+    fn read(config: Value) -> serde_json::Result<Self>
     where
-        Self: Deserialize<'de>,
+        Self: DeserializeOwned,
     {
         Self::deserialize(config)
     }
@@ -40,6 +40,21 @@ pub(super) trait Field {
     fn paths(&mut self) -> Vec<&mut PathBuf> {
         Vec::new()
     }
+}
+
+/// Reads an option of a config file. Going through one kind of value, each type's reader is
+/// compiled once, and not for every option in every format.
+pub(super) fn read<'de, D, T>(config: D) -> Result<T, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Field + DeserializeOwned,
+{
+    let value = match Option::deserialize(config)? {
+        // This is what TOML's `inf` and `nan` become.
+        Some(Value::Null) => return Err(de::Error::custom("write a finite number, or \"none\"")),
+        value => value.unwrap_or_default(),
+    };
+    T::read(value).map_err(de::Error::custom)
 }
 
 impl Field for bool {
@@ -101,7 +116,7 @@ impl<T: Item> Field for Vec<T> {
         ArgAction::Append
     }
 
-    fn read<'de, D: Deserializer<'de>>(config: D) -> Result<Self, D::Error> {
+    fn read(config: Value) -> serde_json::Result<Self> {
         T::read_list(config)
     }
 

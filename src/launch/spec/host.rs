@@ -175,6 +175,8 @@ fn read_hosts(text: &str) -> Result<Hosts, String> {
     }
 }
 
+/// Only letter case is folded. The rest of IDNA's mapping needs tables that would add 150 KB to
+/// `hutch`, and a name that depends on it matches nothing.
 fn read_name(text: &str) -> Result<String, String> {
     if text.contains('*') {
         return Err("a star stands alone or first, as in *.example.com".into());
@@ -182,16 +184,22 @@ fn read_name(text: &str) -> Result<String, String> {
     if text.contains('/') {
         return Err("leave out the path; a host is allowed as a whole".into());
     }
-    // A name in ASCII is taken as DNS takes it, whatever its xn-- labels decode to.
-    let name = match text.is_ascii() {
-        true => text.to_ascii_lowercase(),
-        false => idna::domain_to_ascii(text).map_err(|_| "write it in its xn-- form")?,
-    };
-    let name = name.strip_suffix('.').unwrap_or(&name);
-    if !is_name(name) {
+    let mut name = String::new();
+    for label in text.strip_suffix('.').unwrap_or(text).split(['.', '。']) {
+        let label: String = label.chars().flat_map(char::to_lowercase).collect();
+        if label.is_ascii() || label.len() > 252 {
+            name += &label;
+        } else {
+            name += "xn--";
+            name += &punycode::encode(&label).map_err(|()| "write it in its xn-- form")?;
+        }
+        name.push('.');
+    }
+    name.pop();
+    if !is_name(&name) {
         return Err("write a name such as pypi.org or *.example.com, or an address".into());
     }
-    Ok(name.into())
+    Ok(name)
 }
 
 /// A name ends in a label that is no number: resolvers read `0x7f.1` as an address.

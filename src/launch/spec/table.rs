@@ -79,7 +79,7 @@ macro_rules! options {
             pub services: Option<PathBuf>,
             $($(
                 #[doc = $help]
-                #[serde(deserialize_with = "Field::read")]
+                #[serde(deserialize_with = "field::read")]
                 $(#[serde $serde])?
                 pub $key: $type,
             )*)*
