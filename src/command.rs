@@ -12,17 +12,15 @@ use clap::{Args, FromArgMatches};
 use launch::{
     error::{Cannot, Error, Result},
     outcome::Outcome,
-    plan::{self},
+    plan,
     spec::{
         AddressRange, ByteSize, Cores, Count, Feature, Grant, HostRule, Layer, Limit, Rate, Span,
         Spec, Variable,
     },
-    supervisor::run::Event,
 };
 
 use crate::{
     events::bus::Journal,
-    live::{Access, Live},
     policy::{Answer, Callback, HeldRequest},
     running::{Child, Output},
     sandbox::Prepared,
@@ -67,6 +65,16 @@ fn grant(path: impl AsRef<Path>, dest: Option<&Path>) -> Grant {
     }
 }
 
+/// Makes a method for each limit, named like its field of `Spec`.
+macro_rules! limits {
+    ($($(#[$doc:meta])* $name:ident($value:ident: $plain:ty) as $unit:ident;)*) => {$(
+        $(#[$doc])*
+        pub fn $name(&mut self, $value: impl Into<Option<$plain>>) -> &mut Self {
+            self.with(|spec| spec.$name = Some(Limit($value.into().map($unit))))
+        }
+    )*};
+}
+
 impl Command {
     /// A command that runs `program`, which is looked up in `PATH` unless it holds a slash.
     pub fn new(program: impl AsRef<OsStr>) -> Self {
@@ -91,11 +99,7 @@ impl Command {
 
     /// Adds arguments.
     pub fn args(&mut self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> &mut Self {
-        self.argv.extend(
-            arguments
-                .into_iter()
-                .map(|argument| argument.as_ref().into()),
-        );
+        (self.argv).extend(arguments.into_iter().map(|it| it.as_ref().into()));
         self
     }
 
@@ -199,50 +203,31 @@ impl Command {
         self.with(|spec| spec.max_connections = Some(Limit(rate)))
     }
 
-    /// Limits the traffic, sent and received together, in bytes.
-    pub fn max_net_bytes(&mut self, bytes: impl Into<Option<u64>>) -> &mut Self {
-        self.with(|spec| spec.max_net_bytes = Some(Limit(bytes.into().map(ByteSize))))
-    }
-
     /// Names the `hutch-services` program, which the network needs. By default it is looked for
     /// beside the current program, and then on `PATH`.
     pub fn services(&mut self, program: impl AsRef<Path>) -> &mut Self {
         self.with(|spec| spec.services = Some(program.as_ref().into()))
     }
 
-    /// Limits memory and swap, in bytes. The default is 2 GiB.
-    pub fn memory(&mut self, bytes: impl Into<Option<u64>>) -> &mut Self {
-        self.with(|spec| spec.memory = Some(Limit(bytes.into().map(ByteSize))))
-    }
-
-    /// Limits processes and threads. The default is 1024.
-    pub fn pids(&mut self, count: impl Into<Option<u64>>) -> &mut Self {
-        self.with(|spec| spec.pids = Some(Limit(count.into().map(Count))))
-    }
-
-    /// Limits the scratch folders together, in bytes. The default is 1 GiB.
-    pub fn disk(&mut self, bytes: impl Into<Option<u64>>) -> &mut Self {
-        self.with(|spec| spec.disk = Some(Limit(bytes.into().map(ByteSize))))
-    }
-
-    /// Sets a CPU quota, such as 0.5 for half a core.
-    pub fn cpus(&mut self, cores: impl Into<Option<f64>>) -> &mut Self {
-        self.with(|spec| spec.cpus = Some(Limit(cores.into().map(Cores))))
-    }
-
-    /// Limits the CPU time of all processes together.
-    pub fn cpu_time(&mut self, time: impl Into<Option<Duration>>) -> &mut Self {
-        self.with(|spec| spec.cpu_time = Some(Limit(time.into().map(Span))))
-    }
-
-    /// Limits the wall time.
-    pub fn timeout(&mut self, time: impl Into<Option<Duration>>) -> &mut Self {
-        self.with(|spec| spec.timeout = Some(Limit(time.into().map(Span))))
-    }
-
-    /// Limits standard output and error together, in bytes.
-    pub fn max_output(&mut self, bytes: impl Into<Option<u64>>) -> &mut Self {
-        self.with(|spec| spec.max_output = Some(Limit(bytes.into().map(ByteSize))))
+    limits! {
+        /// Limits memory and swap, in bytes. The default is 2 GiB.
+        memory(bytes: u64) as ByteSize;
+        /// Limits processes and threads. The default is 1024.
+        pids(count: u64) as Count;
+        /// Limits the scratch folders together, in bytes. The default is 1 GiB.
+        disk(bytes: u64) as ByteSize;
+        /// Sets a CPU quota, such as 0.5 for half a core.
+        cpus(cores: f64) as Cores;
+        /// Limits the CPU time of all processes together.
+        cpu_time(time: Duration) as Span;
+        /// Limits the wall time.
+        timeout(time: Duration) as Span;
+        /// Limits standard output and error together, in bytes.
+        max_output(bytes: u64) as ByteSize;
+        /// Limits the traffic, sent and received together, in bytes.
+        max_net_bytes(bytes: u64) as ByteSize;
+        /// Refuses a held request after this long without an answer. The default is a minute.
+        ask_timeout(time: Duration) as Span;
     }
 
     /// Chooses the seccomp profile: `default`, `strict`, `debug` or the path of a profile file.
@@ -282,11 +267,6 @@ impl Command {
     /// Holds a connection that no option allows, for [`on_request`](Self::on_request) to answer.
     pub fn ask(&mut self, holds: bool) -> &mut Self {
         self.with(|spec| spec.ask = holds)
-    }
-
-    /// Refuses a held request after this long without an answer. The default is a minute.
-    pub fn ask_timeout(&mut self, time: impl Into<Option<Duration>>) -> &mut Self {
-        self.with(|spec| spec.ask_timeout = Some(Limit(time.into().map(Span))))
     }
 
     /// Answers the requests that [`policy`](Self::policy) or [`ask`](Self::ask) holds, one at a
@@ -366,16 +346,6 @@ impl Command {
             .wait_with_output()
     }
 
-    fn attend(&self, prepared: &Prepared) -> Result<()> {
-        match (prepared.features.authority.as_deref(), &self.callback) {
-            (Some(authority), Some(callback)) => callback.attend(&authority.approvals)?,
-            (Some(authority), None) => (authority.approvals)
-                .close("it needs approval, and no Command::on_request is set to give it"),
-            (None, _) => {}
-        }
-        Ok(())
-    }
-
     fn start(&self, spec: &Spec, defaults: [Stdio; 3]) -> Result<Child> {
         if let Some(mistake) = &self.mistake {
             return Err(Error::invalid(mistake));
@@ -397,27 +367,18 @@ impl Command {
             [open(0)?, open(1)?, open(2)?];
         let id = plan::new_id()?;
         let journal = Journal::open(&id, spec, &self.argv)?;
-        let record_failure = |error: &Error| drop(journal.fail(&id, error));
-        let mut run = Prepared::new(id.clone(), spec, &self.argv, &journal)
-            .and_then(|prepared| {
-                self.attend(&prepared)?;
-                prepared.launch(&self.argv, [stdin, stdout, stderr], Keyboard::Lines)
-            })
-            .inspect_err(record_failure)?;
-        let ended = match run.next_event(None).inspect_err(record_failure)? {
-            Event::Ended(outcome) => Some(*outcome),
-            _ => None,
+        let launch = || {
+            let prepared = Prepared::new(id.clone(), spec, &self.argv, &journal)?;
+            match (prepared.features.authority.as_deref(), &self.callback) {
+                (Some(authority), Some(callback)) => callback.attend(&authority.approvals)?,
+                (Some(authority), None) => (authority.approvals)
+                    .close("it needs approval, and no Command::on_request is set to give it"),
+                (None, _) => {}
+            }
+            let mut run = prepared.launch(&self.argv, [stdin, stdout, stderr], Keyboard::Lines)?;
+            Ok((run.next_event(None)?, run))
         };
-        let access = spec
-            .has_handle
-            .then(|| Live::of(&run).map(|live| Access::new(live, &spec.allow_net)));
-        Child::supervise(
-            id,
-            run,
-            journal,
-            access,
-            ended,
-            [ours_in, ours_out, ours_err],
-        )
+        let (first, run) = launch().inspect_err(|error| drop(journal.fail(&id, error)))?;
+        Child::supervise(run, first, spec, [ours_in, ours_out, ours_err])
     }
 }

@@ -13,16 +13,15 @@ use std::{
 
 use isolate::{Target, sys::signal::AllBlocked};
 use launch::{
-    error::{Cannot, Error, Result},
+    error::{Cannot, Error, Result, escaped},
     outcome::{Outcome, Status},
     spec::{ByteSize, Cores, Count, Limit, Spec},
-    supervisor::run::Event,
+    supervisor::{init::ENDED, run::Event},
 };
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use crate::{
-    events::bus::Journal,
-    live::{Access, Resource, Revoked},
+    live::{Access, Live, NewGrant, Resource, Revoked},
     sandbox::Run,
 };
 
@@ -54,10 +53,10 @@ pub struct Output {
     pub stderr: Vec<u8>,
 }
 
-fn supervise(mut run: Run, kill: &EventFd) -> Result<Outcome> {
+fn supervise(mut run: Run, mut event: Event, kill: &EventFd) -> Result<Outcome> {
     let mut wake = Some(kill.as_fd());
     loop {
-        match run.next_event(wake).inspect_err(|_| run.init.kill())? {
+        match event {
             Event::Ended(outcome) => return Ok(*outcome),
             Event::Woken => {
                 wake = None;
@@ -68,18 +67,21 @@ fn supervise(mut run: Run, kill: &EventFd) -> Result<Outcome> {
             }
             Event::Started | Event::Stopped => {}
         }
+        event = run.next_event(wake).inspect_err(|_| run.init.kill())?;
     }
 }
 
 impl Child {
+    /// `first` is the event that has told of the command's start, or of its end.
     pub(crate) fn supervise(
-        id: String,
         run: Run,
-        journal: Journal,
-        access: Option<Result<Access>>,
-        ended: Option<Outcome>,
+        first: Event,
+        spec: &Spec,
         [stdin, stdout, stderr]: [Option<OwnedFd>; 3],
     ) -> Result<Self> {
+        let access = || Live::of(&run).map(|live| Access::new(live, &spec.allow_net));
+        let (id, access) = (run.init.plan.id.clone(), spec.has_handle.then(access));
+        let journal = run.hooks.sandbox.features.journal.clone();
         let kill =
             Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC).cannot("supervise the sandbox")?);
         let killed = Arc::clone(&kill);
@@ -88,15 +90,11 @@ impl Child {
         let thread = thread::Builder::new().name("hutch".into());
         let own_id = id.clone();
         let supervisor = thread.spawn(move || {
-            let mut result = ended.map_or_else(|| supervise(run, &killed), Ok);
+            let mut result = supervise(run, first, &killed);
             match &mut result {
                 Ok(outcome) => {
                     journal.end(outcome);
-                    outcome.warnings = outcome
-                        .warnings
-                        .iter()
-                        .map(launch::error::escaped)
-                        .collect();
+                    outcome.warnings = outcome.warnings.iter().map(escaped).collect();
                 }
                 Err(error) => drop(journal.fail(&own_id, error)),
             }
@@ -120,11 +118,22 @@ impl Child {
     }
 
     fn access(&self) -> Result<&Access> {
-        let access = self
-            .access
-            .as_ref()
-            .ok_or_else(|| Error::setup("the sandbox has ended"))?;
+        let access = self.access.as_ref().ok_or_else(|| Error::setup(ENDED))?;
         access.as_ref().map_err(Error::clone)
+    }
+
+    fn grant(
+        &self,
+        resource: Resource,
+        writable: bool,
+        lasts: Option<Duration>,
+    ) -> Result<Vec<String>> {
+        let new = NewGrant {
+            resource,
+            writable,
+            lasts,
+        };
+        self.access()?.grant(&new, None, &|| Ok(()))
     }
 
     /// Shows a host path read-only under its own name, until it is revoked or `lasts` has passed.
@@ -134,8 +143,7 @@ impl Child {
         path: impl AsRef<Path>,
         lasts: impl Into<Option<Duration>>,
     ) -> Result<Vec<String>> {
-        self.access()?
-            .grant(&path_resource(path.as_ref())?, false, lasts.into())
+        self.grant(path_resource(path.as_ref())?, false, lasts.into())
     }
 
     /// Like [`grant_ro`](Self::grant_ro), but writable.
@@ -144,14 +152,12 @@ impl Child {
         path: impl AsRef<Path>,
         lasts: impl Into<Option<Duration>>,
     ) -> Result<Vec<String>> {
-        self.access()?
-            .grant(&path_resource(path.as_ref())?, true, lasts.into())
+        self.grant(path_resource(path.as_ref())?, true, lasts.into())
     }
 
     /// Allows connections to `host`, which is spelled as for `--allow-net`.
     pub fn grant_net(&self, host: &str, lasts: impl Into<Option<Duration>>) -> Result<Vec<String>> {
-        self.access()?
-            .grant(&host_resource(host)?, false, lasts.into())
+        self.grant(host_resource(host)?, false, lasts.into())
     }
 
     /// Takes a path away, whenever it was granted. Processes that still hold it are ended.
@@ -240,9 +246,7 @@ impl fmt::Debug for Child {
 }
 
 fn path_resource(path: &Path) -> Result<Resource> {
-    path::absolute(path)
-        .map(Resource::Path)
-        .cannot(format_args!("resolve {path:?}"))
+    (path::absolute(path).map(Resource::Path)).cannot(format_args!("resolve {path:?}"))
 }
 
 fn host_resource(host: &str) -> Result<Resource> {
@@ -251,8 +255,7 @@ fn host_resource(host: &str) -> Result<Resource> {
 
 fn collect(pipe: Option<PipeReader>) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    pipe.map(|mut pipe| pipe.read_to_end(&mut bytes))
-        .transpose()?;
+    pipe.map_or(Ok(0), |mut pipe| pipe.read_to_end(&mut bytes))?;
     Ok(bytes)
 }
 

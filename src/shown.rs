@@ -83,11 +83,11 @@ impl Shown {
         }
     }
 
-    /// Resolves a later grant. `writable_now` are the folders in which a link may be planted.
+    /// Resolves a later grant. A link may be planted in those of the `others` that are writable.
     pub(crate) fn resolve<'a>(
         path: &Path,
         writable: bool,
-        writable_now: impl Iterator<Item = &'a Path>,
+        others: impl Iterator<Item = &'a Self>,
         identity: &Identity,
         warnings: &mut Vec<String>,
     ) -> Result<(Self, Tree)> {
@@ -96,7 +96,8 @@ impl Shown {
             dest: None,
         };
         let mut spec = Spec::default();
-        spec.rw.extend(writable_now.map(as_grant));
+        let writable_now = others.filter(|it| it.writable);
+        spec.rw.extend(writable_now.map(|it| as_grant(&it.source)));
         refuse_planted_link(grants::flag(writable), path, &spec)?;
         let granted = Granted::new(&as_grant(path), writable)?;
         if granted.is_special() {
@@ -105,19 +106,14 @@ impl Shown {
                 "{path} is a device, socket or pipe, which can only be granted at launch"
             )));
         }
-        Ok((
-            Self::new(&granted, true),
-            granted.tree(identity, &mut OwnerMaps::default(), warnings)?,
-        ))
+        let tree = granted.tree(identity, &mut OwnerMaps::default(), warnings)?;
+        Ok((Self::new(&granted, true), tree))
     }
 
     /// What is at its path now, for mounting once more.
     pub(crate) fn tree(&self, identity: &Identity) -> Result<Tree> {
-        Granted::again(&self.source, self.writable)?.tree(
-            identity,
-            &mut OwnerMaps::default(),
-            &mut Vec::new(),
-        )
+        let granted = Granted::again(&self.source, self.writable)?;
+        granted.tree(identity, &mut OwnerMaps::default(), &mut Vec::new())
     }
 }
 
@@ -136,16 +132,14 @@ impl LivePaths {
     }
 
     pub(crate) fn note(&mut self, spec: &Spec, grants: &[Granted]) {
-        let named: Vec<_> = spec
-            .ro
-            .iter()
-            .chain(&spec.rw)
-            .chain(&spec.cow)
-            .flat_map(|grant| fs::canonicalize(&grant.path))
-            .collect();
-        self.at_launch = grants
-            .iter()
-            .map(|grant| Shown::new(grant, named.contains(&grant.source)))
-            .collect();
+        let named = spec.ro.iter().chain(&spec.rw).chain(&spec.cow);
+        let named: Vec<_> = named.flat_map(|it| fs::canonicalize(&it.path)).collect();
+        let shown = |grant: &Granted| Shown::new(grant, named.contains(&grant.source));
+        self.at_launch = grants.iter().map(shown).collect();
+    }
+
+    pub(crate) fn is_scratch(&self, path: &Path) -> bool {
+        let innermost = self.own_mounts.iter().rfind(|it| path.starts_with(&it.0));
+        innermost.is_some_and(|&(_, is_scratch)| is_scratch)
     }
 }

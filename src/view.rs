@@ -5,13 +5,9 @@ use std::path::{Path, PathBuf};
 
 use launch::plan::{grants::Granted, system::PROGRAM_FOLDERS};
 
+/// The grants, with the outer ones first.
 #[derive(Clone, Default)]
-pub(crate) struct View {
-    /// The host's trees, each with its place inside. Outer ones come first.
-    trees: Vec<(PathBuf, PathBuf)>,
-    /// The places of those that are writable.
-    writable: Vec<PathBuf>,
-}
+pub(crate) struct View(Vec<Granted>);
 
 /// Whether every sandbox has `path`, going by its spelling.
 pub(crate) fn is_system(path: &Path) -> bool {
@@ -20,48 +16,36 @@ pub(crate) fn is_system(path: &Path) -> bool {
         && !path.iter().any(|part| part == "..")
 }
 
+/// Where `path` is if the tree at `from` is at `to`.
+fn moved(path: &Path, from: &Path, to: &Path) -> Option<PathBuf> {
+    Some(to.iter().chain(path.strip_prefix(from).ok()?).collect())
+}
+
 impl View {
     pub(crate) fn of(grants: &[Granted]) -> Self {
-        let pair = |grant: &Granted| (grant.source.clone(), grant.dest.clone());
-        Self {
-            trees: grants.iter().map(pair).collect(),
-            writable: (grants
-                .iter()
-                .filter(|it| it.writable)
-                .map(|it| it.dest.clone()))
-            .collect(),
-        }
+        Self(grants.into())
     }
 
     /// The host's path for one that lies in a grant inside.
     pub(crate) fn on_host(&self, inside: &Path) -> Option<PathBuf> {
-        self.trees.iter().rev().find_map(|(source, dest)| {
-            Some(
-                source
-                    .iter()
-                    .chain(inside.strip_prefix(dest).ok()?)
-                    .collect(),
-            )
-        })
+        (self.0.iter().rev()).find_map(|it| moved(inside, &it.dest, &it.source))
     }
 
     /// Whether a tree is a file of this name, or a folder that holds one.
     pub(crate) fn has_program(&self, name: &str) -> bool {
-        let mut sources = self.trees.iter().map(|(source, _)| source);
+        let mut sources = self.0.iter().map(|it| &it.source);
         sources.any(|it| it.is_file() && it.ends_with(name) || it.join(name).is_file())
     }
 
     /// Where a grant shows a real path of the host.
     pub(crate) fn inside(&self, real: &Path) -> Option<PathBuf> {
-        let mut trees = self.trees.iter().rev();
-        trees.find_map(|(source, dest)| {
-            Some(dest.iter().chain(real.strip_prefix(source).ok()?).collect())
-        })
+        (self.0.iter().rev()).find_map(|it| moved(real, &it.source, &it.dest))
     }
 
     /// Whether a path inside lies in a grant, and in none that is writable.
     pub(crate) fn is_read_only(&self, inside: &Path) -> bool {
-        self.on_host(inside).is_some() && !self.writable.iter().any(|it| inside.starts_with(it))
+        let holders = || self.0.iter().filter(|it| inside.starts_with(&it.dest));
+        holders().next().is_some() && !holders().any(|it| it.writable)
     }
 
     /// Whether a real path of the host appears anywhere inside.

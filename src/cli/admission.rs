@@ -29,23 +29,17 @@ use crate::{
 /// Returns `None` when the launch may go ahead, or how it ended instead and who waits to hear that.
 /// It ends when `owner` becomes readable.
 pub(super) fn await_approval(
-    (prepared, spec): (&Prepared, &Spec),
+    prepared: &Prepared,
+    spec: &Spec,
     listeners: &mut Listeners,
     signals: &Signals,
     owner: Option<BorrowedFd>,
 ) -> Result<Option<(Outcome, Vec<Connection>)>> {
-    let Some(authority) = prepared
-        .features
-        .authority
-        .as_deref()
-        .filter(|it| it.holds_launch())
-    else {
+    let Prepared { plan, features, .. } = prepared;
+    let Some(authority) = features.authority.as_deref().filter(|it| it.holds_launch()) else {
         return Ok(None);
     };
-    prepared
-        .features
-        .journal
-        .begin(&prepared.plan.cwd, &prepared.resources.enforced)?;
+    (features.journal).begin(&plan.cwd, &prepared.resources.enforced)?;
     let (began, deadline) = (Instant::now(), prepared.timeout_at());
     let wait = || {
         while !authority.await_launch([Some(signals.as_fd()), owner], deadline)? {
@@ -60,19 +54,19 @@ pub(super) fn await_approval(
         Ok(None)
     };
     let (ending, stoppers): (Result<_>, _) =
-        control::serve_prelaunch((prepared, spec, authority), listeners, wait)?;
+        control::serve_prelaunch(prepared, spec, authority, listeners, wait)?;
     let ending = match stoppers.is_empty() {
         true => ending?,
         false => Some((Status::Signaled, Some(libc::SIGKILL))),
     };
     Ok(ending.map(|(status, signal)| {
-        let mut outcome = Outcome::new(prepared.plan.id.clone(), status);
+        let mut outcome = Outcome::new(plan.id.clone(), status);
         outcome.signal = signal;
         outcome.wall_ms = milliseconds(began.elapsed());
-        outcome.warnings = prepared.plan.warnings.clone();
+        outcome.warnings = plan.warnings.clone();
         outcome.enforced = prepared.resources.enforced.clone();
         authority.close();
-        prepared.features.journal.end(&mut outcome);
+        features.journal.end(&mut outcome);
         (outcome, stoppers)
     }))
 }
@@ -92,10 +86,8 @@ impl ApprovalNotices {
         };
         let starting = "announce held requests";
         let (watch, approvals) = (approvals.watch()?, Arc::clone(approvals));
-        let (name, is_quiet) = (
-            spec.name.clone().unwrap_or(prepared.plan.id.clone()),
-            spec.quiet,
-        );
+        let name = spec.name.clone().unwrap_or(prepared.plan.id.clone());
+        let is_quiet = spec.quiet;
         let (absence, presence) = io::pipe().cannot(starting)?;
         let (running, finished) = mpsc::channel();
         let announce = move || {

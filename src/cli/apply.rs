@@ -71,11 +71,8 @@ pub(super) fn main(arguments: &Arguments) -> Result<()> {
     spec.label.clone_from(&arguments.label);
     spec.labels()?;
     let (id, started) = (plan::new_id()?, Instant::now());
-    let journal = Journal::open(
-        &id,
-        &spec,
-        &["hutch", "workspace", "apply", &arguments.name].map(Into::into),
-    )?;
+    let argv = ["hutch", "workspace", "apply", &arguments.name].map(Into::into);
+    let journal = Journal::open(&id, &spec, &argv)?;
     let result = (journal.begin_on_host()).and_then(|()| write(arguments, &id, &journal));
     let mut outcome = Outcome::new(id, Status::Exited);
     let exit_status = result.as_ref().map_or_else(Error::exit_status, |()| 0);
@@ -152,16 +149,10 @@ fn judge(
         true => Ok(()),
         false => Err("the policy asks for approval; name it to apply it".into()),
     };
-    let (file, changed) = (
-        PolicyFile::at(&source)?,
-        apply::foresee(layers, chosen, arguments.options())?,
-    );
-    Ok(Some(judge_changes(
-        &authority,
-        file.as_ref(),
-        changed,
-        settle,
-    )))
+    let file = PolicyFile::at(&source)?;
+    let changed = apply::foresee(layers, chosen, arguments.options())?;
+    let verdicts = judge_changes(&authority, file.as_ref(), changed, settle);
+    Ok(Some(verdicts))
 }
 
 /// Reads `path` from the working folder if that leads into one of `sources`. The host need not

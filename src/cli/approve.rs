@@ -37,21 +37,26 @@ pub(super) struct AnswerArguments {
 }
 
 pub(super) fn pending(arguments: &Pending) -> Result<u8> {
-    let mut sandbox = control::connect(&arguments.name)?;
-    let mut all = Vec::<HeldRequest>::new();
-    loop {
-        let after = all.last().map_or(0, |request| request.id);
-        let page = Request::Pending(control::Pending { wait: false, after });
-        match sandbox.call(&page, None)? {
-            Reply::Pending { requests } if !requests.is_empty() => all.extend(requests),
-            _ => break,
-        }
-    }
+    let mut all = Vec::new();
+    each_held(&arguments.name, false, |request| all.push(request))?;
     print(&match arguments.json {
         true => ascii_json(&serde_json::json!(all)) + "\n",
         false => table(&all),
     })?;
     Ok(0)
+}
+
+/// Visits the requests that a sandbox holds and, with `wait`, those that it holds later.
+pub(super) fn each_held(name: &str, wait: bool, mut visit: impl FnMut(HeldRequest)) -> Result<()> {
+    let (mut sandbox, mut after) = (control::connect(name)?, 0);
+    while let Reply::Pending { requests } =
+        sandbox.call(&Request::Pending(control::Pending { wait, after }), None)?
+        && let Some(last) = requests.last()
+    {
+        after = last.id;
+        requests.into_iter().for_each(&mut visit);
+    }
+    Ok(())
 }
 
 pub(super) fn answer(arguments: &AnswerArguments, approve: bool) -> Result<u8> {

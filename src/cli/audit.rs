@@ -98,16 +98,10 @@ fn label(text: &str) -> Result<(String, String), &'static str> {
 }
 
 fn time(text: &str) -> Result<Timestamp, &'static str> {
-    let in_utc = || {
-        Offset::UTC
-            .to_timestamp(text.parse::<DateTime>().ok()?)
-            .ok()
-    };
+    let in_utc = || (Offset::UTC.to_timestamp(text.parse::<DateTime>().ok()?)).ok();
     // A bare number could be meant as a year or a Unix time.
-    let span = text
-        .parse::<Span>()
-        .ok()
-        .filter(|_| text.ends_with(['s', 'm', 'n', 'h']));
+    let has_unit = text.ends_with(['s', 'm', 'n', 'h']);
+    let span = text.parse::<Span>().ok().filter(|_| has_unit);
     let ago = || Timestamp::now().checked_sub(span?.0).ok();
     (text.parse().ok().or_else(in_utc).or_else(ago))
         .ok_or("write a date such as 2026-01-31, a time such as 2026-01-31T14:00, or 10m or 2h for so long ago")
@@ -143,9 +137,7 @@ fn describe(findings: &Findings) -> String {
         let rest = notes.count - notes.first.len();
         lines.extend((rest > 0).then(|| format!("and {rest} more")));
     }
-    let Findings {
-        records, sandboxes, ..
-    } = *findings;
+    let (records, sandboxes) = (findings.records, findings.sandboxes);
     let read = format!(
         "{records} record{} of {sandboxes} sandbox{}",
         if records == 1 { "" } else { "s" },

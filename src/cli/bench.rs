@@ -9,7 +9,7 @@ use std::{
 use launch::{
     error::{Cannot, Error, Result},
     outcome::milliseconds,
-    plan::{self},
+    plan,
     spec::{Layer, Spec},
 };
 use serde::Serialize;
@@ -140,18 +140,13 @@ fn time_once(command: &mut Command, layer: &str) -> Result<f64> {
 fn table(rows: &[Row], runs: u32) -> String {
     let mut text = format!("{:<14}{:>12}{:>12}\n", "layer", "median", "added");
     for row in rows {
-        let layer = if row.layer == "bare" {
-            row.layer.into()
-        } else {
-            format!("+ {}", row.layer)
-        };
+        let plus = if row.layer == "bare" { "" } else { "+ " };
+        let layer = format!("{plus}{}", row.layer);
+        let obstacle = row.unavailable.as_deref().unwrap_or_default();
         let figures = match (row.median_ms, row.added_ms) {
             (Some(median), Some(added)) => format!("{median:>9.2} ms{added:>+9.2} ms"),
             (Some(median), None) => format!("{median:>9.2} ms"),
-            _ => format!(
-                "not measured: {}",
-                row.unavailable.as_deref().unwrap_or_default()
-            ),
+            _ => format!("not measured: {obstacle}"),
         };
         text.push_str(&format!("{layer:<14}{figures}\n"));
     }

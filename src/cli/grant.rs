@@ -73,13 +73,11 @@ pub(super) struct Limits {
 
 /// The supervisor stands in another folder.
 fn absolute(path: Option<PathBuf>) -> Result<Option<PathBuf>> {
-    let absolute = |path| {
-        path::absolute(&path).map_err(|error| Error::invalid(format!("{path:?}: {}", cause(error))))
+    let Some(path) = path.as_deref().map(launch::spec::in_home) else {
+        return Ok(None);
     };
-    path.as_deref()
-        .map(launch::spec::in_home)
-        .map(absolute)
-        .transpose()
+    (path::absolute(&path).map(Some))
+        .map_err(|error| Error::invalid(format!("{path:?}: {}", cause(error))))
 }
 
 pub(super) fn grant(arguments: Grant) -> Result<u8> {
@@ -108,10 +106,7 @@ pub(super) fn revoke(arguments: Revoke) -> Result<u8> {
     }
     revoked.warnings.iter().for_each(say);
     for process in &revoked.ended {
-        say(format_args!(
-            "ended {:?} (pid {}), which held it",
-            process.name, process.pid
-        ));
+        say(format_args!("ended {}, which held it", process.label()));
     }
     if revoked.connections > 0 {
         say(format_args!("connections cut: {}", revoked.connections));

@@ -28,18 +28,12 @@ fn render() -> io::Result<String> {
     whole.render_name_section(&mut page)?;
     whole.render_synopsis_section(&mut page)?;
     let mut text = String::from_utf8_lossy(&page).into_owned();
-    for command in hutch
-        .get_subcommands()
-        .filter(|command| !command.is_hide_set())
-    {
+    for command in hutch.get_subcommands().filter(|it| !it.is_hide_set()) {
         let (part, mut sections) = (Man::new(command.clone()), Vec::new());
         part.render_synopsis_section(&mut sections)?;
         part.render_description_section(&mut sections)?;
         part.render_options_section(&mut sections)?;
-        text.push_str(&format!(
-            ".SH HUTCH {}\n",
-            command.get_name().to_uppercase()
-        ));
+        text += &format!(".SH HUTCH {}\n", command.get_name().to_uppercase());
         text.push_str(&String::from_utf8_lossy(&sections).replace("\n.SH ", "\n.SS "));
     }
     page.clear();

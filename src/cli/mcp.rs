@@ -17,7 +17,7 @@ use serde_json::Value;
 
 use super::{approve, hand_over, print, print_json, say, start};
 use crate::{
-    control::{self, Info, Pending, Reply, Request},
+    control::{self, Info, Reply, Request},
     services::mcp::{self, LastWarnings, Settings},
 };
 
@@ -88,7 +88,10 @@ fn serve(
     let (id, quiet) = (info.id.clone(), settings.quiet);
     if settings.holds_requests {
         let name = info.name.clone().unwrap_or_else(|| id.clone());
-        let notices = thread::Builder::new().spawn(move || announce_held(&name));
+        // Clients keep standard error as the server's log.
+        let announce =
+            move || approve::each_held(&name, true, |it| say(approve::announcement(&name, &it)));
+        let notices = thread::Builder::new().spawn(announce);
         notices.cannot("announce held requests")?;
     }
     let last_warnings = LastWarnings::default();
@@ -157,18 +160,4 @@ fn await_sandbox(output: &mut BufReader<PipeReader>) -> Result<Option<(Settings,
             "the sandbox waits for approval to start; see \"hutch pending {id}\""
         ));
     }
-}
-
-/// Writes each held request to standard error, which clients keep as the server's log.
-fn announce_held(name: &str) -> Result<()> {
-    let (mut sandbox, mut after) = (control::connect(name)?, 0);
-    while let Reply::Pending { requests } =
-        sandbox.call(&Request::Pending(Pending { wait: true, after }), None)?
-    {
-        for request in requests {
-            after = request.id;
-            say(approve::announcement(name, &request));
-        }
-    }
-    Ok(())
 }

@@ -197,10 +197,8 @@ fn settle_in() -> Result<()> {
 }
 
 fn usage(error: clap::Error, arguments: &[OsString]) -> u8 {
-    let (is_help, subcommand) = (
-        !error.use_stderr(),
-        arguments.get(1).and_then(|it| it.to_str()),
-    );
+    let is_help = !error.use_stderr();
+    let subcommand = arguments.get(1).and_then(|it| it.to_str());
     let text = escaped_but("\n", habits::explain(error, subcommand).as_bytes());
     if is_help {
         return print(&text).map_or(125, |()| 0);

@@ -22,7 +22,7 @@ pub(super) fn launch(prepared: Prepared, spec: &Spec, argv: &[OsString]) -> Resu
     let signals = Signals::catch()?;
     let _notices = ApprovalNotices::start(&prepared, spec)?;
     if let Some((outcome, stoppers)) =
-        await_approval((&prepared, spec), &mut listeners, &signals, None)?
+        await_approval(&prepared, spec, &mut listeners, &signals, None)?
     {
         drop(prepared);
         bid_farewell(&stoppers, &outcome);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use launch::error::Result;
 
-use super::{print, say};
+use super::{print, print_json, say};
 use crate::control::{self, Info, Reply, Request};
 
 /// A supervisor that was stopped with Ctrl-Z never answers.
@@ -21,8 +21,7 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
     let mut sandboxes = Vec::new();
     for id in control::live_ids()? {
         // One that can't be connected to has ended since the listing, or was never ours.
-        match control::connect(&id).map(|mut sandbox| sandbox.call(&Request::Info, Some(PATIENCE)))
-        {
+        match control::connect(&id).map(|mut it| it.call(&Request::Info, Some(PATIENCE))) {
             Ok(Ok(Reply::Info(info))) => sandboxes.push(*info),
             Ok(_) if control::connect(&id).is_ok() => {
                 say(format_args!("sandbox {id} does not answer"))
@@ -31,10 +30,10 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
         }
     }
     sandboxes.sort_by(|a, b| b.age_ms.total_cmp(&a.age_ms));
-    print(&match arguments.json {
-        true => format!("{}\n", serde_json::json!(sandboxes)),
-        false => table(&sandboxes),
-    })?;
+    match arguments.json {
+        true => print_json(&serde_json::json!(sandboxes))?,
+        false => print(&table(&sandboxes))?,
+    }
     Ok(0)
 }
 

@@ -3,7 +3,7 @@
 use std::{
     ffi::OsString,
     fs::File,
-    io::{self, Read},
+    io,
     os::fd::{AsFd, OwnedFd},
     path::PathBuf,
     process::Stdio,
@@ -14,7 +14,7 @@ use isolate::sys;
 use launch::{
     error::{Cannot, Error, Result},
     outcome::{Outcome, Status},
-    plan::{self},
+    plan,
     spec::{Limit, Span, Spec},
     supervisor::run::Event,
 };
@@ -37,7 +37,7 @@ use crate::{
 
 const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
 
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 #[command(after_help = "\
 Examples:
   hutch start --name work --rw project --memory 1G
@@ -71,32 +71,30 @@ pub(super) fn main(mut arguments: Arguments, command_line: &[OsString]) -> Resul
     let spec = std::mem::take(&mut arguments.spec).for_live_use();
     let id = plan::new_id()?;
     if spec.dry_run {
-        return print(&Prepared::new(id, &spec, &[], &Journal::default())?.describe(&spec, &[]))
-            .map(|()| 0);
+        let prepared = Prepared::new(id, &spec, &[], &Journal::default())?;
+        return print(&prepared.describe(&spec, &[])).map(|()| 0);
     }
     if arguments.detached {
         setsid().cannot("leave the caller's session")?;
     }
     let (outcome, stoppers) = recorded(&id, &spec, &[], |journal| {
-        supervise(id.clone(), &spec, journal, &arguments)
+        supervise(&id, &spec, journal, &arguments)
     })?;
     bid_farewell(&stoppers, &outcome);
-    Ok(if outcome.status == Status::Signaled {
-        0
-    } else {
-        outcome.exit_status()
-    })
+    match outcome.status {
+        Status::Signaled => Ok(0),
+        _ => Ok(outcome.exit_status()),
+    }
 }
 
 /// Does what `hutch start --json --owner PID` does.
 #[cfg(feature = "services")]
 pub(super) fn for_owner(pid: i32, spec: Spec) -> Result<u8> {
     let arguments = Arguments {
-        config_folder: None,
         owner: Some(pid),
         json: true,
-        detached: false,
         spec,
+        ..Default::default()
     };
     main(arguments, &[])
 }
@@ -118,12 +116,10 @@ fn detach(command_line: &[OsString]) -> Result<u8> {
         .stdout(Stdio::piped())
         .spawn()
         .cannot("start the supervisor")?;
-    let mut printed = String::new();
-    if let Some(mut output) = supervisor.stdout.take() {
-        output
-            .read_to_string(&mut printed)
-            .cannot("hear from the supervisor")?;
-    }
+    let printed = supervisor.stdout.take().map(io::read_to_string).transpose();
+    let printed = printed
+        .cannot("hear from the supervisor")?
+        .unwrap_or_default();
     if printed.is_empty() {
         // It has said why on our standard error.
         let status = supervisor.wait().cannot("wait for the supervisor")?;
@@ -136,22 +132,17 @@ fn detach(command_line: &[OsString]) -> Result<u8> {
 }
 
 fn supervise(
-    id: String,
+    id: &str,
     spec: &Spec,
     journal: &Journal,
     arguments: &Arguments,
 ) -> Result<(Outcome, Vec<Connection>)> {
     let owner = arguments.owner.map(watch_owner).transpose()?;
-    let mut listeners = Listeners::bind(&id, spec.name.as_deref())?;
-    let prepared = Prepared::new(id, spec, &[], journal)?;
+    let mut listeners = Listeners::bind(id, spec.name.as_deref())?;
+    let prepared = Prepared::new(id.into(), spec, &[], journal)?;
     warn(spec, &prepared.plan.warnings);
     let signals = Signals::catch()?;
-    if prepared
-        .features
-        .authority
-        .as_deref()
-        .is_some_and(Authority::holds_launch)
-    {
+    if (prepared.features.authority.as_deref()).is_some_and(Authority::holds_launch) {
         let is_for_program = arguments.json && owner.is_some();
         let _notices = match is_for_program {
             true => announce_hold(&prepared).map(|()| None)?,
@@ -161,7 +152,7 @@ fn supervise(
         let output = io::stdout();
         let caller = owner.as_ref().map_or(output.as_fd(), AsFd::as_fd);
         if let Some(ended) =
-            await_approval((&prepared, spec), &mut listeners, &signals, Some(caller))?
+            await_approval(&prepared, spec, &mut listeners, &signals, Some(caller))?
         {
             say("the sandbox was ended while it waited for approval to start");
             return Ok(ended);
@@ -175,7 +166,7 @@ fn supervise(
     let mut outcome = server.serve_during(listeners, owner.as_ref().map(AsFd::as_fd), || {
         loop {
             match run.next_event(Some(signals.as_fd()))? {
-                Event::Started => announce(&server, arguments.json)?,
+                Event::Started => announce(&server, id, arguments.json)?,
                 Event::Woken if signals.next_fatal()?.is_some() => {
                     server.decide_end();
                     run.end(Status::Signaled);
@@ -183,8 +174,7 @@ fn supervise(
                 Event::Ended(outcome) => {
                     if let Some(cause) = outcome.error.as_ref().filter(|_| arguments.detached) {
                         // The report and the audit log have it too.
-                        let _ =
-                            leave_cause(&server.live().init().plan.id, spec.name.as_deref(), cause);
+                        let _ = leave_cause(id, spec.name.as_deref(), cause);
                     }
                     return Ok(*outcome);
                 }
@@ -208,10 +198,10 @@ fn announce_hold(prepared: &Prepared) -> Result<()> {
 }
 
 /// Says that the sandbox is ready, and lets go of all that the caller might wait on.
-fn announce(server: &Server, json: bool) -> Result<()> {
+fn announce(server: &Server, id: &str, json: bool) -> Result<()> {
     match json {
         true => print_json(&Reply::Info(server.info()))?,
-        false => print(&format!("{}\n", server.live().init().plan.id))?,
+        false => print(&format!("{id}\n"))?,
     }
     let let_go = || -> io::Result<()> {
         let null = File::options().read(true).write(true).open("/dev/null")?;

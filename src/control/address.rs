@@ -13,12 +13,16 @@ use std::{
             net::{SocketAddr, UnixListener, UnixStream},
         },
     },
-    path::PathBuf,
+    path::{Path, PathBuf},
     thread,
+    thread::Scope,
     time::Duration,
 };
 
-use launch::error::{Cannot, Error, Result};
+use launch::{
+    error::{Cannot, Error, Result},
+    waiting::{readable, wait_for},
+};
 use nix::{
     sys::{
         socket::{
@@ -30,7 +34,7 @@ use nix::{
 };
 
 use super::{Connection, Reply, Request};
-use crate::masks::state_folder;
+use crate::{live::status_field, masks::state_folder};
 
 const MAX_NAME: usize = 64;
 const CAUSES_LAST: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -89,22 +93,40 @@ impl Listeners {
         })
     }
 
-    pub(super) fn fds(&self) -> [Option<BorrowedFd<'_>>; 2] {
-        (self.sockets.each_ref()).map(|it| it.as_ref().map(AsFd::as_fd))
+    /// Gives each client a thread, until one of `ends` is readable.
+    pub(super) fn serve<'scope>(
+        &mut self,
+        scope: &'scope Scope<'scope, '_>,
+        ends: [Option<BorrowedFd>; 2],
+        serve: impl Fn(Connection) + Copy + Send + 'scope,
+    ) -> Result<()> {
+        // Without a thread the connection closes, which the client reports.
+        let spawn =
+            |client| drop(thread::Builder::new().spawn_scoped(scope, move || serve(client)));
+        self.early_clients.drain(..).for_each(spawn);
+        let [by_id, by_name] = (self.sockets.each_ref()).map(|it| it.as_ref().map(AsFd::as_fd));
+        let sources = [ends[0], ends[1], by_id, by_name].map(|fd| fd.map(readable));
+        while let [false, false, ..] = wait_for(sources, None)? {
+            self.sockets
+                .iter()
+                .flatten()
+                .flat_map(accept)
+                .for_each(spawn);
+        }
+        Ok(())
     }
+}
 
-    /// The next client of each socket, if there is one and it may talk to us.
-    pub(super) fn accept(&self) -> impl Iterator<Item = Connection> {
-        let next = |socket: &UnixListener| match socket.accept() {
-            Ok((stream, _)) => is_owner(&stream).then(|| Connection::new(stream)),
-            Err(error) => {
-                if error.kind() != io::ErrorKind::WouldBlock {
-                    thread::sleep(BACK_OFF);
-                }
-                None
+/// The next client, if there is one and it may talk to us.
+fn accept(socket: &UnixListener) -> Option<Connection> {
+    match socket.accept() {
+        Ok((stream, _)) => is_owner(&stream).then(|| Connection::new(stream)),
+        Err(error) => {
+            if error.kind() != io::ErrorKind::WouldBlock {
+                thread::sleep(BACK_OFF);
             }
-        };
-        self.sockets.iter().flatten().filter_map(next)
+            None
+        }
     }
 }
 
@@ -115,33 +137,20 @@ fn is_owner(peer: &UnixStream) -> bool {
     };
     // A peer that we can see at all is in our namespace or below it, with one more id for each.
     let depth = |process: &str| {
-        let status = fs::read(format!("/proc/{process}/status")).ok()?;
-        let status = String::from_utf8_lossy(&status);
-        Some(
-            status
-                .lines()
-                .find(|line| line.starts_with("NSpid:"))?
-                .split_whitespace()
-                .count(),
-        )
+        let ids = status_field(&Path::new("/proc").join(process), "NSpid:")?;
+        Some(ids.split_whitespace().count())
     };
     credentials.uid() == geteuid().as_raw()
         && depth("self").is_some_and(|ours| Some(ours) == depth(&credentials.pid().to_string()))
 }
 
 fn dial(address: &str) -> nix::Result<UnixStream> {
-    let stream = socket::socket(
-        AddressFamily::Unix,
-        SockType::Stream,
-        SockFlag::SOCK_CLOEXEC,
-        None,
-    )?;
+    let (family, flags) = (AddressFamily::Unix, SockFlag::SOCK_CLOEXEC);
+    let stream = socket::socket(family, SockType::Stream, flags, None)?;
     // Connecting waits while the listener's queue is full.
     setsockopt(&stream, sockopt::SendTimeout, &TimeVal::new(5, 0))?;
-    socket::connect(
-        stream.as_raw_fd(),
-        &UnixAddr::new_abstract(address.as_bytes())?,
-    )?;
+    let address = UnixAddr::new_abstract(address.as_bytes())?;
+    socket::connect(stream.as_raw_fd(), &address)?;
     Ok(stream.into())
 }
 

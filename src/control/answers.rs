@@ -8,6 +8,7 @@ use std::{
 
 use launch::{
     error::{Error, Result},
+    outcome::Status,
     waiting::{has_passed, readable, wait_for},
 };
 
@@ -32,14 +33,14 @@ pub(super) fn list(
     Pending { wait, after }: Pending,
     client: &Connection,
     closing: BorrowedFd,
-) -> Result<()> {
+) -> Result<Reply> {
     let approvals = authority.map(|authority| &authority.approvals);
     let watch = approvals.map(|it| it.watch()).transpose()?;
     let mut waits = wait;
     loop {
         let requests = approvals.map_or_else(Vec::new, |it| it.pending(after));
         if !waits || !requests.is_empty() {
-            return client.reply(&Reply::Pending { requests }, &[]);
+            return Ok(Reply::Pending { requests });
         }
         let others = [closing, client.as_fd()];
         waits = match &watch {
@@ -53,33 +54,31 @@ pub(super) fn answer(
     authority: Option<&Authority>,
     answer: AnswerRequest,
     client: &Connection,
-) -> Result<()> {
+) -> Result<Reply> {
     let authority = authority.ok_or_else(|| {
         Error::invalid("this sandbox holds no requests; that takes --policy or --ask")
     })?;
     let (id, by) = (answer.id, client.peer()?);
     authority.approvals.answer(id, answer.try_into()?, &by)?;
-    client.reply(&Reply::Answered, &[])
+    Ok(Reply::Answered)
 }
 
-pub(super) enum Clearance {
-    Given,
-    TimedOut,
-    /// The client has left, or sent this signal.
-    Withdrawn(i32),
-}
+/// Why a request that had to wait is over: its timeout, or a signal from its client.
+pub(super) type GivenUp = (Status, Option<i32>);
+
+const TIMED_OUT: GivenUp = (Status::Timeout, None);
 
 /// Puts a client's command or cell to the policy, and waits if it is held. With `tells`, the client
-/// hears of that.
+/// hears of that. `None` lets it go ahead.
 pub(super) fn clear(
     authority: Option<&Authority>,
     action: impl FnOnce() -> Action,
     client: &mut Connection,
     deadline: Option<Instant>,
     tells: bool,
-) -> Result<Clearance> {
+) -> Result<Option<GivenUp>> {
     let ticket = match authority.map(|authority| authority.decide(&action())) {
-        None | Some(Ruling::Allowed) => return Ok(Clearance::Given),
+        None | Some(Ruling::Allowed) => return Ok(None),
         Some(Ruling::Refused(line)) => return Err(Error::refused(line)),
         Some(Ruling::Held(ticket)) => ticket,
     };
@@ -89,11 +88,11 @@ pub(super) fn clear(
     }
     loop {
         if let Some(end) = given_up(client, None)? {
-            return Ok(end);
+            return Ok(Some(end));
         }
         match ticket.wait_unless([Some(client.as_fd()), None], deadline) {
-            Some(verdict) => return verdict.map(|()| Clearance::Given).map_err(Error::refused),
-            None if has_passed(deadline) => return Ok(Clearance::TimedOut),
+            Some(verdict) => return verdict.map(|()| None).map_err(Error::refused),
+            None if has_passed(deadline) => return Ok(Some(TIMED_OUT)),
             None => {}
         }
     }
@@ -103,21 +102,20 @@ pub(super) fn clear(
 pub(super) fn given_up(
     client: &mut Connection,
     deadline: Option<Instant>,
-) -> Result<Option<Clearance>> {
+) -> Result<Option<GivenUp>> {
+    let by = |signal| Some((Status::Signaled, Some(signal)));
     let [has_spoken] = wait_for([Some(readable(client.as_fd()))], Some(Instant::now()))?;
     let has_left = has_spoken && !client.fill()?;
     while let Some(request) = client.take_request()? {
         match request {
-            Request::Kill => return Ok(Some(Clearance::Withdrawn(libc::SIGKILL))),
-            Request::Signal { signal, .. } if FATAL.contains(&signal) => {
-                return Ok(Some(Clearance::Withdrawn(signal)));
-            }
+            Request::Kill => return Ok(by(libc::SIGKILL)),
+            Request::Signal { signal, .. } if FATAL.contains(&signal) => return Ok(by(signal)),
             Request::Signal { .. } => {}
             _ => return Err(Error::invalid("a held request takes only kill and signal")),
         }
     }
     Ok(match has_left {
-        true => Some(Clearance::Withdrawn(libc::SIGKILL)),
-        false => has_passed(deadline).then_some(Clearance::TimedOut),
+        true => by(libc::SIGKILL),
+        false => has_passed(deadline).then_some(TIMED_OUT),
     })
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::Request;
-use crate::live::Resource;
+use crate::live::{NewGrant, Resource, duration};
 
 /// Says whether the bytes are a request.
 pub fn control(bytes: &[u8]) -> bool {
@@ -18,14 +18,14 @@ pub fn control(bytes: &[u8]) -> bool {
     assert_eq!(without_times(&request), without_times(&again));
     match request {
         Request::Exec(exec) => {
-            if let Ok(order) = exec.into_order() {
-                assert_ne!(order.timeout, Some(Duration::ZERO));
+            if let Ok(timeout) = duration(exec.timeout, "it") {
+                assert_ne!(timeout, Some(Duration::ZERO));
             }
         }
         Request::Grant(grant) => {
-            if let Ok((resource, _, time)) = grant.into_parts() {
-                assert!(!matches!(resource, Resource::Path(path) if path.is_relative()));
-                assert_ne!(time, Some(Duration::ZERO));
+            if let Ok(new) = NewGrant::try_from(grant) {
+                assert!(!matches!(new.resource, Resource::Path(path) if path.is_relative()));
+                assert_ne!(new.lasts, Some(Duration::ZERO));
             }
         }
         _ => {}

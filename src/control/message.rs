@@ -1,20 +1,22 @@
 //! The requests and replies of the control protocol.
 
-use std::{collections::BTreeMap, ffi::OsString, path::PathBuf, time::Duration};
+use std::path::PathBuf;
 
 use isolate::Target;
 use launch::{
     error::{Error, ErrorKind, Result},
     outcome::Status,
-    spec::{ByteSize, Cores, Count, Limit, Span, Spec, Variable},
+    spec::{ByteSize, Cores, Count, Limit, Span, Spec},
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{
-    events::Context,
-    files::{worker::wire::DiffFormat, workspace::apply::Applied},
-    live::{JobOutcome, Listed, Order, Resource, Revoked, RolledBack},
+    files::workspace::apply::Applied,
+    live::{
+        ApplyOptions, DiffOptions, Exec, JobOutcome, Listed, NewGrant, Resource, Revoked,
+        RolledBack, duration,
+    },
     policy::{self, HeldRequest},
 };
 
@@ -40,13 +42,8 @@ pub(crate) enum Request {
     Forget {
         mark: u64,
     },
-    Diff {
-        format: DiffFormat,
-        max_bytes: Option<u64>,
-        #[serde(default)]
-        skip_ignored: bool,
-    },
-    Apply(Apply),
+    Diff(DiffOptions),
+    Apply(ApplyOptions),
     Pending(Pending),
     Answer(AnswerRequest),
     Permit {
@@ -65,12 +62,10 @@ pub(crate) enum Request {
     Stop,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub(crate) struct Pending {
-    #[serde(default)]
     pub(crate) wait: bool,
-    #[serde(default)]
     pub(crate) after: u64,
 }
 
@@ -80,21 +75,6 @@ pub(crate) struct AnswerRequest {
     pub(crate) id: u64,
     pub(crate) approve: bool,
     pub(crate) seconds: Option<f64>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct Exec {
-    pub(crate) argv: Vec<String>,
-    pub(crate) env: Option<BTreeMap<String, String>>,
-    pub(crate) cwd: Option<PathBuf>,
-    /// In seconds.
-    pub(crate) timeout: Option<f64>,
-    /// A helper of the client's own, which is not put to the policy.
-    #[serde(default)]
-    pub(crate) internal: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) traceparent: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -120,18 +100,16 @@ pub(crate) struct NewLimits {
     pub(crate) pids: Option<Limit<Count>>,
     pub(crate) cpus: Option<Limit<Cores>>,
     /// These two count from the request.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) timeout: Option<Limit<Span>>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) cpu_time: Option<Limit<Span>>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub(crate) struct Snapshot {
-    #[serde(default)]
     pub(crate) spare: Vec<u32>,
-    #[serde(default)]
     pub(crate) alone: bool,
 }
 
@@ -141,14 +119,6 @@ pub(crate) struct Rollback {
     pub(crate) mark: u64,
     #[serde(default)]
     pub(crate) spare: Vec<u32>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct Apply {
-    pub(crate) paths: Option<Vec<PathBuf>>,
-    #[serde(default)]
-    pub(crate) skip_ignored: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -199,7 +169,7 @@ pub(crate) enum Reply {
     },
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Info {
     pub(crate) version: u64,
     pub(crate) id: String,
@@ -247,43 +217,18 @@ impl Request {
     }
 }
 
-impl Exec {
-    pub(super) fn into_order(self) -> Result<Order> {
-        let variable = |(name, value): (String, String)| Variable {
-            name: name.into(),
-            value: Some(value.into()),
-        };
-        Ok(Order {
-            argv: self.argv.into_iter().map(OsString::from).collect(),
-            env: self.env.into_iter().flatten().map(variable).collect(),
-            cwd: self.cwd,
-            timeout: duration(self.timeout, "the timeout")?,
-            internal: self.internal,
-            caller: self.traceparent.as_deref().and_then(Context::parse),
-        })
-    }
-}
+impl TryFrom<Grant> for NewGrant {
+    type Error = Error;
 
-fn duration(seconds: Option<f64>, name: &str) -> Result<Option<Duration>> {
-    let positive = |seconds| {
-        let time = Duration::try_from_secs_f64(seconds)
-            .ok()
-            .filter(|time| !time.is_zero());
-        time.ok_or_else(|| Error::invalid(format!("{name} must be more than zero seconds")))
-    };
-    seconds.map(positive).transpose()
-}
-
-impl Grant {
-    /// What to grant, whether writable, and for how long.
-    pub(super) fn into_parts(self) -> Result<(Resource, bool, Option<Duration>)> {
-        if self.ro.is_some() && self.rw.is_some() {
+    fn try_from(grant: Grant) -> Result<Self> {
+        if grant.ro.is_some() && grant.rw.is_some() {
             return Err(Error::invalid("name one path or one host"));
         }
-        let writable = self.rw.is_some();
-        let resource = resource(self.ro.or(self.rw), self.allow_net)?;
-        let lasts = duration(self.seconds, "a grant's time")?;
-        Ok((resource, writable, lasts))
+        Ok(Self {
+            writable: grant.rw.is_some(),
+            resource: resource(grant.ro.or(grant.rw), grant.allow_net)?,
+            lasts: duration(grant.seconds, "a grant's time")?,
+        })
     }
 }
 

@@ -13,13 +13,12 @@ mod server;
 mod session;
 
 #[cfg(feature = "services")]
-pub(crate) use self::message::Rollback;
-#[cfg(feature = "services")]
-pub(crate) use self::message::Snapshot;
+pub(crate) use self::message::{Rollback, Snapshot};
 pub(crate) use self::{
     address::{Listeners, call, connect, leave_cause, live_ids},
     connection::Connection,
-    message::{AnswerRequest, Exec, Grant, Info, NewLimits, Pending, Reply, Request, Revoke},
+    message::{AnswerRequest, Grant, Info, NewLimits, Pending, Reply, Request, Revoke},
     prelaunch::serve_prelaunch,
     server::Server,
 };
+pub(crate) use crate::live::Exec;

@@ -3,12 +3,14 @@
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
-    sync::{Mutex, PoisonError},
-    thread::{self, Scope},
+    sync::Mutex,
+    thread,
+    time::Instant,
 };
 
 use launch::{
     error::{Cannot, Error, Result},
+    mutex::lock,
     spec::Spec,
     waiting::{readable, wait_for},
 };
@@ -17,99 +19,64 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use super::{Connection, Info, Listeners, Reply, Request, answers, session::next_request};
 use crate::{policy::Authority, sandbox::Prepared};
 
-struct PrelaunchServer<'a> {
-    prepared: &'a Prepared,
-    spec: &'a Spec,
-    authority: &'a Authority,
-    closing: EventFd,
-    /// The clients that are still there, and whether each has asked for a stop.
-    staying: Mutex<Vec<(Connection, bool)>>,
-}
-
 /// Serves while `wait` runs. Also returns the clients that asked for a stop, which refuses all
 /// that is held.
 pub(crate) fn serve_prelaunch<T>(
-    (prepared, spec, authority): (&Prepared, &Spec, &Authority),
+    prepared: &Prepared,
+    spec: &Spec,
+    authority: &Authority,
     listeners: &mut Listeners,
     wait: impl FnOnce() -> T,
 ) -> Result<(T, Vec<Connection>)> {
     let serving = "serve the control socket";
-    let server = PrelaunchServer {
-        prepared,
-        spec,
-        authority,
-        closing: EventFd::from_flags(EfdFlags::EFD_CLOEXEC).cannot(serving)?,
-        staying: Mutex::default(),
+    let closing = EventFd::from_flags(EfdFlags::EFD_CLOEXEC).cannot(serving)?;
+    let (stoppers, staying) = (Mutex::new(Vec::new()), Mutex::new(Vec::new()));
+    let is_over =
+        || wait_for([Some(readable(closing.as_fd()))], Some(Instant::now())) == Ok([true]);
+    let serve = |mut client| match converse(prepared, spec, authority, closing.as_fd(), &mut client)
+    {
+        Ok(true) => lock(&stoppers).push(client),
+        Ok(false) if is_over() => lock(&staying).push(client),
+        Ok(false) => {}
+        // A client that can't be told has left.
+        Err(error) => drop(client.reply(&error.into(), &[])),
     };
     let result = thread::scope(|scope| {
-        let accept = || server.accept(scope, listeners);
+        let accept = || listeners.serve(scope, [Some(closing.as_fd()), None], serve);
         let accepting = thread::Builder::new().spawn_scoped(scope, accept);
         let result = accepting.map(|_| wait());
-        let _ = server.closing.write(1);
+        let _ = closing.write(1);
         result.cannot(serving)
     })?;
-    let mut stoppers = Vec::new();
-    for (client, stops) in (server.staying.into_inner()).unwrap_or_else(PoisonError::into_inner) {
-        match stops {
-            true => stoppers.push(client),
-            false => listeners.early_clients.push(client),
-        }
-    }
-    Ok((result, stoppers))
+    listeners.early_clients.append(&mut lock(&staying));
+    Ok((result, std::mem::take(&mut *lock(&stoppers))))
 }
 
-impl PrelaunchServer<'_> {
-    fn closing(&self) -> BorrowedFd<'_> {
-        self.closing.as_fd()
-    }
-
-    fn accept<'scope>(&'scope self, scope: &'scope Scope<'scope, '_>, listeners: &Listeners) {
-        let [by_id, by_name] = listeners.fds();
-        let sources = [Some(self.closing()), by_id, by_name].map(|fd| fd.map(readable));
-        while let Ok([false, ..]) = wait_for(sources, None) {
-            for client in listeners.accept() {
-                // Without a thread the connection closes, which the client reports.
-                let _ = thread::Builder::new().spawn_scoped(scope, move || self.serve(client));
+/// Says whether the client has asked for a stop.
+fn converse(
+    prepared: &Prepared,
+    spec: &Spec,
+    authority: &Authority,
+    closing: BorrowedFd,
+    client: &mut Connection,
+) -> Result<bool> {
+    while let Some(request) = next_request(closing, client)? {
+        let reply = match request {
+            Request::Info => Reply::Info(Info::before_launch(prepared, spec.name.clone()).into()),
+            Request::Pending(it) => answers::list(Some(authority), it, client, closing)?,
+            Request::Answer(it) => answers::answer(Some(authority), it, client)?,
+            Request::Stop => {
+                authority.approvals.close("the sandbox was stopped");
+                return Ok(true);
             }
-        }
-    }
-
-    fn serve(&self, mut client: Connection) {
-        match self.converse(&mut client) {
-            Ok(None) => {}
-            Ok(Some(stops)) => (self.staying.lock())
-                .unwrap_or_else(PoisonError::into_inner)
-                .push((client, stops)),
-            // A client that can't be told has left.
-            Err(error) => drop(client.reply(&error.into(), &[])),
-        }
-    }
-
-    /// Whether the client asks for a stop, or `None` if it has left.
-    fn converse(&self, client: &mut Connection) -> Result<Option<bool>> {
-        let authority = Some(self.authority);
-        while let Some(request) = next_request(self.closing(), client)? {
-            match request {
-                Request::Info => {
-                    let info = Info::before_launch(self.prepared, self.spec.name.clone());
-                    client.reply(&Reply::Info(info.into()), &[])?;
-                }
-                Request::Pending(it) => answers::list(authority, it, client, self.closing())?,
-                Request::Answer(it) => answers::answer(authority, it, client)?,
-                Request::Stop => {
-                    self.authority.approvals.close("the sandbox was stopped");
-                    return Ok(Some(true));
-                }
-                _ => {
-                    return Err(Error::invalid(format!(
-                        "the sandbox waits for approval to start; run \"hutch pending {}\"",
-                        self.prepared.plan.id
-                    )));
-                }
+            _ => {
+                return Err(Error::invalid(format!(
+                    "the sandbox waits for approval to start; run \"hutch pending {}\"",
+                    prepared.plan.id
+                )));
             }
-        }
-        let now = Some(std::time::Instant::now());
-        let [is_closing] = wait_for([Some(readable(self.closing()))], now)?;
-        Ok(is_closing.then_some(false))
+        };
+        client.reply(&reply, &[])?;
     }
+    Ok(false)
 }

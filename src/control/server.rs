@@ -7,7 +7,7 @@ use std::{
         Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    thread::{self, Scope},
+    thread::{self},
     time::{Duration, Instant},
 };
 
@@ -17,7 +17,7 @@ use launch::{
     outcome::{Enforced, Outcome, milliseconds},
     plan::Plan,
     spec::Spec,
-    waiting::{readable, wait_for},
+    supervisor::init::ENDED,
 };
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
@@ -29,14 +29,14 @@ use super::{
     session,
 };
 use crate::{
-    live::{Access, Helpers, Live, Marks, correct_report},
-    policy::{Authority, engine},
+    live::{Access, Helpers, Live, Snapshots, correct_report},
+    policy::engine,
     sandbox::{Features, Prepared, Sandbox},
 };
 
 pub(crate) struct Server {
     pub(super) access: Access,
-    pub(super) marks: Marks,
+    pub(super) snapshots: Snapshots,
     pub(super) activity: Activity,
     pub(super) helpers: Mutex<Helpers>,
     /// The policy as a workspace names it.
@@ -49,7 +49,7 @@ pub(crate) struct Server {
     /// Set as soon as the end is decided.
     is_ending: AtomicBool,
     /// Set when a client is about to stop the sandbox, and needs its processes running until then.
-    refuses_work: AtomicBool,
+    pub(super) refuses_work: AtomicBool,
     farewell: Mutex<Farewell>,
 }
 
@@ -68,7 +68,7 @@ impl Server {
             EventFd::from_flags(EfdFlags::EFD_CLOEXEC).cannot("serve the control socket")?;
         Ok(Self {
             access: Access::new(live, &spec.allow_net),
-            marks: Marks::default(),
+            snapshots: Snapshots::default(),
             activity: Activity::new(),
             helpers: Mutex::default(),
             policy: spec.policy.as_deref().map(engine::shown),
@@ -86,20 +86,24 @@ impl Server {
     /// becomes readable, or when it is idle.
     pub(crate) fn serve_during<T>(
         &self,
-        listeners: Listeners,
+        mut listeners: Listeners,
         owner: Option<BorrowedFd>,
         supervise: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         thread::scope(|scope| {
+            if let Some(limit) = self.idle_timeout {
+                let watch = move || self.end_when_idle(limit);
+                (thread::Builder::new().spawn_scoped(scope, watch)).cannot("time the sandbox")?;
+            }
             let accept = move || {
+                let serve = |client| session::serve(self, client);
                 // However this ends, nobody could reach the sandbox afterwards.
-                let _ = self.accept(scope, listeners, owner);
+                let _ = listeners.serve(scope, [Some(self.closing()), owner], serve);
+                drop(listeners);
                 self.request_stop(None);
             };
-            thread::Builder::new()
-                .spawn_scoped(scope, accept)
-                .cannot("serve the control socket")?;
-            let result = supervise();
+            let accepting = thread::Builder::new().spawn_scoped(scope, accept);
+            let result = (accepting.cannot("serve the control socket")).and_then(|_| supervise());
             self.is_ending.store(true, Relaxed);
             self.live().authority().inspect(|it| it.close());
             let _ = self.closing.write(1);
@@ -107,40 +111,9 @@ impl Server {
         })
     }
 
-    fn accept<'scope>(
-        &'scope self,
-        scope: &'scope Scope<'scope, '_>,
-        mut listeners: Listeners,
-        owner: Option<BorrowedFd>,
-    ) -> Result<()> {
-        if let Some(limit) = self.idle_timeout {
-            let watch = move || self.end_when_idle(limit);
-            (thread::Builder::new().spawn_scoped(scope, watch)).cannot("time the sandbox")?;
-        }
-        let serve = |client| {
-            // Without a thread the connection closes, which the client reports.
-            let _ =
-                thread::Builder::new().spawn_scoped(scope, move || session::serve(self, client));
-        };
-        listeners.early_clients.drain(..).for_each(serve);
-        loop {
-            let [by_id, by_name] = listeners.fds();
-            let sources = [Some(self.closing()), owner, by_id, by_name].map(|fd| fd.map(readable));
-            if let [true, ..] | [_, true, ..] = wait_for(sources, None)? {
-                return Ok(());
-            }
-            listeners.accept().for_each(serve);
-        }
-    }
-
     pub(super) fn while_busy<T>(&self, work: impl FnOnce() -> T) -> T {
         let _busy = self.activity.begin(Kind::Command);
         work()
-    }
-
-    pub(super) fn prepare_stop(&self) {
-        // As activity, this also cancels the copy that an idle end makes.
-        self.while_busy(|| self.refuses_work.store(true, Relaxed));
     }
 
     pub(super) fn request_stop(&self, client: Option<Connection>) {
@@ -173,7 +146,7 @@ impl Server {
 
     pub(super) fn check_alive(&self) -> Result<()> {
         match self.is_ending.load(Relaxed) {
-            true => Err(Error::setup("the sandbox has ended")),
+            true => Err(Error::setup(ENDED)),
             false => Ok(()),
         }
     }
@@ -195,13 +168,10 @@ impl Server {
     /// has been told yet goes into `outcome`.
     pub(crate) fn close(self, outcome: &mut Outcome) -> Vec<Connection> {
         let farewell = std::mem::take(&mut *lock(&self.farewell));
-        correct_report(
-            self.live(),
-            farewell.has_kept_changes,
-            &mut outcome.warnings,
-        );
-        outcome.warnings.extend(self.access.take_notes());
-        outcome.warnings.extend(farewell.warnings);
+        let warnings = &mut outcome.warnings;
+        correct_report(self.live(), farewell.has_kept_changes, warnings);
+        warnings.extend(self.access.take_notes());
+        warnings.extend(farewell.warnings);
         self.live().journal().end(outcome);
         farewell.stoppers
     }
@@ -211,46 +181,29 @@ impl Server {
     }
 
     pub(crate) fn info(&self) -> Box<Info> {
-        let usage = self.live().usage();
-        let Sandbox { init, features, .. } = &*self.live().sandbox;
-        let at_launch = Info::at_launch(
-            &init.plan,
-            &init.resources.enforced,
-            features,
-            self.name.clone(),
-        );
-        Box::new(Info {
-            grants: self.access.list(),
-            cwd: self.live().cwd().to_string_lossy().into(),
-            age_ms: milliseconds(self.born.elapsed()),
-            cpu_ms: milliseconds(usage.cpu_time),
-            memory_bytes: usage.memory,
-            commands: self.activity.commands(),
-            enforced: serde_json::json!(self.live().enforced()),
-            // A cell that only waits is in use too, and nothing else tells of that.
-            watched: at_launch.watched || self.live().has_guards() || self.idle_timeout.is_some(),
-            ..at_launch
-        })
+        let live = self.live();
+        let Sandbox { init, features, .. } = &*live.sandbox;
+        let mut info = Info::new(&init.plan, &init.enforced(), features, self.name.clone());
+        info.grants = self.access.list();
+        info.cwd = live.cwd().to_string_lossy().into();
+        info.age_ms = milliseconds(self.born.elapsed());
+        info.cpu_ms = milliseconds(live.cpu_time());
+        info.memory_bytes = live.memory();
+        info.commands = self.activity.commands();
+        // A cell that only waits is in use too, and nothing else tells of that.
+        info.watched |= live.sandbox.guardian.is_needed() || self.idle_timeout.is_some();
+        Box::new(info)
     }
 }
 
 impl Info {
     pub(crate) fn before_launch(prepared: &Prepared, name: Option<String>) -> Self {
         let enforced = &prepared.resources.enforced;
-        Self::at_launch(&prepared.plan, enforced, &prepared.features, name)
+        Self::new(&prepared.plan, enforced, &prepared.features, name)
     }
 
-    fn at_launch(
-        plan: &Plan,
-        enforced: &Enforced,
-        features: &Features,
-        name: Option<String>,
-    ) -> Self {
-        let variable = |name| {
-            plan.environment
-                .get(name)
-                .map(|value| value.to_string_lossy().into())
-        };
+    fn new(plan: &Plan, enforced: &Enforced, features: &Features, name: Option<String>) -> Self {
+        let variable = |name| Some(plan.environment.get(name)?.to_string_lossy().into());
         Self {
             version: VERSION,
             id: plan.id.clone(),
@@ -260,20 +213,14 @@ impl Info {
             home: plan.home.to_string_lossy().into(),
             tmp: variable("TMPDIR").unwrap_or("/tmp".into()),
             path: variable("PATH").unwrap_or_default(),
-            grants: Vec::new(),
+
             cwd: plan.cwd.to_string_lossy().into(),
-            age_ms: 0.0,
-            cpu_ms: 0.0,
-            memory_bytes: 0,
-            commands: 0,
             warnings: plan.warnings.clone(),
             enforced: serde_json::json!(enforced),
             watched: (features.live_paths.at_launch.iter()).any(|it| it.is_named)
                 || features.journal.is_on()
-                || features
-                    .authority
-                    .as_deref()
-                    .is_some_and(Authority::has_policy),
+                || features.policy().is_some(),
+            ..Self::default()
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
-    sync::Arc,
+    sync::atomic::Ordering::Relaxed,
     time::Instant,
 };
 
@@ -16,12 +16,12 @@ use launch::{
 use super::{
     Connection, Exec, Reply, Request, Server,
     activity::Kind,
-    answers::{self, Clearance},
-    message::{Apply, Revoke, Rollback, Snapshot, resource},
+    answers,
+    message::{Rollback, Snapshot, resource},
 };
 use crate::{
     events::{Context, Event, JobEnd},
-    live::{Job, JobEvent, JobOutcome, Keeper},
+    live::{self, Job, JobEvent, JobOutcome, Keeper, duration},
     policy::Action,
 };
 
@@ -39,19 +39,20 @@ pub(super) fn serve(server: &Server, mut client: Connection) {
 
 /// Says whether the client has asked for the stop.
 fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
-    let (access, marks, mut keeper) = (&server.access, &server.marks, None);
-    let sandbox = &server.live().sandbox;
-    let (authority, mut permitted, mut cells) =
-        (sandbox.features.authority.as_deref(), None, Vec::new());
+    let (access, snapshots, live) = (&server.access, &server.snapshots, server.live());
+    let (mut keeper, mut permitted, mut cells) = (None, None, Vec::new());
     while let Some(request) = next_request(server.closing(), client)? {
         let wanted = &|| server.check_wanted(client);
-        match request {
-            Request::Info => client.reply(&Reply::Info(server.info()), &[])?,
+        let reply = match request {
+            Request::Info => Reply::Info(server.info()),
             Request::Terminal => {
-                keeper = Keeper::new(server.live(), None)?;
+                keeper = Keeper::new(live, None)?;
                 let master = keeper.as_mut().map(Keeper::new_terminal).transpose()?;
-                let master = master.as_ref().map(AsFd::as_fd);
-                client.reply(&Reply::Terminal, master.as_slice())?;
+                client.reply(
+                    &Reply::Terminal,
+                    master.as_ref().map(AsFd::as_fd).as_slice(),
+                )?;
+                continue;
             }
             Request::Exec(exec) => {
                 let permit = permitted.take().filter(|(argv, _)| *argv == exec.argv);
@@ -61,91 +62,70 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
                     lock(&server.helpers).add(&exec.argv);
                     kind = Kind::Helper;
                 }
-                let busy = server.activity.begin(kind);
-                let outcome = execute(server, client, exec, permit, keeper.take())?;
-                drop(busy);
-                client.reply(&Reply::Ended(outcome), &[])?;
+                let _busy = server.activity.begin(kind);
+                Reply::Ended(execute(server, client, exec, permit, keeper.take())?)
             }
             Request::Grant(grant) => {
-                let (resource, writable, lasts) = grant.into_parts()?;
-                let warnings =
-                    access.grant_for(Some(client.as_fd()), wanted, &resource, writable, lasts)?;
-                client.reply(&Reply::Granted { warnings }, &[])?;
+                let warnings = access.grant(&grant.try_into()?, Some(client.as_fd()), wanted)?;
+                Reply::Granted { warnings }
             }
-            Request::Revoke(Revoke { path, host }) => {
-                let revoked = access.revoke(&resource(path, host)?, wanted)?;
-                client.reply(&Reply::Revoked(revoked), &[])?;
+            Request::Revoke(it) => {
+                Reply::Revoked(access.revoke(&resource(it.path, it.host)?, wanted)?)
             }
             Request::Limit(limits) => {
-                server.live().change_limits(&limits.into())?;
-                client.reply(&Reply::Info(server.info()), &[])?;
+                live.change_limits(&limits.into())?;
+                Reply::Info(server.info())
             }
-            Request::Notes => {
-                let notes = server.access.take_notes();
-                client.reply(&Reply::Notes { notes }, &[])?;
-            }
+            Request::Notes => Reply::Notes {
+                notes: access.take_notes(),
+            },
             Request::Snapshot(Snapshot { spare, alone }) => {
-                let mark = server.while_busy(|| marks.snapshot(access, &spare, alone, wanted))?;
-                // Nobody could forget a mark that nobody has heard of.
+                let mark = server.while_busy(|| snapshots.take(access, &spare, alone, wanted))?;
+                // Nobody could forget a snapshot that nobody has heard of.
                 (client.reply(&Reply::Snapshot { mark }, &[]))
-                    .inspect_err(|_| drop(marks.forget(server.live(), mark)))?;
+                    .inspect_err(|_| drop(snapshots.forget(mark)))?;
+                continue;
             }
             Request::Rollback(Rollback { mark, spare }) => {
+                let _busy = server.activity.begin(Kind::Command);
                 let alive = &|| server.check_alive();
-                let done =
-                    server.while_busy(|| marks.rollback(access, mark, &spare, [wanted, alive]))?;
-                client.reply(&Reply::RolledBack(done), &[])?;
+                Reply::RolledBack(snapshots.rollback(access, mark, &spare, [wanted, alive])?)
             }
-            Request::Forget { mark } => {
-                marks.forget(server.live(), mark)?;
-                client.reply(&Reply::Forgotten, &[])?;
-            }
-            Request::Diff {
-                format,
-                max_bytes,
-                skip_ignored,
-            } => {
+            Request::Forget { mark } => snapshots.forget(mark).map(|()| Reply::Forgotten)?,
+            Request::Diff(options) => {
                 let [output] = <[_; 1]>::try_from(client.take_fds())
                     .map_err(|_| Error::invalid("attach one descriptor to write the diff to"))?;
                 let wanted = &|| server.check_wanted(client);
-                let warnings = server.while_busy(|| {
-                    marks.diff(access, format, skip_ignored, max_bytes, &output, wanted)
-                })?;
-                drop(output);
-                client.reply(&Reply::Diffed { warnings }, &[])?;
+                let warnings =
+                    server.while_busy(|| live::diff(access, &options, &output, wanted))?;
+                Reply::Diffed { warnings }
             }
-            Request::Apply(Apply {
-                paths,
-                skip_ignored,
-            }) => {
-                let paths = paths.unwrap_or_default();
-                let applied = server.while_busy(|| {
-                    marks.apply(access, &paths, skip_ignored, client.as_fd(), wanted)
-                })?;
-                client.reply(&Reply::Applied(applied), &[])?;
+            Request::Apply(options) => {
+                let apply = || snapshots.apply(access, &options, client.as_fd(), wanted);
+                Reply::Applied(server.while_busy(apply)?)
             }
-            Request::Pending(it) => answers::list(authority, it, client, server.closing())?,
-            Request::Answer(it) => answers::answer(authority, it, client)?,
+            Request::Pending(it) => answers::list(live.authority(), it, client, server.closing())?,
+            Request::Answer(it) => answers::answer(live.authority(), it, client)?,
             Request::Permit { argv } => {
                 let action = || Action::RunCommand { argv: argv.clone() };
                 let asked_at = Instant::now();
                 require(server, action, client, true)?;
                 permitted = Some((argv, asked_at));
-                client.reply(&Reply::Permitted, &[])?;
+                Reply::Permitted
             }
             Request::Cell { code, traceparent } => {
                 let action = || Action::RunCode { code: code.clone() };
                 require(server, action, client, false)?;
-                let attended = server.live().attend_cell()?;
-                let number = sandbox.features.journal.next_number();
+                let attended = live.attend_cell()?;
+                let number = live.journal().next_number();
                 let caller = traceparent.as_deref().and_then(Context::parse);
-                sandbox.features.journal.record(|| Event::Cell {
+                live.journal().record(|| Event::Cell {
                     number,
                     code,
                     caller,
                 })?;
                 cells.push((server.activity.begin(Kind::Cell), attended));
-                client.reply(&Reply::Cell { number }, &[])?;
+                Reply::Cell { number }
             }
             Request::CellEnded {
                 number,
@@ -153,24 +133,25 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
                 error,
             } => {
                 cells.pop();
-                sandbox.features.journal.record(|| {
-                    Event::Finished(JobEnd {
-                        number,
-                        status,
-                        exit_code: None,
-                        error,
-                    })
-                })?;
-                client.reply(&Reply::Noted, &[])?;
+                let end = JobEnd {
+                    number,
+                    status,
+                    exit_code: None,
+                    error,
+                };
+                live.journal().record(|| Event::Finished(end))?;
+                Reply::Noted
             }
             Request::PrepareStop => {
-                server.prepare_stop();
-                client.reply(&Reply::Noted, &[])?;
+                // As activity, this also cancels the copy that an idle end makes.
+                server.while_busy(|| server.refuses_work.store(true, Relaxed));
+                Reply::Noted
             }
             // These can cross a command's end on their way.
-            Request::Signal { .. } | Request::Kill => {}
+            Request::Signal { .. } | Request::Kill => continue,
             Request::Stop => return Ok(true),
-        }
+        };
+        client.reply(&reply, &[])?;
     }
     Ok(false)
 }
@@ -181,10 +162,10 @@ fn require(
     client: &mut Connection,
     tells: bool,
 ) -> Result<()> {
-    let authority = server.live().authority().map(Arc::as_ref);
+    let authority = server.live().authority();
     match server.while_busy(|| answers::clear(authority, action, client, None, tells))? {
-        Clearance::Given => Ok(()),
-        _ => Err(Error::refused("the request was withdrawn")),
+        None => Ok(()),
+        Some(_) => Err(Error::refused("the request was withdrawn")),
     }
 }
 
@@ -210,47 +191,40 @@ fn execute<'a>(
     client: &mut Connection,
     exec: Exec,
     permit: Option<Instant>,
-    keeper: Option<Keeper<'a>>,
+    mut keeper: Option<Keeper<'a>>,
 ) -> Result<JobOutcome> {
-    let argv = exec.argv.clone();
     let is_cleared = exec.internal || permit.is_some();
-    let (asked_at, order) = (permit.unwrap_or_else(Instant::now), exec.into_order()?);
+    let asked_at = permit.unwrap_or_else(Instant::now);
+    let timeout = duration(exec.timeout, "the timeout")?;
     let fds = client.take_fds().into_iter().map(Into::into).collect();
-    let deadline = order
-        .timeout
-        .and_then(|timeout| asked_at.checked_add(timeout));
-    let never_started = |client: &Connection, status, signal| {
+    let deadline = timeout.and_then(|time| asked_at.checked_add(time));
+    let never_started = |client: &Connection, (status, signal)| {
         client.reply(&Reply::Started, &[])?;
-        let waited = asked_at.elapsed();
-        Ok(JobOutcome::never_started(status, signal, waited))
+        Ok(JobOutcome::never_started(
+            status,
+            signal,
+            asked_at.elapsed(),
+        ))
     };
-    let authority = server
-        .live()
-        .authority()
-        .map(Arc::as_ref)
-        .filter(|_| !is_cleared);
-    let action = || Action::RunCommand { argv };
-    let admitted = match answers::clear(authority, action, client, deadline, false)? {
-        Clearance::Given => {
-            (server.access).admit(|| answers::given_up(client, deadline).transpose())
-        }
-        end => Err(Ok(end)),
+    let authority = server.live().authority().filter(|_| !is_cleared);
+    let action = || Action::RunCommand {
+        argv: exec.argv.clone(),
     };
-    let mut pass = match admitted {
+    if let Some(end) = answers::clear(authority, action, client, deadline, false)? {
+        return never_started(client, end);
+    }
+    let give_up = || answers::given_up(client, deadline).transpose();
+    let mut pass = match server.access.gate().pass(give_up) {
         Ok(pass) => Some(pass),
-        Err(end) => match end? {
-            Clearance::Withdrawn(by) => return never_started(client, Status::Signaled, Some(by)),
-            _ => return never_started(client, Status::Timeout, None),
-        },
+        Err(end) => return never_started(client, end?),
     };
-    let Some(keeper) = keeper.map_or_else(
-        || Keeper::new(server.live(), deadline),
-        |keeper| Ok(Some(keeper)),
-    )?
-    else {
-        return never_started(client, Status::Timeout, None);
+    if keeper.is_none() {
+        keeper = Keeper::new(server.live(), deadline)?;
+    }
+    let Some(keeper) = keeper else {
+        return never_started(client, (Status::Timeout, None));
     };
-    let mut job = keeper.start(&order, fds, asked_at, server.closing())?;
+    let mut job = keeper.start(exec, fds, asked_at, deadline, server.closing())?;
     let outcome = loop {
         if let Some(outcome) = obey(client, &mut job)? {
             break outcome;
@@ -277,10 +251,9 @@ fn execute<'a>(
 fn obey(client: &mut Connection, job: &mut Job) -> Result<Option<JobOutcome>> {
     while let Some(request) = client.take_request()? {
         match request {
-            Request::Signal {
-                signal: signal @ 1..=64,
-                target,
-            } => job.signal(signal, target),
+            Request::Signal { signal, target } if (1..=64).contains(&signal) => {
+                job.signal(signal, target)
+            }
             Request::Kill => return job.kill(Status::Signaled).map(Some),
             _ => {
                 return Err(Error::invalid(

@@ -2,8 +2,9 @@
 //! proven, the sandbox ends. No revoke or expiry waits for work on the sandbox's files.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     ffi::OsStr,
+    fmt::Display,
     fs,
     os::fd::BorrowedFd,
     path::{Path, PathBuf},
@@ -12,11 +13,10 @@ use std::{
         atomic::Ordering::Relaxed,
         mpsc::{self, RecvTimeoutError},
     },
-    thread::{self, JoinHandle},
+    thread::JoinHandle,
     time::{Duration, Instant},
 };
 
-use isolate::sys::signal::AllBlocked;
 use launch::{
     error::{Cannot, Error, Result, quoted},
     mutex::lock,
@@ -30,12 +30,13 @@ use super::{
     EndedProcess, Live,
     expiry::Timed,
     frozen::SETTLING,
-    gate::{Gate, Pass, TICK, Wanted},
+    gate::{Gate, TICK, Wanted},
     hosts::Hosts,
     paths::Paths,
 };
 use crate::{
     events::Event,
+    helper::spawn_thread,
     policy::{Action, denied_files},
     shown::Shown,
 };
@@ -49,19 +50,25 @@ pub(crate) enum Resource {
     Host(HostRule),
 }
 
-impl Resource {
-    fn granting(&self, writable: bool, lasts: Option<Duration>) -> Event {
-        let (kind, target) = match self {
-            Self::Host(rule) => ("allow_net", rule.to_string()),
-            Self::Path(path) => (
-                if writable { "rw" } else { "ro" },
-                words::text(path.canonicalize().as_ref().unwrap_or(path)),
-            ),
+/// A grant to a running sandbox.
+pub(crate) struct NewGrant {
+    pub(crate) resource: Resource,
+    /// This only concerns a path.
+    pub(crate) writable: bool,
+    pub(crate) lasts: Option<Duration>,
+}
+
+impl NewGrant {
+    fn event(&self) -> Event {
+        let real = |path: &PathBuf| words::text(path.canonicalize().as_ref().unwrap_or(path));
+        let (kind, target) = match &self.resource {
+            Resource::Host(rule) => ("allow_net", rule.to_string()),
+            Resource::Path(path) => (if self.writable { "rw" } else { "ro" }, real(path)),
         };
         Event::Grant {
             kind: kind.into(),
             target,
-            seconds: lasts.map(|time| time.as_secs_f64()),
+            seconds: self.lasts.map(|time| time.as_secs_f64()),
         }
     }
 }
@@ -80,7 +87,7 @@ pub struct Revoked {
 }
 
 /// A grant, as `hutch ps --json` lists it.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Listed {
     /// `ro`, `rw`, `cow` or `allow_net`.
     kind: String,
@@ -102,29 +109,17 @@ pub(crate) struct Access {
 
 struct Shared {
     live: Live,
-    mounted: Timed<Mounted>,
+    paths: Timed<Paths>,
     hosts: Timed<Hosts>,
     notes: Mutex<Vec<String>>,
     gate: Gate,
-}
-
-struct Mounted {
-    paths: Paths,
-    /// How many paths have been revoked.
-    revokes: u64,
-    /// The places of the revoked `--rw` grants, each with the count after its last revoke.
-    once_writable: BTreeMap<PathBuf, u64>,
 }
 
 impl Access {
     /// `hosts` are those that were allowed at launch.
     pub(crate) fn new(live: Live, hosts: &[HostRule]) -> Self {
         let shared = Shared {
-            mounted: Timed::new(Mounted {
-                paths: Paths::new(&live.sandbox),
-                revokes: 0,
-                once_writable: BTreeMap::new(),
-            }),
+            paths: Timed::new(Paths::new(&live.sandbox)),
             hosts: Timed::new(Hosts::new(hosts)),
             notes: Mutex::default(),
             gate: Gate::default(),
@@ -141,25 +136,15 @@ impl Access {
         &self.shared.live
     }
 
-    /// Returns warnings. Granting again sets a new expiry. `writable` only concerns a path.
+    /// Returns warnings. Granting again sets a new expiry. A grant that is held for approval is
+    /// withdrawn when `client` leaves.
     pub(crate) fn grant(
         &self,
-        resource: &Resource,
-        writable: bool,
-        lasts: Option<Duration>,
-    ) -> Result<Vec<String>> {
-        self.grant_for(None, &|| Ok(()), resource, writable, lasts)
-    }
-
-    /// Like `grant`, but one that is held for approval is withdrawn when `client` leaves.
-    pub(crate) fn grant_for(
-        &self,
+        new: &NewGrant,
         client: Option<BorrowedFd>,
         wanted: Wanted,
-        resource: &Resource,
-        writable: bool,
-        lasts: Option<Duration>,
     ) -> Result<Vec<String>> {
+        let (writable, lasts) = (new.writable, new.lasts);
         if lasts.is_some_and(|time| time.is_zero()) {
             return Err(Error::invalid("a grant must last more than zero seconds"));
         }
@@ -168,24 +153,22 @@ impl Access {
         }
         let (sandbox, journal) = (&self.live().sandbox, self.live().journal());
         let expires_at = || lasts.and_then(|time| Instant::now().checked_add(time));
-        let granted = match resource {
+        let granted = match &new.resource {
             Resource::Path(path) => {
                 // These may wait for a server or a person, so they come before the locks.
                 await_file_system(path, wanted)?;
                 let asked = writable.then(|| self.ask_policy(path, client));
                 let allowed = asked.transpose()?.flatten();
                 let _restoring = lock(&self.restoring);
-                let mut mounted = self.shared.mounted.change();
-                journal.record(|| resource.granting(writable, lasts))?;
-                (mounted.paths).grant(sandbox, path, writable, allowed.as_deref(), expires_at())
+                let mut paths = self.shared.paths.change();
+                journal.record(|| new.event())?;
+                paths.grant(path, writable, allowed.as_deref(), expires_at())
             }
             Resource::Host(rule) => {
                 rule.check()?;
                 let mut hosts = self.shared.hosts.change();
-                journal.record(|| resource.granting(writable, lasts))?;
-                hosts
-                    .grant(sandbox, rule, expires_at())
-                    .map(|()| Vec::new())
+                journal.record(|| new.event())?;
+                hosts.grant(sandbox, rule, expires_at()).map(|()| vec![])
             }
         };
         granted.map_err(|error| journal.failed("grant", error))
@@ -193,17 +176,12 @@ impl Access {
 
     /// Puts a writable grant to the policy, if there is one, and returns the real path.
     fn ask_policy(&self, path: &Path, client: Option<BorrowedFd>) -> Result<Option<PathBuf>> {
-        let sandbox = &self.live().sandbox;
-        let Some(authority) = sandbox
-            .features
-            .authority
-            .as_ref()
-            .filter(|it| it.has_policy())
-        else {
+        let features = &self.live().sandbox.features;
+        let Some(authority) = features.policy() else {
             return Ok(None);
         };
         let real = fs::canonicalize(path).cannot(format_args!("grant {}", path.display()))?;
-        (sandbox.features.policy_file.iter()).try_for_each(|file| file.keep_from(&real))?;
+        (features.policy_file.iter()).try_for_each(|file| file.keep_from(&real))?;
         let action = Action::Grant {
             path: real.to_string_lossy().into(),
             access: "rw".into(),
@@ -230,35 +208,28 @@ impl Access {
             Resource::Path(path) => {
                 await_file_system(path, wanted)?;
                 // An expired grant may have been waiting for this one.
-                let mut state = self.shared.mounted.change();
-                state.paths.check_changeable(&self.shared.live.sandbox)?;
+                let mut paths = self.shared.paths.change();
+                paths.tools()?;
                 let outer = |outer: &Shown| {
                     let (path, outer) = (path.display(), outer.source.display());
                     Error::invalid(format!(
                         "{path} lies in the grant of {outer}, and would stay in reach; revoke that"
                     ))
                 };
-                let Some(first) = state.paths.find(path) else {
-                    return Err(state
-                        .paths
-                        .wider(path)
-                        .map_or_else(|| not_granted(path.display()), outer));
-                };
-                // One path can be shown in several places.
-                let source = state.paths.grants[first].shown.source.clone();
-                state.paths.refuse_to_revoke_cow(&source)?;
+                let missing =
+                    || (paths.wider(path)).map_or_else(|| not_granted(path.display()), outer);
+                let source = paths.find(path).ok_or_else(missing)?.source.clone();
+                paths.refuse_to_revoke_cow(&source)?;
                 let mut revoked = Revoked::default();
-                while let Some(index) = state
-                    .paths
-                    .grants
-                    .iter()
-                    .rposition(|it| it.shown.source == source)
+                // One path can be shown in several places.
+                while let Some(index) =
+                    (paths.grants.iter()).rposition(|it| it.shown.source == source)
                 {
-                    if let Some(obstacle) = state.paths.obstacle(&self.live().sandbox, index) {
+                    if let Some(obstacle) = paths.obstacle(index) {
                         return Err(outer(obstacle));
                     }
                     self.shared.record_revoke(&source, false);
-                    self.shared.revoke_path(&mut state, index, &mut revoked)?;
+                    self.shared.revoke_path(&mut paths, index, &mut revoked)?;
                 }
                 Ok(revoked)
             }
@@ -266,25 +237,18 @@ impl Access {
     }
 
     pub(crate) fn list(&self) -> Vec<Listed> {
-        let (state, hosts) = (self.shared.mounted.lock(), self.shared.hosts.lock());
+        let (paths, hosts) = (self.shared.paths.lock(), self.shared.hosts.lock());
         let listed = |kind: &str, expires_at: Option<Instant>| Listed {
             kind: kind.into(),
-            path: None,
-            dest: None,
-            host: None,
-            expires_in_ms: expires_at
-                .map(|at| milliseconds(at.saturating_duration_since(Instant::now()))),
+            expires_in_ms: expires_at.map(|at| milliseconds(at - Instant::now())),
+            ..Listed::default()
         };
-        let paths = state
-            .paths
-            .grants
-            .iter()
-            .filter(|it| it.shown.is_named)
-            .map(|it| Listed {
-                path: Some(it.shown.source.to_string_lossy().into()),
-                dest: Some(it.shown.dest.to_string_lossy().into()),
-                ..listed(it.shown.kind(), it.expires_at)
-            });
+        let named = paths.grants.iter().filter(|it| it.shown.is_named);
+        let paths = named.map(|it| Listed {
+            path: Some(it.shown.source.to_string_lossy().into()),
+            dest: Some(it.shown.dest.to_string_lossy().into()),
+            ..listed(it.shown.kind(), it.expires_at)
+        });
         let hosts = hosts.0.iter().map(|(rule, expires_at)| Listed {
             host: Some(rule.to_string()),
             ..listed("allow_net", *expires_at)
@@ -295,17 +259,12 @@ impl Access {
     /// What has happened since the last call that the owner should know: refused connections, and
     /// processes that an expiry ended.
     pub(crate) fn take_notes(&self) -> Vec<String> {
-        let notes = std::mem::take(&mut *lock(&self.shared.notes));
-        let sandbox = &self.shared.live.sandbox;
-        let messages = sandbox.features.network.take_messages();
-        let refusals = (sandbox.features.authority.as_deref()).map(|it| it.approvals.take_notes());
-        [
-            notes,
-            sandbox.guardian.take_notes(),
-            refusals.unwrap_or_default(),
-            messages,
-        ]
-        .concat()
+        let live = self.live();
+        let mut notes = std::mem::take(&mut *lock(&self.shared.notes));
+        notes.extend(live.sandbox.guardian.take_notes());
+        notes.extend((live.authority().iter()).flat_map(|it| it.approvals.take_notes()));
+        notes.extend(live.sandbox.features.network.take_messages());
+        notes
     }
 
     /// Keeps `note` for the next client that asks, or else for the report.
@@ -313,48 +272,35 @@ impl Access {
         self.shared.note(Ok(Some(note)));
     }
 
-    /// Waits until no path is being revoked and no files are worked on, and keeps either from
-    /// beginning until a command has started. Meanwhile it keeps asking whether to `give_up`.
-    pub(crate) fn admit<E>(&self, give_up: impl FnMut() -> Option<E>) -> Result<Pass<'_>, E> {
-        self.shared.gate.pass(give_up)
-    }
-
-    pub(super) fn gate(&self) -> &Gate {
+    pub(crate) fn gate(&self) -> &Gate {
         &self.shared.gate
     }
 
     /// How many paths have been revoked, once the revoke that is under way has ended.
     pub(super) fn revokes(&self) -> u64 {
-        self.shared.mounted.lock().revokes
+        self.shared.paths.lock().revokes
     }
 
     /// The places that have written straight to the host since there had been so many `revokes`.
-    pub(super) fn writable_since(&self, revokes: u64) -> Vec<PathBuf> {
-        let mounted = self.shared.mounted.lock();
-        let granted = mounted.paths.grants.iter().map(|it| &it.shown);
-        let granted = granted.filter(|it| writes_host(it)).map(|it| &it.dest);
-        let revoked = mounted.once_writable.iter().filter(|it| *it.1 > revokes);
-        let places: BTreeSet<_> = granted.chain(revoked.map(|it| it.0)).cloned().collect();
-        places.into_iter().collect()
+    pub(super) fn writable_since(&self, revokes: u64) -> BTreeSet<PathBuf> {
+        self.shared.paths.lock().writable_since(revokes)
     }
 
     /// Holds new grants of paths back, and returns the links that lead to the present ones.
     pub(super) fn hold_grants(&self) -> (MutexGuard<'_, ()>, Vec<PathBuf>) {
-        let (held, mounted) = (lock(&self.restoring), self.shared.mounted.lock());
-        let links = mounted.paths.grants.iter().flat_map(|grant| grant.links());
+        let (held, paths) = (lock(&self.restoring), self.shared.paths.lock());
+        let links = paths.grants.iter().flat_map(|grant| grant.links());
         (held, links.cloned().collect())
     }
 
-    /// Ends the sandbox, and puts the reason in its report.
+    /// Ends the sandbox, unless `error` has, and puts the reason in its report.
     pub(super) fn end_because(&self, reason: &str, error: &Error) -> Error {
-        const ENDED: &str = "the sandbox was ended";
-        let message = match error.to_string() {
-            whole if whole.starts_with(ENDED) => whole,
-            cause => format!("{ENDED}, because {reason}: {cause}"),
+        let error = match error.to_string().starts_with("the sandbox was ended") {
+            true => error.clone(),
+            false => self.live().sandbox.end_because(reason, error),
         };
-        lock(&self.shared.notes).push(message.clone());
-        self.live().init().kill();
-        Error::setup(message)
+        lock(&self.shared.notes).push(error.to_string());
+        error
     }
 
     fn start_expirers(&self) -> Result<()> {
@@ -362,34 +308,24 @@ impl Access {
         let lives: [fn(&Shared); 2] = [Shared::expire_paths, Shared::expire_hosts];
         for life in lives.into_iter().skip(expirers.len()) {
             let shared = Arc::clone(&self.shared);
-            expirers.push(spawn(move || life(&shared)).cannot("time the grant")?);
+            expirers.push(spawn_thread(move || life(&shared)).cannot("time the grant")?);
         }
         Ok(())
     }
-}
-
-/// The thread takes none of the program's signals.
-fn spawn(job: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
-    let _blocked = AllBlocked::new()?;
-    thread::Builder::new().spawn(job)
 }
 
 /// Returns once the file system of `path` has answered. If it hangs, only a spare thread is lost.
 fn await_file_system(path: &Path, wanted: Wanted) -> Result<()> {
     let (own, (answer, answered)) = (path.to_owned(), mpsc::channel());
     let look = move || _ = answer.send(fs::read_dir(own).is_ok_and(|mut it| it.next().is_some()));
-    spawn(look).cannot(format_args!("look at {}", path.display()))?;
+    spawn_thread(look).cannot(format_args!("look at {}", path.display()))?;
     while let Err(RecvTimeoutError::Timeout) = answered.recv_timeout(TICK) {
         wanted()?;
     }
     Ok(())
 }
 
-fn writes_host(grant: &Shown) -> bool {
-    grant.writable && !grant.is_cow
-}
-
-fn not_granted(name: impl std::fmt::Display) -> Error {
+fn not_granted(name: impl Display) -> Error {
     Error::invalid(format!(
         "{name} is not granted; \"hutch ps --json\" lists what is"
     ))
@@ -397,7 +333,7 @@ fn not_granted(name: impl std::fmt::Display) -> Error {
 
 impl Drop for Access {
     fn drop(&mut self) {
-        self.shared.mounted.close();
+        self.shared.paths.close();
         self.shared.hosts.close();
         for expirer in lock(&self.expirers).drain(..) {
             let _ = expirer.join();
@@ -414,11 +350,8 @@ impl Shared {
         });
     }
 
-    fn fail_closed(&self, name: impl std::fmt::Display, error: &Error) -> Error {
-        self.live.init().kill();
-        Error::setup(format!(
-            "the sandbox was ended, because revoking {name} failed: {error}"
-        ))
+    fn fail_closed(&self, name: impl Display, error: &Error) -> Error {
+        (self.live.sandbox).end_because(format_args!("revoking {name} failed"), error)
     }
 
     fn note(&self, outcome: Result<Option<String>>) {
@@ -434,43 +367,29 @@ impl Shared {
         (hosts.revoke(&self.live.sandbox, index)).map_err(|error| self.fail_closed(&rule, &error))
     }
 
-    fn revoke_path(&self, state: &mut Mounted, index: usize, revoked: &mut Revoked) -> Result<()> {
-        let own = state.paths.grants[index].shown.clone();
-        let (source, dest) = (&own.source, &own.dest);
-        state.revokes += 1;
+    fn revoke_path(&self, paths: &mut Paths, index: usize, revoked: &mut Revoked) -> Result<()> {
+        let Shown { source, dest, .. } = paths.grants[index].shown.clone();
         // Until the end, so that a command that waited starts in a folder that is still there.
         let closed = self.gate.close(SETTLING);
-        let (ended, nested) = (state.paths.revoke(&self.live, &closed, index))
+        let (ended, nested) = (paths.revoke(&self.live, &closed, index))
             .map_err(|error| self.fail_closed(source.display(), &error))?;
         revoked.ended.extend(ended);
-        let writable = nested.iter().chain([&own]).filter(|it| writes_host(it));
-        (state.once_writable).extend(writable.map(|it| (it.dest.clone(), state.revokes)));
-        let cwd = self.live.cwd();
-        if cwd.starts_with(dest)
-            && !state
-                .paths
-                .grants
-                .iter()
-                .any(|it| cwd.starts_with(&it.shown.dest))
-        {
+        let (cwd, warnings) = (self.live.cwd(), &mut revoked.warnings);
+        if cwd.starts_with(dest) && !paths.shown().any(|it| cwd.starts_with(&it.dest)) {
             self.live.cwd_is_revoked.store(true, Relaxed);
-            revoked.warnings.push(format!(
-                "commands now start in {}",
-                self.live.cwd().display()
+            let home = self.live.cwd().display();
+            warnings.push(format!("commands now start in {home}"));
+        }
+        for inner in nested.iter().filter(|it| it.is_named) {
+            self.record_revoke(&inner.source, false);
+            let inner = inner.source.display();
+            warnings.push(format!("{inner} lay inside it, and is revoked too"));
+        }
+        if let Some(wider) = paths.wider(&source).map(|it| it.source.display()) {
+            warnings.push(format!(
+                "it can still be reached through the grant of {wider}"
             ));
         }
-        let went_too = nested.iter().filter(|it| it.is_named);
-        (went_too.clone()).for_each(|it| self.record_revoke(&it.source, false));
-        revoked.warnings.extend(
-            went_too.map(|it| format!("{} lay inside it, and is revoked too", it.source.display())),
-        );
-        let wider = state.paths.wider(source);
-        revoked.warnings.extend(wider.map(|it| {
-            format!(
-                "it can still be reached through the grant of {}",
-                it.source.display()
-            )
-        }));
         Ok(())
     }
 
@@ -484,37 +403,26 @@ impl Shared {
     }
 
     fn expire_paths(&self) {
-        let next = |Mounted { paths, .. }: &Mounted| {
+        let next = |paths: &Paths| {
             let timed = paths.grants.iter().enumerate();
             (timed.filter_map(|(index, it)| Some((it.expires_at?, index))))
                 // A covered grant gives nothing that the one above it does not, and goes after it.
-                .filter(|&(_, index)| paths.obstacle(&self.live.sandbox, index).is_none())
+                .filter(|&(_, index)| paths.obstacle(index).is_none())
                 .min()
         };
-        (self.mounted).watch(next, |state, index| {
-            self.note(self.expire_path(state, index))
-        });
+        let expire = |paths: &mut Paths, index| self.note(self.expire_path(paths, index));
+        self.paths.watch(next, expire);
     }
 
-    fn expire_path(&self, state: &mut Mounted, index: usize) -> Result<Option<String>> {
-        let (source, mut revoked) = (
-            state.paths.grants[index].shown.source.clone(),
-            Revoked::default(),
-        );
+    fn expire_path(&self, paths: &mut Paths, index: usize) -> Result<Option<String>> {
+        let source = paths.grants[index].shown.source.clone();
+        let mut revoked = Revoked::default();
         self.record_revoke(&source, true);
-        self.revoke_path(state, index, &mut revoked)?;
-        let ended: Vec<_> = revoked
-            .ended
-            .iter()
-            .map(|it| format!("{:?} (pid {})", it.name, it.pid))
-            .collect();
+        self.revoke_path(paths, index, &mut revoked)?;
+        let ended: Vec<_> = revoked.ended.iter().map(EndedProcess::label).collect();
         let ended = (!ended.is_empty()).then(|| format!("which ended {}", ended.join(", ")));
         let effects: Vec<_> = ended.into_iter().chain(revoked.warnings).collect();
-        let note = format!(
-            "the grant of {} expired, {}",
-            source.display(),
-            effects.join("; ")
-        );
-        Ok((!effects.is_empty()).then_some(note))
+        let (source, effects) = (source.display(), effects.join("; "));
+        Ok((!effects.is_empty()).then(|| format!("the grant of {source} expired, {effects}")))
     }
 }

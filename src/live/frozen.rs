@@ -9,7 +9,7 @@ use std::{
 };
 
 use isolate::sys;
-use launch::supervisor::tree::Process;
+use launch::supervisor::tree::{Process, tasks};
 use serde::{Deserialize, Serialize};
 
 /// How long the signalled get to stop or to exit.
@@ -28,6 +28,21 @@ pub struct EndedProcess {
     pub name: String,
 }
 
+impl EndedProcess {
+    fn of(process: &Process) -> Option<Self> {
+        let (pid, name) = (
+            inner_pid(process)?,
+            status_field(&process.folder(), "Name:")?,
+        );
+        Some(Self { pid, name })
+    }
+
+    /// As a message names it.
+    pub(crate) fn label(&self) -> String {
+        format!("{:?} (pid {})", self.name, self.pid)
+    }
+}
+
 /// Kills the chosen processes, and returns when no such process is alive. False if one may have
 /// been missed.
 pub(super) fn end_each(
@@ -41,9 +56,8 @@ pub(super) fn end_each(
         let is_whole = init.each_of_workload(|process| {
             if is_chosen(process) {
                 found = true;
-                let named = describe(&process.folder())
-                    .filter(|named| !ended.iter().any(|it| it.pid == named.pid));
-                ended.extend(named);
+                let is_new = |new: &EndedProcess| !ended.iter().any(|it| it.pid == new.pid);
+                ended.extend(EndedProcess::of(process).filter(is_new));
                 process.signal(libc::SIGKILL);
             }
         });
@@ -54,35 +68,38 @@ pub(super) fn end_each(
     }
 }
 
-fn status_field(task: &Path, name: &str) -> Option<String> {
+pub(crate) fn status_field(task: &Path, name: &str) -> Option<String> {
     let status = fs::read(task.join("status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    status
-        .lines()
-        .find_map(|line| Some(line.strip_prefix(name)?.trim().into()))
+    let value = |line: &str| Some(line.strip_prefix(name)?.trim().into());
+    String::from_utf8_lossy(&status).lines().find_map(value)
 }
 
-pub(super) fn describe(process: &Path) -> Option<EndedProcess> {
-    Some(EndedProcess {
-        pid: status_field(process, "NSpid:")?
-            .split_whitespace()
-            .last()?
-            .parse()
-            .ok()?,
-        name: status_field(process, "Name:")?,
-    })
+/// A process's id inside the sandbox.
+pub(super) fn inner_pid(process: &Process) -> Option<u32> {
+    let ids = status_field(&process.folder(), "NSpid:")?;
+    ids.split_whitespace().last()?.parse().ok()
+}
+
+/// The system call that a thread sleeps in.
+pub(super) fn current_call(task: &Path) -> Option<libc::c_long> {
+    let call = fs::read_to_string(task.join("syscall")).ok()?;
+    call.split(' ').next()?.parse().ok()
+}
+
+/// Unlike the names, this counts a process until it is dead.
+pub(super) fn has_any(init: &Process, is_chosen: impl Fn(&Process) -> bool) -> bool {
+    let mut found = false;
+    init.each_of_workload(|process| found = found || is_chosen(process));
+    found
 }
 
 /// The chosen processes as a message lists them, if there are any.
 pub(super) fn name_each(init: &Process, is_chosen: impl Fn(&Process) -> bool) -> Option<String> {
     let mut names = Vec::new();
     init.each_of_workload(|process| {
-        let named = is_chosen(process).then(|| describe(&process.folder()));
-        names.extend(
-            named
-                .flatten()
-                .map(|it| format!("{:?} (pid {})", it.name, it.pid)),
-        );
+        if is_chosen(process) {
+            names.extend(EndedProcess::of(process).map(|it| it.label()));
+        }
     });
     if names.len() > MAX_NAMED {
         let rest = names.split_off(MAX_NAMED).len();
@@ -91,28 +108,16 @@ pub(super) fn name_each(init: &Process, is_chosen: impl Fn(&Process) -> bool) ->
     (!names.is_empty()).then(|| names.join(", "))
 }
 
-pub(super) fn entries(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
-    fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path())
-}
-
 /// The workload, stopped until this is dropped.
 pub(super) struct Frozen<'a> {
     init: &'a Process,
     /// Whether each process was running before, and how often it has been scheduled.
-    processes: HashMap<PathBuf, (bool, Vec<Option<String>>)>,
+    processes: HashMap<i32, (bool, Vec<Option<String>>)>,
     /// How many were alive when they last settled.
     count: usize,
 }
 
-fn is_stopped(process: &Path) -> bool {
-    entries(process.join("task")).all(|task| is_task_stopped(&task))
-}
-
-fn is_task_stopped(task: &Path) -> bool {
+fn is_stopped(task: &Path) -> bool {
     status_field(task, "State:").is_none_or(|state| state.starts_with(['T', 't', 'Z']))
 }
 
@@ -124,19 +129,16 @@ fn awaits_its_child(task: &Path) -> bool {
         #[cfg(target_arch = "x86_64")]
         libc::SYS_vfork,
     ];
-    let call = fs::read_to_string(task.join("syscall")).unwrap_or_default();
-    let number = call.split(' ').next().unwrap_or_default();
-    (number.parse::<libc::c_long>()).is_ok_and(|number| CALLS.contains(&number))
+    current_call(task).is_some_and(|number| CALLS.contains(&number))
 }
 
-fn is_held(process: &Path) -> bool {
-    entries(process.join("task")).all(|task| is_task_stopped(&task) || awaits_its_child(&task))
+fn is_held(pid: i32) -> bool {
+    tasks(pid).all(|task| is_stopped(&task) || awaits_its_child(&task))
 }
 
-fn switches(process: &Path) -> Vec<Option<String>> {
-    entries(process.join("task"))
-        .map(|task| status_field(&task, "voluntary_ctxt_switches:"))
-        .collect()
+fn switches(pid: i32) -> Vec<Option<String>> {
+    let count = |task: PathBuf| status_field(&task, "voluntary_ctxt_switches:");
+    tasks(pid).map(count).collect()
 }
 
 impl<'a> Frozen<'a> {
@@ -157,10 +159,10 @@ impl<'a> Frozen<'a> {
             let mut is_still = true;
             self.count = 0;
             let is_whole = self.init.each_of_workload(|process| {
-                let folder = process.folder();
-                let (is_running, switches) = (!is_stopped(&folder), switches(&folder));
-                is_still &= !(is_running && process.signal(libc::SIGSTOP)) || is_held(&folder);
-                let known = (self.processes.entry(folder)).or_insert((is_running, Vec::new()));
+                let pid = process.pid();
+                let (is_running, switches) = (!tasks(pid).all(|it| is_stopped(&it)), switches(pid));
+                is_still &= !(is_running && process.signal(libc::SIGSTOP)) || is_held(pid);
+                let known = self.processes.entry(pid).or_default();
                 known.0 |= is_running;
                 // A thread shows as stopped a moment before it leaves the processor.
                 is_still &= known.1 == switches;
@@ -186,21 +188,17 @@ impl<'a> Frozen<'a> {
 
     /// Like `has_run`, but one that sleeps anywhere in the kernel counts as still.
     pub(super) fn has_stirred(&self, process: &Process) -> bool {
-        let folder = process.folder();
-        let mut states =
-            entries(folder.join("task")).filter_map(|task| status_field(&task, "State:"));
-        states.any(|state| state.starts_with('R'))
-            || (self.processes.get(&folder)).is_none_or(|known| known.1 != switches(&folder))
+        let mut states = tasks(process.pid()).filter_map(|task| status_field(&task, "State:"));
+        states.any(|state| state.starts_with('R')) || self.was_scheduled(process.pid())
     }
 
     /// A process can arrange to be continued, with a timer.
     pub(super) fn has_run(&self, process: &Process) -> bool {
-        let folder = process.folder();
-        !is_held(&folder)
-            || self
-                .processes
-                .get(&folder)
-                .is_none_or(|known| known.1 != switches(&folder))
+        !is_held(process.pid()) || self.was_scheduled(process.pid())
+    }
+
+    fn was_scheduled(&self, pid: i32) -> bool {
+        (self.processes.get(&pid)).is_none_or(|known| known.1 != switches(pid))
     }
 }
 
@@ -208,11 +206,7 @@ impl Drop for Frozen<'_> {
     fn drop(&mut self) {
         let mut stopped_by_us = Vec::new();
         self.init.each_of_workload(|process| {
-            if self
-                .processes
-                .get(&process.folder())
-                .is_none_or(|known| known.0)
-            {
+            if self.processes.get(&process.pid()).is_none_or(|it| it.0) {
                 stopped_by_us.push(process.pid());
             }
         });

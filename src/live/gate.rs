@@ -21,7 +21,7 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(5);
 pub(crate) type Wanted<'a> = &'a dyn Fn() -> Result<()>;
 
 #[derive(Default)]
-pub(super) struct Gate {
+pub(crate) struct Gate {
     counts: Mutex<Counts>,
     changed: Condvar,
     /// Whether the freezer holds the workload. A revoke keeps this locked, so that no pause ends,
@@ -77,7 +77,9 @@ impl Gate {
         self.changed.notify_all();
     }
 
-    pub(super) fn pass<E>(&self, give_up: impl FnMut() -> Option<E>) -> Result<Pass<'_>, E> {
+    /// Waits until no path is being revoked and no files are worked on, and keeps either from
+    /// beginning until a command has started. Meanwhile it keeps asking whether to `give_up`.
+    pub(crate) fn pass<E>(&self, give_up: impl FnMut() -> Option<E>) -> Result<Pass<'_>, E> {
         lock(&self.counts).waiting += 1;
         let passed = self.wait(|it| it.closers == 0, give_up).map(|mut counts| {
             counts.starting += 1;

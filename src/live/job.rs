@@ -1,11 +1,12 @@
 //! One command in a live sandbox. Ending it ends its whole tree, and nothing else.
 
 use std::{
+    collections::BTreeMap,
     ffi::OsString,
     fs::File,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::PathBuf,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
 };
@@ -21,7 +22,7 @@ use launch::{
     spec::Variable,
     supervisor::{
         explain,
-        init::channel_pair,
+        init::{ENDED, channel_pair},
         linger::{FileId, Linger, file_id},
         streams::{Ruleset, Streams, hand_in_pipe},
         transfer::Transfers,
@@ -41,13 +42,31 @@ use crate::{
 /// The pause between two sweeps over a tree that is being killed.
 const SWEEP_PAUSE: Duration = Duration::from_millis(2);
 
-pub(crate) struct Order {
-    pub(crate) argv: Vec<OsString>,
-    pub(crate) env: Vec<Variable>,
+/// A command as a client asks for it.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Exec {
+    pub(crate) argv: Vec<String>,
+    pub(crate) env: Option<BTreeMap<String, String>>,
     pub(crate) cwd: Option<PathBuf>,
-    pub(crate) timeout: Option<Duration>,
+    /// In seconds.
+    pub(crate) timeout: Option<f64>,
+    /// A helper of the client's own, which is not put to the policy.
+    #[serde(default)]
     pub(crate) internal: bool,
-    pub(crate) caller: Option<Context>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) traceparent: Option<String>,
+}
+
+/// A time that a client has given. `name` is for the error.
+pub(crate) fn duration(seconds: Option<f64>, name: &str) -> Result<Option<Duration>> {
+    let positive = |seconds| {
+        (Duration::try_from_secs_f64(seconds)
+            .ok()
+            .filter(|it| !it.is_zero()))
+        .ok_or_else(|| Error::invalid(format!("{name} must be more than zero seconds")))
+    };
+    seconds.map(positive).transpose()
 }
 
 /// How a command ended. The sandbox goes on.
@@ -74,12 +93,8 @@ impl JobOutcome {
     }
 
     pub(crate) fn exit_status(&self) -> u8 {
-        outcome::exit_status(
-            self.status,
-            self.exit_code,
-            self.signal,
-            self.error.is_some(),
-        )
+        let has_failed = self.error.is_some();
+        outcome::exit_status(self.status, self.exit_code, self.signal, has_failed)
     }
 }
 
@@ -101,11 +116,18 @@ pub(crate) struct Keeper<'a> {
 }
 
 fn sandbox_gone() -> Error {
-    Error::setup("the sandbox has ended")
+    Error::setup(ENDED)
 }
 
 fn hear(channel: &OwnedFd) -> Result<Option<(Notice, Passed)>> {
     Notice::receive(channel.as_fd()).cannot("hear from the sandbox")
+}
+
+fn hear_answer(live: &Live, channel: &OwnedFd) -> Result<(Notice, Passed)> {
+    match hear(channel)?.ok_or_else(sandbox_gone)? {
+        (Notice::Failed(failure), _) => Err(explain::failure(failure, live.init(), None)),
+        answer => Ok(answer),
+    }
 }
 
 impl<'a> Keeper<'a> {
@@ -119,11 +141,8 @@ impl<'a> Keeper<'a> {
                 return Ok(None);
             }
         }
-        let process = match hear(&channel)? {
-            Some((Notice::Keeper, [Some(pidfd), ..])) => Process::from_pidfd(pidfd),
-            Some((Notice::Failed(failure), _)) => {
-                return Err(explain::failure(failure, live.init(), None));
-            }
+        let process = match hear_answer(live, &channel)? {
+            (Notice::Keeper, [Some(pidfd), ..]) => Process::from_pidfd(pidfd),
             _ => None,
         };
         let process = process.ok_or_else(sandbox_gone)?;
@@ -136,20 +155,14 @@ impl<'a> Keeper<'a> {
     }
 
     fn ask(&self, request: Request, fds: &[BorrowedFd]) -> Result<()> {
-        request
-            .send(self.channel.as_fd(), fds)
-            .cannot("reach the sandbox")
+        (request.send(self.channel.as_fd(), fds)).cannot("reach the sandbox")
     }
 
     /// The master of a new pseudo-terminal.
     pub(crate) fn new_terminal(&mut self) -> Result<OwnedFd> {
         self.ask(Request::Terminal, &[])?;
-        let master = match hear(&self.channel)? {
-            Some((Notice::Terminal, [Some(master), ..])) => master,
-            Some((Notice::Failed(failure), _)) => {
-                return Err(explain::failure(failure, self.live.init(), None));
-            }
-            _ => return Err(sandbox_gone()),
+        let (Notice::Terminal, [Some(master), ..]) = hear_answer(self.live, &self.channel)? else {
+            return Err(sandbox_gone());
         };
         let peer = sys::terminal::open_peer(master.as_fd()).cannot("open the terminal")?;
         self.terminal = identity(&peer.into());
@@ -158,54 +171,47 @@ impl<'a> Keeper<'a> {
 
     pub(crate) fn start(
         self,
-        order: &Order,
+        exec: Exec,
         mut fds: Vec<File>,
         asked_at: Instant,
+        timeout_at: Option<Instant>,
         closing: BorrowedFd<'a>,
     ) -> Result<Job<'a>> {
-        let sandbox = &self.live.sandbox;
-        let max_output = sandbox.init.resources.enforced.limits.max_output;
-        let mut environment = sandbox.init.plan.environment.clone();
-        environment.apply(&order.env)?;
-        let cwd = self
-            .live
-            .cwd()
-            .iter()
-            .chain(order.cwd.iter().flatten())
-            .collect::<PathBuf>();
-        let program = Program::new(&order.argv, &environment, &cwd)?;
+        let (init, journal) = (self.live.init(), self.live.journal());
+        let max_output = init.resources.enforced.limits.max_output;
+        let mut environment = init.plan.environment.clone();
+        let variable = |(name, value): (String, String)| Variable {
+            name: name.into(),
+            value: Some(value.into()),
+        };
+        environment.apply(&Vec::from_iter(
+            exec.env.into_iter().flatten().map(variable),
+        ))?;
+        let argv: Vec<_> = exec.argv.into_iter().map(OsString::from).collect();
+        let below = exec.cwd.iter().flatten();
+        let cwd: PathBuf = self.live.cwd().iter().chain(below).collect();
+        let program = Program::new(&argv, &environment, &cwd)?;
 
         let extras = fds.split_off(fds.len().min(3));
-        let streams: [File; 3] = fds
-            .try_into()
-            .map_err(|_| Error::invalid("attach the three standard streams"))?;
-        let is_own = streams
-            .each_ref()
-            .map(|stream| self.terminal.is_some() && identity(stream) == self.terminal);
+        let missing = |_| Error::invalid("attach the three standard streams");
+        let streams: [File; 3] = fds.try_into().map_err(missing)?;
+        let is_own = |stream| self.terminal.is_some() && identity(stream) == self.terminal;
+        let is_own = streams.each_ref().map(is_own);
         let is_own = |number| is_own[number] && (number == 0 || max_output.is_none());
-        let Streams { inside, transfers } = Streams::connect(
-            streams,
-            is_own,
-            &sandbox.init,
-            Ruleset::Enforced,
-            Screen::sink,
-        )?;
+        let Streams { inside, transfers } =
+            Streams::connect(streams, is_own, init, Ruleset::Enforced, Screen::sink)?;
         extras.iter().try_for_each(hand_in_pipe)?;
 
         let image = program.image()?;
-        let fds: Vec<_> = [&image]
-            .into_iter()
-            .chain(&inside)
-            .chain(&extras)
-            .map(AsFd::as_fd)
-            .collect();
+        let files = [&image].into_iter().chain(&inside).chain(&extras);
+        let fds: Vec<_> = files.map(AsFd::as_fd).collect();
         let work = Work {
             parent: Some(self.process.pid()),
-            is_busy: !order.internal,
+            is_busy: !exec.internal,
         };
         let job = Job {
-            attended: self.live.sandbox.guardian.attend(self.live.init(), work)?,
-            number: sandbox.features.journal.next_number(),
+            attended: self.live.sandbox.guardian.attend(init, work)?,
+            number: journal.next_number(),
             oom_kills_before: self.live.oom_kills(),
             transfers: Transfers::start(transfers, max_output)?,
             keeper: self,
@@ -213,27 +219,20 @@ impl<'a> Keeper<'a> {
             name: program.name.clone(),
             cwd,
             asked_at,
-            timeout_at: order
-                .timeout
-                .and_then(|timeout| asked_at.checked_add(timeout)),
-            outputs: (!order.internal).then(|| [1, 2].map(|number| identity(&inside[number]))),
+            timeout_at,
+            outputs: (!exec.internal).then(|| [1, 2].map(|number| identity(&inside[number]))),
             exited: None,
             has_started: false,
             has_ended: false,
         };
-        sandbox.features.journal.record(|| Event::Command {
+        journal.record(|| Event::Command {
             number: job.number,
-            argv: events::words(&order.argv),
-            internal: order.internal,
-            caller: order.caller,
+            argv: events::words(&argv),
+            internal: exec.internal,
+            caller: exec.traceparent.as_deref().and_then(Context::parse),
         })?;
-        job.keeper.ask(
-            Request::Start {
-                on_terminal: is_own(0),
-                held: false,
-            },
-            &fds,
-        )?;
+        let (on_terminal, held) = (is_own(0), false);
+        job.keeper.ask(Request::Start { on_terminal, held }, &fds)?;
         Ok(job)
     }
 }
@@ -313,8 +312,8 @@ impl Job<'_> {
             Some(Notice::Ended(ending)) => self.deliver(ending, wake),
             Some(Notice::Failed(failure)) if !self.has_started => {
                 self.has_ended = true;
-                let sandbox = &self.keeper.live.sandbox;
-                let error = explain::failure(failure, &sandbox.init, Some((&self.name, &self.cwd)));
+                let init = self.keeper.live.init();
+                let error = explain::failure(failure, init, Some((&self.name, &self.cwd)));
                 self.record_end(Status::SetupFailed, None, Some(error.to_string()))?;
                 Err(error)
             }
@@ -336,10 +335,8 @@ impl Job<'_> {
     }
 
     fn is_flooding(&self) -> bool {
-        self.transfers
-            .as_ref()
-            .inspect(|transfers| transfers.acknowledge())
-            .is_some_and(|transfers| transfers.is_over_budget())
+        let transfers = self.transfers.as_ref().inspect(|it| it.acknowledge());
+        transfers.is_some_and(|it| it.is_over_budget())
     }
 
     pub(crate) fn signal(&mut self, signal: i32, target: Target) {
@@ -388,11 +385,10 @@ impl Job<'_> {
             self.keeper.live.init().kill();
         }
         // The command may have stopped its keeper, which has the dead to reap.
-        keeper.signal(if self.has_started {
-            libc::SIGCONT
-        } else {
-            libc::SIGKILL
-        });
+        match self.has_started {
+            true => keeper.signal(libc::SIGCONT),
+            false => keeper.signal(libc::SIGKILL),
+        };
     }
 
     fn conclude(&mut self, ending: Option<Ending>, verdict: Option<Status>) -> Result<JobOutcome> {
@@ -406,17 +402,15 @@ impl Job<'_> {
             outcome::decode(ending.map_or(libc::SIGKILL, |ending| ending.wait_status));
         // A shell reports its child's kill as 137.
         let was_killed = signal == Some(libc::SIGKILL) || exit_code == Some(137);
-        let sandboxes_verdict = self.keeper.live.time_limit_struck();
-        let status = match verdict.or(sandboxes_verdict.filter(|_| was_killed)) {
+        let live = self.keeper.live;
+        let status = match verdict.or(live.time_limit_struck().filter(|_| was_killed)) {
             Some(verdict) => verdict,
-            None if was_killed && self.keeper.live.oom_kills() > self.oom_kills_before => {
-                Status::Memory
-            }
-            None if was_killed && self.keeper.live.is_over_disk() => Status::Disk,
+            None if was_killed && live.oom_kills() > self.oom_kills_before => Status::Memory,
+            None if was_killed && live.sandbox.is_over_disk.load(Relaxed) => Status::Disk,
             None if self.is_flooding() => Status::Output,
             None => exit_code.map_or(Status::Signaled, |_| Status::Exited),
         };
-        let error = (self.keeper.live.fault()).or_else(|| self.transfers.as_ref()?.loss());
+        let error = live.fault().or_else(|| self.transfers.as_ref()?.loss());
         self.record_end(status, exit_code, error.clone())?;
         Ok(JobOutcome {
             status,
@@ -457,8 +451,6 @@ impl Drop for Job<'_> {
             self.kill_tree();
             let _ = self.record_end(Status::Signaled, None, None);
         }
-        self.transfers
-            .iter()
-            .for_each(|transfers| transfers.finish());
+        self.transfers.iter().for_each(|it| it.finish());
     }
 }

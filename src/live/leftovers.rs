@@ -8,9 +8,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use launch::supervisor::tree::tasks;
+
 use super::{
     Live,
-    frozen::{entries, name_each},
+    frozen::{current_call, has_any, name_each},
 };
 
 /// Less of a core than one part in this many is a runtime's housekeeping, and no work.
@@ -28,7 +30,7 @@ impl Pulse {
     pub(crate) fn of(live: &Live) -> Self {
         Self {
             at: Instant::now(),
-            cpu_time: live.usage().cpu_time,
+            cpu_time: live.cpu_time(),
         }
     }
 
@@ -36,21 +38,17 @@ impl Pulse {
     pub(crate) fn shows_work(&mut self, live: &Live) -> bool {
         let before = std::mem::replace(self, Self::of(live));
         let used = self.cpu_time.saturating_sub(before.cpu_time);
-        let mut is_working = used > (self.at - before.at) / IDLE_SHARE;
-        live.process.each_of_workload(|process| {
-            is_working = is_working || entries(process.folder().join("task")).any(|it| naps(&it));
-        });
-        is_working
+        used > (self.at - before.at) / IDLE_SHARE
+            || has_any(&live.process, |it| tasks(it.pid()).any(|task| naps(&task)))
     }
 }
 
 fn naps(task: &Path) -> bool {
-    let read = |name| fs::read_to_string(task.join(name)).unwrap_or_default();
-    match read("syscall").split(' ').next().map(str::parse) {
-        Some(Ok(libc::SYS_nanosleep | libc::SYS_clock_nanosleep)) => true,
+    match current_call(task) {
+        Some(libc::SYS_nanosleep | libc::SYS_clock_nanosleep) => true,
         // After a pause, a sleep goes on under this number, and so do these two waits.
-        Some(Ok(libc::SYS_restart_syscall)) => {
-            let place = read("wchan");
+        Some(libc::SYS_restart_syscall) => {
+            let place = fs::read_to_string(task.join("wchan")).unwrap_or_default();
             !place.contains("poll") && !place.contains("futex")
         }
         _ => false,

@@ -1,80 +1,80 @@
 //! Changes the limits of a running sandbox.
 
+use std::time::Instant;
+
 use launch::{
     cgroup,
     error::{Error, Result},
     outcome::Limits,
-    plan::{
-        Resources,
-        limits::{wanted, with_init},
-    },
+    plan::limits::{wanted, with_init},
     spec::Spec,
 };
 
-/// Sets the limits that `spec` names on a running sandbox. `limits` follows each change that is made.
-/// `memory_in_use` is for a sandbox whose memory no cgroup counts.
-pub(super) fn change(
-    resources: &Resources,
-    limits: &mut Limits,
-    spec: &Spec,
-    memory_in_use: impl FnOnce() -> u64,
-) -> Result<()> {
-    let new = wanted(spec)?;
-    let cgroup = || {
-        resources.cgroup.as_ref().ok_or_else(|| {
-            Error::unsupported(
-                "this sandbox has no cgroup, so --pids and --cpus can't change; run \"hutch doctor\"",
-            )
-        })
-    };
-    if spec.pids.is_some() || spec.cpus.is_some() {
-        cgroup()?;
-    }
-    let none = cgroup::Limits::default();
-    if spec.memory.is_some() && !resources.counts_memory() {
-        let used = memory_in_use();
-        if new.memory.is_some_and(|bytes| bytes < used) {
-            return Err(Error::invalid(format!(
-                "the sandbox uses {} MiB of memory, which is more than that; free some first",
-                used.div_ceil(1 << 20)
-            )));
+use super::Live;
+use crate::events::Event;
+
+impl Live {
+    /// Sets the limits that `spec` names. A timeout and a CPU time count from now.
+    pub(crate) fn change_limits(&self, spec: &Spec) -> Result<()> {
+        let (journal, mut limits) = (self.journal(), self.init().limits());
+        for (limit, value) in spec.logged().as_object().into_iter().flatten() {
+            journal.record(|| Event::Limit {
+                limit: limit.clone(),
+                value: value.clone(),
+                struck: false,
+            })?;
         }
-        limits.memory = new.memory;
-    } else if spec.memory.is_some() {
-        cgroup()?.change(
-            "memory",
-            &cgroup::Limits {
-                memory: new.memory.or(Some(u64::MAX)),
-                ..none
-            },
-        )?;
-        limits.memory = new.memory;
+        let changed = self.enforce(spec, &mut limits);
+        // The loop reads the limits once they are unlocked, and some may have changed either way.
+        self.clocks.ring();
+        changed.map_err(|error| journal.failed("limit", error))
     }
-    if spec.pids.is_some() {
-        cgroup()?.change(
-            "pids",
-            &cgroup::Limits {
-                pids: with_init(new.pids).or(Some(u64::MAX)),
-                ..none
-            },
-        )?;
-        limits.pids = new.pids;
+
+    /// `limits` follows each change that is made.
+    fn enforce(&self, spec: &Spec, limits: &mut Limits) -> Result<()> {
+        let new = wanted(spec)?;
+        let missing =
+            "this sandbox has no cgroup, so --pids and --cpus can't change; run \"hutch doctor\"";
+        let cgroup = || (self.sandbox.cgroup()).ok_or_else(|| Error::unsupported(missing));
+        if spec.pids.is_some() || spec.cpus.is_some() {
+            cgroup()?;
+        }
+        let none = cgroup::Limits::default();
+        if spec.memory.is_some() {
+            if self.init().resources.counts_memory() {
+                let memory = new.memory.or(Some(u64::MAX));
+                cgroup()?.change("memory", &cgroup::Limits { memory, ..none })?;
+            } else {
+                let used = self.watch.memory(self.init());
+                if new.memory.is_some_and(|bytes| bytes < used) {
+                    return Err(Error::invalid(format!(
+                        "the sandbox uses {} MiB of memory, which is more than that; free some first",
+                        used.div_ceil(1 << 20)
+                    )));
+                }
+            }
+            limits.memory = new.memory;
+        }
+        if spec.pids.is_some() {
+            let pids = with_init(new.pids).or(Some(u64::MAX));
+            cgroup()?.change("pids", &cgroup::Limits { pids, ..none })?;
+            limits.pids = new.pids;
+        }
+        if spec.cpus.is_some() {
+            let cpus = new.cpus.or(Some(f64::INFINITY));
+            cgroup()?.change("cpu", &cgroup::Limits { cpus, ..none })?;
+            limits.cpus = new.cpus;
+        }
+        if spec.cpu_time.is_some() {
+            let used = self.cpu_time();
+            limits.cpu_time = new.cpu_time;
+            self.clocks.ends().cpu_time = new.cpu_time.and_then(|time| used.checked_add(time));
+        }
+        if spec.timeout.is_some() {
+            let now = Instant::now();
+            limits.timeout = new.timeout;
+            self.clocks.ends().timeout_at = new.timeout.and_then(|time| now.checked_add(time));
+        }
+        Ok(())
     }
-    if spec.cpus.is_some() {
-        cgroup()?.change(
-            "cpu",
-            &cgroup::Limits {
-                cpus: new.cpus.or(Some(f64::INFINITY)),
-                ..none
-            },
-        )?;
-        limits.cpus = new.cpus;
-    }
-    if spec.cpu_time.is_some() {
-        limits.cpu_time = new.cpu_time;
-    }
-    if spec.timeout.is_some() {
-        limits.timeout = new.timeout;
-    }
-    Ok(())
 }

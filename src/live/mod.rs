@@ -1,5 +1,4 @@
-//! The side of a sandbox that stays outside its namespaces and its cgroup, and so survives every
-//! limit. It launches init, watches the limits, and says how things ended.
+//! A running sandbox's further commands, and changes to its grants, its limits and its files.
 
 mod access;
 mod expiry;
@@ -17,9 +16,12 @@ mod snapshots;
 
 pub use self::{access::Revoked, frozen::EndedProcess};
 pub(crate) use self::{
-    access::{Access, Listed, Resource},
+    access::{Access, Listed, NewGrant, Resource},
+    frozen::status_field,
     handle::Live,
-    job::{Job, JobEvent, JobOutcome, Keeper, Order},
+    job::{Exec, Job, JobEvent, JobOutcome, Keeper, duration},
     leftovers::{Helpers, Pulse},
-    snapshots::{Marks, RolledBack, correct_report, keep_changes},
+    snapshots::{
+        ApplyOptions, DiffOptions, RolledBack, Snapshots, correct_report, diff, keep_changes,
+    },
 };

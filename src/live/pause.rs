@@ -24,7 +24,7 @@ use launch::{
 use super::{
     Access, EndedProcess, Live,
     freezer::Freezer,
-    frozen::{Frozen, PAUSE, SETTLING, end_each, name_each},
+    frozen::{Frozen, PAUSE, SETTLING, end_each, has_any, name_each},
     gate::{PATIENCE, Turn, Wanted},
 };
 
@@ -43,15 +43,11 @@ pub(super) struct Work<'a> {
 impl<'a> Work<'a> {
     pub(super) fn begin(access: &'a Access, wanted: Wanted<'a>) -> Result<Self> {
         let turn = access.gate().take_turn(wanted)?;
+        let calls = access.live().sandbox.calls.as_ref();
         Ok(Self {
             access,
             wanted,
-            _renames: access
-                .live()
-                .sandbox
-                .calls
-                .as_ref()
-                .map(|calls| calls.pause()),
+            _renames: calls.map(|calls| calls.pause()),
             _turn: turn,
         })
     }
@@ -101,9 +97,13 @@ enum Hold<'a> {
     },
 }
 
-impl Pause<'_> {
+impl<'a> Pause<'a> {
+    fn init(&self) -> &'a Process {
+        &self.access.live().process
+    }
+
     fn begin(&mut self, freezer: Option<Freezer>) -> Result<()> {
-        let init = &self.access.live().process;
+        let init = self.init();
         let Some(freezer) = freezer else {
             self.hold = Some(Hold::Signals(Frozen::new(init)));
             self.settle()?;
@@ -164,21 +164,18 @@ impl Pause<'_> {
     pub(super) fn has_held(&self) -> bool {
         match &self.hold {
             Some(Hold::Signals(stopped)) => stopped.is_unbroken(),
-            _ => self.name_stirred().is_none(),
+            _ => !has_any(self.init(), |it| self.has_stirred(it)),
         }
-    }
-
-    fn name_stirred(&self) -> Option<String> {
-        name_each(&self.access.live().process, |it| self.has_stirred(it))
     }
 
     /// Fails if the work is no longer wanted, or the workload has not stood still until now.
     pub(super) fn check(&self) -> Result<()> {
         (self.wanted)()?;
-        match self.has_held() {
-            true => Ok(()),
-            false => Err(self.broken_by(self.name_stirred().as_deref().unwrap_or("a process"))),
+        if self.has_held() {
+            return Ok(());
         }
+        let names = name_each(self.init(), |it| self.has_stirred(it));
+        Err(self.broken_by(names.as_deref().unwrap_or("a process")))
     }
 
     /// The error that has the work begun again.
@@ -191,9 +188,7 @@ impl Pause<'_> {
 
     /// For work that can't be refused any more: ends what has left the pause, and begins it anew.
     pub(super) fn mend(&mut self, ended: &mut Vec<EndedProcess>) {
-        end_each(&self.access.live().process, ended, |it| {
-            self.has_stirred(it)
-        });
+        end_each(self.init(), ended, |it| self.has_stirred(it));
         if let Some(Hold::Signals(stopped)) = &mut self.hold {
             stopped.settle();
         }
@@ -208,7 +203,7 @@ impl Drop for Pause<'_> {
 }
 
 fn new_freezer(live: &Live) -> Result<Freezer> {
-    let cgroup = live.init().resources.cgroup.as_ref();
+    let cgroup = live.sandbox.cgroup();
     let missing = || Error::unsupported("this sandbox has no cgroup (see \"hutch doctor\")");
     Freezer::new(cgroup.ok_or_else(missing)?, &live.init().plan.id)
 }

@@ -3,7 +3,7 @@
 pub(crate) mod names;
 
 use std::{
-    ffi::CString,
+    ffi::{CString, OsStr},
     fs,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::{Path, PathBuf},
@@ -40,7 +40,7 @@ impl Mounts {
         })
     }
 
-    fn visit(&self, task: &MountTask) -> nix::Result<(u64, Passed)> {
+    pub(crate) fn run(&self, task: &MountTask) -> nix::Result<(u64, Passed)> {
         let (ours, theirs) = channel_pair().map_err(|_| Errno::EMFILE)?;
         let namespaces = [&self.namespaces.user, &self.namespaces.mount].map(AsFd::as_fd);
         let visitor = isolate::send_visitor(task, namespaces, theirs.as_fd())?;
@@ -55,9 +55,8 @@ impl Mounts {
 
     /// The sandbox's root, and a writable view of its tmpfs.
     pub(crate) fn roots(&self) -> Result<(OwnedFd, OwnedFd)> {
-        let roots = self
-            .visit(&MountTask::Roots)
-            .and_then(|(_, [root, writable, ..])| root.zip(writable).ok_or(Errno::EPROTO));
+        let roots = self.run(&MountTask::Roots);
+        let roots = roots.and_then(|(_, [root, tmpfs, ..])| root.zip(tmpfs).ok_or(Errno::EPROTO));
         roots.cannot("reach the sandbox's root")
     }
 
@@ -68,42 +67,32 @@ impl Mounts {
         guards: &[Step],
         target: BorrowedFd,
     ) -> nix::Result<u64> {
-        self.visit(&MountTask::Attach(&init.setup(), tree, guards, target))
+        self.run(&MountTask::Attach(&init.setup(), tree, guards, target))
             .map(|(id, _)| id)
     }
 
     pub(crate) fn cover(&self, init: &Init, entries: &[(OwnedFd, &Covered)]) -> nix::Result<()> {
-        self.visit(&MountTask::Cover(&init.setup(), entries))
+        self.run(&MountTask::Cover(&init.setup(), entries))
             .map(drop)
     }
 
-    pub(crate) fn copy_from_host(&self, tree: &Tree) -> nix::Result<OwnedFd> {
-        let (_, [copy, ..]) = self.visit(&MountTask::CopyFromHost(tree))?;
+    /// Runs a task that makes a detached copy of a tree.
+    pub(crate) fn copy(&self, task: &MountTask) -> nix::Result<OwnedFd> {
+        let (_, [copy, ..]) = self.run(task)?;
         copy.ok_or(Errno::EPROTO)
-    }
-
-    pub(crate) fn copy(&self, folder: BorrowedFd) -> nix::Result<OwnedFd> {
-        let (_, [copy, ..]) = self.visit(&MountTask::Copy(folder))?;
-        copy.ok_or(Errno::EPROTO)
-    }
-
-    pub(crate) fn rebuild(&self, init: &Init, steps: &[&Step]) -> nix::Result<()> {
-        self.visit(&MountTask::Rebuild(&init.setup(), steps))
-            .map(drop)
     }
 
     pub(crate) fn detach(&self, id: u64, path: &Path, lazily: bool) -> nix::Result<()> {
-        let c_string =
-            |part: Option<&Path>| CString::new(part?.as_os_str().as_encoded_bytes()).ok();
-        let parts = c_string(path.parent()).zip(c_string(path.file_name().map(Path::new)));
-        let (folder, name) = &parts.ok_or(Errno::EINVAL)?;
-        self.visit(&MountTask::Detach {
+        let c_string = |part: &OsStr| CString::new(part.as_encoded_bytes()).or(Err(Errno::EINVAL));
+        let (folder, name) = path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)?;
+        let (folder, name) = (&c_string(folder.as_os_str())?, &c_string(name)?);
+        let task = MountTask::Detach {
             folder,
             name,
             id,
             lazily,
-        })
-        .map(drop)
+        };
+        self.run(&task).map(drop)
     }
 
     pub(crate) fn locate(&self, id: u64) -> Result<Option<Location>> {

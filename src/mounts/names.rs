@@ -49,11 +49,8 @@ impl Names {
 
     fn open_with(&self, path: &Path, flags: OFlag) -> Result<OwnedFd> {
         let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC | flags);
-        openat2(
-            &self.root,
-            path,
-            how.resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_SYMLINKS),
-        )
+        let resolve = ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_SYMLINKS;
+        openat2(&self.root, path, how.resolve(resolve))
     }
 
     fn entry<'a>(&self, path: &'a Path) -> Result<(OwnedFd, &'a OsStr)> {
@@ -77,13 +74,10 @@ impl Names {
             true => mkdirat(&folder, name, mode),
             false => mknodat(&folder, name, SFlag::S_IFREG, Mode::empty(), 0),
         });
-        made.or_else(|errno| {
-            if errno == Errno::EEXIST {
-                Ok(())
-            } else {
-                Err(errno)
-            }
-        })
+        match made {
+            Err(Errno::EEXIST) => Ok(()),
+            made => made,
+        }
     }
 
     pub(crate) fn link(&self, path: &Path, target: &Path) -> Result<()> {
@@ -96,31 +90,26 @@ impl Names {
         readlinkat(folder, name).map(PathBuf::from)
     }
 
-    pub(crate) fn is_link_to(&self, path: &Path, target: &Path) -> bool {
-        self.target_of(path).is_ok_and(|found| found == target)
+    /// Removes `path` if it is still a link to `target`. One that stays gives no access.
+    pub(crate) fn remove_link(&self, path: &Path, target: &Path) {
+        if self.target_of(path).is_ok_and(|found| found == target) {
+            let _ = self.remove(path);
+        }
     }
 
     pub(crate) fn swap(&self, one: &Path, other: &Path) -> Result<()> {
         let (one, other) = (self.entry(one)?, self.entry(other)?);
-        self.as_owner(|| {
-            renameat2(
-                &one.0,
-                one.1,
-                &other.0,
-                other.1,
-                RenameFlags::RENAME_EXCHANGE,
-            )
-        })
+        let exchange = RenameFlags::RENAME_EXCHANGE;
+        self.as_owner(|| renameat2(&one.0, one.1, &other.0, other.1, exchange))
     }
 
     /// Removes a link, a file or an empty folder.
     pub(crate) fn remove(&self, path: &Path) -> Result<()> {
         let (folder, name) = self.entry(path)?;
-        self.as_owner(
-            || match unlinkat(&folder, name, UnlinkatFlags::NoRemoveDir) {
-                Err(Errno::EISDIR) => unlinkat(&folder, name, UnlinkatFlags::RemoveDir),
-                result => result,
-            },
-        )
+        let unlink = |flags| self.as_owner(|| unlinkat(&folder, name, flags));
+        match unlink(UnlinkatFlags::NoRemoveDir) {
+            Err(Errno::EISDIR) => unlink(UnlinkatFlags::RemoveDir),
+            result => result,
+        }
     }
 }

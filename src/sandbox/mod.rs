@@ -7,6 +7,7 @@ mod prepare;
 
 use std::{
     ffi::OsString,
+    fmt::Display,
     fs::File,
     io::IsTerminal,
     os::fd::OwnedFd,
@@ -16,6 +17,7 @@ use std::{
 
 use isolate::Request;
 use launch::{
+    cgroup::Cgroup,
     error::{Cannot, Error, Result},
     supervisor::{
         init::Init,
@@ -28,7 +30,7 @@ use self::hooks::FeatureHooks;
 pub(crate) use self::prepare::{Features, Prepared};
 use crate::{
     calls::{Dispatcher, Reads},
-    files::{disk, layers},
+    files::{cow::Cow, disk, layers},
     masks::watcher::Guardian,
     policy::Authority,
     terminal::{Keyboard, Terminal, screen::Screen},
@@ -44,6 +46,33 @@ pub(crate) struct Sandbox {
     /// Whether a workspace has passed `--disk`, which ends the sandbox.
     pub(crate) is_over_disk: AtomicBool,
     pub(crate) features: Features,
+}
+
+impl Sandbox {
+    /// Fails closed after a change that went wrong half way.
+    pub(crate) fn end_because(&self, reason: impl Display, error: &Error) -> Error {
+        self.init.kill();
+        Error::setup(format!("the sandbox was ended, because {reason}: {error}"))
+    }
+
+    pub(crate) fn cgroup(&self) -> Option<&Cgroup> {
+        self.init.resources.cgroup.as_ref()
+    }
+
+    pub(crate) fn cows(&self) -> &[Cow] {
+        &self.features.cows.folders
+    }
+
+    pub(crate) fn layer_home(&self, index: usize) -> Result<OwnedFd> {
+        layers::home(&self.features.cows, index)
+    }
+}
+
+impl Features {
+    /// The authority, if it has a policy to go by.
+    pub(crate) fn policy(&self) -> Option<&Authority> {
+        self.authority.as_deref().filter(|it| it.has_policy())
+    }
 }
 
 impl Prepared {

@@ -76,20 +76,16 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
         .map(|(_, layer)| layer)
         .chain([Layer::Cgroup])
         .collect();
+    let held_calls = |folder: &Path| held_calls(&missing, folder);
     checks.extend([
         check("cow", in_new_folder(|folder| cow(&missing, folder))),
         check("network", network(&missing)),
-        check(
-            "held calls",
-            in_new_folder(|folder| held_calls(&missing, folder)),
-        ),
+        check("held calls", in_new_folder(held_calls)),
     ]);
     if !can_launch {
         let weaker = launch(&[Layer::Namespaces], |_| {});
-        checks.push(check(
-            "weaker run",
-            weaker.map(|_| "--without namespaces works here".into()),
-        ));
+        let weaker = weaker.map(|_| "--without namespaces works here".into());
+        checks.push(check("weaker run", weaker));
     }
     match arguments.json {
         true => print_json(&serde_json::json!({"version": 1, "ok": runs, "checks": checks}))?,
@@ -181,10 +177,7 @@ fn cgroup(limits: Limits, can_launch: bool) -> Result<&'static str> {
 fn table(checks: &[Check]) -> String {
     let mut text = format!("{:<13}{:<7}DETAIL\n", "CHECK", "WORKS");
     for (index, check) in checks.iter().enumerate() {
-        let same = checks[..index]
-            .iter()
-            .find(|earlier| earlier.detail == check.detail);
-        let detail = match same {
+        let detail = match checks[..index].iter().find(|it| it.detail == check.detail) {
             Some(earlier) => format!("see {}", earlier.name),
             None => launch::error::escaped(&check.detail),
         };

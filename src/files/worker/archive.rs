@@ -1,5 +1,5 @@
-//! The file that holds a sandbox's marks. It has no name, so it goes with its last descriptor.
-//! It only grows at its end, and marks share the contents of a file that did not change.
+//! The file that holds a sandbox's snapshots. It has no name, so it goes with its last descriptor.
+//! It only grows at its end, and snapshots share the contents of a file that did not change.
 
 use std::{
     collections::BTreeMap,
@@ -46,7 +46,7 @@ pub(super) enum SavedKind {
     Socket,
     /// How an overlay's upper layer says that an entry was removed.
     Whiteout,
-    /// A grant, which is no part of a mark.
+    /// A grant, which is no part of a snapshot.
     #[default]
     Mount,
 }

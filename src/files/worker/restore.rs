@@ -90,7 +90,7 @@ impl<'a> Restoration<'a> {
             _ if self.homes.contains_key(&wanted.inode) => false,
             SavedKind::File(contents) if status.is_file() => {
                 let open = |access| open_entry(folder, name, access);
-                // A process that had the file open at the mark goes on to see it by its name.
+                // A process that had the file open at the snapshot goes on to see it by its name.
                 self.archive.matches(contents, &open(OFlags::RDONLY)?)?
                     || (status.ino() == wanted.inode
                         && open(OFlags::WRONLY | OFlags::TRUNC).is_ok()

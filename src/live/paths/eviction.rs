@@ -11,16 +11,16 @@ use std::{
 
 use launch::{
     error::{Cannot, Error, Result},
-    supervisor::tree::Process,
+    supervisor::tree::{Process, tasks},
 };
 use nix::errno::Errno;
 
 use crate::{
     live::{
-        frozen::{EndedProcess, Frozen, PAUSE, SETTLING, end_each, entries},
+        frozen::{EndedProcess, Frozen, PAUSE, SETTLING, end_each},
         gate::Closed,
     },
-    mounts::{Location, Mounts},
+    mounts::Mounts,
 };
 
 /// How long a file that is only open for a moment gets to be closed.
@@ -47,27 +47,20 @@ pub(super) fn evict(
     }
     // Signals are of no use in the freezer, and no process leaves it.
     let mut frozen = (!*closed.is_frozen).then(|| Frozen::new(init));
-    let Some(Location {
-        path,
-        has_submounts,
-    }) = mounts.locate(id)?
-    else {
+    let Some(place) = mounts.locate(id)? else {
         return Ok(ended);
     };
-    let mut end_from = |least: Hold| {
-        end_each(init, &mut ended, |process| {
-            hold(&process.folder(), &path) >= least
-        })
-    };
+    let detach = || mounts.detach(id, &place.path, true).cannot("unmount it");
+    let mut end_from = |least| end_each(init, &mut ended, |it| hold(it, &place.path) >= least);
     let outrun = || Error::setup("a process kept forking, and could not be stopped");
-    if has_submounts {
+    if place.has_submounts {
         // Mounts below make the kernel refuse in any case, and removing a mask first would bare
         // what it hides. So the proof is that the rest held nothing, and has not run since.
         end_from(Hold::Possible);
         // A death can wake others, as when it orphans their group. So the proof starts here.
         frozen.iter_mut().for_each(Frozen::settle);
         let is_whole = end_from(Hold::Possible);
-        mounts.detach(id, &path, true).cannot("unmount it")?;
+        detach()?;
         // One that woke or started may have handed an open file to any other.
         let is_proven = is_whole && closed.is_clear && frozen.iter().all(Frozen::is_unbroken);
         let has_run = |process: &Process| frozen.iter().any(|it| it.has_run(process));
@@ -85,10 +78,7 @@ pub(super) fn evict(
         return Err(outrun());
     }
     // No process is left, so what still holds it is outside, or waits for the kernel's clean-up.
-    mounts
-        .detach(id, &path, true)
-        .cannot("unmount it")
-        .map(|()| ended)
+    detach().map(|()| ended)
 }
 
 fn unmount_within(time: Duration, mounts: &Mounts, id: u64) -> Result<bool> {
@@ -111,7 +101,7 @@ fn unmount_within(time: Duration, mounts: &Mounts, id: u64) -> Result<bool> {
     }
 }
 
-fn hold(process: &Path, mount: &Path) -> Hold {
+fn hold(process: &Process, mount: &Path) -> Hold {
     let mount = mount.as_os_str().as_encoded_bytes();
     let is_below = |path: &[u8]| {
         matches!(
@@ -121,14 +111,16 @@ fn hold(process: &Path, mount: &Path) -> Hold {
     };
     let mut hold = Hold::Unlikely;
     // Threads can each have a working folder and a descriptor table.
-    for task in entries(process.join("task")) {
-        if fs::read_dir(task.join("fd")).is_err_and(|error| error.kind() != ErrorKind::NotFound) {
+    for task in tasks(process.pid()) {
+        let fds = fs::read_dir(task.join("fd"));
+        if fds
+            .as_ref()
+            .is_err_and(|it| it.kind() != ErrorKind::NotFound)
+        {
             hold = Hold::Possible;
         }
-        for link in [task.join("cwd"), task.join("exe")]
-            .into_iter()
-            .chain(entries(task.join("fd")))
-        {
+        let fds = fds.into_iter().flatten().flatten().map(|fd| fd.path());
+        for link in [task.join("cwd"), task.join("exe")].into_iter().chain(fds) {
             match fs::read_link(&link).map(|target| target.into_os_string().into_encoded_bytes()) {
                 Ok(target) if is_below(&target) => return Hold::Certain,
                 Ok(target) if target.starts_with(b"socket:") && has_parked(&task, &link) => {
@@ -151,10 +143,8 @@ fn hold(process: &Path, mount: &Path) -> Hold {
 }
 
 fn has_parked(task: &Path, fd: &Path) -> bool {
-    let info = fs::read_to_string(task.join("fdinfo").join(fd.file_name().unwrap_or_default()));
-    info.is_ok_and(|info| {
-        info.lines()
-            .filter_map(|line| line.strip_prefix("scm_fds:"))
-            .any(|count| count.trim() != "0")
-    })
+    let info = task.join("fdinfo").join(fd.file_name().unwrap_or_default());
+    let info = fs::read_to_string(info).unwrap_or_default();
+    let mut counts = info.lines().filter_map(|it| it.strip_prefix("scm_fds:"));
+    counts.any(|count| count.trim() != "0")
 }

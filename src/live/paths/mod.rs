@@ -6,8 +6,10 @@ mod swap;
 mod tools;
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     fs,
     path::{Path, PathBuf},
+    sync::Arc,
     time::Instant,
 };
 
@@ -16,19 +18,20 @@ use launch::{
     plan::MAX_GRANTS,
 };
 
-use self::tools::Tools;
+pub(super) use self::tools::Tools;
 use super::{EndedProcess, Live, gate::Closed};
 use crate::{
     files::cow,
     policy::reads::{judged_shelf, unasked_reads},
-    sandbox::Sandbox,
-    shown::Shown,
+    sandbox::{Features, Sandbox},
+    shown::{LivePaths, Shown},
 };
 
 pub(super) struct PathGrant {
     pub(super) shown: Shown,
     pub(super) expires_at: Option<Instant>,
-    mount: Mount,
+    /// The id of its mount, unless the launch made that.
+    later_id: Option<u64>,
     /// Where it is mounted, if `shown.dest` is only a link to that.
     shelved: Option<PathBuf>,
     /// Where the folder of inner grants that stood at `shown.dest` waits meanwhile.
@@ -47,84 +50,71 @@ impl PathGrant {
     }
 }
 
-#[derive(Clone, Copy)]
-enum Mount {
-    AtLaunch,
-    Later(u64),
-}
-
 pub(super) struct Paths {
+    sandbox: Arc<Sandbox>,
     /// In the order of mounting.
     pub(super) grants: Vec<PathGrant>,
     tools: Option<Tools>,
     made: usize,
+    /// How many paths have been revoked.
+    pub(super) revokes: u64,
+    /// The places of the revoked `--rw` grants, each with the count after its last revoke.
+    once_writable: BTreeMap<PathBuf, u64>,
 }
 
-fn is_scratch(sandbox: &Sandbox, path: &Path) -> bool {
-    let mut mounts = sandbox.features.live_paths.own_mounts.iter().rev();
-    mounts
-        .find(|(mount, _)| path.starts_with(mount))
-        .is_some_and(|(_, is_scratch)| *is_scratch)
+/// Whether one of the two lies in the other.
+fn meet(one: &Path, other: &Path) -> bool {
+    one.starts_with(other) || other.starts_with(one)
 }
 
 impl Paths {
-    pub(super) fn new(sandbox: &Sandbox) -> Self {
-        let at_launch = &sandbox.features.live_paths.at_launch;
+    pub(super) fn new(sandbox: &Arc<Sandbox>) -> Self {
+        let Features {
+            live_paths, judged, ..
+        } = &sandbox.features;
         let grant = |shown: &Shown| PathGrant {
             shown: shown.clone(),
             expires_at: None,
-            mount: Mount::AtLaunch,
-            shelved: (sandbox
-                .features
-                .judged
-                .as_ref()
-                .and_then(|it| it.place_of(&shown.dest)))
-            .filter(|place| place.starts_with(judged_shelf())),
+            later_id: None,
+            shelved: (judged.as_ref().and_then(|it| it.place_of(&shown.dest)))
+                .filter(|place| place.starts_with(judged_shelf())),
             displaced: None,
         };
         Self {
-            grants: at_launch.iter().map(grant).collect(),
+            sandbox: Arc::clone(sandbox),
+            grants: live_paths.at_launch.iter().map(grant).collect(),
             tools: None,
             made: 0,
+            revokes: 0,
+            once_writable: BTreeMap::new(),
         }
     }
 
-    fn tools(&mut self, sandbox: &Sandbox) -> Result<&Tools> {
-        if !sandbox.init.plan.has_namespaces {
-            return Err(Error::unsupported(
-                "paths can't change under --without namespaces, since that takes a mount; start a new sandbox",
-            ));
+    pub(super) fn shown(&self) -> impl DoubleEndedIterator<Item = &Shown> + ExactSizeIterator {
+        self.grants.iter().map(|it| &it.shown)
+    }
+
+    /// Fails if this sandbox's paths can't change.
+    pub(super) fn tools(&mut self) -> Result<&Tools> {
+        match &mut self.tools {
+            Some(tools) => Ok(tools),
+            none => Ok(none.insert(Tools::open(&self.sandbox)?)),
         }
-        let tools = match self.tools.take() {
-            Some(tools) => tools,
-            None => Tools::open(sandbox)?,
-        };
-        Ok(self.tools.insert(tools))
     }
 
     /// Returns warnings. `allowed` is the real path that a policy was asked about, if one was.
     pub(super) fn grant(
         &mut self,
-        sandbox: &Sandbox,
         path: &Path,
         writable: bool,
         allowed: Option<&Path>,
         expires_at: Option<Instant>,
     ) -> Result<Vec<String>> {
-        self.tools(sandbox)?;
-        let mut warnings = Vec::new();
-        let writable_now = self
-            .grants
-            .iter()
-            .filter(|it| it.shown.writable)
-            .map(|it| &*it.shown.source);
-        let (mut shown, tree) = Shown::resolve(
-            path,
-            writable,
-            writable_now,
-            &sandbox.init.plan.identity,
-            &mut warnings,
-        )?;
+        self.tools()?;
+        let (sandbox, mut warnings) = (Arc::clone(&self.sandbox), Vec::new());
+        let identity = &sandbox.init.plan.identity;
+        let (mut shown, tree) =
+            Shown::resolve(path, writable, self.shown(), identity, &mut warnings)?;
         cow::refuse_store(&shown.source)?;
         let refuse =
             |why: String| Error::invalid(format!("cannot grant {}: {why}", path.display()));
@@ -133,20 +123,16 @@ impl Paths {
             return Err(refuse("it has moved since the policy was asked".into()));
         }
         if let Some(judged) = &sandbox.features.judged {
-            let others = self.grants.iter().map(|it| &it.shown);
-            shown.is_judged = !writable && judged.admit(&shown, others)?;
+            shown.is_judged = !writable && judged.admit(&shown, self.shown())?;
             warnings.extend((!shown.is_judged).then(|| unasked_reads(&shown.source)));
         }
-        let mut cows = sandbox.features.cows.folders.iter();
-        if let Some(cow) =
-            cows.find(|it| shown.dest.starts_with(&it.dest) || it.dest.starts_with(&shown.dest))
-        {
+        if let Some(cow) = sandbox.cows().iter().find(|it| meet(&it.dest, &shown.dest)) {
             return Err(refuse(format!(
                 "it overlaps the --cow folder {}; grant it at launch",
                 cow.dest.display()
             )));
         }
-        let others: Vec<_> = self.grants.iter().map(|it| it.shown.clone()).collect();
+        let others: Vec<_> = self.shown().cloned().collect();
         let log = sandbox.features.journal.log_path()?;
         let mut admission = sandbox.guardian.admit(&sandbox.init, &shown, log)?;
         let guards = admission.steps(&shown, &others)?;
@@ -169,22 +155,15 @@ impl Paths {
             }
         }
 
-        if let Some(outer) = self
-            .grants
-            .iter_mut()
-            .rev()
-            .find(|it| shown.dest.starts_with(&it.shown.dest))
-        {
-            let (name, is_same) = (
-                outer.shown.source.display(),
-                outer.shown.source == shown.source,
-            );
+        let holds_it = |it: &&mut PathGrant| shown.dest.starts_with(&it.shown.dest);
+        if let Some(outer) = self.grants.iter_mut().rfind(holds_it) {
+            let name = outer.shown.source.display();
             if outer.shown.source != outer.shown.dest || outer.shown.writable != writable {
                 return Err(refuse(format!(
                     "the grant of {name} holds that place; revoke it first"
                 )));
             }
-            if is_same && matches!(outer.mount, Mount::Later(_)) {
+            if outer.shown.source == shown.source && outer.later_id.is_some() {
                 outer.expires_at = expires_at;
             } else {
                 warnings.push(format!(
@@ -194,85 +173,59 @@ impl Paths {
             }
             return Ok(warnings);
         }
-        self.check_place(sandbox, &shown).map_err(refuse)?;
+        self.check_place(&shown).map_err(refuse)?;
 
-        let covers = |it: &&PathGrant| {
-            writable && !it.shown.writable && it.shown.dest.starts_with(&shown.dest)
-        };
-        let toolchain = self
-            .grants
-            .iter()
-            .find(covers)
-            .map(|it| it.shown.source.display());
-        warnings
-            .extend(toolchain.map(|part| format!("the toolchain in {part} is now writable too")));
+        let covers = |it: &&Shown| writable && !it.writable && it.dest.starts_with(&shown.dest);
+        if let Some(part) = self.shown().find(covers) {
+            let part = part.source.display();
+            warnings.push(format!("the toolchain in {part} is now writable too"));
+        }
 
         self.made += 1;
         let number = self.made.to_string();
-        let tools = self.tools(sandbox)?;
-        if shown.is_judged && is_scratch(sandbox, &shown.dest) && !tools.vacate(&shown.dest) {
+        let tools = self.tools()?;
+        if shown.is_judged && tools.is_scratch(&shown.dest) && !tools.vacate(&shown.dest) {
             return Err(refuse(
                 "the sandbox has something at that name; remove or revoke it first".into(),
             ));
         }
-        let grant = tools.show(sandbox, shown, (&tree, &guards), &number);
-        let grant = grant.cannot(format_args!("mount {}", path.display()))?;
+        let grant = tools.show(shown, &tree, &guards, &number);
+        let mut grant = grant.cannot(format_args!("mount {}", path.display()))?;
         if let Some(judged) = &sandbox.features.judged {
             judged.add(grant.place(), &grant.shown.dest, grant.shown.is_judged);
         }
         warnings.append(&mut admission.warnings);
-        if let Mount::Later(id) = grant.mount {
+        if let Some(id) = grant.later_id {
             admission.commit(&sandbox.init, &grant.shown, grant.place().into(), id)?;
         }
-        self.grants.push(PathGrant {
-            expires_at,
-            ..grant
-        });
+        grant.expires_at = expires_at;
+        self.grants.push(grant);
         Ok(warnings)
     }
 
-    fn check_place(&self, sandbox: &Sandbox, new: &Shown) -> Result<(), String> {
-        if self.grants.iter().filter(|it| it.shown.is_named).count() >= MAX_GRANTS {
+    fn check_place(&self, new: &Shown) -> Result<(), String> {
+        let paths = &self.sandbox.features.live_paths;
+        if self.shown().filter(|it| it.is_named).count() >= MAX_GRANTS {
             return Err(format!(
                 "the limit of {MAX_GRANTS} grants is reached; revoke one"
             ));
         }
-        let meets = |one: &Path, other: &Path| one.starts_with(other) || other.starts_with(one);
-        if let Some(hidden) = sandbox
-            .features
-            .live_paths
-            .hidden
-            .iter()
-            .find(|hidden| meets(hidden, &new.source))
-        {
-            return Err(format!(
-                "it would show {}, which is hidden",
-                hidden.display()
-            ));
+        if let Some(hidden) = paths.hidden.iter().find(|it| meet(it, &new.source)) {
+            let hidden = hidden.display();
+            return Err(format!("it would show {hidden}, which is hidden"));
         }
-        let in_scratch = is_scratch(sandbox, &new.dest);
-        let mut own = sandbox
-            .features
-            .live_paths
-            .own_mounts
-            .iter()
-            .map(|(mount, _)| mount);
-        if let Some(own) =
-            own.find(|own| own.starts_with(&new.dest) || (!in_scratch && new.dest.starts_with(own)))
-        {
+        let in_scratch = paths.is_scratch(&new.dest);
+        let clashes =
+            |own: &Path| own.starts_with(&new.dest) || (!in_scratch && new.dest.starts_with(own));
+        if let Some((own, _)) = paths.own_mounts.iter().find(|it| clashes(&it.0)) {
             return Err(format!(
                 "the sandbox has its own {}; grant it at launch, with a DEST",
                 own.display()
             ));
         }
-        let mut inner = self
-            .grants
-            .iter()
-            .map(|it| &it.shown)
-            .filter(|it| it.dest.starts_with(&new.dest));
-        match inner.find(|inner| {
-            inner.source != inner.dest || (inner.is_named && inner.writable != new.writable)
-        }) {
+        let mut inner = self.shown().filter(|it| it.dest.starts_with(&new.dest));
+        match inner.find(|it| it.source != it.dest || (it.is_named && it.writable != new.writable))
+        {
             Some(inner) => Err(format!(
                 "it would cover the grant of {}; revoke that first",
                 inner.source.display()
@@ -282,29 +235,22 @@ impl Paths {
     }
 
     /// The grant of `path`, which may no longer exist on the host.
-    pub(super) fn find(&self, path: &Path) -> Option<usize> {
+    pub(super) fn find(&self, path: &Path) -> Option<&Shown> {
         let real = fs::canonicalize(path).ok();
-        let is_called = |shown: &Shown| {
-            [Some(&shown.source), Some(&shown.dest), shown.alias.as_ref()]
-                .into_iter()
-                .flatten()
-                .any(|name| name == path)
-        };
+        let is_called =
+            |it: &&Shown| it.source == path || it.dest == path || it.alias.as_deref() == Some(path);
         // The name comes first: a link on the host may since have been pointed elsewhere.
-        (self.grants.iter().rposition(|it| is_called(&it.shown))).or_else(|| {
-            self.grants
-                .iter()
-                .rposition(|it| Some(&it.shown.source) == real.as_ref())
-        })
+        (self.shown().rfind(is_called))
+            .or_else(|| self.shown().rfind(|it| Some(&it.source) == real.as_ref()))
     }
 
     /// A `--cow` folder stays, because snapshots and `apply` count on it.
     pub(super) fn refuse_to_revoke_cow(&self, source: &Path) -> Result<()> {
-        let shown = || self.grants.iter().map(|it| &it.shown);
-        let would_go = |cow: &&Shown| {
-            cow.is_cow && shown().any(|it| it.source == source && cow.dest.starts_with(&it.dest))
+        let goes = |place: &Path| {
+            self.shown()
+                .any(|it| it.source == source && place.starts_with(&it.dest))
         };
-        match shown().find(would_go) {
+        match self.shown().find(|it| it.is_cow && goes(&it.dest)) {
             None => Ok(()),
             Some(cow) => Err(Error::invalid(format!(
                 "cannot revoke {}: the --cow folder {} stays for as long as the sandbox; stop that",
@@ -316,42 +262,31 @@ impl Paths {
 
     /// A wider grant through which `path` stays in reach.
     pub(super) fn wider(&self, path: &Path) -> Option<&Shown> {
-        self.grants
-            .iter()
-            .map(|it| &it.shown)
+        self.shown()
             .find(|it| path.starts_with(&it.source) && path != it.source)
     }
 
     /// The grant that has to go before the one at `index` can. Without a grant that lies in
     /// another, the outer one shows through, and that must not be more.
-    pub(super) fn obstacle(&self, sandbox: &Sandbox, index: usize) -> Option<&Shown> {
-        let own = &self.grants[index].shown;
-        let meets_own = |it: &PathBuf| it.starts_with(&own.source) || own.source.starts_with(it);
-        let has_masks = sandbox
-            .features
-            .live_paths
-            .hidden
-            .iter()
-            .any(|hidden| hidden.starts_with(&own.source))
-            || sandbox.features.live_paths.secrets.iter().any(meets_own);
+    pub(super) fn obstacle(&self, index: usize) -> Option<&Shown> {
+        let (own, features) = (&self.grants[index].shown, &self.sandbox.features);
+        let LivePaths {
+            hidden, secrets, ..
+        } = &features.live_paths;
+        let has_masks = hidden.iter().any(|it| it.starts_with(&own.source))
+            || secrets.iter().any(|it| meet(it, &own.source));
         // Its Landlock rule stays, and would open its files in a judged grant that holds them.
-        let keeps_rule =
-            (sandbox.features.judged.as_ref()).is_some_and(|it| it.keeps_rule(&own.source));
-        let mut judged = self
-            .grants
-            .iter()
-            .filter(|it| keeps_rule && it.shown.is_judged);
-        if let Some(holder) = judged.find(|it| own.source.starts_with(&it.shown.source)) {
-            return Some(&holder.shown);
+        let keeps_rule = (features.judged.as_ref()).is_some_and(|it| it.keeps_rule(&own.source));
+        let holds_it = |it: &&Shown| it.is_judged && own.source.starts_with(&it.source);
+        if keeps_rule && let Some(holder) = self.shown().find(holds_it) {
+            return Some(holder);
         }
-        let mut outer = self
-            .grants
-            .iter()
-            .enumerate()
-            .filter(|(other, it)| *other != index && own.dest.starts_with(&it.shown.dest));
-        outer
-            .find(|(other, it)| *other > index || it.shown.writable || !own.writable || has_masks)
-            .map(|(_, it)| &it.shown)
+        let mut others = self.shown().enumerate().filter(|it| it.0 != index);
+        let found = others.find(|&(other, it)| {
+            own.dest.starts_with(&it.dest)
+                && (other > index || it.writable || !own.writable || has_masks)
+        });
+        found.map(|(_, it)| it)
     }
 
     /// Takes a grant away, with those that are mounted on it. An error leaves that unproven.
@@ -361,25 +296,27 @@ impl Paths {
         closed: &Closed,
         index: usize,
     ) -> Result<(Vec<EndedProcess>, Vec<Shown>)> {
+        self.revokes += 1;
         let (sandbox, grant) = (&live.sandbox, self.grants.remove(index));
         let is_nested = |it: &mut PathGrant| it.shown.dest.starts_with(&grant.shown.dest);
-        let nested: Vec<_> = self
-            .grants
-            .extract_if(index.., is_nested)
-            .map(|it| it.shown)
-            .collect();
-        let is_inside_another = self
-            .grants
+        let nested = self.grants.extract_if(index.., is_nested);
+        let nested: Vec<_> = nested.map(|it| it.shown).collect();
+        for gone in nested
             .iter()
-            .any(|it| grant.shown.dest.starts_with(&it.shown.dest));
+            .chain([&grant.shown])
+            .filter(|it| it.writes_host())
+        {
+            self.once_writable.insert(gone.dest.clone(), self.revokes);
+        }
+        let is_inside_another = (self.shown()).any(|it| grant.shown.dest.starts_with(&it.dest));
         let id = match sandbox.guardian.release(&grant.shown.dest) {
             Some(id) => id,
             None => sandbox.init.mount_id(grant.place())?,
         };
-        let tools = self.tools(sandbox)?;
+        let tools = self.tools()?;
         // The name goes first, so that a loop that opens it stops getting in.
         if grant.shelved.is_some() {
-            tools.unname(sandbox, &grant).cannot("remove its name")?;
+            tools.unname(&grant).cannot("remove its name")?;
         }
         if let Some(judged) = &sandbox.features.judged {
             judged.remove(grant.place());
@@ -387,12 +324,16 @@ impl Paths {
         let ended = eviction::evict(&tools.mounts, id, &live.process, closed)?;
         sandbox.guardian.note_eviction();
         if !is_inside_another {
-            tools.tidy(sandbox, &grant);
+            tools.tidy(&grant);
         }
         Ok((ended, nested))
     }
 
-    pub(super) fn check_changeable(&mut self, sandbox: &Sandbox) -> Result<()> {
-        self.tools(sandbox).map(drop)
+    /// The places that have written straight to the host since there had been so many `revokes`.
+    pub(super) fn writable_since(&self, revokes: u64) -> BTreeSet<PathBuf> {
+        let granted = self.shown().filter(|it| it.writes_host());
+        let revoked = self.once_writable.iter().filter(|it| *it.1 > revokes);
+        let places = granted.map(|it| &it.dest).chain(revoked.map(|it| it.0));
+        places.cloned().collect()
     }
 }

@@ -8,90 +8,69 @@ use std::{
 };
 
 use isolate::{
+    MountTask,
     step::{Action, Home, Overlay, Step, Tree},
     sys,
 };
-use launch::error::{Cannot, Error, Result};
+use launch::{
+    error::{Cannot, Error, Result},
+    plan::grants::renewed,
+};
 use nix::{
     fcntl::{OFlag, openat},
     sys::{
         stat::Mode,
-        statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs},
+        statfs::{OVERLAYFS_SUPER_MAGIC, Statfs, fstatfs},
     },
 };
 
-use super::{Paths, Tools};
+use super::Tools;
 use crate::{
-    files::{cow::Cow, layers, workspace::WORK},
+    files::{cow::Cow, workspace::WORK},
     sandbox::Sandbox,
 };
 
-impl Paths {
-    /// Fails if `swap` would refuse `plan.cows[index]`.
-    pub(crate) fn check_swap(&mut self, sandbox: &Sandbox, index: usize) -> Result<()> {
-        self.tools(sandbox)?
-            .overlay_id(&sandbox.features.cows.folders[index])
-            .map(drop)
-    }
-
-    /// Takes the overlay of `plan.cows[index]` away, runs `between`, and mounts a new one with all
-    /// that lay on the old. A failure after the first of these ends the sandbox.
-    pub(crate) fn swap(
-        &mut self,
-        sandbox: &Sandbox,
-        index: usize,
-        between: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        let (tools, cow) = (self.tools(sandbox)?, &sandbox.features.cows.folders[index]);
-        let id = tools.overlay_id(cow)?;
-        let planned: Vec<_> = (sandbox.init.resources.steps.iter())
+impl Tools {
+    /// Takes the overlay of the `--cow` folder with this index away, runs `between`, and mounts a
+    /// new one with all that lay on the old. A failure after the first of these ends the sandbox.
+    pub(crate) fn swap(&self, index: usize, between: impl FnOnce() -> Result<()>) -> Result<()> {
+        let Sandbox { init, guardian, .. } = &*self.sandbox;
+        let cow = &self.sandbox.cows()[index];
+        let id = self.overlay_id(cow)?;
+        let place = |step: &Step| Path::new("/").join(OsStr::from_bytes(step.path.to_bytes()));
+        let planned: Vec<_> = (init.resources.steps.iter())
             .filter(|step| !matches!(step.action, Action::Allow { .. }))
-            .filter(|step| Path::new("/").join(path_of(step)).starts_with(&cow.place))
+            .filter(|step| place(step).starts_with(&cow.place))
             .skip_while(|step| !matches!(step.action, Action::Overlay(_)))
             .collect();
-        let renewed = planned.iter().map(|step| tools.renew(sandbox, index, step));
-        let renewed = renewed.collect::<Result<Vec<_>>>()?;
-        let steps: Vec<_> = (renewed.iter().zip(planned))
-            .map(|(renewed, planned)| renewed.as_ref().unwrap_or(planned))
+        let fresh = planned.iter().map(|step| self.renew(index, step));
+        let fresh = fresh.collect::<Result<Vec<_>>>()?;
+        let steps: Vec<_> = (fresh.iter().zip(planned))
+            .map(|(fresh, planned)| fresh.as_ref().unwrap_or(planned))
             .collect();
 
         let replace = || {
-            (tools.mounts.detach(id, &cow.place, true)).cannot("unmount it")?;
+            (self.mounts.detach(id, &cow.place, true)).cannot("unmount it")?;
             between()?;
             // The old overlay's mark there would make the kernel refuse the new one.
             let flags = OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
-            openat(
-                layers::home(&sandbox.features.cows, index)?,
-                WORK,
-                flags,
-                Mode::empty(),
-            )
-            .and_then(|work| match cow.home {
-                Some(_) => sys::folder::empty(work.as_fd()),
-                None => tools.tree.as_owner(|| sys::folder::empty(work.as_fd())),
-            })
-            .and_then(|()| tools.mounts.rebuild(&sandbox.init, &steps))
-            .cannot("mount it again")
+            let home = self.sandbox.layer_home(index)?;
+            openat(home, WORK, flags, Mode::empty())
+                .and_then(|work| match cow.home {
+                    Some(_) => sys::folder::empty(work.as_fd()),
+                    None => self.tree.as_owner(|| sys::folder::empty(work.as_fd())),
+                })
+                .and_then(|()| self.mounts.run(&MountTask::Rebuild(&init.setup(), &steps)))
+                .map(drop)
+                .cannot("mount it again")
         };
-        (sandbox
-            .guardian
-            .while_swapping(&sandbox.init, &cow.place, replace))
-        .map_err(|error| {
-            sandbox.init.kill();
-            Error::setup(format!(
-                "the sandbox was ended, because rolling back {} failed: {error}",
-                cow.dest.display()
-            ))
-        })
+        let swapped = guardian.while_swapping(init, &cow.place, replace);
+        let reason = format!("rolling back {} failed", cow.dest.display());
+        swapped.map_err(|error| self.sandbox.end_because(reason, &error))
     }
-}
 
-fn path_of(step: &Step) -> &OsStr {
-    OsStr::from_bytes(step.path.to_bytes())
-}
-
-impl Tools {
-    fn overlay_id(&self, cow: &Cow) -> Result<u64> {
+    /// Fails if `swap` would refuse this folder.
+    pub(crate) fn overlay_id(&self, cow: &Cow) -> Result<u64> {
         let refuse =
             |why| Error::invalid(format!("cannot roll back {}: {why}", cow.dest.display()));
         if !cow.is_swappable {
@@ -100,32 +79,25 @@ impl Tools {
                  another DEST",
             ));
         }
-        let id = (self.tree.open(&cow.place).ok())
-            .filter(|top| {
-                fstatfs(top).is_ok_and(|it| it.filesystem_type() == OVERLAYFS_SUPER_MAGIC)
-            })
-            .and_then(|top| sys::mount::id_of(top.as_fd(), c"").ok());
-        match id {
-            Some(id)
-                if self
-                    .mounts
-                    .locate(id)?
-                    .is_some_and(|it| it.path == cow.place) =>
-            {
-                Ok(id)
-            }
-            _ => Err(refuse(
-                "a folder above it was renamed; give that its name back",
-            )),
+        let is_overlay = |it: Statfs| it.filesystem_type() == OVERLAYFS_SUPER_MAGIC;
+        if let Ok(top) = self.tree.open(&cow.place)
+            && fstatfs(&top).is_ok_and(is_overlay)
+            && let Ok(id) = sys::mount::id_of(top.as_fd(), c"")
+            && (self.mounts.locate(id)?).is_some_and(|it| it.path == cow.place)
+        {
+            return Ok(id);
         }
+        Err(refuse(
+            "a folder above it was renamed; give that its name back",
+        ))
     }
 
     /// A copy of `step` with fresh mounts of the host's trees, if it has any.
-    fn renew(&self, sandbox: &Sandbox, index: usize, step: &Step) -> Result<Option<Step>> {
+    fn renew(&self, index: usize, step: &Step) -> Result<Option<Step>> {
         let fresh = |tree: &Tree| {
-            let mut tree = launch::plan::grants::renewed(tree, &sandbox.init.plan.identity)?;
+            let mut tree = renewed(tree, &self.sandbox.init.plan.identity)?;
             if tree.prepared.is_none() {
-                let copy = self.mounts.copy_from_host(&tree);
+                let copy = self.mounts.copy(&MountTask::CopyFromHost(&tree));
                 tree.prepared = Some(copy.cannot(format_args!("open {:?}", tree.source))?);
             }
             Ok::<_, Error>(tree)
@@ -137,9 +109,8 @@ impl Tools {
                 home: Home::Disk(match home {
                     Home::Disk(home) => fresh(home)?,
                     Home::Scratch(name) => {
-                        let copy = self
-                            .mounts
-                            .copy(layers::home(&sandbox.features.cows, index)?.as_fd());
+                        let home = self.sandbox.layer_home(index)?;
+                        let copy = self.mounts.copy(&MountTask::Copy(home.as_fd()));
                         Tree::folder(name.clone(), Some(copy.cannot("open the scratch space")?))
                     }
                 }),

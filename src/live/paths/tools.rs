@@ -1,15 +1,15 @@
 //! Puts a grant that has been decided on into a running sandbox's tree, and takes its names out.
 
-use std::{os::fd::AsFd, path::Path};
+use std::{os::fd::AsFd, path::Path, sync::Arc};
 
 use isolate::step::{Step, Tree};
-use launch::error::Result;
+use launch::error::{Error, Result};
 use nix::{
     errno::Errno,
     sys::stat::{FileStat, fstat},
 };
 
-use super::{Mount, PathGrant, is_scratch};
+use super::PathGrant;
 use crate::{
     mounts::{Mounts, names::Names},
     policy::reads::judged_shelf,
@@ -18,7 +18,8 @@ use crate::{
 };
 
 /// The way into the sandbox's tree, opened at the first change.
-pub(super) struct Tools {
+pub(crate) struct Tools {
+    pub(super) sandbox: Arc<Sandbox>,
     pub(super) mounts: Mounts,
     /// As the workload sees it.
     pub(super) tree: Names,
@@ -27,28 +28,36 @@ pub(super) struct Tools {
 }
 
 impl Tools {
-    pub(super) fn open(sandbox: &Sandbox) -> Result<Self> {
+    pub(crate) fn open(sandbox: &Arc<Sandbox>) -> Result<Self> {
+        if !sandbox.init.plan.has_namespaces {
+            return Err(Error::unsupported(
+                "paths can't change under --without namespaces, since that takes a mount; start a new sandbox",
+            ));
+        }
         let mounts = Mounts::of(&sandbox.init)?;
         let (tree, skeleton) = mounts.roots()?;
         let names = |root| Names::new(root, &sandbox.init.plan.identity);
         Ok(Self {
+            sandbox: Arc::clone(sandbox),
             mounts,
             tree: names(tree),
             skeleton: names(skeleton),
         })
     }
 
-    fn names(&self, sandbox: &Sandbox, path: &Path) -> &Names {
-        if is_scratch(sandbox, path) {
-            &self.tree
-        } else {
-            &self.skeleton
+    pub(super) fn is_scratch(&self, path: &Path) -> bool {
+        self.sandbox.features.live_paths.is_scratch(path)
+    }
+
+    fn names(&self, path: &Path) -> &Names {
+        match self.is_scratch(path) {
+            true => &self.tree,
+            false => &self.skeleton,
         }
     }
 
     /// Frees a name in scratch space of an empty folder, and says whether it is free.
     pub(super) fn vacate(&self, path: &Path) -> bool {
-        let is_folder = |it: FileStat| it.st_mode & libc::S_IFMT == libc::S_IFDIR;
         match self.tree.open(path) {
             Ok(found) => fstat(found).is_ok_and(is_folder) && self.tree.remove(path).is_ok(),
             // A rollback can bring back the link to a grant that has been revoked since.
@@ -63,14 +72,15 @@ impl Tools {
 
     pub(super) fn show(
         &self,
-        sandbox: &Sandbox,
+
         shown: Shown,
-        (tree, guards): (&Tree, &[Step]),
+        tree: &Tree,
+        guards: &[Step],
         number: &str,
     ) -> nix::Result<PathGrant> {
         let dest = &shown.dest.clone();
         // Scratch space has a Landlock rule already, which a judged grant must stay clear of.
-        let in_scratch = is_scratch(sandbox, dest);
+        let in_scratch = self.is_scratch(dest);
         let shelf = match shown.is_judged {
             true => Some(judged_shelf()),
             false => (!in_scratch).then(|| shelf_for(shown.writable)),
@@ -78,19 +88,17 @@ impl Tools {
         // The last name stays, for its extension.
         let shelved = shelf.map(|it| it.join(number).join(dest.file_name().unwrap_or_default()));
         let place = shelved.as_deref().unwrap_or(dest);
-        self.names(sandbox, place).make(place, tree.is_folder)?;
-        let id = self
-            .mounts
-            .attach(&sandbox.init, tree, guards, self.tree.open(place)?.as_fd())?;
+        self.names(place).make(place, tree.is_folder)?;
+        let target = self.tree.open(place)?;
+        let id = (self.mounts).attach(&self.sandbox.init, tree, guards, target.as_fd())?;
 
         let displaced = (!in_scratch && self.skeleton.open(dest).is_ok())
             .then(|| Path::new(SHELF).join(number));
         let named = match (&shelved, &displaced) {
-            (Some(place), Some(aside)) => self
-                .skeleton
-                .link(aside, place)
-                .and_then(|()| self.skeleton.swap(aside, dest)),
-            (Some(place), None) => self.names(sandbox, dest).link(dest, place),
+            (Some(place), Some(aside)) => {
+                (self.skeleton.link(aside, place)).and_then(|()| self.skeleton.swap(aside, dest))
+            }
+            (Some(place), None) => self.names(dest).link(dest, place),
             (None, _) => Ok(()),
         };
         if let Err(errno) = named {
@@ -98,25 +106,22 @@ impl Tools {
         }
         // A second name is a convenience, and its place may be taken.
         if let Some(alias) = &shown.alias {
-            let _ = self.names(sandbox, alias).link(alias, dest);
+            let _ = self.names(alias).link(alias, dest);
         }
         Ok(PathGrant {
             shown,
             expires_at: None,
-            mount: Mount::Later(id),
+            later_id: Some(id),
             shelved,
             displaced,
         })
     }
 
-    pub(super) fn unname(&self, sandbox: &Sandbox, grant: &PathGrant) -> nix::Result<()> {
+    pub(super) fn unname(&self, grant: &PathGrant) -> nix::Result<()> {
         let dest = &grant.shown.dest;
         // In scratch space the link is the workload's, and a grant inside another has none.
-        if is_scratch(sandbox, dest) || matches!(grant.mount, Mount::AtLaunch) {
-            let names = self.names(sandbox, dest);
-            if names.is_link_to(dest, grant.place()) {
-                let _ = names.remove(dest);
-            }
+        if self.is_scratch(dest) || grant.later_id.is_none() {
+            self.names(dest).remove_link(dest, grant.place());
             return Ok(());
         }
         if let Some(aside) = &grant.displaced {
@@ -127,36 +132,31 @@ impl Tools {
     }
 
     /// Removes the empty places that a grant leaves. They give no access, so failing is harmless.
-    pub(super) fn tidy(&self, sandbox: &Sandbox, grant: &PathGrant) {
+    pub(super) fn tidy(&self, grant: &PathGrant) {
         let dest = &grant.shown.dest;
-        if let Some(alias) = &grant.shown.alias
-            && self.names(sandbox, alias).is_link_to(alias, dest)
-        {
-            let _ = self.names(sandbox, alias).remove(alias);
+        if let Some(alias) = &grant.shown.alias {
+            self.names(alias).remove_link(alias, dest);
         }
         if let Some(shelved) = &grant.shelved {
-            shelved
-                .ancestors()
-                .take(2)
-                .for_each(|made| _ = self.skeleton.remove(made));
+            for made in shelved.ancestors().take(2) {
+                let _ = self.skeleton.remove(made);
+            }
         } else {
             // In scratch space, a file that the grant only covered is the workload's.
-            let names = self.names(sandbox, dest);
-            let is_placeholder = |file| {
-                fstat(file)
-                    .is_ok_and(|it| it.st_size == 0 || it.st_mode & libc::S_IFMT == libc::S_IFDIR)
-            };
-            if names.open(dest).is_ok_and(is_placeholder) {
+            let names = self.names(dest);
+            let is_placeholder = |it: FileStat| it.st_size == 0 || is_folder(it);
+            if names.open(dest).and_then(fstat).is_ok_and(is_placeholder) {
                 let _ = names.remove(dest);
             }
         }
-        if !is_scratch(sandbox, dest) {
-            let is_folder = |path: &&Path| self.skeleton.open(path).is_ok();
-            let _ = dest
-                .ancestors()
-                .skip(1)
-                .filter(is_folder)
-                .try_for_each(|above| self.skeleton.remove(above));
+        if !self.is_scratch(dest) {
+            let exists = |path: &&Path| self.skeleton.open(path).is_ok();
+            let mut above = dest.ancestors().skip(1).filter(exists);
+            let _ = above.try_for_each(|folder| self.skeleton.remove(folder));
         }
     }
+}
+
+fn is_folder(file: FileStat) -> bool {
+    file.st_mode & libc::S_IFMT == libc::S_IFDIR
 }

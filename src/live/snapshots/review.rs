@@ -4,7 +4,7 @@ use std::{
     cell::Cell,
     env,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
 use launch::{
@@ -14,11 +14,12 @@ use launch::{
 use rustix::fs::{
     FileType, MemfdFlags, Mode, OFlags, SeekFrom, fstat, ftruncate, memfd_create, open, seek, tell,
 };
+use serde::{Deserialize, Serialize};
 
 use super::{files, worker_call::WorkerCall};
 use crate::{
     files::{
-        layers,
+        cow::Cow,
         worker::wire::{Bytes, DiffFormat, Slot, Task},
         workspace::apply::{Applied, Verdict, Verdicts},
     },
@@ -33,8 +34,30 @@ use crate::{
 
 const MAX_SPOOL: u64 = 1 << 30;
 
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct DiffOptions {
+    pub(crate) format: DiffFormat,
+    pub(crate) max_bytes: Option<u64>,
+    #[serde(default)]
+    pub(crate) skip_ignored: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ApplyOptions {
+    paths: Option<Vec<PathBuf>>,
+    #[serde(default)]
+    skip_ignored: bool,
+}
+
+impl ApplyOptions {
+    pub(super) fn chosen(&self) -> &[PathBuf] {
+        self.paths.as_deref().unwrap_or_default()
+    }
+}
+
 pub(super) fn check(sandbox: &Sandbox, what: &str) -> Result<()> {
-    match sandbox.features.cows.folders.is_empty() {
+    match sandbox.cows().is_empty() {
         false => Ok(()),
         true => Err(Error::invalid(format!(
             "there is nothing to {what}: this sandbox has no --cow folder"
@@ -42,8 +65,31 @@ pub(super) fn check(sandbox: &Sandbox, what: &str) -> Result<()> {
     }
 }
 
+/// Returns warnings.
+pub(crate) fn diff(
+    access: &Access,
+    options: &DiffOptions,
+    output: &OwnedFd,
+    wanted: Wanted,
+) -> Result<Vec<String>> {
+    let sandbox = &access.live().sandbox;
+    check(sandbox, "diff")?;
+    let (spool, mut start) = (spool_for(output)?, None);
+    let warnings = Work::begin(access, wanted)?.paused(|pause| {
+        start_over(spool.as_ref().unwrap_or(output), &mut start)?;
+        let warnings = write_diff(sandbox, options, output, spool.as_ref(), &|| pause.check());
+        pause.check().and(warnings)
+    })?;
+    if let Some(spool) = &spool {
+        let mut call = WorkerCall::default();
+        let (from, to) = (call.pass(spool), call.pass(output));
+        call.run::<()>(Task::Pour { from, to }, wanted)?;
+    }
+    Ok(warnings)
+}
+
 /// A nameless file to hold a diff, if `output` could keep its writer waiting.
-pub(super) fn spool_for(output: &OwnedFd) -> Result<Option<OwnedFd>> {
+fn spool_for(output: &OwnedFd) -> Result<Option<OwnedFd>> {
     if fstat(output).is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_file()) {
         return Ok(None);
     }
@@ -55,31 +101,22 @@ pub(super) fn spool_for(output: &OwnedFd) -> Result<Option<OwnedFd>> {
 }
 
 /// Takes back what an earlier attempt wrote. The first call notes the file's offset and size.
-pub(super) fn start_over(file: &OwnedFd, start: &mut Option<(u64, u64)>) -> Result<()> {
+fn start_over(file: &OwnedFd, start: &mut Option<(u64, u64)>) -> Result<()> {
     let writing = "write the diff";
     if let Some((offset, size)) = *start {
         ftruncate(file, size).cannot(writing)?;
-        return seek(file, SeekFrom::Start(offset))
-            .map(drop)
-            .cannot(writing);
+        seek(file, SeekFrom::Start(offset)).cannot(writing)?;
+    } else {
+        let size = fstat(file).cannot(writing)?.st_size as u64;
+        *start = Some((tell(file).cannot(writing)?, size));
     }
-    let size = fstat(file).cannot(writing)?.st_size as u64;
-    *start = Some((tell(file).cannot(writing)?, size));
     Ok(())
 }
 
-pub(super) fn pour(spool: &OwnedFd, output: &OwnedFd, wanted: Wanted) -> Result<()> {
-    let mut call = WorkerCall::default();
-    let (from, to) = (call.pass(spool), call.pass(output));
-    call.run(Task::Pour { from, to }, wanted)
-}
-
 /// Writes to `spool`, if there is one, in the style that suits `output`, and returns warnings.
-pub(super) fn diff(
+fn write_diff(
     sandbox: &Sandbox,
-    format: DiffFormat,
-    skip_ignored: bool,
-    max_bytes: Option<u64>,
+    options: &DiffOptions,
     output: &OwnedFd,
     spool: Option<&OwnedFd>,
     wanted: Wanted,
@@ -87,16 +124,16 @@ pub(super) fn diff(
     let room = spool.map_or(u64::MAX, |_| files::room(sandbox).min(MAX_SPOOL));
     let (homes, mut call) = (homes(sandbox)?, WorkerCall::default());
     let task = Task::Diff {
-        layers: pass(&mut call, sandbox, &homes),
-        format,
-        skip_ignored,
+        layers: pass(&mut call, sandbox.cows(), &homes),
+        format: options.format,
+        skip_ignored: options.skip_ignored,
         output: call.pass(output),
         spool: call.pass(spool.unwrap_or(output)),
-        max_bytes: max_bytes.unwrap_or(u64::MAX).min(room),
+        max_bytes: options.max_bytes.unwrap_or(u64::MAX).min(room),
     };
     let warnings: Option<_> = call.run(task, wanted)?;
     warnings.ok_or_else(|| {
-        Error::invalid(match max_bytes.filter(|&asked| asked <= room) {
+        Error::invalid(match options.max_bytes.filter(|&asked| asked <= room) {
             Some(asked) => {
                 format!("the diff exceeds max_bytes={asked}; raise that, or leave out the patch")
             }
@@ -113,7 +150,7 @@ pub(super) fn diff(
 /// The indexes of the `--cow` folders that differ from the host's.
 pub(super) fn changed(sandbox: &Sandbox, wanted: Wanted) -> Result<Vec<usize>> {
     let (homes, mut call) = (homes(sandbox)?, WorkerCall::default());
-    let layers = pass(&mut call, sandbox, &homes);
+    let layers = pass(&mut call, sandbox.cows(), &homes);
     call.run(Task::Compare { layers }, wanted)
 }
 
@@ -121,27 +158,21 @@ pub(super) fn changed(sandbox: &Sandbox, wanted: Wanted) -> Result<Vec<usize>> {
 /// only stands still while they are listed.
 pub(super) fn judge(
     access: &Access,
-    chosen: &[PathBuf],
-    skip_ignored: bool,
+    options: &ApplyOptions,
     client: BorrowedFd,
     wanted: Wanted,
 ) -> Result<Option<Verdicts>> {
     let sandbox = &access.live().sandbox;
-    let Some(authority) = sandbox
-        .features
-        .authority
-        .as_ref()
-        .filter(|it| it.has_policy())
-    else {
+    let Some(authority) = sandbox.features.policy() else {
         let mut kept = sandbox.features.cows.workspace.iter();
         return kept.try_for_each(|it| it.refuse_unjudged()).map(|()| None);
     };
     let changed: Vec<(Bytes, _)> = Work::begin(access, wanted)?.paused(|pause| {
         let (homes, mut call) = (homes(sandbox)?, WorkerCall::default());
         let task = Task::Foresee {
-            skip_ignored,
-            layers: pass(&mut call, sandbox, &homes),
-            chosen: (chosen.iter().map(|path| Bytes::of(&on_host(sandbox, path)))).collect(),
+            skip_ignored: options.skip_ignored,
+            layers: pass(&mut call, sandbox.cows(), &homes),
+            chosen: on_host(sandbox, options.chosen()),
         };
         let changed = call.run(task, &|| pause.check());
         pause.check().and(changed)
@@ -149,95 +180,69 @@ pub(super) fn judge(
     let by_path = |(path, fingerprint): (Bytes, _)| (path.as_path().into(), fingerprint);
     let changed = changed.into_iter().map(by_path).collect();
     let file = sandbox.features.policy_file.as_ref();
-    Ok(Some(judge_changes(
-        authority,
-        file,
-        changed,
-        |_, ticket| ticket.wait(Some(client)),
-    )))
+    let verdicts = judge_changes(authority, file, changed, |_, ticket| {
+        ticket.wait(Some(client))
+    });
+    Ok(Some(verdicts))
 }
 
-/// Also says whether the host may have changed. Its files are replaced only by copies that were made
+/// `has_written` is set if the host may have changed. Its files are replaced only by copies made
 /// while the pause held. When the apply is cut short, its journal is replayed at once.
 pub(super) fn apply(
     sandbox: &Sandbox,
-    chosen: &[PathBuf],
-    skip_ignored: bool,
+    options: &ApplyOptions,
     verdicts: Option<&Verdicts>,
     pause: &Pause,
-) -> (Result<Applied>, bool) {
-    let homes = match homes(sandbox) {
-        Ok(homes) => homes,
-        Err(error) => return (Err(error), false),
-    };
-    let (is_cut_short, has_committed) = (Cell::new(false), Cell::new(false));
-    let mut call = WorkerCall::committing(&has_committed);
+    has_written: &Cell<bool>,
+) -> Result<Applied> {
+    let (homes, is_cut_short) = (homes(sandbox)?, Cell::new(false));
+    let mut call = WorkerCall::committing(has_written);
     let by_bytes = |(path, verdict): (&PathBuf, &Verdict)| (Bytes::of(path), verdict.clone());
-    let on_host = |path: &PathBuf| Bytes::of(&on_host(sandbox, path));
     let task = Task::Apply {
-        skip_ignored,
-        layers: pass(&mut call, sandbox, &homes),
-        chosen: chosen.iter().map(on_host).collect(),
+        skip_ignored: options.skip_ignored,
+        layers: pass(&mut call, sandbox.cows(), &homes),
+        chosen: on_host(sandbox, options.chosen()),
         verdicts: verdicts.map(|all| all.iter().map(by_bytes).collect()),
     };
     let check = || pause.check().inspect_err(|_| is_cut_short.set(true));
     match call.run::<Applied>(task, &check) {
-        Ok(report) => {
-            let has_written = !report.applied.is_empty();
-            (Ok(report), has_written)
-        }
-        Err(error) if error.kind() == ErrorKind::InvalidInput && !is_cut_short.get() => {
-            (Err(error), has_committed.get())
-        }
-        Err(error) => {
+        Err(error) if error.kind() != ErrorKind::InvalidInput || is_cut_short.get() => {
             let mut call = WorkerCall::default();
-            let layers = pass(&mut call, sandbox, &homes);
-            let error = match call.run(Task::Recover { layers }, &|| Ok(())) {
-                Ok(()) => error,
-                Err(why) => Error::new(error.kind(), format!("{error}; {why}")),
-            };
-            (Err(error), has_committed.get())
+            let layers = pass(&mut call, sandbox.cows(), &homes);
+            match call.run(Task::Recover { layers }, &|| Ok(())) {
+                Ok(()) => Err(error),
+                Err(why) => Err(Error::new(error.kind(), format!("{error}; {why}"))),
+            }
         }
+        result => result.inspect(|report| has_written.set(!report.applied.is_empty())),
     }
 }
 
 /// Has the overlays look at the host's folders anew, and drop the files that were replaced.
 pub(super) fn refresh(sandbox: &Sandbox) -> Result<()> {
-    let places = sandbox
-        .features
-        .cows
-        .folders
-        .iter()
-        .map(|cow| Bytes::of(&cow.place));
-    let task = Task::Refresh {
-        places: places.collect(),
-    };
-    WorkerCall::inside(&sandbox.init.namespaces()?).run(task, &|| Ok(()))
+    let places = (sandbox.cows().iter().map(|cow| Bytes::of(&cow.place))).collect();
+    WorkerCall::inside(&sandbox.init.namespaces()?).run(Task::Refresh { places }, &|| Ok(()))
 }
 
 fn homes(sandbox: &Sandbox) -> Result<Vec<OwnedFd>> {
-    let cows = sandbox.features.cows.folders.iter().enumerate();
-    cows.map(|(index, it)| {
-        layers::home(&sandbox.features.cows, index).inspect(|home| it.staged.start(home.as_fd()))
-    })
-    .collect()
+    let open = |(index, cow): (_, &Cow)| {
+        (sandbox.layer_home(index)).inspect(|home| cow.staged.start(home.as_fd()))
+    };
+    sandbox.cows().iter().enumerate().map(open).collect()
 }
 
-fn pass<'a>(
-    call: &mut WorkerCall<'a>,
-    sandbox: &Sandbox,
-    homes: &'a [OwnedFd],
-) -> Vec<(Bytes, Slot)> {
-    let layers = sandbox.features.cows.folders.iter().zip(homes);
-    layers
-        .map(|(cow, home)| (Bytes::of(&cow.source), call.pass(home)))
-        .collect()
+fn pass<'a>(call: &mut WorkerCall<'a>, cows: &[Cow], homes: &'a [OwnedFd]) -> Vec<(Bytes, Slot)> {
+    let sources = cows.iter().map(|cow| Bytes::of(&cow.source));
+    (sources.zip(homes.iter().map(|home| call.pass(home)))).collect()
 }
 
 /// A path may be spelled as the sandbox sees it, unless that is a layer's on the host too.
-fn on_host(sandbox: &Sandbox, path: &Path) -> PathBuf {
-    let mut cows = sandbox.features.cows.folders.iter();
-    let is_hosts = cows.clone().any(|cow| path.starts_with(&cow.source));
-    let inside = cows.find_map(|cow| Some(cow.source.join(path.strip_prefix(&cow.dest).ok()?)));
-    inside.filter(|_| !is_hosts).unwrap_or_else(|| path.into())
+fn on_host(sandbox: &Sandbox, paths: &[PathBuf]) -> Vec<Bytes> {
+    let on_host = |path: &PathBuf| {
+        let mut cows = sandbox.cows().iter();
+        let is_hosts = cows.clone().any(|cow| path.starts_with(&cow.source));
+        let inside = cows.find_map(|it| Some(it.source.join(path.strip_prefix(&it.dest).ok()?)));
+        Bytes::of(inside.as_ref().filter(|_| !is_hosts).unwrap_or(path))
+    };
+    paths.iter().map(on_host).collect()
 }

@@ -1,4 +1,4 @@
-//! The supervisor's account of an archive: which of its parts some mark still needs.
+//! The supervisor's account of an archive: which of its parts some snapshot still needs.
 
 use std::{
     collections::HashMap,
@@ -6,11 +6,11 @@ use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
 };
 
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{FallocateFlags, Mode, OFlags, fallocate, openat};
 
 use crate::files::worker::wire::{Captured, Span};
 
-pub(super) struct Vault {
+pub(super) struct SnapshotStore {
     file: File,
     /// How many bytes it may hold.
     pub(super) capacity: u64,
@@ -18,13 +18,17 @@ pub(super) struct Vault {
     uses: HashMap<Span, usize>,
 }
 
-fn spans(trees: &[Captured]) -> impl Iterator<Item = Span> {
-    trees
-        .iter()
-        .flat_map(|tree| tree.contents.iter().copied().chain([tree.listing]))
+/// A file with no name, on the file system of `folder`.
+pub(super) fn nameless_file(folder: impl AsFd) -> rustix::io::Result<OwnedFd> {
+    let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+    openat(folder, c".", flags, Mode::RUSR | Mode::WUSR)
 }
 
-impl Vault {
+fn spans(trees: &[Captured]) -> impl Iterator<Item = Span> {
+    (trees.iter()).flat_map(|tree| tree.contents.iter().copied().chain([tree.listing]))
+}
+
+impl SnapshotStore {
     pub(super) fn new(file: OwnedFd, capacity: u64) -> Self {
         Self {
             file: file.into(),
@@ -33,7 +37,7 @@ impl Vault {
         }
     }
 
-    /// The part that the next mark may fill.
+    /// The part that the next snapshot may fill.
     pub(super) fn free(&self) -> Span {
         let ends = self.uses.keys().map(|span| span.start + span.length);
         let used = self.uses.keys().map(|span| span.length).sum();
@@ -62,14 +66,14 @@ impl Vault {
         }
     }
 
-    /// Drops what was written for a mark that was never kept.
+    /// Drops what was written for a snapshot that was never kept.
     pub(super) fn trim(&self) {
         // What stays would be written over.
         let _ = self.file.set_len(self.free().start);
     }
 }
 
-impl AsFd for Vault {
+impl AsFd for SnapshotStore {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
     }

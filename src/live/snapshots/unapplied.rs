@@ -13,9 +13,8 @@ use launch::{
     error::{Cannot, Error, Result},
     waiting::{GRACE, has_passed},
 };
-use rustix::fs::{Mode, OFlags, openat};
 
-use super::{review, worker_call::WorkerCall};
+use super::{review, store::nameless_file, worker_call::WorkerCall};
 use crate::{
     files::{
         layers,
@@ -32,7 +31,8 @@ const RUN: &str = "run";
 /// Makes the report's line about dropped changes exact. It goes by the layers alone, and those
 /// also hold what has been applied.
 pub(crate) fn correct_report(live: &Live, are_kept: bool, warnings: &mut Vec<String>) {
-    let Some(line) = layers::dropped_changes(&live.sandbox.features.cows) else {
+    let cows = &live.sandbox.features.cows;
+    let Some(line) = layers::dropped_changes(cows) else {
         return;
     };
     let deadline = Some(Instant::now() + GRACE / 4);
@@ -46,7 +46,7 @@ pub(crate) fn correct_report(live: &Live, are_kept: bool, warnings: &mut Vec<Str
     };
     if let Ok(changed) = changed {
         warnings.retain(|warning| *warning != line);
-        warnings.extend(layers::say_dropped(&live.sandbox.features.cows, changed));
+        warnings.extend(layers::say_dropped(cows, changed));
     }
 }
 
@@ -68,7 +68,7 @@ pub(crate) fn keep_changes(
         if changed.is_empty() {
             return check().map(|()| end(None));
         }
-        let source = |&index: &usize| &*sandbox.features.cows.folders[index].source;
+        let source = |&index: &usize| &*sandbox.cows()[index].source;
         let sources: Vec<_> = changed.iter().map(source).collect();
         let workspace = Workspace::for_run(&format!("idle-{}", sandbox.init.plan.id), &sources)?;
         let fill = || {
@@ -93,15 +93,11 @@ fn copy_layer(
     workspace: &Workspace,
     wanted: Wanted,
 ) -> Result<()> {
-    let source = &sandbox.features.cows.folders[index].source;
+    let source = &sandbox.cows()[index].source;
     let action = format!("keep the changes to {}", source.display());
-    let (from, to) = (
-        layers::home(&sandbox.features.cows, index)?,
-        workspace.layer(source)?.home,
-    );
+    let (from, to) = (sandbox.layer_home(index)?, workspace.layer(source)?.home);
     copy_records(&from, &workspace.home_of(source)).cannot(&action)?;
-    let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
-    let archive = openat(&to, c".", flags, Mode::RUSR | Mode::WUSR).cannot(&action)?;
+    let archive = nameless_file(&to).cannot(&action)?;
     let tree = |home| Tree {
         path: Bytes::of(source),
         home: Some(home),
