@@ -9,7 +9,7 @@ use std::{
 };
 
 use isolate::sys;
-use launch::supervisor::tree::{Process, tasks};
+use launch::supervisor::tree::{Process, Stat, tasks};
 use serde::{Deserialize, Serialize};
 
 /// How long the signalled get to stop or to exit.
@@ -29,18 +29,27 @@ pub struct EndedProcess {
 }
 
 impl EndedProcess {
+    /// `None` for one that is on its way out already.
     fn of(process: &Process) -> Option<Self> {
         let (pid, name) = (
             inner_pid(process)?,
             status_field(&process.folder(), "Name:")?,
         );
-        Some(Self { pid, name })
+        // This comes last, since an exit takes away what the caller has chosen it by.
+        (!tasks(process.pid()).all(|task| is_exiting(&task))).then_some(Self { pid, name })
     }
 
     /// As a message names it.
     pub(crate) fn label(&self) -> String {
         format!("{:?} (pid {})", self.name, self.pid)
     }
+}
+
+/// Whether a thread will run none of its own code again. Freeing its memory can still take long.
+fn is_exiting(task: &Path) -> bool {
+    const FLAGS: u64 = (libc::PF_EXITING | libc::PF_SIGNALED) as u64;
+    const KILL_PENDING: u64 = 1 << (libc::SIGKILL - 1);
+    Stat::of(task).is_none_or(|it| it.field(9) & FLAGS != 0 || it.field(31) & KILL_PENDING != 0)
 }
 
 /// Kills the chosen processes, and returns when no such process is alive. False if one may have

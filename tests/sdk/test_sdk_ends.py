@@ -285,6 +285,17 @@ def test_closing_names_what_was_running_and_none_of_its_own_helpers(box):
 
 
 @in_a_sandbox()
+def test_closing_does_not_name_an_interpreter_that_is_already_exiting(box):
+    # Freeing this keeps each interpreter exiting for a while.
+    box.run_python("x = bytearray(b'1') * (200 << 20)")
+    box.rollback(box.snapshot())
+    value(box, "1")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", SandboxWarning)
+        box.close()
+
+
+@in_a_sandbox()
 def test_a_granted_folder_does_not_limit_a_cells_size(box):
     os.mkdir("data")
     box.grant(ro="data")

@@ -63,7 +63,7 @@ impl Stat {
         self.0.trim_start().starts_with(['R', 'D'])
     }
 
-    fn field(&self, number: usize) -> u64 {
+    pub fn field(&self, number: usize) -> u64 {
         let text = self.0.split_whitespace().nth(number - 3);
         text.and_then(|text| text.parse().ok()).unwrap_or(0)
     }
