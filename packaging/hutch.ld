@@ -11,27 +11,37 @@ SECTIONS {
   .text.0 ALIGN(0x10000) : {
 	KEEP(*(.init)) KEEP(*(.fini)) *(.iplt)
 	*.a:_exit.o(.text*)
+	*.a:cancellation.o(.text*)
 	*.a:chdir.o(.text*)
 	*.a:clone.o(.text*)
 	*.a:close.o(.text*)
 	*.a:dup2.o(.text*)
 	*.a:errno-loc.o(.text*)
 	*.a:execve.o(.text*)
+	*.a:fchdir.o(.text*)
+	*.a:fchmodat.o(.text*)
 	*.a:fcntl64.o(.text*)
 	*.a:fcntl_nocancel.o(.text*)
 	*.a:fstat64.o(.text*)
 	*.a:fstatat64.o(.text*)
+	*.a:fstatfs64.o(.text*)
+	*.a:fstatvfs64.o(.text*)
 	*.a:getrlimit64.o(.text*)
 	*.a:getrusage.o(.text*)
+	*.a:internal_statvfs.o(.text*)
 	*.a:ioctl.o(.text*)
+	*.a:malloc.o(.text*)
 	*.a:memcmp-avx2-movbe.o(.text*)
+	*.a:memmove-avx-unaligned-erms.o(.text*)
 	*.a:mkdir.o(.text*)
+	*.a:mkdirat.o(.text*)
 	*.a:mknod.o(.text*)
 	*.a:mknodat.o(.text*)
 	*.a:mmap64.o(.text*)
 	*.a:mount.o(.text*)
 	*.a:munmap.o(.text*)
 	*.a:open64.o(.text*)
+	*.a:openat64.o(.text*)
 	*.a:poll.o(.text*)
 	*.a:prctl.o(.text*)
 	*.a:read.o(.text*)
@@ -40,6 +50,7 @@ SECTIONS {
 	*.a:sched_setaffinity.o(.text*)
 	*.a:sendmsg.o(.text*)
 	*.a:sethostname.o(.text*)
+	*.a:setns.o(.text*)
 	*.a:setrlimit64.o(.text*)
 	*.a:setsid.o(.text*)
 	*.a:sigaddset.o(.text*)
@@ -53,92 +64,116 @@ SECTIONS {
 	*.a:umask.o(.text*)
 	*.a:umount2.o(.text*)
 	*.a:unshare.o(.text*)
+	*.a:utimensat.o(.text*)
 	*.a:wait4.o(.text*)
 	*.a:waitpid.o(.text*)
 	*.a:write.o(.text*)
 	*(
+	.text._RINvNt*4core5slice20copy_from_slice_implhE*11miniz_oxide*
 	.text._RNvMNt*4core5sliceSh11starts_with*9addr2line*
+	.text._RNvMs3_NtNt*4core3ffi5c_strNt*4CStr19from_bytes_with_nul*
 	.text._RNvMs3_NtNt*4core3ffi5c_strNt*4CStr8from_ptr*
+	.text._RNvMsa_Nt*4core3fmtNt*9Formatter12pad_integral*
+	.text._RNvNt*4core3fmt5write*
+	.text._RNvNvMsa_Nt*4core3fmtNt*9Formatter12pad_integral12write_prefix*
 	.text._RNvXs4_NtNtNt*3std2os2fd5ownedNt*7OwnedFdNtNt*3raw9FromRawFd11from_raw_fd*
-	.text._RNvXs_NtNt*4core3str6traitseNtNt*3cmp9PartialEq2eq*
+	.text._RNvXs8_NtNt*3std2io5implsQShNt*5Write9write_all*
+	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write9write_str*
+	.text._RNvXsd_NtNtNt*4core3fmt3num3impyNt*7Display3fmt*
 	.text._ZN105_$LT$core..slice..iter..SplitInclusive*
+	.text._ZN106_$LT$core..iter..adapters..flatten..Flatten$LT$I$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN108_$LT$core..iter..adapters..filter..Filter$LT$I$C$P$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
-	.text._ZN110_$LT$core..ops..range..RangeFrom$LT$usize$GT$$u20$as$u20$core..slice..index..SliceIndex$LT$$u5b$T$u5d$$GT$$GT$5index*
-	.text._ZN114_$LT$core..iter..adapters..flatten..FlatMap$LT$I$C$U$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
+	.text._ZN15hutchbox_launch4plan6grants7Granted4tree*
+	.text._ZN16hutchbox_isolate10namespaces*
+	.text._ZN16hutchbox_isolate12mount_helper3run*
+	.text._ZN16hutchbox_isolate3sys10privileges*
+	.text._ZN16hutchbox_isolate3sys2fd16close_all_except*
+	.text._ZN16hutchbox_isolate3sys2fd4send*
+	.text._ZN16hutchbox_isolate3sys2fd7receive*
+	.text._ZN16hutchbox_isolate3sys4done*
+	.text._ZN16hutchbox_isolate3sys5cores*
+	.text._ZN16hutchbox_isolate3sys5image*
+	.text._ZN16hutchbox_isolate3sys5mount*
+	.text._ZN16hutchbox_isolate3sys6folder10short_path*
+	.text._ZN16hutchbox_isolate3sys6new_fd17h*
+	.text._ZN16hutchbox_isolate3sys6signal*
+	.text._ZN16hutchbox_isolate3sys7process12share_memory*
+	.text._ZN16hutchbox_isolate3sys7process4exit*
+	.text._ZN16hutchbox_isolate3sys7process4fork*
+	.text._ZN16hutchbox_isolate3sys7process4reap*
+	.text._ZN16hutchbox_isolate3sys7process9has_child*
+	.text._ZN16hutchbox_isolate3sys8landlock7enforce*
+	.text._ZN16hutchbox_isolate3sys8listener*
+	.text._ZN16hutchbox_isolate4init15send_namespaces*
+	.text._ZN16hutchbox_isolate4init5serve*
+	.text._ZN16hutchbox_isolate4init7prepare*
+	.text._ZN16hutchbox_isolate4root*
+	.text._ZN16hutchbox_isolate4step*
+	.text._ZN16hutchbox_isolate5cover*
+	.text._ZN16hutchbox_isolate6parent7sources*
+	.text._ZN16hutchbox_isolate6parent9next_turn*
+	.text._ZN16hutchbox_isolate7message4send*
+	.text._ZN16hutchbox_isolate7message6Ending*
+	.text._ZN16hutchbox_isolate7message6Notice4send*
+	.text._ZN16hutchbox_isolate7message7Request*
+	.text._ZN16hutchbox_isolate7message7receive*
+	.text._ZN16hutchbox_isolate7ruleset*
+	.text._ZN16hutchbox_isolate8workload*
+	.text._ZN16hutchbox_isolate9processes10signal_all*
 	.text._ZN3nix3sys4stat5fstat*
 	.text._ZN3nix3sys4stat5umask*
 	.text._ZN3nix3sys5prctl12set_dumpable*
 	.text._ZN3nix3sys5prctl14prctl_set_bool*
 	.text._ZN3nix3sys5prctl16set_no_new_privs*
+	.text._ZN3nix3sys7statvfs*
 	.text._ZN3nix3sys8resource*
 	.text._ZN3nix3sys8signalfd*
 	.text._ZN3nix4poll4poll*
-	.text._ZN3nix5errno43_$LT$impl$u20$nix..errno..consts..Errno$GT$4last*
-	.text._ZN3nix5errno43_$LT$impl$u20$nix..errno..consts..Errno$GT$6result*
-	.text._ZN3nix5errno43_$LT$impl$u20$nix..errno..consts..Errno$GT$8last_raw*
+	.text._ZN3nix5errno43_$LT$impl*
 	.text._ZN3nix5errno6consts*
 	.text._ZN3nix5fcntl4open17h*
+	.text._ZN3nix5fcntl6openat17h*
 	.text._ZN3nix5mount*
-	.text._ZN3nix5sched14sched_affinity*
-	.text._ZN3nix5sched16sched_linux_like7unshare*
+	.text._ZN3nix5sched*
 	.text._ZN3nix6unistd5chdir*
 	.text._ZN3nix6unistd5write*
+	.text._ZN3nix6unistd6fchdir*
 	.text._ZN3nix6unistd6setsid*
-	.text._ZN3std4sync4once*
+	.text._ZN3nix6unistd9symlinkat*
+	.text._ZN3std4sync4once4Once15call_once_force*
 	.text._ZN4core3ops8function6FnOnce9call_once*
-	.text._ZN4core3ptr150drop_in_place*
-	.text._ZN4core3ptr169drop_in_place*
-	.text._ZN4core3ptr56drop_in_place$LT$hutchbox..child..workload..Workload*
+	.text._ZN4core3ptr104drop_in_place$LT$core..result..Result*
+	.text._ZN4core3ptr130drop_in_place$LT$core..array..iter..IntoIter*
+	.text._ZN4core3ptr151drop_in_place$LT$std..sync..once_lock..OnceLock*
+	.text._ZN4core3ptr170drop_in_place*
+	.text._ZN4core3ptr181drop_in_place*
+	.text._ZN4core3ptr57drop_in_place$LT$hutchbox_isolate..workload..Workload*
 	.text._ZN4core3ptr62drop_in_place$LT$core..option..Option$LT$std..fs..File*
+	.text._ZN4core3ptr81drop_in_place$LT$core..result..Result$LT$$LP$$RP$$C$std..io..error..Error*
+	.text._ZN4core3ptr97drop_in_place$LT$$u5b$core..option..Option$LT$std..os..fd..owned..OwnedFd$GT$$u3b$$u20$7$u5d$$GT$17h*
 	.text._ZN4core3ptr97drop_in_place$LT$$u5b$core..option..Option$LT$std..os..fd..owned..OwnedFd$GT$$u3b$$u20$8$u5d$$GT$17h*
 	.text._ZN4core4iter6traits8iterator8Iterator4find*
-	.text._ZN4core4iter8adapters7flatten*
 	.text._ZN4core5array40_$LT$impl*
-	.text._ZN4core5array85_$LT$impl*
+	.text._ZN4core5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$12strip_prefix*
 	.text._ZN4core5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$8contains*
-	.text._ZN4core5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$8split_at17h*
-	.text._ZN4core6option15Option$LT$T$GT$8as_deref*
+	.text._ZN4core5slice4sort6shared9smallsort12sort4_stable*
+	.text._ZN4core6result19Result$LT$T$C$E$GT$7map_err*
 	.text._ZN67_$LT$landlock..fs..AccessFs$u20$as$u20$landlock..access..Access*
-	.text._ZN69_$LT$hutchbox..sys..image..Image*
+	.text._ZN6rustix2fs3abs*
+	.text._ZN6rustix2fs5statx5statx*
+	.text._ZN6rustix2fs5statx6compat10statx_init*
+	.text._ZN6rustix2fs7raw_dir16RawDir$LT$Fd$GT$4next*
+	.text._ZN6rustix5mount*
+	.text._ZN6rustix7backend4conv*
 	.text._ZN71_$LT$nix..sys..time..TimeVal$u20$as$u20$nix..sys..time..TimeValLike*
-	.text._ZN8hutchbox10supervisor4init4Init6launch*
-	.text._ZN8hutchbox3sys10privileges*
-	.text._ZN8hutchbox3sys2fd16close_all_except*
-	.text._ZN8hutchbox3sys2fd4send*
-	.text._ZN8hutchbox3sys2fd7receive*
-	.text._ZN8hutchbox3sys4done*
-	.text._ZN8hutchbox3sys5cores*
-	.text._ZN8hutchbox3sys5image*
-	.text._ZN8hutchbox3sys5mount6change*
-	.text._ZN8hutchbox3sys5mount8restrict*
-	.text._ZN8hutchbox3sys6signal*
-	.text._ZN8hutchbox3sys7process12share_memory*
-	.text._ZN8hutchbox3sys7process4exit*
-	.text._ZN8hutchbox3sys7process4fork*
-	.text._ZN8hutchbox3sys7process4reap*
-	.text._ZN8hutchbox3sys7process9has_child*
-	.text._ZN8hutchbox3sys8landlock7enforce*
-	.text._ZN8hutchbox4plan4Plan17init_takes_filter*
-	.text._ZN8hutchbox4plan6limits13counts_memory*
-	.text._ZN8hutchbox4plan6limits38_$LT$impl$u20$hutchbox..plan..Plan$GT$13counts_memory*
-	.text._ZN8hutchbox5child4init5serve*
-	.text._ZN8hutchbox5child4init7prepare*
-	.text._ZN8hutchbox5child4root4take*
-	.text._ZN8hutchbox5child4root6locate*
-	.text._ZN8hutchbox5child4root9open_path*
-	.text._ZN8hutchbox5child4tree10signal_all*
-	.text._ZN8hutchbox5child5setup*
-	.text._ZN8hutchbox5child6parent*
-	.text._ZN8hutchbox5child7message4send*
-	.text._ZN8hutchbox5child7message6Ending*
-	.text._ZN8hutchbox5child7message6Notice4send*
-	.text._ZN8hutchbox5child7message7Request*
-	.text._ZN8hutchbox5child7message7receive*
-	.text._ZN8hutchbox5child8workload*
-	.text._ZN8hutchbox6cgroup6Cgroup9oom_watch*
-	.text._ZN8hutchbox7ruleset7Ruleset5allow*
+	.text._ZN77_$LT$hutchbox_isolate..sys..image..Image*
+	.text._ZN81_$LT$std..io..default_write_fmt..Adapter*
+	.text._ZN8hutchbox3cli3run6launch*
+	.text._ZN8hutchbox6mounts6Mounts5visit*
+	.text._ZN8hutchbox7sandbox54_$LT$impl$u20$hutchbox..sandbox..prepare..Prepared$GT$10clone_init*
 	.text._ZN96_$LT$nix..sys..signal..SigSet$u20$as$u20$core..convert..From*
 	.text.unlikely._RNvMs0_NtNtNtNt*3std3sys4sync4once5futexNt*4Once4call*
+	.text.unlikely._ZN3std*
 	)
   }
 
@@ -166,9 +201,7 @@ SECTIONS {
 	*.a:elision-conf.o(.text*)
 	*.a:eventfd.o(.text*)
 	*.a:exit.o(.text*)
-	*.a:fchmodat.o(.text*)
 	*.a:flock.o(.text*)
-	*.a:fstatfs64.o(.text*)
 	*.a:genops.o(.text*)
 	*.a:getcwd.o(.text*)
 	*.a:getegid.o(.text*)
@@ -183,19 +216,15 @@ SECTIONS {
 	*.a:libc-tls.o(.text*)
 	*.a:libc_early_init.o(.text*)
 	*.a:lseek64.o(.text*)
-	*.a:malloc.o(.text*)
 	*.a:memchr.o(.text*)
 	*.a:memcmp.o(.text*)
 	*.a:memcpy.o(.text*)
 	*.a:memfd_create.o(.text*)
-	*.a:memmove-avx-unaligned-erms.o(.text*)
 	*.a:memmove.o(.text*)
 	*.a:mempcpy.o(.text*)
 	*.a:memset-avx2-unaligned-erms.o(.text*)
 	*.a:memset.o(.text*)
-	*.a:mkdirat.o(.text*)
 	*.a:mprotect.o(.text*)
-	*.a:openat64.o(.text*)
 	*.a:ppoll.o(.text*)
 	*.a:pread64.o(.text*)
 	*.a:pthread_mutex_conf.o(.text*)
@@ -260,7 +289,7 @@ SECTIONS {
 	.text._RNvMNt*5alloc6stringNt*6String15from_utf8_lossy*
 	.text._RNvMNtNt*3std4sync6poisonNt*4Flag4done*
 	.text._RNvMNtNt*3std4sync6poisonNt*4Flag5guard*
-	.text._RNvMNtNt*4core4char7methodsc8to_digit*
+	.text._RNvMNtNt*4core4char7methodsc13is_whitespace*
 	.text._RNvMNtNtNtNt*3std3sys3pal4unix4timeNt*8Timespec12sub_timespec*
 	.text._RNvMNtNtNtNt*3std3sys3pal4unix4timeNt*8Timespec3now*
 	.text._RNvMs0_NtNtNt*3std2os2fd5ownedNt*10BorrowedFd18try_clone_to_owned*
@@ -269,9 +298,9 @@ SECTIONS {
 	.text._RNvMs16_Nt*3std4pathNt*4Path5__join*
 	.text._RNvMs16_Nt*3std4pathNt*4Path6parent*
 	.text._RNvMs16_Nt*3std4pathNt*4Path6to_str*
+	.text._RNvMs16_Nt*3std4pathNt*4Path9file_name*
 	.text._RNvMs2_Nt*3std2fsNt*4File8metadata*
 	.text._RNvMs2_Nt*5alloc7raw_vecNt*11RawVecInner10deallocate*5gimli*
-	.text._RNvMs3_NtNt*4core3ffi5c_strNt*4CStr19from_bytes_with_nul*
 	.text._RNvMs4_Nt*3std4pathNt*9Component9as_os_str*
 	.text._RNvMs4_Nt*5alloc7raw_vecNt*11RawVecInner14grow_amortized*5gimli*
 	.text._RNvMs4_Nt*5alloc7raw_vecNt*11RawVecInner15try_allocate_in*5gimli*
@@ -281,16 +310,15 @@ SECTIONS {
 	.text._RNvMs8_Nt*3std4pathNt*10Components7as_path*
 	.text._RNvMs_Nt*5alloc3vecINt*3VechE7reserve*9addr2line*
 	.text._RNvMs_NtNt*5alloc3ffi5c_strNt*7CString19__from_vec_unchecked*
-	.text._RNvMsa_Nt*4core3fmtNt*9Formatter12pad_integral*
 	.text._RNvMsa_Nt*4core3fmtNt*9Formatter3pad*
 	.text._RNvMsf_NtNtNt*4core3fmt3num3impy4__fmt*
 	.text._RNvMsi_NtNtNt*3std3sys2fs4unixNt*4File6open_c*
+	.text._RNvMsk_NtNtNt*4core3fmt3num3impj4__fmt*
 	.text._RNvMsl_Nt*3std2fsNt*11OpenOptions5__open*
 	.text._RNvMsr_Nt*3std4pathNt*7PathBuf5__push*
 	.text._RNvNt*3std2fs24buffer_capacity_required*
 	.text._RNvNt*3std3env11current_dir*
 	.text._RNvNt*3std3env7__var_os*
-	.text._RNvNt*4core3fmt5write*
 	.text._RNvNt*5alloc3fmt6format*
 	.text._RNvNt*5alloc5boxed14box_new_uninit*
 	.text._RNvNtNt*3std2io5stdio5stdin*
@@ -302,12 +330,10 @@ SECTIONS {
 	.text._RNvNtNt*4core4char7methods15encode_utf8_raw*
 	.text._RNvNtNt*4core4char7methods25encode_utf8_raw_unchecked*
 	.text._RNvNtNt*4core4hash3sip9u8to64_le*
-	.text._RNvNtNt*4core5slice5index16into_slice_range*
 	.text._RNvNtNt*4core5slice6memchr14memchr_aligned*
 	.text._RNvNtNt*4core5slice6memchr6memchr*
 	.text._RNvNtNtNt*3std3sys2fs4unix8readlink*
 	.text._RNvNtNtNt*3std3sys2fs4unix9try_statx*
-	.text._RNvNvMsa_Nt*4core3fmtNt*9Formatter12pad_integral12write_prefix*
 	.text._RNvNvNt*3std2fs14read_to_string5inner*
 	.text._RNvNvNt*5alloc3fmt6format12format_inner*
 	.text._RNvNvNtNtNtNt*3std3sys4args4unix3imp15ARGV_INIT_ARRAY12init_wrapper*
@@ -315,6 +341,7 @@ SECTIONS {
 	.text._RNvXs1Y_Nt*3std4pathNt*9ComponentNtNt*4core3cmp9PartialEq2eq*
 	.text._RNvXs1_Nt*5alloc7raw_vecINt*6RawVechENtNtNt*4core3ops4drop4Drop4drop*5gimli*
 	.text._RNvXs1c_Nt*3std4pathNt*4PathNtNt*4core3cmp9PartialEq2eq*
+	.text._RNvXs1i_Nt*4core3fmtReNt*7Display3fmt*14rustc_demangle*
 	.text._RNvXs2_NtNt*3std4hash6randomNt*13DefaultHasherNtNt*4core4hash6Hasher6finish*
 	.text._RNvXs2_NtNt*3std4hash6randomNt*13DefaultHasherNtNt*4core4hash6Hasher9write_str*
 	.text._RNvXs2_NtNt*4core3str5lossyNt*10Utf8ChunksNtNtNtNt*4iter6traits8iterator8Iterator4next*
@@ -328,14 +355,11 @@ SECTIONS {
 	.text._RNvXs8_NtNtNt*4core3fmt3num3impmNt*7Display3fmt*
 	.text._RNvXs9_NtNtNt*4core3fmt3num3implNt*7Display3fmt*
 	.text._RNvXsC_NtNt*4core3fmt3numyNt*8LowerHex3fmt*
-	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write10write_char*
-	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write9write_str*
+	.text._RNvXsG_NtNt*3std3ffi6os_strNt*5OsStrNtNt*4core3cmp9PartialEq2eq*
 	.text._RNvXs_NtNt*4core3str7patternNt*12CharSearcherNt*8Searcher10next_match*
 	.text._RNvXs_NvMs_NtNt*5alloc3ffi5c_strNt*7CString3newRShNt*11SpecNewImpl13spec_new_impl*
 	.text._RNvXsa_Nt*3std2fsNt*4FileNtNt*2io4Read4read*
 	.text._RNvXsa_Nt*3std2fsNt*4FileNtNt*2io4Read8read_buf*
-	.text._RNvXsb_NtNt*3std3ffi6os_strNt*8OsStringINtNt*4core3cmp9PartialEqeE2eq*
-	.text._RNvXsd_NtNtNt*4core3fmt3num3impyNt*7Display3fmt*
 	.text._RNvXse_NtNtNt*4core3fmt3num3impxNt*7Display3fmt*
 	.text._RNvXsf_Nt*3std4pathNt*4IterNtNtNtNt*4core4iter6traits8iterator8Iterator4next*
 	.text._RNvXsi_Nt*3std4pathNt*10ComponentsNtNtNtNt*4core4iter6traits8iterator8Iterator4next*
@@ -346,24 +370,143 @@ SECTIONS {
 	.text._RNvXst_NtNt*4core3str7patternReNt*7Pattern15strip_suffix_of*
 	.text._RNvXsx_NtNt*5alloc3ffi5c_strNt*7CStringINtNt*4core7convert4FromRNtNtNt*3ffi5c_str4CStrE4from*
 	.text._RNvXsz_NtNt*4core3str4iterNt*15SplitWhitespaceNtNtNtNt*4iter6traits8iterator8Iterator4next*
+	.text._ZN100_$LT$hutchbox..sandbox..hooks..FeatureHooks$u20$as$u20$hutchbox_launch..supervisor..hooks..Hooks$GT$5waits*
+	.text._ZN100_$LT$hutchbox..sandbox..hooks..FeatureHooks$u20$as$u20$hutchbox_launch..supervisor..hooks..Hooks$GT$5woken*
 	.text._ZN102_$LT$core..iter..adapters..map..Map$LT$I$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN102_$LT$core..iter..adapters..map..Map$LT$I$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$9size_hint*
+	.text._ZN102_$LT$core..iter..adapters..zip..Zip$LT$A$C$B$GT$$u20$as$u20$core..iter..traits..iterator..Iterator*
+	.text._ZN104_$LT$core..iter..adapters..copied..Copied$LT$I$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$9size_hint*
+	.text._ZN106_$LT$clap_builder..util..flat_map..Iter*
 	.text._ZN106_$LT$core..iter..adapters..chain..Chain$LT$A$C$B$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$9size_hint*
-	.text._ZN106_$LT$core..iter..adapters..flatten..Flatten$LT$I$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN108_$LT$alloc..collections..btree..map..Iter*
 	.text._ZN108_$LT$core..ops..range..RangeTo$LT$usize*
 	.text._ZN10cgroups_rs2fs6sealed*
 	.text._ZN110_$LT$core..ops..range..RangeFrom*
 	.text._ZN111_$LT$core..iter..adapters..zip..Zip$LT$A$C$B$GT$$u20$as$u20$core..iter..adapters..zip..ZipImpl*
 	.text._ZN112_$LT$alloc..collections..btree..set..IntoIter*
-	.text._ZN114_$LT$core..iter..adapters..flatten..FlatMap$LT$I$C$U$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator*
+	.text._ZN114_$LT$core..iter..adapters..flatten..FlatMap$LT$I$C$U$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN115_$LT$core..iter..adapters..filter_map..FilterMap$LT$I$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN116_$LT$alloc..collections..btree..map..IntoIter*
 	.text._ZN116_$LT$core..iter..adapters..flatten..FlattenCompat$LT$I$C$U$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$8try_fold*
 	.text._ZN118_$LT$$u5b$core..mem..maybe_uninit..MaybeUninit*
+	.text._ZN118_$LT$clap_builder..parser..matches..arg_matches..Values*
+	.text._ZN12clap_builder4util5graph*
+	.text._ZN12clap_builder4util8flat_map18Entry*
+	.text._ZN12clap_builder4util8flat_map20FlatMap$LT$K$C$V$GT$3get*
+	.text._ZN12clap_builder4util9any_value8AnyValue3new*
+	.text._ZN12clap_builder6parser11arg_matcher10ArgMatcher10add_val_to17h*
+	.text._ZN12clap_builder6parser11arg_matcher10ArgMatcher14check_explicit*
+	.text._ZN12clap_builder6parser11arg_matcher10ArgMatcher18pending_values_mut*
+	.text._ZN12clap_builder6parser11arg_matcher10ArgMatcher21fill_in_global_values*
+	.text._ZN12clap_builder6parser11arg_matcher10ArgMatcher5entry*
+	.text._ZN12clap_builder6parser11arg_matcher10ArgMatcher7get_mut*
+	.text._ZN12clap_builder6parser6parser6Parser12add_defaults*
+	.text._ZN12clap_builder6parser6parser6Parser15push_arg_values*
+	.text._ZN12clap_builder6parser6parser6Parser15resolve_pending*
+	.text._ZN12clap_builder6parser6parser6Parser16check_terminator*
+	.text._ZN12clap_builder6parser6parser6Parser16get_matches_with*
+	.text._ZN12clap_builder6parser6parser6Parser16start_custom_arg*
+	.text._ZN12clap_builder6parser6parser6Parser19possible_subcommand*
+	.text._ZN12clap_builder6parser6parser6Parser5react*
+	.text._ZN12clap_builder6parser7matches11arg_matches50unwrap_downcast_into*
+	.text._ZN12clap_builder6parser7matches11matched_arg10MatchedArg13infer_type_id17h*
+	.text._ZN12clap_builder6parser7matches11matched_arg10MatchedArg13new_val_group*
+	.text._ZN12clap_builder6parser7matches11matched_arg10MatchedArg14check_explicit*
+	.text._ZN12clap_builder6parser7matches11matched_arg10MatchedArg8num_vals*
+	.text._ZN12clap_builder6parser9validator23gather_direct_conflicts*
+	.text._ZN12clap_builder6parser9validator9Conflicts*
+	.text._ZN12clap_builder6parser9validator9Validator18validate_conflicts*
+	.text._ZN12clap_builder7builder12value_parser11ValueParser15possible_values*
+	.text._ZN12clap_builder7builder12value_parser11ValueParser16any_value_parser*
+	.text._ZN12clap_builder7builder12value_parser11ValueParser7type_id17h*
+	.text._ZN12clap_builder7builder12value_parser11ValueParser9parse_ref*
+	.text._ZN12clap_builder7builder3arg3Arg11is_multiple*
+	.text._ZN12clap_builder7builder3arg3Arg12value_parser*
+	.text._ZN12clap_builder7builder3arg3Arg19get_possible_values*
+	.text._ZN12clap_builder7builder3arg3Arg3new*
+	.text._ZN12clap_builder7builder7command7Command11_build_self*
+	.text._ZN12clap_builder7builder7command7Command14required_graph*
+	.text._ZN12clap_builder7builder7command7Command15find_subcommand*
+	.text._ZN12clap_builder7builder7command7Command20try_get_matches_from*
+	.text._ZN12clap_builder7builder7command7Command3arg*
+	.text._ZN12clap_builder7builder7command7Command4find*
+	.text._ZN12clap_builder7builder7command7Command9_do_parse*
+	.text._ZN12clap_builder7mkeymap*
 	.text._ZN132_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$alloc..vec..spec_extend..SpecExtend*
+	.text._ZN15hutchbox_launch10supervisor3run12Run$LT$H$GT$10next_event*
+	.text._ZN15hutchbox_launch10supervisor3run12Run$LT$H$GT$14take_up_limits*
+	.text._ZN15hutchbox_launch10supervisor3run12Run$LT$H$GT$17ran_out_of_memory*
+	.text._ZN15hutchbox_launch10supervisor4init12channel_pair*
+	.text._ZN15hutchbox_launch10supervisor4init4Init15can_be_released*
+	.text._ZN15hutchbox_launch10supervisor4init4Init3ask*
+	.text._ZN15hutchbox_launch10supervisor4init4Init4hear*
+	.text._ZN15hutchbox_launch10supervisor5watch5Watch13cpu_time_seen*
+	.text._ZN15hutchbox_launch10supervisor5watch5Watch4stop*
+	.text._ZN15hutchbox_launch10supervisor5watch7Watched*
+	.text._ZN15hutchbox_launch10supervisor6clocks6Clocks4ends*
+	.text._ZN15hutchbox_launch10supervisor7streams*
+	.text._ZN15hutchbox_launch4host12callers_home*
+	.text._ZN15hutchbox_launch4host13reaps_orphans*
+	.text._ZN15hutchbox_launch4plan11environment*
+	.text._ZN15hutchbox_launch4plan4Plan*
+	.text._ZN15hutchbox_launch4plan6grants6inside17h*
+	.text._ZN15hutchbox_launch4plan6layout6Layout10is_scratch*
+	.text._ZN15hutchbox_launch4plan6layout6Layout11allow_entry*
+	.text._ZN15hutchbox_launch4plan6layout6Layout11mount_point*
+	.text._ZN15hutchbox_launch4plan6layout6Layout4make*
+	.text._ZN15hutchbox_launch4plan6layout6Layout4then*
+	.text._ZN15hutchbox_launch4plan6layout6Layout5allow*
+	.text._ZN15hutchbox_launch4plan6layout6Layout6ground*
+	.text._ZN15hutchbox_launch4plan6layout6Layout6kernel*
+	.text._ZN15hutchbox_launch4plan6layout6Layout6mounts*
+	.text._ZN15hutchbox_launch4plan6layout6Layout6system*
+	.text._ZN15hutchbox_launch4plan6layout6Layout7is_made*
+	.text._ZN15hutchbox_launch4plan6layout6Layout8can_fill*
+	.text._ZN15hutchbox_launch4plan6layout6Layout8on_shelf*
+	.text._ZN15hutchbox_launch4plan6layout6c_path*
+	.text._ZN15hutchbox_launch4plan6layout7step_at17h*
+	.text._ZN15hutchbox_launch4plan6layout9is_within*
+	.text._ZN15hutchbox_launch4plan6limits13counts_memory*
+	.text._ZN15hutchbox_launch4plan6limits13set_by_caller*
+	.text._ZN15hutchbox_launch4plan6limits5means*
+	.text._ZN15hutchbox_launch4plan6limits61_$LT$impl*
+	.text._ZN15hutchbox_launch4plan6limits6create*
+	.text._ZN15hutchbox_launch4plan6rootfs7resolve17h*
+	.text._ZN15hutchbox_launch4plan6system15is_out_of_reach*
+	.text._ZN15hutchbox_launch4plan6system6mirror*
+	.text._ZN15hutchbox_launch4plan8identity10write_proc*
+	.text._ZN15hutchbox_launch4plan8identity3has*
+	.text._ZN15hutchbox_launch4plan8identity8Identity*
+	.text._ZN15hutchbox_launch4plan9resources*
+	.text._ZN15hutchbox_launch4spec4Spec*
+	.text._ZN15hutchbox_launch4spec5field5Field*
+	.text._ZN15hutchbox_launch4spec5label45_$LT$impl$u20$hutchbox_launch..spec..Spec$GT$6labels17h*
+	.text._ZN15hutchbox_launch4spec5table45_$LT$impl$u20$hutchbox_launch..spec..Spec$GT$9map_paths*
+	.text._ZN15hutchbox_launch6cgroup11read_number*
+	.text._ZN15hutchbox_launch6cgroup3oom*
+	.text._ZN15hutchbox_launch6cgroup6Cgroup*
+	.text._ZN15hutchbox_launch6cgroup6folder11clear_stale*
+	.text._ZN15hutchbox_launch6cgroup6folder4hash*
+	.text._ZN15hutchbox_launch6cgroup6folder6Folder*
+	.text._ZN15hutchbox_launch6cgroup6folder6remove*
+	.text._ZN15hutchbox_launch6cgroup6folder9sandboxes*
+	.text._ZN15hutchbox_launch6cgroup7counter*
+	.text._ZN15hutchbox_launch6cgroup9hierarchy10Membership*
+	.text._ZN15hutchbox_launch6cgroup9hierarchy4Node*
+	.text._ZN15hutchbox_launch6cgroup9hierarchy4join*
+	.text._ZN15hutchbox_launch6cgroup9hierarchy5lists*
+	.text._ZN15hutchbox_launch6cgroup9read_text*
+	.text._ZN15hutchbox_launch7outcome7Outcome11exit_status*
+	.text._ZN15hutchbox_launch7ruleset*
+	.text._ZN15hutchbox_launch7seccomp6Filter*
+	.text._ZN15hutchbox_launch7waiting10has_passed*
+	.text._ZN16hutchbox_isolate3sys6random*
+	.text._ZN16hutchbox_isolate3sys8landlock*
+	.text._ZN16hutchbox_isolate6parent*
+	.text._ZN16hutchbox_isolate7message*
+	.text._ZN36_$LT$T$u20$as$u20$core..any..Any$GT$7type_id17h*
 	.text._ZN3nix3sys4stat7mkdirat28_$u7b$$u7b$closure*
-	.text._ZN3nix3sys4stat8fchmodat*
+	.text._ZN3nix3sys4stat8fchmodat28_$u7b$$u7b$closure*
 	.text._ZN3nix3sys6signal*
 	.text._ZN3nix3sys6socket10socketpair*
 	.text._ZN3nix3sys6statfs*
@@ -380,95 +523,108 @@ SECTIONS {
 	.text._ZN3std2fs8metadata*
 	.text._ZN3std2io4Read*
 	.text._ZN3std2io5Write*
-	.text._ZN3std2io5error*
+	.text._ZN3std2io5error14repr_bitpacked*
 	.text._ZN3std3sys2io11is_terminal*
 	.text._ZN3std4path4Path4join*
 	.text._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display*
 	.text._ZN45_$LT$T$u20$as$u20$alloc..string..ToString*
 	.text._ZN4caps*
 	.text._ZN4core3cmp5impls69_$LT$impl*
-	.text._ZN4core3mem*
-	.text._ZN4core3ptr100drop_in_place$LT$core..option..Option*
+	.text._ZN4core3mem4drop*
 	.text._ZN4core3ptr100drop_in_place$LT$std..sync..poison..mutex..MutexGuard*
 	.text._ZN4core3ptr101drop_in_place$LT$alloc..vec..Vec$LT$$LP$alloc..string..String*
-	.text._ZN4core3ptr103drop_in_place$LT$alloc..vec..Vec$LT$$LP$std..path..PathBuf$C$hutchbox..plan..layout..Ground*
+	.text._ZN4core3ptr104drop_in_place$LT$core..option..Option$LT$core..option..IntoIter$LT$alloc..vec..Vec$LT$u8$GT$$GT$$GT$$GT$17h*
+	.text._ZN4core3ptr104drop_in_place$LT$hutchbox_launch..supervisor..run..Run$LT$hutchbox..sandbox..hooks..FeatureHooks*
+	.text._ZN4core3ptr105drop_in_place$LT$std..sync..poison..mutex..MutexGuard*
 	.text._ZN4core3ptr106drop_in_place$LT$core..option..Option$LT$$LP$alloc..string..String*
-	.text._ZN4core3ptr108drop_in_place$LT$core..option..Option$LT$alloc..sync..Arc$LT$hutchbox..supervisor..relay..Relays*
-	.text._ZN4core3ptr112drop_in_place$LT$core..option..Option$LT$core..array..iter..IntoIter$LT$std..path..PathBuf$C$1_usize*
-	.text._ZN4core3ptr122drop_in_place$LT$core..result..Result*
-	.text._ZN4core3ptr128drop_in_place*
-	.text._ZN4core3ptr129drop_in_place*
+	.text._ZN4core3ptr106drop_in_place$LT$core..option..Option$LT$alloc..sync..Arc$LT$hutchbox..events..log..chain..Log$GT$$GT$$GT$17h*
+	.text._ZN4core3ptr110drop_in_place$LT$alloc..vec..Vec$LT$$LP$std..path..PathBuf$C$hutchbox_launch..plan..layout..Ground*
+	.text._ZN4core3ptr115drop_in_place*
+	.text._ZN4core3ptr121drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr125drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr127drop_in_place*
+	.text._ZN4core3ptr129drop_in_place$LT$core..iter..adapters..enumerate..Enumerate*
 	.text._ZN4core3ptr134drop_in_place$LT$core..option..Option$LT$alloc..vec..into_iter..IntoIter*
 	.text._ZN4core3ptr145drop_in_place$LT$core..option..Option$LT$alloc..vec..into_iter..IntoIter*
-	.text._ZN4core3ptr179drop_in_place$LT$core..iter..adapters..chain..Chain*
-	.text._ZN4core3ptr210drop_in_place*
-	.text._ZN4core3ptr268drop_in_place*
-	.text._ZN4core3ptr291drop_in_place*
-	.text._ZN4core3ptr41drop_in_place$LT$hutchbox..spec..Spec*
-	.text._ZN4core3ptr41drop_in_place$LT$std..process..Output*
+	.text._ZN4core3ptr149drop_in_place*
+	.text._ZN4core3ptr168drop_in_place$LT$core..iter..adapters..flatten..Flatten*
+	.text._ZN4core3ptr179drop_in_place*
+	.text._ZN4core3ptr211drop_in_place*
+	.text._ZN4core3ptr284drop_in_place*
+	.text._ZN4core3ptr41drop_in_place*
 	.text._ZN4core3ptr42drop_in_place$LT$std..io..error..Error*
-	.text._ZN4core3ptr44drop_in_place*
-	.text._ZN4core3ptr45drop_in_place$LT$hutchbox..cgroup..Cgroup*
-	.text._ZN4core3ptr47drop_in_place$LT$alloc..vec..Vec$LT$u32$GT$$GT$17h*
-	.text._ZN4core3ptr47drop_in_place$LT$hutchbox..journal..Journal*
-	.text._ZN4core3ptr47drop_in_place$LT$hutchbox..outcome..Outcome*
-	.text._ZN4core3ptr47drop_in_place$LT$hutchbox..plan..root..Root*
-	.text._ZN4core3ptr47drop_in_place$LT$hutchbox..plan..view..View*
-	.text._ZN4core3ptr48drop_in_place$LT$hutchbox..outcome..Enforced*
+	.text._ZN4core3ptr44drop_in_place$LT$$u5b$std..fs..File*
+	.text._ZN4core3ptr44drop_in_place$LT$hutchbox..masks..Guards*
+	.text._ZN4core3ptr47drop_in_place$LT$alloc..vec..Vec$LT$i64$GT$$GT$17h*
+	.text._ZN4core3ptr48drop_in_place$LT$hutchbox_launch..spec..Spec*
 	.text._ZN4core3ptr49drop_in_place$LT$$u5b$std..path..PathBuf$u5d$$GT$17h*
-	.text._ZN4core3ptr49drop_in_place$LT$hutchbox..plan..step..Action*
 	.text._ZN4core3ptr50drop_in_place$LT$alloc..borrow..Cow$LT$str*
-	.text._ZN4core3ptr51drop_in_place$LT$hutchbox..plan..guards..Guards*
-	.text._ZN4core3ptr51drop_in_place$LT$hutchbox..supervisor..run..Run$GT$17h*
-	.text._ZN4core3ptr53drop_in_place$LT$hutchbox..cgroup..folder..Folder*
-	.text._ZN4core3ptr53drop_in_place$LT$hutchbox..plan..program..Program*
-	.text._ZN4core3ptr56drop_in_place$LT$hutchbox..plan..identity..OwnerMaps*
+	.text._ZN4core3ptr51drop_in_place$LT$hutchbox..events..bus..Journal*
+	.text._ZN4core3ptr51drop_in_place$LT$hutchbox_isolate..setup..Setup*
+	.text._ZN4core3ptr51drop_in_place$LT$hutchbox_isolate..step..Action*
+	.text._ZN4core3ptr52drop_in_place$LT$$u5b$alloc..string..String*
+	.text._ZN4core3ptr52drop_in_place$LT$hutchbox..toolchain..Toolchains*
+	.text._ZN4core3ptr53drop_in_place$LT$$u5b$hutchbox..masks..Guard*
+	.text._ZN4core3ptr53drop_in_place$LT$$u5b$hutchbox..shown..Shown*
+	.text._ZN4core3ptr53drop_in_place$LT$hutchbox..masks..hint..Obstacles*
+	.text._ZN4core3ptr54drop_in_place$LT$hutchbox_launch..outcome..Outcome*
+	.text._ZN4core3ptr55drop_in_place$LT$hutchbox_launch..outcome..Enforced*
+	.text._ZN4core3ptr57drop_in_place$LT$$u5b$std..ffi..os_str..OsString*
 	.text._ZN4core3ptr57drop_in_place$LT$alloc..vec..Vec$LT$std..fs..File*
-	.text._ZN4core3ptr60drop_in_place$LT$$u5b$hutchbox..plan..guards..Guard*
+	.text._ZN4core3ptr594drop_in_place*
+	.text._ZN4core3ptr59drop_in_place$LT$clap_builder..builder..ext..Extensions*
 	.text._ZN4core3ptr60drop_in_place$LT$$u5b$std..path..PathBuf$u3b$$u20$2$u5d$$GT$17h*
-	.text._ZN4core3ptr60drop_in_place$LT$alloc..vec..Vec$LT$$BP$const*
-	.text._ZN4core3ptr60drop_in_place$LT$hutchbox..plan..guards..hint..Obstacles*
-	.text._ZN4core3ptr61drop_in_place$LT$hutchbox..plan..environment..Environment*
+	.text._ZN4core3ptr60drop_in_place$LT$hutchbox_launch..plan..program..Program*
 	.text._ZN4core3ptr62drop_in_place$LT$alloc..vec..Vec$LT$std..path..PathBuf$GT$$GT$17h*
-	.text._ZN4core3ptr63drop_in_place$LT$hutchbox..plan..toolchain..untrusted..Link*
-	.text._ZN4core3ptr643drop_in_place*
-	.text._ZN4core3ptr64drop_in_place$LT$$u5b$hutchbox..plan..live_paths..Shown*
-	.text._ZN4core3ptr64drop_in_place$LT$hutchbox..supervisor..watch..memory..Gauges*
-	.text._ZN4core3ptr65drop_in_place$LT$$u5b$hutchbox..cgroup..placement..Place*
-	.text._ZN4core3ptr65drop_in_place$LT$$u5b$hutchbox..supervisor..relay..Relay*
+	.text._ZN4core3ptr62drop_in_place$LT$clap_builder..parser..parser..ParseResult*
+	.text._ZN4core3ptr63drop_in_place$LT$hutchbox_launch..plan..identity..OwnerMaps*
 	.text._ZN4core3ptr65drop_in_place$LT$alloc..vec..Vec$LT$alloc..string..String*
-	.text._ZN4core3ptr67drop_in_place$LT$$u5b$$LP$$RF$str*
-	.text._ZN4core3ptr68drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..cgroup..Member*
-	.text._ZN4core3ptr69drop_in_place*
-	.text._ZN4core3ptr70drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..plan..step..Step*
+	.text._ZN4core3ptr66drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..masks..Guard*
+	.text._ZN4core3ptr66drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..shown..Shown*
+	.text._ZN4core3ptr67drop_in_place$LT$core..option..Option$LT$std..path..PathBuf$GT$$GT$17h*
+	.text._ZN4core3ptr68drop_in_place$LT$hutchbox_launch..plan..environment..Environment*
+	.text._ZN4core3ptr69drop_in_place$LT$alloc..vec..Vec$LT$alloc..vec..Vec$LT$u8$GT$$GT$$GT$17h*
+	.text._ZN4core3ptr69drop_in_place$LT$clap_builder..builder..value_parser..ValueParser*
 	.text._ZN4core3ptr70drop_in_place$LT$alloc..vec..Vec$LT$std..ffi..os_str..OsString*
-	.text._ZN4core3ptr72drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..spec..grant..Grant*
-	.text._ZN4core3ptr73drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..plan..guards..Guard*
-	.text._ZN4core3ptr73drop_in_place$LT$core..option..Option$LT$hutchbox..cgroup..Cgroup*
-	.text._ZN4core3ptr74drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..spec..host..HostRule*
-	.text._ZN4core3ptr75drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..plan..grants..Granted*
+	.text._ZN4core3ptr70drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr71drop_in_place$LT$core..option..Option$LT$hutchbox..masks..Guard*
+	.text._ZN4core3ptr71drop_in_place$LT$hutchbox_launch..supervisor..watch..memory..Gauges*
+	.text._ZN4core3ptr72drop_in_place$LT$$u5b$hutchbox_launch..cgroup..placement..Place*
+	.text._ZN4core3ptr72drop_in_place$LT$alloc..vec..Vec$LT$hutchbox_isolate..step..Step*
+	.text._ZN4core3ptr72drop_in_place$LT$alloc..vec..Vec$LT$hutchbox_launch..trail..Link*
+	.text._ZN4core3ptr75drop_in_place$LT$clap_builder..parser..matches..arg_matches..ArgMatches*
+	.text._ZN4core3ptr75drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr76drop_in_place$LT$alloc..vec..Vec$LT$$LP$std..path..PathBuf$C$u32$RP$$GT$$GT$17h*
 	.text._ZN4core3ptr77drop_in_place$LT$$u5b$core..option..Option*
-	.text._ZN4core3ptr77drop_in_place$LT$alloc..sync..Arc$LT$hutchbox..supervisor..init..Init*
-	.text._ZN4core3ptr77drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..plan..live_paths..Shown*
-	.text._ZN4core3ptr78drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..spec..variable..Variable*
-	.text._ZN4core3ptr78drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..supervisor..relay..Relay*
-	.text._ZN4core3ptr78drop_in_place$LT$core..option..Option*
-	.text._ZN4core3ptr79drop_in_place$LT$alloc..sync..Arc$LT$hutchbox..supervisor..watch..Watch*
-	.text._ZN4core3ptr80drop_in_place$LT$core..option..Option*
-	.text._ZN4core3ptr81drop_in_place$LT$alloc..sync..Arc$LT$hutchbox..supervisor..clocks..Clocks*
-	.text._ZN4core3ptr81drop_in_place$LT$core..option..Option*
-	.text._ZN4core3ptr82drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr77drop_in_place$LT$core..option..Option$LT$hutchbox..terminal..Borrowed*
+	.text._ZN4core3ptr78drop_in_place$LT$$u5b$hutchbox_launch..supervisor..transfer..Transfer*
+	.text._ZN4core3ptr78drop_in_place$LT$core..option..Option$LT$hutchbox_launch..error..Error*
+	.text._ZN4core3ptr79drop_in_place$LT$alloc..vec..Vec$LT$hutchbox_launch..spec..grant..Grant*
+	.text._ZN4core3ptr80drop_in_place$LT$core..option..Option$LT$hutchbox..net..network..Uploads*
+	.text._ZN4core3ptr81drop_in_place$LT$$u5b$$LP$std..path..PathBuf$C$alloc..string..String*
+	.text._ZN4core3ptr81drop_in_place$LT$alloc..vec..Vec$LT$hutchbox_launch..spec..host..HostRule*
+	.text._ZN4core3ptr81drop_in_place$LT$core..option..Option$LT$hutchbox..files..disk..DiskLimit*
+	.text._ZN4core3ptr82drop_in_place$LT$alloc..vec..Vec$LT$hutchbox_launch..plan..grants..Granted*
+	.text._ZN4core3ptr82drop_in_place$LT$core..option..Option$LT$hutchbox..git..portable..Portable*
+	.text._ZN4core3ptr82drop_in_place$LT$core..option..Option$LT$hutchbox..masks..watcher..Standby*
 	.text._ZN4core3ptr83drop_in_place$LT$alloc..borrow..Cow$LT$$u5b$std..ffi..os_str..OsString*
+	.text._ZN4core3ptr83drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..builder..command..Command*
+	.text._ZN4core3ptr83drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..util..any_value..AnyValue*
+	.text._ZN4core3ptr84drop_in_place$LT$$LP$std..ffi..os_str..OsString*
+	.text._ZN4core3ptr84drop_in_place$LT$alloc..sync..Arc$LT$hutchbox_launch..supervisor..init..Init*
 	.text._ZN4core3ptr85drop_in_place$LT$$u5b$$LP$std..path..PathBuf$C$alloc..vec..Vec$LT$u8$GT$$RP$$u5d$$GT$17h*
-	.text._ZN4core3ptr86drop_in_place$LT$core..option..Option*
-	.text._ZN4core3ptr87drop_in_place$LT$core..option..Option$LT$hutchbox..supervisor..network..Uploads*
+	.text._ZN4core3ptr85drop_in_place$LT$alloc..vec..Vec$LT$hutchbox_launch..spec..variable..Variable*
+	.text._ZN4core3ptr87drop_in_place$LT$core..option..Option$LT$hutchbox_launch..cgroup..oom..OomWatch*
 	.text._ZN4core3ptr88drop_in_place$LT$$u5b$$LP$alloc..string..String*
-	.text._ZN4core3ptr88drop_in_place$LT$core..option..Option$LT$hutchbox..supervisor..calls..Dispatcher*
+	.text._ZN4core3ptr88drop_in_place$LT$core..option..Option$LT$hutchbox_launch..plan..program..Program*
 	.text._ZN4core3ptr89drop_in_place$LT$core..option..Option*
-	.text._ZN4core3ptr90drop_in_place$LT$core..option..Option$LT$hutchbox..supervisor..calls..reads..Reads*
-	.text._ZN4core3ptr91drop_in_place$LT$alloc..vec..Vec$LT$$LP$std..path..PathBuf$C$std..path..PathBuf$RP$$GT$$GT$17h*
-	.text._ZN4core3ptr94drop_in_place$LT$core..option..Option*
-	.text._ZN4core3ptr97drop_in_place$LT$$u5b$core..option..Option$LT$std..os..fd..owned..OwnedFd$GT$$u3b$$u20$7$u5d$$GT$17h*
+	.text._ZN4core3ptr90drop_in_place$LT$core..option..Option$LT$hutchbox..masks..watcher..covers..Handles*
+	.text._ZN4core3ptr92drop_in_place$LT$clap_builder..util..graph..ChildGraph*
+	.text._ZN4core3ptr93drop_in_place$LT$alloc..vec..Vec$LT$alloc..vec..Vec$LT$std..ffi..os_str..OsString*
+	.text._ZN4core3ptr93drop_in_place$LT$core..option..Option$LT$hutchbox..files..workspace..store..Workspace*
+	.text._ZN4core3ptr96drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..builder..possible_value..PossibleValue*
+	.text._ZN4core3ptr97drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr98drop_in_place$LT$alloc..vec..Vec$LT$alloc..sync..Arc$LT$dyn*
 	.text._ZN4core3ptr99drop_in_place$LT$core..option..Option*
 	.text._ZN4core3str11validations15next_code_point*
 	.text._ZN4core3str21_$LT$impl$u20$str$GT$10split_once*
@@ -477,24 +633,27 @@ SECTIONS {
 	.text._ZN4core3str21_$LT$impl$u20$str$GT$5parse*
 	.text._ZN4core3str21_$LT$impl$u20$str$GT$5split*
 	.text._ZN4core3str21_$LT$impl$u20$str$GT$8contains*
-	.text._ZN4core3str4iter22SplitInternal$LT$P$GT$4next*
 	.text._ZN4core3str4iter22SplitInternal$LT$P$GT$7get_end*
-	.text._ZN4core4hash5impls*
+	.text._ZN4core4hash5impls60_$LT$impl*
 	.text._ZN4core4hash6Hasher*
 	.text._ZN4core4iter6traits8iterator8Iterator3nth*
-	.text._ZN4core4sync*
+	.text._ZN4core4iter6traits8iterator8Iterator5eq_by17h*
+	.text._ZN4core4iter8adapters7flatten*
 	.text._ZN4core5array4iter*
-	.text._ZN4core5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$12strip_prefix*
+	.text._ZN4core5error5Error5cause*
 	.text._ZN4core5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$13sort_unstable*
+	.text._ZN4core5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$8split_at17h*
 	.text._ZN4core5slice4sort6shared9smallsort25insertion_sort_shift_left*
 	.text._ZN4core5slice5index*
 	.text._ZN4core6option15Option$LT$T$GT$2or17h*
 	.text._ZN4core6option15Option$LT$T$GT$3map*
+	.text._ZN4core6option15Option$LT$T$GT$6expect*
+	.text._ZN4core6option15Option$LT$T$GT$8as_deref*
 	.text._ZN4core6option19Option*
 	.text._ZN4core6result19Result$LT$T$C$E$GT$2ok17h*
+	.text._ZN4core6result19Result$LT$T$C$E$GT$3err*
 	.text._ZN4core6result19Result$LT$T$C$E$GT$6expect*
 	.text._ZN4core6result19Result$LT$T$C$E$GT$6map_or17h*
-	.text._ZN4core6result19Result$LT$T$C$E$GT$7map_err*
 	.text._ZN53_$LT$T$u20$as$u20$core..slice..cmp..SliceContains*
 	.text._ZN55_$LT$nix..unistd..Pid$u20$as$u20$core..fmt..Display*
 	.text._ZN55_$LT$nix..unistd..Uid$u20$as$u20$core..fmt..Display*
@@ -506,7 +665,9 @@ SECTIONS {
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$15append_elements*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$16into_boxed_slice*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$4push*
+	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$6remove*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$6retain28_$u7b$$u7b$closure*
+	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$6splice*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$7reserve*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$8dedup_by17h*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$8push_mut*
@@ -519,128 +680,77 @@ SECTIONS {
 	.text._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$14grow_amortized*
 	.text._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$15try_allocate_in17h*
 	.text._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$16with_capacity_in17h*
+	.text._ZN60_$LT$bool$u20$as$u20$hutchbox_launch..spec..field..Field$GT$5count*
 	.text._ZN61_$LT$$u5b$V$u5d$$u20$as$u20$alloc..slice..Concat*
-	.text._ZN65_$LT$hutchbox..journal..Journal*
+	.text._ZN62_$LT$hutchbox..masks..Guards*
 	.text._ZN67_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..clone..Clone*
 	.text._ZN68_$LT$core..option..Option*
-	.text._ZN69_$LT$hutchbox..plan..guards..Guards*
-	.text._ZN6rustix2fs7raw_dir*
-	.text._ZN70_$LT$core..option..Option*
+	.text._ZN69_$LT$hutchbox..events..bus..Journal*
+	.text._ZN70_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..ops..drop..Drop*
 	.text._ZN71_$LT$core..hash..sip..Hasher*
 	.text._ZN72_$LT$alloc..sync..Weak*
-	.text._ZN75_$LT$hutchbox..sys..signal..AllBlocked*
+	.text._ZN73_$LT$P$u20$as$u20$clap_builder..builder..value_parser..AnyValueParser$GT$10parse_ref_17h*
+	.text._ZN73_$LT$P$u20$as$u20$clap_builder..builder..value_parser..AnyValueParser$GT$7type_id17h*
 	.text._ZN77_$LT$alloc..raw_vec..RawVec$LT$T$C$A$GT$$u20$as$u20$core..ops..drop..Drop*
-	.text._ZN77_$LT$hutchbox..supervisor..watch..Watched*
 	.text._ZN79_$LT$alloc..vec..drain..Drain*
+	.text._ZN80_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$hutchbox_launch..spec..field..Field$GT$5count*
+	.text._ZN80_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$hutchbox_launch..spec..field..Field$GT$5paths*
+	.text._ZN81_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..ops..index..Index*
+	.text._ZN83_$LT$hutchbox_isolate..sys..signal..AllBlocked*
+	.text._ZN84_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..ops..index..IndexMut$LT$I$GT$$GT$9index_mut*
+	.text._ZN85_$LT$core..option..Option$LT$T$GT$$u20$as$u20$hutchbox_launch..spec..field..Field$GT$5count*
+	.text._ZN85_$LT$core..option..Option$LT$T$GT$$u20$as$u20$hutchbox_launch..spec..field..Field$GT$5paths*
 	.text._ZN86_$LT$alloc..vec..into_iter..IntoIter*
-	.text._ZN86_$LT$core..result..Result*
+	.text._ZN86_$LT$hutchbox..cli..run..Arguments*
 	.text._ZN87_$LT$I$u20$as$u20$core..iter..traits..iterator..Iterator..advance_by..SpecAdvanceBy$GT$15spec_advance_by17h*
 	.text._ZN87_$LT$T$u20$as$u20$alloc..slice..$LT$impl*
 	.text._ZN87_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$core..convert..From*
 	.text._ZN89_$LT$std..path..PathBuf$u20$as$u20$core..iter..traits..collect..FromIterator*
+	.text._ZN8clap_lex9ParsedArg8to_value*
+	.text._ZN8clap_lex9ParsedArg9is_escape*
 	.text._ZN8hutchbox10plain_file5Stamp2of17h*
+	.text._ZN8hutchbox10plain_file5clock*
 	.text._ZN8hutchbox10plain_file9open_with*
-	.text._ZN8hutchbox10supervisor3run3Run10next_event*
-	.text._ZN8hutchbox10supervisor3run3Run14take_up_limits*
-	.text._ZN8hutchbox10supervisor3run3Run15hear_of_uploads*
-	.text._ZN8hutchbox10supervisor3run3Run17ran_out_of_memory*
-	.text._ZN8hutchbox10supervisor3run3Run6launch*
-	.text._ZN8hutchbox10supervisor4init12channel_pair*
-	.text._ZN8hutchbox10supervisor4init4Init15can_be_released*
-	.text._ZN8hutchbox10supervisor4init4Init3ask*
-	.text._ZN8hutchbox10supervisor4init4Init4hear*
-	.text._ZN8hutchbox10supervisor4init4Init6limits*
-	.text._ZN8hutchbox10supervisor5watch5Watch13cpu_time_seen*
-	.text._ZN8hutchbox10supervisor5watch5Watch4stop*
-	.text._ZN8hutchbox10supervisor5watch7Watched*
-	.text._ZN8hutchbox10supervisor6clocks6Clocks4ends*
-	.text._ZN8hutchbox10supervisor7streams*
-	.text._ZN8hutchbox10supervisor8guardian8Guardian4stop*
-	.text._ZN8hutchbox10supervisor8guardian8Guardian5close*
-	.text._ZN8hutchbox10supervisor8guardian8activity10file_clock*
 	.text._ZN8hutchbox3cli3run17inherited_streams*
-	.text._ZN8hutchbox3cli3run3run*
+	.text._ZN8hutchbox3cli3run4main*
 	.text._ZN8hutchbox3cli3run4warn*
-	.text._ZN8hutchbox3cli3run5plain*
 	.text._ZN8hutchbox3cli8conclude*
-	.text._ZN8hutchbox3sys6random*
-	.text._ZN8hutchbox3sys8landlock*
-	.text._ZN8hutchbox4host12callers_home*
-	.text._ZN8hutchbox4host13reaps_orphans*
-	.text._ZN8hutchbox4plan11environment*
-	.text._ZN8hutchbox4plan4Plan*
-	.text._ZN8hutchbox4plan4step*
-	.text._ZN8hutchbox4plan4view4View2of17h*
-	.text._ZN8hutchbox4plan4view9is_system*
-	.text._ZN8hutchbox4plan6grants6inside*
-	.text._ZN8hutchbox4plan6guards5state12state_folder*
-	.text._ZN8hutchbox4plan6guards5state13from_variable*
-	.text._ZN8hutchbox4plan6guards6Finder*
-	.text._ZN8hutchbox4plan6guards6drafts6Drafts5adopt17h*
-	.text._ZN8hutchbox4plan6guards6ignore*
-	.text._ZN8hutchbox4plan6guards6launch7Guarded*
-	.text._ZN8hutchbox4plan6guards6places48_$LT$impl*
-	.text._ZN8hutchbox4plan6layout6Layout10is_scratch*
-	.text._ZN8hutchbox4plan6layout6Layout11allow_entry*
-	.text._ZN8hutchbox4plan6layout6Layout11mount_point*
-	.text._ZN8hutchbox4plan6layout6Layout4make*
-	.text._ZN8hutchbox4plan6layout6Layout4then*
-	.text._ZN8hutchbox4plan6layout6Layout5allow*
-	.text._ZN8hutchbox4plan6layout6Layout6ground*
-	.text._ZN8hutchbox4plan6layout6Layout6kernel*
-	.text._ZN8hutchbox4plan6layout6Layout6mounts*
-	.text._ZN8hutchbox4plan6layout6Layout6system*
-	.text._ZN8hutchbox4plan6layout6Layout7is_made*
-	.text._ZN8hutchbox4plan6layout6Layout8can_fill*
-	.text._ZN8hutchbox4plan6layout6Layout8on_shelf*
-	.text._ZN8hutchbox4plan6layout9is_within*
-	.text._ZN8hutchbox4plan6limits13set_by_caller*
-	.text._ZN8hutchbox4plan6limits38_$LT$impl*
-	.text._ZN8hutchbox4plan6limits5means*
-	.text._ZN8hutchbox4plan6limits6create*
-	.text._ZN8hutchbox4plan6rootfs*
-	.text._ZN8hutchbox4plan6system15is_out_of_reach*
-	.text._ZN8hutchbox4plan6system6mirror*
-	.text._ZN8hutchbox4plan8identity10write_proc*
-	.text._ZN8hutchbox4plan8identity3has*
-	.text._ZN8hutchbox4plan8identity8Identity*
-	.text._ZN8hutchbox4plan8settings5allow*
-	.text._ZN8hutchbox4plan8settings5cache4find*
-	.text._ZN8hutchbox4plan8settings5cache7folders*
-	.text._ZN8hutchbox4plan8settings5cache7tree_in17h*
-	.text._ZN8hutchbox4plan8settings5cache8open_own*
-	.text._ZN8hutchbox4plan8settings5cache8state_of17h*
-	.text._ZN8hutchbox4plan8settings5cache8state_of28_$u7b$$u7b$closure*
-	.text._ZN8hutchbox4plan8settings5mount*
-	.text._ZN8hutchbox4plan8settings7trouble*
-	.text._ZN8hutchbox4plan9toolchain10Toolchains6expose*
-	.text._ZN8hutchbox4plan9toolchain6search9has_slash*
-	.text._ZN8hutchbox4spec4Spec*
-	.text._ZN8hutchbox5child7message*
-	.text._ZN8hutchbox6cgroup11read_number*
-	.text._ZN8hutchbox6cgroup3oom*
-	.text._ZN8hutchbox6cgroup6Cgroup*
-	.text._ZN8hutchbox6cgroup6folder11clear_stale*
-	.text._ZN8hutchbox6cgroup6folder4hash*
-	.text._ZN8hutchbox6cgroup6folder6Folder*
-	.text._ZN8hutchbox6cgroup6folder6remove*
-	.text._ZN8hutchbox6cgroup6folder9sandboxes*
-	.text._ZN8hutchbox6cgroup7counter*
-	.text._ZN8hutchbox6cgroup9hierarchy10Membership*
-	.text._ZN8hutchbox6cgroup9hierarchy4Node*
-	.text._ZN8hutchbox6cgroup9hierarchy4join*
-	.text._ZN8hutchbox6cgroup9hierarchy5lists*
-	.text._ZN8hutchbox6cgroup9read_text*
-	.text._ZN8hutchbox7journal*
-	.text._ZN8hutchbox7outcome*
-	.text._ZN8hutchbox7ruleset*
-	.text._ZN8hutchbox7seccomp*
-	.text._ZN8hutchbox7waiting10has_passed*
+	.text._ZN8hutchbox3etc5allow*
+	.text._ZN8hutchbox3etc5cache4find*
+	.text._ZN8hutchbox3etc5cache7folders*
+	.text._ZN8hutchbox3etc5cache7tree_in17h*
+	.text._ZN8hutchbox3etc5cache8open_own*
+	.text._ZN8hutchbox3etc5cache8state_of17h*
+	.text._ZN8hutchbox3etc5cache8state_of28_$u7b$$u7b$closure*
+	.text._ZN8hutchbox3etc5mount*
+	.text._ZN8hutchbox3etc7trouble*
+	.text._ZN8hutchbox4view4View2of17h*
+	.text._ZN8hutchbox4view9is_system*
+	.text._ZN8hutchbox5masks10is_granted*
+	.text._ZN8hutchbox5masks5state12state_folder*
+	.text._ZN8hutchbox5masks5state13from_variable*
+	.text._ZN8hutchbox5masks6Finder4find*
+	.text._ZN8hutchbox5masks6Finder9cut_short*
+	.text._ZN8hutchbox5masks6drafts6Drafts5adopt17h*
+	.text._ZN8hutchbox5masks6grants7Guarded*
+	.text._ZN8hutchbox5masks6ignore*
+	.text._ZN8hutchbox5masks6places41_$LT$impl*
+	.text._ZN8hutchbox5masks7watcher8Guardian4stop*
+	.text._ZN8hutchbox5masks7watcher8Guardian5close*
+	.text._ZN8hutchbox7sandbox54_$LT$impl*
+	.text._ZN8hutchbox7sandbox5hooks*
+	.text._ZN8hutchbox7sandbox7prepare*
+	.text._ZN8hutchbox9toolchain10Toolchains6expose*
+	.text._ZN8hutchbox9toolchain10Toolchains7command*
+	.text._ZN8hutchbox9toolchain6search9has_slash*
 	.text._ZN8landlock*
+	.text._ZN90_$LT$core..str..iter..Split*
+	.text._ZN91_$LT$core..slice..iter..Iter$LT$T$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$3any*
 	.text._ZN92_$LT$hutchbox..plain_file..Stamp*
+	.text._ZN93_$LT$core..result..Result*
+	.text._ZN97_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$alloc..vec..spec_extend..SpecExtend*
 	.text._ZN99_$LT$alloc..collections..btree..map..BTreeMap$LT$K$C$V$C$A$GT$$u20$as$u20$core..ops..drop..Drop*
 	.text._ZN99_$LT$alloc..collections..btree..map..IntoIter*
-	.text._ZN99_$LT$core..array..iter..IntoIter*
 	.text.main*
 	.text.unlikely._RINvMNtNt*3std4sync9once_lockINt*8OnceLockINtNt*14reentrant_lock13ReentrantLockINtNt*4core4cell7RefCellINtNtNtNt*2io8buffered10linewriter10LineWriterNtNt*5stdio9StdoutRawEEEE10initializeNCINv*11get_or_initNCNv*6stdout0E0zE*
 	.text.unlikely._RINvMNtNt*3std4sync9once_lockINt*8OnceLockINtNtNt*6poison5mutex5MutexINtNtNtNt*2io8buffered9bufreader9BufReaderNtNt*5stdio8StdinRawEEE10initializeNCINv*11get_or_initNCNv*5stdin0E0zE*
@@ -652,31 +762,849 @@ SECTIONS {
 	.text.unlikely._RNvMs4_Nt*5alloc7raw_vecNt*11RawVecInner11finish_grow*
 	.text.unlikely._RNvMs4_Nt*5alloc7raw_vecNt*11RawVecInner11finish_grow*3std*
 	.text.unlikely._RNvMs4_Nt*5alloc7raw_vecNt*11RawVecInner11finish_grow*5gimli*
-	.text.unlikely._ZN5alloc*
+	.text.unlikely._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$11finish_grow*
 	)
   }
 
   /* The line --env */
   .text.2 : {
-	*.a:execv.o(.text*)
 	*(
-	.text._RNvMs16_Nt*3std4pathNt*4Path15__with_file_name*
-	.text._RNvMsr_Nt*3std4pathNt*7PathBuf3pop*
-	.text._RNvNt*3std3env11current_exe*
-	.text._ZN8hutchbox3cli9hand_over*
+	.text._RNvXs9_NtNt*4core3str6traitsINtNtNt*3ops5range9RangeFromjEINtNtNt*5slice5index10SliceIndexeE3get*
+	.text._RNvXsd_NtNt*3std3ffi6os_strNt*8OsStringINtNt*4core3cmp9PartialEqReE2eq*
+	.text._ZN115_$LT$hutchbox_launch..spec..variable..Variable*
+	.text._ZN121_$LT$clap_builder..builder..command..Command*
+	.text._ZN12clap_builder6parser6parser6Parser15parse_opt_value*
+	.text._ZN12clap_builder6parser7matches11arg_matches49unwrap_downcast_ref*
+	.text._ZN12clap_builder7builder12value_parser*
+	.text._ZN12clap_builder7builder3arg3Arg10value_name*
+	.text._ZN12clap_builder7builder3arg3Arg11value_names*
+	.text._ZN138_$LT$clap_builder..builder..value_parser..MapValueParser*
+	.text._ZN15hutchbox_launch4spec5table11Declaration*
+	.text._ZN15hutchbox_launch4spec8variable8Variable5check17h*
+	.text._ZN4core3ptr25swap_nonoverlapping_bytes*
+	.text._ZN4core3ptr60drop_in_place$LT$clap_builder..util..any_value..AnyValue*
+	.text._ZN4core3ptr62drop_in_place$LT$hutchbox_launch..spec..variable..Variable*
+	.text._ZN4core3ptr75drop_in_place$LT$clap_builder..parser..matches..matched_arg..MatchedArg$GT$17h*
+	.text._ZN4core5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$12split_at_mut*
+	.text._ZN4core5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$7reverse*
+	.text._ZN5alloc11collections5btree4node127NodeRef$LT$alloc..collections..btree..node..marker..Dying*
+	.text._ZN5alloc11collections5btree4node12slice_insert*
+	.text._ZN5alloc11collections5btree4node210Handle*
+	.text._ZN5alloc5boxed16Box$LT$T$C$A$GT$13new_uninit_in17h*
+	.text._ZN67_$LT$std..ffi..os_str..OsStr$u20$as$u20$clap_lex..ext..OsStrExt$GT$10split_once*
+	.text._ZN67_$LT$std..ffi..os_str..OsStr$u20$as$u20$clap_lex..ext..OsStrExt$GT$12strip_prefix*
+	.text._ZN67_$LT$std..ffi..os_str..OsStr$u20$as$u20$clap_lex..ext..OsStrExt$GT$4find*
+	.text._ZN74_$LT$hutchbox_launch..spec..grant..Grant*
+	.text._ZN80_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$hutchbox_launch..spec..field..Field$GT$4fill*
+	.text.unlikely._RNvMs3_Nt*5alloc7raw_vecINt*6RawVechE8grow_one*
 	)
   }
 
   /* The line real */
   .text.3 : {
+	*.a:close_nocancel.o(.text*)
+	*.a:closedir.o(.text*)
+	*.a:dirfd.o(.text*)
+	*.a:fchmod.o(.text*)
+	*.a:fchown.o(.text*)
+	*.a:ftruncate64.o(.text*)
+	*.a:getdents64.o(.text*)
+	*.a:getpid.o(.text*)
+	*.a:open64_nocancel.o(.text*)
+	*.a:opendir.o(.text*)
+	*.a:pwrite64.o(.text*)
+	*.a:readdir64.o(.text*)
+	*.a:s_ceil-sse4_1.o(.text*)
+	*.a:stat64.o(.text*)
 	*(
-	.text._ZN102_$LT$hutchbox..spec..grant..Grant*
-	.text._ZN4core3ptr49drop_in_place$LT$hutchbox..spec..grant..Grant*
+	.text._RINvMNt*4core3stre12trim_matchesNvMNtNt*4char7methodsc13is_whitespaceE*3std*
+	.text._RNCNvNtNtNtNt*3std3sys6thread4unix7cgroups8quota_v1s0_0*
+	.text._RNvMNt*3std4timeNt*7Instant11checked_add*
+	.text._RNvMNt*3std4timeNt*7Instant25saturating_duration_since*
+	.text._RNvMNt*4core3stre20eq_ignore_ascii_case*
+	.text._RNvMNt*4core4timeNt*8Duration13from_secs_f64*
+	.text._RNvMNt*5alloc6stringNt*6String4push*
+	.text._RNvMNtNt*4core4char7methodsc15is_alphanumeric*
+	.text._RNvMNtNt*4core5slice5asciiSh16trim_ascii_start*
+	.text._RNvMNtNt*4core5slice5asciiSh20eq_ignore_ascii_case*
+	.text._RNvMNtNt*4core5slice5asciiSh27eq_ignore_ascii_case_simple*
+	.text._RNvMs16_Nt*3std4pathNt*4Path10__ends_with*
+	.text._RNvMs16_Nt*3std4pathNt*4Path10is_symlink*
+	.text._RNvMs16_Nt*3std4pathNt*4Path13__strip_prefix*
+	.text._RNvMs16_Nt*3std4pathNt*4Path15__with_file_name*
+	.text._RNvMs16_Nt*3std4pathNt*4Path6exists*
+	.text._RNvMs16_Nt*3std4pathNt*4Path6is_dir*
+	.text._RNvMs2_Nt*3std2fsNt*4File15set_permissions*
+	.text._RNvMs2_Nt*3std2fsNt*4File7set_len*
+	.text._RNvMs3_Nt*5alloc3stre18to_ascii_lowercase*
+	.text._RNvMs5_Nt*3std4timeNt*10SystemTime14duration_since*
+	.text._RNvMs5_NtNt*3std2io5errorNt*5Error12raw_os_error*
+	.text._RNvMsC_Nt*3std2fsNt*8DirEntry4path*
+	.text._RNvMs_Nt*5alloc5sliceSh18to_ascii_lowercase*
+	.text._RNvMsn_Nt*5alloc4syncINt*3ArcNtNtNtNt*3std3sys2fs4unix12InnerReadDirE9drop_slow*
+	.text._RNvMsr_Nt*3std4pathNt*7PathBuf3pop*
+	.text._RNvNt*3std4path18compare_components*
+	.text._RNvNtNt*3std3sys2fs8read_dir*
+	.text._RNvNtNt*4core5slice5index16into_slice_range*
+	.text._RNvNtNt*4core5slice6memchr7memrchr*
+	.text._RNvNtNtNt*3std3sys4path4unix8absolute*
+	.text._RNvXNtNt*4core3str4iterNt*5CharsNtNtNtNt*4iter6traits8iterator8Iterator4next*
+	.text._RNvXNtNt*4core3str6traitseNtNt*3cmp3Ord3cmp*
+	.text._RNvXs0_NtNt*4core3str7patternNt*12CharSearcherNt*15ReverseSearcher15next_match_back*
+	.text._RNvXs13_Nt*3std4pathNt*7PathBufNtNt*4core3cmp10PartialOrd11partial_cmp*
+	.text._RNvXs1t_Nt*5alloc6stringNt*6StringINtNt*4core3cmp9PartialEqReE2eq*
+	.text._RNvXs1t_Nt*5alloc6stringNt*6StringINtNt*4core3cmp9PartialEqReE2ne*
+	.text._RNvXs2_NtNt*4core3num7dec2fltdNtNtNt*3str6traits7FromStr8from_str*
+	.text._RNvXs2i_Nt*3std4pathNt*7PathBufINtNt*4core3cmp9PartialEqNt*4PathE2eq*
+	.text._RNvXs2m_Nt*3std4pathNt*7PathBufINtNt*4core3cmp9PartialEqRNt*4PathE2eq*
+	.text._RNvXs4_Nt*3std3envNt*10SplitPathsNtNtNtNt*4core4iter6traits8iterator8Iterator4next*
+	.text._RNvXs7_Nt*3std2fsRNt*4FileNtNt*2io4Read8read_buf*
+	.text._RNvXs8_NtNt*4core3str6traitsINtNtNt*3ops5range7RangeTojEINtNtNt*5slice5index10SliceIndexeE3get*
+	.text._RNvXs8_NtNt*4core3str6traitsINtNtNt*3ops5range7RangeTojEINtNtNt*5slice5index10SliceIndexeE5index*
+	.text._RNvXsB_Nt*3std2fsNt*7ReadDirNtNtNtNt*4core4iter6traits8iterator8Iterator4next*
+	.text._RNvXsL_NtNt*4core5slice3cmpcNt*13SliceContains14slice_contains*
+	.text._RNvXsW_Nt*3std4pathNt*7PathBufNtNt*4core3cmp9PartialEq2eq*
+	.text._RNvXs_Nt*3std4timeNt*7InstantINtNtNt*4core3ops5arith3AddNtNt*4time8DurationE3add*
+	.text._RNvXsc_NtNtNt*3std3sys2fs4unixNt*9DirStreamNtNtNt*4core3ops4drop4Drop4drop*
+	.text._RNvXsi_NtNt*3std3ffi6os_strNt*8OsStringNtNt*4core3cmp3Ord3cmp*
+	.text._RNvXso_NtNt*3std2io5stdioNt*6StderrNt*5Write9write_all*
+	.text._RNvXsp_Nt*3std4pathNt*9AncestorsNtNtNtNt*4core4iter6traits8iterator8Iterator4next*
+	.text._RNvXsq_Nt*5alloc6stringNt*6StringNtNt*4core3fmt7Display3fmt*
+	.text._RNvXsu_NtNt*4core3fmt3nummNt*8LowerHex3fmt*
+	.text._RNvXsw_NtNt*5alloc3ffi5c_strNtNtNt*4core3ffi5c_str4CStrNtNt*6borrow7ToOwned8to_owned*
+	.text._RNvYNCNvNtNtNtNt*3std3sys6thread4unix7cgroups8quota_v10INtNtNt*4core3ops8function6FnOnceTRNtNt*4path4PathEE9call_once*
+	.text._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$13serialize_map*
+	.text._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$13serialize_seq*
+	.text._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$13serialize_str*
+	.text._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$14serialize_bool*
+	.text._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$16serialize_struct*
+	.text._ZN100_$LT$core..iter..adapters..skip..Skip*
+	.text._ZN100_$LT$core..iter..adapters..take..Take$LT$I$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
+	.text._ZN102_$LT$core..iter..adapters..map..Map$LT$I$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator*
+	.text._ZN104_$LT$core..iter..adapters..cloned..Cloned$LT$I$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
+	.text._ZN106_$LT$core..iter..adapters..chain..Chain*
+	.text._ZN106_$LT$core..iter..adapters..flatten..Flatten*
+	.text._ZN106_$LT$core..str..pattern..CharPredicateSearcher*
+	.text._ZN108_$LT$alloc..vec..Vec$LT$T$C$A1$GT$$u20$as$u20$core..cmp..PartialOrd$LT$alloc..vec..Vec$LT$T$C$A2$GT$$GT$$GT$11partial_cmp*
+	.text._ZN108_$LT$core..iter..adapters..peekable..Peekable*
+	.text._ZN109_$LT$alloc..vec..extract_if..ExtractIf$LT$T$C$F$C$A$GT$$u20$as$u20$core..iter..traits..iterator..Iterator*
+	.text._ZN109_$LT$hutchbox_launch..spec..grant..Grant*
+	.text._ZN10cgroups_rs2fs3cpu*
+	.text._ZN10serde_core3ser5impls60_$LT$impl$u20$serde_core..ser..Serialize$u20$for$u20$f64$GT$9serialize*
+	.text._ZN10serde_core3ser5impls60_$LT$impl$u20$serde_core..ser..Serialize$u20$for$u20$u32$GT$9serialize*
+	.text._ZN10serde_core3ser5impls60_$LT$impl$u20$serde_core..ser..Serialize$u20$for$u20$u64$GT$9serialize*
+	.text._ZN10serde_core3ser5impls86_$LT$impl*
+	.text._ZN10serde_json3ser27format_escaped_str_contents*
+	.text._ZN10serde_json3ser9Formatter10end_object*
+	.text._ZN10serde_json3ser9Formatter10write_null*
+	.text._ZN10serde_json3ser9Formatter12begin_object*
+	.text._ZN10serde_json3ser9Formatter16begin_object_key*
+	.text._ZN10serde_json3ser9Formatter18begin_object_value*
+	.text._ZN10serde_json3ser9Formatter9end_array*
+	.text._ZN111_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$alloc..vec..spec_from_iter_nested..SpecFromIterNested*
+	.text._ZN114_$LT$core..iter..adapters..flatten..FlatMap$LT$I$C$U$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator*
+	.text._ZN115_$LT$core..iter..adapters..filter_map..FilterMap$LT$I$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator*
+	.text._ZN120_$LT$alloc..collections..btree..set..BTreeSet$LT$T$GT$$u20$as$u20$core..iter..traits..collect..FromIterator*
+	.text._ZN129_$LT$clap_builder..builder..value_parser..PathBufValueParser*
+	.text._ZN12clap_builder4util9any_value*
+	.text._ZN12clap_builder6parser11arg_matcher10ArgMatcher6remove*
+	.text._ZN12clap_builder6parser7matches*
+	.text._ZN15hutchbox_launch4plan4root*
+	.text._ZN15hutchbox_launch4plan6grants7Granted10is_special*
+	.text._ZN15hutchbox_launch4plan6grants7Granted4lend*
+	.text._ZN15hutchbox_launch4plan6grants7Granted6rights*
+	.text._ZN15hutchbox_launch4plan6grants7Granted8named_by17h*
+	.text._ZN15hutchbox_launch4plan6grants9normalise*
+	.text._ZN15hutchbox_launch4plan6layout6Layout4show*
+	.text._ZN15hutchbox_launch4plan6layout6Layout5alias*
+	.text._ZN15hutchbox_launch4plan6layout6Layout5grant*
+	.text._ZN15hutchbox_launch4plan6layout6Layout8place_of17h*
+	.text._ZN15hutchbox_launch4plan8runtimes*
+	.text._ZN15hutchbox_launch4spec5units*
+	.text._ZN15hutchbox_launch4spec7planted*
+	.text._ZN15hutchbox_launch5error11escaped_but*
+	.text._ZN15hutchbox_launch5error6quoted*
+	.text._ZN15hutchbox_launch5error7escaped*
+	.text._ZN15hutchbox_launch5error9is_unseen*
+	.text._ZN15hutchbox_launch5trail*
+	.text._ZN15hutchbox_launch5words5holds*
+	.text._ZN15hutchbox_launch5words8is_among*
+	.text._ZN15hutchbox_launch7outcome15as_milliseconds*
+	.text._ZN16hutchbox_isolate3sys7process20empty_user_namespace*
+	.text._ZN38_$LT$u32$u20$as$u20$itoa..Unsigned*
+	.text._ZN38_$LT$u64$u20$as$u20$itoa..Unsigned*
+	.text._ZN3nix3sys4stat4stat*
+	.text._ZN3nix3sys4stat7fstatat*
+	.text._ZN3nix5fcntl4open*
+	.text._ZN3nix6unistd8unlinkat*
+	.text._ZN3std2fs8read_dir*
+	.text._ZN3std2io19default_read_to_end*
+	.text._ZN3std2io5impls*
+	.text._ZN3std2os4unix2fs7FileExt12write_all_at17h*
+	.text._ZN3std4path*
+	.text._ZN4core3cmp9PartialEq2ne17h*
+	.text._ZN4core3ops8function2Fn4call*
+	.text._ZN4core3ops8function5FnMut8call_mut*
+	.text._ZN4core3ops8function5impls*
+	.text._ZN4core3ptr100drop_in_place$LT$core..result..Result$LT$hutchbox..plain_file..Stamp*
+	.text._ZN4core3ptr100drop_in_place$LT$core..result..Result$LT$std..os..fd..owned..OwnedFd$C$std..io..error..Error*
+	.text._ZN4core3ptr102drop_in_place$LT$core..option..Option$LT$alloc..vec..Vec$LT$hutchbox..git..config..Setting*
+	.text._ZN4core3ptr103drop_in_place$LT$core..option..Option$LT$clap_builder..parser..matches..matched_arg..MatchedArg$GT$$GT$17h*
+	.text._ZN4core3ptr104drop_in_place$LT$core..option..Option$LT$core..option..IntoIter*
+	.text._ZN4core3ptr110drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr114drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr118drop_in_place$LT$core..option..Option$LT$alloc..vec..into_iter..IntoIter*
+	.text._ZN4core3ptr118drop_in_place$LT$core..option..Option$LT$core..result..Result*
+	.text._ZN4core3ptr122drop_in_place$LT$core..option..Option$LT$$LP$hutchbox..plain_file..Stamp*
+	.text._ZN4core3ptr124drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr131drop_in_place$LT$alloc..collections..vec_deque..VecDeque*
+	.text._ZN4core3ptr134drop_in_place$LT$core..option..Option$LT$$LP$alloc..string..String*
+	.text._ZN4core3ptr140drop_in_place*
+	.text._ZN4core3ptr151drop_in_place*
+	.text._ZN4core3ptr159drop_in_place*
+	.text._ZN4core3ptr205drop_in_place*
+	.text._ZN4core3ptr238drop_in_place*
+	.text._ZN4core3ptr239drop_in_place*
+	.text._ZN4core3ptr249drop_in_place*
+	.text._ZN4core3ptr294drop_in_place*
+	.text._ZN4core3ptr359drop_in_place*
+	.text._ZN4core3ptr38drop_in_place*
+	.text._ZN4core3ptr398drop_in_place*
+	.text._ZN4core3ptr42drop_in_place$LT$std..fs..TryLockError*
+	.text._ZN4core3ptr43drop_in_place$LT$hutchbox..masks..Guard*
+	.text._ZN4core3ptr43drop_in_place$LT$hutchbox..shown..Shown*
+	.text._ZN4core3ptr46drop_in_place$LT$hutchbox..git..Repository*
+	.text._ZN4core3ptr47drop_in_place$LT$alloc..ffi..c_str..CString*
+	.text._ZN4core3ptr49drop_in_place$LT$alloc..boxed..Box$LT$str*
+	.text._ZN4core3ptr50drop_in_place$LT$hutchbox_launch..trail..Trail*
+	.text._ZN4core3ptr51drop_in_place$LT$hutchbox..git..config..Setting*
+	.text._ZN4core3ptr51drop_in_place$LT$hutchbox..masks..drafts..Draft*
+	.text._ZN4core3ptr52drop_in_place$LT$hutchbox..masks..search..Lister*
+	.text._ZN4core3ptr54drop_in_place$LT$hutchbox..masks..history..History*
+	.text._ZN4core3ptr56drop_in_place$LT$hutchbox..masks..search..DirEntries*
+	.text._ZN4core3ptr56drop_in_place$LT$hutchbox_launch..spec..grant..Grant*
+	.text._ZN4core3ptr57drop_in_place$LT$hutchbox..masks..search..SearchScope*
+	.text._ZN4core3ptr59drop_in_place$LT$hutchbox_launch..plan..grants..Granted*
+	.text._ZN4core3ptr61drop_in_place$LT$$u5b$hutchbox..git..config..Setting*
+	.text._ZN4core3ptr65drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr66drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr67drop_in_place$LT$$u5b$$LP$std..path..PathBuf$C$$RF$str*
+	.text._ZN4core3ptr74drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..git..config..Setting*
+	.text._ZN4core3ptr76drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..masks..search..Finding*
+	.text._ZN4core3ptr77drop_in_place$LT$alloc..sync..Arc$LT$std..sys..fs..unix..InnerReadDir$GT$$GT$17h*
+	.text._ZN4core3ptr77drop_in_place$LT$core..result..Result*
+	.text._ZN4core3ptr84drop_in_place$LT$core..array..iter..IntoIter$LT$std..path..PathBuf$C$2_usize*
+	.text._ZN4core3ptr87drop_in_place$LT$$u5b$alloc..vec..Vec$LT$hutchbox..shown..Shown*
+	.text._ZN4core3ptr87drop_in_place$LT$core..array..iter..IntoIter$LT$alloc..string..String$C$2_usize*
+	.text._ZN4core3ptr90drop_in_place$LT$core..option..Option$LT$alloc..vec..into_iter..IntoIter*
+	.text._ZN4core3ptr90drop_in_place$LT$core..result..Result$LT$std..fs..Metadata*
+	.text._ZN4core3ptr91drop_in_place$LT$core..result..Result$LT$std..path..PathBuf$C$std..io..error..Error*
+	.text._ZN4core3ptr94drop_in_place$LT$$u5b$$LP$std..path..PathBuf$C$hutchbox..masks..search..Inherited*
+	.text._ZN4core3ptr95drop_in_place$LT$$u5b$alloc..vec..Vec$LT$hutchbox..git..config..Setting*
+	.text._ZN4core3ptr95drop_in_place$LT$$u5b$core..option..Option*
+	.text._ZN4core3ptr96drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr98drop_in_place$LT$alloc..vec..Vec$LT$$LP$alloc..vec..Vec$LT$$RF$$u5b$u8$u5d$$GT$$C$bool*
+	.text._ZN4core3str21_$LT$impl$u20$str$GT$11starts_with*
+	.text._ZN4core3str21_$LT$impl$u20$str$GT$12trim_matches*
+	.text._ZN4core3str21_$LT$impl$u20$str$GT$6rsplit*
+	.text._ZN4core3str4iter22SplitInternal$LT$P$GT$4next*
+	.text._ZN4core3str4iter22SplitInternal$LT$P$GT$9next_back*
+	.text._ZN4core3str6traits*
+	.text._ZN4core4bool*
+	.text._ZN4core4iter5range110_$LT$impl*
+	.text._ZN4core4iter6traits8iterator8Iterator4fold*
+	.text._ZN4core4iter6traits8iterator8Iterator8try_fold*
+	.text._ZN4core4iter8adapters3map*
+	.text._ZN4core5clone*
+	.text._ZN4core5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$9split_off*
+	.text._ZN4core5slice3cmp*
+	.text._ZN4core5slice4sort6shared9smallsort11insert_tail*
+	.text._ZN4core5tuple58_$LT$impl*
+	.text._ZN4core6option15Option$LT$T$GT$6filter*
+	.text._ZN4core6option15Option$LT$T$GT$9unwrap_or17h*
+	.text._ZN4core6result19Result$LT$T$C$E$GT$17unwrap_or_default*
+	.text._ZN4core6result19Result$LT$T$C$E$GT$3map*
+	.text._ZN4zmij*
+	.text._ZN56_$LT$std..io..Take*
+	.text._ZN5alloc11collections5btree3fix178_$LT$impl*
+	.text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$12contains_key*
+	.text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$16extract_if_inner*
+	.text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$27bulk_build_from_sorted_iter*
+	.text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$3get*
+	.text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$5entry*
+	.text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$6insert*
+	.text._ZN5alloc11collections5btree3map5entry28VacantEntry$LT$K$C$V$C$A$GT$12insert_entry*
+	.text._ZN5alloc11collections5btree3set*
+	.text._ZN5alloc11collections5btree4node115NodeRef$LT$alloc..collections..btree..node..marker..Mut$C$K$C$V$C$alloc..collections..btree..node..marker..Leaf*
+	.text._ZN5alloc11collections5btree4node117NodeRef$LT$alloc..collections..btree..node..marker..Owned*
+	.text._ZN5alloc11collections5btree4node119NodeRef$LT$alloc..collections..btree..node..marker..Mut$C$K$C$V$C$alloc..collections..btree..node..marker..Internal$GT$30correct_childrens_parent_links*
+	.text._ZN5alloc11collections5btree4node121NodeRef$LT$alloc..collections..btree..node..marker..Owned$C$K$C$V$C$alloc..collections..btree..node..marker..Internal$GT$17from_new_internal*
+	.text._ZN5alloc11collections5btree4node13move_to_slice*
+	.text._ZN5alloc11collections5btree4node214Handle*
+	.text._ZN5alloc11collections5btree6search142_$LT$impl*
+	.text._ZN5alloc11collections5btree6search91_$LT$impl$u20$alloc..collections..btree..node..NodeRef$LT$BorrowType$C$K$C$V$C$Type$GT$$GT$14find_key_index*
+	.text._ZN5alloc11collections5btree8navigate*
+	.text._ZN5alloc3vec10partial_eq102_$LT$impl*
+	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$16extend_desugared*
+	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$5drain*
+	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$6insert*
+	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$9split_off*
+	.text._ZN5alloc3vec6splice*
+	.text._ZN5alloc3vec9into_iter*
+	.text._ZN5alloc5slice11stable_sort*
+	.text._ZN61_$LT$hutchbox..masks..Guard*
+	.text._ZN61_$LT$hutchbox..shown..Shown*
+	.text._ZN63_$LT$A$u20$as$u20$core..slice..cmp..SlicePartialEq$LT$B$GT$$GT$17equal_same_length*
+	.text._ZN68_$LT$hutchbox..plain_file..Stamp*
+	.text._ZN69_$LT$hutchbox..git..config..Setting*
+	.text._ZN6rustix2fs2at6openat*
+	.text._ZN6rustix2fs7raw_dir*
+	.text._ZN6rustix7backend2fs8syscalls6openat*
+	.text._ZN70_$LT$core..option..Option*
+	.text._ZN70_$LT$hutchbox_isolate..step..Covered*
+	.text._ZN70_$LT$hutchbox_isolate..step..StandIn$u20$as$u20$core..clone..Clone*
+	.text._ZN71_$LT$core..option..Option*
+	.text._ZN71_$LT$hutchbox..git..config..Setting*
+	.text._ZN72_$LT$hutchbox..masks..names..Suspect*
+	.text._ZN75_$LT$$u5b$T$u5d$$u20$as$u20$alloc..slice..SpecCloneIntoVec$LT$T$C$A$GT$$GT$10clone_into*
+	.text._ZN75_$LT$F$u20$as$u20$clap_builder..builder..value_parser..TypedValueParser*
+	.text._ZN77_$LT$hutchbox..masks..search..FindingKind*
+	.text._ZN81_$LT$hutchbox_launch..spec..units..Span$u20$as$u20$core..str..traits..FromStr$GT$8from_str17h*
+	.text._ZN82_$LT$hutchbox_launch..spec..units..Count*
+	.text._ZN85_$LT$core..option..Option$LT$T$GT$$u20$as$u20$hutchbox_launch..spec..field..Field$GT$4fill*
+	.text._ZN88_$LT$serde_json..ser..Compound$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..SerializeMap$GT$13serialize_key*
+	.text._ZN88_$LT$serde_json..ser..Compound$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..SerializeMap$GT$3end*
+	.text._ZN88_$LT$serde_json..ser..Compound$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..SerializeSeq$GT$17serialize_element*
+	.text._ZN88_$LT$serde_json..ser..Compound$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..SerializeSeq$GT$3end*
+	.text._ZN8hutchbox10plain_file10read_start*
+	.text._ZN8hutchbox10plain_file4open*
+	.text._ZN8hutchbox10plain_file4read*
+	.text._ZN8hutchbox10plain_file5Stamp*
+	.text._ZN8hutchbox3cli3say*
+	.text._ZN8hutchbox3cli6report*
+	.text._ZN8hutchbox3git10Repository11uses_sha*
+	.text._ZN8hutchbox3git10Repository2at17h*
+	.text._ZN8hutchbox3git10Repository5index*
+	.text._ZN8hutchbox3git5index*
+	.text._ZN8hutchbox3git6config4edit*
+	.text._ZN8hutchbox3git6config4last*
+	.text._ZN8hutchbox3git6config4read*
+	.text._ZN8hutchbox3git6config5parse*
+	.text._ZN8hutchbox3git6config5write*
+	.text._ZN8hutchbox3git6config9read_name*
+	.text._ZN8hutchbox3git8named_in17h*
+	.text._ZN8hutchbox3git8portable4list*
+	.text._ZN8hutchbox3git8portable6Packer4pack*
+	.text._ZN8hutchbox3git8portable6Packer4read*
+	.text._ZN8hutchbox3git8settings*
+	.text._ZN8hutchbox3git9common_of17h*
+	.text._ZN8hutchbox3git9folder_of17h*
+	.text._ZN8hutchbox4tree11create_file*
+	.text._ZN8hutchbox4tree11open_folder*
+	.text._ZN8hutchbox4view4View7on_host*
+	.text._ZN8hutchbox5masks10is_written*
+	.text._ZN8hutchbox5masks12is_transient*
+	.text._ZN8hutchbox5masks3git39_$LT$impl$u20$hutchbox..masks..Scan$GT$11guard_hooks*
+	.text._ZN8hutchbox5masks3git39_$LT$impl$u20$hutchbox..masks..Scan$GT$12guard_config17h*
+	.text._ZN8hutchbox5masks3git39_$LT$impl$u20$hutchbox..masks..Scan$GT$23depend_on_unless_listed*
+	.text._ZN8hutchbox5masks4Scan*
+	.text._ZN8hutchbox5masks4hide5Globs*
+	.text._ZN8hutchbox5masks4hide7resolve*
+	.text._ZN8hutchbox5masks5Guard*
+	.text._ZN8hutchbox5masks5names*
+	.text._ZN8hutchbox5masks5state*
+	.text._ZN8hutchbox5masks6Finder*
+	.text._ZN8hutchbox5masks6drafts4fill*
+	.text._ZN8hutchbox5masks6drafts5Draft*
+	.text._ZN8hutchbox5masks6drafts7without*
+	.text._ZN8hutchbox5masks6grants40_$LT$impl*
+	.text._ZN8hutchbox5masks6grants8announce*
+	.text._ZN8hutchbox5masks6places*
+	.text._ZN8hutchbox5masks6search*
+	.text._ZN8hutchbox5masks7history8Checkout4read*
+	.text._ZN8hutchbox5masks7secrets12listed_below*
+	.text._ZN8hutchbox5masks7secrets13starts_as_key*
+	.text._ZN8hutchbox5masks7secrets39_$LT$impl$u20$hutchbox..masks..Scan$GT$13mask_in_homes*
+	.text._ZN8hutchbox5masks7secrets39_$LT$impl$u20$hutchbox..masks..Scan$GT$9mask_file*
+	.text._ZN8hutchbox5masks7watcher11file_grants8Original2of17h*
+	.text._ZN8hutchbox5masks7watcher6covers11GrantMounts6grants*
+	.text._ZN8hutchbox5masks7watcher7Standby*
+	.text._ZN8hutchbox5masks7watcher7authors3key*
+	.text._ZN8hutchbox5masks7watcher7authors5risky*
+	.text._ZN8hutchbox5masks7watcher7authors7Authors*
+	.text._ZN8hutchbox5masks7watcher8Guardian9scan_with*
+	.text._ZN8hutchbox5masks7watcher8activity6Window7between*
+	.text._ZN8hutchbox5masks7watcher8activity8Counters*
+	.text._ZN8hutchbox5masks7watcher9checkouts10IndexState5empty*
+	.text._ZN8hutchbox5masks8if_there*
+	.text._ZN8hutchbox5masks8stand_in4like*
+	.text._ZN8hutchbox5shown5Shown*
+	.text._ZN8hutchbox7autorun*
+	.text._ZN8hutchbox9toolchain12callers_home*
+	.text._ZN8hutchbox9toolchain12surroundings6bin_of17h*
+	.text._ZN8hutchbox9toolchain6rustup8is_proxy*
+	.text._ZN8hutchbox9toolchain6search8identity*
+	.text._ZN8hutchbox9toolchain6search9is_listed*
+	.text._ZN91_$LT$hutchbox_launch..spec..units..Limit*
+	.text._ZN91_$LT$serde_json..ser..Compound*
+	.text._ZN93_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..iter..traits..collect..Extend*
+	.text._ZN93_$LT$core..ops..index_range..IndexRange*
+	.text._ZN95_$LT$core..result..Result*
+	.text._ZN96_$LT$alloc..collections..btree..map..BTreeMap$LT$K$C$V$C$A$GT$$u20$as$u20$core..clone..Clone$GT$5clone13clone_subtree*
+	.text._ZN97_$LT$core..slice..iter..SplitN$LT$T$C$P$GT$$u20$as$u20$core..iter..traits..iterator..Iterator*
+	.text._ZN97_$LT$core..str..pattern..MultiCharEqSearcher*
+	.text._ZN99_$LT$core..array..iter..IntoIter*
+	.text.unlikely._ZN5alloc*
+	)
+  }
+
+  /* The line --cow */
+  .text.4 : {
+	*.a:__longjmp.o(.text*)
+	*.a:clone-internal.o(.text*)
+	*.a:clone3.o(.text*)
+	*.a:dl-error.o(.text*)
+	*.a:dl-exception.o(.text*)
+	*.a:dl-open.o(.text*)
+	*.a:dl-sym.o(.text*)
+	*.a:dlerror.o(.text*)
+	*.a:dlsym.o(.text*)
+	*.a:getpagesize.o(.text*)
+	*.a:libc_sigaction.o(.text*)
+	*.a:nptl-stack.o(.text*)
+	*.a:pthread_attr_destroy.o(.text*)
+	*.a:pthread_attr_init.o(.text*)
+	*.a:pthread_attr_setstacksize.o(.text*)
+	*.a:pthread_create.o(.text*)
+	*.a:pthread_detach.o(.text*)
+	*.a:pthread_key_create.o(.text*)
+	*.a:pthread_key_delete.o(.text*)
+	*.a:pthread_setspecific.o(.text*)
+	*(
+	.text._RINvNt*4core3ptr13drop_in_placeSINtNt*5alloc5boxed3BoxDINtNtNt*3ops8function6FnOnceuEp6OutputuNtNt*6marker4SendEL_EE*3std*
+	.text._RNvMNtNt*3std6thread2idNt*8ThreadId3new*
+	.text._RNvMNtNtNt*3std4sync4mpmc5wakerNt*5Waker10try_select*
+	.text._RNvMNtNtNt*3std4sync4mpmc5wakerNt*5Waker10unregister*
+	.text._RNvMNtNtNt*3std4sync4mpmc5wakerNt*5Waker6notify*
+	.text._RNvMNtNtNt*3std4sync4mpmc7contextNt*7Context10wait_until*
+	.text._RNvMs0_NtNtNt*3std3sys6thread4unixNt*6Thread3new*
+	.text._RNvMs0_NtNtNt*3std4sync4mpmc5wakerNt*9SyncWaker10unregister*
+	.text._RNvMs0_NtNtNt*3std4sync4mpmc5wakerNt*9SyncWaker6notify*
+	.text._RNvMs0_NtNtNt*3std4sync4mpmc5wakerNt*9SyncWaker8register*
+	.text._RNvMs1_Nt*9hashbrown3rawNt*11TableLayout20calculate_layout_for*
+	.text._RNvMs_NtNt*3std6thread6threadNt*6Thread3new*
+	.text._RNvMs_NtNt*3std6thread6threadNt*6Thread4park*
+	.text._RNvMs_NtNt*3std6thread9spawnhookNt*15ChildSpawnHooks3run*
+	.text._RNvMsa_Nt*9hashbrown3rawNt*13RawTableInner17find_insert_index*
+	.text._RNvNtNt*3std6thread9spawnhook15run_spawn_hooks*
+	.text._RNvNtNtNt*3std3sys6random5linux19hashmap_random_keys*
+	.text._RNvNtNtNtNt*3std3sys12thread_local11destructors10linux_like8register*
+	.text._RNvNtNtNtNt*3std3sys12thread_local5guard3key6enable*
+	.text._RNvNtNtNtNt*3std3sys3pal4unix5futex10futex_wake*
+	.text._RNvNvMs0_NtNtNt*3std3sys6thread4unixNt*6Thread3new12thread_start*
+	.text._RNvXNtNt*3std6thread9spawnhookNt*10SpawnHooksNtNtNt*4core3ops4drop4Drop4drop*
+	.text._RNvXs2_NtNt*3std4hash6randomNt*13DefaultHasherNtNt*4core4hash6Hasher5write*
+	.text._ZN15hutchbox_launch11mount_table*
+	.text._ZN15hutchbox_launch4host6kernel17listener_obstacle*
+	.text._ZN15hutchbox_launch4plan6grants6inside*
+	.text._ZN15hutchbox_launch5mutex*
+	.text._ZN15hutchbox_launch7seccomp7syscall4Arch*
+	.text._ZN15hutchbox_launch7seccomp7syscall7Syscall*
+	.text._ZN15hutchbox_launch7seccomp8compiler11first_match*
+	.text._ZN15hutchbox_launch7seccomp8compiler6search*
+	.text._ZN15hutchbox_launch7seccomp8compiler7compile*
+	.text._ZN15hutchbox_launch7seccomp9assembler*
+	.text._ZN3std3sys9backtrace*
+	.text._ZN3std4sync4mpmc4list13Slot*
+	.text._ZN3std4sync4mpmc4list16Channel$LT$T$GT$4recv28_$u7b$$u7b$closure*
+	.text._ZN3std4sync6poison5mutex14Mutex$LT$T$GT$4lock*
+	.text._ZN3std6thread5local*
+	.text._ZN4core10intrinsics*
+	.text._ZN4core3ops8function*
+	.text._ZN4core3ptr113drop_in_place$LT$core..option..Option$LT$alloc..sync..Arc$LT$hutchbox..calls..watch..programs..Launch*
+	.text._ZN4core3ptr131drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr196drop_in_place*
+	.text._ZN4core3ptr47drop_in_place$LT$hutchbox..calls..Listening*
+	.text._ZN4core3ptr48drop_in_place$LT$std..thread..thread..Thread*
+	.text._ZN4core3ptr53drop_in_place$LT$hutchbox_launch..seccomp..Filter*
+	.text._ZN4core3ptr54drop_in_place$LT$std..sync..mpmc..context..Context*
+	.text._ZN4core3ptr69drop_in_place$LT$alloc..sync..Arc$LT$std..net..udp..UdpSocket*
+	.text._ZN4core3ptr70drop_in_place$LT$std..thread..lifecycle..JoinInner*
+	.text._ZN4core3ptr71drop_in_place$LT$$u5b$hutchbox_launch..seccomp..compiler..Rule*
+	.text._ZN4core3ptr73drop_in_place$LT$alloc..vec..Vec$LT$alloc..borrow..Cow$LT$str*
+	.text._ZN4core3ptr73drop_in_place$LT$std..sync..poison..mutex..MutexGuard*
+	.text._ZN4core3ptr76drop_in_place$LT$core..option..Option$LT$hutchbox..calls..Dispatcher*
+	.text._ZN4core3ptr81drop_in_place$LT$core..option..Option$LT$hutchbox_launch..seccomp..Filter*
+	.text._ZN4core3ptr82drop_in_place$LT$core..option..Option$LT$std..sync..mpmc..context..Context*
+	.text._ZN4core3ptr91drop_in_place$LT$alloc..sync..Arc$LT$std..thread..lifecycle..Packet*
+	.text._ZN4core3ptr91drop_in_place$LT$core..option..Option$LT$hutchbox_launch..plan..resources..Listener*
+	.text._ZN4core4hash11BuildHasher*
+	.text._ZN4core4iter5range*
+	.text._ZN4core6option15Option$LT$T$GT$3zip*
+	.text._ZN4core6option15Option$LT$T$GT$6map_or17h*
+	.text._ZN5alloc5boxed*
+	.text._ZN5alloc5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$6to_vec*
+	.text._ZN76_$LT$std..sync..mpmc..Receiver*
+	.text._ZN8hutchbox5calls6filter*
+	.text._ZN8hutchbox5calls7denials6joined*
+	.text._ZN8hutchbox5calls7denials9continued*
+	.text._ZN8hutchbox5calls8Handlers*
+	.text._ZN8hutchbox5files6layers*
+	.text._ZN96_$LT$core..slice..iter..Split*
+	.text._ZN9hashbrown3raw13RawTableInner*
+	.text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash*
+	.text.unlikely._RNvMNtNtNt*3std4sync4mpmc7contextNt*7Context3new*
+	.text.unlikely._RNvMs3_Nt*5alloc7raw_vecINt*6RawVecTOhFUKC*EuENtNt*3std5alloc6SystemE8grow_one*
+	.text.unlikely._RNvMs4_Nt*5alloc7raw_vecINt*11RawVecInnerNtNt*3std5alloc6SystemE11finish_grow*
+	.text.unlikely._RNvMs4_Nt*5alloc7raw_vecINt*11RawVecInnerNtNt*3std5alloc6SystemE14grow_amortized*
+	.text.unlikely._RNvNtNt*3std6thread7current12init_current*
+	.text.unlikely._ZN9hashbrown*
+	)
+  }
+
+  /* The line --audit */
+  .text.5 : {
+	*.a:process_vm_readv.o(.text*)
+	*.a:s_fmin.o(.text*)
+	*(
+	.text._RNvMNt*5alloc6stringNt*6String14push_str_slice*
+	.text._RNvMNtNt*4core4char7methodsc8to_digit*
+	.text._RNvMs2_Nt*3std2fsNt*4File6unlock*
+	.text._RNvMs2_Nt*3std2fsNt*4File8try_lock*
+	.text._RNvMs5_Nt*3std4timeNt*10SystemTime3now*
+	.text._RNvXs1k_Nt*5alloc6stringNt*6StringNtNt*4core3cmp3Ord3cmp*
+	.text._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
+	.text._ZN10serde_core3ser10Serializer11collect_map*
+	.text._ZN10serde_core3ser12SerializeMap15serialize_entry*
+	.text._ZN10serde_json5value3ser*
+	.text._ZN10serde_json5value8to_value*
+	.text._ZN115_$LT$core..iter..adapters..take_while..TakeWhile*
+	.text._ZN116_$LT$core..iter..adapters..flatten..FlattenCompat*
+	.text._ZN119_$LT$$LT$serde_json..value..Value*
+	.text._ZN15hutchbox_launch4spec5table*
+	.text._ZN15hutchbox_launch4spec8left_out*
+	.text._ZN15hutchbox_launch5words*
+	.text._ZN15hutchbox_launch7seccomp8compiler*
+	.text._ZN3std2os4unix2fs7FileExt13read_exact_at17h*
+	.text._ZN44_$LT$D$u20$as$u20$digest..digest..Digest*
+	.text._ZN47_$LT$sha*
+	.text._ZN4core3ptr100drop_in_place$LT$alloc..vec..Vec$LT$$LP$alloc..string..String*
+	.text._ZN4core3ptr44drop_in_place$LT$hutchbox..events..Event*
+	.text._ZN4core3ptr45drop_in_place$LT$serde_json..value..Value*
+	.text._ZN4core3ptr54drop_in_place$LT$$u5b$hutchbox..events..Event*
+	.text._ZN4core3ptr57drop_in_place$LT$hutchbox..calls..watch..named..Named*
+	.text._ZN4core3ptr67drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..events..Event*
+	.text._ZN4core3ptr73drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr79drop_in_place$LT$alloc..vec..Vec$LT$$LP$u64$C$alloc..string..String*
+	.text._ZN4core3ptr81drop_in_place$LT$core..result..Result*
+	.text._ZN4core3ptr87drop_in_place$LT$$u5b$$LP$alloc..string..String*
+	.text._ZN4core3str11validations*
+	.text._ZN4core5slice20copy_from_slice_impl*
+	.text._ZN4core6result*
+	.text._ZN4itoa*
+	.text._ZN4jiff*
+	.text._ZN4sha*
+	.text._ZN5alloc11collections9vec_deque21VecDeque$LT$T$C$A$GT$4grow*
+	.text._ZN63_$LT$serde_json..value..Value$u20$as$u20$core..fmt..Display*
+	.text._ZN65_$LT$jiff..timestamp..Timestamp*
+	.text._ZN73_$LT$std..path..PathBuf$u20$as$u20$hutchbox_launch..spec..field..Item*
+	.text._ZN75_$LT$hybrid_array..Array*
+	.text._ZN76_$LT$hutchbox..events..log..chain..Log$u20$as$u20$hutchbox..events..Sink*
+	.text._ZN82_$LT$serde_json..value..ser..Serializer$u20$as$u20$serde_core..ser..Serializer$GT$13serialize_str*
+	.text._ZN85_$LT$core..option..Option*
+	.text._ZN86_$LT$serde_json..value..ser..SerializeMap$u20$as$u20$serde_core..ser..SerializeMap$GT$13serialize_key*
+	.text._ZN86_$LT$serde_json..value..ser..SerializeMap$u20$as$u20$serde_core..ser..SerializeMap$GT$3end*
+	.text._ZN88_$LT$serde_json..ser..Compound*
+	.text._ZN88_$LT$sha*
+	.text._ZN89_$LT$serde_json..value..ser..SerializeMap$u20$as$u20$serde_core..ser..SerializeStruct*
+	.text._ZN8hutchbox5calls4Held*
+	.text._ZN8hutchbox5calls5watch3pid*
+	.text._ZN8hutchbox5calls5watch5named*
+	.text._ZN8hutchbox5calls5watch8Recorder*
+	.text._ZN8hutchbox5calls5watch8programs*
+	.text._ZN8hutchbox5calls6caller6Caller4path*
+	.text._ZN8hutchbox5calls6caller6Caller4read*
+	.text._ZN8hutchbox5calls6caller6Caller5facts*
+	.text._ZN8hutchbox5calls7denials*
+	.text._ZN8hutchbox5masks7secrets39_$LT$impl$u20$hutchbox..masks..Scan$GT$5close*
+	.text._ZN8hutchbox5masks7secrets39_$LT$impl$u20$hutchbox..masks..Scan$GT$6closed*
+	.text._ZN8hutchbox5masks8stand_in6closed*
+	.text._ZN8hutchbox6events3bus*
+	.text._ZN8hutchbox6events3log5chain*
+	.text._ZN8hutchbox6events3log6record6fields*
+	.text._ZN92_$LT$core..result..Result*
+	)
+  }
+
+  /* The line --allow-net */
+  .text.6 : {
+	*.a:_ashldi3.o(.text*)
+	*.a:bind.o(.text*)
+	*.a:getsockopt.o(.text*)
+	*.a:libc_dlerror_result.o(.text*)
+	*.a:listen.o(.text*)
+	*.a:madvise.o(.text*)
+	*.a:nptl_deallocate_tsd.o(.text*)
+	*.a:nptl_free_tcb.o(.text*)
+	*.a:recv.o(.text*)
+	*.a:res-close.o(.text*)
+	*.a:resolv_context.o(.text*)
+	*.a:send.o(.text*)
+	*.a:setsockopt.o(.text*)
+	*.a:thread-freeres.o(.text*)
+	*(
+	.text._RINvNtNtNtNt*3std3sys12thread_local6native5eager7destroyINtNt*4core4cell4CellNtNtNt*6thread9spawnhook10SpawnHooksEE*
+	.text._RNvMs16_Nt*3std4pathNt*4Path7is_file*
+	.text._RNvMsn_Nt*5alloc4syncINt*3ArcNtNtNt*3std6thread6thread5InnerNtNt*5alloc6SystemE9drop_slow*
+	.text._RNvMsu_NtNt*4core3str7patternNt*11StrSearcher3new*
+	.text._RNvNt*3std3env11current_exe*
+	.text._RNvNtNtNt*4core7unicode12unicode_data11conversions8to_lower*
+	.text._RNvNtNtNtNtNt*3std3sys3pal4unix14stack_overflow3imp12drop_handler*
+	.text._RNvNvNtNtNtNt*3std3sys12thread_local5guard3key6enable3run*
+	.text._RNvXsv_NtNt*4core3str7patternNt*11StrSearcherNt*8Searcher10next_match*
+	.text._ZN15hutchbox_launch10supervisor4init4Init10namespaces*
+	.text._ZN15hutchbox_launch10supervisor4init4Init5query*
+	.text._ZN15hutchbox_launch4spec4host*
+	.text._ZN15hutchbox_launch7waiting*
+	.text._ZN3std3env*
+	.text._ZN4core3ops5range*
+	.text._ZN4core3ptr101drop_in_place$LT$core..option..Option$LT$std..thread..join_handle..JoinHandle*
+	.text._ZN4core3ptr101drop_in_place$LT$std..sync..poison..mutex..MutexGuard*
+	.text._ZN4core3ptr102drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr106drop_in_place$LT$core..result..Result*
+	.text._ZN4core3ptr130drop_in_place$LT$core..result..Result$LT$$LP$$RP$$C$alloc..boxed..Box$LT$dyn*
+	.text._ZN4core3ptr142drop_in_place$LT$alloc..sync..Arc$LT$std..sync..poison..mutex..Mutex*
+	.text._ZN4core3ptr158drop_in_place*
+	.text._ZN4core3ptr49drop_in_place$LT$hutchbox_launch..trail..Link*
+	.text._ZN4core3ptr50drop_in_place$LT$hutchbox..net..inside..Inside*
+	.text._ZN4core3ptr51drop_in_place$LT$hutchbox..net..network..Uplink*
+	.text._ZN4core3ptr51drop_in_place$LT$hutchbox..policy..notes..Notes*
+	.text._ZN4core3ptr53drop_in_place$LT$hutchbox..net..divert..Diversion*
+	.text._ZN4core3ptr54drop_in_place$LT$hutchbox..net..network..Unstarted*
+	.text._ZN4core3ptr55drop_in_place$LT$hutchbox..helper..channel..Channel*
+	.text._ZN4core3ptr55drop_in_place$LT$hutchbox_launch..spec..host..Hosts*
+	.text._ZN4core3ptr58drop_in_place$LT$hutchbox_launch..spec..host..HostRule*
+	.text._ZN4core3ptr66drop_in_place$LT$hutchbox_launch..supervisor..init..Namespaces*
+	.text._ZN4core3ptr70drop_in_place*
+	.text._ZN4core3ptr71drop_in_place$LT$alloc..vec..Vec$LT$std..os..fd..owned..OwnedFd$GT$$GT$17h*
+	.text._ZN4core3ptr73drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..net..inside..Resets*
+	.text._ZN4core3ptr74drop_in_place$LT$alloc..sync..Arc$LT$hutchbox..net..inside..Inside*
+	.text._ZN4core3ptr76drop_in_place$LT$core..option..Option$LT$hutchbox..net..proxy..Proxy*
+	.text._ZN4core3ptr78drop_in_place$LT$alloc..vec..Vec$LT$core..net..socket_addr..SocketAddr*
+	.text._ZN4core3ptr78drop_in_place$LT$core..result..Result*
+	.text._ZN4core3ptr79drop_in_place$LT$core..option..Option$LT$hutchbox..net..network..Uplink*
+	.text._ZN4core3ptr80drop_in_place$LT$core..option..Option$LT$hutchbox..helper..HelperProcess*
+	.text._ZN4core3ptr88drop_in_place$LT$core..option..Option$LT$hutchbox..net..connections..Connections*
+	.text._ZN4core3ptr89drop_in_place*
+	.text._ZN4core3ptr91drop_in_place$LT$core..result..Result*
+	.text._ZN4core3ptr97drop_in_place$LT$$u5b$core..option..Option*
+	.text._ZN4core3str21_$LT$impl$u20$str$GT$12strip_suffix*
+	.text._ZN4core3str7pattern14TwoWaySearcher4next*
+	.text._ZN4core3str7pattern8Searcher*
+	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$5dedup*
+	.text._ZN75_$LT$hutchbox_launch..spec..host..Hosts*
+	.text._ZN76_$LT$hutchbox_launch..spec..host..HostRule$u20$as$u20$core..clone..Clone*
+	.text._ZN82_$LT$core..char..ToLowercase*
+	.text._ZN84_$LT$hutchbox_launch..spec..host..HostRule*
+	.text._ZN8hutchbox3net14relay_warnings13RelayWarnings*
+	.text._ZN8hutchbox3net5proxy*
+	.text._ZN8hutchbox3net6divert*
+	.text._ZN8hutchbox3net6inside*
+	.text._ZN8hutchbox3net7netlink*
+	.text._ZN8hutchbox3net7network6Uplink13relay_if_used*
+	.text._ZN8hutchbox3net7network6Uplink3ask*
+	.text._ZN8hutchbox6helper4find*
+	.text._ZN8hutchbox6helper6beside*
+	.text._ZN8hutchbox6helper7channel4wait*
+	.text._ZN8hutchbox6helper7channel7Channel12receive_line*
+	.text._ZN8hutchbox6helper7channel7Channel4pair*
+	.text._ZN8hutchbox6policy5notes5Notes6finish*
+	)
+  }
+
+  /* A script, with toolchains and a log */
+  .text.7 : {
+	*.a:cleanup_compat.o(.text*)
+	*.a:clock_getcpuclockid.o(.text*)
+	*.a:futex-internal.o(.text*)
+	*.a:pipe2.o(.text*)
+	*.a:pthread_join.o(.text*)
+	*.a:pthread_join_common.o(.text*)
+	*(
+	.text._RINvNt*4core3ptr13drop_in_placeNtNtNt*3std2io5error5ErrorE*
+	.text._RNvMNt*4core3stre8split_at*
+	.text._RNvMNt*4core4timeNt*8Duration11checked_sub*
+	.text._RNvMNt*5alloc6stringNt*6String9from_utf8*
+	.text._RNvMs0_NtNtNt*3std3sys6thread4unixNt*6Thread4join*
+	.text._RNvMs2_Nt*3std2fsNt*4File9try_clone*
+	.text._RNvMsa_Nt*9hashbrown3rawNt*13RawTableInner31find_or_find_insert_index_inner*
+	.text._RNvNtNtNt*3std3sys4pipe4unix4pipe*
+	.text._RNvNvNt*3std2fs4read5inner*
+	.text._RNvXs3_Nt*4core4timeNt*8DurationINtNtNt*3ops5arith3MulmE3mul*
+	.text._RNvXsP_Nt*5alloc6stringNt*6StringINtNt*4core7convert4FromINtNt*6borrow3CoweEE4from*
+	.text._RNvXs_Nt*5alloc5allocNt*6GlobalNtNt*4core5alloc9Allocator10deallocate*
+	.text._RNvXs_NtNt*4core3str6traitseNtNt*3cmp9PartialEq2eq*
+	.text._RNvXsg_NtNt*3std3ffi6os_strNt*8OsStringNtNt*4core3cmp10PartialOrd2lt*
+	.text._RNvXst_NtNt*4core3str7patternReNt*7Pattern15strip_prefix_of*
+	.text._ZN103_$LT$alloc..vec..into_iter..IntoIter$LT$T$C$A$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$8try_fold*
+	.text._ZN104_$LT$toml_parser..parser..event..RecursionGuard$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$10simple_key*
+	.text._ZN104_$LT$toml_parser..parser..event..RecursionGuard$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$14std_table_open*
+	.text._ZN104_$LT$toml_parser..parser..event..RecursionGuard$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$15std_table_close*
+	.text._ZN108_$LT$toml_parser..parser..event..ValidateWhitespace$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$10simple_key*
+	.text._ZN108_$LT$toml_parser..parser..event..ValidateWhitespace$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$10whitespace*
+	.text._ZN108_$LT$toml_parser..parser..event..ValidateWhitespace$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$11key_val_sep*
+	.text._ZN108_$LT$toml_parser..parser..event..ValidateWhitespace$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$14std_table_open*
+	.text._ZN108_$LT$toml_parser..parser..event..ValidateWhitespace$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$15std_table_close*
+	.text._ZN108_$LT$toml_parser..parser..event..ValidateWhitespace$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$6scalar*
+	.text._ZN108_$LT$toml_parser..parser..event..ValidateWhitespace$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$7newline*
+	.text._ZN118_$LT$alloc..vec..Vec$LT$toml_parser..parser..event..Event$GT$$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$10simple_key*
+	.text._ZN118_$LT$alloc..vec..Vec$LT$toml_parser..parser..event..Event$GT$$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$10whitespace*
+	.text._ZN118_$LT$alloc..vec..Vec$LT$toml_parser..parser..event..Event$GT$$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$11key_val_sep*
+	.text._ZN118_$LT$alloc..vec..Vec$LT$toml_parser..parser..event..Event$GT$$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$14std_table_open*
+	.text._ZN118_$LT$alloc..vec..Vec$LT$toml_parser..parser..event..Event$GT$$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$15std_table_close*
+	.text._ZN118_$LT$alloc..vec..Vec$LT$toml_parser..parser..event..Event$GT$$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$6scalar*
+	.text._ZN118_$LT$alloc..vec..Vec$LT$toml_parser..parser..event..Event$GT$$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$7newline*
+	.text._ZN11toml_parser5lexer14lex_ascii_char*
+	.text._ZN11toml_parser5lexer14lex_whitespace*
+	.text._ZN11toml_parser6parser8document12opt_dot_keys*
+	.text._ZN11toml_parser6parser8document14opt_whitespace*
+	.text._ZN11toml_parser6parser8document17on_expression_key*
+	.text._ZN11toml_parser6parser8document18ws_comment_newline*
+	.text._ZN11toml_parser6parser8document25on_expression_key_val_sep*
+	.text._ZN11toml_parser6parser8document9on_scalar*
+	.text._ZN11toml_parser6source*
+	.text._ZN11toml_parser7decoder6string15basic_unescaped*
+	.text._ZN11toml_parser7decoder6string19decode_basic_string*
+	.text._ZN142_$LT$alloc..vec..Vec$LT$T$C$A1$GT$$u20$as$u20$alloc..vec..spec_extend..SpecExtend*
+	.text._ZN15hutchbox_launch10supervisor4tree*
+	.text._ZN15hutchbox_launch10supervisor8transfer*
+	.text._ZN15hutchbox_launch4plan6layout6Layout4link*
+	.text._ZN16hutchbox_isolate3sys7process10open_pidfd*
+	.text._ZN16hutchbox_isolate3sys7process6signal*
+	.text._ZN201_$LT$hutchbox..toolchain..rustup.._..$LT$impl*
+	.text._ZN3nix3sys7eventfd*
+	.text._ZN3std2fs14read_to_string*
+	.text._ZN3std2fs4read*
+	.text._ZN4core3cmp10PartialOrd2lt17h*
+	.text._ZN4core3ptr100drop_in_place$LT$core..option..Option$LT$core..result..IntoIter*
+	.text._ZN4core3ptr101drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr108drop_in_place$LT$alloc..sync..Arc$LT$std..thread..lifecycle..Packet*
+	.text._ZN4core3ptr109drop_in_place$LT$$u5b$core..result..Result*
+	.text._ZN4core3ptr112drop_in_place$LT$alloc..vec..Vec$LT$serde_spanned..spanned..Spanned*
+	.text._ZN4core3ptr112drop_in_place$LT$core..ops..control_flow..ControlFlow*
+	.text._ZN4core3ptr112drop_in_place$LT$core..option..Option$LT$core..array..iter..IntoIter$LT$std..path..PathBuf$C$1_usize*
+	.text._ZN4core3ptr117drop_in_place*
+	.text._ZN4core3ptr122drop_in_place$LT$core..option..Option$LT$serde_spanned..spanned..Spanned*
+	.text._ZN4core3ptr134drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr142drop_in_place*
+	.text._ZN4core3ptr147drop_in_place$LT$core..result..Result*
+	.text._ZN4core3ptr154drop_in_place*
+	.text._ZN4core3ptr175drop_in_place*
+	.text._ZN4core3ptr201drop_in_place*
+	.text._ZN4core3ptr45drop_in_place$LT$hutchbox..mounts..Mounts*
+	.text._ZN4core3ptr55drop_in_place$LT$hutchbox..terminal..screen..Screen*
+	.text._ZN4core3ptr584drop_in_place*
+	.text._ZN4core3ptr59drop_in_place$LT$$u5b$hutchbox_launch..trail..Link*
+	.text._ZN4core3ptr59drop_in_place$LT$hutchbox..toolchain..rustup..Toolchain*
+	.text._ZN4core3ptr618drop_in_place*
+	.text._ZN4core3ptr63drop_in_place$LT$$u5b$alloc..string..String$u3b$$u20$3$u5d$$GT$17h*
+	.text._ZN4core3ptr66drop_in_place$LT$toml..de..deserializer..table..TableMapAccess*
+	.text._ZN4core3ptr68drop_in_place$LT$hutchbox..toolchain..installation..Installation*
+	.text._ZN4core3ptr76drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr77drop_in_place$LT$$u5b$$LP$$LP$u64$C$u64$RP$$C$std..path..PathBuf$RP$$u5d$$GT$17h*
+	.text._ZN4core3ptr79drop_in_place$LT$alloc..sync..Arc$LT$hutchbox..masks..watcher..Guardian*
+	.text._ZN4core3ptr83drop_in_place$LT$core..iter..adapters..flatten..Flatten*
+	.text._ZN4core3ptr88drop_in_place$LT$core..option..Option$LT$toml..de..parser..document..TableHeader*
+	.text._ZN4core3ptr90drop_in_place$LT$alloc..vec..Vec$LT$$LP$$LP$u64$C$u64$RP$$C$std..path..PathBuf$RP$$GT$$GT$17h*
+	.text._ZN4core3ptr91drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..toolchain..installation..Installation*
+	.text._ZN4core3ptr91drop_in_place$LT$core..option..Option$LT$alloc..vec..into_iter..IntoIter*
+	.text._ZN4core3ptr93drop_in_place$LT$alloc..sync..Arc$LT$hutchbox_launch..supervisor..transfer..Transfers*
+	.text._ZN4core3ptr96drop_in_place*
+	.text._ZN4core3str21_$LT$impl$u20$str$GT$11rsplit_once*
+	.text._ZN4core4iter6traits8iterator8Iterator3any5check*
+	.text._ZN4core4iter6traits8iterator8Iterator8find_map*
+	.text._ZN4core4iter6traits8iterator8Iterator8for_each*
+	.text._ZN4core4iter8adapters6filter15filter_try_fold*
+	.text._ZN4core4sync*
+	.text._ZN4core5slice29_$LT$impl*
+	.text._ZN4core6option15Option$LT$T$GT$8and_then*
+	.text._ZN4toml2de12deserializer12Deserializer*
+	.text._ZN4toml2de6parser3key*
+	.text._ZN4toml2de6parser5value*
+	.text._ZN4toml2de6parser8document*
+	.text._ZN4toml3map*
+	.text._ZN5alloc11collections5btree3fix*
+	.text._ZN5alloc11collections5btree3map5entry*
+	.text._ZN5alloc11collections5btree4node125NodeRef$LT$alloc..collections..btree..node..marker..Mut$C$K$C$V$C$alloc..collections..btree..node..marker..LeafOrInternal*
+	.text._ZN5alloc11collections5btree4node127NodeRef$LT$alloc..collections..btree..node..marker..Owned*
+	.text._ZN5alloc11collections5btree4node208Handle*
+	.text._ZN5alloc11collections5btree4node29BalancingContext$LT$K$C$V$GT$15bulk_steal_left*
+	.text._ZN5alloc11collections5btree4node29BalancingContext$LT$K$C$V$GT$25merge_tracking_child_edge*
+	.text._ZN5alloc11collections5btree6remove*
+	.text._ZN77_$LT$$u5b$char*
+	.text._ZN77_$LT$std..fs..File*
+	.text._ZN78_$LT$toml_parser..source..Span*
+	.text._ZN79_$LT$serde_spanned..spanned..Spanned*
+	.text._ZN80_$LT$serde_core..de..impls..StringVisitor*
+	.text._ZN85_$LT$alloc..borrow..Cow$LT$str$GT$$u20$as$u20$toml_parser..decoder..StringBuilder$GT$8push_str*
+	.text._ZN89_$LT$$LP$F1$C$F2$C$F3$C$F4$C$F5$RP$$u20$as$u20$winnow..stream..ContainsToken*
+	.text._ZN8hutchbox10plain_file*
+	.text._ZN8hutchbox3git6config*
+	.text._ZN8hutchbox4view4View5holds*
+	.text._ZN8hutchbox4view4View6inside*
+	.text._ZN8hutchbox5masks7watcher11file_grants63_$LT$impl$u20$hutchbox..masks..watcher..covers..GrantMounts$GT$5outer*
+	.text._ZN8hutchbox5masks7watcher11file_grants64_$LT$impl*
+	.text._ZN8hutchbox5masks7watcher6covers11GrantMounts4find*
+	.text._ZN8hutchbox5masks7watcher6covers11GrantMounts4open*
+	.text._ZN8hutchbox5masks7watcher6covers11GrantMounts5views*
+	.text._ZN8hutchbox5masks7watcher6covers11GrantMounts6locate*
+	.text._ZN8hutchbox5masks7watcher6covers11GrantMounts7find_at17h*
+	.text._ZN8hutchbox5masks7watcher6covers11GrantMounts7remount*
+	.text._ZN8hutchbox5masks7watcher7authors12last_changed*
+	.text._ZN8hutchbox5masks7watcher7planted11unless_gone*
+	.text._ZN8hutchbox5masks7watcher8Guardian*
+	.text._ZN8hutchbox5masks7watcher8activity12own_cpu_time*
+	.text._ZN8hutchbox5masks7watcher8activity8bytes_of28_$u7b$$u7b$closure*
+	.text._ZN8hutchbox6mounts5names*
+	.text._ZN8hutchbox8terminal6screen6Screen*
+	.text._ZN8hutchbox9toolchain10Toolchains11drop_nested*
+	.text._ZN8hutchbox9toolchain12installation*
+	.text._ZN8hutchbox9toolchain12surroundings*
+	.text._ZN8hutchbox9toolchain4read*
+	.text._ZN8hutchbox9toolchain5names*
+	.text._ZN8hutchbox9toolchain5shims7Manager*
+	.text._ZN8hutchbox9toolchain5shims8variable*
+	.text._ZN8hutchbox9toolchain5shims9installed*
+	.text._ZN8hutchbox9toolchain6rustup4home*
+	.text._ZN8hutchbox9toolchain6rustup5parse*
+	.text._ZN8hutchbox9toolchain6rustup7resolve*
+	.text._ZN8hutchbox9toolchain6search10ToolSearch10keep_ahead*
+	.text._ZN8hutchbox9toolchain6search10ToolSearch11put_on_path*
+	.text._ZN8hutchbox9toolchain6search10ToolSearch11show_crates*
+	.text._ZN8hutchbox9toolchain6search10ToolSearch12show_at_home*
+	.text._ZN8hutchbox9toolchain6search10ToolSearch17show_installation*
+	.text._ZN8hutchbox9toolchain6search10ToolSearch4link*
+	.text._ZN8hutchbox9toolchain6search10ToolSearch4show*
+	.text._ZN8hutchbox9toolchain6search10ToolSearch5begin*
+	.text._ZN8hutchbox9toolchain6search10ToolSearch6follow*
+	.text._ZN8hutchbox9toolchain6search10ToolSearch7look_up17h*
+	.text._ZN8hutchbox9toolchain6search10ToolSearch7project*
+	.text._ZN8hutchbox9toolchain6search10ToolSearch8is_shown*
+	.text._ZN8hutchbox9toolchain6search13is_executable*
+	.text._ZN90_$LT$$RF$toml_parser..parser..event..Event*
+	.text._ZN91_$LT$core..slice..iter..Iter$LT$T$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$8position*
+	.text._ZN91_$LT$toml..de..deserializer..table..TableMapAccess*
+	.text._ZN97_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..iter..traits..collect..Extend*
+	.text._ZN97_$LT$toml..de..deserializer..value..ValueDeserializer*
+	.text._ZN98_$LT$hutchbox..terminal..screen..Screen*
+	.text._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$6insert*
+	.text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$7reserve*
+	.text.unlikely._ZN4core3str*
 	)
   }
 
   /* The string functions that glibc picks on other processors */
-  .text.4 : {
+  .text.8 : {
 	*.a:memcmp-avx*(.text*)
 	*.a:memcmp-evex*(.text*)
 	*.a:memmove-avx*(.text*)
@@ -696,5 +1624,5 @@ SECTIONS {
 
 SECTIONS {
   /* These would spread the small variables over more pages. */
-  .bss.large : { *(.bss._ZN8hutchbox5child5setup13HELPERS_STACK17h*) *(.bss._ZN8hutchbox5child8workload5STACK17h*) *.a:pthread_keys.o(.bss) }
+  .bss.large : { *(.bss._ZN16hutchbox_isolate10namespaces13HELPERS_STACK17h*) *(.bss._ZN16hutchbox_isolate8workload5STACK17h*) *.a:pthread_keys.o(.bss) }
 } INSERT AFTER .bss;

@@ -1,7 +1,8 @@
 //! git's config files. The reader must see every setting that git would, so it refuses whatever
 //! git refuses, and zero bytes, at which git would cut a name short.
 
-use std::{collections::BTreeSet, io, iter::Peekable, path::Path};
+use std::collections::HashSet;
+use std::{ io, iter::Peekable, path::Path};
 
 use crate::plain_file;
 
@@ -120,7 +121,7 @@ fn read_value(bytes: &mut impl Iterator<Item = u8>) -> Option<Vec<u8>> {
 /// `text` without the settings that are `removed`, and with those `added` at its end. Comments and
 /// layout stay, unless a setting spans lines or shares one.
 pub(crate) fn edit(text: &[u8], removed: &[Setting], added: &[Setting]) -> Option<Vec<u8>> {
-    let removed: BTreeSet<_> = removed.iter().collect();
+    let removed: HashSet<_> = removed.iter().collect();
     let mut wanted = parse(text)?;
     wanted.retain(|it| !removed.contains(it));
     wanted.extend_from_slice(added);

@@ -4,8 +4,9 @@
 //! link to a draft beside the config, which git on the host never reads. The link is relative, so
 //! that a copy of the folder is still a repository.
 
+use std::collections::HashSet;
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, },
     fs::{File, Metadata, Permissions},
     io::{self, Read},
     os::{
@@ -90,7 +91,7 @@ impl Drafts {
             .filter(is_config)
             .map(|it| it.entry.clone())
             .collect();
-        configs.sort_by_key(|it| it.iter().count());
+        configs.sort_unstable_by_key(|it| it.iter().count());
         for config in configs {
             let Some(draft) = self.draft_of(&config) else {
                 continue;
@@ -155,7 +156,7 @@ impl Drafts {
 
 /// Those of `these` that are not among `those`.
 fn without(these: &[Setting], those: &[Setting]) -> Vec<Setting> {
-    let those: BTreeSet<_> = those.iter().collect();
+    let those: HashSet<_> = those.iter().collect();
     these
         .iter()
         .filter(|it| !those.contains(it))

@@ -142,7 +142,8 @@ impl Guarded {
 
     /// What git finds in the sandbox's `home`.
     pub(crate) fn git_files(&self, home: &Path) -> Vec<(PathBuf, Vec<u8>)> {
-        let mut files = BTreeMap::from_iter(self.git.iter().flat_map(|it| it.files.clone()));
+        let mut files = BTreeMap::<_, Vec<u8>>::new();
+files.extend(self.git.iter().flat_map(|it| it.files.clone()));
         for line in self.guards.ignore_lines(&self.grants) {
             files
                 .entry(portable::IGNORE.into())
@@ -247,7 +248,7 @@ pub(crate) fn announce<'a>(
     grants: &[Shown],
 ) -> Option<String> {
     let mut entries: Vec<_> = secrets.map(|it| &*it.entry).collect();
-    entries.sort_by_key(|it| (it.iter().count(), *it));
+    entries.sort_unstable_by_key(|it| (it.iter().count(), *it));
     entries.dedup();
     let here = std::env::current_dir().ok();
     let here = here.filter(|here| is_granted(here, grants));

@@ -83,7 +83,7 @@ fn install(
         ];
     }
     for matches in [&mut on_loopback, &mut elsewhere] {
-        matches.sort();
+        matches.sort_unstable();
         matches.dedup();
     }
     let own = [Match(localhost, 8, None), Match(localhost6, 128, None)];

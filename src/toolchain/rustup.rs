@@ -1,6 +1,7 @@
 //! Picks the toolchain that one of rustup's proxies would start, in rustup's order of precedence.
 //! The proxy itself never runs, so nothing is downloaded and its home stays hidden.
 
+use serde_json::Value;
 use std::{
     collections::BTreeMap,
     env::{self, consts::ARCH},
@@ -107,7 +108,8 @@ fn toolchain_file(folder: &Path) -> Result<Option<(String, String)>> {
 }
 
 fn parse(text: &str, file: &Path) -> Result<RustupFile> {
-    toml::from_str(text).map_err(|_| {
+    let table = toml::from_str::<Value>(text).ok();
+table.and_then(|it| serde_json::from_value(it).ok()).ok_or_else(|| {
         Error::invalid(format!(
             "{} is not valid; \"rustup show\" says why",
             quoted(file)

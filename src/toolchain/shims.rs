@@ -2,13 +2,12 @@
 //! nothing. A shim that can't be read this way is an error, never a reason to use another version.
 
 use std::{
-    collections::BTreeMap,
+    
     env, fs,
     path::{Component, Path, PathBuf},
 };
 
 use launch::error::{Error, Result, quoted};
-use serde::Deserialize;
 use serde_json::Value;
 
 use super::{callers_home, names, read, rustup::home};
@@ -122,8 +121,9 @@ pub(super) fn resolve(shim: &Path, here: &Path) -> Result<Option<ShimTarget>> {
         }
         // These list every tool, and a missing one matters only if no other has the program.
         ManagerKind::Mise | ManagerKind::Volta => {
-            bins = manager.selected(here);
-            bins.sort_by_key(Result::is_err);
+            let missing: Bins;
+(bins, missing) = manager.selected(here).into_iter().partition(Result::is_ok);
+bins.extend(missing);
         }
     }
     for bin in bins {
@@ -249,10 +249,6 @@ fn asdf(plugin: &str, root: &Path, here: &Path) -> (Bins, bool) {
     (bins.collect(), versions.any(|version| version == "system"))
 }
 
-#[derive(Deserialize)]
-struct MiseConfig {
-    tools: BTreeMap<String, Value>,
-}
 
 /// The tools in one of mise's files, each with its versions.
 fn mise_tools(file: &Path) -> Option<Vec<(String, String)>> {
@@ -262,7 +258,8 @@ fn mise_tools(file: &Path) -> Option<Vec<(String, String)>> {
         return Some(tool_versions(&text).map(owned).collect());
     }
     let version = |it: &Value| Some(it.as_str().or(it["version"].as_str())?.to_owned());
-    let tools = toml::from_str::<MiseConfig>(&text).ok()?.tools.into_iter();
+    let config: Value = toml::from_str(&text).ok()?;
+let tools = config["tools"].as_object()?.clone().into_iter();
     let tools = tools.map(|(tool, value)| {
         let list = match value {
             Value::Array(list) => list,

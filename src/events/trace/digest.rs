@@ -135,7 +135,9 @@ fn command_line(argv: &[String]) -> Option<String> {
 fn request(input: &Value) -> Value {
     let shown = ["action", "risk", "path", "access", "host", "port", "argv"];
     let field = |name: &str| Some((name.to_owned(), input.get(name)?.clone()));
-    Value::Object(shown.into_iter().filter_map(field).collect())
+    let mut fields = serde_json::Map::new();
+fields.extend(shown.into_iter().filter_map(field));
+fields.into()
 }
 
 /// Nested keys are joined by dots, a list becomes one text, and nulls are left out.

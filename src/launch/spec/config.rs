@@ -1,8 +1,9 @@
 //! Config files: the options as TOML or JSON, with paths relative to the file.
 
+use serde_json::Value;
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::{ de::DeserializeOwned};
 
 use super::Spec;
 use crate::{
@@ -10,12 +11,8 @@ use crate::{
     text_file,
 };
 
-const VERSION: u32 = 1;
+const VERSION: u64 = 1;
 
-#[derive(Deserialize)]
-struct Header {
-    version: Option<u32>,
-}
 
 /// A shell leaves the `~` in `--ro=~/x`, and an MCP client runs no shell. A folder that has that
 /// very name still means itself.
@@ -56,7 +53,7 @@ impl Spec {
 
     pub fn from_text(text: &str) -> Result<Self, String> {
         // The version goes first, so that a later one is not reported as an unknown key.
-        match parse(text).map(|Header { version }| version) {
+        match parse::<Value>(text).map(|it| it["version"].as_u64()) {
             Ok(Some(other)) if other != VERSION => Err(format!(
                 "it has version {other}, and this hutch reads version {VERSION}; upgrade hutch"
             )),

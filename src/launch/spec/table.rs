@@ -173,9 +173,10 @@ impl Spec {
         let mut spec = self.clone();
         spec.map_paths(&|path| path::absolute(path).unwrap_or_else(|_| path.into()));
         let set = spec.fields().filter(|(_, field)| field.count() > 0);
-        set.map(|(option, field)| (option.key, (option.settings.logged)(field.logged())))
-            .filter(|(_, value)| !value.is_null() && *value != json!([]))
-            .collect()
+        let logged = set.map(|(it, field)| (it.key.into(), (it.settings.logged)(field.logged())));
+        let mut options = serde_json::Map::new();
+        options.extend(logged.filter(|(_, value)| !value.is_null()));
+        options.into()
     }
 }
 
