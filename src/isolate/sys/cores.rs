@@ -23,7 +23,11 @@ impl Cores {
         sched_getaffinity(OURSELVES).ok().map(Self)
     }
 
-    /// A new process may be queued behind its parent while another core idles. This only nudges
+    pub fn count(&self) -> usize {
+(0..CpuSet::count()).filter(|&core| self.0.is_set(core) == Ok(true)).count()
+}
+
+/// A new process may be queued behind its parent while another core idles. This only nudges
     /// it, and leaves it free to run on all.
     pub fn send_elsewhere(&self, process: Pid) {
         let mut others = self.0;

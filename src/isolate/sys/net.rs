@@ -25,6 +25,8 @@ pub fn raise_loopback(socket: BorrowedFd) -> Result<()> {
 
 /// Makes non-blocking sockets, by family, type and protocol, in another network namespace.
 /// Joining its user namespace can't be undone, so a short-lived process does that.
+// Inlined, its stack would be in the frame of every launch, and cost a fault for each page.
+#[inline(never)]
 pub fn sockets_in<const N: usize>(
     user: BorrowedFd,
     net: BorrowedFd,
@@ -45,7 +47,7 @@ pub fn sockets_in<const N: usize>(
     let _blocked = AllBlocked::new()?;
     let flags = libc::CLONE_VFORK | libc::CLONE_FILES;
     // SAFETY: the job only makes system calls, signals are blocked, and CLONE_VFORK waits for it.
-    let helper = unsafe { process::share_memory(flags, &Stack::<65536>::new(), &mut job) }?;
+    let helper = unsafe { process::share_memory(flags, &Stack::<{ 16 * 1024 }>::new(), &mut job) }?;
     process::reap(Some(helper), true)?;
     made
 }

@@ -1,7 +1,8 @@
 //! Helps language runtimes to size their heaps and thread pools from the sandbox's limits.
 //! It only advises: the limits hold, whatever a runtime makes of this.
 
-use std::{ffi::OsString, num::NonZero, thread};
+use isolate::sys::cores::Cores;
+use std::{ffi::OsString,  };
 
 use super::Environment;
 use crate::spec::Spec;
@@ -26,7 +27,7 @@ pub(crate) fn advise(environment: &mut Environment, spec: &Spec) {
     let by_quota = (spec.cpus.and_then(|limit| limit.0)).map(|cores| cores.0.ceil() as u64);
     let by_tasks = (spec.pids.and_then(|limit| limit.0)).map(|tasks| tasks.0 / TASKS_PER_WORKER);
     if let Some(workers) = by_quota.into_iter().chain(by_tasks).min() {
-        let cores = thread::available_parallelism().map_or(1, NonZero::get);
+        let cores = Cores::allowed().map_or(usize::MAX, |it| it.count().max(1));
         for name in ["GOMAXPROCS", "OMP_NUM_THREADS"] {
             suggest(name, workers.clamp(1, cores as u64));
         }
