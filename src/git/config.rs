@@ -1,8 +1,7 @@
 //! git's config files. The reader must see every setting that git would, so it refuses whatever
 //! git refuses, and zero bytes, at which git would cut a name short.
 
-use std::collections::HashSet;
-use std::{ io, iter::Peekable, path::Path};
+use std::{collections::HashSet, io, iter::Peekable, path::Path};
 
 use crate::plain_file;
 
@@ -10,7 +9,7 @@ pub(crate) const MAX_BYTES: u64 = 1 << 20;
 /// Each setting holds a copy of its header, so memory could grow faster than the file.
 const MAX_HEADER_COPIES: usize = 8 << 20;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Setting {
     /// In lower case, as is `key`.
     pub(crate) section: String,

@@ -56,11 +56,6 @@ pub struct Ruleset {
 }
 
 impl Ruleset {
-    /// Whether it keeps a command from connecting to a socket in a granted folder.
-    pub fn governs_sockets(&self) -> bool {
-        AccessFs::from_all(self.abi.into()).contains(AccessFs::ResolveUnix)
-    }
-
     /// Adds a rule. It does not allocate.
     pub fn allow(&self, at: BorrowedFd, is_folder: bool, rights: Rights) -> nix::Result<()> {
         let possible = match is_folder {

@@ -89,3 +89,9 @@ fn kernel_abi() -> Result<i32> {
         "{problem}, or pass --without landlock"
     )))
 }
+
+/// Whether this kernel's ruleset keeps a command from connecting to a socket in a granted folder.
+pub fn governs_sockets() -> bool {
+    sys::landlock::abi()
+        .is_ok_and(|abi| AccessFs::from_all(abi.into()).contains(AccessFs::ResolveUnix))
+}

@@ -4,9 +4,8 @@
 //! link to a draft beside the config, which git on the host never reads. The link is relative, so
 //! that a copy of the folder is still a repository.
 
-use std::collections::HashSet;
 use std::{
-    collections::{BTreeMap, },
+    collections::{BTreeMap, HashSet},
     fs::{File, Metadata, Permissions},
     io::{self, Read},
     os::{

@@ -5,19 +5,16 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use isolate::{
-    ruleset::Ruleset,
-    step::{Action, Cover, Step},
-};
+use isolate::step::{Action, Cover, Step};
 use launch::{
     error::{Error, Result, quoted},
     plan::{
-        Environment,
+        Plan,
         grants::{self, Granted, flag},
         layout::Layout,
-        rootfs,
         system::PROGRAM_FOLDERS,
     },
+    ruleset,
     spec::{Layer, Spec},
 };
 
@@ -56,12 +53,20 @@ pub(crate) struct Guarded {
 
 impl Guarded {
     pub(crate) fn at_launch(
-        (spec, denied): (&Spec, &[PathBuf]),
-        (grants, toolchains): (&[Granted], &Toolchains),
-        (home, environment): (&Path, &Environment),
-        ruleset: Option<&Ruleset>,
-        warnings: &mut Vec<String>,
+        spec: &Spec,
+        plan: &mut Plan,
+        denied: &[PathBuf],
+        toolchains: &Toolchains,
     ) -> Result<Self> {
+        let Plan {
+            grants,
+            home,
+            environment,
+            rootfs,
+            warnings,
+            ..
+        } = plan;
+        let home = &**home;
         let is_writable_file = |it: &Granted| it.writable && it.metadata.is_file();
         let mut finder = Finder {
             log: spec
@@ -70,7 +75,7 @@ impl Guarded {
                 .and_then(|it| std::path::absolute(it).ok()),
             masks_pipes: grants.iter().any(is_writable_file),
             masks_sockets: spec.uses(Layer::Namespaces)
-                && !ruleset.is_some_and(Ruleset::governs_sockets),
+                && !(spec.uses(Layer::Landlock) && ruleset::governs_sockets()),
             stranded: toolchains.stranded.clone(),
             ..Finder::default()
         };
@@ -88,7 +93,7 @@ impl Guarded {
                     || it.dest == home.join(".gitconfig")
             });
         if !(spec.hide.is_empty() && denied.is_empty()) {
-            finder.system = system_views(rootfs::resolve(spec)?.as_deref());
+            finder.system = system_views(rootfs.as_deref());
             finder.hidden = Hidden::new(
                 [&spec.hide, denied],
                 &finder.views(&grants),
@@ -143,7 +148,7 @@ impl Guarded {
     /// What git finds in the sandbox's `home`.
     pub(crate) fn git_files(&self, home: &Path) -> Vec<(PathBuf, Vec<u8>)> {
         let mut files = BTreeMap::<_, Vec<u8>>::new();
-files.extend(self.git.iter().flat_map(|it| it.files.clone()));
+        files.extend(self.git.iter().flat_map(|it| it.files.clone()));
         for line in self.guards.ignore_lines(&self.grants) {
             files
                 .entry(portable::IGNORE.into())

@@ -59,8 +59,8 @@ impl Guards {
         let below = self.found.iter().filter(|it| it.entry.starts_with(top));
         let in_force = below.filter(|it| it.ignore_line.is_some() && !it.is_lifted(grants));
         let mut lines = BTreeSet::new();
-lines.extend(in_force.flat_map(|it| it.ignore_line.clone()));
-lines
+        lines.extend(in_force.flat_map(|it| it.ignore_line.clone()));
+        lines
     }
 
     /// Warns of a repository that has no list to add the lines to.

@@ -79,28 +79,17 @@ impl Prepared {
         let fence = Fence::new(spec, &mut plan)?;
         let read_only = plan.grants.iter().filter(|grant| !grant.writable);
         let read_only: Vec<_> = read_only.map(|grant| grant.dest.clone()).collect();
-        let toolchains = Toolchains::expose(
-            spec,
-            argv,
-            (&plan.home, &plan.cwd),
-            &mut plan.grants,
-            &mut plan.environment,
-            &mut plan.warnings,
-        )?;
-        (judged.iter_mut()).try_for_each(|it| it.check(&plan.grants))?;
-
-        let mut resources = plan.acquire(spec)?;
         let policy = spec.policy.as_deref().map(engine::shown);
         let settings = Settings::of(plan.rootfs.as_deref())?;
-        let cows = Cows::new(&plan.id, spec, &plan.grants, policy.as_deref())?;
+        let (mut resources, (toolchains, cows, mut guarded)) =
+            plan.acquire_during(spec, |plan| {
+                let toolchains = Toolchains::expose(spec, argv, plan)?;
+                (judged.iter_mut()).try_for_each(|it| it.check(&plan.grants))?;
+                let cows = Cows::new(&plan.id, spec, &plan.grants, policy.as_deref())?;
+                let guarded = Guarded::at_launch(spec, plan, &denied, &toolchains)?;
+                Ok((toolchains, cows, guarded))
+            })?;
         resources.enforced.policy = policy;
-        let mut guarded = Guarded::at_launch(
-            (spec, &denied),
-            (&plan.grants, &toolchains),
-            (&plan.home, &plan.environment),
-            resources.ruleset.as_ref(),
-            &mut plan.warnings,
-        )?;
         let mut features = Features {
             network: Network::new(network),
             cows,

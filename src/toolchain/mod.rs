@@ -19,7 +19,7 @@ use std::{
 use launch::{
     error::{Cannot, Error, Result, quoted},
     plan::{
-        Environment,
+        Plan,
         grants::{self, Granted},
         layout::Layout,
     },
@@ -77,17 +77,17 @@ fn names(folder: &Path) -> Vec<String> {
 }
 
 impl Toolchains {
-    /// Adds the installations of `--toolchain`, of the command and of its surroundings to `grants`
-    /// and `environment`.
-    /// `argv` is empty for a sandbox with no first command. `home` and `cwd` are paths inside.
-    pub(crate) fn expose(
-        spec: &Spec,
-        argv: &[OsString],
-        (home, cwd): (&Path, &Path),
-        grants: &mut Vec<Granted>,
-        environment: &mut Environment,
-        warnings: &mut Vec<String>,
-    ) -> Result<Self> {
+    /// Adds the installations of `--toolchain`, of the command and of its surroundings to the grants
+    /// and the environment. `argv` is empty for a sandbox with no first command.
+    pub(crate) fn expose(spec: &Spec, argv: &[OsString], plan: &mut Plan) -> Result<Self> {
+        let Plan {
+            home,
+            cwd,
+            grants,
+            environment,
+            warnings,
+            ..
+        } = plan;
         if spec.rootfs.is_some() {
             return match spec.toolchain.is_empty() {
                 true => Ok(Self::default()),

@@ -1,7 +1,6 @@
 //! Picks the toolchain that one of rustup's proxies would start, in rustup's order of precedence.
 //! The proxy itself never runs, so nothing is downloaded and its home stays hidden.
 
-use serde_json::Value;
 use std::{
     collections::BTreeMap,
     env::{self, consts::ARCH},
@@ -10,6 +9,7 @@ use std::{
 
 use launch::error::{Error, Result, quoted};
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::{
     callers_home, names, read,
@@ -109,10 +109,12 @@ fn toolchain_file(folder: &Path) -> Result<Option<(String, String)>> {
 
 fn parse(text: &str, file: &Path) -> Result<RustupFile> {
     let table = toml::from_str::<Value>(text).ok();
-table.and_then(|it| serde_json::from_value(it).ok()).ok_or_else(|| {
-        Error::invalid(format!(
-            "{} is not valid; \"rustup show\" says why",
-            quoted(file)
-        ))
-    })
+    table
+        .and_then(|it| serde_json::from_value(it).ok())
+        .ok_or_else(|| {
+            Error::invalid(format!(
+                "{} is not valid; \"rustup show\" says why",
+                quoted(file)
+            ))
+        })
 }

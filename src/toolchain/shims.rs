@@ -2,7 +2,6 @@
 //! nothing. A shim that can't be read this way is an error, never a reason to use another version.
 
 use std::{
-    
     env, fs,
     path::{Component, Path, PathBuf},
 };
@@ -122,8 +121,8 @@ pub(super) fn resolve(shim: &Path, here: &Path) -> Result<Option<ShimTarget>> {
         // These list every tool, and a missing one matters only if no other has the program.
         ManagerKind::Mise | ManagerKind::Volta => {
             let missing: Bins;
-(bins, missing) = manager.selected(here).into_iter().partition(Result::is_ok);
-bins.extend(missing);
+            (bins, missing) = manager.selected(here).into_iter().partition(Result::is_ok);
+            bins.extend(missing);
         }
     }
     for bin in bins {
@@ -249,7 +248,6 @@ fn asdf(plugin: &str, root: &Path, here: &Path) -> (Bins, bool) {
     (bins.collect(), versions.any(|version| version == "system"))
 }
 
-
 /// The tools in one of mise's files, each with its versions.
 fn mise_tools(file: &Path) -> Option<Vec<(String, String)>> {
     let text = read(file)?;
@@ -259,7 +257,7 @@ fn mise_tools(file: &Path) -> Option<Vec<(String, String)>> {
     }
     let version = |it: &Value| Some(it.as_str().or(it["version"].as_str())?.to_owned());
     let config: Value = toml::from_str(&text).ok()?;
-let tools = config["tools"].as_object()?.clone().into_iter();
+    let tools = config["tools"].as_object()?.clone().into_iter();
     let tools = tools.map(|(tool, value)| {
         let list = match value {
             Value::Array(list) => list,

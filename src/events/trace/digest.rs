@@ -136,8 +136,8 @@ fn request(input: &Value) -> Value {
     let shown = ["action", "risk", "path", "access", "host", "port", "argv"];
     let field = |name: &str| Some((name.to_owned(), input.get(name)?.clone()));
     let mut fields = serde_json::Map::new();
-fields.extend(shown.into_iter().filter_map(field));
-fields.into()
+    fields.extend(shown.into_iter().filter_map(field));
+    fields.into()
 }
 
 /// Nested keys are joined by dots, a list becomes one text, and nulls are left out.

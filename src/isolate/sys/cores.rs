@@ -24,10 +24,12 @@ impl Cores {
     }
 
     pub fn count(&self) -> usize {
-(0..CpuSet::count()).filter(|&core| self.0.is_set(core) == Ok(true)).count()
-}
+        (0..CpuSet::count())
+            .filter(|&core| self.0.is_set(core) == Ok(true))
+            .count()
+    }
 
-/// A new process may be queued behind its parent while another core idles. This only nudges
+    /// A new process may be queued behind its parent while another core idles. This only nudges
     /// it, and leaves it free to run on all.
     pub fn send_elsewhere(&self, process: Pid) {
         let mut others = self.0;

@@ -1,7 +1,7 @@
 //! Safe wrappers for the system calls that nix lacks, or wraps with an allocation or a lock.
 //! Nothing here allocates, so all of it may run between clone and exec.
 
-pub(crate) mod cores;
+pub mod cores;
 mod entry;
 pub mod fd;
 pub mod folder;

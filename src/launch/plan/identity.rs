@@ -23,6 +23,7 @@ use crate::{
 const STAND_IN_ID: u32 = 2_100_000_000;
 const NOBODY_ID: u32 = 65534;
 
+#[derive(Clone)]
 pub struct Identity {
     pub host_uid: u32,
     pub host_gid: u32,

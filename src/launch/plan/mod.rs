@@ -41,6 +41,7 @@ use crate::{
 };
 
 /// What the sandbox is to be. Making it only reads the host, and features may then amend it.
+#[derive(Clone)]
 pub struct Plan {
     pub id: String,
     pub identity: Identity,

@@ -2,25 +2,31 @@
 
 use std::{
     ffi::CString,
-    os::fd::{AsFd, OwnedFd},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
+    thread,
 };
 
-use isolate::{Scratch, Setup, ruleset::Ruleset, step::Step};
+use isolate::{Scratch, Setup, ruleset::Ruleset, step::Step, sys::signal::AllBlocked};
 
 use super::{
     Plan,
+    grants::Granted,
+    identity::OwnerMaps,
     limits::{self, Enforcement},
 };
 use crate::{
     cgroup::Cgroup,
-    error::Result,
+    error::{Cannot, Result},
     outcome::Enforced,
     ruleset,
     seccomp::{self, Filter},
     spec::{Layer, Spec},
 };
 
-/// Apart from `enforced`, [`Setup`] describes the fields.
+/// Apart from the last two, [`Setup`] describes the fields.
 pub struct Resources {
     pub steps: Vec<Step>,
     pub scratch: Option<Scratch>,
@@ -31,6 +37,8 @@ pub struct Resources {
     pub cgroup: Option<Cgroup>,
     pub task_rlimit: Option<u64>,
     pub disposable_cwd: Option<(CString, u64)>,
+    /// Through which root lends its grants to the command.
+    pub(super) owner_maps: OwnerMaps,
     /// The protections at the launch.
     pub enforced: Enforced,
 }
@@ -42,6 +50,32 @@ pub struct Listener {
 }
 
 impl Plan {
+    /// As `acquire`, while `amend` does its work on another core. That may change anything but the
+    /// limits, the layers and the identity. A thread only pays where there is a folder to search.
+    pub fn acquire_during<T>(
+        &mut self,
+        spec: &Spec,
+        amend: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<(Resources, T)> {
+        if !self.grants.iter().any(|it| it.metadata.is_dir()) {
+            return Ok((self.acquire(spec)?, amend(self)?));
+        }
+        let (mut twin, earlier) = (self.clone(), self.warnings.len());
+        let (resources, amended) = thread::scope(|scope| {
+            let blocked = AllBlocked::new()?;
+            let thread = thread::Builder::new().spawn_scoped(scope, || twin.acquire(spec))?;
+            drop(blocked);
+            let amended = amend(self);
+            std::io::Result::Ok((
+                thread.join().map_err(|_| std::io::ErrorKind::Other)?,
+                amended,
+            ))
+        })
+        .cannot("run a thread for the cgroup")?;
+        self.warnings.splice(..earlier, twin.warnings);
+        Ok((resources?, amended?))
+    }
+
     /// Makes the Landlock ruleset and the cgroup. A [`Root`](super::Root) adds the steps.
     pub fn acquire(&mut self, spec: &Spec) -> Result<Resources> {
         let ruleset = match self.has_namespaces {
@@ -63,7 +97,14 @@ impl Plan {
                     .into(),
             );
         }
+        let mut owner_maps = OwnerMaps::default();
+        if self.identity.is_stand_in && !self.grants.is_empty() && self.identity.can_mount()? {
+            for Granted { metadata, .. } in &self.grants {
+                owner_maps.lending(metadata.uid(), metadata.gid(), &self.identity)?;
+            }
+        }
         Ok(Resources {
+            owner_maps,
             enforced: Enforced {
                 namespaces: self.has_namespaces,
                 landlock_abi: ruleset.as_ref().map(|it| it.abi as u32),

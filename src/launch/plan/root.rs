@@ -34,7 +34,7 @@ impl<'a> Root<'a> {
         argv: &[OsString],
         layer_homes: &[(PathBuf, u32)],
     ) -> Result<Self> {
-        let (mut layout, mut maps) = (Layout::default(), OwnerMaps::default());
+        let (mut layout, mut maps) = (Layout::default(), std::mem::take(&mut resources.owner_maps));
         let disk = resources.enforced.limits.disk;
         system::furnish(&mut layout, &plan.home, disk, layer_homes)?;
         match &plan.rootfs {

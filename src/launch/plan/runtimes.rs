@@ -1,8 +1,9 @@
 //! Helps language runtimes to size their heaps and thread pools from the sandbox's limits.
 //! It only advises: the limits hold, whatever a runtime makes of this.
 
+use std::ffi::OsString;
+
 use isolate::sys::cores::Cores;
-use std::{ffi::OsString,  };
 
 use super::Environment;
 use crate::spec::Spec;

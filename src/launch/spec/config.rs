@@ -1,9 +1,9 @@
 //! Config files: the options as TOML or JSON, with paths relative to the file.
 
-use serde_json::Value;
 use std::path::{Path, PathBuf};
 
-use serde::{ de::DeserializeOwned};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::Spec;
 use crate::{
@@ -12,7 +12,6 @@ use crate::{
 };
 
 const VERSION: u64 = 1;
-
 
 /// A shell leaves the `~` in `--ro=~/x`, and an MCP client runs no shell. A folder that has that
 /// very name still means itself.

@@ -7,7 +7,7 @@ use std::{
 };
 
 use clap::{Arg, ArgMatches};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::Spec;
 
