@@ -10,9 +10,7 @@ use std::{
 
 use clap::{Args, FromArgMatches};
 use launch::{
-    error::{Cannot, Error, Result},
-    outcome::Outcome,
-    plan,
+    Cannot, Error, Outcome, Result, plan,
     spec::{
         AddressRange, ByteSize, Cores, Count, Feature, Grant, HostRule, Layer, Limit, Rate, Span,
         Spec, Variable,
@@ -20,7 +18,7 @@ use launch::{
 };
 
 use crate::{
-    events::bus::Journal,
+    events::bus::EventBus,
     policy::{Answer, Callback, HeldRequest},
     running::{Child, Output},
     sandbox::Prepared,
@@ -366,19 +364,19 @@ impl Command {
         let [(stdin, ours_in), (stdout, ours_out), (stderr, ours_err)] =
             [open(0)?, open(1)?, open(2)?];
         let id = plan::new_id()?;
-        let journal = Journal::open(&id, spec, &self.argv)?;
+        let bus = EventBus::open(&id, spec, &self.argv)?;
         let launch = || {
-            let prepared = Prepared::new(id.clone(), spec, &self.argv, &journal)?;
-            match (prepared.features.authority.as_deref(), &self.callback) {
-                (Some(authority), Some(callback)) => callback.attend(&authority.approvals)?,
-                (Some(authority), None) => (authority.approvals)
+            let prepared = Prepared::new(id.clone(), spec, &self.argv, &bus)?;
+            match (prepared.features.authorizer.as_deref(), &self.callback) {
+                (Some(authorizer), Some(callback)) => callback.attend(&authorizer.approvals)?,
+                (Some(authorizer), None) => (authorizer.approvals)
                     .close("it needs approval, and no Command::on_request is set to give it"),
                 (None, _) => {}
             }
             let mut run = prepared.launch(&self.argv, [stdin, stdout, stderr], Keyboard::Lines)?;
             Ok((run.next_event(None)?, run))
         };
-        let (first, run) = launch().inspect_err(|error| drop(journal.fail(&id, error)))?;
+        let (first, run) = launch().inspect_err(|error| drop(bus.fail(&id, error)))?;
         Child::supervise(run, first, spec, [ours_in, ours_out, ours_err])
     }
 }

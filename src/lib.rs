@@ -37,9 +37,7 @@ mod tree;
 mod view;
 
 pub use launch::{
-    error::{Error, ErrorKind},
-    outcome::{Enforced, LimitedBy, Limits, Means, Outcome, Status},
-    spec::Layer,
+    Enforced, Error, ErrorKind, LimitedBy, Limits, Means, Outcome, Status, spec::Layer,
 };
 
 #[doc(hidden)]

@@ -12,14 +12,11 @@ use std::{
     process,
 };
 
-use isolate::{
-    Scratch,
-    ruleset::{Rights, Ruleset},
-};
+use isolate::{Rights, Ruleset, Scratch};
 use launch::{
+    Cannot, Error, Result, cause,
     cgroup::Cgroup,
-    error::{Cannot, Error, Result, cause},
-    plan::{Plan, Resources, grants::Granted, layout::c_path, system},
+    plan::{Granted, Plan, Resources, c_path, system},
     seccomp::{self, Filter},
     spec::{Layer, Spec},
 };
@@ -43,7 +40,7 @@ const RELEASE_FILES: &str = "/etc/debian_version /etc/lsb-release /etc/redhat-re
 const DEVICES: &str = "/dev/null /dev/zero /dev/full /dev/random /dev/urandom /dev/tty";
 
 /// All that takes the place of the namespaces.
-pub(crate) struct Fence {
+pub(crate) struct NoNamespaces {
     /// A private folder of the host. The sandbox owns `home` and `tmp` in it, and never the folder
     /// itself, which keeps other users out.
     scratch: PathBuf,
@@ -117,7 +114,7 @@ fn refuse_grants(grants: &[Granted]) -> Result<()> {
     Ok(())
 }
 
-impl Fence {
+impl NoNamespaces {
     /// `None` for a sandbox with namespaces.
     pub(crate) fn new(spec: &Spec, plan: &mut Plan) -> Result<Option<Self>> {
         if spec.uses(Layer::Namespaces) {
@@ -230,7 +227,7 @@ impl Fence {
             format!(
                 "  allow {} {} in Landlock\n",
                 rights.wording(),
-                launch::error::escaped(path.as_os_str().as_encoded_bytes())
+                launch::escaped(path.as_os_str().as_encoded_bytes())
             )
         };
         let settings = format!(

@@ -13,10 +13,9 @@ use std::{
 
 use isolate::{Target, sys::signal::AllBlocked};
 use launch::{
-    error::{Cannot, Error, Result, escaped},
-    outcome::{Outcome, Status},
+    Cannot, Error, Outcome, Result, Status, escaped,
     spec::{ByteSize, Cores, Count, Limit, Spec},
-    supervisor::{init::ENDED, run::Event},
+    supervisor::{ENDED, RunEvent},
 };
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
@@ -53,19 +52,19 @@ pub struct Output {
     pub stderr: Vec<u8>,
 }
 
-fn supervise(mut run: Run, mut event: Event, kill: &EventFd) -> Result<Outcome> {
+fn supervise(mut run: Run, mut event: RunEvent, kill: &EventFd) -> Result<Outcome> {
     let mut wake = Some(kill.as_fd());
     loop {
         match event {
-            Event::Ended(outcome) => return Ok(*outcome),
-            Event::Woken => {
+            RunEvent::Ended(outcome) => return Ok(*outcome),
+            RunEvent::Woken => {
                 wake = None;
                 run.end(Status::Signaled);
             }
-            Event::Stopped if run.hooks.is_suspended() => {
+            RunEvent::Stopped if run.hooks.is_suspended() => {
                 run.signal(libc::SIGCONT, Target::ItsGroup)
             }
-            Event::Started | Event::Stopped => {}
+            RunEvent::Started | RunEvent::Stopped => {}
         }
         event = run.next_event(wake).inspect_err(|_| run.init.kill())?;
     }
@@ -75,13 +74,13 @@ impl Child {
     /// `first` is the event that has told of the command's start, or of its end.
     pub(crate) fn supervise(
         run: Run,
-        first: Event,
+        first: RunEvent,
         spec: &Spec,
         [stdin, stdout, stderr]: [Option<OwnedFd>; 3],
     ) -> Result<Self> {
         let access = || Live::of(&run).map(|live| Access::new(live, &spec.allow_net));
         let (id, access) = (run.init.plan.id.clone(), spec.has_handle.then(access));
-        let journal = run.hooks.sandbox.features.journal.clone();
+        let bus = run.hooks.sandbox.features.bus.clone();
         let kill =
             Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC).cannot("supervise the sandbox")?);
         let killed = Arc::clone(&kill);
@@ -93,10 +92,10 @@ impl Child {
             let mut result = supervise(run, first, &killed);
             match &mut result {
                 Ok(outcome) => {
-                    journal.end(outcome);
+                    bus.end(outcome);
                     outcome.warnings = outcome.warnings.iter().map(escaped).collect();
                 }
-                Err(error) => drop(journal.fail(&own_id, error)),
+                Err(error) => drop(bus.fail(&own_id, error)),
             }
             result
         });

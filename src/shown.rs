@@ -6,18 +6,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use isolate::{
-    ruleset::Rights,
-    step::{Action, Tree},
-};
+use isolate::{Action, Rights, Tree};
 use launch::{
-    error::{Error, Result},
-    plan::{
-        Identity,
-        grants::{self, Granted},
-        identity::OwnerMaps,
-        layout::Layout,
-    },
+    Error, Result,
+    plan::{Granted, Identity, Layout, OwnerMaps, grants},
     spec::{Grant, Spec, refuse_planted_link},
 };
 

@@ -3,7 +3,7 @@
 
 use std::path::{Path, PathBuf};
 
-use launch::plan::{grants::Granted, system::PROGRAM_FOLDERS};
+use launch::plan::{Granted, system::PROGRAM_FOLDERS};
 
 /// The grants, with the outer ones first.
 #[derive(Clone, Default)]

@@ -32,7 +32,7 @@ pub(crate) type Rules = &'static [(&'static str, &'static [Test], u32)];
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Hold {
     /// Closes what the profiles leave to the namespaces, and holds the calls whose target decides.
-    Fence,
+    NoNamespaces,
     /// An overlay can't rename every folder by itself.
     Renames,
     /// The audit log records them, or a policy decides them.
@@ -46,7 +46,7 @@ pub(crate) enum Hold {
 impl Hold {
     fn rules(self) -> Rules {
         match self {
-            Self::Fence => FENCE,
+            Self::NoNamespaces => NO_NAMESPACES,
             Self::Renames => &[("rename renameat renameat2", &[], ASK)],
             Self::Opens => &[("open openat openat2 creat", &[], ASK)],
             Self::Execs => EXECS,
@@ -75,7 +75,7 @@ const EXECS: Rules = &[
     ("seccomp", &[(1, NEW_LISTENER, NEW_LISTENER)], fail(EBUSY)),
 ];
 
-const FENCE: Rules = &[
+const NO_NAMESPACES: Rules = &[
     // A connected pair of these two types can't be aimed at any other socket.
     ("socketpair", &[(1, 0xf, libc::SOCK_STREAM as u64)], ALLOW),
     (

@@ -24,11 +24,7 @@ use isolate::sys::{
     listener::{self, Call, Response},
     privileges,
 };
-use launch::{
-    error::{Cannot, Result},
-    mutex::lock,
-    plan::Identity,
-};
+use launch::{Cannot, Result, lock, plan::Identity};
 use nix::{
     errno::Errno,
     poll::{PollFd, PollFlags, PollTimeout, poll},
@@ -39,12 +35,12 @@ pub(crate) use self::reads::Reads;
 use self::{
     caller::Caller,
     filter::Hold,
-    no_namespaces::Fenced,
+    no_namespaces::HostCalls,
     plan::HeldCalls,
     renames::Renames,
     watch::{Launch, Recorder},
 };
-use crate::{events::bus::Journal, no_namespaces::Fence};
+use crate::{events::bus::EventBus, no_namespaces::NoNamespaces};
 
 /// With this many calls received, more are only taken as fast as they are answered.
 const MAX_RECEIVED: usize = 1024;
@@ -59,27 +55,26 @@ impl Dispatcher {
     pub(crate) fn start(
         calls: HeldCalls,
         identity: &Identity,
-        fence: Option<&Fence>,
+        no_namespaces: Option<&NoNamespaces>,
         reads: Option<Reads>,
-        journal: &Journal,
+        bus: &EventBus,
     ) -> Result<Self> {
         const ACTION: &str = "start the thread that answers held system calls";
         let arrivals = calls.arrivals;
         let user = (identity.host_uid, identity.host_gid);
         let stand_in = identity.is_stand_in.then_some(user);
         let at_work = Arc::default();
-        let fence = fence.map(Fenced::new);
+        let no_namespaces = no_namespaces.map(HostCalls::new);
         let handlers = Handlers {
             routes: (calls.holds.iter())
                 .flat_map(|&hold| hold.calls().map(move |(number, name)| (number, name, hold)))
                 .collect(),
-            fence: fence.transpose().cannot(ACTION)?,
-            watch: (calls.denials)
-                .map(|denials| Recorder::new(journal.clone(), denials, &calls.holds)),
+            no_namespaces: no_namespaces.transpose().cannot(ACTION)?,
+            watch: (calls.denials).map(|denials| Recorder::new(bus.clone(), denials, &calls.holds)),
             reads,
             renames: Renames::new(user, Arc::clone(&at_work)),
         };
-        let journal = journal.clone();
+        let bus = bus.clone();
         let (report, readiness) = mpsc::channel();
         let _blocked = sys::signal::AllBlocked::new().cannot(ACTION)?;
         let serve = move || {
@@ -91,7 +86,7 @@ impl Dispatcher {
             if lowered.is_ok()
                 && let Err(error) = handlers.serve(arrivals.as_fd()).cannot("receive them")
             {
-                journal.failed("held_calls", error);
+                bus.failed("held_calls", error);
             }
         };
         thread::Builder::new().spawn(serve).cannot(ACTION)?;
@@ -152,7 +147,7 @@ impl Held {
 struct Handlers {
     /// Each held call's number and name, and why it is held.
     routes: Vec<(u32, &'static str, Hold)>,
-    fence: Option<Fenced>,
+    no_namespaces: Option<HostCalls>,
     reads: Option<Reads>,
     renames: Renames,
     /// Sees each call first, for the audit log.
@@ -245,8 +240,8 @@ impl Handlers {
         if let Some(errno) = self.watch.as_mut().and_then(|it| it.see(&held, launch)) {
             return held.answer(Response::Deny(errno));
         }
-        match (route.map(|route| route.2), &self.fence) {
-            (Some(Hold::Fence), Some(fence)) => fence.handle(held),
+        match (route.map(|route| route.2), &self.no_namespaces) {
+            (Some(Hold::NoNamespaces), Some(no_namespaces)) => no_namespaces.handle(held),
             (Some(Hold::Renames), _) => self.renames.handle(held),
             (Some(Hold::Opens), _) => match &mut self.reads {
                 Some(reads) => reads.handle(held),

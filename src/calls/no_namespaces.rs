@@ -8,7 +8,7 @@ use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
 };
 
-use isolate::{ruleset::Rights, sys::listener::Response};
+use isolate::{Rights, sys::listener::Response};
 use nix::{
     Result,
     errno::Errno,
@@ -24,12 +24,12 @@ use super::{
     Held, by_descriptor,
     caller::{Caller, HERE},
 };
-use crate::no_namespaces::Fence;
+use crate::no_namespaces::NoNamespaces;
 
 const NO_FOLLOW: u64 = libc::AT_SYMLINK_NOFOLLOW as u64;
 const EMPTY_PATH: u64 = libc::AT_EMPTY_PATH as u64;
 
-pub(super) struct Fenced {
+pub(super) struct HostCalls {
     writable: Vec<File>,
 }
 
@@ -39,9 +39,9 @@ enum Attribute {
     Times([TimeSpec; 2]),
 }
 
-impl Fenced {
-    pub(super) fn new(fence: &Fence) -> io::Result<Self> {
-        let writable = fence
+impl HostCalls {
+    pub(super) fn new(no_namespaces: &NoNamespaces) -> io::Result<Self> {
+        let writable = no_namespaces
             .places
             .iter()
             .filter(|place| place.rights == Rights::Own);

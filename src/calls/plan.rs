@@ -4,8 +4,7 @@
 use std::os::fd::OwnedFd;
 
 use launch::{
-    error::{Cannot, Error, Result},
-    host,
+    Cannot, Error, Result, host,
     plan::{Listener, Resources},
     spec::{Layer, Spec},
 };
@@ -36,7 +35,7 @@ impl HeldCalls {
         let layers = [Layer::Namespaces, Layer::Landlock, Layer::Seccomp];
         let judges_reads = spec.policy.is_some() && layers.iter().all(|&it| spec.uses(it));
         let needs = [
-            (Hold::Fence, !spec.uses(Layer::Namespaces)),
+            (Hold::NoNamespaces, !spec.uses(Layer::Namespaces)),
             (
                 Hold::Renames,
                 !spec.cow.is_empty() && spec.uses(Layer::Seccomp),
@@ -99,7 +98,7 @@ fn go_without(holds: &[Hold], obstacle: &str, warnings: &mut Vec<String>) -> Res
     let mut losses = Vec::new();
     for hold in holds {
         match hold {
-            Hold::Fence => return refuse("--without namespaces"),
+            Hold::NoNamespaces => return refuse("--without namespaces"),
             Hold::Changes => return refuse("--audit-files"),
             Hold::Renames => losses.push(
                 "renaming a folder of the host under --cow fails with EXDEV (mv copies it instead)",

@@ -30,7 +30,7 @@ use super::{
     Held, by_descriptor,
     caller::{HERE, open_plain},
 };
-use crate::policy::{Action, Authority, Ruling, reads::Judged};
+use crate::policy::{Action, Authorizer, Ruling, reads::Judged};
 
 /// The flags that shape an open file.
 const KEPT: OFlag = (OFlag::O_APPEND.union(OFlag::O_DIRECT))
@@ -51,7 +51,7 @@ pub(crate) struct Reads {
 #[derive(Clone)]
 struct Decider {
     judged: Arc<Judged>,
-    authority: Arc<Authority>,
+    authorizer: Arc<Authorizer>,
 }
 
 /// A file that the policy is asked about. Nothing is held open, which would hold up a revoke.
@@ -63,9 +63,9 @@ struct WantedRead {
 }
 
 impl Reads {
-    pub(crate) fn new(judged: Arc<Judged>, authority: Arc<Authority>, asks_server: bool) -> Self {
+    pub(crate) fn new(judged: Arc<Judged>, authorizer: Arc<Authorizer>, asks_server: bool) -> Self {
         Self {
-            decider: Decider { judged, authority },
+            decider: Decider { judged, authorizer },
             asks_server,
             queue: None,
         }
@@ -98,12 +98,12 @@ impl Decider {
 
     fn decide(&self, wanted: WantedRead, held: Held) {
         let path = wanted.name.to_string_lossy().into();
-        match self.authority.decide(&Action::ReadFile { path }) {
+        match self.authorizer.decide(&Action::ReadFile { path }) {
             Ruling::Allowed => wanted.hand_in(held, &self.judged),
             Ruling::Refused(_) => refuse(held),
             Ruling::Held(ticket) => {
                 let (judged, spare) = (Arc::clone(&self.judged), held.clone());
-                // The authority bounds the number of tickets, and so of these threads.
+                // The authorizer bounds the number of tickets, and so of these threads.
                 let waiting = thread::Builder::new().spawn(move || match ticket.wait(None) {
                     Ok(()) => wanted.hand_in(held, &judged),
                     Err(_) => refuse(held),

@@ -8,10 +8,8 @@ use std::{
 };
 
 use launch::{
-    error::{Cannot, Result},
-    outcome::{Outcome, Status, milliseconds},
-    spec::Spec,
-    waiting::{GRACE, has_passed, readable, wait_for},
+    Cannot, GRACE, Outcome, Result, Status, has_passed, milliseconds, readable, spec::Spec,
+    wait_for,
 };
 
 use super::{
@@ -22,7 +20,7 @@ use super::{
 use crate::{
     control::{self, Connection, Listeners},
     helper::spawn_thread,
-    policy::Authority,
+    policy::Authorizer,
     sandbox::Prepared,
 };
 
@@ -36,13 +34,17 @@ pub(super) fn await_approval(
     owner: Option<BorrowedFd>,
 ) -> Result<Option<(Outcome, Vec<Connection>)>> {
     let Prepared { plan, features, .. } = prepared;
-    let Some(authority) = features.authority.as_deref().filter(|it| it.holds_launch()) else {
+    let Some(authorizer) = features
+        .authorizer
+        .as_deref()
+        .filter(|it| it.holds_launch())
+    else {
         return Ok(None);
     };
-    (features.journal).begin(&plan.cwd, &prepared.resources.enforced)?;
+    (features.bus).begin(&plan.cwd, &prepared.resources.enforced)?;
     let (began, deadline) = (Instant::now(), prepared.timeout_at());
     let wait = || {
-        while !authority.await_launch([Some(signals.as_fd()), owner], deadline)? {
+        while !authorizer.await_launch([Some(signals.as_fd()), owner], deadline)? {
             if has_passed(deadline) {
                 return Ok(Some((Status::Timeout, None)));
             }
@@ -54,7 +56,7 @@ pub(super) fn await_approval(
         Ok(None)
     };
     let (ending, stoppers): (Result<_>, _) =
-        control::serve_prelaunch(prepared, spec, authority, listeners, wait)?;
+        control::serve_prelaunch(prepared, spec, authorizer, listeners, wait)?;
     let ending = match stoppers.is_empty() {
         true => ending?,
         false => Some((Status::Signaled, Some(libc::SIGKILL))),
@@ -65,8 +67,8 @@ pub(super) fn await_approval(
         outcome.wall_ms = milliseconds(began.elapsed());
         outcome.warnings = plan.warnings.clone();
         outcome.enforced = prepared.resources.enforced.clone();
-        authority.close();
-        features.journal.end(&mut outcome);
+        authorizer.close();
+        features.bus.end(&mut outcome);
         (outcome, stoppers)
     }))
 }
@@ -81,7 +83,7 @@ pub(super) struct ApprovalNotices {
 
 impl ApprovalNotices {
     pub(super) fn start(prepared: &Prepared, spec: &Spec) -> Result<Option<Self>> {
-        let Some(Authority { approvals, .. }) = prepared.features.authority.as_deref() else {
+        let Some(Authorizer { approvals, .. }) = prepared.features.authorizer.as_deref() else {
             return Ok(None);
         };
         let starting = "announce held requests";

@@ -8,21 +8,19 @@ use std::{
 };
 
 use launch::{
-    error::{Error, Result},
-    outcome::{Outcome, Status, milliseconds},
-    plan,
+    Error, Outcome, Result, Status, milliseconds, plan,
     spec::{Spec, Variable},
 };
 
 use super::{print, print_json, say};
 use crate::{
-    events::bus::Journal,
+    events::bus::EventBus,
     files::workspace::{
         Layer, Workspace, access,
         apply::{self, Verdicts},
         gain_rights,
     },
-    policy::{Authority, PolicyFile, judge_changes},
+    policy::{Authorizer, PolicyFile, judge_changes},
 };
 
 #[derive(clap::Args)]
@@ -72,18 +70,18 @@ pub(super) fn main(arguments: &Arguments) -> Result<()> {
     spec.labels()?;
     let (id, started) = (plan::new_id()?, Instant::now());
     let argv = ["hutch", "workspace", "apply", &arguments.name].map(Into::into);
-    let journal = Journal::open(&id, &spec, &argv)?;
-    let result = (journal.begin_on_host()).and_then(|()| write(arguments, &id, &journal));
+    let bus = EventBus::open(&id, &spec, &argv)?;
+    let result = (bus.begin_on_host()).and_then(|()| write(arguments, &id, &bus));
     let mut outcome = Outcome::new(id, Status::Exited);
     let exit_status = result.as_ref().map_or_else(Error::exit_status, |()| 0);
     outcome.exit_code = Some(exit_status.into());
     outcome.error = result.as_ref().err().map(Error::to_string);
     outcome.wall_ms = milliseconds(started.elapsed());
-    journal.end(&mut outcome);
+    bus.end(&mut outcome);
     result.and(outcome.error.map_or(Ok(()), |why| Err(Error::setup(why))))
 }
 
-fn write(arguments: &Arguments, id: &str, journal: &Journal) -> Result<()> {
+fn write(arguments: &Arguments, id: &str, bus: &EventBus) -> Result<()> {
     let name = &arguments.name;
     let _helper = access::Helper::start()?;
     let workspace = Workspace::open(name)?;
@@ -91,7 +89,7 @@ fn write(arguments: &Arguments, id: &str, journal: &Journal) -> Result<()> {
     let chosen: Vec<_> = arguments.paths.iter().map(locate).collect();
     gain_rights()?;
     let layers = workspace.layers()?;
-    let verdicts = judge(arguments, id, journal, &layers, &chosen)?;
+    let verdicts = judge(arguments, id, bus, &layers, &chosen)?;
     if verdicts.is_none() {
         workspace.refuse_unjudged()?;
     }
@@ -99,7 +97,7 @@ fn write(arguments: &Arguments, id: &str, journal: &Journal) -> Result<()> {
         verdicts: verdicts.as_ref(),
         ..arguments.options()
     };
-    let report = journal.apply(&chosen, || apply::attempt(&layers, &chosen, options))?;
+    let report = bus.apply(&chosen, || apply::attempt(&layers, &chosen, options))?;
     if arguments.json {
         print_json(&report)?;
     }
@@ -132,14 +130,14 @@ fn write(arguments: &Arguments, id: &str, journal: &Journal) -> Result<()> {
 fn judge(
     arguments: &Arguments,
     id: &str,
-    journal: &Journal,
+    bus: &EventBus,
     layers: &[Layer],
     chosen: &[PathBuf],
 ) -> Result<Option<Verdicts>> {
     let mut spec = Spec::default();
     (spec.policy, spec.label) = (arguments.policy.clone(), arguments.label.clone());
-    let authority = Authority::new(id, &spec, journal)?;
-    let Some((authority, source)) = authority.zip(spec.policy) else {
+    let authorizer = Authorizer::new(id, &spec, bus)?;
+    let Some((authorizer, source)) = authorizer.zip(spec.policy) else {
         return Ok(None);
     };
     let named: BTreeSet<_> = (layers.iter())
@@ -151,7 +149,7 @@ fn judge(
     };
     let file = PolicyFile::at(&source)?;
     let changed = apply::foresee(layers, chosen, arguments.options())?;
-    let verdicts = judge_changes(&authority, file.as_ref(), changed, settle);
+    let verdicts = judge_changes(&authorizer, file.as_ref(), changed, settle);
     Ok(Some(verdicts))
 }
 

@@ -3,7 +3,7 @@
 
 use std::fmt::Write;
 
-use launch::{error::Result, spec::Span};
+use launch::{Result, spec::Span};
 use serde::Deserialize;
 use serde_json::Value;
 

@@ -6,10 +6,7 @@ use std::{
 };
 
 use jiff::{Timestamp, civil::DateTime, tz::Offset};
-use launch::{
-    error::{Cannot, Error, Result, escaped},
-    spec::Span,
-};
+use launch::{Cannot, Error, Result, escaped, spec::Span};
 use serde_json::json;
 
 use super::{print, print_json, say};

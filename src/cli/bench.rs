@@ -7,9 +7,7 @@ use std::{
 };
 
 use launch::{
-    error::{Cannot, Error, Result},
-    outcome::milliseconds,
-    plan,
+    Cannot, Error, Result, milliseconds, plan,
     spec::{Layer, Spec},
 };
 use serde::Serialize;

@@ -6,11 +6,10 @@ use std::{
 
 use isolate::Target;
 use launch::{
-    error::{Cannot, Error, Result},
-    outcome::Status,
+    Cannot, Error, GRACE, Result, Status, has_passed, readable,
     spec::{Span, Variable},
-    supervisor::transfer::Transfers,
-    waiting::{GRACE, has_passed, readable, wait_for},
+    supervisor::Transfers,
+    wait_for,
 };
 
 use super::{

@@ -3,7 +3,7 @@
 use std::path::{self, PathBuf};
 
 use launch::{
-    error::{Error, Result, cause},
+    Error, Result, cause,
     spec::{ByteSize, Cores, Count, HostRule, Limit, Span},
 };
 

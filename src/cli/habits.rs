@@ -1,7 +1,7 @@
 //! Advice for the flags and commands that people bring from Docker, bubblewrap and their kin.
 
 use clap::error::{ContextKind, ErrorKind};
-use launch::words::is_among;
+use launch::is_among;
 
 const FLAGS: [(&str, &str); 10] = [
     (

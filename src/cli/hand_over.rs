@@ -7,7 +7,7 @@ use std::{
     process::Command,
 };
 
-use launch::error::{Cannot, Error, Result, cause};
+use launch::{Cannot, Error, Result, cause};
 use nix::unistd::execv;
 
 fn own_path() -> Result<PathBuf> {

@@ -5,7 +5,7 @@ use std::io;
 use clap::CommandFactory;
 use clap_complete::Shell;
 use clap_mangen::Man;
-use launch::error::{Cannot, Result};
+use launch::{Cannot, Result};
 
 use super::{Cli, print};
 

@@ -9,7 +9,7 @@ use std::{
 };
 
 use launch::{
-    error::{Cannot, Error, Result},
+    Cannot, Error, Result,
     spec::{Span, Spec},
 };
 use serde::Deserialize;

@@ -33,7 +33,7 @@ use std::{
 };
 
 use clap::{Parser, Subcommand};
-use launch::error::{Cannot, Result, escaped, escaped_but};
+use launch::{Cannot, Result, escaped, escaped_but};
 use nix::{
     fcntl::{FcntlArg, OFlag, fcntl, open},
     sys::{

@@ -3,7 +3,7 @@
 
 use std::ffi::OsString;
 
-use launch::{error::Result, outcome::Outcome, spec::Spec};
+use launch::{Outcome, Result, spec::Spec};
 
 use super::{
     admission::{ApprovalNotices, await_approval},

@@ -2,13 +2,13 @@
 
 use std::{path::PathBuf, time::Instant};
 
-use launch::error::{Error, Result, escaped};
+use launch::{Error, Result, escaped};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::{print, say};
 use crate::{
-    events::bus::Journal,
+    events::bus::EventBus,
     policy::engine::{self, PolicyEngine, Rules},
 };
 
@@ -90,7 +90,7 @@ fn check(arguments: &Check) -> Result<u8> {
             "{name} is a server, which can only be tried; add --input"
         )));
     }
-    let (engine, problems) = PolicyEngine::try_start(&arguments.policy, None, Journal::default())?;
+    let (engine, problems) = PolicyEngine::try_start(&arguments.policy, None, EventBus::default())?;
     let trials: Vec<_> = (engine.iter())
         .flat_map(|engine| arguments.input.iter().map(|input| try_input(engine, input)))
         .collect();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use launch::error::Result;
+use launch::Result;
 
 use super::{print, print_json, say};
 use crate::control::{self, Info, Reply, Request};

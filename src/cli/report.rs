@@ -12,8 +12,7 @@ use std::{
 };
 
 use launch::{
-    error::{Cannot, Error, Result, cause, escaped},
-    outcome::Outcome,
+    Cannot, Error, Outcome, Result, cause, escaped,
     spec::{Spec, refuse_planted_link},
 };
 use nix::{

@@ -9,18 +9,15 @@ use std::{
 
 use clap::{Arg, ArgAction, Args, Command, FromArgMatches, value_parser};
 use launch::{
-    error::{Cannot, Error, Result},
-    mutex::lock,
-    outcome::{Outcome, Status},
-    plan::{self},
+    Cannot, Error, Outcome, Result, Status, lock, plan,
     spec::{ByteSize, Span, Spec},
-    supervisor::run::Event,
+    supervisor::RunEvent,
 };
 use nix::poll::{PollFd, PollFlags, poll};
 
 use super::{hand_over, print, report::Report, say, signals::Signals};
 use crate::{
-    events::bus::Journal,
+    events::bus::EventBus,
     hint,
     sandbox::{Prepared, Run},
     stdio::Stdio,
@@ -93,37 +90,37 @@ pub(super) fn main(arguments: Arguments, line: &[OsString], serve: Option<Launch
     };
     let id = plan::new_id()?;
     if spec.dry_run && config_error.is_none() {
-        let prepared = Prepared::new(id, &spec, &arguments.command, &Journal::default())?;
+        let prepared = Prepared::new(id, &spec, &arguments.command, &EventBus::default())?;
         warn(&spec, &prepared.plan.warnings);
         return print(&prepared.describe(&spec, &arguments.command)).map(|()| 0);
     }
     let argv = &arguments.command;
-    let result = recorded(&id, &spec, argv, |journal| match config_error {
-        None => run(&id, &spec, argv, journal, launch),
+    let result = recorded(&id, &spec, argv, |bus| match config_error {
+        None => run(&id, &spec, argv, bus, launch),
         Some(error) => {
             // The message may quote the value of a variable.
-            journal.fail(&id, &Error::invalid("the config file can't be used"));
+            bus.fail(&id, &Error::invalid("the config file can't be used"));
             Err(error)
         }
     });
     conclude(&spec, result)
 }
 
-/// Supervises a sandbox with its journal and its report, which both tell of a failure too.
+/// Supervises a sandbox with its event bus and its report, which both tell of a failure too.
 pub(super) fn recorded<T>(
     id: &str,
     spec: &Spec,
     argv: &[OsString],
-    supervise: impl FnOnce(&Journal) -> Result<(Outcome, T)>,
+    supervise: impl FnOnce(&EventBus) -> Result<(Outcome, T)>,
 ) -> Result<(Outcome, T)> {
-    let opened = Journal::open(id, spec, argv);
-    let journal = opened.clone().unwrap_or_default();
+    let opened = EventBus::open(id, spec, argv);
+    let bus = opened.clone().unwrap_or_default();
     let report = spec.report.as_deref().map(|it| Report::create(it, spec));
-    let report = (report.transpose()).inspect_err(|error| drop(journal.fail(id, error)))?;
-    let result = opened.and_then(|journal| supervise(&journal));
+    let report = (report.transpose()).inspect_err(|error| drop(bus.fail(id, error)))?;
+    let result = opened.and_then(|bus| supervise(&bus));
     let outcome = match &result {
         Ok((outcome, _)) => outcome.clone(),
-        Err(error) => journal.fail(id, error),
+        Err(error) => bus.fail(id, error),
     };
     report.map_or(Ok(()), |report| report.write(&outcome))?;
     result
@@ -160,17 +157,17 @@ fn run(
     id: &str,
     spec: &Spec,
     argv: &[OsString],
-    journal: &Journal,
+    bus: &EventBus,
     launch: Launcher,
 ) -> Result<(Outcome, usize)> {
-    let mut prepared = Prepared::new(id.into(), spec, argv, journal)?;
+    let mut prepared = Prepared::new(id.into(), spec, argv, bus)?;
     prepared.features.network.plan.echo = (!spec.quiet).then_some(say_meanwhile);
     let (view, cwd) = (View::of(&prepared.plan.grants), prepared.plan.cwd.clone());
     let obstacles = prepared.guarded.obstacles();
     warn(spec, &prepared.plan.warnings);
     let already_said = prepared.plan.warnings.len();
     let mut outcome = launch(prepared, spec, argv)?;
-    journal.end(&mut outcome);
+    bus.end(&mut outcome);
     let is_filtered = outcome.status == Status::Signaled && outcome.signal == Some(libc::SIGSYS);
     if is_filtered || outcome.status == Status::Exited && outcome.exit_status() != 0 {
         let failure = hint::Failure {
@@ -230,10 +227,10 @@ pub(super) fn start(prepared: Prepared, argv: &[OsString]) -> Result<Run> {
 pub(super) fn attend(run: &mut Run, signals: &Signals) -> Result<Outcome> {
     loop {
         match run.next_event(Some(signals.as_fd()))? {
-            Event::Stopped if run.hooks.is_suspended() => Signals::suspend_own_job()?,
-            Event::Started | Event::Stopped => {}
-            Event::Woken => signals.pass_on(run)?,
-            Event::Ended(outcome) => return Ok(*outcome),
+            RunEvent::Stopped if run.hooks.is_suspended() => Signals::suspend_own_job()?,
+            RunEvent::Started | RunEvent::Stopped => {}
+            RunEvent::Woken => signals.pass_on(run)?,
+            RunEvent::Ended(outcome) => return Ok(*outcome),
         }
     }
 }

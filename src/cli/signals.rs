@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use isolate::{Target, sys};
-use launch::error::{Cannot, Result};
+use launch::{Cannot, Result};
 use nix::{
     sys::{
         signal::{SigSet, Signal, killpg, raise},

@@ -12,11 +12,9 @@ use std::{
 
 use isolate::sys;
 use launch::{
-    error::{Cannot, Error, Result},
-    outcome::{Outcome, Status},
-    plan,
+    Cannot, Error, Outcome, Result, Status, plan,
     spec::{Limit, Span, Spec},
-    supervisor::run::Event,
+    supervisor::RunEvent,
 };
 use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 
@@ -29,9 +27,9 @@ use super::{
 };
 use crate::{
     control::{Connection, Info, Listeners, Reply, Server, leave_cause},
-    events::bus::Journal,
+    events::bus::EventBus,
     live::Live,
-    policy::Authority,
+    policy::Authorizer,
     sandbox::Prepared,
 };
 
@@ -71,14 +69,14 @@ pub(super) fn main(mut arguments: Arguments, command_line: &[OsString]) -> Resul
     let spec = std::mem::take(&mut arguments.spec).for_live_use();
     let id = plan::new_id()?;
     if spec.dry_run {
-        let prepared = Prepared::new(id, &spec, &[], &Journal::default())?;
+        let prepared = Prepared::new(id, &spec, &[], &EventBus::default())?;
         return print(&prepared.describe(&spec, &[])).map(|()| 0);
     }
     if arguments.detached {
         setsid().cannot("leave the caller's session")?;
     }
-    let (outcome, stoppers) = recorded(&id, &spec, &[], |journal| {
-        supervise(&id, &spec, journal, &arguments)
+    let (outcome, stoppers) = recorded(&id, &spec, &[], |bus| {
+        supervise(&id, &spec, bus, &arguments)
     })?;
     bid_farewell(&stoppers, &outcome);
     match outcome.status {
@@ -134,15 +132,15 @@ fn detach(command_line: &[OsString]) -> Result<u8> {
 fn supervise(
     id: &str,
     spec: &Spec,
-    journal: &Journal,
+    bus: &EventBus,
     arguments: &Arguments,
 ) -> Result<(Outcome, Vec<Connection>)> {
     let owner = arguments.owner.map(watch_owner).transpose()?;
     let mut listeners = Listeners::bind(id, spec.name.as_deref())?;
-    let prepared = Prepared::new(id.into(), spec, &[], journal)?;
+    let prepared = Prepared::new(id.into(), spec, &[], bus)?;
     warn(spec, &prepared.plan.warnings);
     let signals = Signals::catch()?;
-    if (prepared.features.authority.as_deref()).is_some_and(Authority::holds_launch) {
+    if (prepared.features.authorizer.as_deref()).is_some_and(Authorizer::holds_launch) {
         let is_for_program = arguments.json && owner.is_some();
         let _notices = match is_for_program {
             true => announce_hold(&prepared).map(|()| None)?,
@@ -166,19 +164,19 @@ fn supervise(
     let mut outcome = server.serve_during(listeners, owner.as_ref().map(AsFd::as_fd), || {
         loop {
             match run.next_event(Some(signals.as_fd()))? {
-                Event::Started => announce(&server, id, arguments.json)?,
-                Event::Woken if signals.next_fatal()?.is_some() => {
+                RunEvent::Started => announce(&server, id, arguments.json)?,
+                RunEvent::Woken if signals.next_fatal()?.is_some() => {
                     server.decide_end();
                     run.end(Status::Signaled);
                 }
-                Event::Ended(outcome) => {
+                RunEvent::Ended(outcome) => {
                     if let Some(cause) = outcome.error.as_ref().filter(|_| arguments.detached) {
                         // The report and the audit log have it too.
                         let _ = leave_cause(id, spec.name.as_deref(), cause);
                     }
                     return Ok(*outcome);
                 }
-                Event::Woken | Event::Stopped => {}
+                RunEvent::Woken | RunEvent::Stopped => {}
             }
         }
     })?;

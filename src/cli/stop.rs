@@ -1,9 +1,6 @@
 //! `hutch stop`: ends a live sandbox, returns once it is gone, and says what went with it.
 
-use launch::{
-    error::{Error, Result},
-    waiting::GRACE,
-};
+use launch::{Error, GRACE, Result};
 
 use super::{print, say};
 use crate::control::{self, Reply, Request};

@@ -2,7 +2,7 @@
 
 use std::{io, path::PathBuf};
 
-use launch::error::Result;
+use launch::Result;
 
 use super::{apply, print, print_json, say};
 use crate::files::workspace::{

@@ -5,11 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::{
-    error::{Error, Result},
-    mutex::lock,
-    waiting::{readable, wait_for},
-};
+use launch::{Error, Result, lock, readable, wait_for};
 
 use super::Server;
 use crate::live::{Pulse, keep_changes};

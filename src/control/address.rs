@@ -19,10 +19,7 @@ use std::{
     time::Duration,
 };
 
-use launch::{
-    error::{Cannot, Error, Result},
-    waiting::{readable, wait_for},
-};
+use launch::{Cannot, Error, Result, readable, wait_for};
 use nix::{
     sys::{
         socket::{

@@ -6,17 +6,13 @@ use std::{
     time::Instant,
 };
 
-use launch::{
-    error::{Error, Result},
-    outcome::Status,
-    waiting::{has_passed, readable, wait_for},
-};
+use launch::{Error, Result, Status, has_passed, readable, wait_for};
 
 use super::{
     Connection, Reply, Request,
     message::{AnswerRequest, Pending},
 };
-use crate::policy::{Action, Authority, Ruling};
+use crate::policy::{Action, Authorizer, Ruling};
 
 /// The signals that would have ended a command, had it been running.
 const FATAL: [i32; 5] = [
@@ -29,12 +25,12 @@ const FATAL: [i32; 5] = [
 
 /// A wait also ends, with an empty list, when `closing` is readable or the client stirs.
 pub(super) fn list(
-    authority: Option<&Authority>,
+    authorizer: Option<&Authorizer>,
     Pending { wait, after }: Pending,
     client: &Connection,
     closing: BorrowedFd,
 ) -> Result<Reply> {
-    let approvals = authority.map(|authority| &authority.approvals);
+    let approvals = authorizer.map(|authorizer| &authorizer.approvals);
     let watch = approvals.map(|it| it.watch()).transpose()?;
     let mut waits = wait;
     loop {
@@ -51,15 +47,15 @@ pub(super) fn list(
 }
 
 pub(super) fn answer(
-    authority: Option<&Authority>,
+    authorizer: Option<&Authorizer>,
     answer: AnswerRequest,
     client: &Connection,
 ) -> Result<Reply> {
-    let authority = authority.ok_or_else(|| {
+    let authorizer = authorizer.ok_or_else(|| {
         Error::invalid("this sandbox holds no requests; that takes --policy or --ask")
     })?;
     let (id, by) = (answer.id, client.peer()?);
-    authority.approvals.answer(id, answer.try_into()?, &by)?;
+    authorizer.approvals.answer(id, answer.try_into()?, &by)?;
     Ok(Reply::Answered)
 }
 
@@ -71,13 +67,13 @@ const TIMED_OUT: GivenUp = (Status::Timeout, None);
 /// Puts a client's command or cell to the policy, and waits if it is held. With `tells`, the client
 /// hears of that. `None` lets it go ahead.
 pub(super) fn clear(
-    authority: Option<&Authority>,
+    authorizer: Option<&Authorizer>,
     action: impl FnOnce() -> Action,
     client: &mut Connection,
     deadline: Option<Instant>,
     tells: bool,
 ) -> Result<Option<GivenUp>> {
-    let ticket = match authority.map(|authority| authority.decide(&action())) {
+    let ticket = match authorizer.map(|authorizer| authorizer.decide(&action())) {
         None | Some(Ruling::Allowed) => return Ok(None),
         Some(Ruling::Refused(line)) => return Err(Error::refused(line)),
         Some(Ruling::Held(ticket)) => ticket,

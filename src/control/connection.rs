@@ -10,10 +10,7 @@ use std::{
 };
 
 use isolate::sys::fd::MAX_PASSED;
-use launch::{
-    error::{Cannot, Error, Result},
-    waiting::wait_for,
-};
+use launch::{Cannot, Error, Result, wait_for};
 use nix::{
     poll::PollFlags,
     sys::{

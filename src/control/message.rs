@@ -4,8 +4,7 @@ use std::path::PathBuf;
 
 use isolate::Target;
 use launch::{
-    error::{Error, ErrorKind, Result},
-    outcome::Status,
+    Error, ErrorKind, Result, Status,
     spec::{ByteSize, Cores, Count, Limit, Span, Spec},
 };
 use serde::{Deserialize, Serialize};
@@ -130,12 +129,12 @@ pub(crate) enum Reply {
     Stopped,
     Ended(JobOutcome),
     Granted {
-        #[serde(serialize_with = "launch::error::as_escaped")]
+        #[serde(serialize_with = "launch::as_escaped")]
         warnings: Vec<String>,
     },
     Revoked(Revoked),
     Notes {
-        #[serde(serialize_with = "launch::error::as_escaped")]
+        #[serde(serialize_with = "launch::as_escaped")]
         notes: Vec<String>,
     },
     Snapshot {
@@ -144,7 +143,7 @@ pub(crate) enum Reply {
     RolledBack(RolledBack),
     Forgotten,
     Diffed {
-        #[serde(serialize_with = "launch::error::as_escaped")]
+        #[serde(serialize_with = "launch::as_escaped")]
         warnings: Vec<String>,
     },
     Applied(Applied),
@@ -185,7 +184,7 @@ pub(crate) struct Info {
     pub(crate) cpu_ms: f64,
     pub(crate) memory_bytes: u64,
     pub(crate) commands: usize,
-    #[serde(serialize_with = "launch::error::as_escaped")]
+    #[serde(serialize_with = "launch::as_escaped")]
     pub(crate) warnings: Vec<String>,
     pub(crate) enforced: Value,
     pub(crate) watched: bool,

@@ -8,23 +8,18 @@ use std::{
     time::Instant,
 };
 
-use launch::{
-    error::{Cannot, Error, Result},
-    mutex::lock,
-    spec::Spec,
-    waiting::{readable, wait_for},
-};
+use launch::{Cannot, Error, Result, lock, readable, spec::Spec, wait_for};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::{Connection, Info, Listeners, Reply, Request, answers, session::next_request};
-use crate::{policy::Authority, sandbox::Prepared};
+use crate::{policy::Authorizer, sandbox::Prepared};
 
 /// Serves while `wait` runs. Also returns the clients that asked for a stop, which refuses all
 /// that is held.
 pub(crate) fn serve_prelaunch<T>(
     prepared: &Prepared,
     spec: &Spec,
-    authority: &Authority,
+    authorizer: &Authorizer,
     listeners: &mut Listeners,
     wait: impl FnOnce() -> T,
 ) -> Result<(T, Vec<Connection>)> {
@@ -33,14 +28,14 @@ pub(crate) fn serve_prelaunch<T>(
     let (stoppers, staying) = (Mutex::new(Vec::new()), Mutex::new(Vec::new()));
     let is_over =
         || wait_for([Some(readable(closing.as_fd()))], Some(Instant::now())) == Ok([true]);
-    let serve = |mut client| match converse(prepared, spec, authority, closing.as_fd(), &mut client)
-    {
-        Ok(true) => lock(&stoppers).push(client),
-        Ok(false) if is_over() => lock(&staying).push(client),
-        Ok(false) => {}
-        // A client that can't be told has left.
-        Err(error) => drop(client.reply(&error.into(), &[])),
-    };
+    let serve =
+        |mut client| match converse(prepared, spec, authorizer, closing.as_fd(), &mut client) {
+            Ok(true) => lock(&stoppers).push(client),
+            Ok(false) if is_over() => lock(&staying).push(client),
+            Ok(false) => {}
+            // A client that can't be told has left.
+            Err(error) => drop(client.reply(&error.into(), &[])),
+        };
     let result = thread::scope(|scope| {
         let accept = || listeners.serve(scope, [Some(closing.as_fd()), None], serve);
         let accepting = thread::Builder::new().spawn_scoped(scope, accept);
@@ -56,17 +51,17 @@ pub(crate) fn serve_prelaunch<T>(
 fn converse(
     prepared: &Prepared,
     spec: &Spec,
-    authority: &Authority,
+    authorizer: &Authorizer,
     closing: BorrowedFd,
     client: &mut Connection,
 ) -> Result<bool> {
     while let Some(request) = next_request(closing, client)? {
         let reply = match request {
             Request::Info => Reply::Info(Info::before_launch(prepared, spec.name.clone()).into()),
-            Request::Pending(it) => answers::list(Some(authority), it, client, closing)?,
-            Request::Answer(it) => answers::answer(Some(authority), it, client)?,
+            Request::Pending(it) => answers::list(Some(authorizer), it, client, closing)?,
+            Request::Answer(it) => answers::answer(Some(authorizer), it, client)?,
             Request::Stop => {
-                authority.approvals.close("the sandbox was stopped");
+                authorizer.approvals.close("the sandbox was stopped");
                 return Ok(true);
             }
             _ => {

@@ -12,12 +12,8 @@ use std::{
 };
 
 use launch::{
-    error::{Cannot, Error, Result},
-    mutex::lock,
-    outcome::{Enforced, Outcome, milliseconds},
-    plan::Plan,
-    spec::Spec,
-    supervisor::init::ENDED,
+    Cannot, Enforced, Error, Outcome, Result, lock, milliseconds, plan::Plan, spec::Spec,
+    supervisor::ENDED,
 };
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
@@ -105,7 +101,7 @@ impl Server {
             let accepting = thread::Builder::new().spawn_scoped(scope, accept);
             let result = (accepting.cannot("serve the control socket")).and_then(|_| supervise());
             self.is_ending.store(true, Relaxed);
-            self.live().authority().inspect(|it| it.close());
+            self.live().authorizer().inspect(|it| it.close());
             let _ = self.closing.write(1);
             result
         })
@@ -172,7 +168,7 @@ impl Server {
         correct_report(self.live(), farewell.has_kept_changes, warnings);
         warnings.extend(self.access.take_notes());
         warnings.extend(farewell.warnings);
-        self.live().journal().end(outcome);
+        self.live().bus().end(outcome);
         farewell.stoppers
     }
 
@@ -191,7 +187,7 @@ impl Server {
         info.memory_bytes = live.memory();
         info.commands = self.activity.commands();
         // A cell that only waits is in use too, and nothing else tells of that.
-        info.watched |= live.sandbox.guardian.is_needed() || self.idle_timeout.is_some();
+        info.watched |= live.sandbox.mask_watcher.is_needed() || self.idle_timeout.is_some();
         Box::new(info)
     }
 }
@@ -218,7 +214,7 @@ impl Info {
             warnings: plan.warnings.clone(),
             enforced: serde_json::json!(enforced),
             watched: (features.live_paths.at_launch.iter()).any(|it| it.is_named)
-                || features.journal.is_on()
+                || features.bus.is_on()
                 || features.policy().is_some(),
             ..Self::default()
         }

@@ -6,12 +6,7 @@ use std::{
     time::Instant,
 };
 
-use launch::{
-    error::{Error, Result},
-    mutex::lock,
-    outcome::Status,
-    waiting::{readable, wait_for},
-};
+use launch::{Error, Result, Status, lock, readable, wait_for};
 
 use super::{
     Connection, Exec, Reply, Request, Server,
@@ -21,7 +16,7 @@ use super::{
 };
 use crate::{
     events::{Context, Event, JobEnd},
-    live::{self, Job, JobEvent, JobOutcome, Keeper, duration},
+    live::{self, ExecParent, Job, JobEvent, JobOutcome, duration},
     policy::Action,
 };
 
@@ -40,14 +35,17 @@ pub(super) fn serve(server: &Server, mut client: Connection) {
 /// Says whether the client has asked for the stop.
 fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
     let (access, snapshots, live) = (&server.access, &server.snapshots, server.live());
-    let (mut keeper, mut permitted, mut cells) = (None, None, Vec::new());
+    let (mut exec_parent, mut permitted, mut cells) = (None, None, Vec::new());
     while let Some(request) = next_request(server.closing(), client)? {
         let wanted = &|| server.check_wanted(client);
         let reply = match request {
             Request::Info => Reply::Info(server.info()),
             Request::Terminal => {
-                keeper = Keeper::new(live, None)?;
-                let master = keeper.as_mut().map(Keeper::new_terminal).transpose()?;
+                exec_parent = ExecParent::new(live, None)?;
+                let master = exec_parent
+                    .as_mut()
+                    .map(ExecParent::new_terminal)
+                    .transpose()?;
                 client.reply(
                     &Reply::Terminal,
                     master.as_ref().map(AsFd::as_fd).as_slice(),
@@ -63,7 +61,7 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
                     kind = Kind::Helper;
                 }
                 let _busy = server.activity.begin(kind);
-                Reply::Ended(execute(server, client, exec, permit, keeper.take())?)
+                Reply::Ended(execute(server, client, exec, permit, exec_parent.take())?)
             }
             Request::Grant(grant) => {
                 let warnings = access.grant(&grant.try_into()?, Some(client.as_fd()), wanted)?;
@@ -104,8 +102,8 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
                 let apply = || snapshots.apply(access, &options, client.as_fd(), wanted);
                 Reply::Applied(server.while_busy(apply)?)
             }
-            Request::Pending(it) => answers::list(live.authority(), it, client, server.closing())?,
-            Request::Answer(it) => answers::answer(live.authority(), it, client)?,
+            Request::Pending(it) => answers::list(live.authorizer(), it, client, server.closing())?,
+            Request::Answer(it) => answers::answer(live.authorizer(), it, client)?,
             Request::Permit { argv } => {
                 let action = || Action::RunCommand { argv: argv.clone() };
                 let asked_at = Instant::now();
@@ -117,9 +115,9 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
                 let action = || Action::RunCode { code: code.clone() };
                 require(server, action, client, false)?;
                 let attended = live.attend_cell()?;
-                let number = live.journal().next_number();
+                let number = live.bus().next_number();
                 let caller = traceparent.as_deref().and_then(Context::parse);
-                live.journal().record(|| Event::Cell {
+                live.bus().record(|| Event::Cell {
                     number,
                     code,
                     caller,
@@ -139,7 +137,7 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
                     exit_code: None,
                     error,
                 };
-                live.journal().record(|| Event::Finished(end))?;
+                live.bus().record(|| Event::Finished(end))?;
                 Reply::Noted
             }
             Request::PrepareStop => {
@@ -162,8 +160,8 @@ fn require(
     client: &mut Connection,
     tells: bool,
 ) -> Result<()> {
-    let authority = server.live().authority();
-    match server.while_busy(|| answers::clear(authority, action, client, None, tells))? {
+    let authorizer = server.live().authorizer();
+    match server.while_busy(|| answers::clear(authorizer, action, client, None, tells))? {
         None => Ok(()),
         Some(_) => Err(Error::refused("the request was withdrawn")),
     }
@@ -191,7 +189,7 @@ fn execute<'a>(
     client: &mut Connection,
     exec: Exec,
     permit: Option<Instant>,
-    mut keeper: Option<Keeper<'a>>,
+    mut exec_parent: Option<ExecParent<'a>>,
 ) -> Result<JobOutcome> {
     let is_cleared = exec.internal || permit.is_some();
     let asked_at = permit.unwrap_or_else(Instant::now);
@@ -206,11 +204,11 @@ fn execute<'a>(
             asked_at.elapsed(),
         ))
     };
-    let authority = server.live().authority().filter(|_| !is_cleared);
+    let authorizer = server.live().authorizer().filter(|_| !is_cleared);
     let action = || Action::RunCommand {
         argv: exec.argv.clone(),
     };
-    if let Some(end) = answers::clear(authority, action, client, deadline, false)? {
+    if let Some(end) = answers::clear(authorizer, action, client, deadline, false)? {
         return never_started(client, end);
     }
     let give_up = || answers::given_up(client, deadline).transpose();
@@ -218,13 +216,13 @@ fn execute<'a>(
         Ok(pass) => Some(pass),
         Err(end) => return never_started(client, end?),
     };
-    if keeper.is_none() {
-        keeper = Keeper::new(server.live(), deadline)?;
+    if exec_parent.is_none() {
+        exec_parent = ExecParent::new(server.live(), deadline)?;
     }
-    let Some(keeper) = keeper else {
+    let Some(exec_parent) = exec_parent else {
         return never_started(client, (Status::Timeout, None));
     };
-    let mut job = keeper.start(exec, fds, asked_at, deadline, server.closing())?;
+    let mut job = exec_parent.start(exec, fds, asked_at, deadline, server.closing())?;
     let outcome = loop {
         if let Some(outcome) = obey(client, &mut job)? {
             break outcome;

@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant, UNIX_EPOCH},
 };
 
-use launch::error::Result;
+use launch::Result;
 use nix::{fcntl::OFlag, sys::statvfs::statvfs, unistd::geteuid};
 
 use super::{

@@ -8,10 +8,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use isolate::step::Action;
+use isolate::Action;
 use launch::{
-    error::{Result, cause},
-    plan::{Environment, layout::Layout},
+    Result, cause,
+    plan::{Environment, Layout},
 };
 
 use crate::{etc, view};

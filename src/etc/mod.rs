@@ -16,13 +16,10 @@ use std::{
     time::UNIX_EPOCH,
 };
 
-use isolate::{
-    ruleset::{Rights, Ruleset},
-    step::Action,
-};
+use isolate::{Action, Rights, Ruleset};
 use launch::{
-    error::{Cannot, Result},
-    plan::{layout::Layout, system},
+    Cannot, Result,
+    plan::{Layout, system},
 };
 use nix::fcntl::OFlag;
 

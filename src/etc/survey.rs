@@ -11,7 +11,7 @@ use std::{
 };
 
 use glob::Pattern;
-use launch::{error::Result, plan::system::PUBLIC_SETTINGS, trail::Trail};
+use launch::{Result, plan::system::PUBLIC_SETTINGS, resolver::PathResolver};
 
 use super::{
     TOPS,
@@ -121,9 +121,9 @@ fn is_in_var(path: &Path) -> bool {
 impl Survey<'_> {
     /// Where a link ends, if it does.
     fn end_of(&self, link: &Path) -> Option<PathBuf> {
-        let mut trail = Trail::new(self.root);
-        self.trouble.note(trail.follow(link))?;
-        Some(trail.end.strip_prefix(self.root).ok()?.into())
+        let mut resolver = PathResolver::new(self.root);
+        self.trouble.note(resolver.follow(link))?;
+        Some(resolver.end.strip_prefix(self.root).ok()?.into())
     }
 
     /// `/var` is too large to walk, so only the places that a rule can apply to are visited.

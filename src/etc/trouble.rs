@@ -3,11 +3,7 @@
 
 use std::{cell::OnceCell, io};
 
-use launch::{
-    error::{Cannot, Error, Result},
-    host::gvisor_lacks,
-    plan::system::is_out_of_reach,
-};
+use launch::{Cannot, Error, Result, host::gvisor_lacks, plan::system::is_out_of_reach};
 
 #[derive(Default)]
 pub(super) struct Trouble(OnceCell<io::Error>);

@@ -12,13 +12,7 @@ use std::{
     },
 };
 
-use launch::{
-    error::{Cannot, Error, Result},
-    mutex::lock,
-    outcome::{Enforced, Outcome, Status},
-    spec::Spec,
-    words,
-};
+use launch::{Cannot, Enforced, Error, Outcome, Result, Status, lock, spec::Spec};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use serde_json::{Value, json};
 
@@ -29,7 +23,7 @@ const PATHS_IN_AN_EVENT: usize = 100;
 
 /// The default one has no sinks.
 #[derive(Clone, Default)]
-pub(crate) struct Journal {
+pub(crate) struct EventBus {
     shared: Option<Arc<Shared>>,
     /// Why a trace is not quite what the environment asks for.
     pub(crate) warnings: Vec<String>,
@@ -54,7 +48,7 @@ struct State {
     has_ended: bool,
 }
 
-impl Journal {
+impl EventBus {
     /// Opens the sinks that `spec` asks for. `argv` is empty for a live sandbox.
     #[inline(always)]
     pub(crate) fn open(id: &str, spec: &Spec, argv: &[OsString]) -> Result<Self> {
@@ -105,7 +99,7 @@ impl Journal {
         };
         let state = &mut *shared.state();
         if let Some(Event::Start { cwd, enforced, .. }) = state.early.first_mut() {
-            *cwd = words::text(folder);
+            *cwd = launch::text(folder);
             *enforced = json!(protections);
         }
         shared.catch_up(state)

@@ -9,10 +9,9 @@ pub(crate) mod trace;
 use std::ffi::OsStr;
 
 use launch::{
-    error::Result,
-    outcome::{Limits, Outcome, Status},
+    Limits, Outcome, Result, Status,
     spec::{ByteSize, Span},
-    words::text,
+    text,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};

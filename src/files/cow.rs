@@ -11,18 +11,10 @@ use std::{
     sync::OnceLock,
 };
 
-use isolate::{
-    ruleset::Rights,
-    step::{Action, Home, Overlay, Tree},
-    sys,
-};
+use isolate::{Action, Home, Overlay, Rights, Tree, sys};
 use launch::{
-    error::{Cannot, Error, Result},
-    mount_table,
-    plan::{
-        grants::Granted,
-        layout::{Layout, c_path},
-    },
+    Cannot, Error, Result, mount_table,
+    plan::{Granted, Layout, c_path},
     spec::Spec,
 };
 use rustix::{

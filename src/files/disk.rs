@@ -14,12 +14,8 @@ use std::{
 
 use isolate::sys::{self, process::Forked};
 use launch::{
-    error::{Cannot, Error, Result},
-    supervisor::{
-        init::{Init, channel_pair},
-        tree::Process,
-    },
-    waiting::has_passed,
+    Cannot, Error, Result, has_passed,
+    supervisor::{Init, Process, channel_pair},
 };
 use nix::sys::{
     statfs::{OVERLAYFS_SUPER_MAGIC, statfs},

@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 
-use launch::error::{Cannot, Result};
+use launch::{Cannot, Result};
 use rustix::{
     fs::{CWD, OFlags},
     io::Errno,

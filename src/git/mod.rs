@@ -16,7 +16,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use launch::trail::real_path;
+use launch::resolver::real_path;
 use sha2::Digest;
 
 pub(crate) use self::index::{Index, Tracked};

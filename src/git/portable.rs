@@ -6,10 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use launch::{
-    trail::real_path,
-    words::{holds, is_among},
-};
+use launch::{holds, is_among, resolver::real_path};
 
 use super::{
     config::{self, MAX_BYTES, Setting},

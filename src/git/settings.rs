@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use launch::words::{holds, is_among};
+use launch::{holds, is_among};
 
 use super::config::{self, Setting};
 

@@ -9,7 +9,7 @@ use std::{
 };
 
 use isolate::sys::{self, fd::MAX_PASSED};
-use launch::waiting::{Source, has_passed, readable, wait_for};
+use launch::{Source, has_passed, readable, wait_for};
 use nix::{
     errno::Errno,
     poll::PollFlags,

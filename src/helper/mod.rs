@@ -18,7 +18,7 @@ use std::{
 };
 
 use isolate::sys;
-use launch::error::{Cannot, Error, Result};
+use launch::{Cannot, Error, Result};
 use serde::{Serialize, de::DeserializeOwned};
 
 pub(crate) use self::channel::{Channel, PACKET};

@@ -13,10 +13,10 @@ use std::{
 };
 
 use launch::{
-    error::quoted,
+    holds, is_among,
     plan::SYSTEM_PATH,
+    quoted,
     spec::{Layer, Spec},
-    words::{holds, is_among},
 };
 
 use crate::{plain_file, toolchain, view::View};

@@ -4,8 +4,8 @@
 use std::path::Path;
 
 use launch::{
+    holds, is_among,
     spec::{Layer, Spec},
-    words::{holds, is_among},
 };
 
 use super::{Failure, words};

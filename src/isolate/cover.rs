@@ -27,18 +27,18 @@ use crate::{
     sys,
 };
 
-/// Where a studio can lie in a copy of the host's mounts, once the grants have been taken from it.
+/// Where the tmpfs of the stand-ins can lie in a copy of the host's mounts, once the grants have been taken from it.
 pub(crate) const HOSTS_SPARE: &CStr = c"/dev";
 
 /// A tmpfs in which stand-ins are made. Before Linux 6.15 nothing can be mounted from it unless it
 /// is mounted itself, so it covers a `site` in a tree that is about to be thrown away.
-pub(crate) struct Studio {
+pub(crate) struct StandIns {
     site: &'static CStr,
     folder: Option<OwnedFd>,
     made: usize,
 }
 
-impl Studio {
+impl StandIns {
     pub(crate) fn at(site: &'static CStr) -> Self {
         Self {
             site,
@@ -151,10 +151,10 @@ pub(crate) fn covered(setup: &Setup, folder: BorrowedFd, guards: &[Step]) -> Res
     fchdir(folder)?;
     // Files can only be created by a mapped user.
     namespaces::become_user(setup)?;
-    let mut studio = Studio::at(HOSTS_SPARE);
+    let mut stand_ins = StandIns::at(HOSTS_SPARE);
     for step in guards {
         if let Action::Guard(covered) = &step.action {
-            studio.cover(&step.path, covered)?;
+            stand_ins.cover(&step.path, covered)?;
         }
     }
     sys::mount::clone_tree(folder)

@@ -1,5 +1,5 @@
-//! A keeper looks after one command of a live sandbox. It adopts the command's orphans, so the
-//! command's whole tree is always the keeper's descendants, and can be ended apart from the rest.
+//! An exec parent looks after one command of a live sandbox. It adopts the command's orphans, so the
+//! command's whole tree is always the exec parent's descendants, and can be ended apart from the rest.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
@@ -8,12 +8,12 @@ use nix::sys::{prctl, signalfd::SignalFd};
 use crate::{
     Ending, Notice, Setup, Stage,
     failure::{During, Result},
-    parent::{self, KEEPER_EXIT_SIGNAL, Turn},
+    parent::{self, EXEC_PARENT_EXIT_SIGNAL, Turn},
     sys,
     workload::Workload,
 };
 
-/// Forks a keeper that takes its orders from `channel`. A failure concerns that command alone.
+/// Forks an exec parent that takes its orders from `channel`. A failure concerns that command alone.
 pub(crate) fn spawn(
     setup: &Setup,
     channel: OwnedFd,
@@ -22,14 +22,14 @@ pub(crate) fn spawn(
 ) {
     let channel = channel.as_fd();
     // SAFETY: init has one thread, and the child ends in `exit`.
-    let _ = match unsafe { sys::process::fork(KEEPER_EXIT_SIGNAL as i32, None) }
+    let _ = match unsafe { sys::process::fork(EXEC_PARENT_EXIT_SIGNAL as i32, None) }
         .during(Stage::Process)
     {
-        Ok(Some(keeper)) => Notice::Keeper.send(channel, &[keeper.as_fd()]),
+        Ok(Some(exec_parent)) => Notice::ExecParent.send(channel, &[exec_parent.as_fd()]),
         Err(failure) => Notice::Failed(failure).send(channel, &[]),
         Ok(None) => {
-            // The supervisor must notice when init dies, even if a keeper outlives it.
-            // SAFETY: the keeper never returns to this descriptor's owner.
+            // The supervisor must notice when init dies, even if an exec parent outlives it.
+            // SAFETY: the exec parent never returns to this descriptor's owner.
             drop(unsafe { OwnedFd::from_raw_fd(inits_channel.as_raw_fd()) });
             if let Err(failure) = keep(setup, channel, children) {
                 let _ = Notice::Failed(failure).send(channel, &[]);

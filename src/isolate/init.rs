@@ -1,4 +1,4 @@
-//! PID 1 of a sandbox: it starts the command or keepers, and reaps. When it exits, the
+//! PID 1 of a sandbox: it starts the command or exec parents, and reaps. When it exits, the
 //! kernel ends every other process, so it exits as soon as the supervisor is gone.
 
 use std::{
@@ -34,13 +34,13 @@ use crate::{
 /// How long init stays on the core where the command started. One that ends sooner wakes it there.
 const STAY_MILLISECONDS: u8 = 10;
 
-pub(crate) struct Prepared {
+pub(crate) struct Ready {
     children: SignalFd,
     workload: Option<Workload>,
 }
 
-pub(crate) fn prepare(channel: BorrowedFd) -> Result<Prepared> {
-    Ok(Prepared {
+pub(crate) fn prepare(channel: BorrowedFd) -> Result<Ready> {
+    Ok(Ready {
         children: parent::watch_children()?,
         workload: Workload::receive(channel)?,
     })
@@ -49,10 +49,10 @@ pub(crate) fn prepare(channel: BorrowedFd) -> Result<Prepared> {
 pub(crate) fn serve(
     setup: &Setup,
     channel: BorrowedFd,
-    prepared: Prepared,
+    prepared: Ready,
     pinned: Option<Pinned>,
 ) -> Result<()> {
-    let Prepared { children, workload } = prepared;
+    let Ready { children, workload } = prepared;
     if workload.as_ref().is_some_and(|workload| workload.held) {
         loop {
             match Request::receive(channel).during(Stage::Channel)? {
@@ -97,7 +97,7 @@ pub(crate) fn serve(
             Turn::Asked(Request::Signal(signal, Target::Everything), _) => {
                 processes::signal_all(setup, signal)
             }
-            Turn::Asked(Request::Keeper, [Some(its_channel), ..]) => {
+            Turn::Asked(Request::ExecParent, [Some(its_channel), ..]) => {
                 exec_parent::spawn(setup, its_channel, channel, &children)
             }
             Turn::Asked(Request::Namespaces, [Some(asker), ..]) => send_namespaces(asker.as_fd()),

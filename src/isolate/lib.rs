@@ -23,10 +23,10 @@ mod parent;
 mod processes;
 mod reaper;
 mod root;
-pub mod ruleset;
+mod ruleset;
 mod scratch;
 mod setup;
-pub mod step;
+mod step;
 pub mod sys;
 mod workload;
 
@@ -37,11 +37,13 @@ pub use self::{
     disk_meter::measure as measure_disk,
     failure::{Failure, Stage},
     message::{Ending, Notice, Request, Target},
-    mount_helper::{MountTask, send as send_visitor},
-    parent::{INTERRUPTS, KEEPER_EXIT_SIGNAL, is_kill},
+    mount_helper::{MountTask, send as start_mount_helper},
+    parent::{EXEC_PARENT_EXIT_SIGNAL, INTERRUPTS, is_kill},
     reaper::END_SIGNAL,
+    ruleset::{Rights, Ruleset},
     scratch::Scratch,
     setup::{CgroupFiles, HOSTNAME, Listener, Setup, USER_ID},
+    step::{Action, Cover, Covered, Home, Overlay, StandIn, Step, Tree},
 };
 
 /// The others follow in `namespaces`.

@@ -54,8 +54,8 @@ pub enum Request {
     },
     /// In place of `Start`: get ready, and run nothing.
     Idle,
-    /// Fork a keeper, whose channel is attached.
-    Keeper,
+    /// Fork an exec parent, whose channel is attached.
+    ExecParent,
     /// Send the namespaces down the attached channel.
     Namespaces,
     /// Send the id of the mount that this step made down the attached channel.
@@ -85,7 +85,7 @@ impl Request {
             Self::Namespaces => &[7],
             Self::Terminal => &[4],
             Self::Idle => &[5],
-            Self::Keeper => &[6],
+            Self::ExecParent => &[6],
             Self::MountId(step) => &[8, step as i64],
             Self::Gauges => &[9],
             Self::Signal(signal, target) => &[2, signal.into(), target as i64],
@@ -110,7 +110,7 @@ impl Request {
             [8, step, ..] => Self::MountId(step as usize),
             [4, ..] => Self::Terminal,
             [5, ..] => Self::Idle,
-            [6, ..] => Self::Keeper,
+            [6, ..] => Self::ExecParent,
             [2, signal, 0, ..] => Self::Signal(signal as i32, Target::Command),
             [2, signal, 1, ..] => Self::Signal(signal as i32, Target::ItsGroup),
             [2, signal, 2, ..] => Self::Signal(signal as i32, Target::Everything),
@@ -126,8 +126,8 @@ impl Request {
 pub enum Notice {
     /// The master of a new pseudo-terminal is attached.
     Terminal,
-    /// A new keeper's pidfd is attached.
-    Keeper,
+    /// A new exec parent's pidfd is attached.
+    ExecParent,
     /// The user, mount and network namespaces are attached.
     Namespaces,
     /// The id of a mount.
@@ -141,7 +141,7 @@ pub enum Notice {
     /// A signal has stopped the command.
     Stopped,
     Failed(Failure),
-    /// From init, every other process has ended. From a keeper, its command has.
+    /// From init, every other process has ended. From an exec parent, its command has.
     Ended(Ending),
 }
 
@@ -154,7 +154,7 @@ pub struct Ending {
     pub scratch_is_full: bool,
     /// The most bytes that one process had resident, or 0 if that is not known.
     pub largest_process: u64,
-    /// From a keeper: the command ended by itself, and left processes running.
+    /// From an exec parent: the command ended by itself, and left processes running.
     pub lingers: bool,
 }
 
@@ -182,7 +182,7 @@ impl Notice {
             Self::Started => &[0],
             Self::Terminal => &[3],
             Self::Stopped => &[4],
-            Self::Keeper => &[5],
+            Self::ExecParent => &[5],
             Self::Namespaces => &[6],
             Self::Mounted(id) => &[7, id as i64],
             Self::Gauges => &[8],
@@ -214,7 +214,7 @@ impl Notice {
             [0, ..] => Self::Started,
             [3, ..] => Self::Terminal,
             [4, ..] => Self::Stopped,
-            [5, ..] => Self::Keeper,
+            [5, ..] => Self::ExecParent,
             [6, ..] => Self::Namespaces,
             [8, ..] => Self::Gauges,
             [9, ..] => Self::LeftRunning,

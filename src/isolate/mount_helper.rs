@@ -17,7 +17,7 @@ use nix::{
 
 use crate::{
     ExitOnDrop, Notice, Setup, Stage,
-    cover::{self, HOSTS_SPARE, Studio},
+    cover::{self, HOSTS_SPARE, StandIns},
     namespaces, root,
     step::{Cover, Covered, Step, Tree},
     sys::{self, process::Forked},
@@ -47,7 +47,7 @@ pub enum MountTask<'a> {
     },
 }
 
-/// Forks a visitor, which answers on `channel`.
+/// Forks a mount helper, which answers on `channel`.
 pub fn send(
     task: &MountTask,
     [user, mount]: [BorrowedFd; 2],
@@ -55,8 +55,8 @@ pub fn send(
 ) -> nix::Result<Forked> {
     let _blocked = sys::signal::AllBlocked::new()?;
     // SAFETY: the child only runs this module's code, and ends in `exit` even if that panics.
-    if let Some(visitor) = unsafe { sys::process::fork(0, None) }? {
-        return Ok(visitor);
+    if let Some(helper) = unsafe { sys::process::fork(0, None) }? {
+        return Ok(helper);
     }
     let _never_return = ExitOnDrop;
     if let Err(errno) = run(task, user, mount, channel) {
@@ -105,7 +105,7 @@ fn run(
             unshare(CloneFlags::CLONE_NEWNS)?;
             let own = open(c"/proc/self/ns/mnt", OFlag::empty(), Mode::empty())?;
             namespaces::become_user(setup)?;
-            let mut studio = Studio::at(HOSTS_SPARE);
+            let mut stand_ins = StandIns::at(HOSTS_SPARE);
             for (entry, covered) in entries {
                 let is_mask = covered.cover == Cover::Mask;
                 setns(
@@ -115,7 +115,7 @@ fn run(
                 let attach = |cover: OwnedFd| {
                     enter().and_then(|()| sys::mount::attach(cover.as_fd(), entry.as_fd()))
                 };
-                match studio.cover_for(entry.as_fd(), covered).and_then(attach) {
+                match stand_ins.cover_for(entry.as_fd(), covered).and_then(attach) {
                     Err(errno) if !cover::may_be_replaced(errno) => return Err(errno),
                     // The supervisor checks what each entry has become.
                     _ => {}
@@ -136,8 +136,8 @@ fn run(
             unshare(CloneFlags::CLONE_NEWNS)?;
             // An overlay writes to its layers as the user who mounted it.
             namespaces::become_user(setup)?;
-            let mut studio = Studio::at(root::SITE);
-            (steps.iter()).try_for_each(|step| root::take(step, setup, &mut studio))?;
+            let mut stand_ins = StandIns::at(root::SITE);
+            (steps.iter()).try_for_each(|step| root::take(step, setup, &mut stand_ins))?;
             let whole = sys::mount::clone_tree(root::locate(place)?.as_fd())?;
             enter()?;
             sys::mount::attach(whole.as_fd(), root::locate(place)?.as_fd())?;

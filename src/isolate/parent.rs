@@ -1,4 +1,4 @@
-//! What init and a keeper have in common as a command's parent: they reap, pass signals on, and
+//! What init and an exec parent have in common as a command's parent: they reap, pass signals on, and
 //! tell when the command has stopped.
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -20,9 +20,9 @@ use crate::{
     sys::{self, fd::Passed},
 };
 
-/// What a keeper's exit sends to init. The kernel resets this to SIGCHLD for every orphan, so no
-/// other child of init can pass for a keeper.
-pub const KEEPER_EXIT_SIGNAL: Signal = Signal::SIGURG;
+/// What an exec parent's exit sends to init. The kernel resets this to SIGCHLD for every orphan, so no
+/// other child of init can pass for an exec parent.
+pub const EXEC_PARENT_EXIT_SIGNAL: Signal = Signal::SIGURG;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Command {
@@ -43,7 +43,7 @@ pub(crate) enum Turn {
 
 /// Readable when a child of whoever reads it has changed state.
 pub(crate) fn watch_children() -> Result<SignalFd> {
-    let signals = SigSet::from(Signal::SIGCHLD) | KEEPER_EXIT_SIGNAL;
+    let signals = SigSet::from(Signal::SIGCHLD) | EXEC_PARENT_EXIT_SIGNAL;
     SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC).during(Stage::Process)
 }
 

@@ -1,4 +1,4 @@
-//! A sandbox without namespaces. No kernel ends its processes when init dies, so a warden stands
+//! A sandbox without namespaces. No kernel ends its processes when init dies, so a reaper stands
 //! above init. Both adopt orphans and stay outside Landlock, and whichever is left cleans up.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -24,10 +24,10 @@ use crate::{
     sys::{self, privileges},
 };
 
-/// Makes the warden kill init and all below it. The warden itself is never killed.
+/// Makes the reaper kill init and all below it. The reaper itself is never killed.
 pub const END_SIGNAL: Signal = Signal::SIGUSR1;
 
-/// The life of the warden, and of the init that it forks. Both return.
+/// The life of the reaper, and of the init that it forks. Both return.
 pub(crate) fn keep(setup: &Setup, scratch: &Scratch, channel: BorrowedFd) -> Result<()> {
     // A kill of the caller's process group must leave someone to clean up.
     setsid().during(Stage::Session)?;

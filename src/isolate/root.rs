@@ -19,7 +19,7 @@ use nix::{
 
 use crate::{
     Failure, Setup, Stage,
-    cover::{HOSTS_SPARE, Studio},
+    cover::{HOSTS_SPARE, StandIns},
     failure::{During, Result},
     overlay,
     step::{Action, Cover, Covered, Step, Tree},
@@ -49,10 +49,10 @@ pub(crate) fn build(setup: &Setup) -> Result<()> {
     )
     .during(Stage::Root)?;
     chdir(SITE).during(Stage::Root)?;
-    let (callers_umask, mut studio) = (umask(Mode::empty()), Studio::at(HOSTS_SPARE));
+    let (callers_umask, mut stand_ins) = (umask(Mode::empty()), StandIns::at(HOSTS_SPARE));
     for (index, step) in setup.steps.iter().enumerate() {
         let stage = Stage::Step;
-        take(step, setup, &mut studio).map_err(|errno| Failure {
+        take(step, setup, &mut stand_ins).map_err(|errno| Failure {
             stage,
             index,
             errno,
@@ -68,7 +68,7 @@ pub(crate) fn enter() -> nix::Result<()> {
     umount2(c".", MntFlags::MNT_DETACH)
 }
 
-pub(crate) fn take(step: &Step, setup: &Setup, studio: &mut Studio) -> nix::Result<()> {
+pub(crate) fn take(step: &Step, setup: &Setup, stand_ins: &mut StandIns) -> nix::Result<()> {
     let path = &*step.path;
     let readable = Mode::from_bits_truncate(0o644);
     match &step.action {
@@ -105,7 +105,7 @@ pub(crate) fn take(step: &Step, setup: &Setup, studio: &mut Studio) -> nix::Resu
         Action::Overlay(layers) => attach(&layers.lower, overlay::make(layers)?.as_fd(), path),
         Action::HoldHomes => overlay::hold_homes(path),
         Action::Guard(covered) if is_gone_from_overlay(path, covered, setup) => Ok(()),
-        Action::Guard(covered) => studio.cover(path, covered),
+        Action::Guard(covered) => stand_ins.cover(path, covered),
         Action::Allow { rights, is_folder } => match &setup.ruleset {
             Some(ruleset) => ruleset.allow(locate(path)?.as_fd(), *is_folder, *rights),
             None => Ok(()),

@@ -9,32 +9,42 @@
 //! Apart from `run`, `Spec` and `Outcome`, this interface may change in any release.
 
 pub mod cgroup;
-pub mod error;
+mod error;
 pub mod host;
 pub mod mount_table;
-pub mod mutex;
-pub mod outcome;
+mod mutex;
+mod outcome;
 pub mod plan;
+pub mod resolver;
 pub mod ruleset;
 pub mod seccomp;
 pub mod spec;
 pub mod supervisor;
 pub mod text_file;
-pub mod trail;
-pub mod waiting;
-pub mod words;
+mod waiting;
+mod words;
 
 use std::{ffi::OsString, fs::File, io::IsTerminal, os::fd::OwnedFd, sync::Arc, time::Instant};
 
+pub use self::{
+    error::{
+        Cannot, Error, ErrorKind, Result, as_escaped, cause, escaped, escaped_but, is_unseen,
+        quoted,
+    },
+    mutex::lock,
+    outcome::{
+        Enforced, LimitedBy, Limits, Means, Outcome, Status, decode, exit_status, milliseconds,
+    },
+    waiting::{GRACE, Source, has_passed, readable, wait_for},
+    words::{holds, is_among, text},
+};
 use self::{
-    error::{Error, Result},
-    outcome::Outcome,
     plan::{Plan, Root},
     spec::{Feature, Spec},
     supervisor::{
         init::Init,
-        run::{Event, Run},
-        streams::{Ruleset, Streams},
+        run::{Run, RunEvent},
+        streams::{RulesetState, Streams},
     },
 };
 
@@ -67,11 +77,17 @@ pub fn run(spec: &Spec, argv: &[OsString], streams: [OwnedFd; 3]) -> Result<Outc
     let (launched, program) = (Instant::now(), plan.program(argv, &streams)?);
     let init = Init::launch(plan, resources)?;
     let streams = streams.map(File::from);
-    let streams = Streams::connect(streams, |_| false, &init, Ruleset::Open, |it| Arc::new(it))?;
+    let streams = Streams::connect(
+        streams,
+        |_| false,
+        &init,
+        RulesetState::Open,
+        |it| Arc::new(it),
+    )?;
     let mut run = Run::new(init.into(), (), launched, launched);
     run.start(program, streams, false, false)?;
     loop {
-        if let Event::Ended(outcome) = run.next_event(None)? {
+        if let RunEvent::Ended(outcome) = run.next_event(None)? {
             return Ok(*outcome);
         }
     }

@@ -3,7 +3,7 @@
 
 use std::os::fd::OwnedFd;
 
-use isolate::{ruleset::Ruleset, sys};
+use isolate::{Ruleset, sys};
 use landlock::{
     ABI, Access as _, AccessFs, AccessNet, CompatLevel, Compatible, CreateRulesetError,
     RulesetAttr, RulesetError, Scope,

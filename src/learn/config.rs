@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use launch::error::{escaped, is_unseen};
+use launch::{escaped, is_unseen};
 use serde_json::{Value, json};
 
 /// Keys and values, in the order of writing.

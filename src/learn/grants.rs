@@ -6,14 +6,14 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use isolate::step::Cover;
+use isolate::Cover;
 use launch::{
-    error::{Error, Result},
+    Error, Result,
     plan::MAX_GRANTS,
     spec::{Grant, Spec},
 };
 
-use super::{run::Run, uses::Uses};
+use super::{run::LoggedRun, uses::Uses};
 use crate::{
     masks::{self, rebase},
     shown::Shown,
@@ -90,7 +90,7 @@ pub(super) fn shows(entries: &[Entry], path: &Path) -> bool {
 }
 
 /// Where the files are more than a sandbox can be granted, the deepest give way to their folders.
-pub(super) fn least(runs: &[Run]) -> Result<Vec<Entry>> {
+pub(super) fn least(runs: &[LoggedRun]) -> Result<Vec<Entry>> {
     let needs = runs.iter().flat_map(|run| run.uses.needs.keys());
     let mut depth = needs.map(|path| path.iter().count()).max().unwrap_or(0);
     loop {
@@ -160,7 +160,7 @@ fn join(entries: impl Iterator<Item = Entry>) -> Result<Vec<Entry>> {
 
 /// A narrower grant may mask a file that was used: it lacks the history, or the folder of test data,
 /// that kept the file open.
-fn lift_new_guards(runs: &[Run], entries: &mut Vec<Entry>) -> Result<()> {
+fn lift_new_guards(runs: &[LoggedRun], entries: &mut Vec<Entry>) -> Result<()> {
     let mut spec = Spec::default();
     for entry in &*entries {
         match entry.kind {

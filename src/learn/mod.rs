@@ -8,14 +8,11 @@ mod uses;
 
 use std::{collections::BTreeMap, path::Path};
 
-use launch::{
-    error::{Error, Result},
-    words::is_among,
-};
+use launch::{Error, Result, is_among};
 use serde_json::{Value, json};
 
 pub(crate) use self::config::Config;
-use self::{grants::Entry, run::Run};
+use self::{grants::Entry, run::LoggedRun};
 use crate::events::{
     Event,
     log::{reader::Reader, verify::verify},
@@ -72,7 +69,7 @@ pub(crate) fn learn(log: &Path, warnings: &mut Vec<String>) -> Result<Config> {
     Ok(config)
 }
 
-fn read(log: &Path, warnings: &mut Vec<String>) -> Result<Vec<Run>> {
+fn read(log: &Path, warnings: &mut Vec<String>) -> Result<Vec<LoggedRun>> {
     let (mut runs, mut places) = (Vec::new(), BTreeMap::new());
     let mut reader = Reader::open(log)?;
     while let Some(line) = reader.next_line()? {
@@ -84,7 +81,7 @@ fn read(log: &Path, warnings: &mut Vec<String>) -> Result<Vec<Run>> {
                 let is_cut = record.cut.iter().any(|field| field == "options");
                 let options = if is_cut { Value::Null } else { options };
                 places.insert(record.sandbox.clone(), runs.len());
-                runs.push(Run::new(record.sandbox, options, cwd, log, warnings)?);
+                runs.push(LoggedRun::new(record.sandbox, options, cwd, log, warnings)?);
             }
             event => {
                 if let Some(&place) = places.get(&record.sandbox) {
@@ -93,12 +90,12 @@ fn read(log: &Path, warnings: &mut Vec<String>) -> Result<Vec<Run>> {
             }
         }
     }
-    warnings.extend(runs.iter_mut().flat_map(Run::conclude));
+    warnings.extend(runs.iter_mut().flat_map(LoggedRun::conclude));
     Ok(runs)
 }
 
 /// A granted folder is only there if it leads to what was used.
-fn working_folder(run: &Run, entries: &[Entry], warnings: &mut Vec<String>) -> Option<Value> {
+fn working_folder(run: &LoggedRun, entries: &[Entry], warnings: &mut Vec<String>) -> Option<Value> {
     let cwd = &run.cwd;
     if run.uses.holder(cwd).is_none() {
         return run.options.get("cwd").cloned();

@@ -7,7 +7,7 @@ use std::{
 };
 
 use launch::{
-    error::{Error, Result},
+    Error, Result,
     spec::{HostRule, Layer, Spec},
 };
 use serde::Deserialize;
@@ -16,7 +16,7 @@ use serde_json::{Map, Value};
 use super::uses::Uses;
 use crate::events::{Event, FileUse};
 
-pub(super) struct Run {
+pub(super) struct LoggedRun {
     pub(super) id: String,
     pub(super) options: Map<String, Value>,
     pub(super) cwd: PathBuf,
@@ -29,7 +29,7 @@ pub(super) struct Run {
     doubts: BTreeSet<String>,
 }
 
-impl Run {
+impl LoggedRun {
     pub(super) fn new(
         id: String,
         options: Value,

@@ -10,8 +10,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use isolate::step::Cover;
-use launch::{error::Result, spec::Spec, trail};
+use isolate::Cover;
+use launch::{Result, resolver, spec::Spec};
 
 use crate::{
     events::FileUse,
@@ -133,7 +133,7 @@ impl Uses {
                 .map(|grant| grant.dest.clone())
                 .filter(|dest| dest != entry))
         };
-        match trail::resolve(Path::new("/"), PathBuf::new(), path, read_link) {
+        match resolver::resolve(Path::new("/"), PathBuf::new(), path, read_link) {
             Ok(end) => Some(end),
             Err(stop) => (stop.error.kind() == ErrorKind::InvalidFilename).then_some(stop.folder),
         }

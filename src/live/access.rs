@@ -17,13 +17,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::{
-    error::{Cannot, Error, Result, quoted},
-    mutex::lock,
-    outcome::milliseconds,
-    spec::HostRule,
-    words,
-};
+use launch::{Cannot, Error, Result, lock, milliseconds, quoted, spec::HostRule};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -60,7 +54,7 @@ pub(crate) struct NewGrant {
 
 impl NewGrant {
     fn event(&self) -> Event {
-        let real = |path: &PathBuf| words::text(path.canonicalize().as_ref().unwrap_or(path));
+        let real = |path: &PathBuf| launch::text(path.canonicalize().as_ref().unwrap_or(path));
         let (kind, target) = match &self.resource {
             Resource::Host(rule) => ("allow_net", rule.to_string()),
             Resource::Path(path) => (if self.writable { "rw" } else { "ro" }, real(path)),
@@ -82,7 +76,7 @@ pub struct Revoked {
     /// How many connections were cut.
     pub connections: usize,
     /// What else the caller should know, such as grants that lay inside this one.
-    #[serde(serialize_with = "launch::error::as_escaped")]
+    #[serde(serialize_with = "launch::as_escaped")]
     pub warnings: Vec<String>,
 }
 
@@ -151,7 +145,7 @@ impl Access {
         if lasts.is_some() {
             self.start_expirers()?;
         }
-        let (sandbox, journal) = (&self.live().sandbox, self.live().journal());
+        let (sandbox, bus) = (&self.live().sandbox, self.live().bus());
         let expires_at = || lasts.and_then(|time| Instant::now().checked_add(time));
         let granted = match &new.resource {
             Resource::Path(path) => {
@@ -161,23 +155,23 @@ impl Access {
                 let allowed = asked.transpose()?.flatten();
                 let _restoring = lock(&self.restoring);
                 let mut paths = self.shared.paths.change();
-                journal.record(|| new.event())?;
+                bus.record(|| new.event())?;
                 paths.grant(path, writable, allowed.as_deref(), expires_at())
             }
             Resource::Host(rule) => {
                 rule.check()?;
                 let mut hosts = self.shared.hosts.change();
-                journal.record(|| new.event())?;
+                bus.record(|| new.event())?;
                 hosts.grant(sandbox, rule, expires_at()).map(|()| vec![])
             }
         };
-        granted.map_err(|error| journal.failed("grant", error))
+        granted.map_err(|error| bus.failed("grant", error))
     }
 
     /// Puts a writable grant to the policy, if there is one, and returns the real path.
     fn ask_policy(&self, path: &Path, client: Option<BorrowedFd>) -> Result<Option<PathBuf>> {
         let features = &self.live().sandbox.features;
-        let Some(authority) = features.policy() else {
+        let Some(authorizer) = features.policy() else {
             return Ok(None);
         };
         let real = fs::canonicalize(path).cannot(format_args!("grant {}", path.display()))?;
@@ -186,9 +180,9 @@ impl Access {
             path: real.to_string_lossy().into(),
             access: "rw".into(),
         };
-        authority.require(&action, client)?;
+        authorizer.require(&action, client)?;
         // A later grant has no `--hide`.
-        match denied_files(authority, (&real, &real), |_| false, 0)?.first() {
+        match denied_files(authorizer, (&real, &real), |_| false, 0)?.first() {
             None => Ok(Some(real)),
             Some(file) => Err(Error::refused(format!(
                 "cannot grant {}: the policy's deny must hide {}; grant it at launch, or use --ro",
@@ -261,8 +255,8 @@ impl Access {
     pub(crate) fn take_notes(&self) -> Vec<String> {
         let live = self.live();
         let mut notes = std::mem::take(&mut *lock(&self.shared.notes));
-        notes.extend(live.sandbox.guardian.take_notes());
-        notes.extend((live.authority().iter()).flat_map(|it| it.approvals.take_notes()));
+        notes.extend(live.sandbox.mask_watcher.take_notes());
+        notes.extend((live.authorizer().iter()).flat_map(|it| it.approvals.take_notes()));
         notes.extend(live.sandbox.features.network.take_messages());
         notes
     }
@@ -344,8 +338,8 @@ impl Drop for Access {
 impl Shared {
     /// A revoke goes ahead even if this fails, which ends the sandbox.
     fn record_revoke(&self, target: impl AsRef<OsStr>, expired: bool) {
-        let _ = self.live.journal().record(|| Event::Revoke {
-            target: words::text(target),
+        let _ = self.live.bus().record(|| Event::Revoke {
+            target: launch::text(target),
             expired,
         });
     }

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::mutex::lock;
+use launch::lock;
 
 pub(super) struct Timed<T> {
     list: Mutex<T>,

@@ -12,8 +12,8 @@ use std::{
 };
 
 use launch::{
+    Cannot, Result,
     cgroup::{Cgroup, Folder, V1_FREEZER_STATE, Version, counter, read_text},
-    error::{Cannot, Result},
 };
 use nix::fcntl::OFlag;
 

@@ -9,7 +9,7 @@ use std::{
 };
 
 use isolate::sys;
-use launch::supervisor::tree::{Process, Stat, tasks};
+use launch::supervisor::{Process, Stat, tasks};
 use serde::{Deserialize, Serialize};
 
 /// How long the signalled get to stop or to exit.

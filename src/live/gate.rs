@@ -6,11 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::{
-    error::{Error, Result},
-    mutex::lock,
-    waiting::has_passed,
-};
+use launch::{Error, Result, has_passed, lock};
 
 /// How often a wait looks whether it is still wanted.
 pub(super) const TICK: Duration = Duration::from_millis(20);

@@ -11,16 +11,15 @@ use std::{
 
 use isolate::Request;
 use launch::{
+    Error, Result, Status,
     cgroup::Cgroup,
-    error::{Error, Result},
-    outcome::Status,
-    supervisor::{clocks::Clocks, init::Init, tree::Process, watch::Watch},
+    supervisor::{Clocks, Init, Process, Watch},
 };
 
 use crate::{
-    events::bus::Journal,
+    events::bus::EventBus,
     masks::watcher::{Attended, Work},
-    policy::Authority,
+    policy::Authorizer,
     sandbox::{Run, Sandbox},
 };
 
@@ -60,12 +59,12 @@ impl Live {
         &self.sandbox.init
     }
 
-    pub(crate) fn journal(&self) -> &Journal {
-        &self.sandbox.features.journal
+    pub(crate) fn bus(&self) -> &EventBus {
+        &self.sandbox.features.bus
     }
 
-    pub(crate) fn authority(&self) -> Option<&Authority> {
-        self.sandbox.features.authority.as_deref()
+    pub(crate) fn authorizer(&self) -> Option<&Authorizer> {
+        self.sandbox.features.authorizer.as_deref()
     }
 
     /// Where a command starts unless it says otherwise.
@@ -78,7 +77,7 @@ impl Live {
 
     /// Why the sandbox was ended, if its masks could not be kept up.
     pub(crate) fn fault(&self) -> Option<String> {
-        self.sandbox.guardian.fault()
+        self.sandbox.mask_watcher.fault()
     }
 
     /// Brings the masks up to date for a cell, which lasts until the result is dropped.
@@ -87,7 +86,7 @@ impl Live {
             parent: None,
             is_busy: true,
         };
-        self.sandbox.guardian.attend(self.init(), work)
+        self.sandbox.mask_watcher.attend(self.init(), work)
     }
 
     /// The time limit that has ended the whole sandbox, if one has.

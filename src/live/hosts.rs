@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use launch::{
-    error::{Error, Result},
+    Error, Result,
     spec::{HostRule, MAX_HOSTS},
 };
 

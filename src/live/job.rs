@@ -16,19 +16,15 @@ use isolate::{
     sys::{self, fd::Passed},
 };
 use launch::{
-    error::{Cannot, Error, Result},
-    outcome::{self, Status, milliseconds},
+    Cannot, Error, GRACE, Result, Status, has_passed, milliseconds,
     plan::Program,
+    readable,
     spec::Variable,
     supervisor::{
-        explain,
-        init::{ENDED, channel_pair},
-        linger::{FileId, Linger, file_id},
-        streams::{Ruleset, Streams, hand_in_pipe},
-        transfer::Transfers,
-        tree::Process,
+        ENDED, FileId, Linger, Process, RulesetState, Streams, Transfers, channel_pair, explain,
+        file_id, hand_in_pipe,
     },
-    waiting::{GRACE, has_passed, readable, wait_for},
+    wait_for,
 };
 use serde::{Deserialize, Serialize};
 
@@ -94,7 +90,7 @@ impl JobOutcome {
 
     pub(crate) fn exit_status(&self) -> u8 {
         let has_failed = self.error.is_some();
-        outcome::exit_status(self.status, self.exit_code, self.signal, has_failed)
+        launch::exit_status(self.status, self.exit_code, self.signal, has_failed)
     }
 }
 
@@ -106,8 +102,8 @@ pub(crate) enum JobEvent {
     Ended(JobOutcome),
 }
 
-/// A keeper that waits for its command.
-pub(crate) struct Keeper<'a> {
+/// An exec parent that waits for its command.
+pub(crate) struct ExecParent<'a> {
     live: &'a Live,
     channel: OwnedFd,
     process: Process,
@@ -130,19 +126,20 @@ fn hear_answer(live: &Live, channel: &OwnedFd) -> Result<(Notice, Passed)> {
     }
 }
 
-impl<'a> Keeper<'a> {
+impl<'a> ExecParent<'a> {
     /// `None` if the sandbox was too busy to answer before `deadline`.
     pub(crate) fn new(live: &'a Live, deadline: Option<Instant>) -> Result<Option<Self>> {
-        let (channel, keepers_end) = channel_pair()?;
-        live.init().ask(Request::Keeper, &[keepers_end.as_fd()])?;
-        drop(keepers_end);
+        let (channel, exec_parents_end) = channel_pair()?;
+        live.init()
+            .ask(Request::ExecParent, &[exec_parents_end.as_fd()])?;
+        drop(exec_parents_end);
         while wait_for([Some(readable(channel.as_fd()))], deadline)? == [false] {
             if has_passed(deadline) {
                 return Ok(None);
             }
         }
         let process = match hear_answer(live, &channel)? {
-            (Notice::Keeper, [Some(pidfd), ..]) => Process::from_pidfd(pidfd),
+            (Notice::ExecParent, [Some(pidfd), ..]) => Process::from_pidfd(pidfd),
             _ => None,
         };
         let process = process.ok_or_else(sandbox_gone)?;
@@ -177,7 +174,7 @@ impl<'a> Keeper<'a> {
         timeout_at: Option<Instant>,
         closing: BorrowedFd<'a>,
     ) -> Result<Job<'a>> {
-        let (init, journal) = (self.live.init(), self.live.journal());
+        let (init, bus) = (self.live.init(), self.live.bus());
         let max_output = init.resources.enforced.limits.max_output;
         let mut environment = init.plan.environment.clone();
         let variable = |(name, value): (String, String)| Variable {
@@ -199,7 +196,7 @@ impl<'a> Keeper<'a> {
         let is_own = streams.each_ref().map(is_own);
         let is_own = |number| is_own[number] && (number == 0 || max_output.is_none());
         let Streams { inside, transfers } =
-            Streams::connect(streams, is_own, init, Ruleset::Enforced, Screen::sink)?;
+            Streams::connect(streams, is_own, init, RulesetState::Enforced, Screen::sink)?;
         extras.iter().try_for_each(hand_in_pipe)?;
 
         let image = program.image()?;
@@ -210,11 +207,11 @@ impl<'a> Keeper<'a> {
             is_busy: !exec.internal,
         };
         let job = Job {
-            attended: self.live.sandbox.guardian.attend(init, work)?,
-            number: journal.next_number(),
+            attended: self.live.sandbox.mask_watcher.attend(init, work)?,
+            number: bus.next_number(),
             oom_kills_before: self.live.oom_kills(),
             transfers: Transfers::start(transfers, max_output)?,
-            keeper: self,
+            exec_parent: self,
             closing,
             name: program.name.clone(),
             cwd,
@@ -225,14 +222,15 @@ impl<'a> Keeper<'a> {
             has_started: false,
             has_ended: false,
         };
-        journal.record(|| Event::Command {
+        bus.record(|| Event::Command {
             number: job.number,
             argv: events::words(&argv),
             internal: exec.internal,
             caller: exec.traceparent.as_deref().and_then(Context::parse),
         })?;
         let (on_terminal, held) = (is_own(0), false);
-        job.keeper.ask(Request::Start { on_terminal, held }, &fds)?;
+        job.exec_parent
+            .ask(Request::Start { on_terminal, held }, &fds)?;
         Ok(job)
     }
 }
@@ -243,9 +241,9 @@ fn identity(file: &File) -> Option<FileId> {
 
 /// A running command. Dropping it before its end kills it.
 pub(crate) struct Job<'a> {
-    keeper: Keeper<'a>,
+    exec_parent: ExecParent<'a>,
     attended: Attended<'a>,
-    /// Its number in the journal.
+    /// Its number in the event bus.
     number: u64,
     /// Readable once the sandbox has ended.
     closing: BorrowedFd<'a>,
@@ -268,7 +266,7 @@ impl Job<'_> {
         loop {
             let is_late = has_passed(self.timeout_at);
             let is_over = |(_, linger): &mut (_, Linger)| {
-                is_late || linger.is_over(Some(&self.keeper.process))
+                is_late || linger.is_over(Some(&self.exec_parent.process))
             };
             if let Some((ending, _)) = self.exited.take_if(is_over) {
                 return self.deliver(ending, wake);
@@ -279,7 +277,7 @@ impl Job<'_> {
             let look_at = self.exited.as_ref().map(|(_, linger)| linger.deadline());
             let deadline = self.timeout_at.into_iter().chain(look_at).min();
             let news = self.transfers.as_ref().map(|transfers| transfers.news());
-            let sources = [Some(self.keeper.channel.as_fd()), news, Some(wake)];
+            let sources = [Some(self.exec_parent.channel.as_fd()), news, Some(wake)];
             let [notice, output, woken] = wait_for(sources.map(|fd| fd.map(readable)), deadline)?;
             if output && self.is_flooding() {
                 return self.kill(Status::Output).map(JobEvent::Ended);
@@ -294,14 +292,14 @@ impl Job<'_> {
     }
 
     fn hear(&mut self, wake: BorrowedFd) -> Result<Option<JobEvent>> {
-        // All that is left for the keeper to do is to exit, after the last process.
+        // All that is left for the exec parent to do is to exit, after the last process.
         if let Some((ending, _)) = self.exited.take() {
             return self.deliver(ending, wake).map(Some);
         }
-        let event = match hear(&self.keeper.channel)?.map(|(notice, _)| notice) {
+        let event = match hear(&self.exec_parent.channel)?.map(|(notice, _)| notice) {
             Some(Notice::Started) => {
                 self.has_started = true;
-                self.keeper.process.offer_descendants_to_oom_killer();
+                self.exec_parent.process.offer_descendants_to_oom_killer();
                 Ok(JobEvent::Started)
             }
             Some(Notice::Stopped) => Ok(JobEvent::Stopped),
@@ -312,12 +310,12 @@ impl Job<'_> {
             Some(Notice::Ended(ending)) => self.deliver(ending, wake),
             Some(Notice::Failed(failure)) if !self.has_started => {
                 self.has_ended = true;
-                let init = self.keeper.live.init();
+                let init = self.exec_parent.live.init();
                 let error = explain::failure(failure, init, Some((&self.name, &self.cwd)));
                 self.record_end(Status::SetupFailed, None, Some(error.to_string()))?;
                 Err(error)
             }
-            // Without its keeper nothing could end the command later, so it ends now.
+            // Without its exec parent nothing could end the command later, so it ends now.
             _ => {
                 self.kill_tree();
                 self.conclude(None, None).map(JobEvent::Ended)
@@ -345,10 +343,10 @@ impl Job<'_> {
             self.timeout_at = Some(Instant::now());
         }
         if target == Target::Everything {
-            self.keeper.process.signal_descendants(signal);
+            self.exec_parent.process.signal_descendants(signal);
         } else {
             // Delivery is as good as a signal's: a flood may be thinned.
-            let _ = self.keeper.ask(Request::Signal(signal, target), &[]);
+            let _ = self.exec_parent.ask(Request::Signal(signal, target), &[]);
         }
     }
 
@@ -360,17 +358,17 @@ impl Job<'_> {
     /// Sweeps until nothing is alive, or the grace is over: what is then left has been killed,
     /// and only waits for CPU time to exit.
     fn kill_tree(&self) {
-        let (keeper, give_up_at) = (&self.keeper.process, Some(Instant::now() + GRACE));
-        // A keeper that has not reported the start could still start the command after a sweep.
+        let (exec_parent, give_up_at) = (&self.exec_parent.process, Some(Instant::now() + GRACE));
+        // An exec parent that has not reported the start could still start the command after a sweep.
         if !self.has_started {
-            keeper.signal(libc::SIGSTOP);
+            exec_parent.signal(libc::SIGSTOP);
         }
-        // A process that moves to its keeper during one walk is missed by it, but not by two.
+        // A process that moves to its exec parent during one walk is missed by it, but not by two.
         let (mut empty_sweeps, mut is_whole) = (0, false);
         let last_chance = give_up_at.map(|at| at + GRACE);
         while empty_sweeps < 2 && !has_passed(if is_whole { give_up_at } else { last_chance }) {
-            let alive =
-                (keeper.signal_descendants(libc::SIGKILL)).zip(self.keeper.live.kill_strays());
+            let alive = (exec_parent.signal_descendants(libc::SIGKILL))
+                .zip(self.exec_parent.live.kill_strays());
             is_whole = alive.is_some();
             match alive {
                 Some((0, 0)) => empty_sweeps += 1,
@@ -380,14 +378,14 @@ impl Job<'_> {
                 }
             }
         }
-        if !is_whole || !keeper.is_inspectable() {
+        if !is_whole || !exec_parent.is_inspectable() {
             // The sweeps were outrun or blind, so only the sandbox's end is sure to end the tree.
-            self.keeper.live.init().kill();
+            self.exec_parent.live.init().kill();
         }
-        // The command may have stopped its keeper, which has the dead to reap.
+        // The command may have stopped its exec parent, which has the dead to reap.
         match self.has_started {
-            true => keeper.signal(libc::SIGCONT),
-            false => keeper.signal(libc::SIGKILL),
+            true => exec_parent.signal(libc::SIGCONT),
+            false => exec_parent.signal(libc::SIGKILL),
         };
     }
 
@@ -399,10 +397,10 @@ impl Job<'_> {
             transfers.drain(Some(Instant::now() + GRACE), [None; 2])?;
         }
         let (exit_code, signal) =
-            outcome::decode(ending.map_or(libc::SIGKILL, |ending| ending.wait_status));
+            launch::decode(ending.map_or(libc::SIGKILL, |ending| ending.wait_status));
         // A shell reports its child's kill as 137.
         let was_killed = signal == Some(libc::SIGKILL) || exit_code == Some(137);
-        let live = self.keeper.live;
+        let live = self.exec_parent.live;
         let status = match verdict.or(live.time_limit_struck().filter(|_| was_killed)) {
             Some(verdict) => verdict,
             None if was_killed && live.oom_kills() > self.oom_kills_before => Status::Memory,
@@ -428,7 +426,7 @@ impl Job<'_> {
         exit_code: Option<i32>,
         error: Option<String>,
     ) -> Result<()> {
-        let live = self.keeper.live;
+        let live = self.exec_parent.live;
         let mut limits = *live.init().limits();
         limits.timeout = self.timeout_at.map(|at| at - self.asked_at);
         let finished = Event::Finished(JobEnd {
@@ -441,7 +439,7 @@ impl Job<'_> {
         let struck = Event::struck(status, &limits);
         let struck = struck.filter(|_| live.time_limit_struck() != Some(status));
         let mut events = struck.into_iter().chain([finished]);
-        events.try_for_each(|event| live.journal().record(|| event))
+        events.try_for_each(|event| live.bus().record(|| event))
     }
 }
 

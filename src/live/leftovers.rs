@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::supervisor::tree::tasks;
+use launch::supervisor::tasks;
 
 use super::{
     Live,
@@ -67,7 +67,7 @@ impl Helpers {
 
     /// Lists all other processes, if there are any.
     pub(crate) fn name_others(&self, live: &Live) -> Option<String> {
-        // Without namespaces, init and the keepers are among them, and are forks of this process.
+        // Without namespaces, init and the exec parents are among them, and are forks of this process.
         let own = arguments_of(Path::new("/proc/self"));
         name_each(&live.process, |process| {
             let found = arguments_of(&process.folder());

@@ -3,9 +3,7 @@
 use std::time::Instant;
 
 use launch::{
-    cgroup,
-    error::{Error, Result},
-    outcome::Limits,
+    Error, Limits, Result, cgroup,
     plan::limits::{wanted, with_init},
     spec::Spec,
 };
@@ -16,9 +14,9 @@ use crate::events::Event;
 impl Live {
     /// Sets the limits that `spec` names. A timeout and a CPU time count from now.
     pub(crate) fn change_limits(&self, spec: &Spec) -> Result<()> {
-        let (journal, mut limits) = (self.journal(), self.init().limits());
+        let (bus, mut limits) = (self.bus(), self.init().limits());
         for (limit, value) in spec.logged().as_object().into_iter().flatten() {
-            journal.record(|| Event::Limit {
+            bus.record(|| Event::Limit {
                 limit: limit.clone(),
                 value: value.clone(),
                 struck: false,
@@ -27,7 +25,7 @@ impl Live {
         let changed = self.enforce(spec, &mut limits);
         // The loop reads the limits once they are unlocked, and some may have changed either way.
         self.clocks.ring();
-        changed.map_err(|error| journal.failed("limit", error))
+        changed.map_err(|error| bus.failed("limit", error))
     }
 
     /// `limits` follows each change that is made.

@@ -19,7 +19,7 @@ pub(crate) use self::{
     access::{Access, Listed, NewGrant, Resource},
     frozen::status_field,
     handle::Live,
-    job::{Exec, Job, JobEvent, JobOutcome, Keeper, duration},
+    job::{Exec, ExecParent, Job, JobEvent, JobOutcome, duration},
     leftovers::{Helpers, Pulse},
     snapshots::{
         ApplyOptions, DiffOptions, RolledBack, Snapshots, correct_report, diff, keep_changes,

@@ -14,12 +14,7 @@ use std::{
     time::Instant,
 };
 
-use launch::{
-    error::{Error, Result},
-    mutex::lock,
-    supervisor::tree::Process,
-    waiting::has_passed,
-};
+use launch::{Error, Result, has_passed, lock, supervisor::Process};
 
 use super::{
     Access, EndedProcess, Live,

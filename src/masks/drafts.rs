@@ -16,11 +16,8 @@ use std::{
     process,
 };
 
-use isolate::{
-    step::{Cover, StandIn},
-    sys,
-};
-use launch::{error::quoted, words::is_among};
+use isolate::{Cover, StandIn, sys};
+use launch::{is_among, quoted};
 use nix::{
     errno::Errno,
     fcntl::{OFlag, openat, renameat},

@@ -8,11 +8,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use isolate::step::Cover;
-use launch::{
-    error::{Error, Result, quoted},
-    trail::real_path,
-};
+use isolate::Cover;
+use launch::{Error, Result, quoted, resolver::real_path};
 
 use super::{
     Finder, Guard, Guards, Role, SET_ASIDE, Scan,

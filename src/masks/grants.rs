@@ -5,16 +5,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use isolate::step::{Action, Cover, Step};
+use isolate::{Action, Cover, Step};
 use launch::{
-    error::{Error, Result, quoted},
+    Error, Result,
     plan::{
-        Plan,
-        grants::{self, Granted, flag},
-        layout::Layout,
+        Granted, Layout, Plan,
+        grants::{self, flag},
         system::PROGRAM_FOLDERS,
     },
-    ruleset,
+    quoted, ruleset,
     spec::{Layer, Spec},
 };
 

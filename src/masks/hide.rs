@@ -9,9 +9,9 @@ use std::{
 
 use glob::{MatchOptions, Pattern};
 use launch::{
-    error::{Error, Result, cause, quoted},
+    Error, Result, cause, quoted,
+    resolver::PathResolver,
     spec::{is_glob, is_name_glob},
-    trail::Trail,
 };
 
 use super::{
@@ -149,21 +149,21 @@ fn on_host(path: &Path, views: &[Shown]) -> PathBuf {
 /// What to hide, which for a link is the link and its target, and all that lies on the way.
 pub(super) fn resolve(path: &Path) -> io::Result<(Vec<PathBuf>, Vec<PathBuf>)> {
     let path = std::path::absolute(path)?;
-    if let Some(trail) = Trail::of(&path).filter(|it| it.links.is_empty()) {
-        return Ok((vec![trail.end], trail.passed));
+    if let Some(resolver) = PathResolver::of(&path).filter(|it| it.links.is_empty()) {
+        return Ok((vec![resolver.end], resolver.passed));
     }
-    let mut trail = Trail::new(Path::new("/"));
+    let mut resolver = PathResolver::new(Path::new("/"));
     let Some((parent, name)) = path.parent().zip(path.file_name()) else {
-        trail.follow(&path)?;
-        return Ok((vec![trail.end], trail.passed));
+        resolver.follow(&path)?;
+        return Ok((vec![resolver.end], resolver.passed));
     };
-    trail.follow(parent)?;
-    let mut entries = vec![trail.end.join(name)];
-    match trail.follow(name.as_ref()) {
-        Ok(()) if trail.end != entries[0] => entries.push(trail.end),
+    resolver.follow(parent)?;
+    let mut entries = vec![resolver.end.join(name)];
+    match resolver.follow(name.as_ref()) {
+        Ok(()) if resolver.end != entries[0] => entries.push(resolver.end),
         Err(error) if is_transient(&error) => return Err(error),
         // A link that leads nowhere has no target to hide.
         _ => {}
     }
-    Ok((entries, trail.passed))
+    Ok((entries, resolver.passed))
 }

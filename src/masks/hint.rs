@@ -6,8 +6,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use isolate::step::Cover;
-use launch::{error::quoted, words::is_among};
+use isolate::Cover;
+use launch::{is_among, quoted};
 
 use super::{Guarded, HIDDEN, Role, git::HOOKS, places};
 

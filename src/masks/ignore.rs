@@ -3,8 +3,8 @@
 
 use std::{collections::BTreeSet, os::unix::ffi::OsStrExt, path::Path};
 
-use isolate::step::Cover;
-use launch::{error::quoted, words::is_among};
+use isolate::Cover;
+use launch::{is_among, quoted};
 
 use super::{
     Guard, Guards, Role, SET_ASIDE,

@@ -23,12 +23,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use isolate::step::{Cover, StandIn};
-use launch::{
-    error::{Cannot, Error, Result, quoted},
-    plan::HIDDEN,
-    trail::real_path,
-};
+use isolate::{Cover, StandIn};
+use launch::{Cannot, Error, Result, plan::HIDDEN, quoted, resolver::real_path};
 
 pub(crate) use self::{
     drafts::Drafts,

@@ -1,7 +1,7 @@
 //! What a name says about a file.
 //! `docs/reference/masks.md` has the same lists, and a test compares them.
 
-use launch::words::{holds, is_among};
+use launch::{holds, is_among};
 
 /// Each also stands for the names that go on with `.`, `-`, `_` or `~`.
 const DOTENV: &str = ".env .envrc .flaskenv .dev.vars";
@@ -48,7 +48,7 @@ pub(super) const IN_HOME: [(&str, &str); 6] = [
         "keys and passwords",
         ".ssh .gnupg .netrc .git-credentials .config/git/credentials .pgpass .my.cnf .pki \
          .password-store .local/share/keyrings .local/share/kwalletd .config/sops .config/op \
-         .config/1Password .config/Bitwarden .vault-token .Xauthority",
+         .config/1Password .config/Bitreaper .vault-token .Xauthority",
     ),
     (
         "cloud credentials",

@@ -6,8 +6,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use isolate::step::{Action, Cover, Covered, Step};
-use launch::error::{Error, Result, quoted};
+use isolate::{Action, Cover, Covered, Step};
+use launch::{Error, Result, quoted};
 
 use super::{Finder, Guard, Guards, HIDDEN, Role, stand_in};
 use crate::{plain_file::Stamp, shown::Shown};
@@ -145,8 +145,7 @@ impl Covers {
 
     /// The steps, with paths relative to the root of the views.
     pub(crate) fn into_steps(self) -> Result<Vec<Step>> {
-        let step =
-            |(place, it): (PathBuf, _)| launch::plan::layout::step_at(&place, Action::Guard(it));
+        let step = |(place, it): (PathBuf, _)| launch::plan::step_at(&place, Action::Guard(it));
         self.0.into_iter().map(step).collect()
     }
 }

@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use launch::{error::Result, words::is_among};
+use launch::{Result, is_among};
 use nix::{fcntl::OFlag, sys::statfs};
 use rustix::fs::FileType;
 

@@ -9,11 +9,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use isolate::step::{Cover, StandIn};
-use launch::{
-    error::{Error, Result, quoted},
-    words::holds,
-};
+use isolate::{Cover, StandIn};
+use launch::{Error, Result, holds, quoted};
 use nix::{fcntl::OFlag, unistd::geteuid};
 
 use super::{

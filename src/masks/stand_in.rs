@@ -2,7 +2,7 @@
 
 use std::time::UNIX_EPOCH;
 
-use isolate::step::StandIn;
+use isolate::StandIn;
 
 use crate::plain_file::Stamp;
 

@@ -8,11 +8,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use isolate::step::Cover;
-use launch::{
-    error::{Error, Result, cause, quoted},
-    trail::real_path,
-};
+use isolate::Cover;
+use launch::{Error, Result, cause, quoted, resolver::real_path};
 use nix::unistd::geteuid;
 
 use super::{Guard, Role, Scan, is_granted};

@@ -1,4 +1,4 @@
-//! The mounts of a running sandbox: reading their table, and changing it through a visitor.
+//! The mounts of a running sandbox: reading their table, and changing it through a mount helper.
 
 pub(crate) mod names;
 
@@ -10,14 +10,12 @@ use std::{
 };
 
 use isolate::{
-    MountTask, Notice,
-    step::{Covered, Step, Tree},
+    Covered, MountTask, Notice, Step, Tree,
     sys::{self, fd::Passed},
 };
 use launch::{
-    error::{Cannot, Result},
-    mount_table,
-    supervisor::init::{Init, Namespaces, channel_pair},
+    Cannot, Result, mount_table,
+    supervisor::{Init, Namespaces, channel_pair},
 };
 use nix::errno::Errno;
 
@@ -43,9 +41,9 @@ impl Mounts {
     pub(crate) fn run(&self, task: &MountTask) -> nix::Result<(u64, Passed)> {
         let (ours, theirs) = channel_pair().map_err(|_| Errno::EMFILE)?;
         let namespaces = [&self.namespaces.user, &self.namespaces.mount].map(AsFd::as_fd);
-        let visitor = isolate::send_visitor(task, namespaces, theirs.as_fd())?;
+        let helper = isolate::start_mount_helper(task, namespaces, theirs.as_fd())?;
         drop(theirs);
-        sys::process::reap(Some(visitor.pid), true)?;
+        sys::process::reap(Some(helper.pid), true)?;
         match Notice::receive(ours.as_fd())? {
             Some((Notice::Mounted(id), fds)) => Ok((id, fds)),
             Some((Notice::Failed(failure), _)) => Err(failure.errno),

@@ -13,10 +13,7 @@ use std::{
 };
 
 use isolate::sys;
-use launch::{
-    error::cause,
-    waiting::{readable, wait_for},
-};
+use launch::{cause, readable, wait_for};
 use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
     sys::socket::{setsockopt, sockopt},

@@ -11,7 +11,7 @@ use std::{
     },
 };
 
-use launch::{error::cause, mutex::lock};
+use launch::{cause, lock};
 use nix::{
     errno::Errno,
     poll::{PollFd, PollFlags, PollTimeout, poll},

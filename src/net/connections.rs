@@ -10,20 +10,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::{
-    error::cause,
-    mutex::lock,
-    waiting::{has_passed, readable, wait_for},
-};
+use launch::{cause, has_passed, lock, readable, wait_for};
 
 use super::{
     plan::NetworkPlan,
     wire::{self, Clearance, ConnectionReport, Passage, Question},
 };
 use crate::{
-    events::{ConnectionEnd, Event, bus::Journal},
+    events::{ConnectionEnd, Event, bus::EventBus},
     helper::{Channel, spawn_thread},
-    policy::{Action, Authority, Ruling},
+    policy::{Action, Authorizer, Ruling},
 };
 
 /// So many are before the policy at once, and the others wait in the relay. Held ones don't count.
@@ -37,8 +33,8 @@ const COUNT_EVERY: Duration = Duration::from_secs(1);
 const WITHDRAWN: &str = "it was withdrawn";
 
 pub(crate) struct Connections {
-    journal: Journal,
-    authority: Option<Arc<Authority>>,
+    bus: EventBus,
+    authorizer: Option<Arc<Authorizer>>,
     state: Mutex<OpenQuestions>,
     decided: Condvar,
 }
@@ -54,9 +50,9 @@ struct OpenQuestions {
 impl Connections {
     /// `None` if nothing wants to know of them.
     pub(crate) fn of(plan: &NetworkPlan) -> Option<Self> {
-        (plan.authority.is_some() || plan.journal.is_on()).then(|| Self {
-            journal: plan.journal.clone(),
-            authority: plan.authority.clone(),
+        (plan.authorizer.is_some() || plan.bus.is_on()).then(|| Self {
+            bus: plan.bus.clone(),
+            authorizer: plan.authorizer.clone(),
             state: Mutex::default(),
             decided: Condvar::new(),
         })
@@ -71,7 +67,7 @@ impl Connections {
 
     fn listen(&self, mut log: Channel) {
         thread::scope(move |scope| {
-            let (has_log, mut paid_until) = (self.journal.log_path() != Ok(None), Instant::now());
+            let (has_log, mut paid_until) = (self.bus.log_path() != Ok(None), Instant::now());
             let (mut dropped, mut count_at) = (0, None);
             loop {
                 if count_at.take_if(|at| has_passed(Some(*at))).is_some() {
@@ -105,8 +101,8 @@ impl Connections {
         asker: Channel,
     ) {
         lock(&self.state).open.insert(question.id, None);
-        let needs_ruling = |it: &&Authority| it.has_policy() || !question.is_listed;
-        let Some(authority) = self.authority.as_deref().filter(needs_ruling) else {
+        let needs_ruling = |it: &&Authorizer| it.has_policy() || !question.is_listed;
+        let Some(authorizer) = self.authorizer.as_deref().filter(needs_ruling) else {
             let verdict = match question.is_listed {
                 true => Ok(()),
                 false => Err("no --allow-net covers it".into()),
@@ -123,7 +119,7 @@ impl Connections {
         let asker = Arc::new(asker);
         let threads_asker = Arc::clone(&asker);
         let spawned = thread::Builder::new().spawn_scoped(scope, move || {
-            let verdict = self.rule(authority, &question, &threads_asker);
+            let verdict = self.rule(authorizer, &question, &threads_asker);
             self.answer(question, &threads_asker, verdict);
         });
         if let Err(error) = spawned {
@@ -135,7 +131,7 @@ impl Connections {
 
     fn rule(
         &self,
-        authority: &Authority,
+        authorizer: &Authorizer,
         question: &Question,
         asker: &Channel,
     ) -> Result<(), String> {
@@ -144,8 +140,8 @@ impl Connections {
             port: question.port,
         };
         let ruling = match question.is_listed {
-            true => authority.decide(&action),
-            false => authority.unlisted(&action),
+            true => authorizer.decide(&action),
+            false => authorizer.unlisted(&action),
         };
         lock(&self.state).deciding -= 1;
         self.decided.notify_one();
@@ -174,7 +170,7 @@ impl Connections {
         let slot = state.open.get_mut(&id).ok_or(WITHDRAWN)?;
         let number = state.allowed + 1;
         let event = || Event::Connect { number, host, port };
-        self.journal.record(event).map_err(|it| it.to_string())?;
+        self.bus.record(event).map_err(|it| it.to_string())?;
         (*slot, state.allowed) = (Some(number), number);
         Ok(())
     }
@@ -182,14 +178,14 @@ impl Connections {
     fn count_dropped(&self, count: u64) {
         if count > 0 {
             let kind = "connection".into();
-            let _ = self.journal.record(|| Event::Dropped { kind, count });
+            let _ = self.bus.record(|| Event::Dropped { kind, count });
         }
     }
 
     /// A record that fails stops the sandbox by itself.
     fn end(&self, passage: Passage) {
         let number = (passage.id).and_then(|id| lock(&self.state).open.remove(&id)?);
-        let _ = self.journal.record(|| {
+        let _ = self.bus.record(|| {
             Event::Connection(ConnectionEnd {
                 number,
                 host: passage.host,

@@ -13,10 +13,7 @@ use std::{
 };
 
 use isolate::sys;
-use launch::{
-    spec::Span,
-    waiting::{readable, wait_for},
-};
+use launch::{readable, spec::Span, wait_for};
 use nix::sys::socket::{MsgFlags, recv};
 
 use super::{

@@ -6,11 +6,7 @@ use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
 };
 
-use launch::{
-    error::{Error, Result},
-    host,
-    spec::HostRule,
-};
+use launch::{Error, Result, host, spec::HostRule};
 use nix::errno::Errno;
 
 use super::{

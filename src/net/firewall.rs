@@ -14,8 +14,7 @@ use std::{
 
 use isolate::sys;
 use launch::{
-    mutex::lock,
-    outcome::milliseconds,
+    lock, milliseconds,
     spec::{AddressRange, HostRule},
 };
 

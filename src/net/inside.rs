@@ -13,10 +13,7 @@ use std::{
 };
 
 use isolate::sys;
-use launch::{
-    error::{Cannot, Result},
-    host,
-};
+use launch::{Cannot, Result, host};
 use libc::{AF_INET, AF_INET6, AF_NETLINK, IPPROTO_TCP, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM};
 use nix::{
     errno::Errno,

@@ -12,11 +12,10 @@ use std::{
 };
 
 use launch::{
-    error::{Cannot, Error, Result},
-    mutex::lock,
+    Cannot, Error, GRACE, Result, lock, readable,
     spec::HostRule,
-    supervisor::init::{Init, Namespaces},
-    waiting::{GRACE, readable, wait_for},
+    supervisor::{Init, Namespaces},
+    wait_for,
 };
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 

@@ -7,11 +7,11 @@ use std::{
 };
 
 use launch::{
-    error::{Error, Result},
+    Error, Result,
     spec::{AddressRange, ByteSize, HostRule, Layer, Rate, Spec},
 };
 
-use crate::{events::bus::Journal, helper, policy::Authority};
+use crate::{events::bus::EventBus, helper, policy::Authorizer};
 
 pub(crate) struct NetworkPlan {
     /// The hosts that are allowed at launch.
@@ -26,15 +26,15 @@ pub(crate) struct NetworkPlan {
     writable: Option<Vec<PathBuf>>,
     /// Shows a refusal as it happens. It may block.
     pub(crate) echo: Option<fn(&str)>,
-    pub(super) journal: Journal,
-    pub(super) authority: Option<Arc<Authority>>,
+    pub(super) bus: EventBus,
+    pub(super) authorizer: Option<Arc<Authorizer>>,
 }
 
 impl NetworkPlan {
     pub(crate) fn new(
         spec: &Spec,
-        journal: &Journal,
-        authority: Option<Arc<Authority>>,
+        bus: &EventBus,
+        authorizer: Option<Arc<Authorizer>>,
     ) -> Result<Self> {
         if !spec.allow_net.is_empty() || spec.ask {
             let option = if spec.ask { "--ask" } else { "--allow-net" };
@@ -55,8 +55,8 @@ impl NetworkPlan {
             writable: (!spec.is_changeable())
                 .then(|| spec.rw.iter().map(|it| it.path.clone()).collect()),
             echo: None,
-            journal: journal.clone(),
-            authority,
+            bus: bus.clone(),
+            authorizer,
         })
     }
 

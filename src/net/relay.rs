@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use launch::error::{Cannot, Error, Result, cause};
+use launch::{Cannot, Error, Result, cause};
 use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
     sys::{

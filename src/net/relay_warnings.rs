@@ -8,10 +8,7 @@ use std::{
     time::Instant,
 };
 
-use launch::{
-    mutex::lock,
-    waiting::{GRACE, readable, wait_for},
-};
+use launch::{GRACE, lock, readable, wait_for};
 
 use super::wire;
 use crate::{helper::Channel, policy::notes::Notes};

@@ -9,18 +9,14 @@ use std::{
 };
 
 use launch::{
-    error::{Cannot, Error, Result},
-    mutex::lock,
-    outcome::milliseconds,
-    spec::Span,
-    waiting::{has_passed, readable, wait_for},
+    Cannot, Error, Result, has_passed, lock, milliseconds, readable, spec::Span, wait_for,
 };
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Action, Ruling, notes::Notes};
-use crate::events::{Approval, Event, bus::Journal};
+use crate::events::{Approval, Event, bus::EventBus};
 
 const MOST_ENTRIES: usize = 64;
 /// Each waiter costs a thread.
@@ -60,7 +56,7 @@ pub enum Answer {
 
 pub(crate) struct Approvals {
     patience: Option<Duration>,
-    journal: Journal,
+    bus: EventBus,
     state: Mutex<HeldQueue>,
 }
 
@@ -151,10 +147,10 @@ impl HeldQueue {
 }
 
 impl Approvals {
-    pub(super) fn new(patience: Option<Duration>, journal: Journal) -> Arc<Self> {
+    pub(super) fn new(patience: Option<Duration>, bus: EventBus) -> Arc<Self> {
         Arc::new(Self {
             patience,
-            journal,
+            bus,
             state: Mutex::default(),
         })
     }
@@ -237,7 +233,7 @@ impl Approvals {
     }
 
     fn record(&self, approval: Approval) -> Result<()> {
-        self.journal.record(|| Event::Approval(approval))
+        self.bus.record(|| Event::Approval(approval))
     }
 
     /// Refuses a request that nobody has answered, if it is still held.

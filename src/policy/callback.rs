@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use launch::error::{Cannot, Result};
+use launch::{Cannot, Result};
 
 use super::{Answer, Approvals, HeldRequest};
 use crate::helper::spawn_thread;

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{Action, Authority, PolicyFile, Ruling, Ticket};
+use super::{Action, Authorizer, PolicyFile, Ruling, Ticket};
 use crate::files::workspace::apply::{Fingerprint, Foreseen, Verdicts};
 
 /// How many changes wait for a person at once. It leaves room for the workload's own requests.
@@ -11,7 +11,7 @@ const HELD_AT_ONCE: usize = 32;
 /// `settle` gets the answer to each request that is held. A policy rules on the path alone, but a
 /// person may have read the diff, so an approval is bound to the fingerprint.
 pub(crate) fn judge_changes(
-    authority: &Authority,
+    authorizer: &Authorizer,
     file: Option<&PolicyFile>,
     changed: Vec<Foreseen>,
     settle: impl Fn(&PathBuf, Ticket) -> Result<(), String>,
@@ -32,7 +32,7 @@ pub(crate) fn judge_changes(
             verdicts.insert(path, Err("it would change the policy".into()));
             continue;
         }
-        match authority.decide(&action) {
+        match authorizer.decide(&action) {
             Ruling::Allowed => drop(verdicts.insert(path, Ok(None))),
             Ruling::Refused(line) => drop(verdicts.insert(path, Err(line))),
             Ruling::Held(ticket) => held.push((path, fingerprint, ticket)),

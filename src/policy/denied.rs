@@ -7,11 +7,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::error::{Error, Result, cause, quoted};
+use launch::{Error, Result, cause, quoted};
 use nix::fcntl::OFlag;
 use rustix::fs::FileType;
 
-use super::Authority;
+use super::Authorizer;
 use crate::{plain_file, tree};
 
 const MAX_ENTRIES: usize = 500_000;
@@ -21,12 +21,12 @@ const MAX_TIME: Duration = Duration::from_secs(30);
 /// That includes each folder that can't be listed, since a name in it could still be opened.
 /// The search follows no link, leaves out what `is_covered` inside, and ends once it has over `most`.
 pub(crate) fn denied_files(
-    authority: &Authority,
+    authorizer: &Authorizer,
     (source, dest): (&Path, &Path),
     is_covered: impl Fn(&Path) -> bool,
     most: usize,
 ) -> Result<Vec<PathBuf>> {
-    if !authority.may_deny_reads() {
+    if !authorizer.may_deny_reads() {
         return Ok(Vec::new());
     }
     let unchecked = |why: String| {
@@ -75,7 +75,7 @@ pub(crate) fn denied_files(
         in_time()?;
         if denied.len() > most {
             break;
-        } else if authority.denies_read(&file)? {
+        } else if authorizer.denies_read(&file)? {
             denied.push(file);
         }
     }

@@ -3,7 +3,7 @@
 
 mod action;
 mod approvals;
-mod authority;
+mod authorizer;
 mod callback;
 mod changes;
 mod denied;
@@ -17,7 +17,7 @@ pub use self::approvals::{Answer, HeldRequest};
 pub(crate) use self::{
     action::Action,
     approvals::{Approvals, Ticket},
-    authority::{Authority, Ruling},
+    authorizer::{Authorizer, Ruling},
     callback::Callback,
     changes::judge_changes,
     denied::denied_files,

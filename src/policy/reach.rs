@@ -3,14 +3,9 @@
 
 use std::path::{self, Path, PathBuf};
 
-use launch::{
-    error::{Cannot, Error, Result, quoted},
-    plan::grants::Granted,
-    spec::Spec,
-    trail::Trail,
-};
+use launch::{Cannot, Error, Result, plan::Granted, quoted, resolver::PathResolver, spec::Spec};
 
-use super::{Action, Authority, engine::is_url};
+use super::{Action, Authorizer, engine::is_url};
 
 pub(crate) struct PolicyFile {
     given: PathBuf,
@@ -28,12 +23,12 @@ impl PolicyFile {
 
     /// The file, and every folder and link on the way to it, as far as that leads now.
     pub(crate) fn way(&self) -> Vec<PathBuf> {
-        let mut trail = Trail::new(Path::new("/"));
-        if trail.follow(&self.given).is_err() {
+        let mut resolver = PathResolver::new(Path::new("/"));
+        if resolver.follow(&self.given).is_err() {
             // Whoever can write where the way breaks off can continue it.
-            trail.passed.push(trail.end.join("_"));
+            resolver.passed.push(resolver.end.join("_"));
         }
-        trail.passed
+        resolver.passed
     }
 
     /// Refuses a `--rw` grant of `source` through which the policy could be changed.
@@ -56,9 +51,9 @@ impl PolicyFile {
 pub(crate) fn ask_policy(
     spec: &Spec,
     grants: &[Granted],
-    authority: Option<&Authority>,
+    authorizer: Option<&Authorizer>,
 ) -> Result<Option<PolicyFile>> {
-    let Some((source, authority)) = spec.policy.as_deref().zip(authority) else {
+    let Some((source, authorizer)) = spec.policy.as_deref().zip(authorizer) else {
         return Ok(None);
     };
     let file = PolicyFile::at(source)?;
@@ -66,7 +61,7 @@ pub(crate) fn ask_policy(
         if let Some(file) = file.as_ref().filter(|_| !grant.is_cow) {
             file.keep_from(&grant.source)?;
         }
-        authority.require_for_launch(&Action::Grant {
+        authorizer.require_for_launch(&Action::Grant {
             path: grant.source.to_string_lossy().into(),
             access: grant.flag().trim_start_matches('-').into(),
         })?;

@@ -9,13 +9,13 @@ use std::{
 };
 
 use launch::{
-    error::{Error, Result, quoted},
-    host,
-    plan::{Plan, grants::Granted, layout::Layout, system},
+    Error, Result, host,
+    plan::{Granted, Layout, Plan, system},
+    quoted,
     spec::{Layer, Spec},
 };
 
-use super::{Authority, denied_files};
+use super::{Authorizer, denied_files};
 use crate::{
     files::cow::Cow,
     shown::{SHELF, Shown},
@@ -81,13 +81,13 @@ pub(crate) fn unasked_reads(writable: &Path) -> String {
 pub(crate) fn denied_paths(
     spec: &Spec,
     plan: &mut Plan,
-    authority: Option<&Authority>,
+    authorizer: Option<&Authorizer>,
     most: usize,
 ) -> Result<Vec<PathBuf>> {
     let Plan {
         grants, warnings, ..
     } = plan;
-    let Some(authority) = authority.filter(|it| it.has_policy()) else {
+    let Some(authorizer) = authorizer.filter(|it| it.has_policy()) else {
         return Ok(Vec::new());
     };
     let mut covered: HashSet<_> = grants.iter().map(|it| it.dest.clone()).collect();
@@ -101,7 +101,7 @@ pub(crate) fn denied_paths(
     for grant in grants.iter().filter(|it| !it.is_judged) {
         let room = most.saturating_sub(spec.hide.len() + denied.len());
         let tree = (&*grant.source, &*grant.dest);
-        let found = denied_files(authority, tree, |it| covered.contains(it), room)?;
+        let found = denied_files(authorizer, tree, |it| covered.contains(it), room)?;
         let why = match found.first() {
             None => continue,
             Some(first) if *first == grant.dest => "drop the grant".into(),

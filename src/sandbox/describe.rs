@@ -2,9 +2,9 @@
 
 use std::{ffi::OsString, fmt::Display, path::Path};
 
-use isolate::{USER_ID, step::Action};
+use isolate::{Action, USER_ID};
 use launch::{
-    error::escaped,
+    escaped,
     plan::describe,
     spec::{ByteSize, Span, Spec},
 };
@@ -36,7 +36,7 @@ impl Prepared {
             ("variables", names.join(" ")),
             (
                 "user",
-                match self.features.fence {
+                match self.features.no_namespaces {
                     None => format!(
                         "uid {USER_ID}, which is {} on the host",
                         self.plan.identity.host_uid
@@ -76,8 +76,8 @@ impl Prepared {
             .map(|(name, fact)| format!("{name:<12}{}\n", escaped(fact)))
             .collect();
         text.push_str(&self.toolchains.describe());
-        if let Some(fence) = &self.features.fence {
-            return text + "\nOn the host's own files:\n" + &fence.describe();
+        if let Some(no_namespaces) = &self.features.no_namespaces {
+            return text + "\nOn the host's own files:\n" + &no_namespaces.describe();
         }
         text.push_str("\nIn a new tmpfs root:\n");
         for step in &self.resources.steps {

@@ -6,10 +6,8 @@ use std::{
 };
 
 use launch::{
-    error::Result,
-    outcome::{Outcome, Status},
+    Outcome, Result, Status, has_passed, readable,
     supervisor::{Hooks, Waits},
-    waiting::{has_passed, readable},
 };
 
 use super::Sandbox;
@@ -65,8 +63,8 @@ impl FeatureHooks {
     /// Starts the thread that keeps the masks up, once it has work.
     fn fails_to_watch(&mut self, is_unmounted: bool) -> bool {
         let is_due = |it: &mut Standby| is_unmounted || has_passed(Some(it.until));
-        let failure =
-            (self.standby.take_if(is_due)).and_then(|_| self.sandbox.guardian.start_thread().err());
+        let failure = (self.standby.take_if(is_due))
+            .and_then(|_| self.sandbox.mask_watcher.start_thread().err());
         failure
             .map(|it| self.fault = Some(it.to_string()))
             .is_some()
@@ -94,14 +92,14 @@ impl Hooks for FeatureHooks {
     fn started(&mut self, layer_homes: Option<OwnedFd>, has_command: bool) -> Result<()> {
         self.is_running = true;
         layer_homes.map(|it| self.sandbox.features.cows.homes.set(it));
-        self.standby = (self.sandbox.guardian).start(&self.sandbox.init, has_command)?;
+        self.standby = (self.sandbox.mask_watcher).start(&self.sandbox.init, has_command)?;
         Ok(())
     }
 
     fn waits(&self) -> Waits<'_> {
         let disk = self.disk.as_ref().filter(|_| self.is_running);
         let uploads = self.uploads.as_ref();
-        let alarm = self.sandbox.features.journal.alarm();
+        let alarm = self.sandbox.features.bus.alarm();
         let deadlines = [
             disk.and_then(disk::DiskLimit::deadline),
             uploads.map(Uploads::deadline),
@@ -142,8 +140,8 @@ impl Hooks for FeatureHooks {
     fn ended(&mut self, is_reaped: bool, is_orderly: bool) -> Result<()> {
         let Sandbox { init, features, .. } = &*self.sandbox;
         (self.disk, self.standby, self.heeds_log) = (None, None, false);
-        features.authority.as_ref().inspect(|it| it.close());
-        self.sandbox.guardian.close(init, is_reaped);
+        features.authorizer.as_ref().inspect(|it| it.close());
+        self.sandbox.mask_watcher.close(init, is_reaped);
         if is_orderly {
             self.uploads = features.network.deliver()?;
         }
@@ -153,19 +151,21 @@ impl Hooks for FeatureHooks {
     fn report(&mut self, outcome: &mut Outcome, strikes: &[(&str, String)]) {
         self.hear_of_uploads();
         let Sandbox {
-            guardian, features, ..
+            mask_watcher,
+            features,
+            ..
         } = &*self.sandbox;
-        outcome.error = (guardian.fault().or(self.fault.take())).or(outcome.error.take());
+        outcome.error = (mask_watcher.fault().or(self.fault.take())).or(outcome.error.take());
         let (refusals, echoed) = features.network.close();
-        let (echoed_notes, notes) = (features.authority.as_ref())
+        let (echoed_notes, notes) = (features.authorizer.as_ref())
             .map_or_else(Default::default, |it| it.approvals.finish_notes());
         outcome.echoed = echoed_notes.len() + echoed;
-        let earlier = [echoed_notes, refusals, notes, guardian.take_notes()];
+        let earlier = [echoed_notes, refusals, notes, mask_watcher.take_notes()];
         outcome.warnings.splice(..0, earlier.concat());
         (outcome.warnings).extend(layers::dropped_changes(&features.cows));
         for (limit, value) in strikes {
             // A failure shows when the exit is recorded.
-            let _ = features.journal.record(|| Event::Limit {
+            let _ = features.bus.record(|| Event::Limit {
                 limit: (*limit).into(),
                 value: value.clone().into(),
                 struck: true,
@@ -193,6 +193,6 @@ impl Hooks for FeatureHooks {
 
 impl Drop for FeatureHooks {
     fn drop(&mut self) {
-        self.sandbox.guardian.stop();
+        self.sandbox.mask_watcher.stop();
     }
 }

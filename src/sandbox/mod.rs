@@ -17,13 +17,9 @@ use std::{
 
 use isolate::Request;
 use launch::{
+    Cannot, Error, Result,
     cgroup::Cgroup,
-    error::{Cannot, Error, Result},
-    supervisor::{
-        init::Init,
-        run,
-        streams::{Ruleset, Streams},
-    },
+    supervisor::{Init, RulesetState, Streams},
 };
 
 use self::hooks::FeatureHooks;
@@ -31,17 +27,17 @@ pub(crate) use self::prepare::{Features, Prepared};
 use crate::{
     calls::{Dispatcher, Reads},
     files::{cow::Cow, disk, layers},
-    masks::watcher::Guardian,
-    policy::Authority,
+    masks::watcher::MaskWatcher,
+    policy::Authorizer,
     terminal::{Keyboard, Terminal, screen::Screen},
 };
 
-pub(crate) type Run = run::Run<FeatureHooks>;
+pub(crate) type Run = launch::supervisor::Run<FeatureHooks>;
 
 /// Dropping it ends every process inside, and only then lets go of what they used.
 pub(crate) struct Sandbox {
     pub(crate) init: Arc<Init>,
-    pub(crate) guardian: Arc<Guardian>,
+    pub(crate) mask_watcher: Arc<MaskWatcher>,
     pub(crate) calls: Option<Dispatcher>,
     /// Whether a workspace has passed `--disk`, which ends the sandbox.
     pub(crate) is_over_disk: AtomicBool,
@@ -69,9 +65,9 @@ impl Sandbox {
 }
 
 impl Features {
-    /// The authority, if it has a policy to go by.
-    pub(crate) fn policy(&self) -> Option<&Authority> {
-        self.authority.as_deref().filter(|it| it.has_policy())
+    /// The authorizer, if it has a policy to go by.
+    pub(crate) fn policy(&self) -> Option<&Authorizer> {
+        self.authorizer.as_deref().filter(|it| it.has_policy())
     }
 }
 
@@ -92,8 +88,13 @@ impl Prepared {
             (run.hooks.terminal, transfers) = (Some(joined.0), joined.1);
         }
         let is_terminal = |number| (run.hooks.terminal.iter()).any(|it| it.serves(number));
-        let mut streams =
-            Streams::connect(streams, is_terminal, &run.init, Ruleset::Open, Screen::sink)?;
+        let mut streams = Streams::connect(
+            streams,
+            is_terminal,
+            &run.init,
+            RulesetState::Open,
+            Screen::sink,
+        )?;
         streams.transfers.extend(transfers);
         run.start(program, streams, is_terminal(0), is_held)?;
         let Sandbox { init, features, .. } = &*run.hooks.sandbox;
@@ -119,14 +120,14 @@ impl Prepared {
     fn clone_init(self) -> Result<Run> {
         let launched = Instant::now();
         let disk = disk::DiskLimit::of(&self.features.cows, self.resources.enforced.limits.disk)?;
-        (self.features.journal).begin(&self.plan.cwd, &self.resources.enforced)?;
+        (self.features.bus).begin(&self.plan.cwd, &self.resources.enforced)?;
         self.await_approval()?;
         let timed_from = self.timed_from(launched);
-        let guardian = Guardian::new(self.guarded, self.plan.has_namespaces);
+        let mask_watcher = MaskWatcher::new(self.guarded, self.plan.has_namespaces);
         let init = Arc::new(Init::launch(self.plan, self.resources)?);
         let mut sandbox = Sandbox {
             init: Arc::clone(&init),
-            guardian: guardian.into(),
+            mask_watcher: mask_watcher.into(),
             calls: None,
             is_over_disk: false.into(),
             features: self.features,
@@ -136,22 +137,22 @@ impl Prepared {
         }
         if let Some(calls) = self.held_calls {
             let Features {
-                fence,
-                journal,
+                no_namespaces,
+                bus,
                 judged,
-                authority,
+                authorizer,
                 policy_file,
                 ..
             } = &sandbox.features;
-            let reads = (judged.clone().zip(authority.clone()))
-                .map(|(judged, authority)| Reads::new(judged, authority, policy_file.is_none()));
+            let reads = (judged.clone().zip(authorizer.clone()))
+                .map(|(judged, authorizer)| Reads::new(judged, authorizer, policy_file.is_none()));
             let identity = &init.plan.identity;
             sandbox.calls = Some(Dispatcher::start(
                 calls,
                 identity,
-                fence.as_ref(),
+                no_namespaces.as_ref(),
                 reads,
-                journal,
+                bus,
             )?);
         }
         let hooks = FeatureHooks::new(sandbox.into(), disk);
@@ -160,8 +161,8 @@ impl Prepared {
 
     /// A wait for approval before the launch counts against `--timeout`.
     fn timed_from(&self, launched: Instant) -> Instant {
-        let authority = self.features.authority.as_deref();
-        (authority.and_then(Authority::launch_held_at)).unwrap_or(launched)
+        let authorizer = self.features.authorizer.as_deref();
+        (authorizer.and_then(Authorizer::launch_held_at)).unwrap_or(launched)
     }
 
     /// When `--timeout` passes, if the launch were now.
@@ -170,10 +171,10 @@ impl Prepared {
     }
 
     fn await_approval(&self) -> Result<()> {
-        let Some(authority) = &self.features.authority else {
+        let Some(authorizer) = &self.features.authorizer else {
             return Ok(());
         };
-        match authority.await_launch([None; 2], self.timeout_at())? {
+        match authorizer.await_launch([None; 2], self.timeout_at())? {
             true => Ok(()),
             false => Err(Error::refused(
                 "the timeout passed while the launch waited for approval",
@@ -185,9 +186,9 @@ impl Prepared {
 impl Drop for Sandbox {
     fn drop(&mut self) {
         self.init.kill();
-        self.features.authority.as_ref().inspect(|it| it.close());
+        self.features.authorizer.as_ref().inspect(|it| it.close());
         self.init.kill_and_reap();
         drop(self.calls.as_ref().map(Dispatcher::pause));
-        self.guardian.close(&self.init, true);
+        self.mask_watcher.close(&self.init, true);
     }
 }

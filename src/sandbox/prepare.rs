@@ -8,23 +8,23 @@ use std::{
     sync::Arc,
 };
 
-use isolate::{ruleset::Rights, step::Action};
+use isolate::{Action, Rights};
 use launch::{
-    error::{Cannot, Result},
-    plan::{Plan, Resources, Root, grants::Granted, layout::Layout},
+    Cannot, Result,
+    plan::{Granted, Layout, Plan, Resources, Root},
     spec::Spec,
 };
 
 use crate::{
     calls::plan::HeldCalls,
     etc::{Settings, certificates},
-    events::bus::Journal,
+    events::bus::EventBus,
     files::cow::Cows,
     masks::{Guarded, MAX_HIDDEN},
     net::{network::Network, plan::NetworkPlan},
-    no_namespaces::Fence,
+    no_namespaces::NoNamespaces,
     policy::{
-        Authority, PolicyFile, ask_policy, engine,
+        Authorizer, PolicyFile, ask_policy, engine,
         reads::{self, Judged},
     },
     shown::LivePaths,
@@ -48,12 +48,12 @@ pub(crate) struct Features {
     pub(crate) cows: Cows,
     /// Empty unless the sandbox can be changed while it runs.
     pub(crate) live_paths: LivePaths,
-    pub(super) fence: Option<Fence>,
+    pub(super) no_namespaces: Option<NoNamespaces>,
     /// Keeps the files that the steps show in `/etc` and `/var` from being cleared away.
     settings: Settings,
-    pub(crate) journal: Journal,
+    pub(crate) bus: EventBus,
     /// `None` without `--policy` and `--ask`.
-    pub(crate) authority: Option<Arc<Authority>>,
+    pub(crate) authorizer: Option<Arc<Authorizer>>,
     /// `None` without `--policy`.
     pub(crate) judged: Option<Arc<Judged>>,
     pub(crate) policy_file: Option<PolicyFile>,
@@ -61,22 +61,17 @@ pub(crate) struct Features {
 
 impl Prepared {
     /// `argv` is the first command, whose toolchain is shown. It may be empty.
-    pub(crate) fn new(
-        id: String,
-        spec: &Spec,
-        argv: &[OsString],
-        journal: &Journal,
-    ) -> Result<Self> {
+    pub(crate) fn new(id: String, spec: &Spec, argv: &[OsString], bus: &EventBus) -> Result<Self> {
         spec.labels()?;
         let mut plan = Plan::new(id, spec)?;
-        plan.warnings.clone_from(&journal.warnings);
+        plan.warnings.clone_from(&bus.warnings);
 
-        let authority = Authority::new(&plan.id, spec, journal)?;
-        let network = NetworkPlan::new(spec, journal, authority.clone())?;
-        let policy_file = ask_policy(spec, &plan.grants, authority.as_deref())?;
+        let authorizer = Authorizer::new(&plan.id, spec, bus)?;
+        let network = NetworkPlan::new(spec, bus, authorizer.clone())?;
+        let policy_file = ask_policy(spec, &plan.grants, authorizer.as_deref())?;
         let mut judged = Judged::choose(spec, &mut plan)?;
-        let denied = reads::denied_paths(spec, &mut plan, authority.as_deref(), MAX_HIDDEN)?;
-        let fence = Fence::new(spec, &mut plan)?;
+        let denied = reads::denied_paths(spec, &mut plan, authorizer.as_deref(), MAX_HIDDEN)?;
+        let no_namespaces = NoNamespaces::new(spec, &mut plan)?;
         let read_only = plan.grants.iter().filter(|grant| !grant.writable);
         let read_only: Vec<_> = read_only.map(|grant| grant.dest.clone()).collect();
         let policy = spec.policy.as_deref().map(engine::shown);
@@ -94,10 +89,10 @@ impl Prepared {
             network: Network::new(network),
             cows,
             live_paths: LivePaths::default(),
-            fence,
+            no_namespaces,
             settings,
-            journal: journal.clone(),
-            authority,
+            bus: bus.clone(),
+            authorizer,
             judged: judged.map(Arc::new),
             policy_file,
         };
@@ -107,8 +102,8 @@ impl Prepared {
             features.live_paths.hidden = guarded.hidden();
         }
 
-        if let Some(fence) = &mut features.fence {
-            fence.confine(&plan, &mut resources, &features.settings)?;
+        if let Some(no_namespaces) = &mut features.no_namespaces {
+            no_namespaces.confine(&plan, &mut resources, &features.settings)?;
             toolchains.link_in(&plan.home)?;
             for (path, text) in guarded.git_files(&plan.home) {
                 let made = path.parent().map_or(Ok(()), fs::create_dir_all);
@@ -125,8 +120,8 @@ impl Prepared {
         }
 
         let held_calls = HeldCalls::plan(spec, &mut resources, &mut plan.warnings)?;
-        if let Some(authority) = &features.authority {
-            authority.require_first_command(argv)?;
+        if let Some(authorizer) = &features.authorizer {
+            authorizer.require_first_command(argv)?;
         }
         Ok(Self {
             plan,

@@ -16,7 +16,7 @@ use std::{
 };
 
 use isolate::sys;
-use launch::{mutex::lock, supervisor::transfer::Transfer};
+use launch::{lock, supervisor::Transfer};
 use nix::{
     errno::Errno,
     poll::{PollFd, PollFlags, poll},

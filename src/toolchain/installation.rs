@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use launch::trail::is_real;
+use launch::resolver::is_real;
 
 use super::{callers_home, names};
 

@@ -17,14 +17,11 @@ use std::{
 };
 
 use launch::{
-    error::{Cannot, Error, Result, quoted},
-    plan::{
-        Plan,
-        grants::{self, Granted},
-        layout::Layout,
-    },
+    Cannot, Error, Result,
+    plan::{Granted, Layout, Plan, grants},
+    quoted,
+    resolver::{self, Link},
     spec::Spec,
-    trail::{self, Link},
 };
 use rustix::fs::CWD;
 
@@ -56,7 +53,7 @@ pub(crate) struct Toolchains {
 }
 
 fn callers_home() -> Option<PathBuf> {
-    trail::real_path(&launch::host::callers_home()?).ok()
+    resolver::real_path(&launch::host::callers_home()?).ok()
 }
 
 pub(crate) fn read(path: &Path) -> Option<String> {

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use launch::error::{Error, Result, quoted};
+use launch::{Error, Result, quoted};
 use serde::Deserialize;
 use serde_json::Value;
 

@@ -10,10 +10,11 @@ use std::{
 };
 
 use launch::{
-    error::{Error, ErrorKind, Result, quoted},
+    Error, ErrorKind, Result,
     plan::{Environment, SYSTEM_PATH},
+    quoted,
+    resolver::{Link, PathResolver, is_real, real_path},
     spec::{HostRule, Spec},
-    trail::{Link, Trail, is_real, real_path},
 };
 
 use super::{
@@ -274,8 +275,8 @@ impl<'a> ToolSearch<'a> {
     }
 
     pub(super) fn follow(&mut self, program: &Path, origin: Origin) -> Result<PathBuf> {
-        let folder = program.parent().and_then(Trail::of);
-        let (Some(folder), Some(route)) = (folder, Trail::of(program)) else {
+        let folder = program.parent().and_then(PathResolver::of);
+        let (Some(folder), Some(route)) = (folder, PathResolver::of(program)) else {
             return Ok(program.into());
         };
         let entry = folder.end.join(program.file_name().unwrap_or_default());

@@ -6,7 +6,7 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use launch::error::{Error, Result, quoted};
+use launch::{Error, Result, quoted};
 use serde_json::Value;
 
 use super::{callers_home, names, read, rustup::home};

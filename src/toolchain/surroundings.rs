@@ -10,9 +10,10 @@ use std::{
 };
 
 use launch::{
-    error::{Result, quoted},
-    plan::grants::Granted,
-    trail::{Trail, is_real, real_path},
+    Result,
+    plan::Granted,
+    quoted,
+    resolver::{PathResolver, is_real, real_path},
 };
 use rustix::fs::{CWD, FileType};
 
@@ -178,7 +179,7 @@ impl ToolSearch<'_> {
         if is_listed && !is_rustups && !folder.starts_with("/usr/local/bin") {
             return;
         }
-        let Some(route) = Trail::of(folder) else {
+        let Some(route) = PathResolver::of(folder) else {
             return;
         };
         let mut places = route.links.iter().map(|it| &it.place).chain([&route.end]);
@@ -213,7 +214,7 @@ impl ToolSearch<'_> {
 
     /// A toolchain file may name any folder, so no link or `#!` line in it is followed.
     fn show_rust(&mut self, proxy: &Path) -> Result<()> {
-        let cargo = Trail::of(&rustup::resolve(proxy, None, &self.project())?);
+        let cargo = PathResolver::of(&rustup::resolve(proxy, None, &self.project())?);
         let rust = cargo.and_then(|cargo| self.prefixes.around(&cargo.end));
         let rust = rust.filter(|it| it.kind == RUST).ok_or_else(|| {
             self.stop("what rustup selects here is no Rust toolchain; see \"rustup show\"")
@@ -226,7 +227,7 @@ impl ToolSearch<'_> {
 
     /// Shows a folder of programs, if it is an installation's or in view already.
     fn show_bin(&mut self, bin: &Path) -> Result<()> {
-        let Some(Trail { links, end, .. }) = Trail::of(bin) else {
+        let Some(PathResolver { links, end, .. }) = PathResolver::of(bin) else {
             return Ok(());
         };
         let installation = self

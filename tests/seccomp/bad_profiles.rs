@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use launch::{error::Error, seccomp::Filter};
+use launch::{Error, seccomp::Filter};
 
 fn load(text: &str) -> Result<Filter, Error> {
     let folder = tempfile::tempdir().unwrap();

@@ -16,7 +16,7 @@ use std::{
 };
 
 use isolate::sys::{self, listener::Response, mount::OVERLAY_SOURCE};
-use launch::mutex::lock;
+use launch::lock;
 use nix::{
     Result,
     errno::Errno,

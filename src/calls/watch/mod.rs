@@ -15,13 +15,13 @@ use super::{
     denials::{Denials, call_name},
     filter::Hold,
 };
-use crate::events::{Event, bus::Journal};
+use crate::events::{Event, bus::EventBus};
 
 /// With this many counts of denials, all start again.
 const MAX_COUNTS: usize = 4096;
 
 pub(super) struct Recorder {
-    journal: Journal,
+    bus: EventBus,
     denials: Denials,
     records_files: bool,
     /// How often a thread was denied a call with an errno.
@@ -29,9 +29,9 @@ pub(super) struct Recorder {
 }
 
 impl Recorder {
-    pub(super) fn new(journal: Journal, denials: Denials, holds: &[Hold]) -> Self {
+    pub(super) fn new(bus: EventBus, denials: Denials, holds: &[Hold]) -> Self {
         Self {
-            journal,
+            bus,
             denials,
             records_files: holds.contains(&Hold::Changes),
             counts: HashMap::new(),
@@ -82,7 +82,7 @@ impl Recorder {
 
     fn record(&self, held: &Held, event: Event) -> Result<()> {
         held.confirm()?;
-        self.journal.record(|| event).map_err(|_| Errno::EIO)
+        self.bus.record(|| event).map_err(|_| Errno::EIO)
     }
 }
 

@@ -6,7 +6,7 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use launch::{trail, words::text};
+use launch::{resolver, text};
 use nix::{
     Result,
     errno::Errno,
@@ -95,7 +95,7 @@ fn resolve(
         let link = readlinkat(open_plain(root, entry, OFlag::O_NOFOLLOW)?, "").ok();
         Ok(link.filter(|_| follows || !is_last).map(PathBuf::from))
     };
-    let stop = match trail::resolve(Path::new("/"), PathBuf::new(), path, read_link) {
+    let stop = match resolver::resolve(Path::new("/"), PathBuf::new(), path, read_link) {
         Ok(end) => return (Some(end), Ok(())),
         Err(stop) => stop,
     };

@@ -11,7 +11,6 @@ use std::{
 };
 
 use isolate::sys::image::WORD;
-use launch::words;
 use nix::Result;
 
 use super::{named::Named, pid};
@@ -55,7 +54,7 @@ impl Launch {
         let path = |&offset: &usize| {
             let path = cwd.join(OsStr::from_bytes(text(offset)?));
             let path: PathBuf = path.components().collect();
-            Some(((offset - argv_offset) as u64, words::text(path)))
+            Some(((offset - argv_offset) as u64, launch::text(path)))
         };
         let argv = words.take_while(|&offset| offset != 0).map_while(text);
         Some(Self {
@@ -118,7 +117,7 @@ fn bounded(arguments: impl Iterator<Item = Vec<u8>>) -> Vec<String> {
         }
         let length = argument.len().min(MAX_ARGUMENT_BYTES);
         let end = if length < argument.len() { CUT } else { "" };
-        kept.push(words::text(OsStr::from_bytes(&argument[..length])) + end);
+        kept.push(launch::text(OsStr::from_bytes(&argument[..length])) + end);
         total += length;
     }
     kept

@@ -6,9 +6,8 @@ mod trial;
 use std::{env, fs, os::unix::fs::DirBuilderExt, path::Path};
 
 use launch::{
+    Cannot, Error, Means, Outcome, Result,
     cgroup::{Cgroup, Limits},
-    error::{Cannot, Error, Result},
-    outcome::{Means, Outcome},
     plan,
     spec::Layer,
 };
@@ -179,7 +178,7 @@ fn table(checks: &[Check]) -> String {
     for (index, check) in checks.iter().enumerate() {
         let detail = match checks[..index].iter().find(|it| it.detail == check.detail) {
             Some(earlier) => format!("see {}", earlier.name),
-            None => launch::error::escaped(&check.detail),
+            None => launch::escaped(&check.detail),
         };
         let works = if check.works { "yes" } else { "no" };
         text.push_str(&format!("{:<13}{works:<7}{detail}\n", check.name));

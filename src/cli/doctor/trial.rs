@@ -4,10 +4,7 @@
 use std::{fs::File, os::fd::AsFd, thread};
 
 use isolate::sys;
-use launch::{
-    error::{Cannot, Error, Result, cause},
-    seccomp::Filter,
-};
+use launch::{Cannot, Error, Result, cause, seccomp::Filter};
 use nix::{
     errno::Errno,
     sched::{CloneFlags, setns},

@@ -7,11 +7,7 @@ use std::{
     time::Instant,
 };
 
-use launch::{
-    error::{Cannot, Error, Result, cause},
-    mutex::lock,
-    spec::Spec,
-};
+use launch::{Cannot, Error, Result, cause, lock, spec::Spec};
 
 use super::{
     file::LogFile,

@@ -14,7 +14,7 @@ use std::{
 };
 
 use launch::{
-    error::{Error, Result, cause},
+    Error, Result, cause,
     spec::{Spec, refuse_planted_link},
 };
 use nix::sys::{

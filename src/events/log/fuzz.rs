@@ -30,7 +30,7 @@ pub fn audit(bytes: &[u8]) -> bool {
         lines += 1;
         assert!(findings.status != Verdict::Intact || record::is_sealed(line.bytes));
         if let Ok(record) = line.record().unwrap() {
-            assert!(!timeline::line(&record).contains(launch::error::is_unseen));
+            assert!(!timeline::line(&record).contains(launch::is_unseen));
             events.push(record.event);
         }
     }

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use launch::error::{Error, Result, cause};
+use launch::{Error, Result, cause};
 use serde::Deserialize;
 
 use super::record::{self, OPENING, VERSION};

@@ -4,7 +4,7 @@
 use std::{collections::BTreeMap, io, time::SystemTime};
 
 use jiff::Timestamp;
-use launch::error::escaped;
+use launch::escaped;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 

@@ -1,7 +1,7 @@
 //! A record as one line for people. Every word may be the workload's, so none can break the line,
 //! act on the terminal, or pass for a word of ours.
 
-use launch::{error::escaped, outcome::Status};
+use launch::{Status, escaped};
 use serde_json::{Value, json};
 
 use super::reader::Record;

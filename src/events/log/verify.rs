@@ -7,7 +7,7 @@ use std::{
     path::Path,
 };
 
-use launch::error::{Error, Result};
+use launch::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{

@@ -1,7 +1,7 @@
 //! Picks what a trace shows of each event. A trace goes to a third party, so every text is cut
 //! short, and a cell's source is left out.
 
-use launch::outcome::Status;
+use launch::Status;
 use serde_json::{Value, json};
 
 use super::wire::{Attributes, Message, TraceStep};

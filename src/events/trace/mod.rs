@@ -14,11 +14,7 @@ use std::{
 };
 
 use isolate::sys;
-use launch::{
-    error::{Cannot, Error, Result},
-    mutex::lock,
-    spec::Spec,
-};
+use launch::{Cannot, Error, Result, lock, spec::Spec};
 use nix::sys::socket::{getsockopt, setsockopt, sockopt::SndBuf};
 use serde_json::json;
 

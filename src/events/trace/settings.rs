@@ -3,7 +3,7 @@
 
 use std::{env, time::Duration};
 
-use launch::error::cause;
+use launch::cause;
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 

@@ -6,7 +6,7 @@ use std::{
     io::{self, Seek, Write},
 };
 
-use launch::error::{Cannot, Error, Result};
+use launch::{Cannot, Error, Result};
 use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs};
 use rustix::{
     fs::{CWD, OFlags},

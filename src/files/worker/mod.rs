@@ -16,7 +16,7 @@ use std::{
 };
 
 use isolate::{USER_ID, sys};
-use launch::error::{Cannot, Error, Result, cause};
+use launch::{Cannot, Error, Result, cause};
 use nix::{
     sched::{CloneFlags, setns},
     sys::{prctl, signal::Signal},

@@ -3,7 +3,7 @@
 
 use std::{borrow::Borrow, collections::BTreeMap, path::Path};
 
-use launch::error::ErrorKind;
+use launch::ErrorKind;
 use serde::{Deserialize, Serialize};
 
 use crate::{

@@ -10,10 +10,7 @@ use std::{
     sync::Mutex,
 };
 
-use launch::{
-    error::{Cannot, Result},
-    mutex::lock,
-};
+use launch::{Cannot, Result, lock};
 use nix::unistd::geteuid;
 use rustix::{
     buffer::spare_capacity,

@@ -12,7 +12,7 @@ use std::{
     path::PathBuf,
 };
 
-use launch::error::{Cannot, Error, Result};
+use launch::{Cannot, Error, Result};
 use rustix::fs::{FileType, Stat, readlinkat};
 
 use super::{

@@ -10,7 +10,7 @@ use std::{
     path::PathBuf,
 };
 
-use launch::error::{Cannot, Result};
+use launch::{Cannot, Result};
 use rustix::{
     fs::{self, AtFlags, FileType, Gid, Mode, Stat, Timespec, Timestamps, Uid},
     io::Errno,

@@ -8,7 +8,7 @@ use std::{
     path::PathBuf,
 };
 
-use launch::error::{Cannot, Error, Result};
+use launch::{Cannot, Error, Result};
 use rustix::fs::{self, FileType, Mode, OFlags};
 
 use super::{

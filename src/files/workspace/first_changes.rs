@@ -12,7 +12,7 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
-use launch::error::{Cannot, Result};
+use launch::{Cannot, Result};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Stat, StatxFlags};
 use serde::{Deserialize, Serialize};
 

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use launch::error::{Cannot, Error, Result};
+use launch::{Cannot, Error, Result};
 use rustix::{
     fs::{self, FileType, Mode, OFlags, Stat, XattrFlags},
     io::Errno,

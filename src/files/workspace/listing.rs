@@ -7,7 +7,7 @@ use std::{
     path::Path,
 };
 
-use launch::error::{Cannot, Result};
+use launch::{Cannot, Result};
 use rustix::fs::CWD;
 
 use super::{

@@ -14,7 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::error::{Cannot, Error, Result};
+use launch::{Cannot, Error, Result};
 use nix::{
     errno::Errno,
     fcntl::{FcntlArg, fcntl},

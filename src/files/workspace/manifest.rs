@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use launch::error::{Cannot, Error, Result};
+use launch::{Cannot, Error, Result};
 use rustix::fs::renameat;
 use serde::{Deserialize, Serialize};
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use launch::error::{Cannot, Error, Result, cause};
+use launch::{Cannot, Error, Result, cause};
 use nix::{
     sched::{CloneFlags, unshare},
     unistd::{getegid, geteuid},

@@ -6,7 +6,7 @@ use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
 };
 
-use launch::error::{Cannot, Error, Result};
+use launch::{Cannot, Error, Result};
 use rustix::fs::{Mode, RenameFlags, mkdirat, renameat, renameat_with, stat};
 
 use super::{

@@ -14,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-use launch::error::{Cannot, Error, ErrorKind, Result};
+use launch::{Cannot, Error, ErrorKind, Result};
 use rustix::fs::{CWD, Mode, fstat, mkdirat};
 
 use super::{

@@ -11,7 +11,7 @@ use std::{
     path::Path,
 };
 
-use launch::error::{Cannot, Result};
+use launch::{Cannot, Result};
 use rustix::fs::{self, AtFlags, FileType, Mode, RenameFlags};
 
 use super::{

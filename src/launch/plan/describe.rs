@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use isolate::step::{Action, Cover, Covered, Home, Overlay, Step};
+use isolate::{Action, Cover, Covered, Home, Overlay, Step};
 
 use crate::error::quoted;
 

@@ -11,7 +11,7 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use isolate::{ruleset::Rights, step::Tree, sys};
+use isolate::{Rights, Tree, sys};
 use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
 
 use super::{
@@ -164,7 +164,7 @@ impl Granted {
             };
             refuse(&format!("{}; {fix}", cause(error)))
         };
-        let source = crate::trail::real_path(path).map_err(unreachable)?;
+        let source = crate::resolver::real_path(path).map_err(unreachable)?;
         let metadata = fs::metadata(&source).map_err(unreachable)?;
         if source.parent().is_none() || source.starts_with("/proc") {
             return Err(refuse(

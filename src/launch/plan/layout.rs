@@ -7,10 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use isolate::{
-    ruleset::Rights,
-    step::{Action, Overlay, Step, Tree},
-};
+use isolate::{Action, Overlay, Rights, Step, Tree};
 use nix::mount::MsFlags;
 
 use crate::error::{Error, Result};

@@ -4,8 +4,8 @@
 mod describe;
 mod environment;
 pub mod grants;
-pub mod identity;
-pub mod layout;
+pub(crate) mod identity;
+pub(crate) mod layout;
 pub mod limits;
 mod program;
 mod resources;
@@ -23,12 +23,12 @@ use std::{
 
 use isolate::sys;
 
-use self::grants::Granted;
 pub use self::{
     describe::{HIDDEN, describe},
     environment::{Environment, SYSTEM_PATH},
-    grants::MAX_GRANTS,
-    identity::Identity,
+    grants::{Granted, MAX_GRANTS},
+    identity::{Identity, OwnerMaps},
+    layout::{Layout, c_path, step_at},
     program::Program,
     resources::{Listener, Resources},
     root::Root,

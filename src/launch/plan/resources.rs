@@ -9,7 +9,7 @@ use std::{
     thread,
 };
 
-use isolate::{Scratch, Setup, ruleset::Ruleset, step::Step, sys::signal::AllBlocked};
+use isolate::{Ruleset, Scratch, Setup, Step, sys::signal::AllBlocked};
 
 use super::{
     Plan,

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use isolate::step::{Action, Tree};
+use isolate::{Action, Tree};
 
 use super::{
     Plan, Resources,

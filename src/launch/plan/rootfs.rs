@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use isolate::step::Tree;
+use isolate::Tree;
 
 use super::{
     grants::Granted,
@@ -15,8 +15,8 @@ use super::{
 };
 use crate::{
     error::{Cannot, Error, Result, cause},
+    resolver::PathResolver,
     spec::{Spec, refuse_planted_link},
-    trail::Trail,
 };
 
 /// The real path of the root file system, if the caller named one.
@@ -71,6 +71,6 @@ pub fn show(
 }
 
 fn within(root: &Path, path: &Path) -> Option<PathBuf> {
-    let mut trail = Trail::new(root);
-    trail.follow(path).ok().map(|()| trail.end)
+    let mut resolver = PathResolver::new(root);
+    resolver.follow(path).ok().map(|()| resolver.end)
 }

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use isolate::{HOSTNAME, USER_ID, ruleset::Rights, step::Action};
+use isolate::{Action, HOSTNAME, Rights, USER_ID};
 use nix::mount::MsFlags;
 
 use super::{grants::Granted, layout::Layout};

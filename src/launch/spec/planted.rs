@@ -8,7 +8,7 @@ use std::{
 use super::Spec;
 use crate::{
     error::{Error, Result},
-    trail::{Link, Trail},
+    resolver::{Link, PathResolver},
 };
 
 /// An earlier run may have replaced a path in a writable folder with a link to a private one.
@@ -16,10 +16,10 @@ pub fn refuse_planted_link(flag: &str, path: &Path, spec: &Spec) -> Result<()> {
     if spec.rw.is_empty() && spec.cow.is_empty() {
         return Ok(());
     }
-    let mut trail = Trail::new(Path::new("/"));
+    let mut resolver = PathResolver::new(Path::new("/"));
     // A path that leads nowhere has still crossed the links so far.
-    let _ = path::absolute(path).and_then(|path| trail.follow(&path));
-    for Link { place: link, .. } in &trail.links {
+    let _ = path::absolute(path).and_then(|path| resolver.follow(&path));
+    for Link { place: link, .. } in &resolver.links {
         let Ok(target) = fs::canonicalize(link) else {
             continue;
         };

@@ -2,10 +2,7 @@
 
 use std::{ffi::OsStr, path::Path};
 
-use isolate::{
-    Failure, Stage,
-    step::{Action, Step},
-};
+use isolate::{Action, Failure, Stage, Step};
 use nix::errno::Errno;
 
 use super::init::Init;

@@ -9,8 +9,7 @@ use std::{
 };
 
 use isolate::{
-    Notice, Request, Setup,
-    step::Step,
+    Notice, Request, Setup, Step,
     sys::{self, fd::Passed, process::Forked},
 };
 use nix::{
@@ -196,7 +195,7 @@ impl Init {
     }
 
     pub fn kill(&self) {
-        // Without namespaces the process is init's warden, which must live to end the others.
+        // Without namespaces the process is init's reaper, which must live to end the others.
         let signal = match self.plan.has_namespaces {
             true => libc::SIGKILL,
             false => isolate::END_SIGNAL as i32,

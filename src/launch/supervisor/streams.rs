@@ -11,7 +11,7 @@ use std::{
     sync::Arc,
 };
 
-use isolate::ruleset::Rights;
+use isolate::Rights;
 use nix::{
     fcntl::{FcntlArg, OFlag, fcntl},
     sys::statfs::{FsType, fstatfs},
@@ -29,7 +29,7 @@ const PIPEFS: FsType = FsType(0x5049_5045);
 /// Whether Landlock can still be told to let a stream be reopened. init enforces the ruleset once
 /// it has its command.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Ruleset {
+pub enum RulesetState {
     Open,
     Enforced,
 }
@@ -46,7 +46,7 @@ impl Streams {
         host: [File; 3],
         is_own_terminal: impl Fn(usize) -> bool,
         init: &Init,
-        ruleset: Ruleset,
+        ruleset: RulesetState,
         sink: fn(File) -> Arc<dyn Sink>,
     ) -> Result<Self> {
         let mut streams = Self {
@@ -69,7 +69,7 @@ impl Streams {
                 streams.inside[1].try_clone()
             } else if is_own_terminal(number)
                 || (can_hand_in(&host, &metadata, is_input, init)
-                    && (ruleset == Ruleset::Open || !metadata.is_file()))
+                    && (ruleset == RulesetState::Open || !metadata.is_file()))
             {
                 Ok(host)
             } else {
@@ -150,7 +150,12 @@ fn can_hand_in(host: &File, metadata: &Metadata, is_input: bool, init: &Init) ->
 }
 
 /// Makes `/dev/stdin` and its kin work. They open the stream's file anew, with a fresh check.
-fn allow_reopening(stream: &File, is_input: bool, init: &Init, state: Ruleset) -> io::Result<()> {
+fn allow_reopening(
+    stream: &File,
+    is_input: bool,
+    init: &Init,
+    state: RulesetState,
+) -> io::Result<()> {
     let metadata = stream.metadata()?;
     if metadata.file_type().is_fifo() {
         // Only a holder of an anonymous pipe can reach it, so this opens it to nobody new.
@@ -164,7 +169,7 @@ fn allow_reopening(stream: &File, is_input: bool, init: &Init, state: Ruleset) -
         .resources
         .ruleset
         .as_ref()
-        .filter(|_| state == Ruleset::Open)
+        .filter(|_| state == RulesetState::Open)
     else {
         return Ok(());
     };

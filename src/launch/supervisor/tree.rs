@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use isolate::{KEEPER_EXIT_SIGNAL, sys};
+use isolate::{EXEC_PARENT_EXIT_SIGNAL, sys};
 use nix::unistd::{SysconfVar, sysconf};
 
 use super::init::Init;
@@ -140,7 +140,7 @@ impl Process {
         format!("/proc/{}", self.pid).into()
     }
 
-    /// For init: visits every living process but the keepers. False if it may have missed one.
+    /// For init: visits every living process but the exec parents. False if it may have missed one.
     pub fn each_of_workload(&self, mut visit: impl FnMut(&Self)) -> bool {
         self.each_with_stat(|process, _| visit(process))
     }
@@ -155,9 +155,9 @@ impl Process {
 
     pub fn each_with_zombies(&self, mut visit: impl FnMut(&Self, &Stat)) -> bool {
         self.walk_whole(&mut |process, stat| {
-            let is_keeper =
-                stat.parent() == self.pid && stat.field(38) == KEEPER_EXIT_SIGNAL as u64;
-            if !is_keeper {
+            let is_exec_parent =
+                stat.parent() == self.pid && stat.field(38) == EXEC_PARENT_EXIT_SIGNAL as u64;
+            if !is_exec_parent {
                 visit(process, stat);
             }
         })
@@ -199,12 +199,12 @@ impl Process {
         is_whole.then_some(alive)
     }
 
-    /// For init: kills what it has adopted from keepers that were killed.
+    /// For init: kills what it has adopted from exec parents that were killed.
     pub fn kill_strays(&self) -> Option<usize> {
         let before = child_ids(self.pid);
         let strays = self
             .children()
-            .filter(|(_, stat)| stat.field(38) != KEEPER_EXIT_SIGNAL as u64);
+            .filter(|(_, stat)| stat.field(38) != EXEC_PARENT_EXIT_SIGNAL as u64);
         let kill = |(stray, stat): (Self, Stat)| {
             let own = usize::from(!stat.is_dead() && stray.signal(libc::SIGKILL));
             Some(own + stray.signal_descendants(libc::SIGKILL)?)
@@ -213,7 +213,7 @@ impl Process {
         alive.filter(|_| child_ids(self.pid).iter().all(|pid| before.contains(pid)))
     }
 
-    /// Has the kernel take these, and not init or a keeper, when memory runs out.
+    /// Has the kernel take these, and not init or an exec parent, when memory runs out.
     pub fn offer_descendants_to_oom_killer(&self) {
         self.walk(&mut |process, _| {
             // This is a preference, and a process that has already exited needs none.

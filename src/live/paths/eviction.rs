@@ -10,8 +10,8 @@ use std::{
 };
 
 use launch::{
-    error::{Cannot, Error, Result},
-    supervisor::tree::{Process, tasks},
+    Cannot, Error, Result,
+    supervisor::{Process, tasks},
 };
 use nix::errno::Errno;
 

@@ -13,10 +13,7 @@ use std::{
     time::Instant,
 };
 
-use launch::{
-    error::{Cannot, Error, Result},
-    plan::MAX_GRANTS,
-};
+use launch::{Cannot, Error, Result, plan::MAX_GRANTS};
 
 pub(super) use self::tools::Tools;
 use super::{EndedProcess, Live, gate::Closed};
@@ -133,8 +130,8 @@ impl Paths {
             )));
         }
         let others: Vec<_> = self.shown().cloned().collect();
-        let log = sandbox.features.journal.log_path()?;
-        let mut admission = sandbox.guardian.admit(&sandbox.init, &shown, log)?;
+        let log = sandbox.features.bus.log_path()?;
+        let mut admission = sandbox.mask_watcher.admit(&sandbox.init, &shown, log)?;
         let guards = admission.steps(&shown, &others)?;
         // A mask that an inner grant lifts would stay off after that grant's time is up.
         let ends_sooner = |it: &PathGrant| {
@@ -309,7 +306,7 @@ impl Paths {
             self.once_writable.insert(gone.dest.clone(), self.revokes);
         }
         let is_inside_another = (self.shown()).any(|it| grant.shown.dest.starts_with(&it.dest));
-        let id = match sandbox.guardian.release(&grant.shown.dest) {
+        let id = match sandbox.mask_watcher.release(&grant.shown.dest) {
             Some(id) => id,
             None => sandbox.init.mount_id(grant.place())?,
         };
@@ -322,7 +319,7 @@ impl Paths {
             judged.remove(grant.place());
         }
         let ended = eviction::evict(&tools.mounts, id, &live.process, closed)?;
-        sandbox.guardian.note_eviction();
+        sandbox.mask_watcher.note_eviction();
         if !is_inside_another {
             tools.tidy(&grant);
         }

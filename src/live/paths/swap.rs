@@ -7,15 +7,8 @@ use std::{
     path::Path,
 };
 
-use isolate::{
-    MountTask,
-    step::{Action, Home, Overlay, Step, Tree},
-    sys,
-};
-use launch::{
-    error::{Cannot, Error, Result},
-    plan::grants::renewed,
-};
+use isolate::{Action, Home, MountTask, Overlay, Step, Tree, sys};
+use launch::{Cannot, Error, Result, plan::grants::renewed};
 use nix::{
     fcntl::{OFlag, openat},
     sys::{
@@ -34,7 +27,9 @@ impl Tools {
     /// Takes the overlay of the `--cow` folder with this index away, runs `between`, and mounts a
     /// new one with all that lay on the old. A failure after the first of these ends the sandbox.
     pub(crate) fn swap(&self, index: usize, between: impl FnOnce() -> Result<()>) -> Result<()> {
-        let Sandbox { init, guardian, .. } = &*self.sandbox;
+        let Sandbox {
+            init, mask_watcher, ..
+        } = &*self.sandbox;
         let cow = &self.sandbox.cows()[index];
         let id = self.overlay_id(cow)?;
         let place = |step: &Step| Path::new("/").join(OsStr::from_bytes(step.path.to_bytes()));
@@ -64,7 +59,7 @@ impl Tools {
                 .map(drop)
                 .cannot("mount it again")
         };
-        let swapped = guardian.while_swapping(init, &cow.place, replace);
+        let swapped = mask_watcher.while_swapping(init, &cow.place, replace);
         let reason = format!("rolling back {} failed", cow.dest.display());
         swapped.map_err(|error| self.sandbox.end_because(reason, &error))
     }

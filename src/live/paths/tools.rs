@@ -2,8 +2,8 @@
 
 use std::{os::fd::AsFd, path::Path, sync::Arc};
 
-use isolate::step::{Step, Tree};
-use launch::error::{Error, Result};
+use isolate::{Step, Tree};
+use launch::{Error, Result};
 use nix::{
     errno::Errno,
     sys::stat::{FileStat, fstat},

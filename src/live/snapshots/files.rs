@@ -9,12 +9,7 @@ use std::{
     sync::Arc,
 };
 
-use launch::{
-    cgroup::Cgroup,
-    error::{Cannot, Error, Result},
-    spec::ByteSize,
-    supervisor::init::Namespaces,
-};
+use launch::{Cannot, Error, Result, cgroup::Cgroup, spec::ByteSize, supervisor::Namespaces};
 use nix::sys::sysinfo::sysinfo;
 use rustix::fs::{MemfdFlags, Mode, OFlags, memfd_create, openat};
 

@@ -10,11 +10,7 @@ mod worker_call;
 
 use std::{cell::Cell, collections::BTreeMap, os::fd::BorrowedFd, sync::Mutex};
 
-use launch::{
-    error::{Error, Result, quoted},
-    mutex::lock,
-    supervisor::tree::Process,
-};
+use launch::{Error, Result, lock, quoted, supervisor::Process};
 use serde::{Deserialize, Serialize};
 
 use self::files::{Files, Snapshot};
@@ -37,7 +33,7 @@ const MAX_WARNINGS: usize = 100;
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct RolledBack {
     ended: Vec<EndedProcess>,
-    #[serde(serialize_with = "launch::error::as_escaped")]
+    #[serde(serialize_with = "launch::as_escaped")]
     warnings: Vec<String>,
 }
 
@@ -107,7 +103,7 @@ impl Snapshots {
         state.made += 1;
         state.nearest = state.made;
         state.taken.insert(state.made, Some(snapshot));
-        (live.journal()).record(|| Event::Snapshot { mark: state.made })?;
+        (live.bus()).record(|| Event::Snapshot { mark: state.made })?;
         Ok(state.made)
     }
 
@@ -135,8 +131,8 @@ impl Snapshots {
                 "a rollback would end the command of \"hutch run\"; use a sandbox from \"hutch start\"",
             ));
         }
-        let journal = live.journal();
-        journal.record(|| Event::Rollback { mark: number })?;
+        let bus = live.bus();
+        bus.record(|| Event::Rollback { mark: number })?;
         let restore = || {
             files.check()?;
             work.check_pausable(|process| is_among(process, spared))?;
@@ -150,9 +146,9 @@ impl Snapshots {
             })?;
             Ok((ended, warnings))
         };
-        let (ended, warnings) = restore().map_err(|error| journal.failed("rollback", error))?;
+        let (ended, warnings) = restore().map_err(|error| bus.failed("rollback", error))?;
         let end = |error| access.end_because("a rollback failed half way", &error);
-        let warnings = warnings.map_err(|error| journal.failed("rollback", end(error)))?;
+        let warnings = warnings.map_err(|error| bus.failed("rollback", end(error)))?;
         let warnings = not_restored(access, snapshot).into_iter().chain(warnings);
         let warnings = warnings.take(MAX_WARNINGS).collect();
         state.nearest = number;
@@ -181,7 +177,7 @@ impl Snapshots {
         // What can't be done afterwards has to be known before.
         review::refresh(sandbox)?;
         let mut refreshed = Ok(());
-        let report = sandbox.features.journal.apply(options.chosen(), || {
+        let report = sandbox.features.bus.apply(options.chosen(), || {
             work.paused(|pause| {
                 let has_written = Cell::new(false);
                 let applied =

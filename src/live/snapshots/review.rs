@@ -7,10 +7,7 @@ use std::{
     path::PathBuf,
 };
 
-use launch::{
-    error::{Cannot, Error, ErrorKind, Result},
-    spec::ByteSize,
-};
+use launch::{Cannot, Error, ErrorKind, Result, spec::ByteSize};
 use rustix::fs::{
     FileType, MemfdFlags, Mode, OFlags, SeekFrom, fstat, ftruncate, memfd_create, open, seek, tell,
 };
@@ -163,7 +160,7 @@ pub(super) fn judge(
     wanted: Wanted,
 ) -> Result<Option<Verdicts>> {
     let sandbox = &access.live().sandbox;
-    let Some(authority) = sandbox.features.policy() else {
+    let Some(authorizer) = sandbox.features.policy() else {
         let mut kept = sandbox.features.cows.workspace.iter();
         return kept.try_for_each(|it| it.refuse_unjudged()).map(|()| None);
     };
@@ -180,14 +177,14 @@ pub(super) fn judge(
     let by_path = |(path, fingerprint): (Bytes, _)| (path.as_path().into(), fingerprint);
     let changed = changed.into_iter().map(by_path).collect();
     let file = sandbox.features.policy_file.as_ref();
-    let verdicts = judge_changes(authority, file, changed, |_, ticket| {
+    let verdicts = judge_changes(authorizer, file, changed, |_, ticket| {
         ticket.wait(Some(client))
     });
     Ok(Some(verdicts))
 }
 
 /// `has_written` is set if the host may have changed. Its files are replaced only by copies made
-/// while the pause held. When the apply is cut short, its journal is replayed at once.
+/// while the pause held. When the apply is cut short, its event bus is replayed at once.
 pub(super) fn apply(
     sandbox: &Sandbox,
     options: &ApplyOptions,

@@ -9,10 +9,7 @@ use std::{
     time::Instant,
 };
 
-use launch::{
-    error::{Cannot, Error, Result},
-    waiting::{GRACE, has_passed},
-};
+use launch::{Cannot, Error, GRACE, Result, has_passed};
 
 use super::{review, store::nameless_file, worker_call::WorkerCall};
 use crate::{

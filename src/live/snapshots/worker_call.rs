@@ -8,10 +8,7 @@ use std::{
     time::Instant,
 };
 
-use launch::{
-    error::{Error, Result},
-    supervisor::init::Namespaces,
-};
+use launch::{Error, Result, supervisor::Namespaces};
 use serde::de::DeserializeOwned;
 
 use crate::{

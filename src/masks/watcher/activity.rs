@@ -8,10 +8,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use launch::supervisor::{
-    init::Init,
-    tree::{Known, Process},
-};
+use launch::supervisor::{Init, Known, Process};
 use nix::{
     sys::statfs::{BTRFS_SUPER_MAGIC, EXT4_SUPER_MAGIC, statfs},
     time::{ClockId, clock_getcpuclockid},
@@ -130,7 +127,7 @@ impl Window {
         let has_run = now.is_blind || then.processes != now.processes;
         let is_counted = !now.is_blind && !now.is_over && changed.all(|it| it.1.bytes.is_some());
         let (first, last) = (then.total(), now.total());
-        // A sum that has shrunk has lost a process to a keeper.
+        // A sum that has shrunk has lost a process to an exec parent.
         let grown =
             (last.dirtied.checked_sub(first.dirtied)).zip(last.moved.checked_sub(first.moved));
         Self {

@@ -13,8 +13,8 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use isolate::step::Cover;
-use launch::error::quoted;
+use isolate::Cover;
+use launch::quoted;
 use nix::{
     fcntl::{AtFlags, OFlag},
     sys::stat::fstatat,

@@ -8,8 +8,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use isolate::step::Cover;
-use launch::error::quoted;
+use isolate::Cover;
+use launch::quoted;
 
 use crate::{
     git::{self, Repository},

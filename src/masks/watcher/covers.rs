@@ -9,13 +9,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use isolate::{
-    step::{Cover, Covered},
-    sys,
-};
+use isolate::{Cover, Covered, sys};
 use launch::{
-    error::{Cannot, Error, Result, quoted},
-    supervisor::init::{ENDED, Init},
+    Cannot, Error, Result, quoted,
+    supervisor::{ENDED, Init},
 };
 use nix::{
     errno::Errno,
@@ -36,7 +33,7 @@ use crate::{
     view::is_system,
 };
 
-/// How many covers one visitor mounts.
+/// How many covers one mount helper mounts.
 const BATCH: usize = 64;
 
 pub(super) struct MountedGrant {

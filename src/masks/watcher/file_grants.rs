@@ -3,10 +3,7 @@
 
 use std::os::fd::AsFd;
 
-use launch::{
-    error::{Cannot, Error, Result, quoted},
-    supervisor::init::Init,
-};
+use launch::{Cannot, Error, Result, quoted, supervisor::Init};
 use nix::errno::Errno;
 
 use super::{

@@ -26,12 +26,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use isolate::{step::Step, sys::signal::AllBlocked};
+use isolate::{Step, sys::signal::AllBlocked};
 use launch::{
-    error::{Cannot, Error, Result},
-    mutex::lock,
-    supervisor::init::{ENDED, Init},
-    waiting::{Source, has_passed, readable, wait_for},
+    Cannot, Error, Result, Source, has_passed, lock, readable,
+    supervisor::{ENDED, Init},
+    wait_for,
 };
 use nix::poll::PollFlags;
 
@@ -54,7 +53,7 @@ const IDLE_PACE: (Duration, u32) = (Duration::from_millis(100), 500);
 /// The most notes that wait for a client to fetch them.
 const MAX_NOTES: usize = 100;
 
-pub(crate) struct Guardian {
+pub(crate) struct MaskWatcher {
     /// Taken before `mounts`. A revoke takes only that, and so never waits for a search.
     state: Mutex<ScanState>,
     mounts: Mutex<GrantMounts>,
@@ -92,14 +91,14 @@ pub(crate) struct Work {
 
 /// Dropping it says that the work has ended.
 pub(crate) struct Attended<'a> {
-    guardian: &'a Guardian,
+    mask_watcher: &'a MaskWatcher,
     init: &'a Init,
     work: Option<Work>,
 }
 
 /// A later grant that has been searched, and is about to be mounted.
 pub(crate) struct PendingGrant<'a> {
-    guardian: &'a Arc<Guardian>,
+    mask_watcher: &'a Arc<MaskWatcher>,
     state: MutexGuard<'a, ScanState>,
     guards: Guards,
     git: Option<Portable>,
@@ -135,7 +134,7 @@ enum Trigger {
     Last,
 }
 
-impl Guardian {
+impl MaskWatcher {
     /// It must come before the sandbox's first process.
     pub(crate) fn new(guarded: Guarded, has_mounts: bool) -> Self {
         let Guarded {
@@ -378,7 +377,7 @@ impl Guardian {
             let _ = waker.write(&[0]);
         }
         Ok(Attended {
-            guardian: self,
+            mask_watcher: self,
             init,
             work: Some(work),
         })
@@ -409,7 +408,7 @@ impl Guardian {
         let warnings = state.finder.cut_short().into_iter();
         Ok(PendingGrant {
             warnings: (warnings.chain(announce(guards.secrets(new), new))).collect(),
-            guardian: self,
+            mask_watcher: self,
             state,
             guards,
             git: git.flatten(),
@@ -477,14 +476,15 @@ impl Guardian {
 impl Attended<'_> {
     /// Sets aside what the work has planted.
     pub(crate) fn end(&mut self) {
-        let (Some(work), guardian) = (self.work.take(), self.guardian) else {
+        let (Some(work), mask_watcher) = (self.work.take(), self.mask_watcher) else {
             return;
         };
-        if guardian.is_needed() {
+        if mask_watcher.is_needed() {
             // The sandbox's end tells of a failure.
-            let _ = guardian.end_on_error(self.init, guardian.scan(self.init, Trigger::AfterWork));
+            let _ = mask_watcher
+                .end_on_error(self.init, mask_watcher.scan(self.init, Trigger::AfterWork));
         }
-        let mut attended = lock(&guardian.attended);
+        let mut attended = lock(&mask_watcher.attended);
         let index = attended.iter().position(|it| *it == work);
         index.map(|index| attended.remove(index));
     }
@@ -510,8 +510,8 @@ impl PendingGrant<'_> {
         place: PathBuf,
         id: u64,
     ) -> Result<()> {
-        let (guardian, state) = (self.guardian, &mut *self.state);
-        let mut mounts = lock(&guardian.mounts);
+        let (mask_watcher, state) = (self.mask_watcher, &mut *self.state);
+        let mut mounts = lock(&mask_watcher.mounts);
         let grants = [mounts.grants(), vec![new.clone()]].concat();
         let new = &grants[grants.len() - 1..];
         let hosts = (state.authors).add_grants(&self.guards, &grants, new, &state.finder);
@@ -519,17 +519,17 @@ impl PendingGrant<'_> {
         state.has_git_settings |= self.git.is_some();
         let mut is_carried = true;
         for (name, text) in self.git.iter().flat_map(|it| &it.files) {
-            is_carried &= guardian.end_on_error(init, mounts.add_git_file(init, name, text))?;
+            is_carried &= mask_watcher.end_on_error(init, mounts.add_git_file(init, name, text))?;
         }
         if !is_carried && state.finder.has_ignore_file {
-            lock(&guardian.notes).push(format!(
+            lock(&mask_watcher.notes).push(format!(
                 "git inside lacks your settings, as ~/{} in the sandbox can't be written",
                 portable::FOLDER
             ));
         }
-        guardian.is_needed.store(true, SeqCst);
+        mask_watcher.is_needed.store(true, SeqCst);
         let added = mounts.add(init, &new[0], (place, id), hosts);
         drop(mounts);
-        guardian.end_on_error(init, added.and_then(|()| guardian.start_thread()))
+        mask_watcher.end_on_error(init, added.and_then(|()| mask_watcher.start_thread()))
     }
 }

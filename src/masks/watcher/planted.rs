@@ -13,7 +13,7 @@ use std::{
 };
 
 use isolate::sys;
-use launch::error::{Cannot, Result, quoted};
+use launch::{Cannot, Result, quoted};
 use nix::{
     errno::Errno,
     fcntl::{OFlag, RenameFlags, renameat2},

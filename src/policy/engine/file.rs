@@ -10,10 +10,7 @@ use std::{
 };
 
 use isolate::sys;
-use launch::{
-    error::{Cannot, Error, Result},
-    text_file,
-};
+use launch::{Cannot, Error, Result, text_file};
 
 use crate::plain_file::Stamp;
 

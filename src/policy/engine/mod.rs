@@ -18,10 +18,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::{
-    error::{Cannot, Error, Result},
-    mutex::lock,
-};
+use launch::{Cannot, Error, Result, lock};
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
@@ -35,7 +32,7 @@ pub(crate) use self::{
     wire::Rules,
 };
 use crate::{
-    events::{Event, bus::Journal},
+    events::{Event, bus::EventBus},
     helper,
 };
 
@@ -56,7 +53,7 @@ pub(crate) struct PolicyEngine {
 struct EngineState {
     name: String,
     program: PathBuf,
-    journal: Journal,
+    bus: EventBus,
     file: Option<WatchedFile>,
     /// The last good one.
     policy: Policy,
@@ -71,8 +68,8 @@ struct EngineState {
 
 impl PolicyEngine {
     /// Fails if the policy has an error. A server is not contacted before the first question.
-    pub(crate) fn start(source: &Path, services: Option<&Path>, journal: Journal) -> Result<Self> {
-        let (engine, problems) = Self::try_start(source, services, journal)?;
+    pub(crate) fn start(source: &Path, services: Option<&Path>, bus: EventBus) -> Result<Self> {
+        let (engine, problems) = Self::try_start(source, services, bus)?;
         engine.ok_or_else(|| rejection(&shown(source), &problems))
     }
 
@@ -80,7 +77,7 @@ impl PolicyEngine {
     pub(crate) fn try_start(
         source: &Path,
         services: Option<&Path>,
-        journal: Journal,
+        bus: EventBus,
     ) -> Result<(Option<Self>, Vec<Problem>)> {
         let (file, policy) = match is_url(source) {
             true => (None, source::server(source)?),
@@ -89,7 +86,7 @@ impl PolicyEngine {
         let state = Arc::new(Mutex::new(EngineState {
             name: shown(source),
             program: helper::find(services, "--policy")?,
-            journal,
+            bus,
             file,
             policy: policy.clone(),
             revision: None,
@@ -254,7 +251,7 @@ impl EngineState {
     }
 
     fn record(&self, revision: Option<String>, error: Option<String>) -> Result<()> {
-        self.journal.record(|| Event::Policy {
+        self.bus.record(|| Event::Policy {
             source: self.name.clone(),
             revision,
             error,

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::error::Result;
+use launch::Result;
 use serde::Serialize;
 
 use super::wire::{self, Loaded, Policy, Problem, Rules, Vigil};

@@ -3,7 +3,7 @@
 
 use std::{env, path::Path};
 
-use launch::error::{Error, Result};
+use launch::{Error, Result};
 use percent_encoding::percent_decode_str;
 
 use super::wire::Policy;

@@ -1,7 +1,7 @@
 //! Finds the mistakes in a policy that are none to Rego: there a misspelled field is just undefined,
 //! and the `deny` that tests it never holds.
 
-use launch::words::is_among;
+use launch::is_among;
 use regorus::unstable::{Expr, Module, Rule, RuleHead};
 
 use super::{

@@ -10,7 +10,7 @@ mod syntax;
 
 use std::{fmt::Display, io};
 
-use launch::error::{Cannot, Result};
+use launch::{Cannot, Result};
 use nix::sys::{
     prctl,
     resource::{Resource, getrlimit, setrlimit},

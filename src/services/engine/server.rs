@@ -2,7 +2,7 @@
 
 use std::{io::ErrorKind, time::Duration};
 
-use launch::error::cause;
+use launch::cause;
 use serde_json::Value;
 use ureq::{
     Agent,

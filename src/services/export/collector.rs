@@ -11,10 +11,7 @@ use std::{
 use flate2::{Compression, write::GzEncoder};
 use isolate::sys;
 use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
-use launch::{
-    error::{Cannot, Error, Result},
-    mutex::lock,
-};
+use launch::{Cannot, Error, Result, lock};
 use opentelemetry_proto::tonic::{
     collector::trace::v1::{ExportTraceServiceRequest, ExportTraceServiceResponse},
     common::v1::InstrumentationScope,

@@ -11,7 +11,7 @@ use std::{
     time::Instant,
 };
 
-use launch::error::{Cannot, Result};
+use launch::{Cannot, Result};
 use nix::sys::signal::{SigSet, Signal};
 
 use self::{collector::Collector, outbox::Outbox, spans::Spans};

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use launch::mutex::lock;
+use launch::lock;
 use opentelemetry_proto::tonic::trace::v1::Span;
 
 /// So many are posted without further delay.

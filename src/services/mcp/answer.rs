@@ -1,7 +1,7 @@
 //! What a tool tells the model. All of it may come from the sandbox, so all of it is bounded.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use launch::error::Error;
+use launch::Error;
 use rmcp::model::{CallToolResult, ContentBlock};
 
 /// For each part of an answer, such as one stream.

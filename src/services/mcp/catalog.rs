@@ -2,7 +2,7 @@
 
 use std::{num::NonZeroU64, time::Duration};
 
-use launch::error::{Error, Result};
+use launch::{Error, Result};
 use rmcp::model::{JsonObject, Tool, ToolAnnotations, object};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};

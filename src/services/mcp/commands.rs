@@ -3,10 +3,7 @@
 
 use std::path::Path;
 
-use launch::{
-    error::Result,
-    outcome::{Status, milliseconds},
-};
+use launch::{Result, Status, milliseconds};
 use nix::sys::signal::Signal;
 
 use super::{

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use isolate::{Target, sys};
-use launch::error::{Cannot, Error, Result};
+use launch::{Cannot, Error, Result};
 use nix::sys::signal::Signal;
 
 use super::{

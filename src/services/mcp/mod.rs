@@ -19,10 +19,7 @@ use std::{
     time::Duration,
 };
 
-use launch::{
-    error::{Cannot, Error, Result},
-    waiting::{GRACE, wait_for},
-};
+use launch::{Cannot, Error, GRACE, Result, wait_for};
 use nix::poll::PollFlags;
 use rmcp::{
     ErrorData, RoleServer, ServerHandler, ServiceExt,

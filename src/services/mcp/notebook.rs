@@ -3,11 +3,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use launch::{
-    error::{Error, Result},
-    outcome::Status,
-    waiting::has_passed,
-};
+use launch::{Error, Result, Status, has_passed};
 
 use super::{
     answer::{Excerpt, ToolResult},

@@ -10,10 +10,7 @@ use std::{
 };
 
 use isolate::Target;
-use launch::{
-    error::{Cannot, Error, Result},
-    waiting::{readable, wait_for},
-};
+use launch::{Cannot, Error, Result, readable, wait_for};
 use nix::{
     fcntl::{FcntlArg, OFlag, fcntl},
     poll::PollFlags,

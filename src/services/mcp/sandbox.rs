@@ -6,12 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::{
-    error::{Error, Result},
-    plan::SYSTEM_PATH,
-    waiting::{has_passed, readable, wait_for},
-    words::is_among,
-};
+use launch::{Error, Result, has_passed, is_among, plan::SYSTEM_PATH, readable, wait_for};
 
 use super::{
     answer::{Excerpt, ToolResult},

@@ -1,10 +1,7 @@
 //! Snapshots and rollbacks. The supervisor keeps a mark's files, and a parked fork of the kernel
 //! its variables. A false answer of the kernel can keep a few of its own processes alive, no more.
 
-use launch::{
-    error::{Error, Result},
-    plan,
-};
+use launch::{Error, Result, plan};
 use serde_json::json;
 
 use super::{

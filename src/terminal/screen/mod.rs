@@ -17,7 +17,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::{mutex::lock, supervisor::transfer::Sink, waiting::GRACE};
+use launch::{GRACE, lock, supervisor::Sink};
 use nix::poll::{PollFd, PollFlags, poll};
 
 use self::{filter::Filter, modes::Modes};

@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use launch::error::{Cannot, Result};
+use launch::{Cannot, Result};
 use rustix::{
     fs::{self, AtFlags, CWD, Mode},
     io::Errno,

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use launch::trail;
+use launch::resolver;
 
 use crate::git::{self, config, settings};
 
@@ -75,7 +75,7 @@ pub(super) fn files(top: &Path, home: Option<&Path>) -> Option<Vec<PathBuf>> {
 /// The links that `path` leads through, and the place where it ends, which need not exist.
 fn ways_to(path: &Path) -> Vec<PathBuf> {
     let mut found = Vec::new();
-    let end = trail::resolve(Path::new("/"), PathBuf::new(), path, |entry, _| {
+    let end = resolver::resolve(Path::new("/"), PathBuf::new(), path, |entry, _| {
         Ok((entry.read_link().ok()).inspect(|_| found.push(entry.into())))
     });
     found.extend(end.ok());

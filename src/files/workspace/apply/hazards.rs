@@ -10,7 +10,7 @@ use std::{
     rc::Rc,
 };
 
-use launch::error::Result;
+use launch::Result;
 
 use super::{git, git_named, outline::within};
 use crate::{

@@ -13,7 +13,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use launch::error::{Cannot, Error, Result, cause};
+use launch::{Cannot, Error, Result, cause};
 use rustix::{
     fs::{self, FlockOperation, Mode, RenameFlags},
     io::Errno,

@@ -25,7 +25,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use launch::error::{Cannot, Error, Result};
+use launch::{Cannot, Error, Result};
 
 pub(crate) use self::{fingerprint::Fingerprint, report::Applied};
 use self::{journal::HostFolder, report::PathNote, select::Chooser, transaction::Transaction};

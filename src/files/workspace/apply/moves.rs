@@ -8,7 +8,7 @@ use std::{
     path::Path,
 };
 
-use launch::error::{Cannot, Result};
+use launch::{Cannot, Result};
 
 use super::{
     Fingerprint,

@@ -2,7 +2,7 @@
 
 use std::{fmt, path::Path};
 
-use launch::error::Error;
+use launch::Error;
 use serde::{Deserialize, Serialize};
 
 /// An error is one line, so it names only the first few.

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use launch::error::{Error, Result};
+use launch::{Error, Result};
 
 use super::{
     Fingerprint, Verdicts,

@@ -8,7 +8,7 @@ use std::{
     time::UNIX_EPOCH,
 };
 
-use launch::error::{Cannot, Result};
+use launch::{Cannot, Result};
 use rustix::{
     fs::{self, Mode, RenameFlags},
     io::Errno,

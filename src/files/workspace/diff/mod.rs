@@ -11,7 +11,7 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use launch::error::{Cannot, Error, Result};
+use launch::{Cannot, Error, Result};
 
 pub(crate) use self::page::{Style, escaped};
 use super::{Change, Layer, changes, crash, ignored};

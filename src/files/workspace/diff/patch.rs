@@ -14,7 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::error::cause;
+use launch::cause;
 use similar::{Algorithm, DiffTag, capture_diff_slices_deadline, group_diff_ops};
 
 use super::{

@@ -27,7 +27,7 @@ use crate::{
     waiting::{GRACE, has_passed, readable, wait_for},
 };
 
-pub enum Event {
+pub enum RunEvent {
     /// The command has been executed.
     Started,
     /// A signal has stopped the command, which runs on a terminal.
@@ -137,7 +137,7 @@ impl<H: Hooks> Run<H> {
     }
 
     /// Supervises until something happens that the caller must know, or `wake` is readable.
-    pub fn next_event(&mut self, wake: Option<BorrowedFd>) -> Result<Event> {
+    pub fn next_event(&mut self, wake: Option<BorrowedFd>) -> Result<RunEvent> {
         loop {
             self.keep_time()?;
             let is_delivered = !self.hooks.waits().holds_outcome
@@ -145,7 +145,7 @@ impl<H: Hooks> Run<H> {
             if let Phase::Draining(ending) = self.phase
                 && (is_delivered || has_passed(self.give_up_at))
             {
-                return Ok(Event::Ended(self.outcome(ending).into()));
+                return Ok(RunEvent::Ended(self.outcome(ending).into()));
             }
             let [notice, memory, output, rung, woken, others @ ..] = self.sleep(wake)?;
             if rung {
@@ -168,7 +168,7 @@ impl<H: Hooks> Run<H> {
                 return Ok(event);
             }
             if woken {
-                return Ok(Event::Woken);
+                return Ok(RunEvent::Woken);
             }
         }
     }
@@ -270,7 +270,7 @@ impl<H: Hooks> Run<H> {
         wait_for(sources, deadlines.into_iter().flatten().min())
     }
 
-    fn hear(&mut self) -> Result<Option<Event>> {
+    fn hear(&mut self) -> Result<Option<RunEvent>> {
         let (notice, attached) = self.init.hear()?.unzip();
         let ending = match notice {
             Some(Notice::Started) => {
@@ -283,7 +283,7 @@ impl<H: Hooks> Run<H> {
                 self.init.can_be_released();
                 self.give_up_at = self.give_up_at.filter(|_| self.verdict().is_some());
                 self.take_up_limits();
-                return Ok(Some(Event::Started));
+                return Ok(Some(RunEvent::Started));
             }
             Some(Notice::Gauges) => {
                 let gauges = attached.unwrap_or_default();
@@ -310,8 +310,10 @@ impl<H: Hooks> Run<H> {
                 self.fault = Some(error.to_string());
                 return Ok(None);
             }
-            Some(Notice::Stopped) => return Ok(Some(Event::Stopped)),
-            Some(Notice::Terminal | Notice::Keeper | Notice::Namespaces | Notice::Mounted(_)) => {
+            Some(Notice::Stopped) => return Ok(Some(RunEvent::Stopped)),
+            Some(
+                Notice::Terminal | Notice::ExecParent | Notice::Namespaces | Notice::Mounted(_),
+            ) => {
                 return Ok(None);
             }
             Some(Notice::Ended(ending)) => Some(ending),

@@ -3,7 +3,7 @@
 
 use std::{cell::RefCell, collections::HashMap, rc::Rc, thread::LocalKey};
 
-use launch::words::is_among;
+use launch::is_among;
 use regex::{Captures, Regex};
 
 const MOST_REPEATS: u32 = 1000;

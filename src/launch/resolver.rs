@@ -102,7 +102,7 @@ pub struct Link {
 }
 
 /// The way that a path takes. Each entry is a host path whose parents are real folders.
-pub struct Trail {
+pub struct PathResolver {
     root: PathBuf,
     /// How far the way has come.
     pub end: PathBuf,
@@ -111,7 +111,7 @@ pub struct Trail {
     pub links: Vec<Link>,
 }
 
-impl Trail {
+impl PathResolver {
     /// Starts at `root`, which must be free of links.
     pub fn new(root: &Path) -> Self {
         Self {
@@ -124,8 +124,8 @@ impl Trail {
 
     /// The way of an absolute path of the host, if it leads anywhere.
     pub fn of(path: &Path) -> Option<Self> {
-        let mut trail = Self::new(Path::new("/"));
-        trail.follow(path).ok().map(|()| trail)
+        let mut resolver = Self::new(Path::new("/"));
+        resolver.follow(path).ok().map(|()| resolver)
     }
 
     pub fn follow(&mut self, path: &Path) -> io::Result<()> {
@@ -160,7 +160,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_trail_ends_where_the_kernel_does() {
+    fn a_path_ends_where_the_kernel_does() {
         let scratch = tempfile::tempdir().unwrap();
         let top = scratch.path().canonicalize().unwrap();
         fs::create_dir_all(top.join("a/a/a")).unwrap();
@@ -177,7 +177,7 @@ mod tests {
             let name = |place| names[seed / names.len().pow(place) % names.len()];
             let path = top.join("a").join((0..4).map(name).collect::<PathBuf>());
             let real = path.canonicalize().ok();
-            assert_eq!(Trail::of(&path).map(|it| it.end), real, "{path:?}");
+            assert_eq!(PathResolver::of(&path).map(|it| it.end), real, "{path:?}");
             assert_eq!(real_path(&path).ok(), real, "{path:?}");
         }
     }

@@ -12,15 +12,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::{
-    error::{Error, Result},
-    mutex::lock,
-    spec::Spec,
-};
+use launch::{Error, Result, lock, spec::Spec};
 use serde_json::{Value, json};
 
 use super::{Action, Approvals, PolicyEngine, Rules, Ticket, risk};
-use crate::events::{Decision, Event, bus::Journal};
+use crate::events::{Decision, Event, bus::EventBus};
 
 const DEFAULT_ASK_TIMEOUT: Duration = Duration::from_secs(60);
 /// The policy's package, as OPA's decision log spells it.
@@ -35,13 +31,13 @@ pub(crate) enum Ruling {
     Held(Ticket),
 }
 
-pub(crate) struct Authority {
+pub(crate) struct Authorizer {
     engine: Option<PolicyEngine>,
     holds_unlisted: bool,
     id: String,
     /// The input's `sandbox`.
     sandbox: Value,
-    journal: Journal,
+    bus: EventBus,
     decisions: AtomicU64,
     pub(crate) approvals: Arc<Approvals>,
     /// What must be approved before anything runs.
@@ -55,20 +51,20 @@ enum Verdict {
     Refuse(String),
 }
 
-impl Authority {
+impl Authorizer {
     /// `None` without `--policy` and `--ask`.
-    pub(crate) fn new(id: &str, spec: &Spec, journal: &Journal) -> Result<Option<Arc<Self>>> {
+    pub(crate) fn new(id: &str, spec: &Spec, bus: &EventBus) -> Result<Option<Arc<Self>>> {
         if !spec.can_hold_requests() {
             return match spec.ask_timeout {
                 None => Ok(None),
                 Some(_) => Err(Error::invalid("--ask-timeout needs --policy or --ask")),
             };
         }
-        let start = |source| PolicyEngine::start(source, spec.services.as_deref(), journal.clone());
+        let start = |source| PolicyEngine::start(source, spec.services.as_deref(), bus.clone());
         let patience = (spec.ask_timeout).map_or(Some(DEFAULT_ASK_TIMEOUT), |limit| {
             limit.0.map(|span| span.0)
         });
-        let approvals = Approvals::new(patience, journal.clone());
+        let approvals = Approvals::new(patience, bus.clone());
         let engine = spec.policy.as_deref().map(start).transpose()?;
         if let Some(engine) = &engine {
             let approvals = Arc::clone(&approvals);
@@ -79,7 +75,7 @@ impl Authority {
             holds_unlisted: spec.ask,
             id: id.into(),
             sandbox: json!({"id": id, "name": spec.name, "labels": spec.labels()?}),
-            journal: journal.clone(),
+            bus: bus.clone(),
             decisions: 0.into(),
             approvals,
             for_launch: Mutex::default(),
@@ -233,7 +229,7 @@ impl Authority {
         verdict: &Verdict,
         took: Duration,
     ) -> Result<()> {
-        self.journal.record(|| {
+        self.bus.record(|| {
             let mut result = rules.as_ref().map_or(json!({}), |rules| {
                 json!({
                     "allow": rules.allow, "ask": rules.ask, "deny": rules.deny,
@@ -258,7 +254,7 @@ impl Authority {
     }
 }
 
-impl Drop for Authority {
+impl Drop for Authorizer {
     fn drop(&mut self) {
         self.close();
     }
