@@ -30,7 +30,6 @@ SECTIONS {
 	*.a:getrusage.o(.text*)
 	*.a:internal_statvfs.o(.text*)
 	*.a:ioctl.o(.text*)
-	*.a:malloc.o(.text*)
 	*.a:memcmp-avx2-movbe.o(.text*)
 	*.a:memmove-avx-unaligned-erms.o(.text*)
 	*.a:mkdir.o(.text*)
@@ -83,7 +82,9 @@ SECTIONS {
 	.text._ZN105_$LT$core..slice..iter..SplitInclusive*
 	.text._ZN106_$LT$core..iter..adapters..flatten..Flatten$LT$I$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN108_$LT$core..iter..adapters..filter..Filter$LT$I$C$P$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
-	.text._ZN15hutchbox_launch4plan6grants7Granted4tree*
+	.text._ZN15hutchbox_launch4plan8identity3has*
+	.text._ZN15hutchbox_launch4plan8identity9OwnerMaps*
+	.text._ZN15hutchbox_launch4plan9resources45_$LT$impl*
 	.text._ZN16hutchbox_isolate10namespaces*
 	.text._ZN16hutchbox_isolate12mount_helper3run*
 	.text._ZN16hutchbox_isolate3sys10privileges*
@@ -91,7 +92,9 @@ SECTIONS {
 	.text._ZN16hutchbox_isolate3sys2fd4send*
 	.text._ZN16hutchbox_isolate3sys2fd7receive*
 	.text._ZN16hutchbox_isolate3sys4done*
-	.text._ZN16hutchbox_isolate3sys5cores*
+	.text._ZN16hutchbox_isolate3sys5cores16hold_on_our_core*
+	.text._ZN16hutchbox_isolate3sys5cores5Cores14send_elsewhere*
+	.text._ZN16hutchbox_isolate3sys5cores6Pinned*
 	.text._ZN16hutchbox_isolate3sys5image*
 	.text._ZN16hutchbox_isolate3sys5mount*
 	.text._ZN16hutchbox_isolate3sys6folder10short_path*
@@ -156,7 +159,6 @@ SECTIONS {
 	.text._ZN4core5array40_$LT$impl*
 	.text._ZN4core5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$12strip_prefix*
 	.text._ZN4core5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$8contains*
-	.text._ZN4core5slice4sort6shared9smallsort12sort4_stable*
 	.text._ZN4core6result19Result$LT$T$C$E$GT$7map_err*
 	.text._ZN67_$LT$landlock..fs..AccessFs$u20$as$u20$landlock..access..Access*
 	.text._ZN6rustix2fs3abs*
@@ -168,9 +170,9 @@ SECTIONS {
 	.text._ZN71_$LT$nix..sys..time..TimeVal$u20$as$u20$nix..sys..time..TimeValLike*
 	.text._ZN77_$LT$hutchbox_isolate..sys..image..Image*
 	.text._ZN81_$LT$std..io..default_write_fmt..Adapter*
-	.text._ZN8hutchbox3cli3run6launch*
-	.text._ZN8hutchbox6mounts6Mounts5visit*
+	.text._ZN8hutchbox6mounts6Mounts3run*
 	.text._ZN8hutchbox7sandbox54_$LT$impl$u20$hutchbox..sandbox..prepare..Prepared$GT$10clone_init*
+	.text._ZN8hutchbox7sandbox54_$LT$impl$u20$hutchbox..sandbox..prepare..Prepared$GT$6launch17h*
 	.text._ZN96_$LT$nix..sys..signal..SigSet$u20$as$u20$core..convert..From*
 	.text.unlikely._RNvMs0_NtNtNtNt*3std3sys4sync4once5futexNt*4Once4call*
 	.text.unlikely._ZN3std*
@@ -216,6 +218,7 @@ SECTIONS {
 	*.a:libc-tls.o(.text*)
 	*.a:libc_early_init.o(.text*)
 	*.a:lseek64.o(.text*)
+	*.a:malloc.o(.text*)
 	*.a:memchr.o(.text*)
 	*.a:memcmp.o(.text*)
 	*.a:memcpy.o(.text*)
@@ -471,11 +474,9 @@ SECTIONS {
 	.text._ZN15hutchbox_launch4plan6limits5means*
 	.text._ZN15hutchbox_launch4plan6limits61_$LT$impl*
 	.text._ZN15hutchbox_launch4plan6limits6create*
-	.text._ZN15hutchbox_launch4plan6rootfs7resolve17h*
 	.text._ZN15hutchbox_launch4plan6system15is_out_of_reach*
 	.text._ZN15hutchbox_launch4plan6system6mirror*
 	.text._ZN15hutchbox_launch4plan8identity10write_proc*
-	.text._ZN15hutchbox_launch4plan8identity3has*
 	.text._ZN15hutchbox_launch4plan8identity8Identity*
 	.text._ZN15hutchbox_launch4plan9resources*
 	.text._ZN15hutchbox_launch4spec4Spec*
@@ -500,6 +501,7 @@ SECTIONS {
 	.text._ZN15hutchbox_launch7ruleset*
 	.text._ZN15hutchbox_launch7seccomp6Filter*
 	.text._ZN15hutchbox_launch7waiting10has_passed*
+	.text._ZN16hutchbox_isolate3sys5cores*
 	.text._ZN16hutchbox_isolate3sys6random*
 	.text._ZN16hutchbox_isolate3sys8landlock*
 	.text._ZN16hutchbox_isolate6parent*
@@ -532,11 +534,8 @@ SECTIONS {
 	.text._ZN4core3cmp5impls69_$LT$impl*
 	.text._ZN4core3mem4drop*
 	.text._ZN4core3ptr100drop_in_place$LT$std..sync..poison..mutex..MutexGuard*
-	.text._ZN4core3ptr101drop_in_place$LT$alloc..vec..Vec$LT$$LP$alloc..string..String*
-	.text._ZN4core3ptr104drop_in_place$LT$core..option..Option$LT$core..option..IntoIter$LT$alloc..vec..Vec$LT$u8$GT$$GT$$GT$$GT$17h*
 	.text._ZN4core3ptr104drop_in_place$LT$hutchbox_launch..supervisor..run..Run$LT$hutchbox..sandbox..hooks..FeatureHooks*
 	.text._ZN4core3ptr105drop_in_place$LT$std..sync..poison..mutex..MutexGuard*
-	.text._ZN4core3ptr106drop_in_place$LT$core..option..Option$LT$$LP$alloc..string..String*
 	.text._ZN4core3ptr106drop_in_place$LT$core..option..Option$LT$alloc..sync..Arc$LT$hutchbox..events..log..chain..Log$GT$$GT$$GT$17h*
 	.text._ZN4core3ptr110drop_in_place$LT$alloc..vec..Vec$LT$$LP$std..path..PathBuf$C$hutchbox_launch..plan..layout..Ground*
 	.text._ZN4core3ptr115drop_in_place*
@@ -545,12 +544,10 @@ SECTIONS {
 	.text._ZN4core3ptr127drop_in_place*
 	.text._ZN4core3ptr129drop_in_place$LT$core..iter..adapters..enumerate..Enumerate*
 	.text._ZN4core3ptr134drop_in_place$LT$core..option..Option$LT$alloc..vec..into_iter..IntoIter*
-	.text._ZN4core3ptr145drop_in_place$LT$core..option..Option$LT$alloc..vec..into_iter..IntoIter*
 	.text._ZN4core3ptr149drop_in_place*
 	.text._ZN4core3ptr168drop_in_place$LT$core..iter..adapters..flatten..Flatten*
 	.text._ZN4core3ptr179drop_in_place*
 	.text._ZN4core3ptr211drop_in_place*
-	.text._ZN4core3ptr284drop_in_place*
 	.text._ZN4core3ptr41drop_in_place*
 	.text._ZN4core3ptr42drop_in_place$LT$std..io..error..Error*
 	.text._ZN4core3ptr44drop_in_place$LT$$u5b$std..fs..File*
@@ -559,10 +556,10 @@ SECTIONS {
 	.text._ZN4core3ptr48drop_in_place$LT$hutchbox_launch..spec..Spec*
 	.text._ZN4core3ptr49drop_in_place$LT$$u5b$std..path..PathBuf$u5d$$GT$17h*
 	.text._ZN4core3ptr50drop_in_place$LT$alloc..borrow..Cow$LT$str*
-	.text._ZN4core3ptr51drop_in_place$LT$hutchbox..events..bus..Journal*
 	.text._ZN4core3ptr51drop_in_place$LT$hutchbox_isolate..setup..Setup*
 	.text._ZN4core3ptr51drop_in_place$LT$hutchbox_isolate..step..Action*
 	.text._ZN4core3ptr52drop_in_place$LT$$u5b$alloc..string..String*
+	.text._ZN4core3ptr52drop_in_place$LT$hutchbox..events..bus..EventBus$GT$17h*
 	.text._ZN4core3ptr52drop_in_place$LT$hutchbox..toolchain..Toolchains*
 	.text._ZN4core3ptr53drop_in_place$LT$$u5b$hutchbox..masks..Guard*
 	.text._ZN4core3ptr53drop_in_place$LT$$u5b$hutchbox..shown..Shown*
@@ -571,7 +568,6 @@ SECTIONS {
 	.text._ZN4core3ptr55drop_in_place$LT$hutchbox_launch..outcome..Enforced*
 	.text._ZN4core3ptr57drop_in_place$LT$$u5b$std..ffi..os_str..OsString*
 	.text._ZN4core3ptr57drop_in_place$LT$alloc..vec..Vec$LT$std..fs..File*
-	.text._ZN4core3ptr594drop_in_place*
 	.text._ZN4core3ptr59drop_in_place$LT$clap_builder..builder..ext..Extensions*
 	.text._ZN4core3ptr60drop_in_place$LT$$u5b$std..path..PathBuf$u3b$$u20$2$u5d$$GT$17h*
 	.text._ZN4core3ptr60drop_in_place$LT$hutchbox_launch..plan..program..Program*
@@ -583,7 +579,6 @@ SECTIONS {
 	.text._ZN4core3ptr66drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..shown..Shown*
 	.text._ZN4core3ptr67drop_in_place$LT$core..option..Option$LT$std..path..PathBuf$GT$$GT$17h*
 	.text._ZN4core3ptr68drop_in_place$LT$hutchbox_launch..plan..environment..Environment*
-	.text._ZN4core3ptr69drop_in_place$LT$alloc..vec..Vec$LT$alloc..vec..Vec$LT$u8$GT$$GT$$GT$17h*
 	.text._ZN4core3ptr69drop_in_place$LT$clap_builder..builder..value_parser..ValueParser*
 	.text._ZN4core3ptr70drop_in_place$LT$alloc..vec..Vec$LT$std..ffi..os_str..OsString*
 	.text._ZN4core3ptr70drop_in_place$LT$core..option..Option*
@@ -591,7 +586,7 @@ SECTIONS {
 	.text._ZN4core3ptr71drop_in_place$LT$hutchbox_launch..supervisor..watch..memory..Gauges*
 	.text._ZN4core3ptr72drop_in_place$LT$$u5b$hutchbox_launch..cgroup..placement..Place*
 	.text._ZN4core3ptr72drop_in_place$LT$alloc..vec..Vec$LT$hutchbox_isolate..step..Step*
-	.text._ZN4core3ptr72drop_in_place$LT$alloc..vec..Vec$LT$hutchbox_launch..trail..Link*
+	.text._ZN4core3ptr75drop_in_place$LT$alloc..vec..Vec$LT$hutchbox_launch..resolver..Link*
 	.text._ZN4core3ptr75drop_in_place$LT$clap_builder..parser..matches..arg_matches..ArgMatches*
 	.text._ZN4core3ptr75drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr76drop_in_place$LT$alloc..vec..Vec$LT$$LP$std..path..PathBuf$C$u32$RP$$GT$$GT$17h*
@@ -615,7 +610,6 @@ SECTIONS {
 	.text._ZN4core3ptr85drop_in_place$LT$$u5b$$LP$std..path..PathBuf$C$alloc..vec..Vec$LT$u8$GT$$RP$$u5d$$GT$17h*
 	.text._ZN4core3ptr85drop_in_place$LT$alloc..vec..Vec$LT$hutchbox_launch..spec..variable..Variable*
 	.text._ZN4core3ptr87drop_in_place$LT$core..option..Option$LT$hutchbox_launch..cgroup..oom..OomWatch*
-	.text._ZN4core3ptr88drop_in_place$LT$$u5b$$LP$alloc..string..String*
 	.text._ZN4core3ptr88drop_in_place$LT$core..option..Option$LT$hutchbox_launch..plan..program..Program*
 	.text._ZN4core3ptr89drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr90drop_in_place$LT$core..option..Option$LT$hutchbox..masks..watcher..covers..Handles*
@@ -683,10 +677,11 @@ SECTIONS {
 	.text._ZN60_$LT$bool$u20$as$u20$hutchbox_launch..spec..field..Field$GT$5count*
 	.text._ZN61_$LT$$u5b$V$u5d$$u20$as$u20$alloc..slice..Concat*
 	.text._ZN62_$LT$hutchbox..masks..Guards*
+	.text._ZN66_$LT$alloc..borrow..Cow$LT$B$GT$$u20$as$u20$core..clone..Clone*
 	.text._ZN67_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..clone..Clone*
 	.text._ZN68_$LT$core..option..Option*
-	.text._ZN69_$LT$hutchbox..events..bus..Journal*
 	.text._ZN70_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..ops..drop..Drop*
+	.text._ZN70_$LT$hutchbox..events..bus..EventBus$u20$as$u20$core..clone..Clone*
 	.text._ZN71_$LT$core..hash..sip..Hasher*
 	.text._ZN72_$LT$alloc..sync..Weak*
 	.text._ZN73_$LT$P$u20$as$u20$clap_builder..builder..value_parser..AnyValueParser$GT$10parse_ref_17h*
@@ -714,6 +709,7 @@ SECTIONS {
 	.text._ZN8hutchbox3cli3run17inherited_streams*
 	.text._ZN8hutchbox3cli3run4main*
 	.text._ZN8hutchbox3cli3run4warn*
+	.text._ZN8hutchbox3cli3run6launch*
 	.text._ZN8hutchbox3cli8conclude*
 	.text._ZN8hutchbox3etc5allow*
 	.text._ZN8hutchbox3etc5cache4find*
@@ -724,7 +720,6 @@ SECTIONS {
 	.text._ZN8hutchbox3etc5cache8state_of28_$u7b$$u7b$closure*
 	.text._ZN8hutchbox3etc5mount*
 	.text._ZN8hutchbox3etc7trouble*
-	.text._ZN8hutchbox4view4View2of17h*
 	.text._ZN8hutchbox4view9is_system*
 	.text._ZN8hutchbox5masks10is_granted*
 	.text._ZN8hutchbox5masks5state12state_folder*
@@ -735,8 +730,8 @@ SECTIONS {
 	.text._ZN8hutchbox5masks6grants7Guarded*
 	.text._ZN8hutchbox5masks6ignore*
 	.text._ZN8hutchbox5masks6places41_$LT$impl*
-	.text._ZN8hutchbox5masks7watcher8Guardian4stop*
-	.text._ZN8hutchbox5masks7watcher8Guardian5close*
+	.text._ZN8hutchbox5masks7watcher11MaskWatcher4stop*
+	.text._ZN8hutchbox5masks7watcher11MaskWatcher5close*
 	.text._ZN8hutchbox7sandbox54_$LT$impl*
 	.text._ZN8hutchbox7sandbox5hooks*
 	.text._ZN8hutchbox7sandbox7prepare*
@@ -802,38 +797,73 @@ SECTIONS {
 
   /* The line real */
   .text.3 : {
+	*.a:__longjmp.o(.text*)
+	*.a:cleanup_compat.o(.text*)
+	*.a:clone-internal.o(.text*)
+	*.a:clone3.o(.text*)
 	*.a:close_nocancel.o(.text*)
 	*.a:closedir.o(.text*)
 	*.a:dirfd.o(.text*)
+	*.a:dl-error.o(.text*)
+	*.a:dl-exception.o(.text*)
+	*.a:dl-open.o(.text*)
+	*.a:dl-sym.o(.text*)
+	*.a:dlerror.o(.text*)
+	*.a:dlsym.o(.text*)
 	*.a:fchmod.o(.text*)
 	*.a:fchown.o(.text*)
 	*.a:ftruncate64.o(.text*)
 	*.a:getdents64.o(.text*)
+	*.a:getpagesize.o(.text*)
 	*.a:getpid.o(.text*)
+	*.a:libc_dlerror_result.o(.text*)
+	*.a:libc_sigaction.o(.text*)
+	*.a:madvise.o(.text*)
+	*.a:nptl-stack.o(.text*)
+	*.a:nptl_deallocate_tsd.o(.text*)
+	*.a:nptl_free_tcb.o(.text*)
 	*.a:open64_nocancel.o(.text*)
 	*.a:opendir.o(.text*)
+	*.a:pthread_attr_destroy.o(.text*)
+	*.a:pthread_attr_init.o(.text*)
+	*.a:pthread_attr_setstacksize.o(.text*)
+	*.a:pthread_create.o(.text*)
+	*.a:pthread_join.o(.text*)
+	*.a:pthread_join_common.o(.text*)
+	*.a:pthread_key_create.o(.text*)
+	*.a:pthread_key_delete.o(.text*)
+	*.a:pthread_setspecific.o(.text*)
 	*.a:pwrite64.o(.text*)
 	*.a:readdir64.o(.text*)
+	*.a:res-close.o(.text*)
+	*.a:resolv_context.o(.text*)
 	*.a:s_ceil-sse4_1.o(.text*)
 	*.a:stat64.o(.text*)
+	*.a:thread-freeres.o(.text*)
 	*(
-	.text._RINvMNt*4core3stre12trim_matchesNvMNtNt*4char7methodsc13is_whitespaceE*3std*
-	.text._RNCNvNtNtNtNt*3std3sys6thread4unix7cgroups8quota_v1s0_0*
+	.text._RINvNt*4core3ptr13drop_in_placeSINtNt*5alloc5boxed3BoxDINtNtNt*3ops8function6FnOnceuEp6OutputuNtNt*6marker4SendEL_EE*3std*
+	.text._RINvNtNtNtNt*3std3sys12thread_local6native5eager7destroyINtNt*4core4cell4CellNtNtNt*6thread9spawnhook10SpawnHooksEE*
 	.text._RNvMNt*3std4timeNt*7Instant11checked_add*
 	.text._RNvMNt*3std4timeNt*7Instant25saturating_duration_since*
 	.text._RNvMNt*4core3stre20eq_ignore_ascii_case*
 	.text._RNvMNt*4core4timeNt*8Duration13from_secs_f64*
 	.text._RNvMNt*5alloc6stringNt*6String4push*
+	.text._RNvMNtNt*3std6thread2idNt*8ThreadId3new*
+	.text._RNvMNtNt*3std6thread6scopedNt*9ScopeData29decrement_num_running_threads*
+	.text._RNvMNtNt*3std6thread6scopedNt*9ScopeData29increment_num_running_threads*
 	.text._RNvMNtNt*4core4char7methodsc15is_alphanumeric*
 	.text._RNvMNtNt*4core5slice5asciiSh16trim_ascii_start*
 	.text._RNvMNtNt*4core5slice5asciiSh20eq_ignore_ascii_case*
 	.text._RNvMNtNt*4core5slice5asciiSh27eq_ignore_ascii_case_simple*
+	.text._RNvMs0_NtNtNt*3std3sys6thread4unixNt*6Thread3new*
+	.text._RNvMs0_NtNtNt*3std3sys6thread4unixNt*6Thread4join*
 	.text._RNvMs16_Nt*3std4pathNt*4Path10__ends_with*
 	.text._RNvMs16_Nt*3std4pathNt*4Path10is_symlink*
 	.text._RNvMs16_Nt*3std4pathNt*4Path13__strip_prefix*
 	.text._RNvMs16_Nt*3std4pathNt*4Path15__with_file_name*
 	.text._RNvMs16_Nt*3std4pathNt*4Path6exists*
 	.text._RNvMs16_Nt*3std4pathNt*4Path6is_dir*
+	.text._RNvMs1_Nt*9hashbrown3rawNt*11TableLayout20calculate_layout_for*
 	.text._RNvMs2_Nt*3std2fsNt*4File15set_permissions*
 	.text._RNvMs2_Nt*3std2fsNt*4File7set_len*
 	.text._RNvMs3_Nt*5alloc3stre18to_ascii_lowercase*
@@ -841,13 +871,26 @@ SECTIONS {
 	.text._RNvMs5_NtNt*3std2io5errorNt*5Error12raw_os_error*
 	.text._RNvMsC_Nt*3std2fsNt*8DirEntry4path*
 	.text._RNvMs_Nt*5alloc5sliceSh18to_ascii_lowercase*
+	.text._RNvMs_NtNt*3std6thread6threadNt*6Thread3new*
+	.text._RNvMs_NtNt*3std6thread9spawnhookNt*15ChildSpawnHooks3run*
+	.text._RNvMsa_Nt*9hashbrown3rawNt*13RawTableInner31find_or_find_insert_index_inner*
+	.text._RNvMsn_Nt*5alloc4syncINt*3ArcNtNtNt*3std6thread6thread5InnerNtNt*5alloc6SystemE9drop_slow*
 	.text._RNvMsn_Nt*5alloc4syncINt*3ArcNtNtNtNt*3std3sys2fs4unix12InnerReadDirE9drop_slow*
 	.text._RNvMsr_Nt*3std4pathNt*7PathBuf3pop*
 	.text._RNvNt*3std4path18compare_components*
 	.text._RNvNtNt*3std3sys2fs8read_dir*
+	.text._RNvNtNt*3std6thread7current18current_or_unnamed*
+	.text._RNvNtNt*3std6thread9spawnhook15run_spawn_hooks*
 	.text._RNvNtNt*4core5slice5index16into_slice_range*
 	.text._RNvNtNt*4core5slice6memchr7memrchr*
 	.text._RNvNtNtNt*3std3sys4path4unix8absolute*
+	.text._RNvNtNtNt*3std3sys6random5linux19hashmap_random_keys*
+	.text._RNvNtNtNtNt*3std3sys12thread_local11destructors10linux_like8register*
+	.text._RNvNtNtNtNt*3std3sys12thread_local5guard3key6enable*
+	.text._RNvNtNtNtNtNt*3std3sys3pal4unix14stack_overflow3imp12drop_handler*
+	.text._RNvNvMs0_NtNtNt*3std3sys6thread4unixNt*6Thread3new12thread_start*
+	.text._RNvNvNtNtNtNt*3std3sys12thread_local5guard3key6enable3run*
+	.text._RNvXNtNt*3std6thread9spawnhookNt*10SpawnHooksNtNtNt*4core3ops4drop4Drop4drop*
 	.text._RNvXNtNt*4core3str4iterNt*5CharsNtNtNtNt*4iter6traits8iterator8Iterator4next*
 	.text._RNvXNtNt*4core3str6traitseNtNt*3cmp3Ord3cmp*
 	.text._RNvXs0_NtNt*4core3str7patternNt*12CharSearcherNt*15ReverseSearcher15next_match_back*
@@ -872,7 +915,6 @@ SECTIONS {
 	.text._RNvXsq_Nt*5alloc6stringNt*6StringNtNt*4core3fmt7Display3fmt*
 	.text._RNvXsu_NtNt*4core3fmt3nummNt*8LowerHex3fmt*
 	.text._RNvXsw_NtNt*5alloc3ffi5c_strNtNtNt*4core3ffi5c_str4CStrNtNt*6borrow7ToOwned8to_owned*
-	.text._RNvYNCNvNtNtNtNt*3std3sys6thread4unix7cgroups8quota_v10INtNtNt*4core3ops8function6FnOnceTRNtNt*4path4PathEE9call_once*
 	.text._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$13serialize_map*
 	.text._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$13serialize_seq*
 	.text._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$13serialize_str*
@@ -885,11 +927,11 @@ SECTIONS {
 	.text._ZN106_$LT$core..iter..adapters..chain..Chain*
 	.text._ZN106_$LT$core..iter..adapters..flatten..Flatten*
 	.text._ZN106_$LT$core..str..pattern..CharPredicateSearcher*
-	.text._ZN108_$LT$alloc..vec..Vec$LT$T$C$A1$GT$$u20$as$u20$core..cmp..PartialOrd$LT$alloc..vec..Vec$LT$T$C$A2$GT$$GT$$GT$11partial_cmp*
 	.text._ZN108_$LT$core..iter..adapters..peekable..Peekable*
 	.text._ZN109_$LT$alloc..vec..extract_if..ExtractIf$LT$T$C$F$C$A$GT$$u20$as$u20$core..iter..traits..iterator..Iterator*
 	.text._ZN109_$LT$hutchbox_launch..spec..grant..Grant*
 	.text._ZN10cgroups_rs2fs3cpu*
+	.text._ZN10serde_core3ser12SerializeMap15serialize_entry*
 	.text._ZN10serde_core3ser5impls60_$LT$impl$u20$serde_core..ser..Serialize$u20$for$u20$f64$GT$9serialize*
 	.text._ZN10serde_core3ser5impls60_$LT$impl$u20$serde_core..ser..Serialize$u20$for$u20$u32$GT$9serialize*
 	.text._ZN10serde_core3ser5impls60_$LT$impl$u20$serde_core..ser..Serialize$u20$for$u20$u64$GT$9serialize*
@@ -904,7 +946,6 @@ SECTIONS {
 	.text._ZN111_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$alloc..vec..spec_from_iter_nested..SpecFromIterNested*
 	.text._ZN114_$LT$core..iter..adapters..flatten..FlatMap$LT$I$C$U$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator*
 	.text._ZN115_$LT$core..iter..adapters..filter_map..FilterMap$LT$I$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator*
-	.text._ZN120_$LT$alloc..collections..btree..set..BTreeSet$LT$T$GT$$u20$as$u20$core..iter..traits..collect..FromIterator*
 	.text._ZN129_$LT$clap_builder..builder..value_parser..PathBufValueParser*
 	.text._ZN12clap_builder4util9any_value*
 	.text._ZN12clap_builder6parser11arg_matcher10ArgMatcher6remove*
@@ -912,6 +953,7 @@ SECTIONS {
 	.text._ZN15hutchbox_launch4plan4root*
 	.text._ZN15hutchbox_launch4plan6grants7Granted10is_special*
 	.text._ZN15hutchbox_launch4plan6grants7Granted4lend*
+	.text._ZN15hutchbox_launch4plan6grants7Granted4tree*
 	.text._ZN15hutchbox_launch4plan6grants7Granted6rights*
 	.text._ZN15hutchbox_launch4plan6grants7Granted8named_by17h*
 	.text._ZN15hutchbox_launch4plan6grants9normalise*
@@ -926,10 +968,10 @@ SECTIONS {
 	.text._ZN15hutchbox_launch5error6quoted*
 	.text._ZN15hutchbox_launch5error7escaped*
 	.text._ZN15hutchbox_launch5error9is_unseen*
-	.text._ZN15hutchbox_launch5trail*
 	.text._ZN15hutchbox_launch5words5holds*
 	.text._ZN15hutchbox_launch5words8is_among*
 	.text._ZN15hutchbox_launch7outcome15as_milliseconds*
+	.text._ZN15hutchbox_launch8resolver*
 	.text._ZN16hutchbox_isolate3sys7process20empty_user_namespace*
 	.text._ZN38_$LT$u32$u20$as$u20$itoa..Unsigned*
 	.text._ZN38_$LT$u64$u20$as$u20$itoa..Unsigned*
@@ -941,31 +983,38 @@ SECTIONS {
 	.text._ZN3std2io19default_read_to_end*
 	.text._ZN3std2io5impls*
 	.text._ZN3std2os4unix2fs7FileExt12write_all_at17h*
+	.text._ZN3std3sys9backtrace*
 	.text._ZN3std4path*
+	.text._ZN3std6thread5local*
+	.text._ZN4core10intrinsics*
 	.text._ZN4core3cmp9PartialEq2ne17h*
 	.text._ZN4core3ops8function2Fn4call*
-	.text._ZN4core3ops8function5FnMut8call_mut*
 	.text._ZN4core3ops8function5impls*
+	.text._ZN4core3ops8function6FnOnce*
 	.text._ZN4core3ptr100drop_in_place$LT$core..result..Result$LT$hutchbox..plain_file..Stamp*
 	.text._ZN4core3ptr100drop_in_place$LT$core..result..Result$LT$std..os..fd..owned..OwnedFd$C$std..io..error..Error*
 	.text._ZN4core3ptr102drop_in_place$LT$core..option..Option$LT$alloc..vec..Vec$LT$hutchbox..git..config..Setting*
-	.text._ZN4core3ptr103drop_in_place$LT$core..option..Option$LT$clap_builder..parser..matches..matched_arg..MatchedArg$GT$$GT$17h*
+	.text._ZN4core3ptr103drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr104drop_in_place$LT$core..option..Option$LT$core..option..IntoIter*
 	.text._ZN4core3ptr110drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr113drop_in_place$LT$core..option..Option$LT$$LP$alloc..string..String*
 	.text._ZN4core3ptr114drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr118drop_in_place$LT$core..option..Option$LT$alloc..vec..into_iter..IntoIter*
 	.text._ZN4core3ptr118drop_in_place$LT$core..option..Option$LT$core..result..Result*
 	.text._ZN4core3ptr122drop_in_place$LT$core..option..Option$LT$$LP$hutchbox..plain_file..Stamp*
 	.text._ZN4core3ptr124drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr131drop_in_place$LT$alloc..collections..vec_deque..VecDeque*
-	.text._ZN4core3ptr134drop_in_place$LT$core..option..Option$LT$$LP$alloc..string..String*
+	.text._ZN4core3ptr134drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr140drop_in_place*
 	.text._ZN4core3ptr151drop_in_place*
 	.text._ZN4core3ptr159drop_in_place*
+	.text._ZN4core3ptr186drop_in_place$LT$alloc..sync..Arc$LT$std..thread..lifecycle..Packet*
+	.text._ZN4core3ptr196drop_in_place*
 	.text._ZN4core3ptr205drop_in_place*
 	.text._ZN4core3ptr238drop_in_place*
 	.text._ZN4core3ptr239drop_in_place*
 	.text._ZN4core3ptr249drop_in_place*
+	.text._ZN4core3ptr253drop_in_place*
 	.text._ZN4core3ptr294drop_in_place*
 	.text._ZN4core3ptr359drop_in_place*
 	.text._ZN4core3ptr38drop_in_place*
@@ -975,27 +1024,32 @@ SECTIONS {
 	.text._ZN4core3ptr43drop_in_place$LT$hutchbox..shown..Shown*
 	.text._ZN4core3ptr46drop_in_place$LT$hutchbox..git..Repository*
 	.text._ZN4core3ptr47drop_in_place$LT$alloc..ffi..c_str..CString*
+	.text._ZN4core3ptr48drop_in_place$LT$std..thread..thread..Thread*
 	.text._ZN4core3ptr49drop_in_place$LT$alloc..boxed..Box$LT$str*
-	.text._ZN4core3ptr50drop_in_place$LT$hutchbox_launch..trail..Trail*
 	.text._ZN4core3ptr51drop_in_place$LT$hutchbox..git..config..Setting*
 	.text._ZN4core3ptr51drop_in_place$LT$hutchbox..masks..drafts..Draft*
 	.text._ZN4core3ptr52drop_in_place$LT$hutchbox..masks..search..Lister*
+	.text._ZN4core3ptr53drop_in_place$LT$hutchbox_launch..seccomp..Filter*
 	.text._ZN4core3ptr54drop_in_place$LT$hutchbox..masks..history..History*
 	.text._ZN4core3ptr56drop_in_place$LT$hutchbox..masks..search..DirEntries*
 	.text._ZN4core3ptr56drop_in_place$LT$hutchbox_launch..spec..grant..Grant*
 	.text._ZN4core3ptr57drop_in_place$LT$hutchbox..masks..search..SearchScope*
 	.text._ZN4core3ptr59drop_in_place$LT$hutchbox_launch..plan..grants..Granted*
+	.text._ZN4core3ptr60drop_in_place$LT$hutchbox_launch..resolver..PathResolver*
 	.text._ZN4core3ptr61drop_in_place$LT$$u5b$hutchbox..git..config..Setting*
 	.text._ZN4core3ptr65drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr66drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr67drop_in_place$LT$$u5b$$LP$std..path..PathBuf$C$$RF$str*
+	.text._ZN4core3ptr69drop_in_place$LT$alloc..vec..Vec$LT$alloc..vec..Vec$LT$u8$GT$$GT$$GT$17h*
 	.text._ZN4core3ptr74drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..git..config..Setting*
+	.text._ZN4core3ptr75drop_in_place$LT$alloc..sync..Arc$LT$std..thread..scoped..ScopeData*
 	.text._ZN4core3ptr76drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..masks..search..Finding*
 	.text._ZN4core3ptr77drop_in_place$LT$alloc..sync..Arc$LT$std..sys..fs..unix..InnerReadDir$GT$$GT$17h*
 	.text._ZN4core3ptr77drop_in_place$LT$core..result..Result*
 	.text._ZN4core3ptr84drop_in_place$LT$core..array..iter..IntoIter$LT$std..path..PathBuf$C$2_usize*
 	.text._ZN4core3ptr87drop_in_place$LT$$u5b$alloc..vec..Vec$LT$hutchbox..shown..Shown*
 	.text._ZN4core3ptr87drop_in_place$LT$core..array..iter..IntoIter$LT$alloc..string..String$C$2_usize*
+	.text._ZN4core3ptr88drop_in_place$LT$$u5b$$LP$alloc..string..String*
 	.text._ZN4core3ptr90drop_in_place$LT$core..option..Option$LT$alloc..vec..into_iter..IntoIter*
 	.text._ZN4core3ptr90drop_in_place$LT$core..result..Result$LT$std..fs..Metadata*
 	.text._ZN4core3ptr91drop_in_place$LT$core..result..Result$LT$std..path..PathBuf$C$std..io..error..Error*
@@ -1011,8 +1065,10 @@ SECTIONS {
 	.text._ZN4core3str4iter22SplitInternal$LT$P$GT$9next_back*
 	.text._ZN4core3str6traits*
 	.text._ZN4core4bool*
+	.text._ZN4core4hash*
 	.text._ZN4core4iter5range110_$LT$impl*
 	.text._ZN4core4iter6traits8iterator8Iterator4fold*
+	.text._ZN4core4iter6traits8iterator8Iterator7collect*
 	.text._ZN4core4iter6traits8iterator8Iterator8try_fold*
 	.text._ZN4core4iter8adapters3map*
 	.text._ZN4core5clone*
@@ -1026,7 +1082,6 @@ SECTIONS {
 	.text._ZN4core6result19Result$LT$T$C$E$GT$3map*
 	.text._ZN4zmij*
 	.text._ZN56_$LT$std..io..Take*
-	.text._ZN5alloc11collections5btree3fix178_$LT$impl*
 	.text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$12contains_key*
 	.text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$16extract_if_inner*
 	.text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$27bulk_build_from_sorted_iter*
@@ -1034,7 +1089,7 @@ SECTIONS {
 	.text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$5entry*
 	.text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$6insert*
 	.text._ZN5alloc11collections5btree3map5entry28VacantEntry$LT$K$C$V$C$A$GT$12insert_entry*
-	.text._ZN5alloc11collections5btree3set*
+	.text._ZN5alloc11collections5btree3set21BTreeSet$LT$T$C$A$GT$6insert*
 	.text._ZN5alloc11collections5btree4node115NodeRef$LT$alloc..collections..btree..node..marker..Mut$C$K$C$V$C$alloc..collections..btree..node..marker..Leaf*
 	.text._ZN5alloc11collections5btree4node117NodeRef$LT$alloc..collections..btree..node..marker..Owned*
 	.text._ZN5alloc11collections5btree4node119NodeRef$LT$alloc..collections..btree..node..marker..Mut$C$K$C$V$C$alloc..collections..btree..node..marker..Internal$GT$30correct_childrens_parent_links*
@@ -1055,6 +1110,7 @@ SECTIONS {
 	.text._ZN61_$LT$hutchbox..masks..Guard*
 	.text._ZN61_$LT$hutchbox..shown..Shown*
 	.text._ZN63_$LT$A$u20$as$u20$core..slice..cmp..SlicePartialEq$LT$B$GT$$GT$17equal_same_length*
+	.text._ZN66_$LT$core..option..Option*
 	.text._ZN68_$LT$hutchbox..plain_file..Stamp*
 	.text._ZN69_$LT$hutchbox..git..config..Setting*
 	.text._ZN6rustix2fs2at6openat*
@@ -1063,12 +1119,12 @@ SECTIONS {
 	.text._ZN70_$LT$core..option..Option*
 	.text._ZN70_$LT$hutchbox_isolate..step..Covered*
 	.text._ZN70_$LT$hutchbox_isolate..step..StandIn$u20$as$u20$core..clone..Clone*
-	.text._ZN71_$LT$core..option..Option*
 	.text._ZN71_$LT$hutchbox..git..config..Setting*
 	.text._ZN72_$LT$hutchbox..masks..names..Suspect*
 	.text._ZN75_$LT$$u5b$T$u5d$$u20$as$u20$alloc..slice..SpecCloneIntoVec$LT$T$C$A$GT$$GT$10clone_into*
 	.text._ZN75_$LT$F$u20$as$u20$clap_builder..builder..value_parser..TypedValueParser*
 	.text._ZN77_$LT$hutchbox..masks..search..FindingKind*
+	.text._ZN79_$LT$hashbrown..raw..RawTable*
 	.text._ZN81_$LT$hutchbox_launch..spec..units..Span$u20$as$u20$core..str..traits..FromStr$GT$8from_str17h*
 	.text._ZN82_$LT$hutchbox_launch..spec..units..Count*
 	.text._ZN85_$LT$core..option..Option$LT$T$GT$$u20$as$u20$hutchbox_launch..spec..field..Field$GT$4fill*
@@ -1102,6 +1158,7 @@ SECTIONS {
 	.text._ZN8hutchbox4tree11create_file*
 	.text._ZN8hutchbox4tree11open_folder*
 	.text._ZN8hutchbox4view4View7on_host*
+	.text._ZN8hutchbox4view5moved*
 	.text._ZN8hutchbox5masks10is_written*
 	.text._ZN8hutchbox5masks12is_transient*
 	.text._ZN8hutchbox5masks3git39_$LT$impl$u20$hutchbox..masks..Scan$GT$11guard_hooks*
@@ -1126,13 +1183,13 @@ SECTIONS {
 	.text._ZN8hutchbox5masks7secrets13starts_as_key*
 	.text._ZN8hutchbox5masks7secrets39_$LT$impl$u20$hutchbox..masks..Scan$GT$13mask_in_homes*
 	.text._ZN8hutchbox5masks7secrets39_$LT$impl$u20$hutchbox..masks..Scan$GT$9mask_file*
+	.text._ZN8hutchbox5masks7watcher11MaskWatcher9scan_with*
 	.text._ZN8hutchbox5masks7watcher11file_grants8Original2of17h*
 	.text._ZN8hutchbox5masks7watcher6covers11GrantMounts6grants*
 	.text._ZN8hutchbox5masks7watcher7Standby*
 	.text._ZN8hutchbox5masks7watcher7authors3key*
 	.text._ZN8hutchbox5masks7watcher7authors5risky*
 	.text._ZN8hutchbox5masks7watcher7authors7Authors*
-	.text._ZN8hutchbox5masks7watcher8Guardian9scan_with*
 	.text._ZN8hutchbox5masks7watcher8activity6Window7between*
 	.text._ZN8hutchbox5masks7watcher8activity8Counters*
 	.text._ZN8hutchbox5masks7watcher9checkouts10IndexState5empty*
@@ -1154,55 +1211,30 @@ SECTIONS {
 	.text._ZN97_$LT$core..slice..iter..SplitN$LT$T$C$P$GT$$u20$as$u20$core..iter..traits..iterator..Iterator*
 	.text._ZN97_$LT$core..str..pattern..MultiCharEqSearcher*
 	.text._ZN99_$LT$core..array..iter..IntoIter*
+	.text._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$12contains_key*
+	.text._ZN9hashbrown3raw13RawTableInner*
+	.text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$7reserve*
+	.text.unlikely._RNvMs3_Nt*5alloc7raw_vecINt*6RawVecTOhFUKC*EuENtNt*3std5alloc6SystemE8grow_one*
+	.text.unlikely._RNvMs4_Nt*5alloc7raw_vecINt*11RawVecInnerNtNt*3std5alloc6SystemE11finish_grow*
+	.text.unlikely._RNvMs4_Nt*5alloc7raw_vecINt*11RawVecInnerNtNt*3std5alloc6SystemE14grow_amortized*
+	.text.unlikely._RNvNtNt*3std6thread7current12init_current*
 	.text.unlikely._ZN5alloc*
+	.text.unlikely._ZN9hashbrown*
 	)
   }
 
   /* The line --cow */
   .text.4 : {
-	*.a:__longjmp.o(.text*)
-	*.a:clone-internal.o(.text*)
-	*.a:clone3.o(.text*)
-	*.a:dl-error.o(.text*)
-	*.a:dl-exception.o(.text*)
-	*.a:dl-open.o(.text*)
-	*.a:dl-sym.o(.text*)
-	*.a:dlerror.o(.text*)
-	*.a:dlsym.o(.text*)
-	*.a:getpagesize.o(.text*)
-	*.a:libc_sigaction.o(.text*)
-	*.a:nptl-stack.o(.text*)
-	*.a:pthread_attr_destroy.o(.text*)
-	*.a:pthread_attr_init.o(.text*)
-	*.a:pthread_attr_setstacksize.o(.text*)
-	*.a:pthread_create.o(.text*)
 	*.a:pthread_detach.o(.text*)
-	*.a:pthread_key_create.o(.text*)
-	*.a:pthread_key_delete.o(.text*)
-	*.a:pthread_setspecific.o(.text*)
 	*(
-	.text._RINvNt*4core3ptr13drop_in_placeSINtNt*5alloc5boxed3BoxDINtNtNt*3ops8function6FnOnceuEp6OutputuNtNt*6marker4SendEL_EE*3std*
-	.text._RNvMNtNt*3std6thread2idNt*8ThreadId3new*
 	.text._RNvMNtNtNt*3std4sync4mpmc5wakerNt*5Waker10try_select*
-	.text._RNvMNtNtNt*3std4sync4mpmc5wakerNt*5Waker10unregister*
 	.text._RNvMNtNtNt*3std4sync4mpmc5wakerNt*5Waker6notify*
 	.text._RNvMNtNtNt*3std4sync4mpmc7contextNt*7Context10wait_until*
-	.text._RNvMs0_NtNtNt*3std3sys6thread4unixNt*6Thread3new*
-	.text._RNvMs0_NtNtNt*3std4sync4mpmc5wakerNt*9SyncWaker10unregister*
 	.text._RNvMs0_NtNtNt*3std4sync4mpmc5wakerNt*9SyncWaker6notify*
 	.text._RNvMs0_NtNtNt*3std4sync4mpmc5wakerNt*9SyncWaker8register*
-	.text._RNvMs1_Nt*9hashbrown3rawNt*11TableLayout20calculate_layout_for*
-	.text._RNvMs_NtNt*3std6thread6threadNt*6Thread3new*
 	.text._RNvMs_NtNt*3std6thread6threadNt*6Thread4park*
-	.text._RNvMs_NtNt*3std6thread9spawnhookNt*15ChildSpawnHooks3run*
 	.text._RNvMsa_Nt*9hashbrown3rawNt*13RawTableInner17find_insert_index*
-	.text._RNvNtNt*3std6thread9spawnhook15run_spawn_hooks*
-	.text._RNvNtNtNt*3std3sys6random5linux19hashmap_random_keys*
-	.text._RNvNtNtNtNt*3std3sys12thread_local11destructors10linux_like8register*
-	.text._RNvNtNtNtNt*3std3sys12thread_local5guard3key6enable*
 	.text._RNvNtNtNtNt*3std3sys3pal4unix5futex10futex_wake*
-	.text._RNvNvMs0_NtNtNt*3std3sys6thread4unixNt*6Thread3new12thread_start*
-	.text._RNvXNtNt*3std6thread9spawnhookNt*10SpawnHooksNtNtNt*4core3ops4drop4Drop4drop*
 	.text._RNvXs2_NtNt*3std4hash6randomNt*13DefaultHasherNtNt*4core4hash6Hasher5write*
 	.text._ZN15hutchbox_launch11mount_table*
 	.text._ZN15hutchbox_launch4host6kernel17listener_obstacle*
@@ -1214,19 +1246,12 @@ SECTIONS {
 	.text._ZN15hutchbox_launch7seccomp8compiler6search*
 	.text._ZN15hutchbox_launch7seccomp8compiler7compile*
 	.text._ZN15hutchbox_launch7seccomp9assembler*
-	.text._ZN3std3sys9backtrace*
 	.text._ZN3std4sync4mpmc4list13Slot*
 	.text._ZN3std4sync4mpmc4list16Channel$LT$T$GT$4recv28_$u7b$$u7b$closure*
 	.text._ZN3std4sync6poison5mutex14Mutex$LT$T$GT$4lock*
-	.text._ZN3std6thread5local*
-	.text._ZN4core10intrinsics*
-	.text._ZN4core3ops8function*
 	.text._ZN4core3ptr113drop_in_place$LT$core..option..Option$LT$alloc..sync..Arc$LT$hutchbox..calls..watch..programs..Launch*
 	.text._ZN4core3ptr131drop_in_place$LT$core..option..Option*
-	.text._ZN4core3ptr196drop_in_place*
 	.text._ZN4core3ptr47drop_in_place$LT$hutchbox..calls..Listening*
-	.text._ZN4core3ptr48drop_in_place$LT$std..thread..thread..Thread*
-	.text._ZN4core3ptr53drop_in_place$LT$hutchbox_launch..seccomp..Filter*
 	.text._ZN4core3ptr54drop_in_place$LT$std..sync..mpmc..context..Context*
 	.text._ZN4core3ptr69drop_in_place$LT$alloc..sync..Arc$LT$std..net..udp..UdpSocket*
 	.text._ZN4core3ptr70drop_in_place$LT$std..thread..lifecycle..JoinInner*
@@ -1238,7 +1263,6 @@ SECTIONS {
 	.text._ZN4core3ptr82drop_in_place$LT$core..option..Option$LT$std..sync..mpmc..context..Context*
 	.text._ZN4core3ptr91drop_in_place$LT$alloc..sync..Arc$LT$std..thread..lifecycle..Packet*
 	.text._ZN4core3ptr91drop_in_place$LT$core..option..Option$LT$hutchbox_launch..plan..resources..Listener*
-	.text._ZN4core4hash11BuildHasher*
 	.text._ZN4core4iter5range*
 	.text._ZN4core6option15Option$LT$T$GT$3zip*
 	.text._ZN4core6option15Option$LT$T$GT$6map_or17h*
@@ -1251,14 +1275,8 @@ SECTIONS {
 	.text._ZN8hutchbox5calls8Handlers*
 	.text._ZN8hutchbox5files6layers*
 	.text._ZN96_$LT$core..slice..iter..Split*
-	.text._ZN9hashbrown3raw13RawTableInner*
 	.text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash*
 	.text.unlikely._RNvMNtNtNt*3std4sync4mpmc7contextNt*7Context3new*
-	.text.unlikely._RNvMs3_Nt*5alloc7raw_vecINt*6RawVecTOhFUKC*EuENtNt*3std5alloc6SystemE8grow_one*
-	.text.unlikely._RNvMs4_Nt*5alloc7raw_vecINt*11RawVecInnerNtNt*3std5alloc6SystemE11finish_grow*
-	.text.unlikely._RNvMs4_Nt*5alloc7raw_vecINt*11RawVecInnerNtNt*3std5alloc6SystemE14grow_amortized*
-	.text.unlikely._RNvNtNt*3std6thread7current12init_current*
-	.text.unlikely._ZN9hashbrown*
 	)
   }
 
@@ -1275,7 +1293,6 @@ SECTIONS {
 	.text._RNvXs1k_Nt*5alloc6stringNt*6StringNtNt*4core3cmp3Ord3cmp*
 	.text._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN10serde_core3ser10Serializer11collect_map*
-	.text._ZN10serde_core3ser12SerializeMap15serialize_entry*
 	.text._ZN10serde_json5value3ser*
 	.text._ZN10serde_json5value8to_value*
 	.text._ZN115_$LT$core..iter..adapters..take_while..TakeWhile*
@@ -1288,16 +1305,15 @@ SECTIONS {
 	.text._ZN3std2os4unix2fs7FileExt13read_exact_at17h*
 	.text._ZN44_$LT$D$u20$as$u20$digest..digest..Digest*
 	.text._ZN47_$LT$sha*
-	.text._ZN4core3ptr100drop_in_place$LT$alloc..vec..Vec$LT$$LP$alloc..string..String*
 	.text._ZN4core3ptr44drop_in_place$LT$hutchbox..events..Event*
 	.text._ZN4core3ptr45drop_in_place$LT$serde_json..value..Value*
+	.text._ZN4core3ptr46drop_in_place$LT$hutchbox..events..FileUse$GT$17h*
 	.text._ZN4core3ptr54drop_in_place$LT$$u5b$hutchbox..events..Event*
-	.text._ZN4core3ptr57drop_in_place$LT$hutchbox..calls..watch..named..Named*
 	.text._ZN4core3ptr67drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..events..Event*
 	.text._ZN4core3ptr73drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr77drop_in_place$LT$$LP$alloc..string..String*
 	.text._ZN4core3ptr79drop_in_place$LT$alloc..vec..Vec$LT$$LP$u64$C$alloc..string..String*
 	.text._ZN4core3ptr81drop_in_place$LT$core..result..Result*
-	.text._ZN4core3ptr87drop_in_place$LT$$u5b$$LP$alloc..string..String*
 	.text._ZN4core3str11validations*
 	.text._ZN4core5slice20copy_from_slice_impl*
 	.text._ZN4core6result*
@@ -1329,10 +1345,12 @@ SECTIONS {
 	.text._ZN8hutchbox5masks7secrets39_$LT$impl$u20$hutchbox..masks..Scan$GT$5close*
 	.text._ZN8hutchbox5masks7secrets39_$LT$impl$u20$hutchbox..masks..Scan$GT$6closed*
 	.text._ZN8hutchbox5masks8stand_in6closed*
+	.text._ZN8hutchbox6events1_82_$LT$impl*
 	.text._ZN8hutchbox6events3bus*
 	.text._ZN8hutchbox6events3log5chain*
 	.text._ZN8hutchbox6events3log6record6fields*
 	.text._ZN92_$LT$core..result..Result*
+	.text._ZN94_$LT$serde..private..ser..TaggedSerializer*
 	)
   }
 
@@ -1341,33 +1359,24 @@ SECTIONS {
 	*.a:_ashldi3.o(.text*)
 	*.a:bind.o(.text*)
 	*.a:getsockopt.o(.text*)
-	*.a:libc_dlerror_result.o(.text*)
 	*.a:listen.o(.text*)
-	*.a:madvise.o(.text*)
-	*.a:nptl_deallocate_tsd.o(.text*)
-	*.a:nptl_free_tcb.o(.text*)
 	*.a:recv.o(.text*)
-	*.a:res-close.o(.text*)
-	*.a:resolv_context.o(.text*)
 	*.a:send.o(.text*)
 	*.a:setsockopt.o(.text*)
-	*.a:thread-freeres.o(.text*)
 	*(
-	.text._RINvNtNtNtNt*3std3sys12thread_local6native5eager7destroyINtNt*4core4cell4CellNtNtNt*6thread9spawnhook10SpawnHooksEE*
 	.text._RNvMs16_Nt*3std4pathNt*4Path7is_file*
-	.text._RNvMsn_Nt*5alloc4syncINt*3ArcNtNtNt*3std6thread6thread5InnerNtNt*5alloc6SystemE9drop_slow*
 	.text._RNvMsu_NtNt*4core3str7patternNt*11StrSearcher3new*
 	.text._RNvNt*3std3env11current_exe*
 	.text._RNvNtNtNt*4core7unicode12unicode_data11conversions8to_lower*
-	.text._RNvNtNtNtNtNt*3std3sys3pal4unix14stack_overflow3imp12drop_handler*
-	.text._RNvNvNtNtNtNt*3std3sys12thread_local5guard3key6enable3run*
 	.text._RNvXsv_NtNt*4core3str7patternNt*11StrSearcherNt*8Searcher10next_match*
 	.text._ZN15hutchbox_launch10supervisor4init4Init10namespaces*
 	.text._ZN15hutchbox_launch10supervisor4init4Init5query*
 	.text._ZN15hutchbox_launch4spec4host*
 	.text._ZN15hutchbox_launch7waiting*
+	.text._ZN16hutchbox_isolate3sys3net*
 	.text._ZN3std3env*
 	.text._ZN4core3ops5range*
+	.text._ZN4core3ops8function*
 	.text._ZN4core3ptr101drop_in_place$LT$core..option..Option$LT$std..thread..join_handle..JoinHandle*
 	.text._ZN4core3ptr101drop_in_place$LT$std..sync..poison..mutex..MutexGuard*
 	.text._ZN4core3ptr102drop_in_place$LT$core..option..Option*
@@ -1375,10 +1384,10 @@ SECTIONS {
 	.text._ZN4core3ptr130drop_in_place$LT$core..result..Result$LT$$LP$$RP$$C$alloc..boxed..Box$LT$dyn*
 	.text._ZN4core3ptr142drop_in_place$LT$alloc..sync..Arc$LT$std..sync..poison..mutex..Mutex*
 	.text._ZN4core3ptr158drop_in_place*
-	.text._ZN4core3ptr49drop_in_place$LT$hutchbox_launch..trail..Link*
 	.text._ZN4core3ptr50drop_in_place$LT$hutchbox..net..inside..Inside*
 	.text._ZN4core3ptr51drop_in_place$LT$hutchbox..net..network..Uplink*
 	.text._ZN4core3ptr51drop_in_place$LT$hutchbox..policy..notes..Notes*
+	.text._ZN4core3ptr52drop_in_place$LT$hutchbox_launch..resolver..Link*
 	.text._ZN4core3ptr53drop_in_place$LT$hutchbox..net..divert..Diversion*
 	.text._ZN4core3ptr54drop_in_place$LT$hutchbox..net..network..Unstarted*
 	.text._ZN4core3ptr55drop_in_place$LT$hutchbox..helper..channel..Channel*
@@ -1392,7 +1401,7 @@ SECTIONS {
 	.text._ZN4core3ptr76drop_in_place$LT$core..option..Option$LT$hutchbox..net..proxy..Proxy*
 	.text._ZN4core3ptr78drop_in_place$LT$alloc..vec..Vec$LT$core..net..socket_addr..SocketAddr*
 	.text._ZN4core3ptr78drop_in_place$LT$core..result..Result*
-	.text._ZN4core3ptr79drop_in_place$LT$core..option..Option$LT$hutchbox..net..network..Uplink*
+	.text._ZN4core3ptr79drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr80drop_in_place$LT$core..option..Option$LT$hutchbox..helper..HelperProcess*
 	.text._ZN4core3ptr88drop_in_place$LT$core..option..Option$LT$hutchbox..net..connections..Connections*
 	.text._ZN4core3ptr89drop_in_place*
@@ -1424,20 +1433,15 @@ SECTIONS {
 
   /* A script, with toolchains and a log */
   .text.7 : {
-	*.a:cleanup_compat.o(.text*)
 	*.a:clock_getcpuclockid.o(.text*)
 	*.a:futex-internal.o(.text*)
 	*.a:pipe2.o(.text*)
-	*.a:pthread_join.o(.text*)
-	*.a:pthread_join_common.o(.text*)
 	*(
 	.text._RINvNt*4core3ptr13drop_in_placeNtNtNt*3std2io5error5ErrorE*
 	.text._RNvMNt*4core3stre8split_at*
 	.text._RNvMNt*4core4timeNt*8Duration11checked_sub*
 	.text._RNvMNt*5alloc6stringNt*6String9from_utf8*
-	.text._RNvMs0_NtNtNt*3std3sys6thread4unixNt*6Thread4join*
 	.text._RNvMs2_Nt*3std2fsNt*4File9try_clone*
-	.text._RNvMsa_Nt*9hashbrown3rawNt*13RawTableInner31find_or_find_insert_index_inner*
 	.text._RNvNtNtNt*3std3sys4pipe4unix4pipe*
 	.text._RNvNvNt*3std2fs4read5inner*
 	.text._RNvXs3_Nt*4core4timeNt*8DurationINtNtNt*3ops5arith3MulmE3mul*
@@ -1457,6 +1461,9 @@ SECTIONS {
 	.text._ZN108_$LT$toml_parser..parser..event..ValidateWhitespace$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$15std_table_close*
 	.text._ZN108_$LT$toml_parser..parser..event..ValidateWhitespace$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$6scalar*
 	.text._ZN108_$LT$toml_parser..parser..event..ValidateWhitespace$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$7newline*
+	.text._ZN10serde_core2de5impls87_$LT$impl*
+	.text._ZN10serde_json5value2de83_$LT$impl$u20$serde_core..de..Deserializer$u20$for$u20$serde_json..value..Value$GT$15deserialize_map*
+	.text._ZN10serde_json5value2de83_$LT$impl$u20$serde_core..de..Deserializer$u20$for$u20$serde_json..value..Value$GT$18deserialize_string*
 	.text._ZN118_$LT$alloc..vec..Vec$LT$toml_parser..parser..event..Event$GT$$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$10simple_key*
 	.text._ZN118_$LT$alloc..vec..Vec$LT$toml_parser..parser..event..Event$GT$$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$10whitespace*
 	.text._ZN118_$LT$alloc..vec..Vec$LT$toml_parser..parser..event..Event$GT$$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$11key_val_sep*
@@ -1481,6 +1488,7 @@ SECTIONS {
 	.text._ZN15hutchbox_launch4plan6layout6Layout4link*
 	.text._ZN16hutchbox_isolate3sys7process10open_pidfd*
 	.text._ZN16hutchbox_isolate3sys7process6signal*
+	.text._ZN175_$LT$serde_json..value..de..$LT$impl*
 	.text._ZN201_$LT$hutchbox..toolchain..rustup.._..$LT$impl*
 	.text._ZN3nix3sys7eventfd*
 	.text._ZN3std2fs14read_to_string*
@@ -1495,7 +1503,6 @@ SECTIONS {
 	.text._ZN4core3ptr112drop_in_place$LT$core..option..Option$LT$core..array..iter..IntoIter$LT$std..path..PathBuf$C$1_usize*
 	.text._ZN4core3ptr117drop_in_place*
 	.text._ZN4core3ptr122drop_in_place$LT$core..option..Option$LT$serde_spanned..spanned..Spanned*
-	.text._ZN4core3ptr134drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr142drop_in_place*
 	.text._ZN4core3ptr147drop_in_place$LT$core..result..Result*
 	.text._ZN4core3ptr154drop_in_place*
@@ -1504,15 +1511,16 @@ SECTIONS {
 	.text._ZN4core3ptr45drop_in_place$LT$hutchbox..mounts..Mounts*
 	.text._ZN4core3ptr55drop_in_place$LT$hutchbox..terminal..screen..Screen*
 	.text._ZN4core3ptr584drop_in_place*
-	.text._ZN4core3ptr59drop_in_place$LT$$u5b$hutchbox_launch..trail..Link*
 	.text._ZN4core3ptr59drop_in_place$LT$hutchbox..toolchain..rustup..Toolchain*
+	.text._ZN4core3ptr59drop_in_place$LT$serde_json..value..de..MapDeserializer*
 	.text._ZN4core3ptr618drop_in_place*
+	.text._ZN4core3ptr62drop_in_place$LT$$u5b$hutchbox_launch..resolver..Link*
 	.text._ZN4core3ptr63drop_in_place$LT$$u5b$alloc..string..String$u3b$$u20$3$u5d$$GT$17h*
 	.text._ZN4core3ptr66drop_in_place$LT$toml..de..deserializer..table..TableMapAccess*
 	.text._ZN4core3ptr68drop_in_place$LT$hutchbox..toolchain..installation..Installation*
 	.text._ZN4core3ptr76drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr77drop_in_place$LT$$u5b$$LP$$LP$u64$C$u64$RP$$C$std..path..PathBuf$RP$$u5d$$GT$17h*
-	.text._ZN4core3ptr79drop_in_place$LT$alloc..sync..Arc$LT$hutchbox..masks..watcher..Guardian*
+	.text._ZN4core3ptr82drop_in_place$LT$alloc..sync..Arc$LT$hutchbox..masks..watcher..MaskWatcher*
 	.text._ZN4core3ptr83drop_in_place$LT$core..iter..adapters..flatten..Flatten*
 	.text._ZN4core3ptr88drop_in_place$LT$core..option..Option$LT$toml..de..parser..document..TableHeader*
 	.text._ZN4core3ptr90drop_in_place$LT$alloc..vec..Vec$LT$$LP$$LP$u64$C$u64$RP$$C$std..path..PathBuf$RP$$GT$$GT$17h*
@@ -1526,15 +1534,16 @@ SECTIONS {
 	.text._ZN4core4iter6traits8iterator8Iterator8for_each*
 	.text._ZN4core4iter8adapters6filter15filter_try_fold*
 	.text._ZN4core4sync*
-	.text._ZN4core5slice29_$LT$impl*
-	.text._ZN4core6option15Option$LT$T$GT$8and_then*
-	.text._ZN4toml2de12deserializer12Deserializer*
+	.text._ZN4core5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$15partition_point*
+	.text._ZN4toml2de12deserializer*
 	.text._ZN4toml2de6parser3key*
 	.text._ZN4toml2de6parser5value*
 	.text._ZN4toml2de6parser8document*
+	.text._ZN4toml2de8from_str*
 	.text._ZN4toml3map*
 	.text._ZN5alloc11collections5btree3fix*
 	.text._ZN5alloc11collections5btree3map5entry*
+	.text._ZN5alloc11collections5btree3set*
 	.text._ZN5alloc11collections5btree4node125NodeRef$LT$alloc..collections..btree..node..marker..Mut$C$K$C$V$C$alloc..collections..btree..node..marker..LeafOrInternal*
 	.text._ZN5alloc11collections5btree4node127NodeRef$LT$alloc..collections..btree..node..marker..Owned*
 	.text._ZN5alloc11collections5btree4node208Handle*
@@ -1546,12 +1555,15 @@ SECTIONS {
 	.text._ZN78_$LT$toml_parser..source..Span*
 	.text._ZN79_$LT$serde_spanned..spanned..Spanned*
 	.text._ZN80_$LT$serde_core..de..impls..StringVisitor*
+	.text._ZN80_$LT$serde_json..value..de..KeyClassifier*
+	.text._ZN84_$LT$serde_json..value..de..MapDeserializer*
 	.text._ZN85_$LT$alloc..borrow..Cow$LT$str$GT$$u20$as$u20$toml_parser..decoder..StringBuilder$GT$8push_str*
 	.text._ZN89_$LT$$LP$F1$C$F2$C$F3$C$F4$C$F5$RP$$u20$as$u20$winnow..stream..ContainsToken*
 	.text._ZN8hutchbox10plain_file*
 	.text._ZN8hutchbox3git6config*
 	.text._ZN8hutchbox4view4View5holds*
 	.text._ZN8hutchbox4view4View6inside*
+	.text._ZN8hutchbox5masks7watcher11MaskWatcher*
 	.text._ZN8hutchbox5masks7watcher11file_grants63_$LT$impl$u20$hutchbox..masks..watcher..covers..GrantMounts$GT$5outer*
 	.text._ZN8hutchbox5masks7watcher11file_grants64_$LT$impl*
 	.text._ZN8hutchbox5masks7watcher6covers11GrantMounts4find*
@@ -1562,7 +1574,6 @@ SECTIONS {
 	.text._ZN8hutchbox5masks7watcher6covers11GrantMounts7remount*
 	.text._ZN8hutchbox5masks7watcher7authors12last_changed*
 	.text._ZN8hutchbox5masks7watcher7planted11unless_gone*
-	.text._ZN8hutchbox5masks7watcher8Guardian*
 	.text._ZN8hutchbox5masks7watcher8activity12own_cpu_time*
 	.text._ZN8hutchbox5masks7watcher8activity8bytes_of28_$u7b$$u7b$closure*
 	.text._ZN8hutchbox6mounts5names*
@@ -1595,10 +1606,10 @@ SECTIONS {
 	.text._ZN91_$LT$core..slice..iter..Iter$LT$T$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$8position*
 	.text._ZN91_$LT$toml..de..deserializer..table..TableMapAccess*
 	.text._ZN97_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..iter..traits..collect..Extend*
-	.text._ZN97_$LT$toml..de..deserializer..value..ValueDeserializer*
+	.text._ZN97_$LT$toml..de..deserializer..value..ValueDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_any*
 	.text._ZN98_$LT$hutchbox..terminal..screen..Screen*
 	.text._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$6insert*
-	.text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$7reserve*
+	.text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$25find_or_find_insert_index*
 	.text.unlikely._ZN4core3str*
 	)
   }
