@@ -168,7 +168,9 @@ impl Drop for HelperProcess {
 }
 
 /// The thread takes none of the program's signals.
-pub(crate) fn spawn_thread(job: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+pub(crate) fn spawn_thread<T: Send + 'static>(
+    job: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<JoinHandle<T>> {
     let _blocked = sys::signal::AllBlocked::new()?;
     thread::Builder::new().spawn(job)
 }

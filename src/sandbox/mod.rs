@@ -1,6 +1,7 @@
 //! A sandbox with every feature. This is where the features plug into the crate `launch`: into its
 //! plan and its root in `prepare`, around the clone here, and into its loop in `hooks`.
 
+mod acquire;
 mod describe;
 mod hooks;
 mod prepare;

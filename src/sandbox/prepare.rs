@@ -15,6 +15,7 @@ use launch::{
     spec::Spec,
 };
 
+use super::acquire::Acquiring;
 use crate::{
     calls::plan::HeldCalls,
     etc::{Settings, certificates},
@@ -75,15 +76,12 @@ impl Prepared {
         let read_only = plan.grants.iter().filter(|grant| !grant.writable);
         let read_only: Vec<_> = read_only.map(|grant| grant.dest.clone()).collect();
         let policy = spec.policy.as_deref().map(engine::shown);
-        let settings = Settings::of(plan.rootfs.as_deref())?;
-        let (mut resources, (toolchains, cows, mut guarded)) =
-            plan.acquire_during(spec, |plan| {
-                let toolchains = Toolchains::expose(spec, argv, plan)?;
-                (judged.iter_mut()).try_for_each(|it| it.check(&plan.grants))?;
-                let cows = Cows::new(&plan.id, spec, &plan.grants, policy.as_deref())?;
-                let guarded = Guarded::at_launch(spec, plan, &denied, &toolchains)?;
-                Ok((toolchains, cows, guarded))
-            })?;
+        let acquiring = Acquiring::start(&plan, spec)?;
+        let toolchains = Toolchains::expose(spec, argv, &mut plan)?;
+        (judged.iter_mut()).try_for_each(|it| it.check(&plan.grants))?;
+        let cows = Cows::new(&plan.id, spec, &plan.grants, policy.as_deref())?;
+        let mut guarded = Guarded::at_launch(spec, &mut plan, &denied, &toolchains)?;
+        let (mut resources, settings) = acquiring.finish(&mut plan)?;
         resources.enforced.policy = policy;
         let mut features = Features {
             network: Network::new(network),

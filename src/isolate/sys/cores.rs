@@ -1,6 +1,8 @@
 //! Steering a launch's processes between cores. The kernel prefers an idle core for a process that
 //! wakes, but in a virtual machine that core can take longer to wake than the process has to run.
 
+use std::{os::unix::thread::JoinHandleExt, thread::JoinHandle};
+
 use nix::{
     Result,
     errno::Errno,
@@ -32,12 +34,22 @@ impl Cores {
     /// A new process may be queued behind its parent while another core idles. This only nudges
     /// it, and leaves it free to run on all.
     pub fn send_elsewhere(&self, process: Pid) {
+        self.nudge(|cores| sched_setaffinity(process, cores).is_ok());
+    }
+
+    /// The same for a new thread.
+    pub fn send_thread_elsewhere<T>(&self, thread: &JoinHandle<T>) {
+        self.nudge(|cores| {
+            let (thread, cores) = (thread.as_pthread_t(), (&raw const *cores).cast());
+            // SAFETY: the handle keeps the thread's id valid, and a `CpuSet` is a `cpu_set_t`.
+            unsafe { libc::pthread_setaffinity_np(thread, size_of::<CpuSet>(), cores) == 0 }
+        });
+    }
+
+    fn nudge(&self, allow: impl Fn(&CpuSet) -> bool) {
         let mut others = self.0;
-        let moved = sched_getcpu()
-            .and_then(|ours| others.unset(ours))
-            .and_then(|()| sched_setaffinity(process, &others));
-        if moved.is_ok() {
-            let _ = sched_setaffinity(process, &self.0);
+        if sched_getcpu().and_then(|ours| others.unset(ours)).is_ok() && allow(&others) {
+            allow(&self.0);
         }
     }
 

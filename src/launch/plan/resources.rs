@@ -6,10 +6,9 @@ use std::{
         fd::{AsFd, OwnedFd},
         unix::fs::MetadataExt,
     },
-    thread,
 };
 
-use isolate::{Ruleset, Scratch, Setup, Step, sys::signal::AllBlocked};
+use isolate::{Ruleset, Scratch, Setup, Step};
 
 use super::{
     Plan,
@@ -19,7 +18,7 @@ use super::{
 };
 use crate::{
     cgroup::Cgroup,
-    error::{Cannot, Result},
+    error::Result,
     outcome::Enforced,
     ruleset,
     seccomp::{self, Filter},
@@ -50,32 +49,6 @@ pub struct Listener {
 }
 
 impl Plan {
-    /// As `acquire`, while `amend` does its work on another core. That may change anything but the
-    /// limits, the layers and the identity. A thread only pays where there is a folder to search.
-    pub fn acquire_during<T>(
-        &mut self,
-        spec: &Spec,
-        amend: impl FnOnce(&mut Self) -> Result<T>,
-    ) -> Result<(Resources, T)> {
-        if !self.grants.iter().any(|it| it.metadata.is_dir()) {
-            return Ok((self.acquire(spec)?, amend(self)?));
-        }
-        let (mut twin, earlier) = (self.clone(), self.warnings.len());
-        let (resources, amended) = thread::scope(|scope| {
-            let blocked = AllBlocked::new()?;
-            let thread = thread::Builder::new().spawn_scoped(scope, || twin.acquire(spec))?;
-            drop(blocked);
-            let amended = amend(self);
-            std::io::Result::Ok((
-                thread.join().map_err(|_| std::io::ErrorKind::Other)?,
-                amended,
-            ))
-        })
-        .cannot("run a thread for the cgroup")?;
-        self.warnings.splice(..earlier, twin.warnings);
-        Ok((resources?, amended?))
-    }
-
     /// Makes the Landlock ruleset and the cgroup. A [`Root`](super::Root) adds the steps.
     pub fn acquire(&mut self, spec: &Spec) -> Result<Resources> {
         let ruleset = match self.has_namespaces {
