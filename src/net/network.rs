@@ -88,6 +88,7 @@ impl Network {
                 connections,
             }),
             relay: None,
+            failure: None,
             recorder: None,
         };
         if !can_wait {
@@ -181,6 +182,15 @@ impl Network {
         Ok(sent.ok().map(|()| Uploads { channel, deadline }))
     }
 
+    /// The kernel accepts a connection for a relay that has not started, so a command can take what
+    /// it sent for delivered.
+    pub(crate) fn failure(&self) -> Option<String> {
+        let mut slot = lock(&self.uplink);
+        slot.as_mut()?.relay_if_used();
+        let why = slot.as_ref()?.failure.as_ref()?;
+        Some(format!("what the sandbox sent was lost: {why}"))
+    }
+
     /// Ends the relay. Returns all that it said, and how many of those lines were echoed.
     pub(crate) fn close(&self) -> (Vec<String>, usize) {
         let uplink = lock(&self.uplink).take();
@@ -239,6 +249,8 @@ struct Uplink {
     /// With neither this nor `relay`, the network is off for good.
     unstarted: Option<Unstarted>,
     relay: Option<HelperProcess>,
+    /// Why the relay did not start when it was first needed.
+    failure: Option<String>,
     /// The thread that rules on connections and records them, if any does.
     recorder: Option<JoinHandle<()>>,
 }
@@ -277,7 +289,9 @@ impl Uplink {
 
     /// For when nobody waits for an error.
     fn start_unasked(&mut self) {
-        let _ = self.start();
+        if let Err(error) = self.start() {
+            self.failure = Some(error.to_string());
+        }
     }
 
     /// A short command can end before the watching thread has seen its first packet.

@@ -1,6 +1,7 @@
 //! What the network relay is to enforce, if it is ever started.
 
 use std::{
+    fs::Metadata,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
@@ -22,8 +23,8 @@ pub(crate) struct NetworkPlan {
     pub(crate) max_connections: Option<Rate>,
     pub(crate) max_bytes: Option<ByteSize>,
     pub(crate) services: Option<PathBuf>,
-    /// The host paths that the sandbox may write, or `None` if a later grant may add to them.
-    writable: Option<Vec<PathBuf>>,
+    /// Whether the sandbox can write to the host, now or after a later grant.
+    writes_host: bool,
     /// Shows a refusal as it happens. It may block.
     pub(crate) echo: Option<fn(&str)>,
     pub(super) bus: EventBus,
@@ -52,8 +53,7 @@ impl NetworkPlan {
             max_connections: spec.max_connections.and_then(|limit| limit.0),
             max_bytes: spec.max_net_bytes.and_then(|limit| limit.0),
             services: spec.services.clone(),
-            writable: (!spec.is_changeable())
-                .then(|| spec.rw.iter().map(|it| it.path.clone()).collect()),
+            writes_host: spec.is_changeable() || !spec.rw.is_empty(),
             echo: None,
             bus: bus.clone(),
             authorizer,
@@ -66,17 +66,12 @@ impl NetworkPlan {
 
     /// Whether `program` can wait to be started until the network is used. It must be the one that
     /// was installed with us, as its version is not checked before then. The sandbox must have no
-    /// way to write it meanwhile, under any of its names.
+    /// way to write it meanwhile, and a mount or a link can put it in any grant.
     pub(crate) fn can_start_later(&self, program: &Path) -> bool {
-        let id = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));
-        let is_out_of = |path: &PathBuf| program.ancestors().all(|it| id(it) != id(path));
-        let (Some(writable), Ok(file)) = (&self.writable, program.symlink_metadata()) else {
-            return false;
-        };
-        helper::beside().as_deref() == Some(program)
-            && file.is_file()
-            && file.mode() & 0o111 == 0o111
-            && (writable.is_empty() || file.nlink() == 1 && writable.iter().all(is_out_of))
+        let can_run = |file: Metadata| file.is_file() && file.mode() & 0o111 == 0o111;
+        !self.writes_host
+            && helper::beside().as_deref() == Some(program)
+            && program.symlink_metadata().is_ok_and(can_run)
     }
 
     pub(crate) fn check_host(option: &str, has_namespaces: bool) -> Result<()> {

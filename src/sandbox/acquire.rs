@@ -26,21 +26,23 @@ impl Acquiring {
     /// Until `finish`, the plan may change in all but its limits, its layers and its identity.
     pub(super) fn start(plan: &Plan, spec: &Spec) -> Result<Self> {
         let earlier = plan.warnings.len();
-        // A thread only pays where there is a folder to search.
+        // A thread only pays where there is a folder to search. A workspace would outlast a launch
+        // that is refused here, so it must wait for the answer.
         let has_folder = plan.grants.iter().any(|it| it.metadata.is_dir());
+        let is_early = has_folder && spec.workspace.is_none();
         let (mut plan, spec) = (plan.clone(), spec.clone());
         let mut acquire = move || {
             let resources = plan.acquire(&spec)?;
             let settings = Settings::of(plan.rootfs.as_deref())?;
             Ok((resources, settings, plan.warnings.split_off(earlier)))
         };
-        let (thread, acquired) = match Cores::allowed().filter(|it| has_folder && it.count() > 1) {
+        let (thread, acquired) = match Cores::allowed().filter(|it| is_early && it.count() > 1) {
             Some(cores) => {
                 let thread = spawn_thread(acquire).cannot("start a thread for the cgroup")?;
                 cores.send_thread_elsewhere(&thread);
                 (Some(thread), None)
             }
-            None => (None, Some(acquire())),
+            None => (None, Some(Ok(acquire()?))),
         };
         Ok(Self {
             thread,

@@ -155,7 +155,9 @@ impl Hooks for FeatureHooks {
             features,
             ..
         } = &*self.sandbox;
-        outcome.error = (mask_watcher.fault().or(self.fault.take())).or(outcome.error.take());
+        outcome.error = (mask_watcher.fault().or(self.fault.take()))
+            .or(features.network.failure())
+            .or(outcome.error.take());
         let (refusals, echoed) = features.network.close();
         let (echoed_notes, notes) = (features.authorizer.as_ref())
             .map_or_else(Default::default, |it| it.approvals.finish_notes());

@@ -112,17 +112,18 @@ def test_the_program_that_cargo_run_builds_works_alone(hutch):
 
 
 @pytest.mark.once
-def test_hutch_reads_every_run_line_itself(hutch):
+def test_hutch_does_a_run_itself_unless_it_has_a_control_socket(hutch):
     alone = shutil.copy(hutch.binary, hutch.folder)
     config = hutch.write("box.toml", 'env = ["A=1"]')
     line = ("run", "-q", "--timeout=30s", "--config", config, "--audit", "log", "printenv", "A")
     assert hutch.outside(alone, *line).out == "1"
     hutch.outside(alone, "run", "--memroy", "1G", "true").assert_refused("--memory")
+    hutch.outside(alone, "run", "--name", "box", "true").assert_refused("hutch-services")
     hutch.outside(alone, "ps").assert_refused("hutch-services")
 
 
 @pytest.mark.once
-def test_binary_is_static_and_under_two_megabytes(hutch):
+def test_binary_is_static_and_under_three_megabytes(hutch):
     elf = hutch.binary.read_bytes()
     (table,) = struct.unpack_from("<Q", elf, 32)
     size, count = struct.unpack_from("<HH", elf, 54)

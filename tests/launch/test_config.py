@@ -81,3 +81,21 @@ def test_one_mebibyte_is_the_largest_file(hutch):
     assert hutch.run("--config", fits, "echo", "ran").out == "ran"
     big = hutch.write("big.toml", "#" * ((1 << 20) + 1))
     hutch.run("--config", big, "echo", "ran").assert_refused(big, "MiB")
+
+
+@pytest.mark.parametrize(
+    ("text", "why"),
+    [
+        ('{"ro": [{"path": "a", "path": "/usr"}]}', "duplicate field `path`"),
+        ('{"memory": "1G", "memory": "2G"}', "duplicate field `memory`"),
+        ("memory = inf", "finite"),
+    ],
+)
+def test_no_value_is_dropped_in_silence(hutch, text, why):
+    hutch.run("--config", hutch.write("box", text), "true").assert_refused(why)
+
+
+def test_a_config_in_a_pipe_is_whole_for_a_named_run(hutch):
+    config = f'name = "{hutch.folder.parent.name}"\nenv = ["A=1"]'
+    script = '"$0" run --config <(echo "$1") printenv A'
+    assert hutch.outside("/bin/bash", "-c", script, hutch.binary, config).out == "1"

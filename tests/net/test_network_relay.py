@@ -60,7 +60,8 @@ def installed(online):
 
 @pytest.mark.parametrize("grant", ["--ro", "--rw"])
 def test_the_relay_starts_at_once_if_the_sandbox_could_rewrite_it(installed, grant):
-    with installed.running("echo ready; read _", *ALLOW, grant, installed.binary.parent) as process:
+    # A mount or a hard link could put the program in any folder.
+    with installed.running("echo ready; read _", *ALLOW, grant, installed.mkdir("any")) as process:
         assert bool(relays_of(process)) == (grant == "--rw")
 
 
@@ -68,7 +69,7 @@ def test_if_the_relay_cannot_start_the_network_is_off_and_the_user_is_told(insta
     with installed.running(f"echo ready; read _; {GET} {HELLO_URL} || echo off", *ALLOW) as process:
         installed.binary.with_name("hutch-services").unlink()
         stdout, stderr = process.communicate("\n", timeout=120)
-    assert stdout == "off\n"
+    assert (stdout, process.returncode) == ("off\n", 125)
     assert told(Result(process.returncode, stdout, stderr), "cannot start the network relay")
     assert not lab.seen("request")
 

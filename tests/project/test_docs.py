@@ -182,11 +182,13 @@ def test_readme_leads_to_every_page_of_the_guide():
     assert set(CHECKOUT.glob("docs/guide/*")) <= {path for path, _ in links(CHECKOUT / "README.md")}
 
 
-def test_design_names_every_part_of_the_source():
-    table = (CHECKOUT / "docs/design.md").read_text().partition("## The code")[2]
-    first_cells = "".join(re.findall(r"^\| (.*?) \|", table, re.MULTILINE)[2:])
+@pytest.mark.parametrize("crate", ["src", "src/launch"])
+def test_design_names_every_part_of_the_source(crate):
+    table = (CHECKOUT / "docs/design.md").read_text().split(f"| In `{crate}/` |")[1]
+    first_cells = "".join(re.findall(r"^\| (.*?) \|", table.split("\n\n")[0], re.MULTILINE))
     named = {name.rstrip("/") for name in re.findall(r"`(.*?)`", first_cells)}
-    assert named == {path.name for path in (CHECKOUT / "src").iterdir()}
+    parts = {path.name for path in (CHECKOUT / crate).iterdir()}
+    assert named == parts - {"isolate", "launch", "Cargo.toml"}
 
 
 def commands(hutch, *words):

@@ -471,3 +471,11 @@ def test_a_workspace_is_in_use_until_the_sandbox_of_a_killed_run_has_ended(hutch
         finally:
             libc.ptrace(detach, init, None, None)
     assert workspace(hutch, "discard", "w").code == 0
+
+
+def test_a_refused_launch_makes_no_workspace(hutch):
+    options = ("--cow", hutch.mkdir("plain"), "--workspace", "never-made")
+    hutch.run(*options, "--without", "cgroup", "--cpus", "1", "true").assert_refused("--cpus")
+    assert "never-made" not in hutch.call("workspace", "list").out
+    assert hutch.run(*options, "true").code == 0
+    assert "never-made" in hutch.call("workspace", "list").out

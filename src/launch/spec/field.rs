@@ -22,11 +22,18 @@ pub(super) trait Field {
     where
         Self: Sized;
 
-    fn read(config: Value) -> serde_json::Result<Self>
+    fn read<'de, D: Deserializer<'de>>(config: D) -> Result<Self, D::Error>
     where
         Self: DeserializeOwned,
     {
         Self::deserialize(config)
+    }
+
+    fn has_keys() -> bool
+    where
+        Self: Sized,
+    {
+        false
     }
 
     fn over(self, base: Self) -> Self
@@ -49,6 +56,9 @@ where
     D: Deserializer<'de>,
     T: Field + DeserializeOwned,
 {
+    if T::has_keys() {
+        return T::read(config);
+    }
     let value = match Option::deserialize(config)? {
         // This is what TOML's `inf` and `nan` become.
         Some(Value::Null) => return Err(de::Error::custom("write a finite number, or \"none\"")),
@@ -116,8 +126,12 @@ impl<T: Item> Field for Vec<T> {
         ArgAction::Append
     }
 
-    fn read(config: Value) -> serde_json::Result<Self> {
+    fn read<'de, D: Deserializer<'de>>(config: D) -> Result<Self, D::Error> {
         T::read_list(config)
+    }
+
+    fn has_keys() -> bool {
+        T::HAS_KEYS
     }
 
     fn over(self, base: Self) -> Self {
@@ -143,6 +157,9 @@ impl<T: Item> Field for Vec<T> {
 }
 
 pub(super) trait Item: Clone + Send + Sync + DeserializeOwned + 'static {
+    /// Whether it may be a table, in which a `Value` would hide a key that is repeated.
+    const HAS_KEYS: bool = false;
+
     /// As a config file would spell it. Null leaves it out.
     fn logged(&self) -> Value;
 

@@ -51,6 +51,8 @@ impl Grant {
 }
 
 impl Item for Grant {
+    const HAS_KEYS: bool = true;
+
     fn logged(&self) -> Value {
         self.spelled()
     }
