@@ -97,12 +97,9 @@ fn refuse_grants(grants: &[Granted]) -> Result<()> {
             let what = format!("--ro {source} inside --rw {}", outer.source.display());
             return Err(needs_mount(what, "grant the writable parts one by one"));
         }
-        let by_group = if metadata.gid() == getegid().as_raw() {
-            0o020
-        } else {
-            0
-        };
-        let is_closed = metadata.uid() != 0 && metadata.mode() & (by_group | 0o002) == 0;
+        let is_our_group = metadata.gid() == getegid().as_raw();
+        let write_bits = if is_our_group { 0o022 } else { 0o002 };
+        let is_closed = metadata.uid() != 0 && metadata.mode() & write_bits == 0;
         if grant.writable && is_closed && geteuid().is_root() {
             return Err(Error::unsupported(format!(
                 "--rw {source}: with --without namespaces root's command has no capabilities, so \
@@ -155,25 +152,19 @@ impl NoNamespaces {
         let profile = resources.enforced.seccomp.as_deref().unwrap_or_default();
         resources.ceiling =
             Filter::shipped("debug").filter(|_| !seccomp::SHIPPED.contains(&profile));
-        let ruleset = resources
-            .ruleset
-            .as_ref()
-            .ok_or(Errno::ENOSYS)
-            .cannot("use Landlock")?;
+        let ruleset = resources.ruleset.as_ref().ok_or(Errno::ENOSYS);
+        let ruleset = ruleset.cannot("use Landlock")?;
         let cgroup = resources.cgroup.as_ref();
         self.settings = settings.allow_originals(ruleset)?;
         let programs = system::PROGRAM_FOLDERS.map(|name| Path::new("/").join(name));
         let cgroups = cgroup.map(Cgroup::folders).unwrap_or_default();
-        let facts = (PUBLIC_FACTS.split(' ').map(PathBuf::from))
-            .chain(RELEASE_FILES.split(' ').map(PathBuf::from))
+        let paths = |list: &'static str| list.split(' ').map(PathBuf::from);
+        let facts = paths(PUBLIC_FACTS)
+            .chain(paths(RELEASE_FILES))
             .chain(cgroups.into_iter().map(|(_, folder)| folder));
         let system = (programs.into_iter().map(|path| (path, Rights::ReadAndRun)))
             .chain(facts.map(|path| (path, Rights::Read)))
-            .chain(
-                DEVICES
-                    .split(' ')
-                    .map(|path| (path.into(), Rights::Operate)),
-            );
+            .chain(paths(DEVICES).map(|path| (path, Rights::Operate)));
         for (path, rights) in system {
             match self.add(ruleset, &path, rights) {
                 // As with mounts, a link only works if what it leads to is allowed.
@@ -182,19 +173,13 @@ impl NoNamespaces {
             }
         }
         let scratch = ["home", "tmp"].map(|name| (self.scratch.join(name), Rights::Own));
-        let granted = grants
-            .iter()
-            .map(|grant| (grant.source.clone(), grant.rights()));
+        let granted = grants.iter().map(|it| (it.source.clone(), it.rights()));
         for (path, rights) in scratch.into_iter().chain(granted) {
             self.add(ruleset, &path, rights)
                 .cannot(format_args!("allow {}", path.display()))?;
         }
         let real = fs::canonicalize(cwd).unwrap_or_else(|_| cwd.into());
-        if !self
-            .places
-            .iter()
-            .any(|place| real.starts_with(&place.path))
-        {
+        if !self.places.iter().any(|it| real.starts_with(&it.path)) {
             return Err(Error::invalid(format!(
                 "--cwd {0}: with --without namespaces that is the host's folder; add --ro {0} or \
                  --rw {0}",
@@ -206,29 +191,20 @@ impl NoNamespaces {
 
     fn add(&mut self, ruleset: &Ruleset, path: &Path, rights: Rights) -> nix::Result<()> {
         let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC);
-        let file = File::from(openat2(
-            AT_FDCWD,
-            path,
-            how.resolve(ResolveFlag::RESOLVE_NO_SYMLINKS),
-        )?);
+        let how = how.resolve(ResolveFlag::RESOLVE_NO_SYMLINKS);
+        let file = File::from(openat2(AT_FDCWD, path, how)?);
         let is_folder = file.metadata().is_ok_and(|metadata| metadata.is_dir());
         ruleset.allow(file.as_fd(), is_folder, rights)?;
-        self.places.push(Place {
-            path: path.into(),
-            file,
-            rights,
-        });
+        let path = path.into();
+        self.places.push(Place { path, file, rights });
         Ok(())
     }
 
     /// The rules, for `--dry-run`.
     pub(crate) fn describe(&self) -> String {
         let line = |Place { path, rights, .. }: &Place| {
-            format!(
-                "  allow {} {} in Landlock\n",
-                rights.wording(),
-                launch::escaped(path.as_os_str().as_encoded_bytes())
-            )
+            let path = launch::escaped(path.as_os_str().as_encoded_bytes());
+            format!("  allow {} {path} in Landlock\n", rights.wording())
         };
         let settings = format!(
             "  allow reading {} public entries of /etc and /var in Landlock\n",
@@ -247,21 +223,16 @@ fn no_scratch(error: std::io::Error) -> Error {
 }
 
 fn make_scratch(base: &Path) -> Result<Scratch> {
-    let make = |path: &Path| {
-        DirBuilder::new()
-            .mode(0o700)
-            .create(path)
-            .map_err(no_scratch)
-    };
+    let make = |path: &Path| DirBuilder::new().mode(0o700).create(path);
     let path = c_path(base)?;
-    make(base)?;
+    make(base).map_err(no_scratch)?;
     let flags = OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
     let folder = open(base, flags, Mode::empty()).inspect_err(|_| _ = fs::remove_dir(base));
     let scratch = Scratch {
         folder: folder.cannot("open the scratch space")?,
         path,
     };
-    make(&base.join("home"))?;
-    make(&base.join("tmp"))?;
+    make(&base.join("home")).map_err(no_scratch)?;
+    make(&base.join("tmp")).map_err(no_scratch)?;
     Ok(scratch)
 }

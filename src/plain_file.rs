@@ -84,8 +84,13 @@ pub(crate) fn open(path: &Path) -> io::Result<(File, u64)> {
 /// At most the first `limit` bytes.
 pub(crate) fn read_start(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     let (file, size) = open(path)?;
-    let mut bytes = Vec::with_capacity(size.min(limit) as usize);
-    file.take(size.min(limit)).read_to_end(&mut bytes)?;
+    read_from(&file, size.min(limit))
+}
+
+/// The next `size` bytes, or as many as there are.
+pub(crate) fn read_from(file: &File, size: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(size as usize);
+    file.take(size).read_to_end(&mut bytes)?;
     Ok(bytes)
 }
 

@@ -20,26 +20,10 @@ pub(crate) fn shelf_for(writable: bool) -> PathBuf {
     Path::new(SHELF).join(if writable { "rw" } else { "ro" })
 }
 
-/// A host path, and where it shows.
-#[derive(Clone)]
-pub(crate) struct Shown {
-    pub(crate) source: PathBuf,
-    pub(crate) dest: PathBuf,
-    pub(crate) alias: Option<PathBuf>,
-    pub(crate) writable: bool,
-    pub(crate) is_cow: bool,
-    /// Whether a policy is asked about each file that is read.
-    pub(crate) is_judged: bool,
-    /// Whether the caller named it, unlike a part of a toolchain.
-    pub(crate) is_named: bool,
-    /// Whether Landlock would allow another file in its place.
-    pub(crate) can_follow: bool,
-}
-
 #[derive(Default)]
 pub(crate) struct LivePaths {
     /// In the order of mounting.
-    pub(crate) at_launch: Vec<Shown>,
+    pub(crate) at_launch: Vec<Granted>,
     /// The sandbox's own mounts, and whether each is scratch space.
     pub(crate) own_mounts: Vec<(PathBuf, bool)>,
     /// The real paths behind `--hide`.
@@ -48,65 +32,34 @@ pub(crate) struct LivePaths {
     pub(crate) secrets: Vec<PathBuf>,
 }
 
-impl Shown {
-    pub(crate) fn new(grant: &Granted, is_named: bool) -> Self {
-        Self {
-            source: grant.source.clone(),
-            dest: grant.dest.clone(),
-            alias: grant.alias.clone(),
-            writable: grant.writable,
-            is_cow: grant.is_cow,
-            is_judged: grant.is_judged,
-            is_named,
-            can_follow: true,
-        }
+/// Resolves a later grant. A link may be planted in those of the `others` that are writable.
+pub(crate) fn resolve_later<'a>(
+    path: &Path,
+    writable: bool,
+    others: impl Iterator<Item = &'a Granted>,
+) -> Result<Granted> {
+    let as_grant = |path: &Path| Grant {
+        path: path.into(),
+        dest: None,
+    };
+    let mut spec = Spec::default();
+    let writable_now = others.filter(|it| it.writable);
+    spec.rw.extend(writable_now.map(|it| as_grant(&it.source)));
+    refuse_planted_link(grants::flag(writable), path, &spec)?;
+    let granted = Granted::new(&as_grant(path), writable)?;
+    if granted.is_special() {
+        let path = path.display();
+        return Err(Error::invalid(format!(
+            "{path} is a device, socket or pipe, which can only be granted at launch"
+        )));
     }
+    Ok(granted)
+}
 
-    pub(crate) fn writes_host(&self) -> bool {
-        self.writable && !self.is_cow
-    }
-
-    /// The name of the option that grants a path this way.
-    pub(crate) fn kind(&self) -> &'static str {
-        match (self.is_cow, self.writable) {
-            (true, _) => "cow",
-            (false, true) => "rw",
-            (false, false) => "ro",
-        }
-    }
-
-    /// Resolves a later grant. A link may be planted in those of the `others` that are writable.
-    pub(crate) fn resolve<'a>(
-        path: &Path,
-        writable: bool,
-        others: impl Iterator<Item = &'a Self>,
-        identity: &Identity,
-        warnings: &mut Vec<String>,
-    ) -> Result<(Self, Tree)> {
-        let as_grant = |path: &Path| Grant {
-            path: path.into(),
-            dest: None,
-        };
-        let mut spec = Spec::default();
-        let writable_now = others.filter(|it| it.writable);
-        spec.rw.extend(writable_now.map(|it| as_grant(&it.source)));
-        refuse_planted_link(grants::flag(writable), path, &spec)?;
-        let granted = Granted::new(&as_grant(path), writable)?;
-        if granted.is_special() {
-            let path = path.display();
-            return Err(Error::invalid(format!(
-                "{path} is a device, socket or pipe, which can only be granted at launch"
-            )));
-        }
-        let tree = granted.tree(identity, &mut OwnerMaps::default(), warnings)?;
-        Ok((Self::new(&granted, true), tree))
-    }
-
-    /// What is at its path now, for mounting once more.
-    pub(crate) fn tree(&self, identity: &Identity) -> Result<Tree> {
-        let granted = Granted::again(&self.source, self.writable)?;
-        granted.tree(identity, &mut OwnerMaps::default(), &mut Vec::new())
-    }
+/// What is at a grant's path now, for mounting once more.
+pub(crate) fn current_tree(grant: &Granted, identity: &Identity) -> Result<Tree> {
+    let granted = Granted::again(&grant.source, grant.writable)?;
+    granted.tree(identity, &mut OwnerMaps::default(), &mut Vec::new())
 }
 
 impl LivePaths {
@@ -126,8 +79,10 @@ impl LivePaths {
     pub(crate) fn note(&mut self, spec: &Spec, grants: &[Granted]) {
         let named = spec.ro.iter().chain(&spec.rw).chain(&spec.cow);
         let named: Vec<_> = named.flat_map(|it| fs::canonicalize(&it.path)).collect();
-        let shown = |grant: &Granted| Shown::new(grant, named.contains(&grant.source));
-        self.at_launch = grants.iter().map(shown).collect();
+        self.at_launch = grants.into();
+        for grant in &mut self.at_launch {
+            grant.is_named = named.contains(&grant.source);
+        }
     }
 
     pub(crate) fn is_scratch(&self, path: &Path) -> bool {

@@ -17,8 +17,13 @@ pub(crate) fn is_system(path: &Path) -> bool {
 }
 
 /// Where `path` is if the tree at `from` is at `to`.
-fn moved(path: &Path, from: &Path, to: &Path) -> Option<PathBuf> {
+pub(crate) fn rebase(path: &Path, from: &Path, to: &Path) -> Option<PathBuf> {
     Some(to.iter().chain(path.strip_prefix(from).ok()?).collect())
+}
+
+/// Whether one of the paths lies in the other.
+pub(crate) fn overlap(one: &Path, other: &Path) -> bool {
+    one.starts_with(other) || other.starts_with(one)
 }
 
 impl View {
@@ -28,7 +33,7 @@ impl View {
 
     /// The host's path for one that lies in a grant inside.
     pub(crate) fn on_host(&self, inside: &Path) -> Option<PathBuf> {
-        (self.0.iter().rev()).find_map(|it| moved(inside, &it.dest, &it.source))
+        (self.0.iter().rev()).find_map(|it| rebase(inside, &it.dest, &it.source))
     }
 
     /// Whether a tree is a file of this name, or a folder that holds one.
@@ -39,7 +44,7 @@ impl View {
 
     /// Where a grant shows a real path of the host.
     pub(crate) fn inside(&self, real: &Path) -> Option<PathBuf> {
-        (self.0.iter().rev()).find_map(|it| moved(real, &it.source, &it.dest))
+        (self.0.iter().rev()).find_map(|it| rebase(real, &it.source, &it.dest))
     }
 
     /// Whether a path inside lies in a grant, and in none that is writable.

@@ -50,7 +50,7 @@ const SPARE_TREES: usize = 3;
 const PATIENCE: Duration = Duration::from_secs(20);
 pub(super) const ORIGINALS: &str = "originals";
 
-pub(super) struct Cached {
+pub(crate) struct Cached {
     pub(super) path: PathBuf,
     _lock: File,
 }
@@ -96,9 +96,7 @@ pub(super) fn state_of(root: &Path) -> Result<String> {
 }
 
 pub(super) fn find(state: &str) -> Option<Cached> {
-    folders()
-        .iter()
-        .find_map(|folder| tree_in(folder, state).ok())
+    folders().iter().find_map(|it| tree_in(it, state).ok())
 }
 
 fn tree_in(folder: &Path, state: &str) -> io::Result<Cached> {
@@ -164,9 +162,8 @@ fn write(top: &Path, entries: &SystemFiles) -> io::Result<()> {
         _ => 0,
     };
     let space = statvfs(top.parent().unwrap_or(top))?;
-    if entries.values().map(size).sum::<u64>()
-        > space.blocks_available() * space.fragment_size() / 2
-    {
+    let room = space.blocks_available() * space.fragment_size() / 2;
+    if entries.values().map(size).sum::<u64>() > room {
         return Err(io::ErrorKind::StorageFull.into());
     }
     // Nobody else gets in until every mode is right, whatever the umask.

@@ -67,11 +67,8 @@ pub(crate) fn carry_in(
         };
         let mut places = Vec::new();
         for source in sources.into_iter().filter(|path| path != Path::new("")) {
-            if has_hosts_system
-                && *shown
-                    .entry(source.clone())
-                    .or_insert_with(|| is_shown(&source))
-            {
+            let look = || has_hosts_system && is_shown(&source);
+            if *shown.entry(source.clone()).or_insert_with(look) {
                 places.push(source);
                 continue;
             }
@@ -95,10 +92,8 @@ pub(crate) fn carry_in(
             }
             places.push(place);
         }
-        if let Some(value) = env::join_paths(places)
-            .ok()
-            .filter(|value| !value.is_empty())
-        {
+        let value = env::join_paths(places).unwrap_or_default();
+        if !value.is_empty() {
             environment.set(name, value);
         }
     }

@@ -30,9 +30,7 @@ use crate::plain_file::{self, Stamp};
 const TOPS: [&str; 3] = ["etc", "var/lib", "var/cache"];
 
 /// It must last as long as the sandbox.
-pub(crate) struct Settings(Stored);
-
-enum Stored {
+pub(crate) enum Settings {
     Cached(cache::Cached),
     /// Where no cache can be kept, each launch makes the files in its own root.
     Loose(SystemFiles),
@@ -103,31 +101,29 @@ impl Settings {
     pub(crate) fn of(rootfs: Option<&Path>) -> Result<Self> {
         let has_records = |root: &Path| plain_file::open(&root.join(packages::DPKG_STATUS)).is_ok();
         if rootfs.is_some_and(|root| !has_records(root)) {
-            return Ok(Self(Stored::Loose(with_own_files(SystemFiles::new()))));
+            return Ok(Self::Loose(with_own_files(SystemFiles::new())));
         }
         let root = rootfs.unwrap_or("/".as_ref());
         let state = cache::state_of(root)?;
         let (surveyed, survey) = (OnceCell::new(), || survey::of(root).map(with_own_files));
         let entries = || surveyed.get_or_init(survey).as_ref().ok();
-        Ok(Self(
-            match cache::find(&state).or_else(|| cache::make(&state, entries)) {
-                Some(tree) => Stored::Cached(tree),
-                None => Stored::Loose(surveyed.into_inner().unwrap_or_else(survey)?),
-            },
-        ))
+        match cache::find(&state).or_else(|| cache::make(&state, entries)) {
+            Some(tree) => Ok(Self::Cached(tree)),
+            None => Ok(Self::Loose(surveyed.into_inner().unwrap_or_else(survey)?)),
+        }
     }
 
     /// It must come after all else. `is_changeable` leaves room for later grants in `/var`.
     pub(crate) fn fill(&self, layout: &mut Layout, is_changeable: bool) -> Result<()> {
-        match &self.0 {
-            Stored::Cached(tree) => TOPS.iter().try_for_each(|top| {
+        match self {
+            Self::Cached(tree) => TOPS.iter().try_for_each(|top| {
                 let place = Path::new("/").join(top);
                 if is_changeable && *top != "etc" && layout.can_fill(&place) {
                     layout.make(&place, Action::Folder(0o755))?;
                 }
                 mount(layout, &tree.path.join(top), &place, true)
             }),
-            Stored::Loose(entries) => entries.iter().try_for_each(|(path, entry)| {
+            Self::Loose(entries) => entries.iter().try_for_each(|(path, entry)| {
                 let place = Path::new("/").join(path);
                 if !layout.can_fill(&place) || layout.is_made(&place) {
                     return Ok(());
@@ -147,10 +143,10 @@ impl Settings {
     /// Without mounts: gives Landlock rules to the host's own files, where they are still the ones
     /// that were judged. Returns how many.
     pub(crate) fn allow_originals(&self, ruleset: &Ruleset) -> Result<usize> {
-        let list = match &self.0 {
-            Stored::Cached(tree) => fs::read(tree.path.join(cache::ORIGINALS))
+        let list = match self {
+            Self::Cached(tree) => fs::read(tree.path.join(cache::ORIGINALS))
                 .cannot(format_args!("read {}; remove it", tree.path.display()))?,
-            Stored::Loose(entries) => originals(entries),
+            Self::Loose(entries) => originals(entries),
         };
         let (mut fields, mut count) = (list.split(|&byte| byte == 0), 0);
         while let (Some(path), Some(judged)) = (fields.next(), fields.next()) {
@@ -189,10 +185,8 @@ fn mount(layout: &mut Layout, copy: &Path, place: &Path, is_folder: bool) -> Res
     let listing = format_args!("list {}", copy.display());
     for entry in fs::read_dir(copy).cannot(listing)? {
         let entry = entry.cannot(listing)?;
-        let (kind, place) = (
-            entry.file_type().cannot(listing)?,
-            place.join(entry.file_name()),
-        );
+        let kind = entry.file_type().cannot(listing)?;
+        let place = place.join(entry.file_name());
         if !kind.is_symlink() {
             mount(layout, &entry.path(), &place, kind.is_dir())?;
         } else {
@@ -212,11 +206,7 @@ fn allow(layout: &mut Layout, place: &Path, is_folder: bool) -> Result<()> {
 
 /// Whether every sandbox has something of its own at `path`.
 pub(crate) fn has_own(path: &Path) -> bool {
-    ["/", "/etc", "/home", "/tmp", "/var/tmp"]
-        .iter()
-        .any(|own| path == Path::new(own))
-        || ["/dev", "/proc", "/sys"]
-            .iter()
-            .any(|own| path.starts_with(own))
-        || has_copy(path)
+    let folders = ["/", "/etc", "/home", "/tmp", "/var/tmp"].map(Path::new);
+    let trees = ["/dev", "/proc", "/sys"];
+    folders.contains(&path) || trees.iter().any(|it| path.starts_with(it)) || has_copy(path)
 }

@@ -5,7 +5,6 @@
 use std::{
     collections::BTreeMap,
     fs,
-    io::Read,
     os::unix::fs::MetadataExt,
     path::{Component, Path, PathBuf},
 };
@@ -44,21 +43,13 @@ const AUTHORITIES: [&str; 2] = ["etc/ssl/certs", "var/lib/ca-certificates"];
 /// Hosts edit these, and programs fail without them.
 const NEEDED: &str = "etc/ssl/openssl.cnf etc/java*/security/java.security etc/services \
     etc/protocols etc/mime.types etc/manpath.config";
-const LOGIN_WORDS: [&str; 7] = [
-    "pass",
-    "secret",
-    "token",
-    "credential",
-    "_pin",
-    "api_key",
-    "apikey",
-];
+const LOGIN_WORDS: &str = "pass secret token credential _pin api_key apikey";
 /// Login scripts would replace the `PATH` that hutch made, and ssh refuses included files that
 /// belong to nobody, as root's do inside.
 const HARMFUL: [&str; 3] = ["etc/profile", "etc/bash.bashrc", "etc/ssh/ssh_config.d"];
 
 #[derive(Clone)]
-pub(super) enum SystemFile {
+pub(crate) enum SystemFile {
     Folder,
     Link(PathBuf),
     File {
@@ -106,11 +97,9 @@ pub(super) fn of(root: &Path) -> Result<SystemFiles> {
     survey.keep_links();
     let mut shown = survey.shown;
     let above = shown.keys().flat_map(|path| path.ancestors().skip(1));
-    let folders: Vec<PathBuf> = above
-        .filter(|it| *it != Path::new(""))
-        .map(Into::into)
-        .collect();
-    shown.extend(folders.into_iter().map(|it| (it, SystemFile::Folder)));
+    let folders = above.filter(|it| *it != Path::new(""));
+    let folders = Vec::from_iter(folders.map(|it| (it.to_owned(), SystemFile::Folder)));
+    shown.extend(folders);
     trouble.unless_met(shown)
 }
 
@@ -128,10 +117,8 @@ impl Survey<'_> {
 
     /// `/var` is too large to walk, so only the places that a rule can apply to are visited.
     fn search_var(&mut self) {
-        let alternatives = self
-            .links
-            .keys()
-            .filter(|it| it.starts_with("etc/alternatives"));
+        let links = self.links.keys();
+        let alternatives = links.filter(|it| it.starts_with("etc/alternatives"));
         let ends = (self.packages.links.iter().chain(alternatives)).flat_map(|it| self.end_of(it));
         self.data = ends.filter(|end| is_in_var(end)).collect();
         let is_fixed = |name: &&str| !name.contains('*');
@@ -191,8 +178,7 @@ impl Survey<'_> {
             return None;
         }
         self.room = self.room.checked_sub(size)?;
-        let mut bytes = Vec::with_capacity(size as usize);
-        self.trouble.note(file.take(size).read_to_end(&mut bytes))?;
+        let mut bytes = self.trouble.note(plain_file::read_from(&file, size))?;
 
         let matches = |patterns: &[Pattern]| patterns.iter().any(|it| it.matches_path(path));
         let is_needed = matches(&self.needed);
@@ -273,8 +259,8 @@ fn without_logins(text: &str) -> String {
         }
         setting += line;
         let lower = setting.to_lowercase();
-        if lower.contains(['=', '[', ' ', '\t']) && !LOGIN_WORDS.iter().any(|it| lower.contains(it))
-        {
+        let is_login = LOGIN_WORDS.split(' ').any(|it| lower.contains(it));
+        if lower.contains(['=', '[', ' ', '\t']) && !is_login {
             kept = kept + &setting + "\n";
         }
         setting.clear();

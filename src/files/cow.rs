@@ -26,6 +26,7 @@ use super::workspace::{self, Staged, UPPER, WORK, Workspace};
 use crate::{
     plain_file,
     shown::{SHELF, shelf_for},
+    view::overlap,
 };
 
 /// What the last overlay left in a layer home's `work`, once it has been moved out of the way.
@@ -270,8 +271,4 @@ fn would_show(source: &Path, store: &Path) -> Error {
         source.display(),
         store.display()
     ))
-}
-
-fn overlap(one: &Path, other: &Path) -> bool {
-    one.starts_with(other) || other.starts_with(one)
 }

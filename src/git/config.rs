@@ -19,6 +19,13 @@ pub(crate) struct Setting {
     pub(crate) value: Option<Vec<u8>>,
 }
 
+impl Setting {
+    /// The value, which is empty for a key alone.
+    pub(crate) fn text(&self) -> &[u8] {
+        self.value.as_deref().unwrap_or_default()
+    }
+}
+
 pub(crate) fn read(path: &Path) -> io::Result<Vec<Setting>> {
     parse(&plain_file::read(path, MAX_BYTES)?).ok_or(io::ErrorKind::InvalidData.into())
 }
@@ -158,12 +165,9 @@ pub(crate) fn write(settings: &[Setting]) -> Vec<u8> {
             text.extend(b"]\n");
         }
         text.extend(format!("\t{}", it.key).bytes());
+        let is_plain = |it: &u8| it.is_ascii_alphanumeric() || b"/._-".contains(it);
         match it.value.as_deref() {
-            Some(plain @ [_, ..])
-                if plain
-                    .iter()
-                    .all(|it| it.is_ascii_alphanumeric() || b"/._-".contains(it)) =>
-            {
+            Some(plain @ [_, ..]) if plain.iter().all(is_plain) => {
                 text.extend([b" = ", plain].concat())
             }
             value => text.extend(value.iter().flat_map(|value| quoted(b" = ", value))),

@@ -1,10 +1,6 @@
 //! git's index, in versions 2 to 4: which paths are tracked, and with what contents.
 
-use std::{
-    fs::File,
-    io::{ErrorKind, Read},
-    path::Path,
-};
+use std::{fs::File, io::ErrorKind, path::Path};
 
 use sha2::{Digest, Sha256};
 
@@ -54,14 +50,10 @@ impl Index {
 
     /// One file alone, in the format of the repository at `folder`.
     pub(crate) fn from_file(file: File, folder: &Path) -> Option<Self> {
-        let (size, mut bytes) = (file.metadata().ok()?.len(), Vec::new());
-        (size <= MAX_BYTES).then(|| file.take(size).read_to_end(&mut bytes).ok())??;
+        let size = Some(file.metadata().ok()?.len()).filter(|&it| it <= MAX_BYTES)?;
+        let files = vec![plain_file::read_from(&file, size).ok()?];
         let settings = config::read(&common_of(folder).join("config")).unwrap_or_default();
-        let id_length = match config::last(&settings, "extensions", "objectformat") {
-            Some(b"sha256") => 32,
-            _ => 20,
-        };
-        let files = vec![bytes];
+        let id_length = super::id_length(&settings);
         Some(Self { files, id_length })
     }
 
@@ -140,9 +132,8 @@ fn link(mut extensions: &[u8], id_length: usize) -> Option<&[u8]> {
         let length = u32::from_be_bytes(extensions.split_off(..4)?.try_into().ok()?);
         let body = extensions.split_off(..length as usize)?;
         if name == b"link" {
-            return body
-                .get(..id_length)
-                .filter(|id| id.iter().any(|&it| it > 0));
+            let id = body.get(..id_length)?;
+            return id.iter().any(|&it| it > 0).then_some(id);
         }
     }
 }

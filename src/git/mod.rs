@@ -53,6 +53,14 @@ fn named_in(file: &Path, prefix: &[u8], base: &Path) -> Option<PathBuf> {
     real_path(&base.join(path)).ok()
 }
 
+/// That of SHA-256 or of SHA-1.
+fn id_length(settings: &[config::Setting]) -> usize {
+    match config::last(settings, "extensions", "objectformat") {
+        Some(b"sha256") => 32,
+        _ => 20,
+    }
+}
+
 impl Repository {
     pub(crate) fn at(top: &Path) -> Option<Self> {
         let folder = folder_of(&top.join(".git"))?;
@@ -65,21 +73,29 @@ impl Repository {
         })
     }
 
-    fn uses_sha256(&self) -> bool {
-        config::last(&self.settings, "extensions", "objectformat") == Some(b"sha256")
-    }
-
     /// `None` if it can't be read. A repository without one tracks nothing.
     pub(crate) fn index(&self) -> Option<Index> {
-        Index::read(&self.folder, if self.uses_sha256() { 32 } else { 20 })
+        Index::read(&self.folder, id_length(&self.settings))
+    }
+
+    /// The entries of the index that are wanted, by their paths in the checkout.
+    pub(crate) fn tracked(
+        &self,
+        is_wanted: impl Fn(&[u8], u32) -> bool,
+    ) -> Option<Vec<(PathBuf, Tracked)>> {
+        let mut found = Vec::new();
+        self.index()?.each(is_wanted, |path, tracked| {
+            found.push((self.top.join(OsStr::from_bytes(path)), tracked));
+        });
+        Some(found)
     }
 
     /// The name that a file with these contents has as an object.
     pub(crate) fn id_of(&self, contents: &[u8]) -> Vec<u8> {
         let object = [format!("blob {}\0", contents.len()).as_bytes(), contents].concat();
-        match self.uses_sha256() {
-            true => sha2::Sha256::digest(object).to_vec(),
-            false => sha1_smol::Sha1::from(object).digest().bytes().into(),
+        match id_length(&self.settings) {
+            32 => sha2::Sha256::digest(object).to_vec(),
+            _ => sha1_smol::Sha1::from(object).digest().bytes().into(),
         }
     }
 

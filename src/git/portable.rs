@@ -70,12 +70,8 @@ impl Portable {
             if own.is_absolute() {
                 all.retain(|it| it.section != "core" || it.key != key);
             }
-            let texts = system
-                .map(Path::new)
-                .into_iter()
-                .chain([&*own])
-                .flat_map(list);
-            let text: Vec<_> = texts.flatten().collect();
+            let files = system.map(Path::new).into_iter().chain([&*own]);
+            let text: Vec<_> = files.flat_map(list).flatten().collect();
             (packer.packed.files).extend((!text.is_empty()).then(|| (name.into(), text)));
         }
         let text = packer.pack(all);
@@ -102,11 +98,9 @@ impl Packer<'_> {
         self.read += 1;
         let real = real_path(file).ok().filter(|_| self.read <= MAX_FILES);
         let (mut all, folder) = (Vec::new(), file.parent().unwrap_or(file));
-        for mut it in real
-            .and_then(|it| config::read(&it).ok())
-            .unwrap_or_default()
-        {
-            let path = path_from(folder, it.value.as_deref().unwrap_or_default(), self.home);
+        let settings = real.and_then(|it| config::read(&it).ok());
+        for mut it in settings.unwrap_or_default() {
+            let path = path_from(folder, it.text(), self.home);
             match (&*it.section, &*it.key) {
                 ("include", "path") => all.append(&mut self.read(&path)),
                 ("includeif", "path") => {
@@ -126,11 +120,8 @@ impl Packer<'_> {
 
     /// git inside judges a condition itself, but has another home and may see other paths.
     fn conditions(&self, condition: &[u8], folder: &Path) -> Vec<Vec<u8>> {
-        let colon = condition
-            .iter()
-            .position(|&it| it == b':')
-            .map_or(0, |at| at + 1);
-        let (kind, pattern) = condition.split_at(colon);
+        let colon = condition.iter().position(|&it| it == b':');
+        let (kind, pattern) = condition.split_at(colon.map_or(0, |at| at + 1));
         let pattern = match pattern {
             _ if !kind.starts_with(b"gitdir") => return vec![without_user(condition)],
             [b'.', b'/', rest @ ..] => path_from(folder, rest, None),
@@ -151,11 +142,8 @@ impl Packer<'_> {
     }
 
     fn pack(&mut self, settings: Vec<Setting>) -> Vec<u8> {
-        let packed: Vec<_> = settings
-            .into_iter()
-            .filter_map(|it| self.adapt(it))
-            .collect();
-        config::write(&packed)
+        let packed = settings.into_iter().filter_map(|it| self.adapt(it));
+        config::write(&Vec::from_iter(packed))
     }
 
     fn adapt(&mut self, mut it: Setting) -> Option<Setting> {
@@ -210,10 +198,9 @@ impl Packer<'_> {
 fn may_hold_secret(line: &[u8]) -> bool {
     let line = line.to_ascii_lowercase();
     let is_random = |word: &[u8]| word.len() >= 12 && word.iter().any(u8::is_ascii_digit);
-    let mut signs = [
+    let signs = [
         "pass", "token", "secret", "key", "bearer", "auth ", "authoriz", " -k ", " -u ",
-    ]
-    .into_iter();
-    signs.any(|sign| holds(&line, sign))
+    ];
+    signs.iter().any(|sign| holds(&line, sign))
         || (line.split(|it| !it.is_ascii_alphanumeric() && !b"_-+".contains(it))).any(is_random)
 }

@@ -23,15 +23,13 @@ const RISKY_KEYS: &str = "alternaterefscommand args askpass browser cmd command 
 
 /// `is_submodule` says that the repository lies in another's `modules`, as git itself makes one.
 pub(crate) fn is_risky(setting: &Setting, is_submodule: bool) -> bool {
-    let value = setting.value.as_deref().unwrap_or_default();
+    let value = setting.text();
     match (&*setting.section, &*setting.key) {
         ("core", "fsmonitor") => !is_among("true false", value),
         ("core", "worktree") => !is_submodule,
         ("submodule", "update") => value.starts_with(b"!"),
-        ("lfs", key) => is_among(
-            "path clean smudge args standalonetransferagent",
-            key.as_bytes(),
-        ),
+        ("lfs", "path" | "clean" | "smudge" | "args" | "standalonetransferagent") => true,
+        ("lfs", _) => false,
         // That is how a URL names a program that is to fetch it.
         (_, "url" | "pushurl") => holds(value, "::") && !holds(value, "["),
         (section, key) => {
@@ -41,17 +39,13 @@ pub(crate) fn is_risky(setting: &Setting, is_submodule: bool) -> bool {
 }
 
 fn named(variable: &str) -> Option<PathBuf> {
-    env::var_os(variable)
-        .filter(|it| !it.is_empty())
-        .map(PathBuf::from)
+    let value = env::var_os(variable)?;
+    (!value.is_empty()).then(|| value.into())
 }
 
 pub(super) fn users_folder(home: Option<&Path>) -> Option<PathBuf> {
-    Some(
-        named("XDG_CONFIG_HOME")
-            .or(home.map(|it| it.join(".config")))?
-            .join("git"),
-    )
+    let settings = named("XDG_CONFIG_HOME").or(home.map(|it| it.join(".config")))?;
+    Some(settings.join("git"))
 }
 
 /// The files that hold for every repository, the weakest first.
@@ -59,18 +53,15 @@ pub(crate) fn users_files(home: Option<&Path>) -> Vec<PathBuf> {
     let system = named("GIT_CONFIG_SYSTEM").unwrap_or("/etc/gitconfig".into());
     let is_off = named("GIT_CONFIG_NOSYSTEM")
         .is_some_and(|it| !is_among("0 false no off", it.as_os_str().as_bytes()));
-    let global = match named("GIT_CONFIG_GLOBAL") {
-        None => [
-            users_folder(home).map(|it| it.join("config")),
-            home.map(|it| it.join(".gitconfig")),
-        ],
-        named => [named, None],
-    };
-    [(!is_off).then_some(system)]
-        .into_iter()
-        .chain(global)
-        .flatten()
-        .collect()
+    let mut files = Vec::from_iter((!is_off).then_some(system));
+    match named("GIT_CONFIG_GLOBAL") {
+        Some(global) => files.push(global),
+        None => {
+            files.extend(users_folder(home).map(|it| it.join("config")));
+            files.extend(home.map(|it| it.join(".gitconfig")));
+        }
+    }
+    files
 }
 
 /// The path that a value stands for, if relative ones start at `folder`.
@@ -84,11 +75,7 @@ pub(crate) fn path_from(folder: &Path, value: &[u8], home: Option<&Path>) -> Pat
 pub(crate) fn command_words(setting: &Setting) -> impl Iterator<Item = &[u8]> {
     // An alias only runs when it is asked for.
     let is_run = setting.section != "alias" && is_risky(setting, false);
-    let line = setting
-        .value
-        .as_deref()
-        .filter(|_| is_run)
-        .unwrap_or_default();
+    let line = if is_run { setting.text() } else { b"" };
     (line.split(|byte| b" \t\n\"'!;&|<>()".contains(byte))).filter(|word| !word.is_empty())
 }
 
@@ -116,7 +103,7 @@ fn is_telling(text: &[u8]) -> bool {
 }
 
 pub(super) fn is_login(setting: &Setting) -> bool {
-    let value = setting.value.as_deref().unwrap_or_default();
+    let value = setting.text();
     is_telling(setting.key.as_bytes())
         || setting.key == "pass"
         || (setting.key == "helper" && is_telling(value))
@@ -130,17 +117,11 @@ pub(super) fn without_user(text: &[u8]) -> Vec<u8> {
         let (scheme, address) = rest.split_at(at + 3);
         let end = address.iter().position(|it| b"/ \t\"".contains(it));
         let host = &address[..end.unwrap_or(address.len())];
-        let user = &host[..host
-            .iter()
-            .rposition(|&it| it == b'@')
-            .map_or(0, |at| at + 1)];
+        let at_sign = host.iter().rposition(|&it| it == b'@');
+        let user = &host[..at_sign.map_or(0, |at| at + 1)];
         let is_plain = scheme.ends_with(b"ssh://") && !user.contains(&b':');
         clean.extend(scheme);
-        rest = if is_plain {
-            address
-        } else {
-            &address[user.len()..]
-        };
+        rest = &address[if is_plain { 0 } else { user.len() }..];
     }
     [&clean, rest].concat()
 }

@@ -9,16 +9,12 @@ use std::{
 use isolate::Cover;
 use launch::{
     Error, Result,
-    plan::MAX_GRANTS,
+    plan::{Granted, MAX_GRANTS},
     spec::{Grant, Spec},
 };
 
 use super::{run::LoggedRun, uses::Uses};
-use crate::{
-    masks::{self, rebase},
-    shown::Shown,
-    view,
-};
+use crate::{masks, view, view::rebase};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
@@ -28,7 +24,7 @@ pub(super) enum Kind {
 }
 
 impl Kind {
-    fn of(grant: &Shown, is_written: bool) -> Self {
+    fn of(grant: &Granted, is_written: bool) -> Self {
         match (is_written && grant.writable, grant.is_cow) {
             (false, _) => Self::ReadOnly,
             (true, false) => Self::Writable,
@@ -57,7 +53,7 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    fn new(grant: &Shown, dest: &Path, is_written: bool) -> Option<Self> {
+    fn new(grant: &Granted, dest: &Path, is_written: bool) -> Option<Self> {
         let path = grant.alias.as_ref().unwrap_or(&grant.source);
         Some(Self {
             kind: Kind::of(grant, is_written),

@@ -11,21 +11,16 @@ use std::{
 };
 
 use isolate::Cover;
-use launch::{Result, resolver, spec::Spec};
+use launch::{Result, plan::Granted, resolver, spec::Spec};
 
-use crate::{
-    events::FileUse,
-    masks::{self, rebase},
-    plain_file,
-    shown::Shown,
-};
+use crate::{events::FileUse, masks, plain_file, view::rebase};
 
 /// The kernel's own limit.
 const FIRST_LINE: u64 = 256;
 
 pub(super) struct Uses {
     /// Each after those that contain it.
-    pub(super) grants: Vec<Shown>,
+    pub(super) grants: Vec<Granted>,
     /// The host's paths that the grants masked or kept read-only.
     pub(super) kept_back: Vec<(PathBuf, Cover)>,
     pub(super) hidden: Vec<PathBuf>,
@@ -70,7 +65,7 @@ impl Uses {
         !self.grants.is_empty()
     }
 
-    pub(super) fn holder(&self, inside: &Path) -> Option<&Shown> {
+    pub(super) fn holder(&self, inside: &Path) -> Option<&Granted> {
         self.grants.iter().rfind(|it| inside.starts_with(&it.dest))
     }
 

@@ -17,7 +17,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::{Cannot, Error, Result, lock, milliseconds, quoted, spec::HostRule};
+use launch::{Cannot, Error, Result, lock, milliseconds, plan::Granted, quoted, spec::HostRule};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -32,7 +32,6 @@ use crate::{
     events::Event,
     helper::spawn_thread,
     policy::{Action, denied_files},
-    shown::Shown,
 };
 
 /// The most notes that wait for a client to fetch them.
@@ -204,7 +203,7 @@ impl Access {
                 // An expired grant may have been waiting for this one.
                 let mut paths = self.shared.paths.change();
                 paths.tools()?;
-                let outer = |outer: &Shown| {
+                let outer = |outer: &Granted| {
                     let (path, outer) = (path.display(), outer.source.display());
                     Error::invalid(format!(
                         "{path} lies in the grant of {outer}, and would stay in reach; revoke that"
@@ -241,7 +240,7 @@ impl Access {
         let paths = named.map(|it| Listed {
             path: Some(it.shown.source.to_string_lossy().into()),
             dest: Some(it.shown.dest.to_string_lossy().into()),
-            ..listed(it.shown.kind(), it.expires_at)
+            ..listed(it.shown.flag().trim_start_matches('-'), it.expires_at)
         });
         let hosts = hosts.0.iter().map(|(rule, expires_at)| Listed {
             host: Some(rule.to_string()),
@@ -362,7 +361,7 @@ impl Shared {
     }
 
     fn revoke_path(&self, paths: &mut Paths, index: usize, revoked: &mut Revoked) -> Result<()> {
-        let Shown { source, dest, .. } = paths.grants[index].shown.clone();
+        let Granted { source, dest, .. } = paths.grants[index].shown.clone();
         // Until the end, so that a command that waited starts in a folder that is still there.
         let closed = self.gate.close(SETTLING);
         let (ended, nested) = (paths.revoke(&self.live, &closed, index))

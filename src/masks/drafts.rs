@@ -7,7 +7,7 @@
 use std::{
     collections::{BTreeMap, HashSet},
     fs::{File, Metadata, Permissions},
-    io::{self, Read},
+    io,
     os::{
         fd::OwnedFd,
         unix::fs::{FileExt, MetadataExt, PermissionsExt, fchown},
@@ -17,7 +17,7 @@ use std::{
 };
 
 use isolate::{Cover, StandIn, sys};
-use launch::{is_among, quoted};
+use launch::{plan::Granted, quoted};
 use nix::{
     errno::Errno,
     fcntl::{OFlag, openat, renameat},
@@ -32,7 +32,6 @@ use crate::{
         settings::without_logins,
     },
     plain_file::{self, FileId, Stamp},
-    shown::Shown,
     tree,
 };
 
@@ -68,25 +67,16 @@ struct Lock<'a> {
 impl Drafts {
     /// Turns the covers on the host's configs `within` some of the `grants` into links. A config that
     /// gets no draft stays read-only.
-    pub(crate) fn adopt(&mut self, guards: &mut Guards, grants: &[Shown], within: &[Shown]) {
+    pub(crate) fn adopt(&mut self, guards: &mut Guards, grants: &[Granted], within: &[Granted]) {
         let is_config = |it: &&Guard| {
-            matches!(
-                it.role,
-                Role::GitConfig {
-                    is_included: false,
-                    ..
-                }
-            ) && it.origin == it.entry
+            it.role.is_own_config()
+                && it.origin == it.entry
                 && it.entry.ends_with(CONFIG)
                 && is_granted(&it.entry, within)
                 && !grants.iter().any(|grant| grant.source == it.entry)
         };
-        let mut configs: Vec<_> = guards
-            .found
-            .iter()
-            .filter(is_config)
-            .map(|it| it.entry.clone())
-            .collect();
+        let configs = guards.found.iter().filter(is_config);
+        let mut configs: Vec<_> = configs.map(|it| it.entry.clone()).collect();
         configs.sort_unstable_by_key(|it| it.iter().count());
         for config in configs {
             let Some(draft) = self.draft_of(&config) else {
@@ -128,7 +118,7 @@ impl Drafts {
     }
 
     /// Carries changes both ways. Once a command `has_ended`, it says what was not saved.
-    pub(crate) fn merge(&mut self, grants: &[Shown], has_ended: bool, notes: &mut Vec<String>) {
+    pub(crate) fn merge(&mut self, grants: &[Granted], has_ended: bool, notes: &mut Vec<String>) {
         self.0.retain(|_, draft| {
             // git may hold a lock just now. The next scan tries again.
             let failure = draft.merge().err().filter(|_| has_ended);
@@ -153,28 +143,22 @@ impl Drafts {
 /// Those of `these` that are not among `those`.
 fn without(these: &[Setting], those: &[Setting]) -> Vec<Setting> {
     let those: HashSet<_> = those.iter().collect();
-    these
-        .iter()
-        .filter(|it| !those.contains(it))
-        .cloned()
-        .collect()
+    let others = these.iter().filter(|it| !those.contains(it));
+    others.cloned().collect()
 }
 
 /// A branch's remote may also be a URL, and then the host's next push would go there.
 fn is_tracking(setting: &Setting, hosts: &[Setting]) -> bool {
-    let is_remote = |it: &Setting| it.section == "remote" && it.subsection == setting.value;
+    let is_remote = |it: &Setting| {
+        it.section == "remote" && it.subsection.is_some() && it.subsection == setting.value
+    };
     match (&*setting.section, &*setting.key) {
         _ if setting.subsection.is_none() => false,
         ("branch", "remote" | "pushremote") => {
-            setting.value.as_deref() == Some(b".")
-                || hosts
-                    .iter()
-                    .any(|it| is_remote(it) && it.subsection.is_some())
+            setting.value.as_deref() == Some(b".") || hosts.iter().any(is_remote)
         }
-        ("branch", key) => is_among(
-            "merge rebase description vscode-merge-base gh-merge-base",
-            key.as_bytes(),
-        ),
+        ("branch", "merge" | "rebase" | "description") => true,
+        ("branch", "vscode-merge-base" | "gh-merge-base") => true,
         _ => false,
     }
 }
@@ -187,8 +171,7 @@ impl Draft {
         if !metadata.is_file() || metadata.len() > MAX_BYTES {
             return Err(io::ErrorKind::InvalidData.into());
         }
-        let mut text = Vec::with_capacity(metadata.len() as usize);
-        (&file).take(metadata.len()).read_to_end(&mut text)?;
+        let text = plain_file::read_from(&file, metadata.len())?;
         Ok((file, text))
     }
 
@@ -196,9 +179,8 @@ impl Draft {
     fn sweep(&self) {
         let mut left = 256;
         let _ = tree::list(&self.folder, |name, _, _| {
-            let pid = name
-                .to_str()
-                .and_then(|it| it.strip_prefix(PREFIX)?.split_once('-')?.0.parse().ok());
+            let rest = name.to_str().and_then(|it| it.strip_prefix(PREFIX));
+            let pid = rest.and_then(|it| it.split_once('-')?.0.parse().ok());
             if pid.is_some_and(|pid| kill(Pid::from_raw(pid), None) == Err(Errno::ESRCH)) {
                 let _ = unlinkat(&self.folder, name, UnlinkatFlags::NoRemoveDir);
             }

@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeSet,
-    ffi::OsStr,
     fs,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
@@ -12,7 +11,7 @@ use isolate::Cover;
 use launch::{Error, Result, quoted, resolver::real_path};
 
 use super::{
-    Finder, Guard, Guards, Role, SET_ASIDE, Scan,
+    Finder, Guard, Guards, Role, SET_ASIDE, Scan, is_granted,
     search::{Finding, FindingKind},
     stand_in,
 };
@@ -52,18 +51,11 @@ impl Finder {
             let index = git::folder_of(&it.origin).map(|it| it.join("index"));
             index.is_some_and(|it| Stamp::of(&it).is_ok_and(|it| it.changed >= since))
         };
-        for repository in tops
-            .filter(has_changed)
-            .flat_map(|it| Repository::at(it.origin.parent()?))
-        {
-            let mut linked = Vec::new();
-            if let Some(index) = repository.index() {
-                index.each(
-                    |_, mode| mode & libc::S_IFMT == GITLINK,
-                    |path, _| linked.push(repository.top.join(OsStr::from_bytes(path))),
-                );
-            }
-            let dot_gits = linked.iter().flat_map(fs::canonicalize);
+        let changed = tops.filter(has_changed).flat_map(|it| it.origin.parent());
+        for repository in changed.flat_map(Repository::at) {
+            let is_gitlink = |_: &[u8], mode| mode & libc::S_IFMT == GITLINK;
+            let linked = repository.tracked(is_gitlink).unwrap_or_default();
+            let dot_gits = linked.iter().flat_map(|it| fs::canonicalize(&it.0));
             for dot_git in dot_gits.map(|it| it.join(".git")).take(MAX_PARTS) {
                 if dot_git.exists() && self.linked.insert(dot_git) {
                     self.needs_rescan = true;
@@ -84,10 +76,9 @@ impl Scan<'_> {
         for path in named.into_iter().chain(bare) {
             let is_named = path.ends_with(".git");
             if is_named && self.is_written(path) {
-                let cover = if path.is_dir() {
-                    Cover::Pin
-                } else {
-                    Cover::ReadOnly
+                let cover = match path.is_dir() {
+                    true => Cover::Pin,
+                    false => Cover::ReadOnly,
                 };
                 self.depend_on_unless_listed(path)?;
                 self.add(Guard::new(path, cover, Role::Way, POINTER))?;
@@ -103,12 +94,7 @@ impl Scan<'_> {
                     && seen.insert((folder.clone(), is_named.then_some(path)))
                 {
                     seen.insert((folder.clone(), None));
-                    let configs = BTreeSet::new();
-                    self.guard_repository(&mut GitDir {
-                        folder: &folder,
-                        top,
-                        configs,
-                    })?;
+                    self.guard_repository(&folder, top)?;
                 }
             }
         }
@@ -123,8 +109,12 @@ impl Scan<'_> {
         }
     }
 
-    fn guard_repository(&mut self, git_dir: &mut GitDir) -> Result<()> {
-        let folder = git_dir.folder;
+    fn guard_repository(&mut self, folder: &Path, top: &Path) -> Result<()> {
+        let git_dir = &mut GitDir {
+            folder,
+            top,
+            configs: BTreeSet::new(),
+        };
         let pointer = folder.join("commondir");
         self.depend_on_unless_listed(folder)?;
         let has_pointer = self.depend_on(&pointer)?.is_some();
@@ -143,7 +133,7 @@ impl Scan<'_> {
             let role = if is_worktree { Role::Way } else { Role::Urgent };
             self.add(Guard::new(&pointer, Cover::ReadOnly, role, POINTER))?;
         }
-        self.guard_hooks(&folder.join("hooks"), git_dir.top, false)
+        self.guard_hooks(&folder.join("hooks"), top, false)
     }
 
     fn guard_config(&mut self, path: &Path, git_dir: &mut GitDir, depth: usize) -> Result<()> {
@@ -158,11 +148,9 @@ impl Scan<'_> {
             is_submodule,
             is_included: depth > 0,
         };
-        let Some(guard) = self.follow(Guard {
-            is_named_by_setting: depth > 0,
-            ..Guard::new(path, Cover::ReadOnly, role, CONFIG)
-        })?
-        else {
+        let mut guard = Guard::new(path, Cover::ReadOnly, role, CONFIG);
+        guard.is_named_by_setting = depth > 0;
+        let Some(guard) = self.follow(guard)? else {
             return Ok(());
         };
         let stamp = self.depend_on(&guard.entry)?;
@@ -178,7 +166,7 @@ impl Scan<'_> {
         let text = plain_file::read_start(&real, config::MAX_BYTES + 1).unwrap_or_default();
         // git reads such a file, and hutch can't. One that the sandbox makes is set aside.
         if (text.len() as u64 > config::MAX_BYTES || text.contains(&0))
-            && self.is_new(git_dir.folder)
+            && is_granted(git_dir.folder, self.new)
             && !self.grants.iter().any(|it| it.source == real)
         {
             return Err(Error::invalid(format!(
@@ -187,9 +175,8 @@ impl Scan<'_> {
                 quoted(&real)
             )));
         }
-        if let Some((stamp, clean)) =
-            stamp.zip(without_logins(&text).filter(|_| self.is_granted(&real)))
-        {
+        let clean = without_logins(&text).filter(|_| self.is_granted(&real));
+        if let Some((stamp, clean)) = stamp.zip(clean) {
             self.guards.found.push(Guard {
                 cover: Cover::Mask,
                 role: Role::Secret,
@@ -205,7 +192,7 @@ impl Scan<'_> {
         let from =
             |folder: &Path, value: &[u8]| settings::path_from(folder, value, home.as_deref());
         for setting in config::parse(&text).unwrap_or_default() {
-            let value = setting.value.as_deref().unwrap_or_default();
+            let value = setting.text();
             match (&*setting.section, &*setting.key) {
                 _ if value.is_empty() => {}
                 ("include" | "includeif", "path") => {
@@ -232,9 +219,8 @@ impl Scan<'_> {
     }
 
     fn guard_hooks(&mut self, hooks: &Path, top: &Path, is_named_by_setting: bool) -> Result<()> {
-        let is_link = self
-            .depend_on(hooks)?
-            .is_some_and(|it| it.is(libc::S_IFLNK));
+        let stamp = self.depend_on(hooks)?;
+        let is_link = stamp.is_some_and(|it| it.is(libc::S_IFLNK));
         let Some(real) = real_path(hooks).ok().filter(|it| self.is_written(it)) else {
             return Ok(());
         };
@@ -245,18 +231,15 @@ impl Scan<'_> {
         // husky's hooks only call the scripts of the same names in the folder above.
         let husky = real.parent().filter(|_| real.ends_with(".husky/_"));
         let whole = husky.unwrap_or(&real);
-        self.add(Guard {
+        let guard = |path: &Path, role, is_named_by_setting| Guard {
             lifted_from: whole.into(),
             is_named_by_setting,
-            ..Guard::new(
-                hooks,
-                Cover::ReadOnly,
-                if is_link { Role::Urgent } else { Role::Way },
-                HOOKS,
-            )
-        })?;
+            ..Guard::new(path, Cover::ReadOnly, role, HOOKS)
+        };
+        let role = if is_link { Role::Urgent } else { Role::Way };
+        self.add(guard(hooks, role, is_named_by_setting))?;
         if let Some(husky) = husky {
-            self.add(Guard::new(husky, Cover::ReadOnly, Role::Way, HOOKS))?;
+            self.add(guard(husky, Role::Way, false))?;
         }
         for folder in [&*real].into_iter().chain(husky) {
             self.depend_on(folder)?;
@@ -266,12 +249,8 @@ impl Scan<'_> {
                 files.extend(HOOK_NAMES.split(' ').map(|name| folder.join(name)));
             }
             for file in files.iter().filter(|it| is_hook(it)) {
-                self.add(Guard {
-                    lifted_from: whole.into(),
-                    // A link is set aside itself, and not the files that it shows.
-                    is_named_by_setting: is_named_by_setting || is_link,
-                    ..Guard::new(file, Cover::ReadOnly, Role::Urgent, HOOKS)
-                })?;
+                // A link is set aside itself, and not the files that it shows.
+                self.add(guard(file, Role::Urgent, is_named_by_setting || is_link))?;
             }
         }
         Ok(())

@@ -27,8 +27,8 @@ use super::{
 };
 use crate::{
     git::portable::{self, Portable},
-    shown::Shown,
     toolchain::Toolchains,
+    view::{is_system, overlap},
 };
 
 type KeptBack = Vec<(PathBuf, Cover)>;
@@ -40,7 +40,7 @@ const MAX_NAMED: usize = 5;
 #[derive(Default)]
 pub(crate) struct Guarded {
     pub(crate) finder: Finder,
-    pub(crate) grants: Vec<Shown>,
+    pub(crate) grants: Vec<Granted>,
     /// Where each of those is mounted, if it is.
     pub(crate) places: Vec<Option<PathBuf>>,
     pub(crate) guards: Guards,
@@ -57,51 +57,34 @@ impl Guarded {
         denied: &[PathBuf],
         toolchains: &Toolchains,
     ) -> Result<Self> {
-        let Plan {
-            grants,
-            home,
-            environment,
-            rootfs,
-            warnings,
-            ..
-        } = plan;
-        let home = &**home;
+        let (grants, home, warnings) = (plan.grants.clone(), &*plan.home, &mut plan.warnings);
+        let has_mounts = spec.uses(Layer::Namespaces);
         let is_writable_file = |it: &Granted| it.writable && it.metadata.is_file();
         let mut finder = Finder {
-            log: spec
-                .audit
-                .as_ref()
-                .and_then(|it| std::path::absolute(it).ok()),
+            log: (spec.audit.as_ref()).and_then(|it| std::path::absolute(it).ok()),
             masks_pipes: grants.iter().any(is_writable_file),
-            masks_sockets: spec.uses(Layer::Namespaces)
+            masks_sockets: has_mounts
                 && !(spec.uses(Layer::Landlock) && ruleset::governs_sockets()),
             stranded: toolchains.stranded.clone(),
             ..Finder::default()
         };
-        let shown = |grant| Shown::new(grant, !toolchains.added(grant));
-        let grants: Vec<_> = grants.iter().map(shown).collect();
         let is_elsewhere = |(name, value): (&std::ffi::OsStr, _)| {
             name == "XDG_CONFIG_HOME"
                 || name == "GIT_CONFIG_GLOBAL"
                 || (name == "HOME" && value != home)
         };
-        finder.has_ignore_file = !environment.iter().any(is_elsewhere)
-            && !(grants.iter()).any(|it| {
-                home.join(portable::FOLDER).starts_with(&it.dest)
-                    || it.dest.starts_with(home.join(portable::FOLDER))
-                    || it.dest == home.join(".gitconfig")
-            });
+        let is_in_the_way = |it: &Granted| {
+            overlap(&it.dest, &home.join(portable::FOLDER)) || it.dest == home.join(".gitconfig")
+        };
+        finder.has_ignore_file =
+            !plan.environment.iter().any(is_elsewhere) && !grants.iter().any(is_in_the_way);
         if !(spec.hide.is_empty() && denied.is_empty()) {
-            finder.system = system_views(rootfs.as_deref());
-            finder.hidden = Hidden::new(
-                [&spec.hide, denied],
-                &finder.views(&grants),
-                &grants,
-                warnings,
-            )?;
+            finder.system = system_views(plan.rootfs.as_deref());
+            let views = finder.views(&grants);
+            finder.hidden = Hidden::new([&spec.hide, denied], &views, &grants, warnings)?;
         }
         let git = finder.carry_git(&grants, home);
-        let state = state::missing_state(&grants).filter(|_| spec.uses(Layer::Namespaces));
+        let state = state::missing_state(&grants).filter(|_| has_mounts);
         if let Some(state) = state.as_ref().filter(|_| !spec.dry_run) {
             state::make_state(state)?;
         }
@@ -109,14 +92,13 @@ impl Guarded {
         let unmade = state.filter(|_| spec.dry_run);
         (guards.found).extend(unmade.map(|it| Guard::new(&it, Cover::Mask, Role::Fixed, STATE)));
         let mut drafts = Drafts::default();
-        if spec.uses(Layer::Namespaces) && !spec.dry_run {
+        if has_mounts && !spec.dry_run {
             drafts.adopt(&mut guards, &grants, &grants);
         }
-        warnings.extend(
-            git.as_ref()
-                .and_then(|it| missing_hooks(it, &guards, &grants)),
-        );
-        let covers = match spec.uses(Layer::Namespaces) {
+        if let Some(git) = &git {
+            warnings.extend(missing_hooks(git, &guards, &grants));
+        }
+        let covers = match has_mounts {
             true => guards.covers(&grants, &finder.views(&grants))?,
             false => {
                 guards.refuse_unmounted(&grants)?;
@@ -149,10 +131,8 @@ impl Guarded {
         let mut files = BTreeMap::<_, Vec<u8>>::new();
         files.extend(self.git.iter().flat_map(|it| it.files.clone()));
         for line in self.guards.ignore_lines(&self.grants) {
-            files
-                .entry(portable::IGNORE.into())
-                .or_default()
-                .extend(line);
+            let ignored = files.entry(portable::IGNORE.into()).or_default();
+            ignored.extend(line);
         }
         let place = |(name, text)| (home.join(portable::FOLDER).join(name), text);
         files.into_iter().map(place).collect()
@@ -162,7 +142,7 @@ impl Guarded {
     /// point it could not be replaced, which is how git and most editors write.
     pub(crate) fn needs_mount(&self, index: usize) -> bool {
         let (own, mut earlier) = (&self.grants[index], self.grants[..index].iter());
-        let shows_it = |outer: &Shown| {
+        let shows_it = |outer: &Granted| {
             let mut above = own.dest.ancestors().flat_map(|it| self.covers.0.get(it));
             (own.writes_host() && outer.writes_host())
                 && own.source.strip_prefix(&outer.source).ok()
@@ -170,9 +150,8 @@ impl Guarded {
                 && above.all(|it| it.cover == Cover::Pin)
                 && own.source.is_file()
         };
-        !earlier
-            .rfind(|it| own.dest.starts_with(&it.dest))
-            .is_some_and(shows_it)
+        let outer = earlier.rfind(|it| own.dest.starts_with(&it.dest));
+        !outer.is_some_and(shows_it)
     }
 
     /// The real paths behind `--hide` and the policy's `deny`.
@@ -183,21 +162,15 @@ impl Guarded {
 
     /// The host paths that are masked wherever they are not granted by name.
     pub(crate) fn secrets(&self) -> Vec<PathBuf> {
-        let masks = self
-            .guards
-            .found
-            .iter()
-            .filter(|it| it.cover == Cover::Mask);
-        masks
-            .filter(|it| it.why != DRAFTED)
-            .map(|it| it.entry.clone())
-            .collect()
+        let is_secret = |it: &&Guard| it.cover == Cover::Mask && it.why != DRAFTED;
+        let secrets = self.guards.found.iter().filter(is_secret);
+        secrets.map(|it| it.entry.clone()).collect()
     }
 }
 
 impl Finder {
     /// A sandbox without a folder has no use for the caller's name.
-    pub(crate) fn carry_git(&mut self, grants: &[Shown], home: &Path) -> Option<Portable> {
+    pub(crate) fn carry_git(&mut self, grants: &[Granted], home: &Path) -> Option<Portable> {
         grants.iter().find(|it| it.is_named && it.source.is_dir())?;
         self.find_home();
         let moved = grants.iter().filter(|it| it.source != it.dest);
@@ -209,11 +182,10 @@ impl Finder {
 }
 
 /// git skips hooks that are not there without a word.
-fn missing_hooks(git: &Portable, guards: &Guards, grants: &[Shown]) -> Option<String> {
+fn missing_hooks(git: &Portable, guards: &Guards, grants: &[Granted]) -> Option<String> {
     (guards.found.iter()).find(|it| matches!(it.role, Role::GitConfig { .. }))?;
-    let is_shown = |it: &Path| {
-        crate::view::is_system(it) || grants.iter().any(|grant| it.starts_with(&grant.dest))
-    };
+    let is_shown =
+        |path: &Path| is_system(path) || grants.iter().any(|it| path.starts_with(&it.dest));
     let folder = git.hooks.iter().find(|it| it.is_dir() && !is_shown(it))?;
     Some(format!(
         "git inside runs none of your hooks in {0}; to have it run them, add --ro {0}",
@@ -221,25 +193,19 @@ fn missing_hooks(git: &Portable, guards: &Guards, grants: &[Shown]) -> Option<St
     ))
 }
 
-fn system_views(root: Option<&Path>) -> Vec<Shown> {
+fn system_views(root: Option<&Path>) -> Vec<Granted> {
     let view = |name: &&str| {
-        let (source, dest) = (
-            root.unwrap_or(Path::new("/")).join(name),
-            Path::new("/").join(name),
-        );
+        let source = root.unwrap_or(Path::new("/")).join(name);
+        let dest = Path::new("/").join(name);
         let metadata = source.symlink_metadata().ok().filter(|it| it.is_dir())?;
-        Some(Shown::new(
-            &Granted::part_of_system(source, dest, metadata),
-            false,
-        ))
+        Some(Granted::part_of_system(source, dest, metadata))
     };
     PROGRAM_FOLDERS.iter().filter_map(view).collect()
 }
 
 /// The grants of `spec`, and the host's paths that they mask or keep read-only.
-pub(crate) fn kept_back(spec: &Spec) -> Result<(Vec<Shown>, KeptBack)> {
+pub(crate) fn kept_back(spec: &Spec) -> Result<(Vec<Granted>, KeptBack)> {
     let grants = grants::resolve(spec)?;
-    let grants: Vec<_> = grants.iter().map(|it| Shown::new(it, true)).collect();
     let guards = Finder::default().find(&grants, &grants)?.found.into_iter();
     let in_force = guards.filter(|it| it.cover != Cover::Pin && !it.is_lifted(&grants));
     let kept_back = in_force.map(|guard| (guard.entry, guard.cover)).collect();
@@ -249,7 +215,7 @@ pub(crate) fn kept_back(spec: &Spec) -> Result<(Vec<Shown>, KeptBack)> {
 /// The line that keeps a mask from changing a result in silence.
 pub(crate) fn announce<'a>(
     secrets: impl Iterator<Item = &'a Guard>,
-    grants: &[Shown],
+    grants: &[Granted],
 ) -> Option<String> {
     let mut entries: Vec<_> = secrets.map(|it| &*it.entry).collect();
     entries.sort_unstable_by_key(|it| (it.iter().count(), *it));
@@ -257,11 +223,8 @@ pub(crate) fn announce<'a>(
     let here = std::env::current_dir().ok();
     let here = here.filter(|here| is_granted(here, grants));
     let short = |entry: &&Path| {
-        quoted(
-            here.as_ref()
-                .and_then(|it| entry.strip_prefix(it).ok())
-                .unwrap_or(entry),
-        )
+        let below = here.as_ref().and_then(|it| entry.strip_prefix(it).ok());
+        quoted(below.unwrap_or(entry))
     };
     let names: Vec<_> = entries.iter().take(MAX_NAMED).map(short).collect();
     // A sandbox may have planted a link, and a grant would follow it.
@@ -285,20 +248,18 @@ impl Guard {
 }
 
 impl Guards {
-    pub(crate) fn secrets<'a>(&'a self, grants: &'a [Shown]) -> impl Iterator<Item = &'a Guard> {
-        (self.found.iter()).filter(move |it| {
-            it.is_announced() && is_granted(&it.entry, grants) && !it.is_lifted(grants)
-        })
+    pub(crate) fn secrets<'a>(&'a self, grants: &'a [Granted]) -> impl Iterator<Item = &'a Guard> {
+        (self.in_force(grants)).filter(|it| it.is_announced() && is_granted(&it.entry, grants))
     }
 
     /// Makes what the first scan of a later grant needs.
-    pub(crate) fn prepare_for(new: &Shown) -> Result<()> {
+    pub(crate) fn prepare_for(new: &Granted) -> Result<()> {
         state::missing_state(std::slice::from_ref(new)).map_or(Ok(()), |it| state::make_state(&it))
     }
 
     /// The steps for a grant to a running sandbox, relative to it. The `others` count too, since
     /// the new one may show them a second time.
-    pub(crate) fn steps_for(&self, new: &Shown, others: &[Shown]) -> Result<Vec<Step>> {
+    pub(crate) fn steps_for(&self, new: &Granted, others: &[Granted]) -> Result<Vec<Step>> {
         let keeps_back = |guard: &&Guard| {
             new.source.starts_with(&guard.entry)
                 && (new.writes_host() && guard.cover == Cover::ReadOnly
@@ -319,7 +280,7 @@ impl Guards {
                 guard.why
             )));
         }
-        let at_top = Shown {
+        let at_top = Granted {
             dest: "/".into(),
             ..new.clone()
         };
@@ -328,15 +289,13 @@ impl Guards {
     }
 
     /// Landlock can't take a file out of a folder's rule, so without mounts a secret is refused.
-    pub(crate) fn refuse_unmounted(&self, grants: &[Shown]) -> Result<()> {
-        let masks = self.found.iter().filter(|it| it.cover == Cover::Mask);
+    pub(crate) fn refuse_unmounted(&self, grants: &[Granted]) -> Result<()> {
+        let masks = self.in_force(grants).filter(|it| it.cover == Cover::Mask);
         // A link that is masked itself leads out of the grants, where Landlock stops it.
-        let mut masks = masks.filter(|it| !it.is_lifted(grants) && !it.entry.is_symlink());
+        let mut masks = masks.filter(|it| !it.entry.is_symlink());
         let exposed = masks.find_map(|guard| {
-            let holder = grants
-                .iter()
-                .rfind(|it| guard.entry.starts_with(&it.source));
-            Some((guard, holder?))
+            let holds_it = |it: &&Granted| guard.entry.starts_with(&it.source);
+            Some((guard, grants.iter().rfind(holds_it)?))
         });
         let Some((Guard { entry, why, .. }, holder)) = exposed else {
             return Ok(());
@@ -354,9 +313,8 @@ impl Guards {
         )))
     }
 
-    fn unguarded(&self, grants: &[Shown]) -> Option<String> {
-        let mut read_only = self.found.iter().filter(|it| it.cover == Cover::ReadOnly);
-        let Guard { entry, .. } = read_only.find(|it| !it.is_lifted(grants))?;
+    fn unguarded(&self, grants: &[Granted]) -> Option<String> {
+        let Guard { entry, .. } = (self.in_force(grants)).find(|it| it.cover == Cover::ReadOnly)?;
         Some(format!(
             "with --without namespaces git's hooks and config stay writable, as do other files \
              that the host runs, such as {}; check them before you next use that folder",

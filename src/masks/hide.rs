@@ -9,16 +9,15 @@ use std::{
 
 use glob::{MatchOptions, Pattern};
 use launch::{
-    Error, Result, cause, quoted,
+    Error, Result, cause,
+    plan::Granted,
+    quoted,
     resolver::PathResolver,
     spec::{is_glob, is_name_glob},
 };
 
-use super::{
-    is_transient,
-    places::{places, rebase},
-};
-use crate::shown::Shown;
+use super::{is_transient, places::places};
+use crate::view::{View, overlap, rebase};
 
 pub(crate) const MAX_HIDDEN: usize = 256;
 
@@ -57,8 +56,8 @@ impl Hidden {
     /// What a policy has `denied` is never a glob. `views` are the system's folders, and then the grants.
     pub(super) fn new(
         [asked, denied]: [&[PathBuf]; 2],
-        views: &[Shown],
-        grants: &[Shown],
+        views: &[Granted],
+        grants: &[Granted],
         warnings: &mut Vec<String>,
     ) -> Result<Self> {
         if asked.len() > MAX_HIDDEN {
@@ -66,9 +65,10 @@ impl Hidden {
                 "--hide takes at most {MAX_HIDDEN} paths; hide a common parent folder, or use a glob"
             )));
         }
-        let mut hidden = Self::default();
+        let (mut hidden, view) = (Self::default(), View::of(views));
         for (index, spelled) in asked.iter().chain(denied).enumerate() {
-            let path = on_host(spelled, views);
+            // A path below a DEST means what the sandbox sees there. Any other is the host's.
+            let path = view.on_host(spelled).unwrap_or_else(|| spelled.clone());
             let added = match index < asked.len() && is_glob(spelled) {
                 true => hidden.add_glob(&path, grants),
                 false => hidden.add_path(&path, views, grants, warnings),
@@ -78,7 +78,7 @@ impl Hidden {
         Ok(hidden)
     }
 
-    fn add_glob(&mut self, glob: &Path, grants: &[Shown]) -> Result<(), String> {
+    fn add_glob(&mut self, glob: &Path, grants: &[Granted]) -> Result<(), String> {
         // Brackets are common in the names of web projects, so they stand for themselves.
         let pattern = |glob: &Path| {
             Pattern::new(&glob.to_string_lossy().replace('[', "[[]"))
@@ -91,8 +91,7 @@ impl Hidden {
         let glob = std::path::absolute(glob).map_err(cause)?;
         let base = glob.ancestors().find(|it| !is_glob(it)).unwrap_or(&glob);
         let real = fs::canonicalize(base).map_err(missing)?;
-        let meets = |it: &Shown| it.source.starts_with(&real) || real.starts_with(&it.source);
-        if !grants.iter().any(|it| it.is_named && meets(it)) {
+        if !(grants.iter()).any(|it| it.is_named && overlap(&it.source, &real)) {
             return Err(UNSHOWN.into());
         }
         let whole = rebase(&glob, base, &real).unwrap_or_default();
@@ -103,8 +102,8 @@ impl Hidden {
     fn add_path(
         &mut self,
         path: &Path,
-        views: &[Shown],
-        grants: &[Shown],
+        views: &[Granted],
+        grants: &[Granted],
         warnings: &mut Vec<String>,
     ) -> Result<(), String> {
         let mut is_shown = false;
@@ -137,13 +136,6 @@ const UNSHOWN: &str = "it is in no granted folder; grant one, or drop it";
 
 fn missing(error: io::Error) -> String {
     format!("{}; check the path, or drop it", cause(error))
-}
-
-/// A path below a DEST means what the sandbox sees there. Any other is the host's.
-fn on_host(path: &Path, views: &[Shown]) -> PathBuf {
-    let mut views = views.iter().rev();
-    let source = views.find_map(|view| rebase(path, &view.dest, &view.source));
-    source.unwrap_or_else(|| path.into())
 }
 
 /// What to hide, which for a link is the link and its target, and all that lies on the way.

@@ -9,7 +9,7 @@ use std::{
 use isolate::Cover;
 use launch::{is_among, quoted};
 
-use super::{Guarded, HIDDEN, Role, git::HOOKS, places};
+use super::{Guarded, HIDDEN, git::HOOKS, places};
 
 /// Enough for any command that a person wrote, and a bound for one that a glob wrote.
 const MAX_WORDS: usize = 1024;
@@ -19,18 +19,10 @@ pub(crate) struct Obstacles(Vec<(PathBuf, PathBuf, &'static str)>);
 
 impl Guarded {
     pub(crate) fn obstacles(&self) -> Obstacles {
-        let guards = self.guards.found.iter().filter(|it| {
-            let is_read_only = it.cover == Cover::ReadOnly
-                && !matches!(
-                    it.role,
-                    Role::GitConfig {
-                        is_included: false,
-                        ..
-                    }
-                );
+        let guards = self.guards.in_force(&self.grants).filter(|it| {
+            let is_read_only = it.cover == Cover::ReadOnly && !it.role.is_own_config();
             // A sandbox may have planted a link, and a grant would follow it.
-            (it.why == HIDDEN || is_read_only && it.origin == it.entry)
-                && !it.is_lifted(&self.grants)
+            it.why == HIDDEN || is_read_only && it.origin == it.entry
         });
         let shown = guards.flat_map(|it| {
             places(&it.entry, &self.grants).map(|(place, _)| (place, it.entry.clone(), it.why))
@@ -43,18 +35,13 @@ impl Obstacles {
     /// `cwd` is the working folder inside. An argument may be a script, so each of its words counts.
     pub(crate) fn hint(&self, argv: &[OsString], cwd: &Path) -> Option<String> {
         self.0.first()?;
-        let words = argv.iter().flat_map(|it| {
-            it.as_bytes()
-                .split(|byte| b" \t\n'\"=<>;&|(),".contains(byte))
-        });
+        let is_separator = |byte: &u8| b" \t\n'\"=<>;&|(),".contains(byte);
+        let words = argv.iter().flat_map(|it| it.as_bytes().split(is_separator));
         let words: Vec<_> = words.filter(|it| !it.is_empty()).take(MAX_WORDS).collect();
         let has = |list| words.iter().any(|it| is_among(list, it));
         let removes = has("remove rm rmdir rmtree");
         let installs_hooks = has("pre-commit lefthook husky prek lfs") && has("install init");
-        let paths: Vec<_> = words
-            .iter()
-            .map(|it| cwd.join(OsStr::from_bytes(it)))
-            .collect();
+        let paths = Vec::from_iter(words.iter().map(|it| cwd.join(OsStr::from_bytes(it))));
         let (_, entry, why) = self.0.iter().find(|(place, _, why)| {
             (installs_hooks && *why == HOOKS)
                 || (paths.iter())

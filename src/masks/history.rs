@@ -42,11 +42,9 @@ pub(super) struct Checkout {
 
 impl<'a> History<'a> {
     pub(super) fn of(files: impl Iterator<Item = &'a Path>) -> Self {
+        let names = files.flat_map(Path::file_name).map(OsStr::as_bytes);
         Self {
-            names: files
-                .flat_map(Path::file_name)
-                .map(OsStr::as_bytes)
-                .collect(),
+            names: names.collect(),
             checkouts: BTreeMap::new(),
         }
     }
@@ -64,10 +62,8 @@ impl<'a> History<'a> {
             (is_shown(&repository.folder) && is_shown(&repository.common))
                 .then(|| Checkout::read(repository, &self.names))
         };
-        self.checkouts
-            .entry(top.into())
-            .or_insert_with(open)
-            .as_ref()
+        let checkout = self.checkouts.entry(top.into()).or_insert_with(open);
+        checkout.as_ref()
     }
 
     pub(super) fn checkouts(&self) -> impl Iterator<Item = &Checkout> {
@@ -103,12 +99,8 @@ impl Checkout {
         let (Some(index), Ok(own)) = (&self.index, own) else {
             return true;
         };
-        let is_within = |it: &[u8], _| {
-            matches!(
-                it.strip_prefix(own.as_os_str().as_bytes()),
-                Some([b'/', ..])
-            )
-        };
+        let own = own.as_os_str().as_bytes();
+        let is_within = |it: &[u8], _| matches!(it.strip_prefix(own), Some([b'/', ..]));
         let mut tracks = false;
         index.each(is_within, |_, _| tracks = true);
         tracks
@@ -127,28 +119,18 @@ impl Checkout {
                 return GitStatus::Unchanged;
             }
         }
-        let [
-            Tracked {
-                id,
-                mode,
-                size,
-                is_certain: true,
-            },
-        ] = &entries[..]
-        else {
-            return GitStatus::Unknown;
+        let entry = match &entries[..] {
+            [only] if only.is_certain => only,
+            _ => return GitStatus::Unknown,
         };
         // Any other size means that a filter, such as one that encrypts, would change the stand-in.
         let is_as_checked_out = |blob: &Vec<u8>| {
             let lines = blob.iter().filter(|&&byte| byte == b'\n').count();
-            [0, blob.len(), blob.len() + lines].contains(&(*size as usize))
+            [0, blob.len(), blob.len() + lines].contains(&(entry.size as usize))
         };
-        match self
-            .repository
-            .blob(id, MAX_BYTES)
-            .filter(is_as_checked_out)
-        {
-            Some(blob) if mode & libc::S_IFMT == libc::S_IFREG => GitStatus::Changed(blob),
+        let blob = self.repository.blob(&entry.id, MAX_BYTES);
+        match blob.filter(is_as_checked_out) {
+            Some(blob) if entry.mode & libc::S_IFMT == libc::S_IFREG => GitStatus::Changed(blob),
             _ => GitStatus::Unknown,
         }
     }

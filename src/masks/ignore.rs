@@ -4,7 +4,7 @@
 use std::{collections::BTreeSet, os::unix::ffi::OsStrExt, path::Path};
 
 use isolate::Cover;
-use launch::{is_among, quoted};
+use launch::{plan::Granted, quoted};
 
 use super::{
     Guard, Guards, Role, SET_ASIDE,
@@ -14,30 +14,21 @@ use super::{
 use crate::{
     git::config::MAX_BYTES,
     plain_file::{self, Stamp},
-    shown::Shown,
 };
 
 /// A name that tells counts in any folder, as the sandbox may rename the secret's own. Any other
 /// would make git drop innocent files.
 pub(super) fn line_for(entry: &Path, top: Option<&Path>) -> Option<Vec<u8>> {
-    let is_keys = |it: &&Path| {
-        it.file_name()
-            .is_some_and(|it| is_among(CREDENTIAL_FOLDERS, it.as_bytes()))
-    };
-    let tells = matches!(
-        suspect(entry.file_name()?.as_bytes()),
-        Some(Suspect::Secret(_) | Suspect::KeyStore)
-    );
+    let is_keys = |it: &&Path| CREDENTIAL_FOLDERS.split(' ').any(|name| it.ends_with(name));
+    let suspect = suspect(entry.file_name()?.as_bytes());
+    let tells = matches!(suspect, Some(Suspect::Secret(_) | Suspect::KeyStore));
     let (start, from) = match (entry.ancestors().find(is_keys), top) {
         (Some(folder), _) => ("**/", folder.parent()?),
         (None, Some(top)) if !tells => ("/", top),
         (None, _) => (if tells { "" } else { "/" }, entry.parent()?),
     };
-    let (mut line, path) = (
-        start.as_bytes().to_vec(),
-        entry.strip_prefix(from).ok()?.as_os_str(),
-    );
-    for &byte in path.as_bytes() {
+    let mut line = start.as_bytes().to_vec();
+    for &byte in entry.strip_prefix(from).ok()?.as_os_str().as_bytes() {
         match byte {
             b'\n' | b'\r' => line.push(b'?'),
             b'*' | b'?' | b'[' | b'\\' | b'!' | b'#' | b' ' => line.extend([b'\\', byte]),
@@ -49,22 +40,21 @@ pub(super) fn line_for(entry: &Path, top: Option<&Path>) -> Option<Vec<u8>> {
 }
 
 impl Guards {
-    pub(crate) fn ignore_lines(&self, grants: &[Shown]) -> BTreeSet<Vec<u8>> {
+    pub(crate) fn ignore_lines(&self, grants: &[Granted]) -> BTreeSet<Vec<u8>> {
         let mut lines = self.lines_below(Path::new("/"), grants);
         lines.extend(self.has_set_aside.then(|| format!("*{SET_ASIDE}\n").into()));
         lines
     }
 
-    fn lines_below(&self, top: &Path, grants: &[Shown]) -> BTreeSet<Vec<u8>> {
-        let below = self.found.iter().filter(|it| it.entry.starts_with(top));
-        let in_force = below.filter(|it| it.ignore_line.is_some() && !it.is_lifted(grants));
+    fn lines_below(&self, top: &Path, grants: &[Granted]) -> BTreeSet<Vec<u8>> {
+        let below = self.in_force(grants).filter(|it| it.entry.starts_with(top));
         let mut lines = BTreeSet::new();
-        lines.extend(in_force.flat_map(|it| it.ignore_line.clone()));
+        lines.extend(below.flat_map(|it| it.ignore_line.clone()));
         lines
     }
 
     /// Warns of a repository that has no list to add the lines to.
-    pub(crate) fn unignored(&self, grants: &[Shown]) -> Option<String> {
+    pub(crate) fn unignored(&self, grants: &[Granted]) -> Option<String> {
         let (top, file) = self.exclude_files.iter().find(|(top, file)| {
             (grants.iter()).any(|it| it.writable && file.starts_with(&it.source))
                 && !self.lines_below(top, grants).is_empty()
@@ -79,7 +69,7 @@ impl Guards {
     }
 
     /// Covers that add the lines to the repositories' own lists.
-    pub(super) fn exclusions(&self, grants: &[Shown]) -> impl Iterator<Item = Guard> {
+    pub(super) fn exclusions(&self, grants: &[Granted]) -> impl Iterator<Item = Guard> {
         self.exclude_files.iter().filter_map(|(top, file)| {
             let lines = Some(self.lines_below(top, grants)).filter(|it| !it.is_empty())?;
             let mut text = plain_file::read(file, MAX_BYTES).ok()?;

@@ -24,21 +24,26 @@ use std::{
 };
 
 use isolate::{Cover, StandIn};
-use launch::{Cannot, Error, Result, plan::HIDDEN, quoted, resolver::real_path};
+use launch::{
+    Cannot, Error, Result,
+    plan::{Granted, HIDDEN},
+    quoted,
+    resolver::real_path,
+};
 
 pub(crate) use self::{
     drafts::Drafts,
     grants::{Guarded, announce, kept_back},
     hide::MAX_HIDDEN,
     names::SET_ASIDE,
-    places::{Covers, places, rebase},
+    places::{Covers, places},
     state::state_folder,
 };
 use self::{
     hide::Hidden,
     search::{Finding, FindingKind, Inherited, NameSearch, SearchScope},
 };
-use crate::{autorun, plain_file::Stamp, shown::Shown};
+use crate::{autorun, plain_file::Stamp};
 
 /// How many folders with secrets may be moved. Each takes a descriptor of the supervisor's.
 const MAX_MOVABLE: usize = 128;
@@ -61,6 +66,13 @@ pub(crate) enum Role {
         is_submodule: bool,
         is_included: bool,
     },
+}
+
+impl Role {
+    /// Whether it is a repository's own config, and not a file that one includes.
+    fn is_own_config(self) -> bool {
+        matches!(self, Self::GitConfig { is_included, .. } if !is_included)
+    }
 }
 
 #[derive(Clone)]
@@ -108,8 +120,8 @@ impl Guard {
         self.role == Role::Secret && self.why != secrets::SOCKET && self.way.is_empty()
     }
 
-    pub(crate) fn is_lifted(&self, grants: &[Shown]) -> bool {
-        let names_it = |Shown { source, .. }: &Shown| {
+    pub(crate) fn is_lifted(&self, grants: &[Granted]) -> bool {
+        let names_it = |Granted { source, .. }: &Granted| {
             *source == self.entry
                 || (self.origin.starts_with(source) && source.starts_with(&self.lifted_from))
         };
@@ -130,6 +142,13 @@ pub(crate) struct Guards {
     exclude_files: Vec<(PathBuf, PathBuf)>,
 }
 
+impl Guards {
+    /// Those that none of the `grants` lifts.
+    fn in_force<'a>(&'a self, grants: &'a [Granted]) -> impl Iterator<Item = &'a Guard> {
+        self.found.iter().filter(|it| !it.is_lifted(grants))
+    }
+}
+
 /// Looks at a sandbox's grants, and remembers enough to tell when it must look again.
 #[derive(Default)]
 pub(crate) struct Finder {
@@ -140,7 +159,7 @@ pub(crate) struct Finder {
     /// The caller's.
     home: Option<PathBuf>,
     /// The system's folders, in which only `--hide` covers anything.
-    system: Vec<Shown>,
+    system: Vec<Granted>,
     /// Whether Landlock leaves sockets, and pipes in read-only grants, within reach.
     masks_sockets: bool,
     masks_pipes: bool,
@@ -162,9 +181,9 @@ pub(crate) struct Finder {
 /// One scan.
 struct Scan<'a> {
     finder: &'a mut Finder,
-    grants: &'a [Shown],
+    grants: &'a [Granted],
     /// Those of `grants` that no sandbox has had yet.
-    new: &'a [Shown],
+    new: &'a [Granted],
     guards: Guards,
 }
 
@@ -194,11 +213,8 @@ impl Finder {
     /// Whether the folder that holds `entry` was in that place when it was granted.
     pub(crate) fn had_folder_of(&self, entry: &Path) -> bool {
         let folder = entry.parent().unwrap_or(entry);
-        Stamp::of(folder).is_ok_and(|it| {
-            self.search
-                .first_inodes
-                .contains(&search::placed(folder, &it))
-        })
+        let placed = Stamp::of(folder).map(|it| search::placed(folder, &it));
+        placed.is_ok_and(|it| self.search.first_inodes.contains(&it))
     }
 
     /// Says which part of `grants` the last scan left out, if it did.
@@ -213,7 +229,7 @@ impl Finder {
     }
 
     /// `new` are those of `grants` that no sandbox has had yet.
-    pub(crate) fn find(&mut self, grants: &[Shown], new: &[Shown]) -> Result<Guards> {
+    pub(crate) fn find(&mut self, grants: &[Granted], new: &[Granted]) -> Result<Guards> {
         (self.dependencies, self.needs_rescan) = (BTreeMap::new(), false);
         let mut scan = Scan {
             finder: self,
@@ -229,9 +245,7 @@ impl Finder {
         }
         scan.pin_further_secrets();
         let mut guards = scan.guards;
-        guards
-            .found
-            .sort_by(|one, other| one.origin.cmp(&other.origin));
+        guards.found.sort_by(|a, b| a.origin.cmp(&b.origin));
         Ok(guards)
     }
 }
@@ -242,24 +256,22 @@ impl Scan<'_> {
             self.finder.find_home();
         }
         let piecemeal = self.mask_in_homes()?;
-        let home = self.finder.home.clone();
         let finder = &mut *self.finder;
+        let home = finder.home.as_deref();
         let named = self.grants.iter().filter(|it| it.is_named);
-        let tops = piecemeal.into_iter().map(|folder| (folder, true));
-        let tops = tops.chain(named.map(|it| (it.source.clone(), false)));
+        let top = |folder: &PathBuf, is_credentials| {
+            let context = Inherited::at_top(folder, is_credentials, home);
+            (folder.clone(), context)
+        };
+        let tops = piecemeal.iter().map(|folder| top(folder, true));
         let masks = (self.guards.found.iter()).filter(|it| it.role == Role::Fixed);
-        let masks = masks
-            .chain(&finder.whole)
-            .filter(|it| it.cover == Cover::Mask);
+        let masks = (masks.chain(&finder.whole)).filter(|it| it.cover == Cover::Mask);
         let scope = SearchScope {
-            tops: Vec::from_iter(tops.map(|(folder, is_credentials)| {
-                let context = Inherited::at_top(&folder, is_credentials, home.as_deref());
-                (folder, context)
-            })),
+            tops: tops.chain(named.map(|it| top(&it.source, false))).collect(),
             masked: masks.map(|it| it.entry.clone()).collect(),
             globs: &finder.hidden.globs,
             has_new_grant: !self.new.is_empty(),
-            home: home.as_deref(),
+            home,
         };
         let found = finder.search.run(&scope)?;
         if let (Some(folder), false) = (&finder.search.cut_at, finder.hidden.globs.is_empty()) {
@@ -324,10 +336,6 @@ impl Scan<'_> {
         is_written(path, self.grants)
     }
 
-    fn is_new(&self, path: &Path) -> bool {
-        is_granted(path, self.new)
-    }
-
     /// The stamp of `path`, a change of which calls for another scan.
     fn depend_on(&mut self, path: &Path) -> Result<Option<Stamp>> {
         let stamp = self.stamp_of(path)?;
@@ -377,22 +385,20 @@ impl Scan<'_> {
     }
 }
 
-fn is_granted(path: &Path, grants: &[Shown]) -> bool {
+fn is_granted(path: &Path, grants: &[Granted]) -> bool {
     grants.iter().any(|it| path.starts_with(&it.source))
 }
 
 /// Whether the sandbox's writes at `path` reach the host.
-pub(crate) fn is_written(path: &Path, grants: &[Shown]) -> bool {
+pub(crate) fn is_written(path: &Path, grants: &[Granted]) -> bool {
     (grants.iter()).any(|it| it.writes_host() && path.starts_with(&it.source))
 }
 
 /// After these errors the path may well be there, and readable a moment later.
 fn is_transient(error: &io::Error) -> bool {
     use libc::{EIO, EMFILE, ENFILE, ENOMEM, ETIMEDOUT};
-    matches!(
-        error.raw_os_error(),
-        Some(EIO | EMFILE | ENFILE | ENOMEM | ETIMEDOUT)
-    )
+    let code = error.raw_os_error();
+    matches!(code, Some(EIO | EMFILE | ENFILE | ENOMEM | ETIMEDOUT))
 }
 
 /// `None` if `path` is absent, or out of the sandbox's reach too.

@@ -137,13 +137,8 @@ pub(super) fn may_name_key(stem: &[u8]) -> bool {
         (stem.get(at..at + word.len())).is_some_and(|it| it.eq_ignore_ascii_case(word))
     };
     let mut starts = (0..stem.len()).filter(|&at| STARTS[stem[at].to_ascii_lowercase() as usize]);
-    is_cloud_key(stem)
-        || starts.any(|at| {
-            KEY_WORDS
-                .as_bytes()
-                .split(|&it| it == b' ')
-                .any(|word| is_at(at, word))
-        })
+    let words = || KEY_WORDS.as_bytes().split(|&it| it == b' ');
+    is_cloud_key(stem) || starts.any(|at| words().any(|word| is_at(at, word)))
 }
 
 /// Whether a file with this ending calls for no look, unless it starts with a dot or a `#`. The
@@ -165,30 +160,28 @@ pub(super) fn is_plain_ending(ending: &[u8]) -> bool {
 pub(super) fn suspect(name: &[u8]) -> Option<Suspect> {
     let dot = name.iter().rposition(|&it| it == b'.').filter(|&at| at > 0);
     let (stem, ending) = dot.map_or((name, &[][..]), |at| (&name[..at], &name[at + 1..]));
-    Some(
-        if name.ends_with(SET_ASIDE.as_bytes())
-            && (name.starts_with(b"config") || holds(name, ".secret."))
-        {
-            // What hutch took out of git's config may hold a login. The other is a secret that it moved.
-            Suspect::Secret("credentials")
-        } else if is_dotenv(name) {
-            (!is_example(name)).then_some(Suspect::Secret(ENVIRONMENT))?
-        } else if is_among(CREDENTIALS, name) {
-            Suspect::Secret("credentials")
-        } else if ending == b"tfstate" || (ending == b"backup" && holds(stem, ".tfstate")) {
-            Suspect::Secret(TERRAFORM)
-        } else if is_among(SETTINGS, name) {
-            Suspect::Settings
-        } else if is_among(KEY_STORE_ENDINGS, ending) && stem != b"debug" {
-            Suspect::KeyStore
-        } else if is_among(KEY_ENDINGS, ending)
-            || (matches!(ending, b"" | b"json" | b"txt") && may_name_key(stem))
-        {
-            Suspect::Key
-        } else {
-            ending.is_empty().then_some(Suspect::Unmarked)?
-        },
-    )
+    let is_set_aside = name.ends_with(SET_ASIDE.as_bytes());
+    let suspect = if is_set_aside && (name.starts_with(b"config") || holds(name, ".secret.")) {
+        // What hutch took out of git's config may hold a login. The other is a secret that it moved.
+        Suspect::Secret("credentials")
+    } else if is_dotenv(name) {
+        (!is_example(name)).then_some(Suspect::Secret(ENVIRONMENT))?
+    } else if is_among(CREDENTIALS, name) {
+        Suspect::Secret("credentials")
+    } else if ending == b"tfstate" || (ending == b"backup" && holds(stem, ".tfstate")) {
+        Suspect::Secret(TERRAFORM)
+    } else if is_among(SETTINGS, name) {
+        Suspect::Settings
+    } else if is_among(KEY_STORE_ENDINGS, ending) && stem != b"debug" {
+        Suspect::KeyStore
+    } else if is_among(KEY_ENDINGS, ending)
+        || (matches!(ending, b"" | b"json" | b"txt") && may_name_key(stem))
+    {
+        Suspect::Key
+    } else {
+        ending.is_empty().then_some(Suspect::Unmarked)?
+    };
+    Some(suspect)
 }
 
 #[cfg(test)]

@@ -7,10 +7,10 @@ use std::{
 };
 
 use isolate::{Action, Cover, Covered, Step};
-use launch::{Error, Result, quoted};
+use launch::{Error, Result, plan::Granted, quoted};
 
 use super::{Finder, Guard, Guards, HIDDEN, Role, stand_in};
-use crate::{plain_file::Stamp, shown::Shown};
+use crate::{plain_file::Stamp, view::rebase};
 
 /// Each is a mount, and the kernel has a limit on those.
 const MAX_COVERS: usize = 4096;
@@ -19,15 +19,11 @@ const MAX_COVERS: usize = 4096;
 #[derive(Clone, Default)]
 pub(crate) struct Covers(pub(crate) BTreeMap<PathBuf, Covered>);
 
-pub(crate) fn rebase(path: &Path, from: &Path, to: &Path) -> Option<PathBuf> {
-    Some(to.iter().chain(path.strip_prefix(from).ok()?).collect())
-}
-
 /// Every place inside where a host entry shows. A later view covers an earlier one.
 pub(crate) fn places<'a>(
     entry: &'a Path,
-    views: &'a [Shown],
-) -> impl Iterator<Item = (PathBuf, &'a Shown)> {
+    views: &'a [Granted],
+) -> impl Iterator<Item = (PathBuf, &'a Granted)> {
     views.iter().enumerate().filter_map(move |(index, view)| {
         let place = rebase(entry, &view.source, &view.dest)?;
         let mut later = views[index + 1..].iter();
@@ -37,14 +33,14 @@ pub(crate) fn places<'a>(
 
 impl Finder {
     /// The system's folders, and then `grants`.
-    pub(crate) fn views(&self, grants: &[Shown]) -> Vec<Shown> {
+    pub(crate) fn views(&self, grants: &[Granted]) -> Vec<Granted> {
         [&self.system, grants].concat()
     }
 }
 
 impl Guards {
     /// `grants` may lift a guard. `views` are those to cover, in the order of mounting.
-    pub(crate) fn covers(&self, grants: &[Shown], views: &[Shown]) -> Result<Covers> {
+    pub(crate) fn covers(&self, grants: &[Granted], views: &[Granted]) -> Result<Covers> {
         let mut covers = Covers::default();
         let exclusions: Vec<_> = self.exclusions(grants).collect();
         let all = self.found.iter().chain(&exclusions);
@@ -72,7 +68,7 @@ impl Guards {
 
 impl Covers {
     /// A folder that holds a grant is masked entry by entry, around that grant.
-    fn mask(&mut self, guard: &Guard, grants: &[Shown], views: &[Shown]) -> Result<()> {
+    fn mask(&mut self, guard: &Guard, grants: &[Granted], views: &[Granted]) -> Result<()> {
         let entry = &guard.entry;
         if grants.iter().any(|grant| grant.source == *entry) {
             return Ok(());
@@ -81,10 +77,8 @@ impl Covers {
             self.add(guard, views);
             return Ok(());
         }
-        self.add(
-            &Guard::new(entry, Cover::ReadOnly, guard.role, guard.why),
-            views,
-        );
+        let around = Guard::new(entry, Cover::ReadOnly, guard.role, guard.why);
+        self.add(&around, views);
         let refuse = |_| {
             Error::invalid(format!(
                 "cannot mask {} ({}) around the grant inside it; grant all of it, or none",
@@ -109,7 +103,7 @@ impl Covers {
         Ok(())
     }
 
-    fn add(&mut self, guard: &Guard, views: &[Shown]) {
+    fn add(&mut self, guard: &Guard, views: &[Granted]) {
         for (place, view) in places(&guard.entry, views) {
             let is_needed = guard.cover == Cover::Mask
                 || view.writes_host()
@@ -119,14 +113,12 @@ impl Covers {
             if is_needed && place != view.dest && old < Some(rank(guard.cover, guard.why)) {
                 let Guard { cover, why, .. } = *guard;
                 let stand_in = guard.stand_in.clone();
-                self.0.insert(
-                    place,
-                    Covered {
-                        cover,
-                        why,
-                        stand_in,
-                    },
-                );
+                let covered = Covered {
+                    cover,
+                    why,
+                    stand_in,
+                };
+                self.0.insert(place, covered);
             }
         }
     }

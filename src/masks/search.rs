@@ -101,9 +101,9 @@ struct ListedFolder {
     stamp: Option<Stamp>,
     context: Inherited,
     size: usize,
+    /// An empty name stands for the folder itself.
     found: Vec<(OsString, FindingKind)>,
     folders: Vec<(OsString, Inherited)>,
-    is_locked: bool,
     /// Only for a `.git` in which nothing but the names tells the search anything.
     names: Option<(Stamp, DirEntries)>,
 }
@@ -193,20 +193,17 @@ impl NameSearch {
                 _ => lister.list(&path, context)?,
             } {
                 lister.left = lister.left.saturating_sub(folder.size);
-                let mut add = |path, kind| {
-                    unmarked += usize::from(kind == FindingKind::File(Suspect::Unmarked));
-                    if kind != FindingKind::File(Suspect::Unmarked) || unmarked <= MAX_UNMARKED {
+                for &(ref name, kind) in &folder.found {
+                    let is_unmarked = kind == FindingKind::File(Suspect::Unmarked);
+                    unmarked += usize::from(is_unmarked);
+                    if !is_unmarked || unmarked <= MAX_UNMARKED {
+                        let path = if name.is_empty() {
+                            path.clone()
+                        } else {
+                            path.join(name)
+                        };
                         found.push(Finding { path, kind });
                     }
-                };
-                for (name, kind) in &folder.found {
-                    match name.is_empty() {
-                        true => add(path.clone(), *kind),
-                        false => add(path.join(name), *kind),
-                    }
-                }
-                if folder.is_locked {
-                    add(path.clone(), FindingKind::Locked);
                 }
                 let below = (folder.folders.iter()).map(|(name, it)| (path.join(name), *it));
                 let is_masked = |it: &Path| scope.masked.iter().any(|masked| masked == it);
@@ -266,9 +263,8 @@ impl Lister<'_> {
             }
             Err(error) => (Err(error), None),
         };
-        self.is_cut |= stamp
-            .as_ref()
-            .is_err_and(|it| it.raw_os_error() == Some(libc::ENAMETOOLONG));
+        let is_too_deep = |it: &io::Error| it.raw_os_error() == Some(libc::ENAMETOOLONG);
+        self.is_cut |= stamp.as_ref().is_err_and(is_too_deep);
         let Some(stamp) = if_there(path, stamp)? else {
             return Ok(None);
         };
@@ -293,11 +289,13 @@ impl Lister<'_> {
             size: entries.types.len() + 1,
             found: Vec::new(),
             folders: Vec::new(),
-            // Without the right to search it, even the names that are listed lead nowhere.
-            is_locked: file.is_none() || stamp.mode & 0o100 == 0,
             names: None,
         };
         self.sort(path, &entries, &mut folder);
+        // Without the right to search it, even the names that are listed lead nowhere.
+        if file.is_none() || stamp.mode & 0o100 == 0 {
+            folder.found.push((OsString::new(), FindingKind::Locked));
+        }
         // A link, or an entry that was found, may be replaced by another of its name.
         let goes_by_names = path.ends_with(".git")
             && is_whole
@@ -329,9 +327,7 @@ impl Lister<'_> {
         };
         let (stem, ending) = (&name[..dot], &name[dot + 1..]);
         if matches!(ending, b"json" | b"txt") {
-            let is_named = |first: &&str| {
-                first.len() == name.len() && first.as_bytes().eq_ignore_ascii_case(name)
-            };
+            let is_named = |first: &&str| first.as_bytes().eq_ignore_ascii_case(name);
             return !(names::may_name_key(stem) || self.first_names.iter().any(is_named));
         }
         match self.endings.iter().position(|it| it.0 == ending) {
@@ -353,9 +349,7 @@ impl Lister<'_> {
         let is_repository =
             own_name == ".git" || has("HEAD") && (has("objects") || has("commondir"));
         if is_repository && !context.holds_dependencies {
-            folder
-                .found
-                .push((OsString::new(), FindingKind::Repository));
+            (folder.found).push((OsString::new(), FindingKind::Repository));
         }
         let is_near_autorun = context.is_near_autorun || autorun::is_home(path, *home);
         let mut unmarked = 0;
@@ -380,7 +374,8 @@ impl Lister<'_> {
                 if is_near_autorun || self.first_names.iter().any(is_first) {
                     let entry = path.join(own);
                     match autorun::why(&entry, file_type == FileType::Symlink, *home) {
-                        Some(why) if !is_below_autorun(path, *home) => {
+                        // The folder that the host runs stands for all in it.
+                        Some(why) if autorun::why(path, false, *home).is_none() => {
                             add(FindingKind::Autorun(why))
                         }
                         _ => below.is_near_autorun = autorun::why(&entry, true, *home).is_some(),
@@ -411,20 +406,13 @@ impl Lister<'_> {
     }
 }
 
-/// The folder that the host runs stands for all in it.
-fn is_below_autorun(folder: &Path, home: Option<&Path>) -> bool {
-    autorun::why(folder, false, home).is_some()
-}
-
 fn is_kernels(folder: &File) -> bool {
     use statfs::{CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC, PROC_SUPER_MAGIC, SYSFS_MAGIC};
-    let kinds = [
-        PROC_SUPER_MAGIC,
-        SYSFS_MAGIC,
-        CGROUP_SUPER_MAGIC,
-        CGROUP2_SUPER_MAGIC,
-    ];
-    statfs::fstatfs(folder).is_ok_and(|it| kinds.contains(&it.filesystem_type()))
+    let kind = statfs::fstatfs(folder).map(|it| it.filesystem_type());
+    matches!(
+        kind,
+        Ok(PROC_SUPER_MAGIC | SYSFS_MAGIC | CGROUP_SUPER_MAGIC | CGROUP2_SUPER_MAGIC)
+    )
 }
 
 /// The names in a folder, end to end.

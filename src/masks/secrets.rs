@@ -10,13 +10,13 @@ use std::{
 };
 
 use isolate::{Cover, StandIn};
-use launch::{Error, Result, holds, quoted};
+use launch::{Error, Result, holds, plan::Granted, quoted};
 use nix::{fcntl::OFlag, unistd::geteuid};
 
 use super::{
     Guard, HIDDEN, Role, Scan, hide,
     history::{GitStatus, History},
-    if_there, ignore,
+    if_there, ignore, is_granted,
     names::{self, Suspect},
     search::{Finding, FindingKind},
     stand_in,
@@ -26,7 +26,6 @@ use crate::{
     autorun,
     git::config,
     plain_file::{self, Stamp},
-    shown::Shown,
     view::is_system,
 };
 
@@ -42,18 +41,9 @@ const STATE_NOTE: &[u8] = b"hutch has masked this file; grant it by name to use 
 impl Scan<'_> {
     /// Adds a mask that fails to open. A folder is shown empty.
     pub(super) fn close(&mut self, guard: Guard) -> Result<()> {
-        let closed = self.follow(guard)?.map(|guard| self.closed(guard));
-        self.guards.found.extend(closed);
+        let followed = self.follow(guard)?;
+        self.guards.found.extend(followed.map(closed));
         Ok(())
-    }
-
-    fn closed(&self, mut guard: Guard) -> Guard {
-        guard.stand_in = match Stamp::of(&guard.entry) {
-            Ok(stamp) if stamp.is(libc::S_IFDIR) => stand_in::like(&stamp, Vec::new()),
-            Ok(stamp) => stand_in::closed(&stamp),
-            Err(_) => StandIn::default(),
-        };
-        guard
     }
 
     pub(super) fn hide_paths(&mut self) -> Result<()> {
@@ -67,17 +57,13 @@ impl Scan<'_> {
     fn hide(&mut self, path: &Path, role: Role) -> Result<()> {
         let (entries, passed) = if_there(path, hide::resolve(path))?.unwrap_or_default();
         for entry in &entries {
+            let mut guard = Guard::new(&entries[0], Cover::Mask, role, HIDDEN);
+            guard.entry.clone_from(entry);
             let is_found_by_name = role != Role::Fixed && entry == path;
-            let guard = self.closed(Guard {
-                entry: entry.clone(),
-                way: if is_found_by_name {
-                    Vec::new()
-                } else {
-                    passed.clone()
-                },
-                ..Guard::new(&entries[0], Cover::Mask, role, HIDDEN)
-            });
-            self.guards.found.push(guard);
+            if !is_found_by_name {
+                guard.way.clone_from(&passed);
+            }
+            self.guards.found.push(closed(guard));
         }
         Ok(())
     }
@@ -90,11 +76,9 @@ impl Scan<'_> {
             for home in homes(&grant.source, self.finder.home.as_deref()) {
                 listed.extend(listed_below(&home, "", grant));
             }
-            listed.extend(
-                settings
-                    .iter()
-                    .flat_map(|it| listed_below(it, ".config/", grant)),
-            );
+            if let Some(settings) = &settings {
+                listed.extend(listed_below(settings, ".config/", grant));
+            }
         }
         listed.sort();
         listed.dedup();
@@ -107,11 +91,9 @@ impl Scan<'_> {
                 continue;
             };
             let is_folder = stamp.is(libc::S_IFDIR);
-            let checkout =
-                is_folder.then(|| history.around(&guard.entry, |it| self.is_granted(it)));
-            if checkout
-                .flatten()
-                .is_some_and(|it| it.may_track_in(&guard.entry))
+            if is_folder
+                && let Some(checkout) = history.around(&guard.entry, |it| self.is_granted(it))
+                && checkout.may_track_in(&guard.entry)
             {
                 piecemeal.push(guard.entry);
                 continue;
@@ -121,7 +103,7 @@ impl Scan<'_> {
                 stand_in: stand_in::like(&stamp, Vec::new()),
                 ..guard
             };
-            if is_folder && self.is_new(&guard.entry) && !guard.is_lifted(self.grants) {
+            if is_folder && is_granted(&guard.entry, self.new) && !guard.is_lifted(self.grants) {
                 self.finder.whole.push(guard.clone());
             }
             self.guards.found.push(guard);
@@ -154,7 +136,7 @@ impl Scan<'_> {
     fn lock(&mut self, guard: Guard) -> Result<()> {
         let folder = &guard.entry;
         let is_ours = fs::metadata(folder).is_ok_and(|it| it.uid() == geteuid().as_raw());
-        let can_open = |it: &Shown| it.writable && folder.starts_with(&it.source);
+        let can_open = |it: &Granted| it.writable && folder.starts_with(&it.source);
         if !(is_ours && self.new.iter().any(can_open)) {
             return Ok(());
         }
@@ -176,11 +158,7 @@ impl Scan<'_> {
             // Whoever listens notices nothing of this.
             UnixDatagram::unbound()?.connect(format!("/proc/self/fd/{}", held.as_raw_fd()))
         };
-        let mut holders = self
-            .grants
-            .iter()
-            .filter(|it| socket.starts_with(&it.source));
-        holders.any(|it| !it.is_cow)
+        (self.grants.iter()).any(|it| socket.starts_with(&it.source) && !it.is_cow)
             && !(self.is_written(socket)
                 && is_dead().is_err_and(|it| it.kind() == io::ErrorKind::ConnectionRefused))
     }
@@ -221,11 +199,8 @@ impl Scan<'_> {
             Suspect::Settings if !start(MAX_READ)?.is_some_and(|it| is_plain(&it)) => "credentials",
             _ => return Ok(()),
         };
-        let note = if guard.why == names::TERRAFORM {
-            STATE_NOTE
-        } else {
-            b""
-        };
+        let is_state = guard.why == names::TERRAFORM;
+        let note = if is_state { STATE_NOTE } else { b"" };
         guard.stand_in = stand_in::like(&stamp, note.into());
         self.guards.found.push(guard);
         Ok(())
@@ -239,9 +214,8 @@ impl Scan<'_> {
         for mut guard in masks {
             let (entry, stand_in) = (&guard.entry, &mut guard.stand_in);
             let is_shown = |path: &Path| self.is_granted(path);
-            let checkout = is_shown(entry)
-                .then(|| history.around(entry, is_shown))
-                .flatten();
+            let checkout = is_shown(entry).then(|| history.around(entry, is_shown));
+            let checkout = checkout.flatten();
             let status = match checkout {
                 None => GitStatus::Untracked,
                 Some(_) if stand_in.is_folder() && guard.why != HIDDEN => GitStatus::Untracked,
@@ -270,9 +244,7 @@ impl Scan<'_> {
         for checkout in history.checkouts() {
             let repository = &checkout.repository;
             let index = repository.folder.join("index");
-            self.finder
-                .dependencies
-                .insert(index.into(), checkout.index_stamp);
+            (self.finder.dependencies).insert(index.into(), checkout.index_stamp);
             let has_own = config::last(&repository.settings, "core", "excludesfile").is_some();
             if has_own || !self.finder.has_ignore_file {
                 let file = repository.common.join("info/exclude");
@@ -280,6 +252,15 @@ impl Scan<'_> {
             }
         }
     }
+}
+
+fn closed(mut guard: Guard) -> Guard {
+    guard.stand_in = match Stamp::of(&guard.entry) {
+        Ok(stamp) if stamp.is(libc::S_IFDIR) => stand_in::like(&stamp, Vec::new()),
+        Ok(stamp) => stand_in::closed(&stamp),
+        Err(_) => StandIn::default(),
+    };
+    guard
 }
 
 fn starts_as_key(start: &[u8]) -> bool {
@@ -321,7 +302,7 @@ fn homes(source: &Path, callers: Option<&Path>) -> Vec<PathBuf> {
 }
 
 /// What `grant` shows of the listed paths that start with `prefix`, which `folder` stands for.
-fn listed_below(folder: &Path, prefix: &str, grant: &Shown) -> Vec<(PathBuf, &'static str)> {
+fn listed_below(folder: &Path, prefix: &str, grant: &Granted) -> Vec<(PathBuf, &'static str)> {
     let mut listed = Vec::new();
     // The caller's spelling counts too: `~/.config` is often a link into a folder of dotfiles.
     for granted in [&grant.source].into_iter().chain(&grant.alias) {

@@ -9,11 +9,11 @@ use std::{
 };
 
 use isolate::Cover;
-use launch::{Error, Result, cause, quoted, resolver::real_path};
+use launch::{Error, Result, cause, plan::Granted, quoted, resolver::real_path};
 use nix::unistd::geteuid;
 
 use super::{Guard, Role, Scan, is_granted};
-use crate::{etc, shown::Shown};
+use crate::{etc, view::overlap};
 
 pub(super) const STATE: &str = "hutch's own state";
 pub(super) const LOG: &str = "the audit log";
@@ -24,21 +24,16 @@ pub(super) fn from_variable(name: &str) -> Option<PathBuf> {
 
 pub(crate) fn state_folder() -> Option<PathBuf> {
     let in_home = || Some(launch::host::callers_home()?.join(".local/state"));
-    Some(
-        from_variable("XDG_STATE_HOME")
-            .or_else(in_home)?
-            .join("hutch"),
-    )
+    let states = from_variable("XDG_STATE_HOME").or_else(in_home)?;
+    Some(states.join("hutch"))
 }
 
 /// The real path of a state folder that is yet to be made, if a grant would then show it. A mask
 /// needs something to lie on.
-pub(super) fn missing_state(grants: &[Shown]) -> Option<PathBuf> {
+pub(super) fn missing_state(grants: &[Granted]) -> Option<PathBuf> {
     let state = state_folder().filter(|_| grants.iter().any(|grant| grant.is_named))?;
-    let nearest = state
-        .ancestors()
-        .find(|it| it.exists())
-        .filter(|it| *it != state)?;
+    let nearest = state.ancestors().find(|it| it.exists());
+    let nearest = nearest.filter(|it| *it != state)?;
     let real = real_path(nearest).ok()?;
     // Root must not leave a folder of its own in another user's home.
     let is_own = fs::metadata(&real).is_ok_and(|it| it.is_dir() && it.uid() == geteuid().as_raw());
@@ -77,8 +72,7 @@ impl Scan<'_> {
     pub(super) fn hide_state(&mut self) -> Result<()> {
         // Later sandboxes get their `/etc` from these, so one is made before a sandbox can make it.
         for cache in etc::cache_folders() {
-            let meets = |it: &Shown| cache.starts_with(&it.source) || it.source.starts_with(&cache);
-            if self.grants.iter().any(meets) {
+            if self.grants.iter().any(|it| overlap(&cache, &it.source)) {
                 let _ = etc::claim_cache(&cache);
                 self.hide_store(&cache)?;
             }

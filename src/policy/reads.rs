@@ -16,11 +16,7 @@ use launch::{
 };
 
 use super::{Authorizer, denied_files};
-use crate::{
-    files::cow::Cow,
-    shown::{SHELF, Shown},
-    view::View,
-};
+use crate::{files::cow::Cow, shown::SHELF, view::View};
 
 /// The folder without a rule. The grants of the launch go in `0`, each under its whole path.
 pub(crate) fn judged_shelf() -> PathBuf {
@@ -261,8 +257,8 @@ impl Judged {
     /// Whether a later read-only grant is judged. `others` are the grants of the moment.
     pub(crate) fn admit<'a>(
         &self,
-        new: &Shown,
-        mut others: impl Iterator<Item = &'a Shown>,
+        new: &Granted,
+        mut others: impl Iterator<Item = &'a Granted>,
     ) -> Result<bool> {
         if others.any(|it| it.writable && new.source.starts_with(&it.source)) {
             return Ok(false);

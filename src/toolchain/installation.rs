@@ -105,14 +105,14 @@ impl Installation {
         }
         let mut pythons = names(&prefix.join("lib"));
         pythons.retain(|name| is_python(name) && has(&format!("lib/{name}/os.py")));
-        let runtime = match pythons.is_empty() {
+        let (kind, _, extras) = match pythons.is_empty() {
             false => (PYTHON, "", &[][..]),
             true => *RUNTIMES.iter().find(|(_, proof, _)| has(proof))?,
         };
         // These two are never installed among other things.
-        let stands_alone = ["Go", "Java"].contains(&runtime.0) && !is_shared(prefix);
+        let stands_alone = ["Go", "Java"].contains(&kind) && !is_shared(prefix);
         if stands_alone || is_dedicated(prefix) {
-            return Some(Self::whole(runtime.0, prefix, runtime.2));
+            return Some(Self::whole(kind, prefix, extras));
         }
         // Other things may live here too, so only the runtime's own files count.
         let mut parts = Vec::new();
@@ -121,7 +121,7 @@ impl Installation {
             let names = names(&folder).into_iter().filter(|name| wanted(name));
             parts.extend(names.map(|name| folder.join(name)));
         };
-        match runtime.0 {
+        match kind {
             PYTHON => {
                 take("bin", &is_python);
                 take("include", &is_python);
@@ -137,7 +137,7 @@ impl Installation {
             _ => return None,
         }
         Some(Self {
-            kind: runtime.0,
+            kind,
             prefix: prefix.into(),
             parts,
         })
@@ -145,9 +145,8 @@ impl Installation {
 
     /// The prefix around a `bin` folder that the caller chose, and that so needs no proof.
     pub(super) fn chosen(bin: &Path) -> Option<Self> {
-        let prefix = bin
-            .parent()
-            .filter(|_| bin.ends_with("bin") || bin.ends_with("sbin"))?;
+        let is_bin = bin.ends_with("bin") || bin.ends_with("sbin");
+        let prefix = bin.parent().filter(|_| is_bin)?;
         let mut extras = vec!["sbin", "share"];
         for (_, proof, parts) in RUNTIMES {
             if prefix.join(proof).exists() {
@@ -173,25 +172,17 @@ pub(super) fn is_python(name: &str) -> bool {
 fn is_shared(prefix: &Path) -> bool {
     prefix.ends_with(".local")
         || prefix == Path::new("/root")
-        || prefix
-            .parent()
-            .is_none_or(|parent| parent.ends_with("home"))
+        || prefix.parent().is_none_or(|it| it.ends_with("home"))
         || callers_home().is_some_and(|home| home.starts_with(prefix))
 }
 
 /// Whether a prefix holds one release and nothing else, as those of version managers do.
 fn is_dedicated(prefix: &Path) -> bool {
     // fnm adds one level.
-    let named = prefix
-        .parent()
-        .filter(|_| prefix.ends_with("installation"))
-        .unwrap_or(prefix);
-    let name = named.file_name().unwrap_or_default().as_encoded_bytes();
-    let has_version = name
-        .windows(3)
-        .any(|part| matches!(part, [b'0'..=b'9', b'.', b'0'..=b'9']));
-    let is_rustups = prefix
-        .parent()
-        .is_some_and(|parent| parent.ends_with("toolchains"));
+    let above = prefix.parent().filter(|_| prefix.ends_with("installation"));
+    let name = above.unwrap_or(prefix).file_name().unwrap_or_default();
+    let is_version = |part: &[u8]| matches!(part, [b'0'..=b'9', b'.', b'0'..=b'9']);
+    let has_version = name.as_encoded_bytes().windows(3).any(is_version);
+    let is_rustups = prefix.parent().is_some_and(|it| it.ends_with("toolchains"));
     (has_version || is_rustups) && !is_shared(prefix)
 }

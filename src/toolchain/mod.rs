@@ -18,7 +18,7 @@ use std::{
 
 use launch::{
     Cannot, Error, Result,
-    plan::{Granted, Layout, Plan, grants},
+    plan::{Layout, Plan, grants},
     quoted,
     resolver::{self, Link},
     spec::Spec,
@@ -26,7 +26,7 @@ use launch::{
 use rustix::fs::CWD;
 
 use self::search::ToolSearch;
-use crate::{plain_file, tree, view::View};
+use crate::{plain_file, tree};
 
 /// How many of the toolchains that were left out get a line.
 const MAX_WARNINGS: usize = 3;
@@ -77,14 +77,6 @@ impl Toolchains {
     /// Adds the installations of `--toolchain`, of the command and of its surroundings to the grants
     /// and the environment. `argv` is empty for a sandbox with no first command.
     pub(crate) fn expose(spec: &Spec, argv: &[OsString], plan: &mut Plan) -> Result<Self> {
-        let Plan {
-            home,
-            cwd,
-            grants,
-            environment,
-            warnings,
-            ..
-        } = plan;
         if spec.rootfs.is_some() {
             return match spec.toolchain.is_empty() {
                 true => Ok(Self::default()),
@@ -93,7 +85,7 @@ impl Toolchains {
                 )),
             };
         }
-        let mut search = ToolSearch::new(spec, View::of(grants), environment, (home, cwd));
+        let mut search = ToolSearch::new(spec, plan);
         for program in &spec.toolchain {
             search.toolchain(program)?;
         }
@@ -103,15 +95,16 @@ impl Toolchains {
         if command.is_some_and(|name| search::has_slash(name.as_ref())) {
             asked = search.found.bins.len();
         }
-        search.surroundings(command, grants, asked);
+        search.surroundings(command, asked);
         search.left_out.dedup();
-        let left_out = search.left_out.iter().take(MAX_WARNINGS);
-        warnings.extend(left_out.map(|why| format!("left out a toolchain: {why}")));
-        let mut found = search.found;
+        let (mut found, left_out) = (search.found, search.left_out);
+        let left_out = left_out.iter().take(MAX_WARNINGS);
+        (plan.warnings).extend(left_out.map(|why| format!("left out a toolchain: {why}")));
         found.drop_nested();
         for (tree, _) in &found.trees {
-            grants::add_installed(grants, tree)?;
+            grants::add_installed(&mut plan.grants, tree)?;
         }
+        let environment = &mut plan.environment;
         environment.extend_path(&found.bins, &found.last_bins)?;
         for (name, folder) in &found.variables {
             if environment.get(name).is_none() {
@@ -127,11 +120,6 @@ impl Toolchains {
         let is_nested = |path: &Path| trees.iter().any(|it| path != it && path.starts_with(it));
         self.trees.retain(|(tree, _)| !is_nested(tree));
         self.links.retain(|link| !is_nested(&link.place));
-    }
-
-    /// Whether `grant` is one that the search added.
-    pub(crate) fn added(&self, grant: &Granted) -> bool {
-        self.trees.iter().any(|(tree, _)| *tree == grant.dest)
     }
 
     /// Repeats the links on the way to the programs. It must follow the grants.

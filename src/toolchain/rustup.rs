@@ -41,10 +41,8 @@ pub(super) fn is_proxy(program: &Path) -> bool {
 /// `$variable`, or else a folder in the caller's home.
 pub(super) fn home(variable: &str, default: &str) -> PathBuf {
     let named = env::var_os(variable).filter(|value| !value.is_empty());
-    named.map_or_else(
-        || callers_home().unwrap_or("/".into()).join(default),
-        Into::into,
-    )
+    let in_home = || callers_home().unwrap_or("/".into()).join(default);
+    named.map_or_else(in_home, Into::into)
 }
 
 /// The program behind `proxy`. `asked` is the name in an argument such as `+nightly`.
@@ -109,12 +107,7 @@ fn toolchain_file(folder: &Path) -> Result<Option<(String, String)>> {
 
 fn parse(text: &str, file: &Path) -> Result<RustupFile> {
     let table = toml::from_str::<Value>(text).ok();
-    table
-        .and_then(|it| serde_json::from_value(it).ok())
-        .ok_or_else(|| {
-            Error::invalid(format!(
-                "{} is not valid; \"rustup show\" says why",
-                quoted(file)
-            ))
-        })
+    let parsed = table.and_then(|it| serde_json::from_value(it).ok());
+    let file = quoted(file);
+    parsed.ok_or_else(|| Error::invalid(format!("{file} is not valid; \"rustup show\" says why")))
 }

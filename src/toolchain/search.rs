@@ -11,7 +11,7 @@ use std::{
 
 use launch::{
     Error, ErrorKind, Result,
-    plan::{Environment, SYSTEM_PATH},
+    plan::{Plan, SYSTEM_PATH},
     quoted,
     resolver::{Link, PathResolver, is_real, real_path},
     spec::{HostRule, Spec},
@@ -63,8 +63,7 @@ pub(super) struct ToolSearch<'a> {
     hosts: &'a [HostRule],
     /// `--env PATH`, which replaces the caller's as it would in a shell.
     pub(super) own_path: Option<OsString>,
-    home_inside: &'a Path,
-    pub(super) cwd_inside: &'a Path,
+    pub(super) plan: &'a Plan,
     /// The system's programs among those that `--toolchain` names.
     pub(super) named_in_system: Vec<PathBuf>,
     /// The name that is being followed, for messages.
@@ -101,30 +100,22 @@ fn is_administrators(link: &Link) -> bool {
     let folder = link.place.parent().unwrap_or(&link.place);
     is_system(&link.place)
         || ["/", "/opt", "/etc/alternatives"]
-            .iter()
-            .any(|top| folder == Path::new(top))
+            .map(Path::new)
+            .contains(&folder)
         || launch::host::callers_home().is_some_and(|home| home.starts_with(&link.place))
 }
 
 impl<'a> ToolSearch<'a> {
-    pub(super) fn new(
-        spec: &'a Spec,
-        granted: View,
-        environment: &Environment,
-        (home_inside, cwd_inside): (&'a Path, &'a Path),
-    ) -> Self {
+    pub(super) fn new(spec: &'a Spec, plan: &'a Plan) -> Self {
         let sets_path = spec.env.iter().any(|variable| variable.name == "PATH");
+        let own_path = plan.environment.get("PATH").filter(|_| sets_path);
         Self {
             found: Toolchains::default(),
             left_out: Vec::new(),
-            granted,
+            granted: View::of(&plan.grants),
             hosts: &spec.allow_net,
-            own_path: environment
-                .get("PATH")
-                .filter(|_| sets_path)
-                .map(Into::into),
-            home_inside,
-            cwd_inside,
+            own_path: own_path.map(Into::into),
+            plan,
             named_in_system: Vec::new(),
             subject: String::new(),
             scope: ToolScope::Asked,
@@ -136,7 +127,7 @@ impl<'a> ToolSearch<'a> {
 
     /// The host's folder that decides what a version manager picks.
     pub(super) fn project(&self) -> PathBuf {
-        self.granted.on_host(self.cwd_inside).unwrap_or_else(here)
+        self.granted.on_host(&self.plan.cwd).unwrap_or_else(here)
     }
 
     pub(super) fn begin(&mut self, subject: String, scope: ToolScope) {
@@ -166,10 +157,8 @@ impl<'a> ToolSearch<'a> {
             return Ok(());
         };
         self.begin(quoted(name), ToolScope::Asked);
-        let granted = self
-            .granted
-            .on_host(&self.cwd_inside.join(name))
-            .filter(|_| has_slash(name));
+        let inside = has_slash(name).then(|| self.plan.cwd.join(name));
+        let granted = inside.and_then(|it| self.granted.on_host(&it));
         let (program, origin) = match &granted {
             Some(path) => (path.clone(), Origin::Unproven),
             None if name.starts_with("/opt") => (name.into(), Origin::Caller),
@@ -186,9 +175,7 @@ impl<'a> ToolSearch<'a> {
         if !is_executable(&program) {
             return Ok(());
         }
-        let plus = argv
-            .get(1)
-            .and_then(|word| word.to_str()?.strip_prefix('+'));
+        let plus = argv.get(1).and_then(|it| it.to_str()?.strip_prefix('+'));
         let plus = plus.filter(|_| rustup::is_proxy(&program));
         let real = self.start(&program, origin, plus)?;
         // An exact path can't fall through to a namesake. One in a grant is exact already.
@@ -203,12 +190,8 @@ impl<'a> ToolSearch<'a> {
     /// The first program of this name on `PATH`, apart from those in `skipped`.
     pub(super) fn look_up(&self, name: &OsStr, skipped: Option<&Path>) -> Option<PathBuf> {
         let path = self.own_path.clone().or_else(|| env::var_os("PATH"))?;
-        let folders = self
-            .found
-            .bins
-            .iter()
-            .cloned()
-            .chain(env::split_paths(&path));
+        let bins = self.found.bins.iter().cloned();
+        let folders = bins.chain(env::split_paths(&path));
         for folder in folders.filter(|folder| Some(&**folder) != skipped) {
             let program = std::path::absolute(folder.join(name)).ok()?;
             match self.own_path.as_ref().and(self.granted.on_host(&program)) {
@@ -252,15 +235,12 @@ impl<'a> ToolSearch<'a> {
     fn start(&mut self, program: &Path, origin: Origin, plus: Option<&str>) -> Result<PathBuf> {
         let (mut program, mut origin) = (program.to_owned(), origin);
         for _ in 0..MAX_PROGRAMS {
-            let choice = match rustup::is_proxy(&program) {
-                true => Some(ShimTarget::Program(rustup::resolve(
-                    &program,
-                    plus,
-                    &self.project(),
-                )?)),
-                false => shims::resolve(&program, &self.project())?,
-            };
-            match choice {
+            if rustup::is_proxy(&program) {
+                program = rustup::resolve(&program, plus, &self.project())?;
+                origin = Origin::Unproven;
+                continue;
+            }
+            match shims::resolve(&program, &self.project())? {
                 None => return self.follow(&program, origin),
                 Some(ShimTarget::Program(real)) => (program, origin) = (real, Origin::Unproven),
                 Some(ShimTarget::Next) => {
@@ -288,18 +268,10 @@ impl<'a> ToolSearch<'a> {
         }
         self.seen.push(entry.clone());
 
-        let stops = route
-            .links
-            .iter()
-            .map(|link| &link.place)
-            .chain([&route.end]);
+        let stops = route.links.iter().map(|it| &it.place).chain([&route.end]);
         let stops = stops.filter(|stop| !is_system(stop) && !stop.is_dir());
-        let installations: Vec<_> = stops
-            .filter_map(|stop| self.prefixes.around(stop))
-            .collect();
-        let is_installed = installations
-            .iter()
-            .any(|found| entry.starts_with(&found.prefix));
+        let installations = Vec::from_iter(stops.filter_map(|it| self.prefixes.around(it)));
+        let is_installed = installations.iter().any(|it| entry.starts_with(&it.prefix));
         if is_system(&entry) {
             self.keep_ahead(program);
         } else if origin == Origin::Caller || (origin == Origin::Unproven && is_installed) {
@@ -404,10 +376,8 @@ impl<'a> ToolSearch<'a> {
 
     /// What `pip install --user` has installed for this interpreter.
     fn show_user_packages(&mut self, program: &Path) {
-        let name = program
-            .file_name()
-            .and_then(OsStr::to_str)
-            .filter(|name| is_python(name));
+        let name = program.file_name().and_then(OsStr::to_str);
+        let name = name.filter(|name| is_python(name));
         let is_wanted = !self.is_in_venv
             && self.scope != ToolScope::Project
             && env::var_os("PYTHONNOUSERSITE").is_none();
@@ -418,33 +388,28 @@ impl<'a> ToolSearch<'a> {
     }
 
     fn show_at_home(&mut self, tree: &Path, below_home: &Path, what: &str) {
-        let place = self.home_inside.join(below_home);
+        let place = self.plan.home.join(below_home);
         if is_real(tree) {
             self.show(tree, what);
-            self.link(Link {
-                place,
-                target: tree.into(),
-            });
+            let target = tree.into();
+            self.link(Link { place, target });
         }
     }
 
     pub(super) fn show_installation(&mut self, installation: &Installation) {
-        let what = format!(
-            "part of the {} at {}",
-            installation.kind,
-            quoted(&installation.prefix)
-        );
-        installation
-            .parts
-            .iter()
-            .for_each(|part| self.show(part, &what));
+        let (kind, prefix) = (installation.kind, quoted(&installation.prefix));
+        let what = format!("part of the {kind} at {prefix}");
+        for part in &installation.parts {
+            self.show(part, &what);
+        }
     }
 
     /// Shows a real file or folder. A link is only repeated, so it exposes nothing.
     pub(super) fn show(&mut self, path: &Path, what: &str) {
-        let found = (!self.is_shown(path))
-            .then(|| path.symlink_metadata().ok())
-            .flatten();
+        if self.is_shown(path) {
+            return;
+        }
+        let found = path.symlink_metadata().ok();
         let Some(found) = found.filter(|_| path.parent().is_some_and(is_real)) else {
             return;
         };
@@ -467,11 +432,7 @@ impl<'a> ToolSearch<'a> {
     pub(super) fn is_shown(&self, path: &Path) -> bool {
         is_system(path)
             || self.granted.on_host(path).is_some()
-            || self
-                .found
-                .trees
-                .iter()
-                .any(|(tree, _)| path.starts_with(tree))
+            || self.found.trees.iter().any(|it| path.starts_with(&it.0))
     }
 
     pub(super) fn stop(&self, why: &str) -> Error {

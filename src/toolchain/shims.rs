@@ -3,6 +3,7 @@
 
 use std::{
     env, fs,
+    iter::once,
     path::{Component, Path, PathBuf},
 };
 
@@ -160,9 +161,8 @@ pub(super) fn not_installed(source: &str, store: &Path) -> Error {
 
 /// The folder of a version, which must lie below `store`.
 fn installed(store: &Path, version: &str) -> Option<PathBuf> {
-    let is_below = Path::new(version)
-        .components()
-        .all(|part| matches!(part, Component::Normal(_)));
+    let is_name = |part| matches!(part, Component::Normal(_));
+    let is_below = Path::new(version).components().all(is_name);
     Some(store.join(version)).filter(|folder| is_below && folder.is_dir())
 }
 
@@ -172,20 +172,16 @@ fn newest(store: &Path, series: &str) -> Option<PathBuf> {
         let rest = name.strip_prefix(series)?.strip_prefix(['.', '-'])?;
         rest.split('.').map(|number| number.parse().ok()).collect()
     };
-    let releases = names(store)
-        .into_iter()
-        .filter_map(|name| Some((rest(&name)?, name)));
-    releases.max().map(|(_, name)| store.join(name))
+    let releases = names(store).into_iter();
+    let newest = releases.filter_map(|it| Some((rest(&it)?, it))).max()?;
+    Some(store.join(newest.1))
 }
 
 /// Where a release keeps its programs. One that came as an archive may lie a folder deeper.
 fn bin_in(prefix: PathBuf) -> PathBuf {
     let deeper = names(&prefix).into_iter().map(|name| prefix.join(name));
     let deeper: Vec<_> = deeper.filter(|path| path.is_dir()).collect();
-    let mut bins = [&prefix]
-        .into_iter()
-        .chain(&deeper)
-        .map(|it| it.join("bin"));
+    let mut bins = once(&prefix).chain(&deeper).map(|it| it.join("bin"));
     match (bins.find(|bin| bin.is_dir()), &deeper[..]) {
         (Some(bin), _) => bin,
         (None, [only]) if names(&prefix).len() == 1 => only.clone(),
@@ -201,20 +197,16 @@ fn pyenv(manager: &str, file: &str, root: &Path, here: &Path) -> Bins {
         files.find_map(|file| Some((read(&file)?, quoted(&file))))
     });
     let (text, source) = chosen.unwrap_or_default();
-    let words = text
-        .lines()
-        .filter_map(|line| line.split_whitespace().next());
-    let versions = words
-        .filter(|word| !word.starts_with('#'))
-        .flat_map(|word| word.split(':'));
+    let words = text.lines().filter_map(|it| it.split_whitespace().next());
+    let words = words.filter(|word| !word.starts_with('#'));
+    let versions = words.flat_map(|word| word.split(':'));
     let store = root.join("versions");
     let bin = |version: &str| {
         let short = version.strip_prefix("python-").unwrap_or(version);
         let prefix = (installed(&store, version).or_else(|| installed(&store, short)))
             .or_else(|| newest(&store, short));
-        Ok(prefix
-            .ok_or_else(|| not_installed(&source, &store))?
-            .join("bin"))
+        let bin = prefix.map(|it| it.join("bin"));
+        bin.ok_or_else(|| not_installed(&source, &store))
     };
     let versions = versions.take_while(|version| *version != "system");
     versions.take(MAX_VERSIONS).map(bin).collect()
@@ -305,12 +297,9 @@ fn volta(root: &Path, here: &Path) -> Bins {
         let value: Value = serde_json::from_str(&read(&file)?).ok()?;
         Some((value, quoted(&file)))
     };
-    let packages = here
-        .ancestors()
-        .filter_map(|it| json(it.join("package.json")));
-    let mut pins: Vec<_> = packages
-        .map(|(it, source)| (it["volta"].clone(), source))
-        .collect();
+    let packages = here.ancestors().map(|it| it.join("package.json"));
+    let pin = |(package, source): (Value, _)| (package["volta"].clone(), source);
+    let mut pins: Vec<_> = packages.filter_map(json).map(pin).collect();
     pins.extend(json(root.join("tools/user/platform.json")));
     // A pinned npm goes ahead of the one that comes with Node.
     let tools = [
@@ -321,10 +310,8 @@ fn volta(root: &Path, here: &Path) -> Bins {
     ];
     let bins = tools.iter().filter_map(|(tool, places)| {
         let (version, source) = pins.iter().find_map(|(pin, source)| {
-            Some((
-                places.iter().find_map(|it| pin.pointer(it)?.as_str())?,
-                source,
-            ))
+            let version = places.iter().find_map(|it| pin.pointer(it)?.as_str())?;
+            Some((version, source))
         })?;
         let store = root.join("tools/image").join(tool);
         Some((installed(&store, version).map(bin_in)).ok_or_else(|| not_installed(source, &store)))

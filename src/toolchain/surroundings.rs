@@ -10,9 +10,7 @@ use std::{
 };
 
 use launch::{
-    Result,
-    plan::Granted,
-    quoted,
+    Result, quoted,
     resolver::{PathResolver, is_real, real_path},
 };
 use rustix::fs::{CWD, FileType};
@@ -80,13 +78,8 @@ impl ToolSearch<'_> {
     /// A sandbox with a folder to work in gets them all. Without one, only a shell is expected to
     /// start other programs, and it gets the active environment. `asked` folders stay first on
     /// `PATH`.
-    pub(super) fn surroundings(
-        &mut self,
-        command: Option<&OsStr>,
-        grants: &[Granted],
-        asked: usize,
-    ) {
-        let folders = grants.iter().filter(|it| it.metadata.is_dir());
+    pub(super) fn surroundings(&mut self, command: Option<&OsStr>, asked: usize) {
+        let folders = self.plan.grants.iter().filter(|it| it.metadata.is_dir());
         let mut projects: Vec<_> = folders.map(|it| it.source.clone()).collect();
         let has_project = !projects.is_empty();
         let is_shell = command.is_some_and(|name| name.as_encoded_bytes().ends_with(b"sh"));
@@ -105,21 +98,16 @@ impl ToolSearch<'_> {
             self.follow_path(env::split_paths(&path).filter(is_wanted).collect());
         }
         for program in self.named_in_system.iter().rev() {
-            let (name, bins) = (
-                program.file_name().unwrap_or_default(),
-                &mut self.found.bins,
-            );
+            let name = program.file_name().unwrap_or_default();
+            let bins = &mut self.found.bins;
             if bins[asked..].iter().any(|bin| bin.join(name).exists()) {
                 bins.splice(asked..asked, program.parent().map(Into::into));
             }
         }
         later.iter().for_each(|bin| self.put_on_path(bin));
         if has_project {
-            let above = self
-                .cwd_inside
-                .ancestors()
-                .filter_map(|it| self.granted.on_host(it));
-            projects.splice(..0, above);
+            let above = self.plan.cwd.ancestors();
+            projects.splice(..0, above.filter_map(|it| self.granted.on_host(it)));
             projects.dedup();
             self.follow_venvs(projects);
             self.show_uvs_pythons();
@@ -230,10 +218,8 @@ impl ToolSearch<'_> {
         let Some(PathResolver { links, end, .. }) = PathResolver::of(bin) else {
             return Ok(());
         };
-        let installation = self
-            .prefixes
-            .around(&end.join("program"))
-            .filter(|_| !is_system(&end));
+        let installation = self.prefixes.around(&end.join("program"));
+        let installation = installation.filter(|_| !is_system(&end));
         if let Some(installation) = &installation {
             self.check_scope(installation)?;
             self.show_installation(installation);

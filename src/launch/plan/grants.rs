@@ -38,6 +38,10 @@ pub struct Granted {
     pub is_cow: bool,
     /// Whether a policy is asked about each file that is read.
     pub is_judged: bool,
+    /// Whether the caller named it, unlike a part of a toolchain.
+    pub is_named: bool,
+    /// Whether Landlock would allow another file in its place.
+    pub can_follow: bool,
     pub metadata: Metadata,
 }
 
@@ -89,7 +93,8 @@ pub fn add_installed(grants: &mut Vec<Granted>, path: &Path) -> Result<()> {
         path: path.into(),
         dest: None,
     };
-    let new = Granted::new(&grant, false)?;
+    let mut new = Granted::new(&grant, false)?;
+    new.is_named = false;
     if new.source != path || new.is_special() {
         return Err(Error::setup(format!(
             "{path:?} is no longer a plain part of a toolchain; try again"
@@ -141,6 +146,10 @@ impl Granted {
         } else {
             flag(self.writable)
         }
+    }
+
+    pub fn writes_host(&self) -> bool {
+        self.writable && !self.is_cow
     }
 
     fn named_by(flag: &str, grant: &Grant, writable: bool) -> Result<Self> {
@@ -195,13 +204,10 @@ impl Granted {
             }
         };
         Ok(Self {
-            source,
-            dest,
             alias,
             writable,
-            is_cow: false,
-            is_judged: false,
-            metadata,
+            is_named: true,
+            ..Self::part_of_system(source, dest, metadata)
         })
     }
 
@@ -214,6 +220,8 @@ impl Granted {
             writable: false,
             is_cow: false,
             is_judged: false,
+            is_named: false,
+            can_follow: true,
             metadata,
         }
     }

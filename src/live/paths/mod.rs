@@ -13,7 +13,10 @@ use std::{
     time::Instant,
 };
 
-use launch::{Cannot, Error, Result, plan::MAX_GRANTS};
+use launch::{
+    Cannot, Error, Result,
+    plan::{Granted, MAX_GRANTS, OwnerMaps},
+};
 
 pub(super) use self::tools::Tools;
 use super::{EndedProcess, Live, gate::Closed};
@@ -21,11 +24,12 @@ use crate::{
     files::cow,
     policy::reads::{judged_shelf, unasked_reads},
     sandbox::{Features, Sandbox},
-    shown::{LivePaths, Shown},
+    shown::{LivePaths, resolve_later},
+    view::overlap,
 };
 
 pub(super) struct PathGrant {
-    pub(super) shown: Shown,
+    pub(super) shown: Granted,
     pub(super) expires_at: Option<Instant>,
     /// The id of its mount, unless the launch made that.
     later_id: Option<u64>,
@@ -59,17 +63,12 @@ pub(super) struct Paths {
     once_writable: BTreeMap<PathBuf, u64>,
 }
 
-/// Whether one of the two lies in the other.
-fn meet(one: &Path, other: &Path) -> bool {
-    one.starts_with(other) || other.starts_with(one)
-}
-
 impl Paths {
     pub(super) fn new(sandbox: &Arc<Sandbox>) -> Self {
         let Features {
             live_paths, judged, ..
         } = &sandbox.features;
-        let grant = |shown: &Shown| PathGrant {
+        let grant = |shown: &Granted| PathGrant {
             shown: shown.clone(),
             expires_at: None,
             later_id: None,
@@ -87,7 +86,7 @@ impl Paths {
         }
     }
 
-    pub(super) fn shown(&self) -> impl DoubleEndedIterator<Item = &Shown> + ExactSizeIterator {
+    pub(super) fn shown(&self) -> impl DoubleEndedIterator<Item = &Granted> + ExactSizeIterator {
         self.grants.iter().map(|it| &it.shown)
     }
 
@@ -110,8 +109,8 @@ impl Paths {
         self.tools()?;
         let (sandbox, mut warnings) = (Arc::clone(&self.sandbox), Vec::new());
         let identity = &sandbox.init.plan.identity;
-        let (mut shown, tree) =
-            Shown::resolve(path, writable, self.shown(), identity, &mut warnings)?;
+        let mut shown = resolve_later(path, writable, self.shown())?;
+        let tree = shown.tree(identity, &mut OwnerMaps::default(), &mut warnings)?;
         cow::refuse_store(&shown.source)?;
         let refuse =
             |why: String| Error::invalid(format!("cannot grant {}: {why}", path.display()));
@@ -123,7 +122,8 @@ impl Paths {
             shown.is_judged = !writable && judged.admit(&shown, self.shown())?;
             warnings.extend((!shown.is_judged).then(|| unasked_reads(&shown.source)));
         }
-        if let Some(cow) = sandbox.cows().iter().find(|it| meet(&it.dest, &shown.dest)) {
+        let cows = sandbox.cows();
+        if let Some(cow) = cows.iter().find(|it| overlap(&it.dest, &shown.dest)) {
             return Err(refuse(format!(
                 "it overlaps the --cow folder {}; grant it at launch",
                 cow.dest.display()
@@ -172,7 +172,7 @@ impl Paths {
         }
         self.check_place(&shown).map_err(refuse)?;
 
-        let covers = |it: &&Shown| writable && !it.writable && it.dest.starts_with(&shown.dest);
+        let covers = |it: &&Granted| writable && !it.writable && it.dest.starts_with(&shown.dest);
         if let Some(part) = self.shown().find(covers) {
             let part = part.source.display();
             warnings.push(format!("the toolchain in {part} is now writable too"));
@@ -200,14 +200,14 @@ impl Paths {
         Ok(warnings)
     }
 
-    fn check_place(&self, new: &Shown) -> Result<(), String> {
+    fn check_place(&self, new: &Granted) -> Result<(), String> {
         let paths = &self.sandbox.features.live_paths;
         if self.shown().filter(|it| it.is_named).count() >= MAX_GRANTS {
             return Err(format!(
                 "the limit of {MAX_GRANTS} grants is reached; revoke one"
             ));
         }
-        if let Some(hidden) = paths.hidden.iter().find(|it| meet(it, &new.source)) {
+        if let Some(hidden) = paths.hidden.iter().find(|it| overlap(it, &new.source)) {
             let hidden = hidden.display();
             return Err(format!("it would show {hidden}, which is hidden"));
         }
@@ -232,10 +232,11 @@ impl Paths {
     }
 
     /// The grant of `path`, which may no longer exist on the host.
-    pub(super) fn find(&self, path: &Path) -> Option<&Shown> {
+    pub(super) fn find(&self, path: &Path) -> Option<&Granted> {
         let real = fs::canonicalize(path).ok();
-        let is_called =
-            |it: &&Shown| it.source == path || it.dest == path || it.alias.as_deref() == Some(path);
+        let is_called = |it: &&Granted| {
+            it.source == path || it.dest == path || it.alias.as_deref() == Some(path)
+        };
         // The name comes first: a link on the host may since have been pointed elsewhere.
         (self.shown().rfind(is_called))
             .or_else(|| self.shown().rfind(|it| Some(&it.source) == real.as_ref()))
@@ -258,23 +259,23 @@ impl Paths {
     }
 
     /// A wider grant through which `path` stays in reach.
-    pub(super) fn wider(&self, path: &Path) -> Option<&Shown> {
+    pub(super) fn wider(&self, path: &Path) -> Option<&Granted> {
         self.shown()
             .find(|it| path.starts_with(&it.source) && path != it.source)
     }
 
     /// The grant that has to go before the one at `index` can. Without a grant that lies in
     /// another, the outer one shows through, and that must not be more.
-    pub(super) fn obstacle(&self, index: usize) -> Option<&Shown> {
+    pub(super) fn obstacle(&self, index: usize) -> Option<&Granted> {
         let (own, features) = (&self.grants[index].shown, &self.sandbox.features);
         let LivePaths {
             hidden, secrets, ..
         } = &features.live_paths;
         let has_masks = hidden.iter().any(|it| it.starts_with(&own.source))
-            || secrets.iter().any(|it| meet(it, &own.source));
+            || secrets.iter().any(|it| overlap(it, &own.source));
         // Its Landlock rule stays, and would open its files in a judged grant that holds them.
         let keeps_rule = (features.judged.as_ref()).is_some_and(|it| it.keeps_rule(&own.source));
-        let holds_it = |it: &&Shown| it.is_judged && own.source.starts_with(&it.source);
+        let holds_it = |it: &&Granted| it.is_judged && own.source.starts_with(&it.source);
         if keeps_rule && let Some(holder) = self.shown().find(holds_it) {
             return Some(holder);
         }
@@ -292,7 +293,7 @@ impl Paths {
         live: &Live,
         closed: &Closed,
         index: usize,
-    ) -> Result<(Vec<EndedProcess>, Vec<Shown>)> {
+    ) -> Result<(Vec<EndedProcess>, Vec<Granted>)> {
         self.revokes += 1;
         let (sandbox, grant) = (&live.sandbox, self.grants.remove(index));
         let is_nested = |it: &mut PathGrant| it.shown.dest.starts_with(&grant.shown.dest);

@@ -3,7 +3,7 @@
 use std::{os::fd::AsFd, path::Path, sync::Arc};
 
 use isolate::{Step, Tree};
-use launch::{Error, Result};
+use launch::{Error, Result, plan::Granted};
 use nix::{
     errno::Errno,
     sys::stat::{FileStat, fstat},
@@ -14,7 +14,7 @@ use crate::{
     mounts::{Mounts, names::Names},
     policy::reads::judged_shelf,
     sandbox::Sandbox,
-    shown::{SHELF, Shown, shelf_for},
+    shown::{SHELF, shelf_for},
 };
 
 /// The way into the sandbox's tree, opened at the first change.
@@ -73,7 +73,7 @@ impl Tools {
     pub(super) fn show(
         &self,
 
-        shown: Shown,
+        shown: Granted,
         tree: &Tree,
         guards: &[Step],
         number: &str,

@@ -71,11 +71,9 @@ impl Counters {
             return Self::gone(attended);
         };
         let is_whole = root.each_with_zombies(|process, stat| {
-            let clock = clock_getcpuclockid(Pid::from_raw(process.pid()));
+            let clock = clock_getcpuclockid(Pid::from_raw(process.pid())).and_then(ClockId::now);
             let done = ProcessCounters {
-                cpu_time: clock
-                    .and_then(ClockId::now)
-                    .map_or(Duration::ZERO, Into::into),
+                cpu_time: clock.map_or(Duration::ZERO, Into::into),
                 bytes: bytes_of(process),
             };
             parents.extend((!stat.is_dead()).then(|| stat.parent()));

@@ -6,15 +6,14 @@
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     ffi::OsString,
-    fs,
     mem::take,
-    os::{fd::OwnedFd, unix::fs::MetadataExt},
+    os::fd::OwnedFd,
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
 
 use isolate::Cover;
-use launch::quoted;
+use launch::{plan::Granted, quoted};
 use nix::{
     fcntl::{AtFlags, OFlag},
     sys::stat::fstatat,
@@ -28,7 +27,6 @@ use crate::{
     },
     masks::{Finder, Guard, Guards, Role, is_written},
     plain_file::{self, FileId, Stamp},
-    shown::Shown,
 };
 
 /// An editor moves a file aside before it writes the new one.
@@ -72,14 +70,8 @@ pub(super) struct KnownConfig {
     pub(super) covered: Option<Stamp>,
 }
 
-pub(super) struct Sorted {
-    pub(super) hosts: Guards,
-    pub(super) new_secrets: Vec<Guard>,
-}
-
 pub(super) fn key(path: &Path) -> Option<Key> {
-    let folder = fs::symlink_metadata(path.parent()?).ok()?;
-    Some(((folder.dev(), folder.ino()), path.file_name()?.into()))
+    Some((Stamp::of(path.parent()?).ok()?.id, path.file_name()?.into()))
 }
 
 pub(super) fn risky(settings: &[Setting], is_submodule: bool) -> Vec<Setting> {
@@ -107,8 +99,8 @@ impl Authors {
     pub(super) fn add_grants(
         &mut self,
         guards: &Guards,
-        grants: &[Shown],
-        new: &[Shown],
+        grants: &[Granted],
+        new: &[Granted],
         finder: &Finder,
     ) -> Guards {
         self.was_cut |= finder.cut_short().is_some();
@@ -128,19 +120,15 @@ impl Authors {
     }
 
     /// `is_beyond_doubt` says that the sandbox has had no hand in its contents.
-    fn enter(&mut self, key: Key, guard: &Guard, grants: &[Shown], is_beyond_doubt: bool) {
+    fn enter(&mut self, key: Key, guard: &Guard, grants: &[Granted], is_beyond_doubt: bool) {
         if let Role::GitConfig { is_submodule, .. } = guard.role
             && is_beyond_doubt
         {
-            let stamp = Stamp::of(&guard.entry).ok().filter(|_| self.has_mounts);
-            let config = KnownConfig {
-                accepted: risky(
-                    &config::read(&guard.entry).unwrap_or_default(),
-                    is_submodule,
-                ),
-                covered: stamp,
-            };
-            self.configs.insert(key.clone(), config);
+            let covered = Stamp::of(&guard.entry).ok().filter(|_| self.has_mounts);
+            let settings = config::read(&guard.entry).unwrap_or_default();
+            let accepted = risky(&settings, is_submodule);
+            self.configs
+                .insert(key.clone(), KnownConfig { accepted, covered });
         }
         let folder = guard.origin.parent().unwrap_or(&guard.origin);
         if guard.is_movable_secret() && is_written(folder, grants) && !guard.is_lifted(grants) {
@@ -157,13 +145,14 @@ impl Authors {
         self.hosts.insert(key, None);
     }
 
+    /// Returns the host's entries, and the secrets that are new among them.
     pub(super) fn sort(
         &mut self,
         guards: &Guards,
-        grants: &[Shown],
+        grants: &[Granted],
         finder: &Finder,
         window: &Window,
-    ) -> Sorted {
+    ) -> (Guards, Vec<Guard>) {
         let keys: Vec<_> = guards.found.iter().map(|it| key(&it.origin)).collect();
         let mut known = take(&mut self.hosts);
         let (own, planted) = (take(&mut self.own), take(&mut self.planted));
@@ -178,22 +167,14 @@ impl Authors {
                 known.remove(key);
             }
         }
-        let originals: Vec<_> = pairs()
-            .filter(|it| known.contains_key(it.1))
-            .map(|it| it.0)
-            .collect();
+        let originals = Vec::from_iter(pairs().filter(|it| known.contains_key(it.1)));
         let (mut hosts, mut new_secrets) = (guards.clone(), Vec::new());
         let mut sealed: Vec<&Path> = Vec::new();
         hosts.found.clear();
         for (guard, key) in pairs() {
             let is_run = !matches!(guard.role, Role::Fixed | Role::Secret);
             let is_known = known.contains_key(key) && !(is_run && planted.contains_key(key));
-            let is_sealed = |folder: &&Path| {
-                guard
-                    .origin
-                    .parent()
-                    .is_some_and(|it| it.starts_with(folder))
-            };
+            let is_sealed = |it: &&Path| guard.origin.starts_with(it) && guard.origin != *it;
             let is_beyond_doubt = !(is_written(&guard.origin, grants)
                 || is_written(&guard.entry, grants))
                 || guard.role == Role::Fixed
@@ -218,10 +199,11 @@ impl Authors {
                         && (self.was_cut
                             || guard.is_named_by_setting && finder.had_folder_of(&guard.origin));
                     let is_planted = planted.contains_key(key) || (window.has_run && !is_old);
-                    let is_harmless = is_planted && originals.iter().any(|it| is_copy(guard, it));
-                    self.planted.extend(
-                        is_planted.then(|| (key.clone(), (!is_harmless).then(|| guard.clone()))),
-                    );
+                    let is_harmless = is_planted && originals.iter().any(|it| is_copy(guard, it.0));
+                    if is_planted {
+                        self.planted
+                            .insert(key.clone(), (!is_harmless).then(|| guard.clone()));
+                    }
                     !is_planted
                 }
             };
@@ -241,7 +223,7 @@ impl Authors {
         }
         self.was_cut |= finder.cut_short().is_some();
         self.note_absences(known, &keys.iter().flatten().collect(), window);
-        Sorted { hosts, new_secrets }
+        (hosts, new_secrets)
     }
 
     fn note_absences(&mut self, known: HostEntries, present: &BTreeSet<&Key>, window: &Window) {
@@ -280,23 +262,15 @@ impl Authors {
         window: &Window,
     ) -> bool {
         let may_be_dirty = |it: &Stamp| {
-            it.is_same_file(stamp)
-                && stamp
-                    .changed
-                    .duration_since(it.changed)
-                    .is_ok_and(|it| it < WRITE_BACK)
+            let age = stamp.changed.duration_since(it.changed);
+            it.is_same_file(stamp) && age.is_ok_and(|age| age < WRITE_BACK)
         };
         if !stamp.is(libc::S_IFREG) || before.is_some_and(may_be_dirty) {
             return window.has_run;
         }
         let folder = guard.entry.parent().unwrap_or(&guard.entry);
-        let written = stamp
-            .born
-            .map_or(stamp.modified, |it| it.max(stamp.modified));
-        let mut past = self
-            .windows
-            .iter()
-            .filter(|it| (it.start..it.end).contains(&written));
+        let written = stamp.modified.max(stamp.born.unwrap_or(stamp.modified));
+        let mut past = (self.windows.iter()).filter(|it| (it.start..it.end).contains(&written));
         window.has_run
             && match written {
                 // It was moved there, and what the sandbox can move it could read already.
@@ -324,24 +298,25 @@ impl Authors {
     /// A line on the new files with a secret's name that have been left open.
     pub(super) fn name_own_secrets(&mut self) -> Option<String> {
         let untold: Vec<_> = self.own.values_mut().flat_map(|it| it.1.take()).collect();
+        let (first, rest) = untold.split_first()?;
+        let others = if rest.is_empty() {
+            ""
+        } else {
+            ", like some others,"
+        };
         Some(format!(
-            "{}{} is not masked, as the sandbox seems to have written it; the next sandbox masks it",
-            quoted(untold.first()?),
-            if untold.len() > 1 {
-                ", like some others,"
-            } else {
-                ""
-            }
+            "{}{others} is not masked, as the sandbox seems to have written it; the next sandbox \
+             masks it",
+            quoted(first)
         ))
     }
 }
 
 /// Of a link and its target, the later.
 fn last_changed(guard: &Guard) -> Option<Stamp> {
-    let stamps = [Stamp::of(&guard.origin).ok()?]
-        .into_iter()
-        .chain(Stamp::of(&guard.entry));
-    stamps.max_by_key(|it| it.changed)
+    let own = Stamp::of(&guard.origin).ok()?;
+    let target = Stamp::of(&guard.entry).ok();
+    Some(target.filter(|it| it.changed >= own.changed).unwrap_or(own))
 }
 
 /// A new worktree or clone brings the files that the host has already.

@@ -3,19 +3,17 @@
 
 use std::{
     collections::BTreeMap,
-    ffi::OsStr,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
 
 use isolate::Cover;
-use launch::quoted;
+use launch::{plan::Granted, quoted};
 
 use crate::{
     git::{self, Repository},
     masks::{Guard, Guards, is_written},
     plain_file::{self, Stamp},
-    shown::Shown,
 };
 
 const MAX_BYTES: u64 = 16 << 20;
@@ -34,20 +32,16 @@ struct IndexState {
 
 impl Checkouts {
     /// Notes the checkouts in `new` grants, before the sandbox has them.
-    pub(super) fn add_grants(&mut self, guards: &Guards, grants: &[Shown], new: &[Shown]) {
+    pub(super) fn add_grants(&mut self, guards: &Guards, grants: &[Granted], new: &[Granted]) {
         let is_kept = |it: &&Guard| {
             it.cover != Cover::Pin
                 && !it.entry.iter().any(|name| name == ".git")
                 && is_written(&it.entry, new)
-                && !it.is_lifted(grants)
         };
         let mut by_top = BTreeMap::<_, Vec<_>>::new();
-        for guard in guards.found.iter().filter(is_kept) {
-            let top = guard
-                .entry
-                .ancestors()
-                .skip(1)
-                .find(|it| it.join(".git").exists());
+        for guard in guards.in_force(grants).filter(is_kept) {
+            let mut above = guard.entry.ancestors().skip(1);
+            let top = above.find(|it| it.join(".git").exists());
             top.inspect(|top| by_top.entry(*top).or_default().push(guard.clone()));
         }
         for (top, covered) in by_top {
@@ -62,29 +56,20 @@ impl Checkouts {
 
     pub(super) fn compare(&mut self, notes: &mut Vec<String>) {
         for (top, then) in &mut self.0 {
-            let has_changed = Stamp::of(&then.index.0).ok() != then.index.1;
-            let Some((now, repository)) = has_changed
-                .then(|| IndexState::read(top, then.covered.clone()))
-                .flatten()
-            else {
+            if Stamp::of(&then.index.0).ok() == then.index.1 {
+                continue;
+            }
+            let Some((now, repository)) = IndexState::read(top, then.covered.clone()) else {
                 continue;
             };
-            let id_of = |file| {
-                plain_file::read(file, MAX_BYTES)
-                    .ok()
-                    .map(|it| repository.id_of(&it))
-            };
+            let id_of = |file| Some(repository.id_of(&plain_file::read(file, MAX_BYTES).ok()?));
             let mut files = now.ids.keys().chain(then.ids.keys());
             let stale = files.find(|it| {
                 now.ids.get(*it) != then.ids.get(*it) && now.ids.get(*it) != id_of(it).as_ref()
             });
-            let cover = stale.and_then(|file| {
-                Some((
-                    file,
-                    now.covered.iter().find(|it| file.starts_with(&it.entry))?,
-                ))
-            });
-            notes.extend(cover.map(|(file, guard)| match guard.is_untracked() {
+            let cover =
+                stale.and_then(|file| now.covered.iter().find(|it| file.starts_with(&it.entry)));
+            notes.extend(stale.zip(cover).map(|(file, guard)| match guard.is_untracked() {
                 true => format!(
                     "git has recorded the stand-in for {0}, so your next commit could store the \
                      secret; run git rm --cached {0}",
@@ -121,14 +106,12 @@ impl IndexState {
             .collect();
         let is_covered = |path: &[u8], mode| {
             let rest = |it: &&Path| path.strip_prefix(it.as_os_str().as_bytes());
-            mode & libc::S_IFMT == libc::S_IFREG
-                && own
-                    .iter()
-                    .any(|it| matches!(rest(it), Some([] | [b'/', ..])))
+            let is_within = |it| matches!(rest(it), Some([] | [b'/', ..]));
+            mode & libc::S_IFMT == libc::S_IFREG && own.iter().any(is_within)
         };
-        (repository.index()?).each(is_covered, |path, tracked| {
-            (checkout.ids).insert(top.join(OsStr::from_bytes(path)), tracked.id);
-        });
+        for (path, tracked) in repository.tracked(is_covered)? {
+            checkout.ids.insert(path, tracked.id);
+        }
         Some((checkout, repository))
     }
 }

@@ -5,13 +5,16 @@ use std::{
     collections::BTreeSet,
     fs::File,
     io::Write,
+    iter::repeat,
     os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
 };
 
 use isolate::{Cover, Covered, sys};
 use launch::{
-    Cannot, Error, Result, quoted,
+    Cannot, Error, Result,
+    plan::Granted,
+    quoted,
     supervisor::{ENDED, Init},
 };
 use nix::{
@@ -23,26 +26,26 @@ use nix::{
     },
 };
 
-use super::file_grants::Original;
 use crate::{
     git::portable,
-    masks::{Covers, Finder, Guards, places, rebase},
+    masks::{Covers, Guarded, Guards, places},
     mounts::{Mounts, names::Names},
-    plain_file::Stamp,
-    shown::Shown,
-    view::is_system,
+    plain_file::{FileId, Stamp},
+    view::{is_system, rebase},
 };
 
 /// How many covers one mount helper mounts.
 const BATCH: usize = 64;
 
 pub(super) struct MountedGrant {
-    pub(super) shown: Shown,
+    pub(super) shown: Granted,
     /// Where it was mounted. `None` if an outer grant shows it.
     pub(super) place: Option<PathBuf>,
     /// `None` until init has been asked.
     pub(super) id: Option<u64>,
-    pub(super) source: Original,
+    /// What was at its path when it was last mounted, and the folder of that.
+    pub(super) stamp: Option<Stamp>,
+    pub(super) folder: Option<FileId>,
 }
 
 pub(super) struct Handles {
@@ -51,12 +54,15 @@ pub(super) struct Handles {
 }
 
 /// The grants of the moment, and what lies on them.
+#[derive(Default)]
 pub(super) struct GrantMounts {
     /// In the order of mounting.
     pub(super) mounted: Vec<MountedGrant>,
-    /// Revoked grants that are owed a last scan, and whether their processes have gone.
-    pub(super) released: (Vec<Shown>, bool),
-    system: Vec<Shown>,
+    /// Revoked grants that are owed a last scan.
+    pub(super) released: Vec<Granted>,
+    /// Whether the processes that held those have gone.
+    pub(super) is_evicted: bool,
+    system: Vec<Granted>,
     /// The host's entries.
     guards: Guards,
     pub(super) wanted: Covers,
@@ -69,46 +75,31 @@ pub(super) struct GrantMounts {
 }
 
 impl GrantMounts {
-    pub(super) fn new(
-        grants: Vec<Shown>,
-        places: Vec<Option<PathBuf>>,
-        (guards, covers): (Guards, Covers),
-        finder: &Finder,
-    ) -> Self {
-        let ignored = finder.has_ignore_file.then(|| guards.ignore_lines(&grants));
-        let places = places.into_iter().chain(std::iter::repeat(None));
-        let mounted = grants
-            .into_iter()
-            .zip(places)
-            .map(|(shown, place)| MountedGrant {
-                source: Original::of(&shown),
-                shown,
-                place,
-                id: None,
-            });
+    pub(super) fn new(guarded: &Guarded) -> Self {
+        let (finder, grants, guards) = (&guarded.finder, &guarded.grants, &guarded.guards);
+        let places = guarded.places.iter().cloned().chain(repeat(None));
+        let mounted = |(grant, place)| MountedGrant::new(grant, place, None);
         Self {
-            mounted: mounted.collect(),
-            released: (Vec::new(), false),
+            mounted: grants.iter().zip(places).map(mounted).collect(),
             system: finder.views(&[]),
-            guards,
-            placed: covers.clone(),
-            wanted: covers,
-            ignored,
-            handles: None,
-            is_closed: false,
+            guards: guards.clone(),
+            placed: guarded.covers.clone(),
+            wanted: guarded.covers.clone(),
+            ignored: finder.has_ignore_file.then(|| guards.ignore_lines(grants)),
+            ..Self::default()
         }
     }
 
-    pub(super) fn grants(&self) -> Vec<Shown> {
+    pub(super) fn grants(&self) -> Vec<Granted> {
         self.mounted.iter().map(|it| it.shown.clone()).collect()
     }
 
     pub(super) fn has_written(&self) -> bool {
         let mounted = self.mounted.iter().map(|it| &it.shown);
-        mounted.chain(&self.released.0).any(Shown::writes_host)
+        mounted.chain(&self.released).any(Granted::writes_host)
     }
 
-    fn views(&self) -> Vec<Shown> {
+    fn views(&self) -> Vec<Granted> {
         [self.system.clone(), self.grants()].concat()
     }
 
@@ -117,20 +108,10 @@ impl GrantMounts {
     }
 
     /// The new grant has its covers already.
-    pub(super) fn add(
-        &mut self,
-        init: &Init,
-        new: &Shown,
-        (place, id): (PathBuf, u64),
-        guards: Guards,
-    ) -> Result<()> {
-        self.mounted.push(MountedGrant {
-            source: Original::of(new),
-            shown: new.clone(),
-            place: Some(place),
-            id: Some(id),
-        });
-        let own = guards.covers(&self.grants(), std::slice::from_ref(new))?;
+    pub(super) fn add(&mut self, init: &Init, new: MountedGrant, guards: Guards) -> Result<()> {
+        let view = [new.shown.clone()];
+        self.mounted.push(new);
+        let own = guards.covers(&self.grants(), &view)?;
         self.placed.0.extend(own.0);
         self.want(init, guards)
     }
@@ -138,11 +119,9 @@ impl GrantMounts {
     pub(super) fn remove(&mut self, dest: &Path) -> Option<u64> {
         let index = self.mounted.iter().rposition(|it| it.shown.dest == dest)?;
         let id = self.mounted[index].id;
-        let gone = self
-            .mounted
-            .extract_if(index.., |it| it.shown.dest.starts_with(dest));
-        self.released.0.extend(gone.map(|it| it.shown));
-        self.released.1 = false;
+        let gone = (self.mounted).extract_if(index.., |it| it.shown.dest.starts_with(dest));
+        self.released.extend(gone.map(|it| it.shown));
+        self.is_evicted = false;
         for covers in [&mut self.wanted, &mut self.placed] {
             covers.0.retain(|place, _| !place.starts_with(dest));
         }
@@ -246,19 +225,12 @@ impl GrantMounts {
         };
         // One that lay on an entry of the host may have gone with that, and its id to another.
         let is_same = |path: &PathBuf| {
-            let top = handles
-                .names
-                .open(path)
-                .ok()
-                .and_then(|it| File::from(it).metadata().ok());
-            top.is_none_or(|it| grant.source.may_be(&it.into()))
+            let top = handles.names.open(path).map(File::from).ok();
+            let top = top.and_then(|it| it.metadata().ok());
+            top.is_none_or(|it| grant.may_be(&it.into()))
         };
-        let holds_it = |it: &MountedGrant| {
-            it.place
-                .as_ref()
-                .is_some_and(|it| it != place && place.starts_with(it))
-        };
-        let is_on_host = is_system(place) || self.mounted.iter().any(holds_it);
+        let mut others = self.mounted.iter().flat_map(|it| &it.place);
+        let is_on_host = is_system(place) || others.any(|it| it != place && place.starts_with(it));
         Ok(path.filter(|path| grant.shown.is_cow || !is_on_host || is_same(path)))
     }
 
@@ -289,10 +261,10 @@ impl GrantMounts {
                 | Errno::ESTALE
                 | Errno::ENAMETOOLONG,
             ) => Ok(None),
-            entry => Ok(Some((
-                entry.cannot(format_args!("open {}", quoted(&path)))?,
-                path,
-            ))),
+            entry => {
+                let entry = entry.cannot(format_args!("open {}", quoted(&path)))?;
+                Ok(Some((entry, path)))
+            }
         }
     }
 
@@ -301,12 +273,8 @@ impl GrantMounts {
         let views = self.views();
         for entry in self.guards.committed.clone() {
             for (place, _) in places(&entry, &views) {
-                let is_mask = |covers: &Covers| {
-                    covers
-                        .0
-                        .get(&place)
-                        .is_some_and(|it| it.cover == Cover::Mask)
-                };
+                let is_mask =
+                    |it: &Covers| it.0.get(&place).map(|it| it.cover) == Some(Cover::Mask);
                 if !is_mask(&self.placed) || is_mask(&self.wanted) {
                     continue;
                 }
@@ -342,11 +310,8 @@ impl GrantMounts {
     pub(super) fn add_git_file(&mut self, init: &Init, name: &str, text: &[u8]) -> Result<bool> {
         self.open(init)?;
         let is_hosts = |it: &MountedGrant| init.plan.home.starts_with(&it.shown.dest);
-        let Some(Handles { names, .. }) = self
-            .handles
-            .as_ref()
-            .filter(|_| !self.mounted.iter().any(is_hosts))
-        else {
+        let is_own_home = !self.mounted.iter().any(is_hosts);
+        let Some(Handles { names, .. }) = self.handles.as_ref().filter(|_| is_own_home) else {
             return Ok(false);
         };
         let resolve = ResolveFlag::RESOLVE_NO_XDEV | ResolveFlag::RESOLVE_NO_SYMLINKS;
@@ -358,18 +323,13 @@ impl GrantMounts {
             openat2(folder, name, how.mode(Mode::from_bits_truncate(mode)))
         };
         let file = names.as_owner(|| {
-            let folder = portable::FOLDER.split('/').try_fold(
-                names.open(&init.plan.home)?,
-                |folder, name| {
-                    let _ = mkdirat(&folder, name, Mode::from_bits_truncate(0o755));
-                    open(&folder, name, OFlag::O_PATH)
-                },
-            )?;
-            open(
-                &folder,
-                name,
-                OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_APPEND | OFlag::O_NONBLOCK,
-            )
+            let mut folder = names.open(&init.plan.home)?;
+            for name in portable::FOLDER.split('/') {
+                let _ = mkdirat(&folder, name, Mode::from_bits_truncate(0o755));
+                folder = open(&folder, name, OFlag::O_PATH)?;
+            }
+            let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_APPEND | OFlag::O_NONBLOCK;
+            open(&folder, name, flags)
         });
         Ok(file.is_ok_and(|it| File::from(it).write_all(text).is_ok()))
     }

@@ -1,50 +1,37 @@
 //! Has a granted file follow its path. A mount stays with the file that it was made of, and most
 //! programs save by putting a new file in the old one's place.
 
-use std::os::fd::AsFd;
+use std::{os::fd::AsFd, path::PathBuf};
 
-use launch::{Cannot, Error, Result, quoted, supervisor::Init};
+use launch::{Cannot, Error, Result, plan::Granted, quoted, supervisor::Init};
 use nix::errno::Errno;
 
 use super::{
     authors::key,
     covers::{GrantMounts, MountedGrant},
 };
-use crate::{
-    masks::{is_written, rebase},
-    plain_file::{FileId, Stamp},
-    shown::Shown,
-};
-
-/// What was at a grant's path when it was last mounted.
-#[derive(Default)]
-pub(super) struct Original {
-    stamp: Option<Stamp>,
-    folder: Option<FileId>,
-}
-
-impl Original {
-    pub(super) fn may_be(&self, file: &Stamp) -> bool {
-        (self.stamp).is_none_or(|it| it.is_same_file(file))
-    }
-
-    pub(super) fn of(grant: &Shown) -> Self {
-        match grant.is_named {
-            false => Self::default(),
-            true => Self {
-                stamp: Stamp::of(&grant.source).ok(),
-                folder: key(&grant.source).map(|it| it.0),
-            },
-        }
-    }
-}
+use crate::{masks::is_written, plain_file::Stamp, shown::current_tree, view::rebase};
 
 impl MountedGrant {
+    pub(super) fn new(shown: &Granted, place: Option<PathBuf>, id: Option<u64>) -> Self {
+        let path = shown.is_named.then_some(&*shown.source);
+        Self {
+            stamp: path.and_then(|it| Stamp::of(it).ok()),
+            folder: path.and_then(key).map(|it| it.0),
+            shown: shown.clone(),
+            place,
+            id,
+        }
+    }
+
+    pub(super) fn may_be(&self, file: &Stamp) -> bool {
+        self.stamp.is_none_or(|it| it.is_same_file(file))
+    }
+
     /// Whether it was of this `kind`, and another of that kind has its name now.
     fn is_replaced(&self, kind: u32) -> bool {
-        self.source.stamp.is_some_and(|it| it.is(kind))
-            && Stamp::of(&self.shown.source)
-                .is_ok_and(|now| now.is(kind) && !self.source.may_be(&now))
+        self.stamp.is_some_and(|it| it.is(kind))
+            && Stamp::of(&self.shown.source).is_ok_and(|now| now.is(kind) && !self.may_be(&now))
     }
 
     fn stale(&self, fix: &str) -> Error {
@@ -72,23 +59,19 @@ impl GrantMounts {
     }
 
     fn outer(&self, index: usize) -> Option<&MountedGrant> {
-        let (dest, mut earlier) = (
-            &self.mounted[index].shown.dest,
-            self.mounted[..index].iter(),
-        );
+        let dest = &self.mounted[index].shown.dest;
+        let mut earlier = self.mounted[..index].iter();
         earlier.rfind(|it| it.place.is_some() && dest.starts_with(&it.shown.dest))
     }
 
     fn follow(&mut self, init: &Init, index: usize) -> Result<()> {
-        let (own, source) = (
-            &self.mounted[index],
-            Original::of(&self.mounted[index].shown),
-        );
+        let own = &self.mounted[index];
+        let new = MountedGrant::new(&own.shown, own.place.clone(), None);
         let path = &own.shown.source;
         // The sandbox may have moved another folder there, with a secret of that name in it.
         let others = [&self.grants()[..index], &self.grants()[index + 1..]].concat();
-        let is_moved = source.folder != own.source.folder && is_written(path, &others);
-        if is_moved || source.stamp.is_none() {
+        let is_moved = new.folder != own.folder && is_written(path, &others);
+        if is_moved || new.stamp.is_none() {
             return Ok(());
         }
         if !own.shown.can_follow {
@@ -99,8 +82,8 @@ impl GrantMounts {
         };
         let action = format!("mount the new {}", quoted(path));
         // The next turn takes up a file that has been saved once more.
-        let is_saved_again = || Stamp::of(path).ok() != source.stamp;
-        let tree = match own.shown.tree(&init.plan.identity) {
+        let is_saved_again = || Stamp::of(path).ok() != new.stamp;
+        let tree = match current_tree(&own.shown, &init.plan.identity) {
             Err(_) if is_saved_again() => return Ok(()),
             tree => tree?,
         };
@@ -128,7 +111,8 @@ impl GrantMounts {
             }
             id => id.cannot(action)?,
         };
-        (self.mounted[index].id, self.mounted[index].source) = (Some(id), source);
+        self.mounted[index] = new;
+        self.mounted[index].id = Some(id);
         Ok(())
     }
 

@@ -28,7 +28,9 @@ use std::{
 
 use isolate::{Step, sys::signal::AllBlocked};
 use launch::{
-    Cannot, Error, Result, Source, has_passed, lock, readable,
+    Cannot, Error, Result, Source, has_passed, lock,
+    plan::Granted,
+    readable,
     supervisor::{ENDED, Init},
     wait_for,
 };
@@ -38,13 +40,10 @@ use self::{
     activity::{Counters, Window},
     authors::Authors,
     checkouts::Checkouts,
-    covers::GrantMounts,
+    covers::{GrantMounts, MountedGrant},
 };
 use super::{Drafts, Finder, Guarded, Guards, announce};
-use crate::{
-    git::portable::{self, Portable},
-    shown::Shown,
-};
+use crate::git::portable::{self, Portable};
 
 /// A pause lasts at least so long, and so many times as long as the work before it.
 const PACE: (Duration, u32) = (Duration::from_millis(20), 30);
@@ -137,29 +136,21 @@ enum Trigger {
 impl MaskWatcher {
     /// It must come before the sandbox's first process.
     pub(crate) fn new(guarded: Guarded, has_mounts: bool) -> Self {
-        let Guarded {
-            finder,
-            grants,
-            places,
-            guards,
-            covers,
-            drafts,
-            git,
-        } = guarded;
+        let (finder, grants, guards) = (&guarded.finder, &guarded.grants, &guarded.guards);
         let mut checkouts = Checkouts::default();
-        checkouts.add_grants(&guards, &grants, if has_mounts { &grants } else { &[] });
+        checkouts.add_grants(guards, grants, if has_mounts { grants } else { &[] });
         let mut authors = Authors::new(has_mounts);
-        authors.add_grants(&guards, &grants, &grants, &finder);
+        authors.add_grants(guards, grants, grants, finder);
         Self {
             is_needed: (!guards.found.is_empty() || grants.iter().any(|it| it.is_named)).into(),
-            mounts: GrantMounts::new(grants, places, (guards.clone(), covers), &finder).into(),
+            mounts: GrantMounts::new(&guarded).into(),
             state: Mutex::new(ScanState {
-                finder,
+                finder: guarded.finder,
                 authors,
-                drafts,
+                drafts: guarded.drafts,
                 checkouts,
-                has_git_settings: git.is_some(),
-                guards,
+                has_git_settings: guarded.git.is_some(),
+                guards: guarded.guards,
                 activity: Counters::default(),
                 is_closed: false,
             }),
@@ -225,12 +216,8 @@ impl MaskWatcher {
         };
         let (standby, mut costs) = (Standby::of(init), [Duration::ZERO; 2]);
         // Under a running command, the first turn is due already.
-        let first = if is_busy() {
-            Instant::now()
-        } else {
-            rest(Duration::ZERO)
-        };
-        let [mut remount_at, mut scan_at] = [first; 2];
+        let first = is_busy().then(Instant::now);
+        let [mut remount_at, mut scan_at] = [first.unwrap_or_else(|| rest(Duration::ZERO)); 2];
         loop {
             let sources = [Some(readable(wakes.as_fd())), standby.changes()];
             let [woken, has_changed] = wait_for(sources, Some(remount_at.min(scan_at)))?;
@@ -266,20 +253,15 @@ impl MaskWatcher {
     }
 
     fn scan_with(&self, state: &mut ScanState, init: &Init, trigger: Trigger) -> Result<()> {
-        let (grants, settled) = {
-            let mounts = lock(&self.mounts);
-            let (released, is_evicted) = &mounts.released;
-            (
-                [mounts.grants(), released.clone()].concat(),
-                if *is_evicted { released.len() } else { 0 },
-            )
+        let mounts = lock(&self.mounts);
+        let grants = [mounts.grants(), mounts.released.clone()].concat();
+        let settled = match mounts.is_evicted {
+            true => mounts.released.len(),
+            false => 0,
         };
-        let trigger = if settled > 0 && trigger == Trigger::Meanwhile {
-            Trigger::AfterWork
-        } else {
-            trigger
-        };
-        let can_write = grants.iter().any(Shown::writes_host);
+        drop(mounts);
+        let has_ended = trigger != Trigger::Meanwhile || settled > 0;
+        let can_write = grants.iter().any(Granted::writes_host);
         let sample = || {
             let attended = lock(&self.attended).clone();
             match trigger {
@@ -289,10 +271,10 @@ impl MaskWatcher {
             }
         };
         let before = sample();
-        if trigger != Trigger::Meanwhile && can_write {
+        if has_ended && can_write {
             (state.finder).follow_gitlinks(&state.guards, state.authors.began);
         }
-        let is_due = trigger != Trigger::Meanwhile && state.authors.has_pending_work();
+        let is_due = has_ended && state.authors.has_pending_work();
         let (mut notes, mut has_lost_ignore_file) = (Vec::new(), false);
         // A setting that is taken out no longer leads to the files that it named.
         for _ in 0..4 {
@@ -303,25 +285,22 @@ impl MaskWatcher {
             state.guards = state.finder.find(&grants, &[])?;
             notes.extend(state.finder.cut_short().filter(|_| was_whole));
             let window = Window::between(&state.activity, &sample());
-            let mut sorted = (state.authors).sort(&state.guards, &grants, &state.finder, &window);
-            if state
-                .authors
-                .check_configs(&state.guards, &grants, &mut notes)?
-            {
+            let (authors, guards) = (&mut state.authors, &state.guards);
+            let (mut hosts, new_secrets) = authors.sort(guards, &grants, &state.finder, &window);
+            if authors.check_configs(guards, &grants, &mut notes)? {
                 continue;
             }
-            let has_ended = trigger != Trigger::Meanwhile;
-            state.authors.undo_plants(&grants, has_ended, &mut notes)?;
+            authors.undo_plants(&grants, has_ended, &mut notes)?;
             if trigger != Trigger::Last {
                 if init.plan.has_namespaces {
-                    state.drafts.adopt(&mut sorted.hosts, &grants, &grants);
+                    state.drafts.adopt(&mut hosts, &grants, &grants);
                 }
-                sorted.hosts.has_set_aside = !notes.is_empty();
-                notes.extend(announce(sorted.new_secrets.iter(), &grants));
-                let is_news = !sorted.new_secrets.is_empty() || has_lost_ignore_file;
-                notes.extend(sorted.hosts.unignored(&grants).filter(|_| is_news));
+                hosts.has_set_aside = !notes.is_empty();
+                notes.extend(announce(new_secrets.iter(), &grants));
+                let is_news = !new_secrets.is_empty() || has_lost_ignore_file;
+                notes.extend(hosts.unignored(&grants).filter(|_| is_news));
                 let mut mounts = lock(&self.mounts);
-                mounts.want(init, sorted.hosts)?;
+                mounts.want(init, hosts)?;
                 // Then each repository's own list must name the masks.
                 if mounts.ignored.is_none() && take(&mut state.finder.has_ignore_file) {
                     has_lost_ignore_file = true;
@@ -331,18 +310,17 @@ impl MaskWatcher {
             }
             break;
         }
-        state
-            .authors
-            .remember(Window::between(&state.activity, &before));
+        let window = Window::between(&state.activity, &before);
+        state.authors.remember(window);
         state.activity = before;
         // After the check, so that a draft shows what the config has kept.
-        (state.drafts).merge(&grants, trigger != Trigger::Meanwhile, &mut notes);
-        if trigger != Trigger::Meanwhile {
+        state.drafts.merge(&grants, has_ended, &mut notes);
+        if has_ended {
             state.checkouts.compare(&mut notes);
             notes.extend(state.authors.name_own_secrets());
         }
         if settled > 0 {
-            lock(&self.mounts).released.0.drain(..settled);
+            lock(&self.mounts).released.drain(..settled);
             state.finder.invalidate();
         }
         let mut kept = lock(&self.notes);
@@ -355,9 +333,7 @@ impl MaskWatcher {
     fn end_on_error<T>(&self, init: &Init, result: Result<T>) -> Result<T> {
         match result {
             Err(error) if error.to_string() != ENDED && !init.has_exited() => {
-                let fault = self
-                    .fault
-                    .get_or_init(|| format!("the sandbox was ended: {error}"));
+                let fault = (self.fault).get_or_init(|| format!("the sandbox was ended: {error}"));
                 init.kill();
                 Err(Error::setup(fault.clone()))
             }
@@ -386,7 +362,7 @@ impl MaskWatcher {
     pub(crate) fn admit(
         self: &Arc<Self>,
         init: &Init,
-        new: &Shown,
+        new: &Granted,
         log: Option<PathBuf>,
     ) -> Result<PendingGrant<'_>> {
         let mut state = lock(&self.state);
@@ -423,7 +399,7 @@ impl MaskWatcher {
 
     /// No process holds a released grant any more.
     pub(crate) fn note_eviction(&self) {
-        lock(&self.mounts).released.1 = true;
+        lock(&self.mounts).is_evicted = true;
     }
 
     /// `swap` mounts all at and below `place` anew, with the covers of the launch.
@@ -481,8 +457,8 @@ impl Attended<'_> {
         };
         if mask_watcher.is_needed() {
             // The sandbox's end tells of a failure.
-            let _ = mask_watcher
-                .end_on_error(self.init, mask_watcher.scan(self.init, Trigger::AfterWork));
+            let scanned = mask_watcher.scan(self.init, Trigger::AfterWork);
+            let _ = mask_watcher.end_on_error(self.init, scanned);
         }
         let mut attended = lock(&mask_watcher.attended);
         let index = attended.iter().position(|it| *it == work);
@@ -498,7 +474,7 @@ impl Drop for Attended<'_> {
 
 impl PendingGrant<'_> {
     /// The covers of `new` beside the `others`, with paths relative to it.
-    pub(crate) fn steps(&self, new: &Shown, others: &[Shown]) -> Result<Vec<Step>> {
+    pub(crate) fn steps(&self, new: &Granted, others: &[Granted]) -> Result<Vec<Step>> {
         self.guards.steps_for(new, others)
     }
 
@@ -506,7 +482,7 @@ impl PendingGrant<'_> {
     pub(crate) fn commit(
         mut self,
         init: &Init,
-        new: &Shown,
+        new: &Granted,
         place: PathBuf,
         id: u64,
     ) -> Result<()> {
@@ -528,7 +504,8 @@ impl PendingGrant<'_> {
             ));
         }
         mask_watcher.is_needed.store(true, SeqCst);
-        let added = mounts.add(init, &new[0], (place, id), hosts);
+        let mounted = MountedGrant::new(&new[0], Some(place), Some(id));
+        let added = mounts.add(init, mounted, hosts);
         drop(mounts);
         mask_watcher.end_on_error(init, added.and_then(|()| mask_watcher.start_thread()))
     }

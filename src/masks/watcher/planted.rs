@@ -13,7 +13,7 @@ use std::{
 };
 
 use isolate::sys;
-use launch::{Cannot, Result, quoted};
+use launch::{Cannot, Result, plan::Granted, quoted};
 use nix::{
     errno::Errno,
     fcntl::{OFlag, RenameFlags, renameat2},
@@ -26,7 +26,6 @@ use crate::{
     git::config::{self, Setting},
     masks::{Guard, Guards, Role, SET_ASIDE, is_written},
     plain_file::{self, Stamp},
-    shown::Shown,
     tree,
 };
 
@@ -36,21 +35,20 @@ impl Authors {
     pub(super) fn check_configs(
         &mut self,
         guards: &Guards,
-        grants: &[Shown],
+        grants: &[Granted],
         notes: &mut Vec<String>,
     ) -> Result<bool> {
         for includes in [false, true] {
             let count = notes.len();
-            for guard in guards.found.iter().filter(|it| !it.is_lifted(grants)) {
-                match guard.role {
-                    Role::GitConfig {
-                        is_submodule,
-                        is_included,
-                    } if is_included == includes => {
-                        let note = unless_gone(self.check_config(guard, is_submodule, grants));
-                        notes.extend(note.cannot(format_args!("check {}", quoted(&guard.origin)))?);
-                    }
-                    _ => {}
+            for guard in guards.in_force(grants) {
+                if let Role::GitConfig {
+                    is_submodule,
+                    is_included,
+                } = guard.role
+                    && is_included == includes
+                {
+                    let note = unless_gone(self.check_config(guard, is_submodule, grants));
+                    notes.extend(note.cannot(format_args!("check {}", quoted(&guard.origin)))?);
                 }
             }
             if notes.len() > count {
@@ -64,20 +62,18 @@ impl Authors {
         &self,
         guard: &Guard,
         is_submodule: bool,
-        grants: &[Shown],
+        grants: &[Granted],
     ) -> io::Result<Option<String>> {
         let (Some(key), Ok(stamp)) = (key(&guard.origin), Stamp::of(&guard.entry)) else {
             return Ok(None);
         };
         let known = self.configs.get(&key);
-        if known
-            .and_then(|it| it.covered)
-            .is_some_and(|it| it.born.is_some() && it.is_same_file(&stamp))
-        {
+        let covered = known.and_then(|it| it.covered);
+        if covered.is_some_and(|it| it.born.is_some() && it.is_same_file(&stamp)) {
             return Ok(None);
         }
         let is_plain = stamp.is(libc::S_IFREG) && is_written(&guard.entry, grants);
-        let settings = match config::read(&guard.entry) {
+        let mut settings = match config::read(&guard.entry) {
             Ok(settings) if is_plain => settings,
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(error),
             _ if !is_written(&guard.origin, grants) || (known.is_some() && !is_plain) => {
@@ -90,10 +86,7 @@ impl Authors {
         if added.is_empty() {
             return Ok(None);
         }
-        let kept: Vec<_> = settings
-            .into_iter()
-            .filter(|it| !added.contains(it))
-            .collect();
+        settings.retain(|it| !added.contains(it));
         let (folder, name) = open_folder_of(&guard.entry)?;
         let create = |name: &OsString| tree::create_file(&folder, name, 0o600.into());
         let (mut spare, spare_name) = with_spare_name(&name, create)?;
@@ -103,7 +96,7 @@ impl Authors {
         // In place, as a new file would not be covered.
         let flags = OFlags::WRONLY | OFlags::TRUNC | OFlags::NONBLOCK;
         File::from(tree::open(&folder, &name, flags, tree::Mounts::Cross)?)
-            .write_all(&config::write(&kept))?;
+            .write_all(&config::write(&settings))?;
         let name_of = |it: &Setting| format!("{}.{}", it.section, it.key);
         Ok(Some(format!(
             "moved {}{} from {} to {}, as git on the host would obey it; to let the sandbox make \
@@ -118,7 +111,7 @@ impl Authors {
     /// `has_ended` says that a command has.
     pub(super) fn undo_plants(
         &mut self,
-        grants: &[Shown],
+        grants: &[Granted],
         has_ended: bool,
         notes: &mut Vec<String>,
     ) -> Result<()> {
@@ -131,32 +124,30 @@ impl Authors {
                 notes.extend(unless_gone(set_aside(&guard)).cannot(action)?);
             }
         }
-        for (id, secret) in self
-            .strayed
-            .drain(..if has_ended { self.strayed.len() } else { 0 })
-        {
+        if !has_ended {
+            return Ok(());
+        }
+        for (id, secret) in self.strayed.drain(..) {
             let Some((folder, _)) = self.held.get(&id) else {
                 continue;
             };
             let now = fs::read_link(path_of(folder)).unwrap_or_default();
-            if is_written(&now, grants) && is_written(&secret, grants) {
-                let action = format_args!("move {} back from {}", quoted(&secret), quoted(&now));
-                let note = move_back(folder, &secret).map(|secret| {
-                    Some(format!(
-                        "moved {} back from {}, where the next sandbox would not have masked it",
-                        quoted(&secret),
-                        quoted(&now)
-                    ))
-                });
+            if !(is_written(&now, grants) && is_written(&secret, grants)) {
+                continue;
+            }
+            let left = path_of(folder).join(secret.file_name().unwrap_or_default());
+            let is_gone = || Stamp::of(&left).is_err_and(|it| it.kind() == io::ErrorKind::NotFound);
+            let from = quoted(&now);
+            match move_back(folder, &secret) {
+                Ok(secret) => notes.push(format!(
+                    "moved {} back from {from}, where the next sandbox would not have masked it",
+                    quoted(&secret)
+                )),
                 // The host may have removed it just now.
-                let is_gone = || {
-                    Stamp::of(&path_of(folder).join(secret.file_name().unwrap_or_default()))
-                        .is_err_and(|it| it.kind() == io::ErrorKind::NotFound)
-                };
-                notes.extend(
-                    note.or_else(|it| is_gone().then_some(None).ok_or(it))
-                        .cannot(action)?,
-                );
+                Err(_) if is_gone() => {}
+                Err(error) => {
+                    Err(error).cannot(format_args!("move {} back from {from}", quoted(&secret)))?
+                }
             }
         }
         Ok(())
@@ -182,8 +173,12 @@ fn allow(held: &OwnedFd, rights: u32) {
     }
 }
 
+fn split(path: &Path) -> nix::Result<(&Path, &OsStr)> {
+    path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)
+}
+
 fn open_folder_of(path: &Path) -> io::Result<(OwnedFd, OsString)> {
-    let (folder, name) = path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)?;
+    let (folder, name) = split(path)?;
     let folder = plain_file::open_with(folder, OFlag::O_PATH | OFlag::O_DIRECTORY)?;
     allow(&folder, 0o300);
     Ok((folder, name.into()))
@@ -215,13 +210,7 @@ fn unless_gone(result: io::Result<Option<String>>) -> io::Result<Option<String>>
 }
 
 fn move_entry(from: &OwnedFd, name: &OsStr, to: &OwnedFd, new: &OsStr) -> io::Result<()> {
-    Ok(renameat2(
-        from,
-        name,
-        to,
-        new,
-        RenameFlags::RENAME_NOREPLACE,
-    )?)
+    renameat2(from, name, to, new, RenameFlags::RENAME_NOREPLACE).map_err(Into::into)
 }
 
 fn set_aside(guard: &Guard) -> io::Result<Option<String>> {
@@ -250,10 +239,7 @@ fn move_back(from: &OwnedFd, secret: &Path) -> io::Result<PathBuf> {
             opened => opened,
         }
     }
-    let (folder, name) = secret
-        .parent()
-        .zip(secret.file_name())
-        .ok_or(Errno::EINVAL)?;
+    let (folder, name) = split(secret)?;
     let to = make(folder)?;
     [from, &to].into_iter().for_each(|it| allow(it, 0o300));
     let rename = |new: &OsString| move_entry(from, name, &to, new);
