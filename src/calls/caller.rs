@@ -87,11 +87,10 @@ impl Caller {
     }
 
     pub(super) fn descriptor(self, fd: u64) -> Result<OwnedFd> {
-        self.entry(&format!("fd/{}", fd as i32))
-            .map_err(|errno| match errno {
-                Errno::ENOENT => Errno::EBADF,
-                other => other,
-            })
+        match self.entry(&format!("fd/{}", fd as i32)) {
+            Err(Errno::ENOENT) => Err(Errno::EBADF),
+            result => result,
+        }
     }
 
     /// Where an `*at` call starts to look for `path`.

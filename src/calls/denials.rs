@@ -36,9 +36,8 @@ const CLONE3: Rules = &[("clone3", &[], fail(libc::ENOSYS))];
 /// Whether `profile` allows all that hutch does to start a command. Then it can be part of
 /// the filter with the listener, and the kernel compiles one program in place of two.
 pub(crate) fn lets_commands_start(profile: &Filter) -> bool {
-    ["default", "debug"]
-        .iter()
-        .any(|it| Filter::shipped(it).as_ref() == Some(profile))
+    let is_named = |name| Filter::shipped(name).as_ref() == Some(profile);
+    is_named("default") || is_named("debug")
 }
 
 /// One filter with the verdicts of `profile` and of `held`.
@@ -66,10 +65,8 @@ impl Denials {
 
     /// The only filter, for a profile that [`lets_commands_start`].
     pub(crate) fn whole(&self) -> Result<Filter, String> {
-        Ok(joined(
-            &from_tables(&[CLONE3])?,
-            &Filter(self.notifying().into()),
-        ))
+        let notifying = Filter(self.notifying().into());
+        Ok(joined(&from_tables(&[CLONE3])?, &notifying))
     }
 
     /// The filter with the listener, and the one to install in the profile's place.

@@ -180,26 +180,20 @@ impl Handlers {
                 Err(Errno::EINTR) => continue,
                 result => result?,
             };
-            let events: Vec<_> = sources
-                .iter()
-                .map(|fd| fd.revents().unwrap_or(PollFlags::POLLERR))
-                .collect();
-            let mut events = events.into_iter();
+            let heard = |fd: &PollFd| fd.revents().unwrap_or(PollFlags::POLLERR);
+            let mut events = Vec::from_iter(sources.iter().map(heard)).into_iter();
             let waiting = received.len();
-            commands.retain(
-                |Listening {
-                     listener, launch, ..
-                 }| match events.next() {
-                    Some(events) if events.contains(PollFlags::POLLIN) => {
-                        // It only fails when the caller has been interrupted or killed.
-                        if let Ok(call) = listener::receive(listener.as_fd()) {
-                            received.push_back((Arc::clone(listener), launch.clone(), call));
-                        }
-                        true
+            commands.retain(|command| match events.next() {
+                Some(events) if events.contains(PollFlags::POLLIN) => {
+                    // It only fails when the caller has been interrupted or killed.
+                    if let Ok(call) = listener::receive(command.listener.as_fd()) {
+                        let (listener, launch) = (command.listener.clone(), command.launch.clone());
+                        received.push_back((listener, launch, call));
                     }
-                    events => !events.is_some_and(|events| events.contains(PollFlags::POLLHUP)),
-                },
-            );
+                    true
+                }
+                events => !events.is_some_and(|events| events.contains(PollFlags::POLLHUP)),
+            });
             if events.any(|events| !events.is_empty()) {
                 match sys::fd::receive(arrivals, &mut [0]) {
                     Ok((0, _)) => return Ok(()),

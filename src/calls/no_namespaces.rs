@@ -41,15 +41,10 @@ enum Attribute {
 
 impl HostCalls {
     pub(super) fn new(no_namespaces: &NoNamespaces) -> io::Result<Self> {
-        let writable = no_namespaces
-            .places
-            .iter()
-            .filter(|place| place.rights == Rights::Own);
-        Ok(Self {
-            writable: writable
-                .map(|place| place.file.try_clone())
-                .collect::<io::Result<_>>()?,
-        })
+        let places = no_namespaces.places.iter();
+        let writable = places.filter(|place| place.rights == Rights::Own);
+        let files: io::Result<_> = writable.map(|place| place.file.try_clone()).collect();
+        files.map(|writable| Self { writable })
     }
 
     pub(super) fn handle(&self, held: Held) {
@@ -86,10 +81,8 @@ impl HostCalls {
         // sandbox can't change this answer.
         let path = by_descriptor(target);
         let location = fs::read_link(&path).map_err(|_| Errno::EPERM)?;
-        let mut places = self
-            .writable
-            .iter()
-            .flat_map(|place| fs::read_link(by_descriptor(place.as_fd())));
+        let place_of = |file: &File| fs::read_link(by_descriptor(file.as_fd()));
+        let mut places = self.writable.iter().flat_map(place_of);
         if !places.any(|place| location.starts_with(place)) {
             return Err(Errno::EPERM);
         }
@@ -151,10 +144,8 @@ fn locate(caller: Caller, folder: u64, address: u64, flags: u64) -> Result<Owned
     let path = &caller.path(address)?;
     let follows = flags & NO_FOLLOW == 0;
     // libc changes a file through this name where the kernel has no call for a descriptor.
-    let own = path
-        .to_str()
-        .and_then(|path| path.strip_prefix("/proc/self/fd/")?.parse().ok());
-    if let Some(fd) = own.filter(|_| follows) {
+    let own = |path: &str| path.strip_prefix("/proc/self/fd/")?.parse().ok();
+    if let Some(fd) = path.to_str().and_then(own).filter(|_| follows) {
         return caller.descriptor(fd);
     }
     let start = caller.start_of(folder, path)?;

@@ -85,7 +85,7 @@ fn write(arguments: &Arguments, id: &str, bus: &EventBus) -> Result<()> {
     let name = &arguments.name;
     let _helper = access::Helper::start()?;
     let workspace = Workspace::open(name)?;
-    let locate = |path: &PathBuf| locate(path, workspace.sources());
+    let locate = |path: &PathBuf| locate(path, &workspace.sources);
     let chosen: Vec<_> = arguments.paths.iter().map(locate).collect();
     gain_rights()?;
     let layers = workspace.layers()?;

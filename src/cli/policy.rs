@@ -90,7 +90,8 @@ fn check(arguments: &Check) -> Result<u8> {
             "{name} is a server, which can only be tried; add --input"
         )));
     }
-    let (engine, problems) = PolicyEngine::try_start(&arguments.policy, None, EventBus::default())?;
+    let (bus, warn) = (EventBus::default(), Box::new(|_: &str| {}));
+    let (engine, problems) = PolicyEngine::try_start(&arguments.policy, None, bus, warn)?;
     let trials: Vec<_> = (engine.iter())
         .flat_map(|engine| arguments.input.iter().map(|input| try_input(engine, input)))
         .collect();

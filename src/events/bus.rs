@@ -7,7 +7,7 @@ use std::{
     os::fd::{AsFd, BorrowedFd},
     path::{Path, PathBuf},
     sync::{
-        Arc, Mutex, MutexGuard,
+        Arc, Mutex,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
@@ -16,7 +16,7 @@ use launch::{Cannot, Enforced, Error, Outcome, Result, Status, lock, spec::Spec}
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use serde_json::{Value, json};
 
-use super::{Event, JobEnd, Sink, log::Log, trace::Trace};
+use super::{Event, JobEnd, log::Log, trace::Trace};
 use crate::{events, files::workspace::apply::Applied};
 
 const PATHS_IN_AN_EVENT: usize = 100;
@@ -30,8 +30,8 @@ pub(crate) struct EventBus {
 }
 
 struct Shared {
-    log: Option<Arc<Log>>,
-    sinks: Vec<Arc<dyn Sink>>,
+    log: Option<Log>,
+    trace: Option<Trace>,
     jobs: AtomicU64,
     state: Mutex<State>,
     /// Readable once an event has been lost.
@@ -50,18 +50,11 @@ struct State {
 
 impl EventBus {
     /// Opens the sinks that `spec` asks for. `argv` is empty for a live sandbox.
-    #[inline(always)]
     pub(crate) fn open(id: &str, spec: &Spec, argv: &[OsString]) -> Result<Self> {
-        let log = (spec.audit.as_deref()).map(|path| Log::open(path, id, spec).map(Arc::new));
-        let log = log.transpose()?;
-
-        // Each kind of sink joins this list.
-        let mut sinks: Vec<Arc<dyn Sink>> = Vec::new();
-        sinks.extend(log.clone().map(|log| log as _));
-        let mut warnings = Vec::new();
-        sinks.extend(Trace::start(id, spec, &mut warnings).map(|trace| Arc::new(trace) as _));
-
-        if sinks.is_empty() {
+        let log = (spec.audit.as_deref()).map(|path| Log::open(path, id, spec));
+        let (log, mut warnings) = (log.transpose()?, Vec::new());
+        let trace = Trace::start(id, spec, &mut warnings);
+        if log.is_none() && trace.is_none() {
             let shared = None;
             return Ok(Self { shared, warnings });
         }
@@ -78,7 +71,7 @@ impl EventBus {
         };
         let shared = Some(Arc::new(Shared {
             log,
-            sinks,
+            trace,
             jobs: 0.into(),
             state: state.into(),
             alarm: EventFd::from_flags(EfdFlags::EFD_CLOEXEC).cannot("watch the audit log")?,
@@ -86,18 +79,12 @@ impl EventBus {
         Ok(Self { shared, warnings })
     }
 
-    #[inline(always)]
-    fn shared(&self) -> Option<&Shared> {
-        self.shared.as_deref()
-    }
-
     /// Records the start, before any process of the sandbox exists.
-    #[inline(always)]
     pub(crate) fn begin(&self, folder: &Path, protections: &Enforced) -> Result<()> {
-        let Some(shared) = self.shared() else {
+        let Some(shared) = self.shared.as_ref() else {
             return Ok(());
         };
-        let state = &mut *shared.state();
+        let state = &mut *lock(&shared.state);
         if let Some(Event::Start { cwd, enforced, .. }) = state.early.first_mut() {
             *cwd = launch::text(folder);
             *enforced = json!(protections);
@@ -107,19 +94,17 @@ impl EventBus {
 
     /// Records the start of work on the host, for which there is no sandbox and no plan.
     pub(crate) fn begin_on_host(&self) -> Result<()> {
-        (self.shared()).map_or(Ok(()), |shared| shared.catch_up(&mut shared.state()))
+        (self.shared.as_ref()).map_or(Ok(()), |shared| shared.catch_up(&mut lock(&shared.state)))
     }
 
     /// Whatever the event stands for must not go ahead if this fails. The caller need not stop
     /// the sandbox: the supervisor hears the [`alarm`](Self::alarm).
-    #[inline(always)]
     pub(crate) fn record(&self, event: impl FnOnce() -> Event) -> Result<()> {
-        self.shared()
-            .map_or(Ok(()), |shared| shared.record(event()))
+        (self.shared.as_ref()).map_or(Ok(()), |it| it.record(event()))
     }
 
     pub(crate) fn is_on(&self) -> bool {
-        self.shared().is_some()
+        self.shared.is_some()
     }
 
     /// Records that an action has not taken effect after all, and returns the error to pass on.
@@ -146,10 +131,8 @@ impl EventBus {
             Err(error) => (&[][..], Some(error.clone())),
         };
         let mut batches = written.chunks(PATHS_IN_AN_EVENT);
-        for batch in [batches.next().unwrap_or_default()]
-            .into_iter()
-            .chain(batches)
-        {
+        let first = batches.next().unwrap_or_default();
+        for batch in [first].into_iter().chain(batches) {
             self.record(|| Event::Apply {
                 paths: batch.iter().map(|note| note.host_path()).collect(),
                 error: error.as_ref().map(Error::to_string),
@@ -163,31 +146,28 @@ impl EventBus {
 
     /// The number of the next command or cell.
     pub(crate) fn next_number(&self) -> u64 {
-        (self.shared()).map_or(0, |shared| shared.jobs.fetch_add(1, Relaxed) + 1)
+        (self.shared.as_ref()).map_or(0, |shared| shared.jobs.fetch_add(1, Relaxed) + 1)
     }
 
-    #[inline(always)]
     pub(crate) fn alarm(&self) -> Option<BorrowedFd<'_>> {
-        self.shared().map(|shared| shared.alarm.as_fd())
+        self.shared.as_ref().map(|shared| shared.alarm.as_fd())
     }
 
     /// Where the audit log is now, free of links.
     pub(crate) fn log_path(&self) -> Result<Option<PathBuf>> {
-        let log = self.shared().and_then(|shared| shared.log.as_ref());
+        let log = self.shared.as_ref().and_then(|shared| shared.log.as_ref());
         log.map(|log| log.real_path()).transpose()
     }
 
     /// Records the exit, unless that is done. `outcome` gets the log's last hash, or the reason
     /// why the log is not whole.
-    #[inline(always)]
     pub(crate) fn end(&self, outcome: &mut Outcome) {
-        if let Some(shared) = self.shared() {
+        if let Some(shared) = self.shared.as_ref() {
             shared.end(outcome);
         }
     }
 
     /// As [`end`](Self::end), for a sandbox that failed.
-    #[inline(always)]
     pub(crate) fn fail(&self, id: &str, error: &Error) -> Outcome {
         let mut outcome = Outcome::setup_failed(id.into(), error);
         self.end(&mut outcome);
@@ -196,12 +176,8 @@ impl EventBus {
 }
 
 impl Shared {
-    fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.state)
-    }
-
     fn record(&self, event: Event) -> Result<()> {
-        let state = &mut *self.state();
+        let state = &mut *lock(&self.state);
         if state.has_ended {
             return Err(Error::setup("the sandbox has ended"));
         }
@@ -225,17 +201,16 @@ impl Shared {
             Event::Finished(end) => _ = state.running.remove(&end.number),
             _ => {}
         }
-        for sink in &self.sinks {
-            if let Err(error) = sink.record(event) {
-                state.fault.get_or_insert(error);
-                let _ = self.alarm.write(1);
-            }
+        if let Some(Err(error)) = self.log.as_ref().map(|log| log.record(event)) {
+            state.fault.get_or_insert(error);
+            let _ = self.alarm.write(1);
         }
+        self.trace.iter().for_each(|trace| trace.record(event));
         state.fault.clone().map_or(Ok(()), Err)
     }
 
     fn end(&self, outcome: &mut Outcome) {
-        let state = &mut *self.state();
+        let state = &mut *lock(&self.state);
         if !std::mem::replace(&mut state.has_ended, true) {
             // A failure stays in `state.fault`.
             let _ = self.catch_up(state);

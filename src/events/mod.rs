@@ -9,7 +9,7 @@ pub(crate) mod trace;
 use std::ffi::OsStr;
 
 use launch::{
-    Limits, Outcome, Result, Status,
+    Limits, Outcome, Status,
     spec::{ByteSize, Span},
     text,
 };
@@ -154,7 +154,7 @@ pub(crate) struct FileUse {
 }
 
 /// A connection has ended, or was refused. Without a port, it was the look-up of a name.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct ConnectionEnd {
     /// `None` if no `Connect` came before it.
     pub(crate) number: Option<u64>,
@@ -199,12 +199,6 @@ pub(crate) struct SandboxEnd {
     cpu_ms: Option<f64>,
     peak_memory_bytes: Option<u64>,
     error: Option<String>,
-}
-
-/// Where events go.
-pub(crate) trait Sink: Send + Sync {
-    /// An error means that the event is lost, and the sandbox must stop.
-    fn record(&self, event: &Event) -> Result<()>;
 }
 
 impl Event {

@@ -18,7 +18,7 @@ use launch::{
     spec::Spec,
 };
 use rustix::{
-    fs::{MemfdFlags, fgetxattr, memfd_create, renameat},
+    fs::{CWD, MemfdFlags, OFlags, fgetxattr, memfd_create, renameat},
     io::Errno,
 };
 
@@ -26,11 +26,12 @@ use super::workspace::{self, Staged, UPPER, WORK, Workspace};
 use crate::{
     plain_file,
     shown::{SHELF, shelf_for},
+    tree::{self, Mounts},
     view::overlap,
 };
 
 /// What the last overlay left in a layer home's `work`, once it has been moved out of the way.
-pub(crate) const SPENT: &str = "spent";
+const SPENT: &str = "spent";
 
 /// One `--cow` folder.
 pub(crate) struct Cow {
@@ -191,6 +192,60 @@ impl Cows {
         let lower = tree(grant)?;
         Ok(Overlay { lower, home })
     }
+
+    /// The layer home of `folders[index]`. One in scratch space only takes files of the sandbox's
+    /// user, and is known once the sandbox has started.
+    pub(crate) fn home(&self, index: usize) -> Result<OwnedFd> {
+        let cow = &self.folders[index];
+        let home = match (&cow.home, self.homes.get()) {
+            (Some(home), _) => tree::open_folder(CWD, home),
+            (None, Some(homes)) => tree::open_folder(homes, index.to_string()),
+            (None, None) => Err(Errno::AGAIN.into()),
+        };
+        home.cannot(format_args!("open the changes to {}", cow.source.display()))
+    }
+
+    pub(crate) fn upper(&self, index: usize) -> Result<OwnedFd> {
+        let flags = OFlags::PATH | OFlags::DIRECTORY;
+        tree::open(self.home(index)?, UPPER, flags, Mounts::Cross).cannot("open an upper layer")
+    }
+
+    /// Removes what earlier overlays left. If that fails, the next launch does it.
+    pub(crate) fn sweep(&self) {
+        if self.workspace.is_none() {
+            return;
+        }
+        for home in (0..self.folders.len()).flat_map(|index| self.home(index)) {
+            let _ = tree::open_folder(home, WORK).and_then(|work| tree::remove_tree(work, SPENT));
+        }
+    }
+
+    /// The line that says which changes end with the sandbox, if any do.
+    pub(crate) fn dropped_changes(&self) -> Option<String> {
+        if self.keeps_changes || self.folders.is_empty() {
+            return None;
+        }
+        let is_changed = |index: &usize| self.home(*index).is_ok_and(has_changes);
+        self.say_dropped((0..self.folders.len()).filter(is_changed))
+    }
+
+    /// That line, for the `--cow` folders with these indexes.
+    pub(crate) fn say_dropped(&self, changed: impl IntoIterator<Item = usize>) -> Option<String> {
+        let source = |index: usize| self.folders[index].source.to_string_lossy();
+        let changed: Vec<_> = changed.into_iter().map(source).collect();
+        (!changed.is_empty()).then(|| {
+            format!(
+                "dropped the changes to {}; to keep them, add --workspace NAME",
+                changed.join(" and ")
+            )
+        })
+    }
+}
+
+fn has_changes(home: OwnedFd) -> bool {
+    let upper = tree::open_folder(home, UPPER);
+    let listed = upper.and_then(|upper| tree::list(upper, |_, _, _| false));
+    !listed.is_ok_and(|is_empty| is_empty)
 }
 
 fn check_folders(asked: &[&Granted]) -> Result<()> {

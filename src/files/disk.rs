@@ -22,7 +22,7 @@ use nix::sys::{
     statvfs::fstatvfs,
 };
 
-use super::{cow::Cows, layers};
+use super::cow::Cows;
 
 /// The fastest writing that the pauses allow for.
 const BYTES_A_SECOND: f64 = 4e9;
@@ -70,8 +70,7 @@ impl DiskLimit {
         let (Some(workspace), Some(limit)) = (&cows.workspace, limit) else {
             return Ok(None);
         };
-        let file_system = workspace.folder().try_clone_to_owned();
-        let file_system = file_system.cannot("watch the workspace")?;
+        let file_system = workspace.folder.try_clone().cannot("watch the workspace")?;
         let now = Instant::now();
         Ok(Some(Self {
             limit,
@@ -93,9 +92,7 @@ impl DiskLimit {
 
     /// Readable when a measurement is done.
     pub(crate) fn news(&self) -> Option<BorrowedFd<'_>> {
-        self.measurement
-            .as_ref()
-            .map(|measurement| measurement.channel.as_fd())
+        Some(self.measurement.as_ref()?.channel.as_fd())
     }
 
     /// Does what is due, and says whether the limit is passed.
@@ -129,7 +126,7 @@ impl DiskLimit {
         if self.user.is_none() && !init.plan.identity.is_stand_in {
             self.user = Some(init.namespaces()?.user);
         }
-        let uppers = (0..cows.folders.len()).map(|index| layers::upper(cows, index));
+        let uppers = (0..cows.folders.len()).map(|index| cows.upper(index));
         let uppers = uppers.collect::<Result<Vec<_>>>()?;
         let (channel, theirs) = channel_pair()?;
         let user = self.user.as_ref().map(AsFd::as_fd);

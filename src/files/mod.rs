@@ -3,6 +3,5 @@
 
 pub(crate) mod cow;
 pub(crate) mod disk;
-pub(crate) mod layers;
 pub(crate) mod worker;
 pub(crate) mod workspace;

@@ -97,15 +97,12 @@ impl Channel {
 
     /// Reads once, and says whether the peer is still there. Too long a message is `InvalidData`.
     pub(crate) fn fill(&mut self) -> io::Result<bool> {
+        let size = match self.longest {
+            ..=PACKET => self.longest,
+            _ => PIECE,
+        };
         if self.packet.is_empty() {
-            self.packet = vec![
-                0;
-                if self.longest > PACKET {
-                    PIECE
-                } else {
-                    self.longest
-                }
-            ];
+            self.packet = vec![0; size];
         }
         let (length, fds) = match sys::fd::receive(self.socket.as_fd(), &mut self.packet) {
             Err(Errno::EINTR) => return Ok(true),

@@ -26,8 +26,8 @@ use super::{
     flow::{Flow, Stop},
     forward::{self, Forwarding},
     greeting::Inspector,
-    proxy::Route,
-    upstream::Upstream,
+    proxy::{Proxies, Route},
+    upstream,
 };
 
 const LOCAL_CONNECT_TIME: Duration = Duration::from_secs(10);
@@ -49,20 +49,16 @@ pub(super) fn reset_on_close(socket: &TcpStream, is_on: bool) -> io::Result<()> 
     Ok(setsockopt(socket, sockopt::Linger, &linger)?)
 }
 
-pub(super) fn serve(admission: &Admission, client: &TcpStream, upstream: &Upstream) {
+pub(super) fn serve(admission: &Admission, client: &TcpStream, proxies: &Proxies) {
     if admission.clear(Some(client))
-        && let Err(Stop::Refused(why)) = try_to_serve(admission, client, upstream)
+        && let Err(Stop::Refused(why)) = try_to_serve(admission, client, proxies)
     {
         admission.refuse(&why);
     }
 }
 
-fn try_to_serve(
-    admission: &Admission,
-    client: &TcpStream,
-    upstream: &Upstream,
-) -> Result<(), Stop> {
-    let route = connect(admission, client, upstream).inspect_err(|_| {
+fn try_to_serve(admission: &Admission, client: &TcpStream, proxies: &Proxies) -> Result<(), Stop> {
+    let route = connect(admission, client, proxies).inspect_err(|_| {
         if delivery::has_message(client) {
             admission.note_loss();
         }
@@ -104,14 +100,11 @@ fn try_to_serve(
     Ok(reset_on_close(&server, false)?)
 }
 
-fn connect(
-    admission: &Admission,
-    client: &TcpStream,
-    upstream: &Upstream,
-) -> Result<Route, String> {
+fn connect(admission: &Admission, client: &TcpStream, proxies: &Proxies) -> Result<Route, String> {
     let (target, port) = (&admission.account.target, admission.account.target.port);
     let is_http = || port == 80 || has_sent_a_request(client);
-    let out = |host: &str| upstream.connect(host, port, &admission.private, &is_http);
+    let private = &admission.firewall.private;
+    let out = |host: &str| upstream::connect(proxies, host, port, private, &is_http);
     let local = |ip: IpAddr| TcpStream::connect_timeout(&(ip, port).into(), LOCAL_CONNECT_TIME);
     match &target.host {
         Host::Name(name) => out(name),
@@ -136,11 +129,7 @@ fn tune(socket: &TcpStream) -> io::Result<()> {
     socket.set_nodelay(true)?;
     sys::net::limit_unsent(socket.as_fd(), MOST_UNSENT)?;
     setsockopt(socket, sockopt::KeepAlive, &true)?;
-    Ok(setsockopt(
-        socket,
-        sockopt::TcpKeepIdle,
-        &KEEPALIVE_SECONDS,
-    )?)
+    setsockopt(socket, sockopt::TcpKeepIdle, &KEEPALIVE_SECONDS).map_err(Into::into)
 }
 
 /// Each flow reads the socket with its own index, and writes the other.

@@ -17,8 +17,8 @@ use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
 };
 
-use super::wire::{self, Clearance, ConnectionReport, Passage, Question};
-use crate::helper::Channel;
+use super::wire::{self, Clearance, ConnectionReport, Question};
+use crate::{events::ConnectionEnd, helper::Channel};
 
 /// For the policy's part. The supervisor times a person's answer.
 const PATIENCE_MILLISECONDS: u16 = 60_000;
@@ -79,21 +79,21 @@ impl ConnectionLog {
     }
 
     /// Waits for room, so a slow log slows the connections.
-    pub(super) fn enter(&self, passage: Passage) {
-        if self.send(&ConnectionReport::Ended(passage), &[]).is_err() {
+    pub(super) fn enter(&self, end: ConnectionEnd) {
+        if self.send(&ConnectionReport::Ended(end), &[]).is_err() {
             self.count_dropped(1);
         }
     }
 
     /// Never waits: the relay must stay free to take a revoke.
     pub(super) fn enter_refusal(&self, host: String, port: Option<u16>, why: &str) {
-        let passage = Passage {
+        let end = ConnectionEnd {
             host,
             port,
             refused: Some(wire::shorten(why)),
-            ..Passage::default()
+            ..ConnectionEnd::default()
         };
-        match self.channel.try_send(&ConnectionReport::Ended(passage)) {
+        match self.channel.try_send(&ConnectionReport::Ended(end)) {
             Ok(()) => self.offer_dropped(),
             Err(_) => self.count_dropped(1),
         }
@@ -105,12 +105,9 @@ impl ConnectionLog {
 
     /// Passes the count on if there is room.
     pub(super) fn offer_dropped(&self) {
-        if let count @ 1.. = self.dropped.swap(0, Relaxed)
-            && self
-                .channel
-                .try_send(&ConnectionReport::Dropped(count))
-                .is_err()
-        {
+        let count = self.dropped.swap(0, Relaxed);
+        let report = ConnectionReport::Dropped(count);
+        if count > 0 && self.channel.try_send(&report).is_err() {
             self.count_dropped(count);
         }
     }

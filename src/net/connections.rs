@@ -14,7 +14,7 @@ use launch::{cause, has_passed, lock, readable, wait_for};
 
 use super::{
     plan::NetworkPlan,
-    wire::{self, Clearance, ConnectionReport, Passage, Question},
+    wire::{self, Clearance, ConnectionReport, Question},
 };
 use crate::{
     events::{ConnectionEnd, Event, bus::EventBus},
@@ -80,7 +80,7 @@ impl Connections {
                         }
                         self.take_question(scope, question, Channel::new(asker, wire::SHORT));
                     }
-                    (Ok(ConnectionReport::Ended(passage)), _) => self.end(passage),
+                    (Ok(ConnectionReport::Ended(end)), _) => self.end(end),
                     (Ok(ConnectionReport::Dropped(count)), _) => {
                         dropped += count;
                         count_at.get_or_insert(Instant::now() + COUNT_EVERY);
@@ -183,19 +183,11 @@ impl Connections {
     }
 
     /// A record that fails stops the sandbox by itself.
-    fn end(&self, passage: Passage) {
-        let number = (passage.id).and_then(|id| lock(&self.state).open.remove(&id)?);
-        let _ = self.bus.record(|| {
-            Event::Connection(ConnectionEnd {
-                number,
-                host: passage.host,
-                port: passage.port,
-                refused: passage.refused,
-                sent_bytes: passage.sent_bytes,
-                received_bytes: passage.received_bytes,
-                wall_ms: passage.wall_ms,
-            })
-        });
+    fn end(&self, mut end: ConnectionEnd) {
+        end.number = end
+            .number
+            .and_then(|id| lock(&self.state).open.remove(&id)?);
+        let _ = self.bus.record(|| Event::Connection(end));
     }
 }
 

@@ -61,11 +61,7 @@ fn progress(connection: &mut OpenConnection) -> Option<u64> {
         return None;
     }
     let Some(server) = &connection.server else {
-        return connection
-            .client
-            .as_deref()
-            .is_some_and(has_message)
-            .then_some(0);
+        return has_message(connection.client.as_ref()?).then_some(0);
     };
     let is_passed_on = connection.account.is_passed_on.load(Acquire);
     let (sent, unsent) = (connection.account.sent.load(Relaxed), unsent(server));
@@ -87,10 +83,8 @@ pub(super) fn complete(firewall: &Firewall, supervisor: &Channel) {
             }
         }
         let Some(pending) = pending else {
-            break state
-                .lost
-                .take()
-                .map(|it| (it, "the server did not take it".into()));
+            let why = "the server did not take it";
+            break state.lost.take().map(|it| (it, why.into()));
         };
         drop(state);
         if now != last {
@@ -104,19 +98,15 @@ pub(super) fn complete(firewall: &Firewall, supervisor: &Channel) {
             format!("the server had not taken it after {}", Span(DELIVERY_TIME))
         } else {
             let pause = began.elapsed().clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
-            is_hurried = wait_for(
-                [Some(readable(supervisor.as_fd()))],
-                Some(Instant::now() + pause),
-            ) != Ok([false]);
+            let until = Some(Instant::now() + pause);
+            is_hurried = wait_for([Some(readable(supervisor.as_fd()))], until) != Ok([false]);
             continue;
         };
         break Some((pending, why));
     };
     let loss = loss.map(|(account, why)| {
-        format!(
-            "some of what the sandbox sent to {} was lost: {why}",
-            account.target
-        )
+        let target = &account.target;
+        format!("some of what the sandbox sent to {target} was lost: {why}")
     });
     // It only fails when the supervisor has gone.
     let _ = supervisor.try_send(&loss);

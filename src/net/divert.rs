@@ -3,10 +3,11 @@
 
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, OwnedFd},
 };
 
 use launch::{Error, Result, host, spec::HostRule};
+use libc::{NFT_REG_1, NFT_REG_2};
 use nix::errno::Errno;
 
 use super::{
@@ -19,6 +20,10 @@ const CHAIN: &str = "divert";
 const MANGLE_PRIORITY: i32 = -150;
 const LIST_ELEMENT: u16 = 1;
 const VALUE: u16 = 1;
+const EVERYWHERE: [IpAddr; 2] = [
+    IpAddr::V4(Ipv4Addr::UNSPECIFIED),
+    IpAddr::V6(Ipv6Addr::UNSPECIFIED),
+];
 
 /// TCP packets for an address range and, if it is given, a port.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -28,104 +33,86 @@ struct Match(IpAddr, u8, Option<u16>);
 pub(crate) struct Diversion {
     pub(super) netfilter: OwnedFd,
     pub(super) listeners: Vec<SocketAddr>,
+    pub(super) holds_unlisted: bool,
 }
 
 impl Diversion {
     /// Replaces the rules, all in one step.
-    pub(crate) fn set(&self, rules: &[HostRule], holds_unlisted: bool) -> Result<()> {
-        let installed = install(
-            self.netfilter.as_fd(),
-            &self.listeners,
-            rules,
-            holds_unlisted,
-        );
-        installed.map_err(|errno| match errno {
+    pub(crate) fn set(&self, rules: &[HostRule]) -> Result<()> {
+        self.install(rules).map_err(|errno| match errno {
             Errno::EMSGSIZE => Error::invalid(
                 "--allow-net has too many different ports and addresses; join addresses in ranges",
             ),
             _ => host::nftables_refused(errno),
         })
     }
-}
 
-fn install(
-    netfilter: BorrowedFd,
-    listeners: &[SocketAddr],
-    rules: &[HostRule],
-    holds_unlisted: bool,
-) -> nix::Result<()> {
-    let (mut on_loopback, mut elsewhere) = (Vec::new(), Vec::new());
-    let (localhost, localhost6) = (Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into());
-    for rule in rules {
-        for port in rule.ports().into_iter().map(Some) {
-            if rule.host_loopback_port().is_some() {
-                on_loopback.extend([Match(localhost, 32, port), Match(localhost6, 128, port)]);
-            } else if let Some(range) = rule.range() {
-                elsewhere.push(Match(range.address(), range.prefix(), port));
-            } else {
-                on_loopback.push(Match(names::FIRST.into(), names::PREFIX, port));
-                if rule.is_any() {
-                    elsewhere.push(Match(Ipv4Addr::UNSPECIFIED.into(), 0, port));
-                    elsewhere.push(Match(Ipv6Addr::UNSPECIFIED.into(), 0, port));
+    fn install(&self, rules: &[HostRule]) -> nix::Result<()> {
+        let names = |port| Match(names::FIRST.into(), names::PREFIX, port);
+        let everywhere = |port| EVERYWHERE.map(|address| Match(address, 0, port));
+        let (mut on_loopback, mut elsewhere) = (Vec::new(), Vec::new());
+        let (localhost, localhost6) = (Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into());
+        for rule in rules {
+            for port in rule.ports().into_iter().map(Some) {
+                if rule.host_loopback_port().is_some() {
+                    on_loopback.extend([Match(localhost, 32, port), Match(localhost6, 128, port)]);
+                } else if let Some(range) = rule.range() {
+                    elsewhere.push(Match(range.address(), range.prefix(), port));
+                } else {
+                    on_loopback.push(names(port));
+                    if rule.is_any() {
+                        elsewhere.extend(everywhere(port));
+                    }
                 }
             }
         }
-    }
-    if holds_unlisted {
-        on_loopback.push(Match(names::FIRST.into(), names::PREFIX, None));
-        elsewhere = vec![
-            Match(Ipv4Addr::UNSPECIFIED.into(), 0, None),
-            Match(Ipv6Addr::UNSPECIFIED.into(), 0, None),
-        ];
-    }
-    for matches in [&mut on_loopback, &mut elsewhere] {
-        matches.sort_unstable();
-        matches.dedup();
-    }
-    let own = [Match(localhost, 8, None), Match(localhost6, 128, None)];
+        if self.holds_unlisted {
+            on_loopback.push(names(None));
+            elsewhere = everywhere(None).into();
+        }
+        for matches in [&mut on_loopback, &mut elsewhere] {
+            matches.sort_unstable();
+            matches.dedup();
+        }
+        let own = [Match(localhost, 8, None), Match(localhost6, 128, None)];
 
-    let mut batch = Requests::default();
-    let subsystem = [0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8];
-    batch.add(libc::NFNL_MSG_BATCH_BEGIN, 0, &subsystem, Attrs::default());
-    for &listener in listeners {
-        let family = match listener {
-            SocketAddr::V4(_) => libc::NFPROTO_IPV4,
-            SocketAddr::V6(_) => libc::NFPROTO_IPV6,
-        };
-        let mut add = |kind: i32, flags, fields| {
-            let kind = libc::NFNL_SUBSYS_NFTABLES << 8 | kind;
-            batch.add(kind, flags, &[family as u8, 0, 0, 0], fields);
-        };
-        let table = Attrs::default().text(1, TABLE);
-        let hook = Attrs::default()
-            .number(1, libc::NF_INET_PRE_ROUTING)
-            .number(2, MANGLE_PRIORITY);
-        let chain = table.clone().text(3, CHAIN).nested(4, hook);
-        let in_chain = table.clone().text(2, CHAIN);
-        add(libc::NFT_MSG_NEWTABLE, libc::NLM_F_CREATE, table);
-        add(libc::NFT_MSG_NEWCHAIN, libc::NLM_F_CREATE, chain);
-        add(libc::NFT_MSG_DELRULE, 0, in_chain.clone());
-        // The rest of loopback stays the sandbox's own, however wide an allowed range is.
-        for (matches, to) in [
-            (&on_loopback[..], Some(listener)),
-            (&own[..], None),
-            (&elsewhere[..], Some(listener)),
-        ] {
-            for wanted in matches {
-                if wanted.0.is_ipv4() == listener.is_ipv4() {
+        let mut batch = Requests::default();
+        let subsystem = [0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8];
+        batch.add(libc::NFNL_MSG_BATCH_BEGIN, 0, &subsystem, Attrs::default());
+        for &listener in &self.listeners {
+            let family = match listener {
+                SocketAddr::V4(_) => libc::NFPROTO_IPV4,
+                SocketAddr::V6(_) => libc::NFPROTO_IPV6,
+            };
+            let mut add = |kind: i32, flags, fields| {
+                let kind = libc::NFNL_SUBSYS_NFTABLES << 8 | kind;
+                batch.add(kind, flags, &[family as u8, 0, 0, 0], fields);
+            };
+            let table = Attrs::default().text(1, TABLE);
+            let hook = numbers(&[libc::NF_INET_PRE_ROUTING, MANGLE_PRIORITY]);
+            let chain = table.clone().text(3, CHAIN).nested(4, hook);
+            let in_chain = table.clone().text(2, CHAIN);
+            add(libc::NFT_MSG_NEWTABLE, libc::NLM_F_CREATE, table);
+            add(libc::NFT_MSG_NEWCHAIN, libc::NLM_F_CREATE, chain);
+            add(libc::NFT_MSG_DELRULE, 0, in_chain.clone());
+            // The rest of loopback stays the sandbox's own, however wide an allowed range is.
+            for (matches, to) in [
+                (&on_loopback[..], Some(listener)),
+                (&own[..], None),
+                (&elsewhere[..], Some(listener)),
+            ] {
+                let is_of_family = |it: &&Match| it.0.is_ipv4() == listener.is_ipv4();
+                for wanted in matches.iter().filter(is_of_family) {
                     let rule = NftRule::default().matching(wanted).diverting(family, to);
-                    let flags = libc::NLM_F_CREATE | libc::NLM_F_APPEND;
-                    add(
-                        libc::NFT_MSG_NEWRULE,
-                        flags,
-                        in_chain.clone().nested(4, rule.0),
-                    );
+                    let (flags, fields) =
+                        (libc::NLM_F_CREATE | libc::NLM_F_APPEND, in_chain.clone());
+                    add(libc::NFT_MSG_NEWRULE, flags, fields.nested(4, rule.0));
                 }
             }
         }
+        batch.add(libc::NFNL_MSG_BATCH_END, 0, &subsystem, Attrs::default());
+        batch.send(self.netfilter.as_fd())
     }
-    batch.add(libc::NFNL_MSG_BATCH_END, 0, &subsystem, Attrs::default());
-    batch.send(netfilter)
 }
 
 pub(super) fn octets(address: IpAddr) -> Vec<u8> {
@@ -143,6 +130,12 @@ fn value(bytes: &[u8]) -> Attrs {
     Attrs::default().bytes(VALUE, bytes)
 }
 
+/// Attributes that are numbered from 1.
+fn numbers(values: &[i32]) -> Attrs {
+    let numbered = (1..).zip(values);
+    numbered.fold(Attrs::default(), |all, (kind, &it)| all.number(kind, it))
+}
+
 impl NftRule {
     fn matching(self, &Match(address, prefix, port): &Match) -> Self {
         let destination_at = if address.is_ipv4() { 16 } else { 24 };
@@ -154,10 +147,7 @@ impl NftRule {
             .load(libc::NFT_PAYLOAD_NETWORK_HEADER, destination_at, mask.len())
             .mask(mask)
             .equals(&address)
-            .then("meta", |meta| {
-                meta.number(1, libc::NFT_REG_1)
-                    .number(2, libc::NFT_META_L4PROTO)
-            })
+            .then("meta", numbers(&[NFT_REG_1, libc::NFT_META_L4PROTO]))
             .equals(&[libc::IPPROTO_TCP as u8]);
         let Some(port) = port else { return rule };
         rule.load(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2)
@@ -168,53 +158,35 @@ impl NftRule {
     fn diverting(mut self, family: i32, listener: Option<SocketAddr>) -> Self {
         if let Some(listener) = listener {
             self = self
-                .set(libc::NFT_REG_1, value(&octets(listener.ip())))
-                .set(libc::NFT_REG_2, value(&listener.port().to_be_bytes()))
-                .then("tproxy", |to| {
-                    to.number(1, family)
-                        .number(2, libc::NFT_REG_1)
-                        .number(3, libc::NFT_REG_2)
-                });
+                .set(NFT_REG_1, value(&octets(listener.ip())))
+                .set(NFT_REG_2, value(&listener.port().to_be_bytes()))
+                .then("tproxy", numbers(&[family, NFT_REG_1, NFT_REG_2]));
         }
-        let accept = Attrs::default().number(1, libc::NF_ACCEPT);
+        let accept = numbers(&[libc::NF_ACCEPT]);
         self.set(libc::NFT_REG_VERDICT, Attrs::default().nested(2, accept))
     }
 
     fn load(self, header: i32, offset: i32, length: usize) -> Self {
-        self.then("payload", |load| {
-            load.number(1, libc::NFT_REG_1)
-                .number(2, header)
-                .number(3, offset)
-                .number(4, length as i32)
-        })
+        let load = numbers(&[NFT_REG_1, header, offset, length as i32]);
+        self.then("payload", load)
     }
 
     fn mask(self, mask: &[u8]) -> Self {
-        self.then("bitwise", |and| {
-            and.number(1, libc::NFT_REG_1)
-                .number(2, libc::NFT_REG_1)
-                .number(3, mask.len() as i32)
-                .nested(4, value(mask))
-                .nested(5, value(&vec![0; mask.len()]))
-        })
+        let and = numbers(&[NFT_REG_1, NFT_REG_1, mask.len() as i32]).nested(4, value(mask));
+        self.then("bitwise", and.nested(5, value(&vec![0; mask.len()])))
     }
 
     fn equals(self, bytes: &[u8]) -> Self {
-        self.then("cmp", |test| {
-            test.number(1, libc::NFT_REG_1)
-                .number(2, libc::NFT_CMP_EQ)
-                .nested(3, value(bytes))
-        })
+        let test = numbers(&[NFT_REG_1, libc::NFT_CMP_EQ]);
+        self.then("cmp", test.nested(3, value(bytes)))
     }
 
     fn set(self, register: i32, data: Attrs) -> Self {
-        self.then("immediate", |set| set.number(1, register).nested(2, data))
+        self.then("immediate", numbers(&[register]).nested(2, data))
     }
 
-    fn then(self, name: &str, fill: impl FnOnce(Attrs) -> Attrs) -> Self {
-        let expression = Attrs::default()
-            .text(1, name)
-            .nested(2, fill(Attrs::default()));
+    fn then(self, name: &str, fields: Attrs) -> Self {
+        let expression = Attrs::default().text(1, name).nested(2, fields);
         Self(self.0.nested(LIST_ELEMENT, expression))
     }
 }

@@ -24,9 +24,10 @@ use super::{
     dns::DnsQuery,
     endpoint::{Endpoint, Host},
     names::NameTable,
-    wire::{self, Passage, Question},
+    plan::Allowlist,
+    wire::{self, Question},
 };
-use crate::helper::Channel;
+use crate::{events::ConnectionEnd, helper::Channel};
 
 /// How long the threads of connections that were cut may take to notice it.
 const SETTLING_TIME: Duration = Duration::from_secs(2);
@@ -62,8 +63,8 @@ impl Account {
 
     fn enter_in(&self, log: &ConnectionLog) {
         self.entered.call_once(|| {
-            log.enter(Passage {
-                id: Some(self.id),
+            log.enter(ConnectionEnd {
+                number: Some(self.id),
                 host: self.target.host.to_string(),
                 port: Some(self.target.port),
                 refused: self.stopped.get().cloned(),
@@ -98,8 +99,7 @@ impl OpenConnection {
 pub(super) struct FirewallState {
     pub(super) rules: Vec<HostRule>,
     /// Whether a connection that no rule allows is held for approval.
-    pub(super) holds_unlisted: bool,
-    pub(super) private: Vec<AddressRange>,
+    holds_unlisted: bool,
     pub(super) budget: Budget,
     names: NameTable,
     pub(super) connections: HashMap<u64, OpenConnection>,
@@ -122,6 +122,10 @@ impl FirewallState {
         };
         let port = destination.port();
         Endpoint { host, port }
+    }
+
+    fn uncut(&mut self, id: u64) -> Option<&mut OpenConnection> {
+        self.connections.get_mut(&id).filter(|it| !it.is_cut)
     }
 
     fn allows(&self, target: &Endpoint) -> bool {
@@ -159,14 +163,28 @@ pub(super) struct Firewall {
     left: Condvar,
     warnings: Channel,
     pub(super) log: Option<ConnectionLog>,
+    pub(super) private: Vec<AddressRange>,
     /// The most connections that may be open at once.
     capacity: usize,
 }
 
 impl Firewall {
-    pub(super) fn new(warnings: Channel, log: Option<ConnectionLog>, capacity: usize) -> Self {
+    pub(super) fn new(
+        list: Allowlist,
+        warnings: Channel,
+        log: Option<ConnectionLog>,
+        capacity: usize,
+    ) -> Self {
+        let mut state = FirewallState {
+            rules: list.rules,
+            // Without a log, nobody would be asked.
+            holds_unlisted: list.holds_unlisted && log.is_some(),
+            ..FirewallState::default()
+        };
+        (state.budget.connections, state.budget.bytes) = (list.max_connections.0, list.max_bytes.0);
         Self {
-            state: Mutex::default(),
+            state: state.into(),
+            private: list.private,
             left: Condvar::new(),
             warnings,
             log,
@@ -319,7 +337,6 @@ impl Firewall {
             firewall: Arc::clone(self),
             account,
             is_listed,
-            private: state.private.clone(),
         })
     }
 
@@ -334,12 +351,9 @@ impl Firewall {
             connection.cut();
         }
         // Those without a server may be stuck in a look-up, but their counts are final.
-        let is_carrying = |it: &mut FirewallState| {
-            it.connections
-                .values()
-                .any(|it| it.server.is_some() && it.is_cut)
-        };
-        let waited = (self.left).wait_timeout_while(state, SETTLING_TIME, is_carrying);
+        let is_carrying = |it: &OpenConnection| it.server.is_some() && it.is_cut;
+        let has_more = |it: &mut FirewallState| it.connections.values().any(is_carrying);
+        let waited = (self.left).wait_timeout_while(state, SETTLING_TIME, has_more);
         let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         for connection in state.connections.values() {
             connection.account.enter_in(log);
@@ -353,8 +367,6 @@ pub(super) struct Admission {
     pub(super) firewall: Arc<Firewall>,
     pub(super) account: Arc<Account>,
     is_listed: bool,
-    /// The ranges that it may lead into although they are not public.
-    pub(super) private: Vec<AddressRange>,
 }
 
 impl Admission {
@@ -376,7 +388,7 @@ impl Admission {
             return false;
         }
         let mut state = self.firewall.state();
-        if state.connections.get(id).is_none_or(|it| it.is_cut) {
+        if state.uncut(*id).is_none() {
             return false;
         }
         let counted = state.budget.open_connection(Instant::now());
@@ -397,8 +409,7 @@ impl Admission {
     /// The connection has failed, with bytes of the client's undelivered.
     pub(super) fn note_loss(&self) {
         let mut state = self.firewall.state();
-        let is_cut = (state.connections.get(&self.account.id)).is_none_or(|it| it.is_cut);
-        if state.is_ending && !is_cut {
+        if state.is_ending && state.uncut(self.account.id).is_some() {
             state.lost.get_or_insert_with(|| Arc::clone(&self.account));
         }
     }
@@ -406,10 +417,9 @@ impl Admission {
     /// Puts the server's socket within a revoke's reach. False if one came first.
     pub(super) fn attach(&self, server: &Arc<TcpStream>) -> bool {
         let mut state = self.firewall.state();
-        let connection = state.connections.get_mut(&self.account.id);
+        let connection = state.uncut(self.account.id);
         connection
-            .filter(|connection| !connection.is_cut)
-            .map(|connection| connection.server = Some(Arc::clone(server)))
+            .map(|it| it.server = Some(Arc::clone(server)))
             .is_some()
     }
 }

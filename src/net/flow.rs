@@ -134,11 +134,8 @@ impl<'a> Flow<'a> {
                 None => {}
                 Some(0) => self.end()?,
                 Some(count) => {
-                    firewall
-                        .state()
-                        .budget
-                        .carry(count)
-                        .map_err(Stop::Refused)?;
+                    let counted = firewall.state().budget.carry(count);
+                    counted.map_err(Stop::Refused)?;
                     self.inspect()?;
                     self.rewrite()?;
                 }
@@ -153,14 +150,8 @@ impl<'a> Flow<'a> {
     fn read(&mut self) -> io::Result<Option<usize>> {
         if let Some(pipe) = &self.pipe {
             let flags = SpliceFFlags::SPLICE_F_NONBLOCK;
-            let count = ready(splice(
-                self.from,
-                None,
-                &pipe.ends.1,
-                None,
-                PIPE_SIZE,
-                flags,
-            ))?;
+            let moved = splice(self.from, None, &pipe.ends.1, None, PIPE_SIZE, flags);
+            let count = ready(moved)?;
             self.in_pipe = count.unwrap_or(0);
             if self.in_pipe > 0 {
                 return Ok(count);
@@ -197,10 +188,8 @@ impl<'a> Flow<'a> {
     }
 
     fn inspect(&mut self) -> Result<(), Stop> {
-        let verdict = self.inspector.as_mut().map(|it| it.inspect(&self.held));
-        match verdict {
+        match self.inspector.as_ref().map(|it| it.inspect(&self.held)) {
             Some(Inspection::Refuse(why)) => return Err(Stop::Refused(why)),
-
             Some(Inspection::Pass) => self.inspector = None,
             Some(Inspection::NeedMore) | None => {}
         }

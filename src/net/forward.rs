@@ -46,8 +46,8 @@ enum Stage {
     RequestHead,
     Body(u64),
     ChunkSize,
+    /// With no bytes left, its line end is due.
     Chunk(u64),
-    ChunkEnd,
     Surplus,
     ResponseHead,
     ResponseBody,
@@ -64,10 +64,8 @@ pub(super) fn starts_like_a_request(bytes: &[u8]) -> bool {
 
 /// The proxy itself answers TRACE, with the request and so with the login.
 fn is_forwarded(method: &str) -> bool {
-    method
-        .bytes()
-        .all(|it| it.is_ascii_uppercase() || it == b'-')
-        && !matches!(method, "CONNECT" | "TRACE")
+    let is_plain = |it: u8| it.is_ascii_uppercase() || it == b'-';
+    method.bytes().all(is_plain) && !matches!(method, "CONNECT" | "TRACE")
 }
 
 impl Forwarding {
@@ -106,9 +104,7 @@ impl Forwarding {
         }
         let minor = request.version.unwrap_or(0);
         let (framing, next) = framing(request.headers, minor)?;
-        let Self {
-            authority, login, ..
-        } = self;
+        let (authority, login) = (&self.authority, &self.login);
         let start = format!(
             "{method} http://{authority}{path} HTTP/1.{minor}\r\nHost: {authority}\r\n\
              Connection: close\r\n{login}{framing}"
@@ -144,7 +140,7 @@ impl Forwarding {
     }
 }
 
-fn is_named(header: &Header, name: &str) -> bool {
+pub(super) fn is_named(header: &Header, name: &str) -> bool {
     header.name.eq_ignore_ascii_case(name)
 }
 
@@ -220,16 +216,15 @@ impl Rewriter {
                     (used, Stage::Chunk(size))
                 }
             },
-            Stage::Chunk(0) => (0, Stage::ChunkEnd),
-            Stage::Chunk(left) => {
-                let used = copy(bytes, left, out);
-                (used, Stage::Chunk(left - used as u64))
-            }
-            Stage::ChunkEnd => match bytes {
+            Stage::Chunk(0) => match bytes {
                 [b'\r'] => return Ok(None),
                 [b'\r', b'\n', ..] => (copy(bytes, 2, out), Stage::ChunkSize),
                 _ => return Err(MALFORMED.into()),
             },
+            Stage::Chunk(left) => {
+                let used = copy(bytes, left, out);
+                (used, Stage::Chunk(left - used as u64))
+            }
         }))
     }
 }

@@ -3,6 +3,8 @@
 
 use httparse::{EMPTY_HEADER, Status};
 
+use super::forward::is_named;
+
 /// The longest greeting that is held back. Browsers' hellos and request heads are far shorter.
 const LONGEST: usize = 64 * 1024;
 const MOST_HEADERS: usize = 1024;
@@ -25,14 +27,13 @@ pub(crate) struct Inspector {
 }
 
 impl Inspector {
-    pub(crate) fn new(allowed_name: impl AsRef<str>) -> Self {
-        let name = allowed_name.as_ref();
+    pub(crate) fn new(name: &str) -> Self {
         Self {
             allowed: name.strip_suffix('.').unwrap_or(name).to_ascii_lowercase(),
         }
     }
 
-    pub(crate) fn inspect(&mut self, client_bytes_so_far: &[u8]) -> Inspection {
+    pub(crate) fn inspect(&self, client_bytes_so_far: &[u8]) -> Inspection {
         let bytes = &client_bytes_so_far[..client_bytes_so_far.len().min(LONGEST)];
         let verdict = match bytes {
             [TLS_HANDSHAKE] | [TLS_HANDSHAKE, 3, ..] => self.tls(bytes),
@@ -75,16 +76,13 @@ impl Inspector {
         let mut lines = bytes.split_inclusive(|&byte| byte == b'\n');
         let first = lines.next().unwrap_or_default();
         if !first.ends_with(b"\n") {
-            return if may_start_request(first) {
-                Inspection::NeedMore
-            } else {
-                Inspection::Pass
+            return match may_start_request(first) {
+                true => Inspection::NeedMore,
+                false => Inspection::Pass,
             };
         }
-        let words: Vec<_> = first
-            .split(u8::is_ascii_whitespace)
-            .filter(|word| !word.is_empty())
-            .collect();
+        let words = first.split(u8::is_ascii_whitespace);
+        let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
         let [method, target, .., version] = words[..] else {
             return Inspection::Pass;
         };
@@ -106,9 +104,7 @@ impl Inspector {
         match httparse::parse_headers(&bytes[first.len()..][..length], &mut room) {
             Ok(Status::Partial) => Inspection::NeedMore,
             Ok(Status::Complete((_, headers))) => {
-                let named = headers
-                    .iter()
-                    .filter(|it| it.name.eq_ignore_ascii_case("host"));
+                let named = headers.iter().filter(|it| is_named(it, "host"));
                 hosts.extend(named.map(|it| without_port(it.value)));
                 self.compare("HTTP host", hosts)
             }
@@ -120,36 +116,28 @@ impl Inspector {
     fn compare(&self, what: &str, names: Vec<&[u8]>) -> Inspection {
         let allowed = &self.allowed;
         let differs = |name: &&[u8]| {
-            !name
-                .strip_suffix(b".")
-                .unwrap_or(name)
-                .eq_ignore_ascii_case(allowed.as_bytes())
+            let name = name.strip_suffix(b".").unwrap_or(name);
+            !name.eq_ignore_ascii_case(allowed.as_bytes())
         };
-        names
-            .into_iter()
-            .find(differs)
-            .map_or(Inspection::Pass, |name| {
-                let name = name[..name.len().min(253)].escape_ascii();
-                Inspection::Refuse(format!(
-                    "the {what} \"{name}\" differs from {allowed}, which the program connected to"
-                ))
-            })
+        let Some(name) = names.into_iter().find(differs) else {
+            return Inspection::Pass;
+        };
+        let name = name[..name.len().min(253)].escape_ascii();
+        Inspection::Refuse(format!(
+            "the {what} \"{name}\" differs from {allowed}, which the program connected to"
+        ))
     }
 
     fn unreadable(&self, what: &str) -> Inspection {
-        Inspection::Refuse(format!(
-            "the {what} sent to {} can't be checked",
-            self.allowed
-        ))
+        let allowed = &self.allowed;
+        Inspection::Refuse(format!("the {what} sent to {allowed} can't be checked"))
     }
 }
 
 /// Takes a field that starts with its own length, in `width` bytes.
 fn field<'a>(bytes: &mut &'a [u8], width: usize) -> Option<&'a [u8]> {
-    let length = bytes
-        .split_off(..width)?
-        .iter()
-        .fold(0, |sum, &byte| sum << 8 | usize::from(byte));
+    let digits = bytes.split_off(..width)?.iter();
+    let length = digits.fold(0, |sum, &byte| sum << 8 | usize::from(byte));
     bytes.split_off(..length)
 }
 
@@ -159,10 +147,9 @@ fn server_names(mut hello: &[u8]) -> Option<Vec<&[u8]>> {
     let _session = field(&mut hello, 1)?;
     let _ciphers = field(&mut hello, 2)?;
     let _compression = field(&mut hello, 1)?;
-    let mut extensions = if hello.is_empty() {
-        hello
-    } else {
-        field(&mut hello, 2)?
+    let mut extensions = match hello {
+        [] => hello,
+        _ => field(&mut hello, 2)?,
     };
     let mut names = Vec::new();
     while !extensions.is_empty() {
@@ -182,16 +169,11 @@ fn may_start_request(line: &[u8]) -> bool {
     let known =
         |method: &&str| method.as_bytes().starts_with(line) || line.starts_with(method.as_bytes());
     let mut words = line.splitn(2, |&byte| byte == b' ');
-    let capitals = words
-        .next()
-        .is_some_and(|word| word.iter().all(u8::is_ascii_uppercase));
-    let target = words
-        .next()
-        .is_some_and(|word| word.starts_with(b"/") || starts_with(word, b"http"));
-    let text = line
-        .iter()
-        .all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace());
-    text && (METHODS.iter().any(known) || capitals && target)
+    let is_method = |word: &[u8]| word.iter().all(u8::is_ascii_uppercase);
+    let is_target = |word: &[u8]| word.starts_with(b"/") || starts_with(word, b"http");
+    let looks_right = words.next().is_some_and(is_method) && words.next().is_some_and(is_target);
+    let is_text = |byte: &u8| !byte.is_ascii_control() || byte.is_ascii_whitespace();
+    line.iter().all(is_text) && (METHODS.iter().any(known) || looks_right)
 }
 
 fn starts_with(word: &[u8], start: &[u8]) -> bool {

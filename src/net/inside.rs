@@ -21,13 +21,14 @@ use nix::{
 };
 
 use super::{
-    divert::{Diversion, octets},
+    divert::octets,
     names,
     netlink::{Attrs, Requests},
 };
 
 /// The workload can't bind a port this low, so the relay is never in its way.
 const PORT: u16 = 1;
+const LISTENERS: [IpAddr; 2] = [IpAddr::V4(names::FIRST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 /// Where resolvers ask when there is no `resolv.conf`.
 const RESOLVER: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 53);
 /// With `AI_ADDRCONFIG`, glibc takes 127.0.0.1 alone to mean that there is no IPv4.
@@ -47,7 +48,8 @@ pub(crate) struct Inside {
 
 impl Inside {
     /// This process owns the user namespace, so it may configure the sockets from outside.
-    pub(crate) fn open(user: BorrowedFd, net: BorrowedFd) -> Result<(Self, Diversion)> {
+    /// Also returns the netfilter socket.
+    pub(crate) fn open(user: BorrowedFd, net: BorrowedFd) -> Result<(Self, OwnedFd)> {
         let kinds = [
             (AF_NETLINK, SOCK_RAW, libc::NETLINK_ROUTE),
             (AF_NETLINK, SOCK_RAW, libc::NETLINK_NETFILTER),
@@ -61,7 +63,6 @@ impl Inside {
         let [routes, netfilter, dns, dns_tcp, tcp4, raw4, tcp6, raw6] =
             sys::net::sockets_in(user, net, kinds).cannot("enter the sandbox's network")?;
         let netfilter = netfilter.map_err(host::nftables_refused)?;
-        let mut listeners = Vec::new();
         let open = || -> io::Result<Self> {
             let (routes, dns) = (routes?, dns?);
             add_second_address(routes.as_fd())?;
@@ -78,24 +79,22 @@ impl Inside {
                 setsockopt(&tcp, sockopt::IpTransparent, &true)?;
                 inside.resets.push(Resets::watch(raw?, at)?);
                 inside.listeners.push(listen_at(tcp, address)?);
-                listeners.push(address);
                 Ok(())
             };
-            catch(tcp4, raw4, names::FIRST.into())?;
-            match catch(tcp6, raw6, Ipv6Addr::LOCALHOST.into()) {
+            catch(tcp4, raw4, LISTENERS[0])?;
+            match catch(tcp6, raw6, LISTENERS[1]) {
                 // IPv6 is missing or switched off. Names reach IPv6 servers all the same.
                 Ok(()) | Err(Errno::EAFNOSUPPORT | Errno::EINVAL | Errno::EACCES) => Ok(inside),
                 Err(errno) => Err(errno.into()),
             }
         };
         let inside = open().cannot("set up the sandbox's network")?;
-        Ok((
-            inside,
-            Diversion {
-                netfilter,
-                listeners,
-            },
-        ))
+        Ok((inside, netfilter))
+    }
+
+    pub(super) fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
+        let open = &LISTENERS[..self.listeners.len()];
+        open.iter().map(|&at| SocketAddr::new(at, PORT))
     }
 
     /// The two for DNS, the listeners and the raw sockets. Each is readable once it is in use.
@@ -110,12 +109,10 @@ impl Inside {
         let (dns, dns_listener) = (Arc::new(fds.next()?.into()), fds.next()?.into());
         let families = fds.len() / 2;
         let listeners = fds.by_ref().take(families).map(Into::into).collect();
-        let resets = fds
-            .zip(TCP_AT)
-            .map(|(raw, at)| Resets::new(raw.into(), at).ok());
+        let watch = |(raw, at): (OwnedFd, _)| Resets::new(raw.into(), at).ok();
         Some(Self {
             listeners,
-            resets: resets.collect::<Option<_>>()?,
+            resets: fds.zip(TCP_AT).map(watch).collect::<Option<_>>()?,
             dns,
             dns_listener,
         })

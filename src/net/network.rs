@@ -26,7 +26,7 @@ use super::{
     plan::NetworkPlan,
     proxy::Proxies,
     relay_warnings::RelayWarnings,
-    wire::{self, AsText, RelayOrder, RelaySetup},
+    wire::{self, RelayOrder, RelaySetup},
 };
 use crate::helper::{self, Channel, HelperProcess};
 
@@ -60,25 +60,25 @@ impl Network {
     /// The caller holds the lock until it has stored the result, where the new thread looks for it.
     fn connect(&self, program: PathBuf, namespaces: &Namespaces) -> Result<Uplink> {
         let (connections, plan) = (Connections::of(&self.plan), &self.plan);
-        let (inside, diversion) = Inside::open(namespaces.user.as_fd(), namespaces.net.as_fd())?;
-        diversion.set(&plan.rules, plan.holds_unlisted)?;
+        let (inside, netfilter) = Inside::open(namespaces.user.as_fd(), namespaces.net.as_fd())?;
+        let diversion = Diversion {
+            netfilter,
+            listeners: inside.addresses().collect(),
+            holds_unlisted: plan.allowlist.holds_unlisted,
+        };
+        diversion.set(&plan.allowlist.rules)?;
         let (watching, inside) = ("watch the network relay", Arc::new(inside));
         let (warnings, relays_end) = RelayWarnings::new().cannot(watching)?;
         // A log counts every refusal, and the queues only hold so many.
         let can_wait = connections.is_none() && plan.can_start_later(&program);
         let opening = RelaySetup {
-            rules: plan.rules.iter().cloned().map(AsText).collect(),
-            holds_unlisted: plan.holds_unlisted,
-            private: plan.private.iter().copied().map(AsText).collect(),
-            max_connections: plan.max_connections.map(AsText),
-            max_bytes: plan.max_bytes.map(AsText),
+            allowlist: plan.allowlist.clone(),
             proxies: Proxies::from_env(),
             has_log: connections.is_some(),
         };
         let mut uplink = Uplink {
             diversion,
-            rules: plan.rules.clone(),
-            holds_unlisted: plan.holds_unlisted,
+            rules: plan.allowlist.rules.clone(),
             warnings: warnings.into(),
             unstarted: Some(Unstarted {
                 program,
@@ -94,17 +94,15 @@ impl Network {
         if !can_wait {
             uplink.start()?;
         }
-        let (slot, warnings, echo) = (
-            Arc::clone(&self.uplink),
-            Arc::clone(&uplink.warnings),
-            plan.echo,
-        );
+        let (slot, warnings) = (Arc::clone(&self.uplink), Arc::clone(&uplink.warnings));
+        let echo = plan.echo;
         // Only the relay may hold the sockets once it runs, so that its death closes them.
         let unused = can_wait.then_some(inside);
         let watch = move || {
             if let Some(inside) = unused {
                 // The warnings wake this too if the sandbox ends first.
-                is_any_readable(inside.fds().chain([warnings.as_fd()]), PollTimeout::NONE);
+                let sources = inside.fds().chain([warnings.socket.as_fd()]);
+                is_any_readable(sources, PollTimeout::NONE);
                 lock(&slot).iter_mut().for_each(Uplink::start_unasked);
             }
             warnings.follow(echo);
@@ -135,8 +133,8 @@ impl Network {
         }
         uplink.start()?;
         let rules = [&uplink.rules[..], std::slice::from_ref(rule)].concat();
-        uplink.diversion.set(&rules, uplink.holds_unlisted)?;
-        let answer = uplink.ask(&RelayOrder::Allow(AsText(rule.clone())), PATIENCE);
+        uplink.diversion.set(&rules)?;
+        let answer = uplink.ask(&RelayOrder::Allow(rule.clone()), PATIENCE);
         answer.map(|_| uplink.rules = rules).ok_or_else(|| {
             Error::setup(
                 "the network relay has ended, so the network stays off; start a new sandbox",
@@ -152,8 +150,8 @@ impl Network {
         uplink.start_unasked();
         uplink.rules.retain(|other| other != rule);
         // A relay that has gone took every connection with it.
-        let cut = uplink.ask(&RelayOrder::Revoke(AsText(rule.clone())), PATIENCE);
-        uplink.diversion.set(&uplink.rules, uplink.holds_unlisted)?;
+        let cut = uplink.ask(&RelayOrder::Revoke(rule.clone()), PATIENCE);
+        uplink.diversion.set(&uplink.rules)?;
         Ok(cut.unwrap_or(0))
     }
 
@@ -173,12 +171,9 @@ impl Network {
         };
         let (channel, relays_end) = Channel::pair(wire::SHORT).cannot("reach the network relay")?;
         // A relay that has gone took every connection with it, and that has been said.
-        let sent = (relay.channel).send(
-            &RelayOrder::Deliver,
-            &[relays_end.as_fd()],
-            Some(Instant::now()),
-        );
-        let deadline = Instant::now() + wire::DELIVERY_TIME + GRACE;
+        let (order, now) = (RelayOrder::Deliver, Instant::now());
+        let sent = relay.channel.send(&order, &[relays_end.as_fd()], Some(now));
+        let deadline = now + wire::DELIVERY_TIME + GRACE;
         Ok(sent.ok().map(|()| Uploads { channel, deadline }))
     }
 
@@ -210,18 +205,14 @@ impl Drop for Network {
     }
 }
 
-/// What an ended sandbox sent. It is readable once that has been delivered or given up.
+/// What an ended sandbox sent. Its channel is readable once that has been delivered or given up.
 pub(crate) struct Uploads {
-    channel: Channel,
-    deadline: Instant,
+    pub(crate) channel: Channel,
+    /// When the relay should have answered.
+    pub(crate) deadline: Instant,
 }
 
 impl Uploads {
-    /// When the relay should have answered.
-    pub(crate) fn deadline(&self) -> Instant {
-        self.deadline
-    }
-
     /// Has the relay answer at once.
     pub(crate) fn hurry(&self) {
         self.channel.stop_sending();
@@ -234,17 +225,10 @@ impl Uploads {
     }
 }
 
-impl AsFd for Uploads {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.channel.as_fd()
-    }
-}
-
 /// A sandbox's way out. Dropping it ends the relay.
 struct Uplink {
     diversion: Diversion,
     rules: Vec<HostRule>,
-    holds_unlisted: bool,
     warnings: Arc<RelayWarnings>,
     /// With neither this nor `relay`, the network is off for good.
     unstarted: Option<Unstarted>,
@@ -275,10 +259,8 @@ impl Uplink {
             let followed = it.connections.take().map(Connections::follow).transpose();
             let log;
             (self.recorder, log) = followed.cannot("watch the connections")?.unzip();
-            let channels = [it.warnings.as_fd()]
-                .into_iter()
-                .chain(log.iter().map(AsFd::as_fd));
-            let fds: Vec<_> = channels.chain(it.inside.fds()).collect();
+            let mut fds = vec![it.warnings.as_fd()];
+            fds.extend(log.iter().map(AsFd::as_fd).chain(it.inside.fds()));
             let error: Option<String> = relay.open(&it.opening, &fds, PATIENCE)?;
             error.map_or(Ok(relay), |error| Err(Error::setup(error)))
         };

@@ -9,19 +9,26 @@ use std::{
 
 use launch::{
     Error, Result,
-    spec::{AddressRange, ByteSize, HostRule, Layer, Rate, Spec},
+    spec::{AddressRange, ByteSize, HostRule, Layer, Limit, Rate, Spec},
 };
+use serde::{Deserialize, Serialize};
 
 use crate::{events::bus::EventBus, helper, policy::Authorizer};
 
-pub(crate) struct NetworkPlan {
-    /// The hosts that are allowed at launch.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Allowlist {
     pub(crate) rules: Vec<HostRule>,
-    /// Whether a connection to any other is held for approval.
+    /// Whether a connection that no rule allows is held for approval.
     pub(crate) holds_unlisted: bool,
+    /// The ranges that a name may lead into although they are not public.
     pub(crate) private: Vec<AddressRange>,
-    pub(crate) max_connections: Option<Rate>,
-    pub(crate) max_bytes: Option<ByteSize>,
+    pub(crate) max_connections: Limit<Rate>,
+    pub(crate) max_bytes: Limit<ByteSize>,
+}
+
+pub(crate) struct NetworkPlan {
+    /// As it is at launch.
+    pub(crate) allowlist: Allowlist,
     pub(crate) services: Option<PathBuf>,
     /// Whether the sandbox can write to the host, now or after a later grant.
     writes_host: bool,
@@ -47,11 +54,13 @@ impl NetworkPlan {
             }
         }
         Ok(Self {
-            rules: spec.allow_net.clone(),
-            holds_unlisted: spec.ask,
-            private: spec.allow_private.clone(),
-            max_connections: spec.max_connections.and_then(|limit| limit.0),
-            max_bytes: spec.max_net_bytes.and_then(|limit| limit.0),
+            allowlist: Allowlist {
+                rules: spec.allow_net.clone(),
+                holds_unlisted: spec.ask,
+                private: spec.allow_private.clone(),
+                max_connections: spec.max_connections.unwrap_or(Limit(None)),
+                max_bytes: spec.max_net_bytes.unwrap_or(Limit(None)),
+            },
             services: spec.services.clone(),
             writes_host: spec.is_changeable() || !spec.rw.is_empty(),
             echo: None,
@@ -61,7 +70,7 @@ impl NetworkPlan {
     }
 
     pub(crate) fn starts_at_launch(&self) -> bool {
-        !self.rules.is_empty() || self.holds_unlisted
+        !self.allowlist.rules.is_empty() || self.allowlist.holds_unlisted
     }
 
     /// Whether `program` can wait to be started until the network is used. It must be the one that

@@ -48,14 +48,12 @@ impl Proxies {
     }
 
     pub(super) fn read(variable: impl Fn(&str) -> Option<String>) -> Self {
-        let either_case = |name: &str| {
-            [name.to_ascii_lowercase(), name.to_owned()]
-                .into_iter()
-                .find_map(|name| {
-                    let value = variable(&name).filter(|value| !value.trim().is_empty())?;
-                    Some((name, value))
-                })
+        let set = |name: &str| {
+            let value = variable(name).filter(|value| !value.trim().is_empty())?;
+            Some((name.to_owned(), value))
         };
+        let either_case = |name: &str| set(&name.to_ascii_lowercase()).or_else(|| set(name));
+        let (_, exceptions) = either_case("NO_PROXY").unwrap_or_default();
         let proxy = |name| {
             let (variable, url) = either_case(name).or_else(|| either_case("ALL_PROXY"))?;
             Some(Proxy { variable, url })
@@ -63,24 +61,16 @@ impl Proxies {
         Self {
             plain: proxy("HTTP_PROXY"),
             other: proxy("HTTPS_PROXY"),
-            exceptions: either_case("NO_PROXY")
-                .unwrap_or_default()
-                .1
-                .to_ascii_lowercase(),
+            exceptions: exceptions.to_ascii_lowercase(),
         }
     }
 
     pub(crate) fn choose(&self, host: &str, port: u16, is_plain: bool) -> Option<&Proxy> {
         // To a proxy these would mean its own machine.
-        let local = host == "localhost"
-            || host.ends_with(".localhost")
-            || host
-                .parse()
-                .is_ok_and(|address: IpAddr| address.is_loopback());
-        let excepted = self
-            .exceptions
-            .split([',', ' '])
-            .any(|entry| excepts(entry, host, port));
+        let is_loopback = host.parse().is_ok_and(|it: IpAddr| it.is_loopback());
+        let local = is_loopback || host == "localhost" || host.ends_with(".localhost");
+        let mut exceptions = self.exceptions.split([',', ' ']);
+        let excepted = exceptions.any(|entry| excepts(entry, host, port));
         let proxy = if is_plain { &self.plain } else { &self.other };
         proxy.as_ref().filter(|_| !local && !excepted)
     }
@@ -95,15 +85,12 @@ fn excepts(entry: &str, host: &str, port: u16) -> bool {
         return true;
     }
     if let Ok(address) = host.parse() {
-        return entry
-            .parse()
-            .is_ok_and(|range: AddressRange| range.contains(address));
+        let range = entry.parse::<AddressRange>();
+        return range.is_ok_and(|it| it.contains(address));
     }
     let domain = entry.trim_start_matches('*').trim_matches('.');
-    !domain.is_empty()
-        && host
-            .strip_suffix(domain)
-            .is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+    let rest = host.strip_suffix(domain);
+    !domain.is_empty() && rest.is_some_and(|it| it.is_empty() || it.ends_with('.'))
 }
 
 impl Proxy {
@@ -114,15 +101,12 @@ impl Proxy {
         port: u16,
         speaks_http: &dyn Fn() -> bool,
     ) -> Result<Route, String> {
-        let target = if host.contains(':') {
-            format!("[{host}]:{port}")
-        } else {
-            format!("{host}:{port}")
+        let target = match host.contains(':') {
+            true => format!("[{host}]:{port}"),
+            false => format!("{host}:{port}"),
         };
-        let failure = format!(
-            "could not reach {target} through the proxy in {}",
-            self.variable
-        );
+        let variable = &self.variable;
+        let failure = format!("could not reach {target} through the proxy in {variable}");
         let attempt = || {
             let (mut stream, login) = self.connect()?;
             let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{login}\r\n");
@@ -159,9 +143,8 @@ impl Proxy {
             Some((host, port)) if !port.ends_with(']') => (host, port),
             _ => (place, "80"),
         };
-        let port = port
-            .parse()
-            .map_err(|_| io::Error::other("its port is not a number"))?;
+        let not_a_number = |_| io::Error::other("its port is not a number");
+        let port = port.parse().map_err(not_a_number)?;
         let found = (host.trim_matches(['[', ']']), port).to_socket_addrs()?;
         let addresses: Vec<_> = found.map(|address| address.ip()).collect();
         let mut header = String::new();

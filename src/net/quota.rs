@@ -13,12 +13,10 @@ impl Quota {
     }
 
     pub(super) fn take(&'static self) -> Option<QuotaShare> {
-        let mut free = self.0.load(Relaxed);
-        while let Err(now) = (self.0).compare_exchange(free, free.checked_sub(1)?, Relaxed, Relaxed)
-        {
-            free = now;
-        }
-        Some(QuotaShare(self))
+        let taken = self
+            .0
+            .try_update(Relaxed, Relaxed, |free| free.checked_sub(1));
+        taken.ok().map(|_| QuotaShare(self))
     }
 }
 

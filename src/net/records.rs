@@ -1,7 +1,10 @@
 //! SRV and TXT records, which only the host's resolver has. Such a query leaves the host, so it
 //! passes the firewall as a connection to its name on port 53: limits, the policy and the log all see it.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use isolate::sys;
 
@@ -33,15 +36,13 @@ fn ask_host(admission: &Admission, query: &DnsQuery, room: usize) -> Result<Vec<
     }
     let id = sys::random().map_err(|_| failed("the host has no random numbers"))?;
     let question = query.for_host(id);
-    admission.firewall.state().budget.carry(question.len())?;
-    admission.account.sent.store(question.len() as u64, Relaxed);
+    let carry = |packet: &[u8], counter: &AtomicU64| {
+        let counted = admission.firewall.state().budget.carry(packet.len());
+        counted.map(|()| counter.store(packet.len() as u64, Relaxed))
+    };
+    carry(&question, &admission.account.sent)?;
     let reply = sys::resolver::exchange(&question);
     let answer = reply.and_then(|reply| query.answer_from(&reply, room));
     let answer = answer.ok_or_else(|| failed("the host's DNS server gave no answer"))?;
-    admission.firewall.state().budget.carry(answer.len())?;
-    admission
-        .account
-        .received
-        .store(answer.len() as u64, Relaxed);
-    Ok(answer)
+    carry(&answer, &admission.account.received).map(|()| answer)
 }

@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use isolate::sys;
 use launch::{Cannot, Error, Result, cause};
 use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
@@ -26,10 +27,10 @@ use super::{
     dns::DnsQuery,
     firewall::{Firewall, Resolution},
     inside::Inside,
+    proxy::Proxies,
     quota::Quota,
     records,
-    upstream::Upstream,
-    wire::{self, AsText, RelayOrder, RelaySetup},
+    wire::{self, RelayOrder, RelaySetup},
 };
 use crate::helper::Channel;
 
@@ -52,7 +53,7 @@ static DNS_CLIENTS: Quota = Quota::new(32);
 struct Relay {
     inside: Inside,
     firewall: Arc<Firewall>,
-    upstream: Arc<Upstream>,
+    proxies: Arc<Proxies>,
 }
 
 pub(crate) fn main() -> Result<u8> {
@@ -79,19 +80,12 @@ impl Relay {
         let (mut fds, missing) = (fds.into_iter(), || Error::setup("the relay lacks a socket"));
         let warnings = Channel::new(fds.next().ok_or_else(missing)?, wire::SHORT);
         let log = opening.has_log.then(|| fds.next().ok_or_else(missing));
-        let firewall = Firewall::new(warnings, log.transpose()?.map(ConnectionLog::new), capacity);
-        let mut state = firewall.state();
-        state.rules = opening.rules.into_iter().map(|it| it.0).collect();
-        // Without a log, nobody would be asked.
-        state.holds_unlisted = opening.holds_unlisted && opening.has_log;
-        state.private = opening.private.into_iter().map(|it| it.0).collect();
-        state.budget.connections = opening.max_connections.map(|it| it.0);
-        state.budget.bytes = opening.max_bytes.map(|it| it.0);
-        drop(state);
+        let log = log.transpose()?.map(ConnectionLog::new);
+        sys::resolver::use_only_built_in_sources();
         Ok(Self {
             inside: Inside::from_fds(fds).ok_or_else(missing)?,
-            firewall: firewall.into(),
-            upstream: Upstream::new(opening.proxies).into(),
+            firewall: Firewall::new(opening.allowlist, warnings, log, capacity).into(),
+            proxies: opening.proxies.into(),
         })
     }
 
@@ -128,8 +122,8 @@ impl Relay {
     fn obey(&self, orders: &mut Channel) -> Option<()> {
         let (order, mut cut) = (orders.receive(None).ok()?, 0);
         match &order {
-            RelayOrder::Allow(AsText(rule)) => self.firewall.state().rules.push(rule.clone()),
-            RelayOrder::Revoke(AsText(rule)) => cut = self.firewall.state().revoke(rule),
+            RelayOrder::Allow(rule) => self.firewall.state().rules.push(rule.clone()),
+            RelayOrder::Revoke(rule) => cut = self.firewall.state().revoke(rule),
             RelayOrder::Flush => self.note_resets(ALL_RESETS),
             RelayOrder::Deliver => {
                 self.deliver(Channel::new(orders.fds.pop()?, wire::SHORT));
@@ -140,10 +134,8 @@ impl Relay {
                 self.firewall.finish();
             }
         }
-        orders
-            .send(&cut, &[], None)
-            .ok()
-            .filter(|()| !matches!(order, RelayOrder::Finish))
+        orders.send(&cut, &[], None).ok()?;
+        (!matches!(order, RelayOrder::Finish)).then_some(())
     }
 
     /// The wait has a thread of its own, so that a revoke still gets through.
@@ -217,8 +209,8 @@ impl Relay {
         let Some(admission) = self.firewall.admit(&client, destination) else {
             return;
         };
-        let (upstream, (hand_over, take_over)) = (Arc::clone(&self.upstream), mpsc::channel());
-        let serve = move |admission| connection::serve(&admission, &client, &upstream);
+        let (proxies, (hand_over, take_over)) = (Arc::clone(&self.proxies), mpsc::channel());
+        let serve = move |admission| connection::serve(&admission, &client, &proxies);
         match spawn(move || take_over.recv().map_or((), serve)) {
             Ok(()) => drop(hand_over.send(admission)),
             Err(error) => admission.refuse(&format!(
@@ -230,10 +222,8 @@ impl Relay {
 }
 
 fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    thread::Builder::new()
-        .stack_size(STACK)
-        .spawn(work)
-        .map(drop)
+    let builder = thread::Builder::new().stack_size(STACK);
+    builder.spawn(work).map(drop)
 }
 
 fn accept(listener: &TcpListener, mut take: impl FnMut(TcpStream)) {

@@ -3,7 +3,7 @@
 
 use std::{
     io::{self, ErrorKind},
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, OwnedFd},
     sync::{Condvar, Mutex, MutexGuard, PoisonError},
     time::Instant,
 };
@@ -30,14 +30,14 @@ impl Inbox {
     fn add(&mut self, line: &str) {
         self.notes.too_many = Some(TOO_MANY);
         // The end of the whole network is worth a line more.
-        self.notes
-            .add(line, line == DIED || line.contains(" limit "));
+        let is_vital = line == DIED || line.contains(" limit ");
+        self.notes.add(line, is_vital);
     }
 }
 
 pub(crate) struct RelayWarnings {
     /// The channel's socket, to wait on without the lock.
-    socket: OwnedFd,
+    pub(super) socket: OwnedFd,
     channel: Mutex<Channel>,
     heard: Mutex<Inbox>,
     echo_ended: Condvar,
@@ -58,7 +58,7 @@ impl RelayWarnings {
 
     /// Listens until the relay has gone.
     pub(crate) fn follow(&self, echo: Option<fn(&str)>) {
-        while wait_for([Some(readable(self.as_fd()))], None).is_ok() {
+        while wait_for([Some(readable(self.socket.as_fd()))], None).is_ok() {
             let mut heard = self.collect();
             while let Some(echo) = echo.filter(|_| !heard.is_stopped)
                 && let Some(line) = heard.notes.next_to_echo()
@@ -87,9 +87,8 @@ impl RelayWarnings {
 
     /// Every line, and how many of them were echoed.
     pub(crate) fn finish(&self) -> (Vec<String>, usize) {
-        let waited = self
-            .echo_ended
-            .wait_timeout_while(lock(&self.heard), GRACE, |heard| heard.is_echoing);
+        let (heard, is_echoing) = (lock(&self.heard), |it: &mut Inbox| it.is_echoing);
+        let waited = self.echo_ended.wait_timeout_while(heard, GRACE, is_echoing);
         let (mut heard, _) = waited.unwrap_or_else(PoisonError::into_inner);
         let (echoed, others) = heard.notes.finish();
         ([&echoed[..], &others].concat(), echoed.len())
@@ -111,12 +110,6 @@ impl RelayWarnings {
             }
         }
         heard
-    }
-}
-
-impl AsFd for RelayWarnings {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
     }
 }
 

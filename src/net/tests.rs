@@ -216,7 +216,7 @@ fn a_greeting_must_name_the_allowed_host_however_it_is_split() {
         ("GET  /a b HTTP/1.1\r\nHost: b.org\r\n\r\n".into(), false),
         ("CONNECT b.org:443 HTTP/1.1\r\n\r\n".into(), false),
     ] {
-        let (mut inspector, shown) = (Inspector::new("a.org"), greeting.escape_ascii());
+        let (inspector, shown) = (Inspector::new("a.org"), greeting.escape_ascii());
         for end in 0..greeting.len() {
             assert_eq!(
                 inspector.inspect(&greeting[..end]),

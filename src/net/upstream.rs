@@ -7,7 +7,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use isolate::sys;
 use launch::spec::{AddressRange, is_public};
 
 use super::proxy::{Proxies, Route};
@@ -16,41 +15,28 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(20);
 /// How long one address may take while another is still to be tried.
 const PATIENCE_WITH_OTHERS_LEFT: Duration = Duration::from_secs(3);
 
-pub(crate) struct Upstream {
-    proxies: Proxies,
-}
-
-impl Upstream {
-    pub(crate) fn new(proxies: Proxies) -> Self {
-        sys::resolver::use_only_built_in_sources();
-        Self { proxies }
+/// Blocks. An address is taken as it is, since a rule has allowed that very address. An error is a
+/// sentence for the user.
+pub(super) fn connect(
+    proxies: &Proxies,
+    host: &str,
+    port: u16,
+    allow_private: &[AddressRange],
+    speaks_http: &dyn Fn() -> bool,
+) -> Result<Route, String> {
+    if let Some(proxy) = proxies.choose(host, port, port == 80) {
+        return proxy.reach(host, port, speaks_http);
     }
-
-    /// Blocks. An address is taken as it is, since a rule has allowed that very address. An error
-    /// is a sentence for the user.
-    pub(crate) fn connect(
-        &self,
-        name_or_address: &str,
-        port: u16,
-        allow_private: &[AddressRange],
-        speaks_http: &dyn Fn() -> bool,
-    ) -> Result<Route, String> {
-        let host = name_or_address.trim_matches(['[', ']']);
-        if let Some(proxy) = self.proxies.choose(host, port, port == 80) {
-            return proxy.reach(host, port, speaks_http);
+    let addresses = match host.parse() {
+        Ok(address) => vec![address],
+        Err(_) => {
+            let found = resolve(host).map_err(|why| format!("could not resolve {host}: {why}"))?;
+            permitted(host, &found, allow_private)?
         }
-        let addresses = match host.parse() {
-            Ok(address) => vec![address],
-            Err(_) => {
-                let found =
-                    resolve(host).map_err(|why| format!("could not resolve {host}: {why}"))?;
-                permitted(host, &found, allow_private)?
-            }
-        };
-        connect_to_any(&addresses, port)
-            .map(|stream| (stream, None))
-            .map_err(|why| format!("could not connect to {name_or_address}:{port}: {why}"))
-    }
+    };
+    connect_to_any(&addresses, port)
+        .map(|stream| (stream, None))
+        .map_err(|why| format!("could not connect to {host}:{port}: {why}"))
 }
 
 /// The final dot keeps the resolver from trying search domains, which would ask for names that
@@ -68,14 +54,11 @@ pub(super) fn in_hosts_file(file: &[u8], name: &str) -> Vec<IpAddr> {
     let entry = |line: &str| {
         let mut words = line.split('#').next()?.split_ascii_whitespace();
         let address = words.next()?.parse().ok()?;
-        words
-            .any(|word| word.eq_ignore_ascii_case(name))
-            .then_some(address)
+        let is_named = words.any(|word| word.eq_ignore_ascii_case(name));
+        is_named.then_some(address)
     };
-    String::from_utf8_lossy(file)
-        .lines()
-        .filter_map(entry)
-        .collect()
+    let text = String::from_utf8_lossy(file);
+    text.lines().filter_map(entry).collect()
 }
 
 pub(super) fn permitted(
@@ -104,22 +87,18 @@ pub(super) fn connect_to_any(addresses: &[IpAddr], port: u16) -> io::Result<TcpS
     let mut next = 0;
     while !left.is_empty() && Instant::now() < deadline {
         let address = left.remove(next);
-        let most = if left.is_empty() {
-            PATIENCE
-        } else {
-            PATIENCE_WITH_OTHERS_LEFT
+        let most = match left.is_empty() {
+            true => PATIENCE,
+            false => PATIENCE_WITH_OTHERS_LEFT,
         };
-        let wait = deadline
-            .saturating_duration_since(Instant::now())
-            .clamp(Duration::from_millis(1), most);
+        let rest = deadline.saturating_duration_since(Instant::now());
+        let wait = rest.clamp(Duration::from_millis(1), most);
         match TcpStream::connect_timeout(&SocketAddr::new(address, port), wait) {
             Ok(stream) => return Ok(stream),
             Err(error) => failure = error,
         }
-        next = left
-            .iter()
-            .position(|other| other.is_ipv4() != address.is_ipv4())
-            .unwrap_or(0);
+        let is_of_other_family = |it: &IpAddr| it.is_ipv4() != address.is_ipv4();
+        next = left.iter().position(is_of_other_family).unwrap_or(0);
     }
     Err(failure)
 }

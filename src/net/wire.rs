@@ -1,14 +1,17 @@
-//! What the supervisor and the relay say to each other. An [`RelaySetup`] and then [`RelayOrder`]s get one
+//! What the supervisor and the relay say to each other. A [`RelaySetup`] and then [`RelayOrder`]s get one
 //! answer each. Warnings for the user go the other way, as text on a second channel. With a policy,
 //! a log or a trace, a third carries a [`ConnectionReport`] on each connection.
 
-use std::{fmt::Display, str::FromStr, time::Duration};
+use std::time::Duration;
 
-use launch::spec::{AddressRange, ByteSize, HostRule, Rate};
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use launch::spec::HostRule;
+use serde::{Deserialize, Serialize};
 
-use super::proxy::Proxies;
-use crate::helper::{self, HelperRole};
+use super::{plan::Allowlist, proxy::Proxies};
+use crate::{
+    events::ConnectionEnd,
+    helper::{self, HelperRole},
+};
 
 pub(crate) const SUBCOMMAND: &str = helper::subcommand!("relay");
 pub(crate) const RELAY: HelperRole = HelperRole {
@@ -26,12 +29,7 @@ pub(crate) const DELIVERY_TIME: Duration = Duration::from_secs(30);
 /// answer is the text of an error, if there is one.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct RelaySetup {
-    pub(crate) rules: Vec<AsText<HostRule>>,
-    /// Whether connections that no rule allows are to be asked about too.
-    pub(crate) holds_unlisted: bool,
-    pub(crate) private: Vec<AsText<AddressRange>>,
-    pub(crate) max_connections: Option<AsText<Rate>>,
-    pub(crate) max_bytes: Option<AsText<ByteSize>>,
+    pub(crate) allowlist: Allowlist,
     pub(crate) proxies: Proxies,
     pub(crate) has_log: bool,
 }
@@ -39,8 +37,8 @@ pub(crate) struct RelaySetup {
 /// The answer is how many connections were cut.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum RelayOrder {
-    Allow(AsText<HostRule>),
-    Revoke(AsText<HostRule>),
+    Allow(HostRule),
+    Revoke(HostRule),
     /// Is answered once every refusal so far has been sent as a warning.
     Flush,
     /// The sandbox's processes have gone. It has no answer but on the channel that it carries: what
@@ -50,28 +48,13 @@ pub(crate) enum RelayOrder {
     Finish,
 }
 
-/// A value that travels as people write it.
-pub(crate) struct AsText<T>(pub(crate) T);
-
-impl<T: Display> Serialize for AsText<T> {
-    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        to.collect_str(&self.0)
-    }
-}
-
-impl<'de, T: FromStr<Err = String>> Deserialize<'de> for AsText<T> {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        let text = String::deserialize(from)?;
-        text.parse().map(Self).map_err(de::Error::custom)
-    }
-}
-
 /// What the relay tells a supervisor that has given it a channel for them.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum ConnectionReport {
     /// Carries the channel for its verdicts, which the relay closes if it no longer cares.
     Question(Question),
-    Ended(Passage),
+    /// Its `number` is the id of its question, if it came so far.
+    Ended(ConnectionEnd),
     /// So many refusals came too fast to be told.
     Dropped(u64),
 }
@@ -91,19 +74,6 @@ pub(crate) enum Clearance {
     Refused(String),
     /// A person is being asked, and another verdict follows.
     Held,
-}
-
-/// A connection that is over, or a refused look-up.
-#[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Passage {
-    /// That of its question, if it came so far.
-    pub(crate) id: Option<u64>,
-    pub(crate) host: String,
-    pub(crate) port: Option<u16>,
-    pub(crate) refused: Option<String>,
-    pub(crate) sent_bytes: u64,
-    pub(crate) received_bytes: u64,
-    pub(crate) wall_ms: f64,
 }
 
 /// So short that it fits in a packet, however JSON spells it.

@@ -418,7 +418,7 @@ impl Drop for Ticket {
         let (mut state, id) = (self.approvals.state(), self.entry.id);
         match state.held.iter_mut().find(|it| it.0.id == id) {
             Some((_, waiters @ 2..)) => *waiters -= 1,
-            Some(_) => (self.approvals).give_up(&mut state, id, WITHDRAWN),
+            Some(_) => self.approvals.give_up(&mut state, id, WITHDRAWN),
             None => {}
         }
     }

@@ -60,18 +60,17 @@ impl Authorizer {
                 Some(_) => Err(Error::invalid("--ask-timeout needs --policy or --ask")),
             };
         }
-        let start = |source| PolicyEngine::start(source, spec.services.as_deref(), bus.clone());
         let patience = (spec.ask_timeout).map_or(Some(DEFAULT_ASK_TIMEOUT), |limit| {
             limit.0.map(|span| span.0)
         });
         let approvals = Approvals::new(patience, bus.clone());
-        let engine = spec.policy.as_deref().map(start).transpose()?;
-        if let Some(engine) = &engine {
+        let start = |source| {
             let approvals = Arc::clone(&approvals);
-            engine.on_warning(move |line| approvals.warn(line));
-        }
+            let warn = Box::new(move |line: &str| approvals.warn(line));
+            PolicyEngine::start(source, spec.services.as_deref(), bus.clone(), warn)
+        };
         Ok(Some(Arc::new(Self {
-            engine,
+            engine: spec.policy.as_deref().map(start).transpose()?,
             holds_unlisted: spec.ask,
             id: id.into(),
             sandbox: json!({"id": id, "name": spec.name, "labels": spec.labels()?}),
@@ -120,7 +119,7 @@ impl Authorizer {
             Ruling::Refused(line) => return Err(Error::refused(line)),
             Ruling::Held(ticket) => {
                 self.launch_held_at.get_or_init(Instant::now);
-                self.with_launch_tickets(|tickets| tickets.push(ticket));
+                lock(&self.for_launch).push(ticket);
             }
         }
         Ok(())
@@ -135,12 +134,8 @@ impl Authorizer {
         self.require_for_launch(&Action::RunCommand { argv })
     }
 
-    fn with_launch_tickets<T>(&self, work: impl FnOnce(&mut Vec<Ticket>) -> T) -> T {
-        work(&mut lock(&self.for_launch))
-    }
-
     pub(crate) fn holds_launch(&self) -> bool {
-        self.with_launch_tickets(|tickets| !tickets.is_empty())
+        !lock(&self.for_launch).is_empty()
     }
 
     pub(crate) fn launch_held_at(&self) -> Option<Instant> {
@@ -159,19 +154,16 @@ impl Authorizer {
         others: [Option<BorrowedFd>; 2],
         deadline: Option<Instant>,
     ) -> Result<bool> {
-        self.with_launch_tickets(|tickets| {
-            while let Some((index, verdict)) = Ticket::wait_for_any(tickets, others, deadline) {
-                verdict.map_err(Error::refused)?;
-                tickets.remove(index);
-            }
-            Ok(tickets.is_empty())
-        })
+        let tickets = &mut *lock(&self.for_launch);
+        while let Some((index, verdict)) = Ticket::wait_for_any(tickets, others, deadline) {
+            verdict.map_err(Error::refused)?;
+            tickets.remove(index);
+        }
+        Ok(tickets.is_empty())
     }
 
     pub(super) fn may_deny_reads(&self) -> bool {
-        self.engine
-            .as_ref()
-            .is_some_and(PolicyEngine::may_deny_reads)
+        self.engine.iter().any(PolicyEngine::may_deny_reads)
     }
 
     /// Whether `deny` holds for a file that nothing is reading yet. Only a refusal is recorded.

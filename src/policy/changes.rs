@@ -25,14 +25,12 @@ pub(crate) fn judge_changes(
         (path, verdict)
     };
     for (path, fingerprint) in changed {
-        let action = Action::ApplyChange {
-            path: path.to_string_lossy().into(),
-        };
         if own.contains(&path) {
             verdicts.insert(path, Err("it would change the policy".into()));
             continue;
         }
-        match authorizer.decide(&action) {
+        let text = path.to_string_lossy().into();
+        match authorizer.decide(&Action::ApplyChange { path: text }) {
             Ruling::Allowed => drop(verdicts.insert(path, Ok(None))),
             Ruling::Refused(line) => drop(verdicts.insert(path, Err(line))),
             Ruling::Held(ticket) => held.push((path, fingerprint, ticket)),

@@ -17,15 +17,12 @@ impl Notes {
     /// Whether there is something new to echo. A flood of refusals leaves room for a `vital` line.
     pub(crate) fn add(&mut self, line: &str, is_vital: bool) -> bool {
         let room = MOST_LINES * if is_vital { 2 } else { 1 };
+        let too_many = self.too_many.unwrap_or(TOO_MANY);
         let line = &line[..line.floor_char_boundary(LONGEST_LINE)];
         for lines in [&mut self.all, &mut self.fresh] {
             let has = |line: &str| lines.iter().any(|known| known == line);
             let fits = lines.len() < room || has(line);
-            let line = if fits {
-                line
-            } else {
-                self.too_many.unwrap_or(TOO_MANY)
-            };
+            let line = if fits { line } else { too_many };
             if !has(line) {
                 lines.push(line.into());
             }
@@ -44,11 +41,9 @@ impl Notes {
 
     /// The lines that were echoed, and the others. None is left.
     pub(crate) fn finish(&mut self) -> (Vec<String>, Vec<String>) {
-        let Self {
-            mut all, echoed, ..
-        } = std::mem::take(self);
-        let others = all.split_off(echoed);
-        (all, others)
+        let mut notes = std::mem::take(self);
+        let others = notes.all.split_off(notes.echoed);
+        (notes.all, others)
     }
 }
 

@@ -80,9 +80,7 @@ pub(crate) fn denied_paths(
     authorizer: Option<&Authorizer>,
     most: usize,
 ) -> Result<Vec<PathBuf>> {
-    let Plan {
-        grants, warnings, ..
-    } = plan;
+    let grants = &plan.grants;
     let Some(authorizer) = authorizer.filter(|it| it.has_policy()) else {
         return Ok(Vec::new());
     };
@@ -121,7 +119,7 @@ pub(crate) fn denied_paths(
     let Some(first) = denied.first().map(|it| quoted(it)) else {
         return Ok(denied);
     };
-    warnings.push(match denied.len() - 1 {
+    plan.warnings.push(match denied.len() - 1 {
         0 => format!("the policy's deny hides {first}"),
         more => format!("the policy's deny hides {first} and {more} more"),
     });
@@ -136,15 +134,11 @@ impl Judged {
         }
         plan.execute_advice = ", and under --policy not in a read-only grant, so run a script \
                                through its interpreter, or use --cow";
-        let Plan {
-            grants,
-            warnings,
-            rootfs,
-            ..
-        } = plan;
+        let grants = &mut plan.grants;
         let writable = grants.iter().filter(|it| it.writable);
         let writable: Vec<_> = writable.map(|it| it.source.clone()).collect();
-        warnings.extend(writable.iter().map(|it| unasked_reads(it)));
+        let unasked = writable.iter().map(|it| unasked_reads(it));
+        plan.warnings.extend(unasked);
         for grant in &mut *grants {
             if grant.dest.starts_with(SHELF) {
                 return Err(Error::invalid(format!(
@@ -160,18 +154,18 @@ impl Judged {
             (Layer::Seccomp, "seccomp"),
         ];
         let programs = system::PROGRAM_FOLDERS.map(|name| Path::new("/").join(name));
+        let missing = match layers.iter().find(|it| !spec.uses(it.0)) {
+            Some((_, layer)) => Some(format!(
+                "of --without {layer}; drop that, the grant or the policy"
+            )),
+            None => host::listener_obstacle().map(|it| format!("{it}, or grant it with --cow")),
+        };
         Ok(Some(Self {
-            missing: (layers.iter().find(|it| !spec.uses(it.0)))
-                .map(|(_, layer)| {
-                    format!("of --without {layer}; drop that, the grant or the policy")
-                })
-                .or_else(|| {
-                    Some(format!(
-                        "{}, or grant it with --cow",
-                        host::listener_obstacle()?
-                    ))
-                }),
-            public: rootfs.clone().map_or(programs.into(), |root| vec![root]),
+            missing,
+            public: plan
+                .rootfs
+                .clone()
+                .map_or(programs.into(), |root| vec![root]),
             ruled: (grants.iter().filter(|it| !it.is_judged && !it.is_cow))
                 .map(|it| it.source.clone())
                 .collect(),

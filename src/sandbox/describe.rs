@@ -23,7 +23,7 @@ fn list(values: &[impl Display]) -> String {
 impl Prepared {
     pub(crate) fn describe(&self, spec: &Spec, argv: &[OsString]) -> String {
         let (enforced, limits) = (&self.resources.enforced, &self.resources.enforced.limits);
-        let network = &self.features.network.plan;
+        let network = &self.features.network.plan.allowlist;
         let names: Vec<_> = self
             .plan
             .environment
@@ -67,8 +67,8 @@ impl Prepared {
             ("max-output", or_none(limits.max_output.map(ByteSize))),
             ("allow-net", list(&network.rules)),
             ("private", list(&network.private)),
-            ("connections", or_none(network.max_connections)),
-            ("net-bytes", or_none(network.max_bytes)),
+            ("connections", network.max_connections.to_string()),
+            ("net-bytes", network.max_bytes.to_string()),
             ("audit", or_none(spec.audit.as_deref().map(Path::display))),
         ];
         let mut text: String = facts

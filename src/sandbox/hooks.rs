@@ -12,11 +12,7 @@ use launch::{
 
 use super::Sandbox;
 use crate::{
-    calls::Dispatcher,
-    events::Event,
-    files::{disk, layers},
-    masks::watcher::Standby,
-    net::network::Uploads,
+    calls::Dispatcher, events::Event, files::disk, masks::watcher::Standby, net::network::Uploads,
     terminal::Borrowed,
 };
 
@@ -102,14 +98,14 @@ impl Hooks for FeatureHooks {
         let alarm = self.sandbox.features.bus.alarm();
         let deadlines = [
             disk.and_then(disk::DiskLimit::deadline),
-            uploads.map(Uploads::deadline),
+            uploads.map(|it| it.deadline),
             self.standby.as_ref().map(|it| it.until),
         ];
         Waits {
             sources: [
                 alarm.filter(|_| self.heeds_log).map(readable),
                 disk.and_then(disk::DiskLimit::news).map(readable),
-                uploads.map(|it| readable(it.as_fd())),
+                uploads.map(|it| readable(it.channel.as_fd())),
                 self.standby.as_ref().and_then(Standby::changes),
             ],
             deadline: deadlines.into_iter().flatten().min(),
@@ -119,7 +115,7 @@ impl Hooks for FeatureHooks {
 
     fn woken(&mut self, ready: [bool; 4]) -> Option<Status> {
         let [is_unlogged, is_measured, is_sent, is_unmounted] = ready;
-        if is_sent || has_passed(self.uploads.as_ref().map(Uploads::deadline)) {
+        if is_sent || has_passed(self.uploads.as_ref().map(|it| it.deadline)) {
             self.hear_of_uploads();
         }
         self.heeds_log &= !is_unlogged;
@@ -164,7 +160,7 @@ impl Hooks for FeatureHooks {
         outcome.echoed = echoed_notes.len() + echoed;
         let earlier = [echoed_notes, refusals, notes, mask_watcher.take_notes()];
         outcome.warnings.splice(..0, earlier.concat());
-        (outcome.warnings).extend(layers::dropped_changes(&features.cows));
+        outcome.warnings.extend(features.cows.dropped_changes());
         for (limit, value) in strikes {
             // A failure shows when the exit is recorded.
             let _ = features.bus.record(|| Event::Limit {

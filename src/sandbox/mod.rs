@@ -27,7 +27,7 @@ use self::hooks::FeatureHooks;
 pub(crate) use self::prepare::{Features, Prepared};
 use crate::{
     calls::{Dispatcher, Reads},
-    files::{cow::Cow, disk, layers},
+    files::{cow::Cow, disk},
     masks::watcher::MaskWatcher,
     policy::Authorizer,
     terminal::{Keyboard, Terminal, screen::Screen},
@@ -61,7 +61,7 @@ impl Sandbox {
     }
 
     pub(crate) fn layer_home(&self, index: usize) -> Result<OwnedFd> {
-        layers::home(&self.features.cows, index)
+        self.features.cows.home(index)
     }
 }
 
@@ -102,7 +102,7 @@ impl Prepared {
         if is_held && features.network.open(init)? {
             init.ask(Request::Proceed, &[])?;
         }
-        layers::sweep(&features.cows);
+        features.cows.sweep();
         Ok(run)
     }
 
@@ -114,7 +114,7 @@ impl Prepared {
         if features.network.plan.starts_at_launch() {
             features.network.open(init)?;
         }
-        layers::sweep(&features.cows);
+        features.cows.sweep();
         Ok(run)
     }
 

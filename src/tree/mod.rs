@@ -214,6 +214,12 @@ pub(crate) fn next_data(file: &File, offset: u64) -> Result<Option<Range<u64>>> 
     }
 }
 
+/// At most the first `length` bytes of `name`, and then `ending`.
+pub(crate) fn name_after(name: &OsStr, length: usize, ending: &str) -> OsString {
+    let start = &name.as_bytes()[..name.len().min(length)];
+    OsStr::from_bytes(&[start, ending.as_bytes()].concat()).into()
+}
+
 /// A path for a message. One from a layer can be of any length.
 pub(crate) fn abridged(path: &Path) -> String {
     let bytes = path.as_os_str().as_bytes();

@@ -57,12 +57,11 @@ impl Renames {
         if self.queue.is_none() {
             self.queue = self.start_worker();
         }
-        let Some(queue) = &self.queue else {
-            return held.answer(Response::Proceed);
+        let unsent = match &self.queue {
+            Some(queue) => queue.try_send(held),
+            None => Err(TrySendError::Disconnected(held)),
         };
-        if let Err(TrySendError::Full(held) | TrySendError::Disconnected(held)) =
-            queue.try_send(held)
-        {
+        if let Err(TrySendError::Full(held) | TrySendError::Disconnected(held)) = unsent {
             held.answer(Response::Proceed);
         }
     }

@@ -31,13 +31,8 @@ const MAX_DEPTH: usize = 128;
 /// Tells files apart. Btrfs repeats inode numbers in its subvolumes, hence the time.
 type FileKey = (u64, u64, i64, i64);
 
-fn id_of(status: &FileStat) -> FileKey {
-    (
-        status.st_dev,
-        status.st_ino,
-        status.st_mtime,
-        status.st_mtime_nsec,
-    )
+fn id_of(it: &FileStat) -> FileKey {
+    (it.st_dev, it.st_ino, it.st_mtime, it.st_mtime_nsec)
 }
 
 /// `is_wanted` fails when the work should stop. After any failure the tree holds what it held.

@@ -44,9 +44,7 @@ impl Recorder {
             self.count_denial(held, errno);
             return Some(errno);
         }
-        self.record_allowed(held, launch)
-            .err()
-            .map(|errno| errno as i32)
+        Some(self.record_allowed(held, launch).err()? as i32)
     }
 
     fn record_allowed(&self, held: &Held, launch: Option<&Launch>) -> Result<()> {

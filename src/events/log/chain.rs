@@ -14,7 +14,7 @@ use super::{
     flood::{FloodKind, Floods},
     record::{self, Chain},
 };
-use crate::events::{Event, Sink};
+use crate::events::Event;
 
 pub(crate) struct Log {
     path: PathBuf,
@@ -54,10 +54,9 @@ impl Log {
             .real_path()
             .cannot("find the audit log")
     }
-}
 
-impl Sink for Log {
-    fn record(&self, event: &Event) -> Result<()> {
+    /// An error means that the event is lost, and the sandbox must stop.
+    pub(crate) fn record(&self, event: &Event) -> Result<()> {
         let writer = &mut *lock(&self.writer);
         if writer.failure.is_none() {
             writer.failure = writer.record(event).err().map(cause);

@@ -5,13 +5,7 @@ mod digest;
 mod settings;
 pub(crate) mod wire;
 
-use std::{
-    io,
-    path::Path,
-    process::Stdio,
-    sync::Mutex,
-    time::{SystemTime, UNIX_EPOCH},
-};
+use std::{io, process::Stdio, sync::Mutex, time::UNIX_EPOCH};
 
 use isolate::sys;
 use launch::{Cannot, Error, Result, lock, spec::Spec};
@@ -20,7 +14,7 @@ use serde_json::json;
 
 pub(crate) use self::settings::{OtlpSettings, has_endpoint};
 use self::wire::{Message, TraceSetup, TraceStep};
-use super::{Context, Event, Sink};
+use super::{Context, Event};
 use crate::helper::{self, HelperProcess};
 
 /// The kernel cuts this down to `net.core.wmem_max`.
@@ -35,26 +29,40 @@ impl Trace {
         if !has_endpoint() || settings::is_switched_off() || spec.dry_run {
             return None;
         }
-        let services = || helper::find(spec.services.as_deref(), "tracing");
-        let started = opening(id, spec, warnings).and_then(|opening| {
-            opening
-                .map(|opening| Self::spawn(&services()?, &opening))
-                .transpose()
-        });
-        started.unwrap_or_else(|why| {
+        Self::spawn(id, spec, warnings).unwrap_or_else(|why| {
             warnings.push(format!("no trace is sent: {why}"));
             None
         })
     }
 
-    fn spawn(program: &Path, opening: &TraceSetup) -> Result<Self> {
+    fn spawn(id: &str, spec: &Spec, warnings: &mut Vec<String>) -> Result<Option<Self>> {
+        let Some(opening) = opening(id, spec, warnings)? else {
+            return Ok(None);
+        };
+        let program = helper::find(spec.services.as_deref(), "tracing")?;
         let stderr = match settings::shows_failures() {
             true => Stdio::inherit(),
             false => Stdio::null(),
         };
-        let queue = Queue::to(wire::EXPORTER.start(program, stderr)?).cannot("make a queue")?;
-        (queue.exporter.channel.try_send(opening)).cannot("pass on the OTEL_ variables")?;
-        Ok(Self(queue.into()))
+        let queue = Queue::to(wire::EXPORTER.start(&program, stderr)?).cannot("make a queue")?;
+        (queue.exporter.channel.try_send(&opening)).cannot("pass on the OTEL_ variables")?;
+        Ok(Some(Self(queue.into())))
+    }
+
+    pub(super) fn record(&self, event: &Event) {
+        let Some(mut message) = digest::digest(event) else {
+            return;
+        };
+        let mut queue = lock(&self.0);
+        message.dropped = queue.dropped;
+        let sent = queue.exporter.channel.try_send(&message);
+        let sent = sent.or_else(|error| match message.step {
+            // The workload can make any number of these, so they are the first to be dropped.
+            TraceStep::Span { .. } | TraceStep::Moment { .. } => Err(error),
+            TraceStep::Exit => queue.send_within(8, &message),
+            _ => queue.send_within(7, &message),
+        });
+        queue.dropped += u64::from(sent.is_err());
     }
 }
 
@@ -82,27 +90,6 @@ fn opening(id: &str, spec: &Spec, warnings: &mut Vec<String>) -> Result<Option<T
     }))
 }
 
-impl Sink for Trace {
-    fn record(&self, event: &Event) -> Result<()> {
-        if let Some(mut message) = digest::digest(event) {
-            let mut queue = lock(&self.0);
-            message.dropped = queue.dropped;
-            let sent =
-                queue
-                    .exporter
-                    .channel
-                    .try_send(&message)
-                    .or_else(|error| match &message.step {
-                        step if step.can_flood() => Err(error),
-                        TraceStep::Exit => queue.send_within(8, &message),
-                        _ => queue.send_within(7, &message),
-                    });
-            queue.dropped += u64::from(sent.is_err());
-        }
-        Ok(())
-    }
-}
-
 /// A flood may fill six eighths of it. The rest is kept for commands, cells and the exit.
 struct Queue {
     exporter: HelperProcess,
@@ -126,11 +113,8 @@ impl Queue {
     }
 
     fn resize(&self, eighths: usize) -> io::Result<()> {
-        Ok(setsockopt(
-            &self.exporter.channel,
-            SndBuf,
-            &(self.capacity / 8 * eighths),
-        )?)
+        let bytes = self.capacity / 8 * eighths;
+        Ok(setsockopt(&self.exporter.channel, SndBuf, &bytes)?)
     }
 
     fn send_within(&self, eighths: usize, message: &Message) -> io::Result<()> {
@@ -141,6 +125,5 @@ impl Queue {
 }
 
 pub(crate) fn now_ns() -> u64 {
-    let now = SystemTime::now().duration_since(UNIX_EPOCH);
-    now.unwrap_or_default().as_nanos() as u64
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
 }

@@ -1,4 +1,4 @@
-//! What the supervisor tells the exporter: one JSON packet for each message, an `TraceSetup` and then
+//! What the supervisor tells the exporter: one JSON packet for each message, a `TraceSetup` and then
 //! `Message`s. Nothing is sent back.
 
 use std::collections::BTreeMap;
@@ -69,11 +69,4 @@ pub(crate) enum TraceStep {
     },
     /// Ends the sandbox's span.
     Exit,
-}
-
-impl TraceStep {
-    /// Whether the workload can make any number of these, so that they are the first to be dropped.
-    pub(super) fn can_flood(&self) -> bool {
-        matches!(self, Self::Span { .. } | Self::Moment { .. })
-    }
 }

@@ -141,10 +141,8 @@ fn copy(from: &File, mut source: u64, to: &File, mut target: u64, length: u64) -
     let end = source + length;
     while source < end {
         let rest = (end - source) as usize;
-        if !matches!(
-            copy_file_range(from, Some(&mut source), to, Some(&mut target), rest),
-            Ok(1..)
-        ) {
+        let copied = copy_file_range(from, Some(&mut source), to, Some(&mut target), rest);
+        if !matches!(copied, Ok(1..)) {
             break;
         }
     }
@@ -166,14 +164,11 @@ pub(super) struct Archive {
 
 impl Archive {
     fn reserve(&mut self, length: u64) -> io::Result<Span> {
-        let (start, blocks) = (self.free.start, length.next_multiple_of(BLOCK));
-        self.free.length =
-            (self.free.length.checked_sub(blocks)).ok_or(io::ErrorKind::FileTooLarge)?;
-        self.free.start += blocks;
-        Ok(Span {
-            start,
-            length: blocks,
-        })
+        let (start, length) = (self.free.start, length.next_multiple_of(BLOCK));
+        let left = self.free.length.checked_sub(length);
+        self.free.length = left.ok_or(io::ErrorKind::FileTooLarge)?;
+        self.free.start += length;
+        Ok(Span { start, length })
     }
 
     pub(super) fn store(&mut self, file: &File) -> io::Result<Extents> {

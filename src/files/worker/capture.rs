@@ -70,10 +70,8 @@ pub(super) fn capture(
 impl Saved {
     /// Roughly the memory that it takes.
     fn weight(&self) -> usize {
-        let attributes = self.attributes.iter();
-        let attributes: usize = attributes
-            .map(|(name, value)| name.0.len() + value.0.len())
-            .sum();
+        let size = |(name, value): (&Bytes, &Bytes)| name.0.len() + value.0.len();
+        let attributes: usize = self.attributes.iter().map(size).sum();
         let rest = match &self.kind {
             SavedKind::File(contents) => size_of_val(&contents.extents[..]),
             SavedKind::Link(target) => target.0.len(),

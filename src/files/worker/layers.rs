@@ -4,6 +4,7 @@ use std::{
     collections::BTreeMap,
     fs::File,
     io::{self, Seek, Write},
+    path::PathBuf,
 };
 
 use launch::{Cannot, Error, Result};
@@ -15,14 +16,14 @@ use rustix::{
 
 use super::{
     Worker,
-    wire::{Bytes, DiffFormat, Slot},
+    wire::{Bytes, Choice, DiffTask, Slot},
 };
 use crate::{
     files::workspace::{
         Layer,
-        apply::{self, Applied, Fingerprint, Verdict},
+        apply::{self, Applied, Fingerprint, Foreseen, Verdict},
         changes,
-        diff::{self, Format, Style},
+        diff::{self, Style},
     },
     tree::{self, Mounts},
 };
@@ -46,51 +47,50 @@ impl Write for Bounded {
     }
 }
 
-impl Worker {
-    fn layers(&self, layers: &[(Bytes, Slot)]) -> Result<Vec<Layer>> {
-        let open = |(source, home): &(Bytes, Slot)| {
-            let home = self.fd(*home)?.try_clone().cannot("open a layer")?;
-            Layer::open(source.as_path(), home)
-        };
-        layers.iter().map(open).collect()
+impl Choice {
+    fn chosen(&self) -> Vec<PathBuf> {
+        self.paths.iter().map(|it| it.as_path().into()).collect()
     }
 
-    pub(super) fn diff(
-        &self,
-        layers: &[(Bytes, Slot)],
-        format: DiffFormat,
-        skip_ignored: bool,
-        output: Slot,
-        spool: Slot,
-        max_bytes: u64,
-    ) -> Result<Option<Vec<String>>> {
-        let format = match format {
-            DiffFormat::Json => Format::Json,
-            DiffFormat::Patch => Format::Patch,
-        };
-        let (file, room) = (self.file(spool)?, Some(max_bytes));
+    fn options(&self) -> apply::Options<'static> {
+        apply::Options {
+            skip_ignored: self.skip_ignored,
+            mounted: true,
+            ..Default::default()
+        }
+    }
+}
+
+impl Worker {
+    fn layer(&self, (source, home): &(Bytes, Slot)) -> Result<Layer> {
+        let home = self.fd(*home)?.try_clone().cannot("open a layer")?;
+        Layer::open(source.as_path(), home)
+    }
+
+    fn layers(&self) -> Result<Vec<Layer>> {
+        self.layers.iter().map(|it| self.layer(it)).collect()
+    }
+
+    pub(super) fn diff(&self, task: &DiffTask) -> Result<Option<Vec<String>>> {
+        let (file, room) = (self.file(task.spool)?, Some(task.max_bytes));
         let mut spool = Bounded { file, room };
-        let written = diff::write(
-            &self.layers(layers)?,
-            &[],
-            diff::Options {
-                format,
-                style: Style::of(&self.file(output)?),
-                skip_ignored,
-                is_changing: false,
-            },
-            &mut spool,
-        );
+        let options = diff::Options {
+            format: task.format,
+            style: Style::of(&self.file(task.output)?),
+            skip_ignored: task.skip_ignored,
+            is_changing: false,
+        };
+        let written = diff::write(&self.layers()?, &[], options, &mut spool);
         spool.room.map(|_| written).transpose()
     }
 
     /// A layer that can't be compared counts as changed.
-    pub(super) fn compare(&self, layers: &[(Bytes, Slot)]) -> Vec<usize> {
-        let is_same = |index: usize| {
-            let opened = self.layers(&layers[index..=index]);
-            (opened.and_then(|opened| changes(&opened[0]))).is_ok_and(|all| all.is_empty())
+    pub(super) fn compare(&self) -> Vec<usize> {
+        let is_changed = |&index: &usize| {
+            let found = self.layer(&self.layers[index]).and_then(|it| changes(&it));
+            !found.is_ok_and(|all| all.is_empty())
         };
-        (0..layers.len()).filter(|&index| !is_same(index)).collect()
+        (0..self.layers.len()).filter(is_changed).collect()
     }
 
     pub(super) fn pour(&self, from: Slot, to: Slot) -> Result<()> {
@@ -105,47 +105,30 @@ impl Worker {
         Ok(self.fd(slot)?.try_clone().cannot("write the diff")?.into())
     }
 
-    pub(super) fn foresee(
-        &self,
-        layers: &[(Bytes, Slot)],
-        chosen: &[Bytes],
-        skip_ignored: bool,
-    ) -> Result<Vec<(Bytes, Option<Fingerprint>)>> {
-        let chosen: Vec<_> = chosen.iter().map(|path| path.as_path().into()).collect();
-        let options = apply::Options {
-            skip_ignored,
-            mounted: true,
-            ..Default::default()
-        };
-        let foreseen = apply::foresee(&self.layers(layers)?, &chosen, options)?.into_iter();
-        Ok((foreseen.map(|(path, fingerprint)| (Bytes::of(&path), fingerprint))).collect())
+    pub(super) fn foresee(&self, choice: &Choice) -> Result<Vec<(Bytes, Option<Fingerprint>)>> {
+        let foreseen = apply::foresee(&self.layers()?, &choice.chosen(), choice.options())?;
+        let by_bytes = |(path, fingerprint): Foreseen| (Bytes::of(&path), fingerprint);
+        Ok(foreseen.into_iter().map(by_bytes).collect())
     }
 
     /// Looking ahead begins with the recovery.
-    pub(super) fn recover(&self, layers: &[(Bytes, Slot)]) -> Result<()> {
-        apply::foresee(&self.layers(layers)?, &[], apply::Options::default()).map(drop)
+    pub(super) fn recover(&self) -> Result<()> {
+        apply::foresee(&self.layers()?, &[], apply::Options::default()).map(drop)
     }
 
     pub(super) fn apply(
         &self,
-        layers: &[(Bytes, Slot)],
-        chosen: &[Bytes],
-        skip_ignored: bool,
+        choice: &Choice,
         verdicts: Option<BTreeMap<Bytes, Verdict>>,
     ) -> Result<Applied> {
         let by_path = |(path, verdict): (Bytes, _)| (path.as_path().into(), verdict);
         let verdicts = verdicts.map(|all| all.into_iter().map(by_path).collect());
-        let chosen: Vec<_> = chosen.iter().map(|path| path.as_path().into()).collect();
-        apply::attempt(
-            &self.layers(layers)?,
-            &chosen,
-            apply::Options {
-                verdicts: verdicts.as_ref(),
-                skip_ignored,
-                mounted: true,
-                confirm: Some(&|| self.ask_to_commit()),
-            },
-        )
+        let options = apply::Options {
+            verdicts: verdicts.as_ref(),
+            confirm: Some(&|| self.ask_to_commit()),
+            ..choice.options()
+        };
+        apply::attempt(&self.layers()?, &choice.chosen(), options)
     }
 }
 

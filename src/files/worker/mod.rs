@@ -28,7 +28,9 @@ use serde::Serialize;
 use self::{
     archive::Archive,
     restore::Restoration,
-    wire::{Bytes, Captured, Method, Order, Progress, Slot, Span, Task, Tree},
+    wire::{
+        Bytes, CaptureTask, Captured, Method, Order, Progress, RestoreTask, Slot, Span, Task, Tree,
+    },
 };
 use super::workspace::{UPPER, WORK, access, gain_rights};
 use crate::{
@@ -44,6 +46,7 @@ const ASIDE: &str = "restored";
 struct Worker {
     channel: RefCell<Channel>,
     fds: Vec<OwnedFd>,
+    layers: Vec<(Bytes, Slot)>,
     /// `/proc/self/fd`, which the sandbox's own `/proc` does not show for this process.
     own_fds: File,
 }
@@ -54,9 +57,10 @@ pub(crate) fn main() -> Result<u8> {
     let worker = Worker {
         fds: std::mem::take(&mut channel.fds),
         channel: channel.into(),
+        layers: order.layers,
         own_fds: File::open("/proc/self/fd").cannot("open /proc/self/fd")?,
     };
-    let applies = matches!(order.task, Task::Apply { .. });
+    let applies = matches!(order.task, Task::Apply(..));
     let _helper = match applies.then(access::Helper::start) {
         Some(Err(error)) => return worker.answer::<()>(Err(error)),
         started => started,
@@ -72,40 +76,14 @@ pub(crate) fn main() -> Result<u8> {
         return worker.answer::<()>(Err(error));
     }
     match order.task {
-        Task::Capture {
-            archive,
-            free,
-            trees,
-        } => worker.answer(worker.capture(archive, free, &trees)),
-        Task::Restore {
-            archive,
-            trees,
-            kept,
-            method,
-            cgroup,
-        } => worker.answer(worker.restore(archive, &trees, &kept, method, &cgroup)),
-        Task::Diff {
-            layers,
-            format,
-            skip_ignored,
-            output,
-            spool,
-            max_bytes,
-        } => worker.answer(worker.diff(&layers, format, skip_ignored, output, spool, max_bytes)),
-        Task::Compare { layers } => worker.answer(Ok(worker.compare(&layers))),
+        Task::Capture(task) => worker.answer(worker.capture(&task)),
+        Task::Restore(task) => worker.answer(worker.restore(&task)),
+        Task::Diff(task) => worker.answer(worker.diff(&task)),
+        Task::Compare => worker.answer(Ok(worker.compare())),
         Task::Pour { from, to } => worker.answer(worker.pour(from, to)),
-        Task::Foresee {
-            layers,
-            chosen,
-            skip_ignored,
-        } => worker.answer(worker.foresee(&layers, &chosen, skip_ignored)),
-        Task::Apply {
-            layers,
-            chosen,
-            skip_ignored,
-            verdicts,
-        } => worker.answer(worker.apply(&layers, &chosen, skip_ignored, verdicts)),
-        Task::Recover { layers } => worker.answer(worker.recover(&layers)),
+        Task::Foresee(choice) => worker.answer(worker.foresee(&choice)),
+        Task::Apply(choice, verdicts) => worker.answer(worker.apply(&choice, verdicts)),
+        Task::Recover => worker.answer(worker.recover()),
         Task::Refresh { places } => worker.answer(places.iter().try_for_each(layers::refresh)),
     }
 }
@@ -113,10 +91,8 @@ pub(crate) fn main() -> Result<u8> {
 fn quoted(path: &Path) -> String {
     let path = path.as_os_str().as_encoded_bytes();
     let rest = if path.len() > MAX_QUOTED { "…" } else { "" };
-    format!(
-        "{:?}{rest}",
-        String::from_utf8_lossy(&path[..path.len().min(MAX_QUOTED)])
-    )
+    let start = String::from_utf8_lossy(&path[..path.len().min(MAX_QUOTED)]);
+    format!("{start:?}{rest}")
 }
 
 /// Adds the path to an error.
@@ -132,9 +108,8 @@ impl Worker {
     fn answer<T: Serialize>(&self, result: Result<T>) -> Result<u8> {
         let failed = |error: Error| Progress::Failed(error.kind(), error.to_string());
         let answer = result.map_or_else(failed, Progress::Done);
-        (self.channel.borrow().send(&answer, &[], None))
-            .cannot("answer")
-            .map(|()| 0)
+        let sent = self.channel.borrow().send(&answer, &[], None);
+        sent.cannot("answer").map(|()| 0)
     }
 
     fn ask_to_commit(&self) -> Result<()> {
@@ -172,33 +147,21 @@ impl Worker {
             .cannot(format_args!("open {}", tree.path.as_path().display()))
     }
 
-    fn capture(
-        &self,
-        archive: Slot,
-        free: Span,
-        trees: &[(Tree, Option<Span>)],
-    ) -> Result<Option<Vec<Captured>>> {
-        let (mut archive, mut all) = (self.archive(archive, free)?, Vec::new());
-        for (tree, earlier) in trees {
+    fn capture(&self, task: &CaptureTask) -> Result<Option<Vec<Captured>>> {
+        let (mut archive, mut all) = (self.archive(task.archive, task.free)?, Vec::new());
+        for (tree, earlier) in &task.trees {
+            let path = tree.path.as_path().display();
             match capture::capture(&mut archive, &self.root(tree, UPPER)?, *earlier) {
                 Err(error) if error.kind() == io::ErrorKind::FileTooLarge => return Ok(None),
-                result => {
-                    all.push(result.cannot(format_args!("copy {}", tree.path.as_path().display()))?)
-                }
+                result => all.push(result.cannot(format_args!("copy {path}"))?),
             }
         }
         Ok(Some(all))
     }
 
-    fn restore(
-        &self,
-        archive: Slot,
-        trees: &[(Tree, Span)],
-        kept: &[Bytes],
-        method: Method,
-        cgroup: &[Slot],
-    ) -> Result<Vec<String>> {
-        let archive = self.archive(archive, Span::default())?;
+    fn restore(&self, task: &RestoreTask) -> Result<Vec<String>> {
+        let (trees, method) = (&task.trees, task.method);
+        let archive = self.archive(task.archive, Span::default())?;
         let restoring = |tree: &Tree| format!("restore {}", tree.path.as_path().display());
         let aside = format!("{WORK}/{ASIDE}");
         let mut replaced = Vec::new();
@@ -220,20 +183,22 @@ impl Worker {
         // The trees share one limit, so all are pruned before any is filled.
         let mut pruned = Vec::new();
         for ((tree, listing), root) in trees.iter().zip(&roots) {
-            let inside = kept
-                .iter()
-                .flat_map(|link| link.as_path().strip_prefix(tree.path.as_path()));
-            let kept: Vec<_> = inside.map(Bytes::of).collect();
+            let inside = |link: &Bytes| {
+                link.as_path()
+                    .strip_prefix(tree.path.as_path())
+                    .map(Bytes::of)
+            };
+            let kept: Vec<_> = task.kept.iter().flat_map(inside).collect();
             let listing = archive.listing(*listing).cannot("read the mark")?;
-            pruned
-                .push(Restoration::prune(&archive, root, listing, &kept).cannot(restoring(tree))?);
+            let restoration = Restoration::prune(&archive, root, listing, &kept);
+            pruned.push(restoration.cannot(restoring(tree))?);
         }
         let mut warnings = Vec::new();
         if method == Method::Prune {
             return Ok(warnings);
         }
         // A page counts against the cgroup of whoever wrote it.
-        for &entrance in cgroup {
+        for &entrance in &task.cgroup {
             if let Err(errno) = write(self.fd(entrance)?, b"0") {
                 warnings.push(format!(
                     "the restored files don't count against --memory: {}",

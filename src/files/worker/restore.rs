@@ -226,10 +226,8 @@ fn label(folder: &File, path: &Path, entry: &Saved, own_fds: &File) -> io::Resul
     if matches!(entry.kind, SavedKind::Folder | SavedKind::File(_)) {
         let file = open_entry(folder, name, OFlags::RDONLY)?;
         let found = attributes(&file)?;
-        for name in found
-            .keys()
-            .filter(|&name| !entry.attributes.contains_key(name))
-        {
+        let is_surplus = |name: &&Bytes| !entry.attributes.contains_key(name);
+        for name in found.keys().filter(is_surplus) {
             fremovexattr(&file, &name.0[..])?;
         }
         for (name, value) in &entry.attributes {
@@ -242,11 +240,8 @@ fn label(folder: &File, path: &Path, entry: &Saved, own_fds: &File) -> io::Resul
     let status = handle.metadata()?;
     if status.mode() & 0o7777 != entry.mode && !status.is_symlink() {
         // By name, this would follow a link that had just been put there.
-        let (number, mode) = (
-            handle.as_raw_fd().to_string(),
-            Mode::from_raw_mode(entry.mode),
-        );
-        chmodat(own_fds, number, mode, AtFlags::empty())?;
+        let (number, mode) = (handle.as_raw_fd(), Mode::from_raw_mode(entry.mode));
+        chmodat(own_fds, number.to_string(), mode, AtFlags::empty())?;
     }
     if (status.mtime(), status.mtime_nsec()) != entry.modified {
         let time = |(tv_sec, tv_nsec)| Timespec { tv_sec, tv_nsec };

@@ -1,13 +1,13 @@
 //! What the supervisor and the worker say to each other: one [`Order`] with its descriptors, and
 //! [`Progress`] in return.
 
-use std::{borrow::Borrow, collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, path::Path};
 
 use launch::ErrorKind;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    files::workspace::apply::Verdict,
+    files::workspace::{apply::Verdict, diff::Format},
     helper::{self, HelperRole},
 };
 
@@ -35,61 +35,66 @@ pub(crate) struct Slot(pub(crate) usize);
 pub(crate) struct Order {
     /// The sandbox's user and mount namespaces, if the work is on files of its user.
     pub(crate) namespaces: Option<[Slot; 2]>,
+    /// For a task on `--cow` changes, each host folder with its layer home.
+    pub(crate) layers: Vec<(Bytes, Slot)>,
     pub(crate) task: Task,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Task {
     /// Answers with a [`Captured`] for each tree, or with none if `free` is too small.
-    Capture {
-        archive: Slot,
-        free: Span,
-        /// Each with the listing that it is likeliest to resemble.
-        trees: Vec<(Tree, Option<Span>)>,
-    },
+    Capture(CaptureTask),
     /// Answers with warnings.
-    Restore {
-        archive: Slot,
-        trees: Vec<(Tree, Span)>,
-        /// Links that lead to grants, by their paths in the sandbox.
-        kept: Vec<Bytes>,
-        method: Method,
-        /// The files that take a process into the sandbox's cgroup.
-        cgroup: Vec<Slot>,
-    },
-    /// Answers with warnings, or with none if it stopped at `max_bytes`. A layer is a host folder
-    /// and its layer home.
-    Diff {
-        layers: Vec<(Bytes, Slot)>,
-        format: DiffFormat,
-        skip_ignored: bool,
-        output: Slot,
-        /// Takes the diff in `output`'s stead.
-        spool: Slot,
-        max_bytes: u64,
-    },
+    Restore(RestoreTask),
+    /// Answers with warnings, or with none if it stopped at `max_bytes`.
+    Diff(DiffTask),
     /// Answers with the indexes of the layers that change anything.
-    Compare { layers: Vec<(Bytes, Slot)> },
+    Compare,
     /// Copies all of the file `from`, for as long as `to` has a reader.
     Pour { from: Slot, to: Slot },
     /// Answers with the host's paths that `Apply` would change, each with its fingerprint.
-    Foresee {
-        layers: Vec<(Bytes, Slot)>,
-        chosen: Vec<Bytes>,
-        skip_ignored: bool,
-    },
-    /// Answers with what was applied.
-    Apply {
-        layers: Vec<(Bytes, Slot)>,
-        chosen: Vec<Bytes>,
-        skip_ignored: bool,
-        /// What the policy says of each of those paths, if there is one.
-        verdicts: Option<BTreeMap<Bytes, Verdict>>,
-    },
+    Foresee(Choice),
+    /// Has what the policy, if any, says of each of those paths. Answers with what was applied.
+    Apply(Choice, Option<BTreeMap<Bytes, Verdict>>),
     /// Undoes or finishes an `Apply` that was killed.
-    Recover { layers: Vec<(Bytes, Slot)> },
+    Recover,
     /// Has the overlays at these places forget what they have looked up.
     Refresh { places: Vec<Bytes> },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct CaptureTask {
+    pub(crate) archive: Slot,
+    pub(crate) free: Span,
+    /// Each with the listing that it is likeliest to resemble.
+    pub(crate) trees: Vec<(Tree, Option<Span>)>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct RestoreTask {
+    pub(crate) archive: Slot,
+    pub(crate) trees: Vec<(Tree, Span)>,
+    /// Links that lead to grants, by their paths in the sandbox.
+    pub(crate) kept: Vec<Bytes>,
+    pub(crate) method: Method,
+    /// The files that take a process into the sandbox's cgroup.
+    pub(crate) cgroup: Vec<Slot>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct DiffTask {
+    pub(crate) format: Format,
+    pub(crate) skip_ignored: bool,
+    pub(crate) output: Slot,
+    /// Takes the diff in `output`'s stead.
+    pub(crate) spool: Slot,
+    pub(crate) max_bytes: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Choice {
+    pub(crate) paths: Vec<Bytes>,
+    pub(crate) skip_ignored: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -99,13 +104,6 @@ pub(crate) enum Method {
     InPlace,
     /// Build an upper layer aside and exchange the two, so that a kill leaves one of them whole.
     Replace,
-}
-
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum DiffFormat {
-    Json,
-    Patch,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -144,12 +142,6 @@ impl From<String> for Bytes {
 impl From<Bytes> for String {
     fn from(bytes: Bytes) -> Self {
         bytes.0.into_iter().map(char::from).collect()
-    }
-}
-
-impl Borrow<[u8]> for Bytes {
-    fn borrow(&self) -> &[u8] {
-        &self.0
     }
 }
 

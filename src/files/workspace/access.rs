@@ -1,17 +1,22 @@
-//! Copies an entry's group and ACLs, which with its mode say who may use it.
+//! Lets an ordinary user read what a sandbox left in a layer with mode 000, without changing it,
+//! and copies an entry's group and ACLs, which with its mode say who may use it.
 //!
-//! The user namespace of [`gain_rights`](super::gain_rights) has no names for other users and
-//! groups, so there the work goes to a helper process that has stayed outside.
+//! The user namespace of [`gain_rights`] has no names for other users and groups, so there the
+//! copying goes to a helper process that has stayed outside.
 
 use std::{
+    fs::write,
     io,
     os::fd::{AsFd, AsRawFd, BorrowedFd},
     process::Stdio,
     sync::Mutex,
 };
 
-use launch::{Cannot, Result, lock};
-use nix::unistd::geteuid;
+use launch::{Cannot, Error, Result, cause, lock};
+use nix::{
+    sched::{CloneFlags, unshare},
+    unistd::{getegid, geteuid},
+};
 use rustix::{
     buffer::spare_capacity,
     fs::{self, Gid, XattrFlags},
@@ -35,6 +40,26 @@ const ACLS: [&str; 2] = ["system.posix_acl_access", "system.posix_acl_default"];
 
 /// Like the user namespace that it makes up for, it is the whole process's.
 static HELPER: Mutex<Option<HelperProcess>> = Mutex::new(None);
+
+/// Enters a user namespace that maps only the caller, in which modes don't bind it on its own
+/// files, on the host's as well. The process must have one thread, and loses this at exec.
+pub(crate) fn gain_rights() -> Result<()> {
+    let (uid, gid) = (geteuid(), getegid());
+    if uid.is_root() {
+        return Ok(());
+    }
+    unshare(CloneFlags::CLONE_NEWUSER).map_err(|error| {
+        Error::unsupported(format!(
+            "cannot make the user namespace that reading a workspace takes: {}; \
+             run \"hutch doctor\"",
+            cause(error)
+        ))
+    })?;
+    write("/proc/self/setgroups", "deny")
+        .and_then(|()| write("/proc/self/uid_map", format!("{uid} {uid} 1")))
+        .and_then(|()| write("/proc/self/gid_map", format!("{gid} {gid} 1")))
+        .cannot("map this user into a user namespace (run \"hutch doctor\")")
+}
 
 /// Serves [`copy`] until it is dropped.
 pub(crate) struct Helper(());

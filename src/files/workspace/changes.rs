@@ -125,31 +125,25 @@ fn compare(lower: BorrowedFd, walk: &mut Walk) -> io::Result<Vec<Change>> {
         }
         let [below, above] = [&lower, upper].map(|it| (it.depth() == depth).then(|| it.as_fd()));
         let look = || Sides::read(below, above, &name);
-        let Sides {
-            before,
-            after,
-            differs,
-            folder,
-        } = (1..LOOKS).fold(look(), |seen, _| seen.or_else(|_| look()))?;
-        let was_folder = before.as_ref().is_some_and(|it| it.kind == Kind::Folder);
-        let is_folder = folder.is_some();
-        if differs {
+        let sides = (1..LOOKS).fold(look(), |seen, _| seen.or_else(|_| look()))?;
+        let was_folder = (sides.before.as_ref()).is_some_and(|it| it.kind == Kind::Folder);
+        let is_folder = sides.folder.is_some();
+        if sides.differs {
             path_bytes += walk.path.as_os_str().len();
             if path_bytes > MAX_PATH_BYTES {
                 return Err(io::Error::other("the changed paths add up to over 512M"));
             }
-            let path = walk.path.clone();
             changes.push(Change {
-                path,
-                before,
-                after,
+                path: walk.path.clone(),
+                before: sides.before,
+                after: sides.after,
             });
         }
         if !was_folder && !is_folder {
             continue;
         }
         let (mut names, mut hides) = (Vec::new(), !is_folder || hidden.last() == Some(&true));
-        if let Some(folder) = folder {
+        if let Some(folder) = sides.folder {
             upper.enter_opened(folder)?;
             hides |= is_opaque(upper.as_fd())?;
             names = tree::names(upper)?;
@@ -169,6 +163,7 @@ fn compare(lower: BorrowedFd, walk: &mut Walk) -> io::Result<Vec<Change>> {
 }
 
 /// One name, on both sides.
+#[derive(Default)]
 struct Sides {
     before: Option<Entry>,
     after: Option<Entry>,
@@ -183,33 +178,26 @@ impl Sides {
         upper: Option<BorrowedFd>,
         name: &OsStr,
     ) -> io::Result<Self> {
-        let (mut before, mut after, mut folder) = (None, None, None);
+        let mut sides = Self::default();
         if let Some(lower) = lower
             && let Some(status) = tree::look(lower, name)?
         {
-            before = Some(Entry::read(lower, name, &status)?);
+            sides.before = Some(Entry::read(lower, name, &status)?);
         }
         if let Some(upper) = upper
             && let Some(status) = tree::look(upper, name)?
             && !is_whiteout(upper, name, &status)?
-            && after.insert(Entry::read(upper, name, &status)?).kind == Kind::Folder
+            && sides.after.insert(Entry::read(upper, name, &status)?).kind == Kind::Folder
         {
-            folder = Some(tree::open_folder(upper, name)?);
+            sides.folder = Some(tree::open_folder(upper, name)?);
         }
-        let is_file = after.as_ref().is_some_and(|it| it.kind == Kind::File);
-        let differs = match lower.zip(upper) {
-            Some((lower, upper)) if is_file && before == after => !same_contents(
-                &tree::open_file(lower, name)?,
-                &tree::open_file(upper, name)?,
-            )?,
-            _ => before != after,
-        };
-        Ok(Self {
-            before,
-            after,
-            differs,
-            folder,
-        })
+        let is_file = sides.after.as_ref().is_some_and(|it| it.kind == Kind::File);
+        let open = |folder| tree::open_file(folder, name);
+        sides.differs = sides.before != sides.after;
+        if let Some((lower, upper)) = lower.zip(upper).filter(|_| is_file && !sides.differs) {
+            sides.differs = !same_contents(&open(lower)?, &open(upper)?)?;
+        }
+        Ok(sides)
     }
 }
 

@@ -70,16 +70,15 @@ fn copy_entry(from: BorrowedFd, to: BorrowedFd, name: &OsStr, status: &Stat) -> 
         }
         _ => fs::mknodat(to, name, kind, Mode::empty(), 0)?,
     }
-    let made = fs::statat(to, name, AtFlags::SYMLINK_NOFOLLOW)?;
-    if let Some((user, group)) = other_owner(status, &made) {
-        fs::chownat(to, name, user, group, AtFlags::SYMLINK_NOFOLLOW)?;
+    let itself = AtFlags::SYMLINK_NOFOLLOW;
+    if let Some((user, group)) = other_owner(status, &fs::statat(to, name, itself)?) {
+        fs::chownat(to, name, user, group, itself)?;
     }
     if kind != FileType::Symlink {
         let mode = Mode::from_raw_mode(status.st_mode);
         fs::chmodat(to, name, mode, AtFlags::empty())?;
     }
-    let times = times(status);
-    Ok(fs::utimensat(to, name, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+    Ok(fs::utimensat(to, name, &times(status), itself)?)
 }
 
 /// Gives the empty file `to` the bytes of `from`: by a reflink, or else by a copy that keeps holes.

@@ -52,15 +52,13 @@ pub(super) fn among(layer: &Layer, changes: &[Change]) -> Vec<Option<Rc<Ignored>
         };
         let below = repository.folder.strip_prefix(&layer.source).ok();
         let theirs = below.and_then(|folder| indexes::in_upper(layer, &folder.join("index")));
+        let mut keep = |path: &[u8]| {
+            if let Some(&at) = places.get(&*repository.top.join(OsStr::from_bytes(path))) {
+                found[at] = None;
+            }
+        };
         for index in [index].iter().chain(&theirs) {
-            index.each(
-                |_, _| true,
-                |path, _| {
-                    if let Some(&at) = places.get(&*repository.top.join(OsStr::from_bytes(path))) {
-                        found[at] = None;
-                    }
-                },
-            );
+            index.each(|_, _| true, |path, _| keep(path));
         }
     }
     // Nor does it ignore the folders above such a file.
@@ -121,11 +119,8 @@ impl IgnoreRules {
         let mut texts = Vec::new();
         if starts_anew {
             texts.extend(users_rules(&folder, repository.as_ref()));
-            texts.extend(
-                repository
-                    .iter()
-                    .filter_map(|it| read(&it.common.join("info/exclude"))),
-            );
+            let excluded = repository.as_ref().map(|it| it.common.join("info/exclude"));
+            texts.extend(excluded.and_then(|file| read(&file)));
         }
         if ignored.is_none() {
             texts.extend(read(&folder.join(".gitignore")));
@@ -151,11 +146,8 @@ impl IgnoreRules {
         let levels = self.levels[top..].iter().rev();
         let mut levels = levels.filter(|level| !level.patterns.is_empty());
         let rule = levels.find_map(|level| {
-            let below = path
-                .strip_prefix(&level.folder)
-                .ok()?
-                .as_os_str()
-                .as_bytes();
+            let below = path.strip_prefix(&level.folder).ok()?;
+            let below = below.as_os_str().as_bytes();
             let name = below.iter().rposition(|&it| it == b'/').map(|at| at + 1);
             let (case, mode) = (Case::Sensitive, Mode::NO_MATCH_SLASH_LITERAL);
             level.patterns.iter().rfind(|pattern| {
@@ -177,11 +169,10 @@ fn read(file: &Path) -> Option<Vec<u8>> {
 fn users_rules(top: &Path, repository: Option<&Repository>) -> Option<Vec<u8>> {
     let home = env::home_dir();
     match repository.and_then(|it| config::last(&it.settings, "core", "excludesfile")) {
-        Some(named) => read(
-            &settings::path_from(top, named, home.as_deref())
-                .canonicalize()
-                .ok()?,
-        ),
+        Some(named) => {
+            let file = settings::path_from(top, named, home.as_deref());
+            read(&file.canonicalize().ok()?)
+        }
         None => {
             let mut files = Portable::of(home.as_deref(), top, &[]).files.into_iter();
             files.find_map(|(name, text)| (name == IGNORE).then_some(text))

@@ -33,10 +33,9 @@ pub(crate) struct Layer {
 
 impl Layer {
     pub(crate) fn open(source: &Path, home: OwnedFd) -> Result<Self> {
-        let (source, lower) = (source.to_owned(), open_source(source)?);
         Ok(Self {
-            source,
-            lower,
+            source: source.into(),
+            lower: open_source(source)?,
             home,
         })
     }

@@ -4,7 +4,6 @@ use std::{
     fmt::Display,
     fs::{self, File},
     io::{self, Write},
-    os::fd::OwnedFd,
     path::{Path, PathBuf},
 };
 
@@ -12,7 +11,7 @@ use launch::{Cannot, Error, Result};
 use rustix::fs::renameat;
 use serde::{Deserialize, Serialize};
 
-use super::stored::StoredPath;
+use super::{Workspace, stored::StoredPath};
 
 pub(super) const MANIFEST: &str = "workspace.json";
 const VERSION: u64 = 1;
@@ -23,19 +22,15 @@ struct Manifest {
     folders: Vec<StoredPath>,
 }
 
-/// `folder` is `workspace`, opened. One that `is_kept` must outlast a crash.
-pub(super) fn write(
-    workspace: &Path,
-    folder: &OwnedFd,
-    sources: &[PathBuf],
-    is_kept: bool,
-) -> io::Result<()> {
+/// One that `is_kept` must outlast a crash.
+pub(super) fn write(workspace: &Workspace, is_kept: bool) -> io::Result<()> {
+    let (folder, sources) = (&workspace.folder, &workspace.sources);
     let manifest = Manifest {
         version: VERSION,
         folders: sources.iter().cloned().map(StoredPath).collect(),
     };
     let draft = format!("{MANIFEST}.new");
-    let mut file = File::create(workspace.join(&draft))?;
+    let mut file = File::create(workspace.path.join(&draft))?;
     file.write_all(&serde_json::to_vec(&manifest)?)?;
     if is_kept {
         file.sync_data()?;

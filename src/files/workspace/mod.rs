@@ -14,17 +14,16 @@ pub(crate) mod layer;
 mod listing;
 mod lock;
 mod manifest;
-mod rights;
 mod snapshots;
 pub(crate) mod store;
 mod stored;
 pub(crate) mod twins;
 
 pub(crate) use self::{
+    access::gain_rights,
     changes::{Change, Entry, Kind, changes, same_contents},
     indexes::Staged,
     layer::{Layer, UPPER, WORK},
     listing::{Listed, list},
-    rights::gain_rights,
     store::{Workspace, check_name, store},
 };

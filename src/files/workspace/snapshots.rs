@@ -25,7 +25,7 @@ const STAGING: &str = "staging";
 impl Workspace {
     pub(crate) fn snapshot(&self, tag: &str) -> Result<()> {
         check_name("snapshot", tag)?;
-        let (name, folder) = (self.name(), self.folder());
+        let (name, folder) = (&self.name, self.folder.as_fd());
         let action = format!("take snapshot {tag} of workspace {name}");
         if tags(folder).cannot(&action)?.iter().any(|it| it == tag) {
             return Err(Error::invalid(format!(
@@ -34,7 +34,7 @@ impl Workspace {
             )));
         }
         self.staged(&action, |staging| {
-            for index in 0..self.sources().len() {
+            for index in 0..self.sources.len() {
                 let home = tree::open_folder(folder, format!("{LAYERS}/{index}"));
                 copy_home(home.cannot(&action)?.as_fd(), staging, index)?;
             }
@@ -48,12 +48,12 @@ impl Workspace {
 
     /// Every snapshot stays. A folder that was added after this one loses its changes.
     pub(crate) fn rollback(&self, tag: &str) -> Result<()> {
-        let (name, folder) = (self.name(), self.folder());
+        let (name, folder) = (&self.name, self.folder.as_fd());
         let action = format!("roll workspace {name} back to {tag}");
         self.check_known(tag, &action)?;
         let snapshot = tree::open_folder(folder, format!("{SNAPSHOTS}/{tag}")).cannot(&action)?;
         self.staged(&action, |staging| {
-            for (index, source) in self.sources().iter().enumerate() {
+            for (index, source) in self.sources.iter().enumerate() {
                 match tree::open_folder(&snapshot, index.to_string()) {
                     Err(error) if error.kind() == io::ErrorKind::NotFound => {
                         let mode = Mode::from_raw_mode(stat(source).map_or(0o755, |it| it.st_mode));
@@ -72,16 +72,16 @@ impl Workspace {
 
     /// Drops a snapshot. Its tag is free at once, even if this is killed.
     pub(crate) fn forget(&self, tag: &str) -> Result<()> {
-        let action = format!("drop snapshot {tag} of workspace {}", self.name());
+        let action = format!("drop snapshot {tag} of workspace {}", self.name);
         self.check_known(tag, &action)?;
         self.staged(&action, |staging| {
-            renameat(self.folder(), format!("{SNAPSHOTS}/{tag}"), staging, tag).cannot(&action)
+            renameat(&self.folder, format!("{SNAPSHOTS}/{tag}"), staging, tag).cannot(&action)
         })
     }
 
     fn check_known(&self, tag: &str, action: &str) -> Result<()> {
         check_name("snapshot", tag)?;
-        let known = tags(self.folder()).cannot(action)?;
+        let known = tags(self.folder.as_fd()).cannot(action)?;
         if known.iter().any(|it| it == tag) {
             return Ok(());
         }
@@ -91,16 +91,16 @@ impl Workspace {
         };
         Err(Error::invalid(format!(
             "workspace {} has no snapshot {tag}; it has {known}",
-            self.name()
+            self.name
         )))
     }
 
     /// Runs `work` on an empty staging folder, and removes whatever has that name afterwards.
     fn staged(&self, action: &str, work: impl FnOnce(BorrowedFd) -> Result<()>) -> Result<()> {
-        tree::remove_tree(self.folder(), STAGING).cannot(action)?;
-        let result = work(new_folder(self.folder(), STAGING).cannot(action)?.as_fd());
-        let removed = tree::remove_tree(self.folder(), STAGING);
-        result.and(removed.cannot(format_args!("clean up in workspace {}", self.name())))
+        tree::remove_tree(&self.folder, STAGING).cannot(action)?;
+        let result = work(new_folder(&self.folder, STAGING).cannot(action)?.as_fd());
+        let removed = tree::remove_tree(&self.folder, STAGING);
+        result.and(removed.cannot(format_args!("clean up in workspace {}", self.name)))
     }
 }
 
@@ -113,8 +113,8 @@ fn copy_home(home: BorrowedFd, parent: BorrowedFd, index: usize) -> Result<Owned
     copy_tree(home, names, copy.as_fd()).map(|()| copy)
 }
 
-fn new_folder(parent: BorrowedFd, name: &str) -> io::Result<OwnedFd> {
-    mkdirat(parent, name, Mode::RWXU)?;
+fn new_folder(parent: impl AsFd, name: &str) -> io::Result<OwnedFd> {
+    mkdirat(&parent, name, Mode::RWXU)?;
     tree::open_folder(parent, name)
 }
 

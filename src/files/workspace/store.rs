@@ -7,7 +7,7 @@ use std::{
     fs::{self, DirBuilder, File},
     io,
     os::{
-        fd::{AsFd, BorrowedFd, OwnedFd},
+        fd::{AsFd, OwnedFd},
         unix::fs::DirBuilderExt,
     },
     path::{Path, PathBuf},
@@ -34,11 +34,11 @@ const TEMPORARY: &str = ".temporary-";
 /// An open workspace, locked for as long as it lives.
 #[derive(Debug)]
 pub(crate) struct Workspace {
-    name: String,
-    path: PathBuf,
-    folder: OwnedFd,
+    pub(crate) name: String,
+    pub(super) path: PathBuf,
+    pub(crate) folder: OwnedFd,
     /// The layer home of each is named for its index.
-    sources: Vec<PathBuf>,
+    pub(crate) sources: Vec<PathBuf>,
     /// The layers that a run is writing.
     running: Vec<Layer>,
     lock: File,
@@ -82,19 +82,6 @@ impl Workspace {
     /// Even if this process is killed or leaves first, the workspace stays in use until `init` has gone too.
     pub(crate) fn note_sandbox(&self, init: impl Display) -> Result<()> {
         lock::note_sandbox(&self.lock, init).cannot(format_args!("lock workspace {}", self.name))
-    }
-
-    pub(crate) fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// The workspace's own folder.
-    pub(crate) fn folder(&self) -> BorrowedFd<'_> {
-        self.folder.as_fd()
-    }
-
-    pub(crate) fn sources(&self) -> &[PathBuf] {
-        &self.sources
     }
 
     /// The layer home of `source`, which is one of those that the workspace was opened for.
@@ -219,7 +206,7 @@ impl Workspace {
         self.make_home(Mode::from_raw_mode(mode)).cannot(&action)?;
         self.sources.push(source.into());
         let is_kept = !self.name.starts_with(TEMPORARY);
-        manifest::write(&self.path, &self.folder, &self.sources, is_kept).cannot(action)
+        manifest::write(self, is_kept).cannot(action)
     }
 
     fn make_home(&self, mode: Mode) -> io::Result<()> {

@@ -28,13 +28,7 @@ const MARK: &str = ".hutch-rename-";
 const NAME_BYTES: usize = 200;
 
 pub(crate) fn name(like: &OsStr, number: u32) -> OsString {
-    let mut name = OsStr::from_bytes(shortened(like)).to_owned();
-    name.push(format!("{MARK}{number:08x}"));
-    name
-}
-
-fn shortened(name: &OsStr) -> &[u8] {
-    &name.as_bytes()[..name.len().min(NAME_BYTES)]
+    tree::name_after(like, NAME_BYTES, &format!("{MARK}{number:08x}"))
 }
 
 fn stem(twin: &OsStr) -> Option<&[u8]> {
@@ -64,7 +58,7 @@ fn join(upper: BorrowedFd, path: &Path) -> io::Result<()> {
     let mut originals = vec![OsStr::from_bytes(stem).to_owned()];
     if stem.len() == NAME_BYTES {
         originals = tree::names(&parent)?;
-        originals.retain(|name| shortened(name) == stem && name != twin);
+        originals.retain(|name| name.as_bytes().starts_with(stem) && name != twin);
     }
     let (Some(status), [original]) = (tree::look(&parent, twin)?, &originals[..]) else {
         return Ok(());

@@ -18,7 +18,7 @@ use super::{
     worker_call::WorkerCall,
 };
 use crate::{
-    files::worker::wire::{Bytes, Captured, Method, Task, Tree},
+    files::worker::wire::{Bytes, CaptureTask, Captured, Method, RestoreTask, Task, Tree},
     live::{gate::Wanted, paths::Tools},
     sandbox::Sandbox,
 };
@@ -169,12 +169,12 @@ impl Files {
         let (store, home) = (&self.stores[self.store_of(part)], self.home(part)?);
         let (mut call, trees) = self.worker_call(part, home.as_ref());
         let earlier = (0..).map(|index| earlier.get(index).map(|tree: &Captured| tree.listing));
-        let task = Task::Capture {
+        let task = CaptureTask {
             archive: call.pass(store),
             free: store.free(),
             trees: trees.into_iter().zip(earlier).collect(),
         };
-        let captured: Option<_> = call.run(task, wanted)?;
+        let captured: Option<_> = call.run(Task::Capture(task), wanted)?;
         captured.ok_or_else(|| {
             Error::invalid(format!(
                 "the marks would take more than their limit of {}; forget one, or remove files",
@@ -229,14 +229,14 @@ impl Files {
         let (mut call, trees) = self.worker_call(part, home.as_ref());
         let captured = snapshot.parts.get(&part).into_iter().flatten();
         let listings = captured.map(|it| it.listing);
-        let task = Task::Restore {
+        let task = RestoreTask {
             archive: call.pass(&self.stores[self.store_of(part)]),
             trees: trees.into_iter().zip(listings).collect(),
             kept: if part == Part::Scratch { aliases } else { &[] }.into(),
             method,
             cgroup: entrances.iter().map(|file| call.pass(file)).collect(),
         };
-        call.run(task, wanted)
+        call.run(Task::Restore(task), wanted)
     }
 
     /// Frees what no other snapshot needs, and what a failed one left.

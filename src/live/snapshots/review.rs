@@ -17,8 +17,11 @@ use super::{files, worker_call::WorkerCall};
 use crate::{
     files::{
         cow::Cow,
-        worker::wire::{Bytes, DiffFormat, Slot, Task},
-        workspace::apply::{Applied, Verdict, Verdicts},
+        worker::wire::{Bytes, Choice, DiffTask, Task},
+        workspace::{
+            apply::{Applied, Verdict, Verdicts},
+            diff::Format,
+        },
     },
     live::{
         Access,
@@ -33,7 +36,7 @@ const MAX_SPOOL: u64 = 1 << 30;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct DiffOptions {
-    pub(crate) format: DiffFormat,
+    pub(crate) format: Format,
     pub(crate) max_bytes: Option<u64>,
     #[serde(default)]
     pub(crate) skip_ignored: bool,
@@ -50,6 +53,13 @@ pub(crate) struct ApplyOptions {
 impl ApplyOptions {
     pub(super) fn chosen(&self) -> &[PathBuf] {
         self.paths.as_deref().unwrap_or_default()
+    }
+
+    fn choice(&self, sandbox: &Sandbox) -> Choice {
+        Choice {
+            paths: on_host(sandbox, self.chosen()),
+            skip_ignored: self.skip_ignored,
+        }
     }
 }
 
@@ -119,16 +129,16 @@ fn write_diff(
     wanted: Wanted,
 ) -> Result<Vec<String>> {
     let room = spool.map_or(u64::MAX, |_| files::room(sandbox).min(MAX_SPOOL));
-    let (homes, mut call) = (homes(sandbox)?, WorkerCall::default());
-    let task = Task::Diff {
-        layers: pass(&mut call, sandbox.cows(), &homes),
+    let homes = homes(sandbox)?;
+    let mut call = WorkerCall::on_layers(sandbox.cows(), &homes);
+    let task = DiffTask {
         format: options.format,
         skip_ignored: options.skip_ignored,
         output: call.pass(output),
         spool: call.pass(spool.unwrap_or(output)),
         max_bytes: options.max_bytes.unwrap_or(u64::MAX).min(room),
     };
-    let warnings: Option<_> = call.run(task, wanted)?;
+    let warnings: Option<_> = call.run(Task::Diff(task), wanted)?;
     warnings.ok_or_else(|| {
         Error::invalid(match options.max_bytes.filter(|&asked| asked <= room) {
             Some(asked) => {
@@ -146,9 +156,7 @@ fn write_diff(
 
 /// The indexes of the `--cow` folders that differ from the host's.
 pub(super) fn changed(sandbox: &Sandbox, wanted: Wanted) -> Result<Vec<usize>> {
-    let (homes, mut call) = (homes(sandbox)?, WorkerCall::default());
-    let layers = pass(&mut call, sandbox.cows(), &homes);
-    call.run(Task::Compare { layers }, wanted)
+    WorkerCall::on_layers(sandbox.cows(), &homes(sandbox)?).run(Task::Compare, wanted)
 }
 
 /// What the policy, if there is one, says of the changes. It may wait for a person, so the workload
@@ -165,13 +173,8 @@ pub(super) fn judge(
         return kept.try_for_each(|it| it.refuse_unjudged()).map(|()| None);
     };
     let changed: Vec<(Bytes, _)> = Work::begin(access, wanted)?.paused(|pause| {
-        let (homes, mut call) = (homes(sandbox)?, WorkerCall::default());
-        let task = Task::Foresee {
-            skip_ignored: options.skip_ignored,
-            layers: pass(&mut call, sandbox.cows(), &homes),
-            chosen: on_host(sandbox, options.chosen()),
-        };
-        let changed = call.run(task, &|| pause.check());
+        let (homes, task) = (homes(sandbox)?, Task::Foresee(options.choice(sandbox)));
+        let changed = WorkerCall::on_layers(sandbox.cows(), &homes).run(task, &|| pause.check());
         pause.check().and(changed)
     })?;
     let by_path = |(path, fingerprint): (Bytes, _)| (path.as_path().into(), fingerprint);
@@ -193,20 +196,14 @@ pub(super) fn apply(
     has_written: &Cell<bool>,
 ) -> Result<Applied> {
     let (homes, is_cut_short) = (homes(sandbox)?, Cell::new(false));
-    let mut call = WorkerCall::committing(has_written);
+    let call = || WorkerCall::on_layers(sandbox.cows(), &homes);
     let by_bytes = |(path, verdict): (&PathBuf, &Verdict)| (Bytes::of(path), verdict.clone());
-    let task = Task::Apply {
-        skip_ignored: options.skip_ignored,
-        layers: pass(&mut call, sandbox.cows(), &homes),
-        chosen: on_host(sandbox, options.chosen()),
-        verdicts: verdicts.map(|all| all.iter().map(by_bytes).collect()),
-    };
+    let verdicts = verdicts.map(|all| all.iter().map(by_bytes).collect());
+    let task = Task::Apply(options.choice(sandbox), verdicts);
     let check = || pause.check().inspect_err(|_| is_cut_short.set(true));
-    match call.run::<Applied>(task, &check) {
+    match call().committing(has_written).run::<Applied>(task, &check) {
         Err(error) if error.kind() != ErrorKind::InvalidInput || is_cut_short.get() => {
-            let mut call = WorkerCall::default();
-            let layers = pass(&mut call, sandbox.cows(), &homes);
-            match call.run(Task::Recover { layers }, &|| Ok(())) {
+            match call().run(Task::Recover, &|| Ok(())) {
                 Ok(()) => Err(error),
                 Err(why) => Err(Error::new(error.kind(), format!("{error}; {why}"))),
             }
@@ -226,11 +223,6 @@ fn homes(sandbox: &Sandbox) -> Result<Vec<OwnedFd>> {
         (sandbox.layer_home(index)).inspect(|home| cow.staged.start(home.as_fd()))
     };
     sandbox.cows().iter().enumerate().map(open).collect()
-}
-
-fn pass<'a>(call: &mut WorkerCall<'a>, cows: &[Cow], homes: &'a [OwnedFd]) -> Vec<(Bytes, Slot)> {
-    let sources = cows.iter().map(|cow| Bytes::of(&cow.source));
-    (sources.zip(homes.iter().map(|home| call.pass(home)))).collect()
 }
 
 /// A path may be spelled as the sandbox sees it, unless that is a layer's on the host too.

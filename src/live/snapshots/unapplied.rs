@@ -14,8 +14,7 @@ use launch::{Cannot, Error, GRACE, Result, has_passed};
 use super::{review, store::nameless_file, worker_call::WorkerCall};
 use crate::{
     files::{
-        layers,
-        worker::wire::{Bytes, Captured, Method, Span, Task, Tree},
+        worker::wire::{Bytes, CaptureTask, Captured, Method, RestoreTask, Span, Task, Tree},
         workspace::Workspace,
     },
     live::{Access, Live, gate::Wanted, pause::Work},
@@ -29,7 +28,7 @@ const RUN: &str = "run";
 /// also hold what has been applied.
 pub(crate) fn correct_report(live: &Live, are_kept: bool, warnings: &mut Vec<String>) {
     let cows = &live.sandbox.features.cows;
-    let Some(line) = layers::dropped_changes(cows) else {
+    let Some(line) = cows.dropped_changes() else {
         return;
     };
     let deadline = Some(Instant::now() + GRACE / 4);
@@ -43,7 +42,7 @@ pub(crate) fn correct_report(live: &Live, are_kept: bool, warnings: &mut Vec<Str
     };
     if let Ok(changed) = changed {
         warnings.retain(|warning| *warning != line);
-        warnings.extend(layers::say_dropped(cows, changed));
+        warnings.extend(cows.say_dropped(changed));
     }
 }
 
@@ -56,7 +55,7 @@ pub(crate) fn keep_changes(
     end: impl Fn(Option<&str>),
 ) -> Result<()> {
     let (sandbox, work) = (&access.live().sandbox, Work::begin(access, wanted)?);
-    if layers::dropped_changes(&sandbox.features.cows).is_none() {
+    if sandbox.features.cows.dropped_changes().is_none() {
         return wanted().map(|()| end(None));
     }
     work.paused(|pause| {
@@ -77,7 +76,7 @@ pub(crate) fn keep_changes(
         if let Err(error) = fill() {
             return workspace.discard().and(Err(error));
         }
-        end(Some(workspace.name()));
+        end(Some(&workspace.name));
         Ok(())
     })
 }
@@ -101,7 +100,7 @@ fn copy_layer(
     };
 
     let mut call = WorkerCall::default();
-    let task = Task::Capture {
+    let task = CaptureTask {
         archive: call.pass(&archive),
         free: Span {
             start: 0,
@@ -109,18 +108,19 @@ fn copy_layer(
         },
         trees: vec![(tree(call.pass(&from)), None)],
     };
-    let captured: Option<[Captured; 1]> = call.run(task, wanted)?;
+    let captured: Option<[Captured; 1]> = call.run(Task::Capture(task), wanted)?;
     let [captured] = (captured.ok_or(io::ErrorKind::FileTooLarge)).cannot(&action)?;
 
     let mut call = WorkerCall::default();
-    let task = Task::Restore {
+    let task = RestoreTask {
         archive: call.pass(&archive),
         trees: vec![(tree(call.pass(&to)), captured.listing)],
         kept: Vec::new(),
         method: Method::Replace,
         cgroup: Vec::new(),
     };
-    call.run::<Vec<String>>(task, wanted).map(drop)
+    call.run::<Vec<String>>(Task::Restore(task), wanted)
+        .map(drop)
 }
 
 /// Conflicts count from the sandbox's start, when its layer was made, and from what applies noted.

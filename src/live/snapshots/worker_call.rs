@@ -3,7 +3,7 @@
 use std::{
     cell::Cell,
     io::ErrorKind,
-    os::fd::{AsFd, BorrowedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     process::Stdio,
     time::Instant,
 };
@@ -12,7 +12,10 @@ use launch::{Error, Result, supervisor::Namespaces};
 use serde::de::DeserializeOwned;
 
 use crate::{
-    files::worker::wire::{Order, Progress, Slot, Task, WORKER},
+    files::{
+        cow::Cow,
+        worker::wire::{Bytes, Order, Progress, Slot, Task, WORKER},
+    },
     helper,
     live::gate::{TICK, Wanted},
 };
@@ -21,6 +24,7 @@ use crate::{
 pub(super) struct WorkerCall<'a> {
     fds: Vec<BorrowedFd<'a>>,
     namespaces: Option<[Slot; 2]>,
+    layers: Vec<(Bytes, Slot)>,
     has_committed: Option<&'a Cell<bool>>,
 }
 
@@ -32,12 +36,18 @@ impl<'a> WorkerCall<'a> {
         call
     }
 
+    /// For work on the changes to `cows`, which lie in `homes`.
+    pub(super) fn on_layers(cows: &[Cow], homes: &'a [OwnedFd]) -> Self {
+        let mut call = Self::default();
+        let layer = |(cow, home): (&Cow, _)| (Bytes::of(&cow.source), call.pass(home));
+        call.layers = cows.iter().zip(homes).map(layer).collect();
+        call
+    }
+
     /// For work that asks before it commits. The cell is set when it is told to.
-    pub(super) fn committing(has_committed: &'a Cell<bool>) -> Self {
-        Self {
-            has_committed: Some(has_committed),
-            ..Self::default()
-        }
+    pub(super) fn committing(mut self, has_committed: &'a Cell<bool>) -> Self {
+        self.has_committed = Some(has_committed);
+        self
     }
 
     pub(super) fn pass(&mut self, fd: &'a impl AsFd) -> Slot {
@@ -49,8 +59,12 @@ impl<'a> WorkerCall<'a> {
     pub(super) fn run<T: DeserializeOwned>(self, task: Task, wanted: Wanted) -> Result<T> {
         // Only hutch-services serves the control socket.
         let mut worker = WORKER.start(helper::OWN_PROGRAM.as_ref(), Stdio::null())?;
-        let (namespaces, mut is_committed) = (self.namespaces, false);
-        let mut sent = (worker.channel).send(&Order { namespaces, task }, &self.fds, None);
+        let order = Order {
+            namespaces: self.namespaces,
+            layers: self.layers,
+            task,
+        };
+        let (mut sent, mut is_committed) = (worker.channel.send(&order, &self.fds, None), false);
         while sent.is_ok() {
             let deadline = (!is_committed).then(|| Instant::now() + TICK);
             match worker.channel.receive(deadline) {

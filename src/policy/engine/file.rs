@@ -22,10 +22,8 @@ const ROLE: &str = "policy";
 
 /// `None` stands for no regular file.
 fn stamp_of(path: &Path) -> Option<Stamp> {
-    fs::metadata(path)
-        .ok()
-        .filter(fs::Metadata::is_file)
-        .map(Stamp::from)
+    let found = fs::metadata(path).ok()?;
+    found.is_file().then(|| found.into())
 }
 
 fn wait_until_aged(stamp: Option<Stamp>, age: Duration) {
@@ -39,6 +37,7 @@ pub(super) struct WatchedFile {
     seen: Option<Stamp>,
     /// False if the file seemed open for writing from the start, as every file does on NFS.
     sees_writers: bool,
+    has_told_of_writer: bool,
 }
 
 pub(super) enum FileChange {
@@ -59,6 +58,7 @@ impl WatchedFile {
             path: path::absolute(source).cannot("find the current folder")?,
             seen,
             sees_writers: !has_writer(source),
+            has_told_of_writer: false,
         };
         Ok((Some(watched), text_file::read(ROLE, source)?))
     }
@@ -67,7 +67,7 @@ impl WatchedFile {
         stamp_of(&self.path) != self.seen
     }
 
-    /// Gives each finished version once.
+    /// Gives each finished version once, and tells once that the next is still open.
     pub(super) fn take_change(&mut self) -> FileChange {
         for _ in 0..3 {
             let stamp = stamp_of(&self.path);
@@ -77,6 +77,9 @@ impl WatchedFile {
             wait_until_aged(stamp, QUIET);
             let text = match stamp {
                 Some(_) if self.sees_writers && has_writer(&self.path) => {
+                    if std::mem::replace(&mut self.has_told_of_writer, true) {
+                        break;
+                    }
                     return FileChange::StillOpen;
                 }
                 Some(_) => text_file::read(ROLE, &self.path),
@@ -86,7 +89,7 @@ impl WatchedFile {
                 ))),
             };
             if stamp_of(&self.path) == stamp {
-                self.seen = stamp;
+                (self.seen, self.has_told_of_writer) = (stamp, false);
                 return FileChange::Text(text);
             }
         }

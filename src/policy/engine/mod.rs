@@ -5,12 +5,12 @@
 //! given up the rights for that, and a process dies with the thread that started it.
 
 mod file;
-mod process;
 mod source;
 pub(crate) mod wire;
 
 use std::{
     path::{Path, PathBuf},
+    process::Stdio,
     sync::{
         Arc, Mutex,
         mpsc::{self, Receiver, RecvTimeoutError, Sender},
@@ -24,8 +24,7 @@ use sha2::{Digest, Sha256};
 
 use self::{
     file::{FileChange, WatchedFile},
-    process::EngineProcess,
-    wire::{Policy, Problem},
+    wire::{Loaded, Policy, Problem, Vigil},
 };
 pub(crate) use self::{
     source::{is_url, shown},
@@ -34,14 +33,18 @@ pub(crate) use self::{
 use crate::{
     events::{Event, bus::EventBus},
     helper,
+    helper::HelperProcess,
 };
 
 /// How often the file is looked at while nothing is asked.
 const ROUND: Duration = Duration::from_millis(500);
 /// How long a question may wait for those before it.
 const QUEUE_PATIENCE: Duration = Duration::from_secs(5);
+const LOAD_PATIENCE: Duration = Duration::from_secs(20);
+const PATIENCE: Duration = Duration::from_secs(2);
 const LOADER_GONE: &str = "the policy's thread has ended";
 
+/// Is told of a doubtful policy and of a rejected change. It must not call the engine.
 type Warn = Box<dyn Fn(&str) + Send>;
 
 pub(crate) struct PolicyEngine {
@@ -58,18 +61,22 @@ struct EngineState {
     /// The last good one.
     policy: Policy,
     revision: Option<String>,
+    may_deny_reads: bool,
     /// Or why there is none.
-    process: Result<EngineProcess>,
-    has_told_of_writer: bool,
-    warn: Option<Warn>,
-    /// From before there was anyone to warn.
-    untold: Vec<String>,
+    process: Result<HelperProcess>,
+    vigil: Vigil,
+    warn: Warn,
 }
 
 impl PolicyEngine {
     /// Fails if the policy has an error. A server is not contacted before the first question.
-    pub(crate) fn start(source: &Path, services: Option<&Path>, bus: EventBus) -> Result<Self> {
-        let (engine, problems) = Self::try_start(source, services, bus)?;
+    pub(crate) fn start(
+        source: &Path,
+        services: Option<&Path>,
+        bus: EventBus,
+        warn: Warn,
+    ) -> Result<Self> {
+        let (engine, problems) = Self::try_start(source, services, bus, warn)?;
         engine.ok_or_else(|| rejection(&shown(source), &problems))
     }
 
@@ -78,6 +85,7 @@ impl PolicyEngine {
         source: &Path,
         services: Option<&Path>,
         bus: EventBus,
+        warn: Warn,
     ) -> Result<(Option<Self>, Vec<Problem>)> {
         let (file, policy) = match is_url(source) {
             true => (None, source::server(source)?),
@@ -90,10 +98,10 @@ impl PolicyEngine {
             file,
             policy: policy.clone(),
             revision: None,
+            may_deny_reads: true,
             process: Err(Error::setup("no policy is loaded")),
-            has_told_of_writer: false,
-            warn: None,
-            untold: Vec::new(),
+            vigil: Vigil::default(),
+            warn,
         }));
         let ((bell, calls), (report, loaded)) = (mpsc::channel(), mpsc::channel());
         let shared = Arc::clone(&state);
@@ -107,26 +115,16 @@ impl PolicyEngine {
         Ok((is_loaded.then_some(Self { state, bell }), problems))
     }
 
-    /// Names who is told of a doubtful policy and of a rejected change, earlier ones included.
-    /// `warn` must not call the engine.
-    pub(crate) fn on_warning(&self, warn: impl Fn(&str) + Send + 'static) {
-        let mut state = lock(&self.state);
-        state.untold.drain(..).for_each(|line| warn(&line));
-        state.warn = Some(Box::new(warn));
-    }
-
     pub(crate) fn may_deny_reads(&self) -> bool {
-        (lock(&self.state).process.as_ref()).map_or(true, |it| it.may_deny_reads)
+        let state = lock(&self.state);
+        state.may_deny_reads || state.process.is_err()
     }
 
     /// An error is the reason for a refusal. A file that was saved before this call counts in it.
     pub(crate) fn evaluate(&self, input: &impl Serialize) -> Result<Rules, String> {
         let began = Instant::now();
         let mut state = lock(&self.state);
-        let is_stale = state
-            .file
-            .as_ref()
-            .is_some_and(WatchedFile::may_have_changed);
+        let is_stale = (state.file.as_ref()).is_some_and(WatchedFile::may_have_changed);
         let mut needs_loader = is_stale || state.process.is_err();
         while began.elapsed() < QUEUE_PATIENCE {
             if !needs_loader {
@@ -179,55 +177,65 @@ fn serve(state: &Mutex<EngineState>, calls: &Receiver<Sender<()>>) {
 }
 
 impl EngineState {
+    /// A process that is late or has crashed is never asked again, so an answer can't be taken for
+    /// that of another question.
     fn ask(&mut self, input: &impl Serialize) -> Result<Rules, String> {
         let process = self.process.as_mut().map_err(|error| error.to_string())?;
-        let name = &self.name;
-        match process.ask(input) {
+        let (name, deadline) = (&self.name, Some(Instant::now() + PATIENCE));
+        let answer = process.channel.send(input, &[], deadline).and_then(|()| {
+            self.vigil.keep(&process.channel);
+            process.channel.receive::<Result<Rules, String>>(deadline)
+        });
+        match answer {
             Ok(Ok(rules)) => Ok(Rules {
                 revision: self.revision.clone(),
                 ..rules
             }),
             Ok(Err(why)) => Err(format!("policy {name} failed: {why}")),
-            Err(fate) => {
+            Err(error) => {
+                let if_gone = format!("crashed, or needed more than {} MiB", wire::MEMORY_MIB);
+                let fate = helper::fate(&error, PATIENCE, &if_gone);
                 self.process = Err(lost());
                 Err(format!("policy {name} {fate}"))
             }
         }
     }
 
+    fn spawn(&self, policy: &Policy) -> Result<(HelperProcess, Loaded)> {
+        let mut process = wire::ENGINE.start(&self.program, Stdio::null())?;
+        let loaded = process.open(policy, &[], LOAD_PATIENCE)?;
+        Ok((process, loaded))
+    }
+
     /// Puts a policy in force, unless one of its problems is an error.
     fn load(&mut self, policy: Policy) -> Result<Vec<Problem>> {
-        let (process, problems) = EngineProcess::start(&self.program, &policy)?;
+        let (process, loaded) = self.spawn(&policy)?;
+        let problems = loaded.problems;
         if problems.iter().any(Problem::is_error) {
             return Ok(problems);
         }
         let revision = revision_of(&policy);
         self.record(revision.clone(), None)?;
         (self.policy, self.revision, self.process) = (policy, revision, Ok(process));
+        self.may_deny_reads = loaded.may_deny_reads;
         for problem in &problems {
-            self.warn(format!("policy {}", problem.in_file(&self.name)));
+            (self.warn)(&format!("policy {}", problem.in_file(&self.name)));
         }
         Ok(problems)
     }
 
     fn reload(&mut self) {
-        let text = match self
-            .file
-            .as_mut()
-            .map_or(FileChange::None, WatchedFile::take_change)
-        {
+        let Some(file) = &mut self.file else { return };
+        let text = match file.take_change() {
             FileChange::None => return,
-            FileChange::StillOpen if self.has_told_of_writer => return,
             FileChange::StillOpen => {
-                self.has_told_of_writer = true;
                 let name = &self.name;
-                return self.warn(format!(
+                return (self.warn)(&format!(
                     "policy {name} is still being written; the previous policy stays until it is closed"
                 ));
             }
             FileChange::Text(text) => text,
         };
-        self.has_told_of_writer = false;
         let policy = text.map(Policy::Rego);
         if policy.as_ref() == Ok(&self.policy) {
             return;
@@ -240,13 +248,12 @@ impl EngineState {
         };
         // Nothing goes ahead on this record, and a log that fails stops the sandbox by itself.
         let _ = self.record(revision, Some(error.to_string()));
-        self.warn(format!("{error}; the previous policy stays in force"));
+        (self.warn)(&format!("{error}; the previous policy stays in force"));
     }
 
     fn revive(&mut self) {
         if self.process.is_err() {
-            self.process =
-                EngineProcess::start(&self.program, &self.policy).map(|(process, _)| process);
+            self.process = self.spawn(&self.policy).map(|(process, _)| process);
         }
     }
 
@@ -256,13 +263,6 @@ impl EngineState {
             revision,
             error,
         })
-    }
-
-    fn warn(&mut self, line: String) {
-        match &self.warn {
-            Some(warn) => warn(&line),
-            None => self.untold.push(line),
-        }
     }
 }
 

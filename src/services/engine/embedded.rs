@@ -17,47 +17,43 @@ use super::{
 };
 use crate::policy::engine::wire::{Problem, Rules};
 
-pub(super) struct Embedded(Program);
-
-impl Embedded {
-    /// There is an engine unless one of the problems is an error.
-    pub(super) fn load(text: &str) -> (Option<Self>, Vec<Problem>) {
-        let module = match parse(text) {
-            Ok(module) => module,
-            Err(problem) => return (None, vec![problem]),
-        };
-        let mut problems = lint::check(&module);
-        if !(module.policy.iter()).any(|rule| RULES.contains(&syntax::root(rule))) {
-            problems.push(error("it has no rule named allow, ask or deny"));
-        }
-        let mut loaded = None;
-        if !problems.iter().any(Problem::is_error) {
-            match Program::compile(&module, &RULES) {
-                Ok(program) => loaded = Some(Self(program)),
-                Err(errors) => problems.extend(errors),
-            }
-        }
-        problems.sort();
-        (loaded, problems)
+/// There is a program unless one of the problems is an error.
+pub(super) fn load(text: &str) -> (Option<Program>, Vec<Problem>) {
+    let module = match parse(text) {
+        Ok(module) => module,
+        Err(problem) => return (None, vec![problem]),
+    };
+    let mut problems = lint::check(&module);
+    if !(module.policy.iter()).any(|rule| RULES.contains(&syntax::root(rule))) {
+        problems.push(error("it has no rule named allow, ask or deny"));
     }
-
-    pub(super) fn may_deny_reads(&self) -> bool {
-        (self.0).may_hold("deny", "read_file", &["path", "risk", "sandbox"])
-    }
-
-    pub(super) fn evaluate(&self, input: &str) -> Result<Rules, String> {
-        let input = Value::from_json_str(input).map_err(locate);
-        let values = (input.and_then(|input| self.0.evaluate(input))).map_err(|problem| {
-            let Problem { line, message, .. } = problem;
-            line.map_or(message.clone(), |line| format!("line {line}: {message}"))
-        })?;
-        let mut document = serde_json::Map::new();
-        for (rule, value) in values {
-            let value = serde_json::to_value(value).map_err(|error| error.to_string())?;
-            document.insert(rule.into(), value);
+    let mut loaded = None;
+    if !problems.iter().any(Problem::is_error) {
+        match Program::compile(&module, &RULES) {
+            Ok(program) => loaded = Some(program),
+            Err(errors) => problems.extend(errors),
         }
-        holding::read(document)
     }
+    problems.sort();
+    (loaded, problems)
+}
+
+pub(super) fn may_deny_reads(program: &Program) -> bool {
+    program.may_hold("deny", "read_file", &["path", "risk", "sandbox"])
+}
+
+pub(super) fn evaluate(program: &Program, input: &str) -> Result<Rules, String> {
+    let input = Value::from_json_str(input).map_err(locate);
+    let values = (input.and_then(|input| program.evaluate(input))).map_err(|problem| {
+        let Problem { line, message, .. } = problem;
+        line.map_or(message.clone(), |line| format!("line {line}: {message}"))
+    })?;
+    let mut document = serde_json::Map::new();
+    for (rule, value) in values {
+        let value = serde_json::to_value(value).map_err(|error| error.to_string())?;
+        document.insert(rule.into(), value);
+    }
+    holding::read(document)
 }
 
 fn parse(text: &str) -> Result<Ref<Module>, Problem> {
@@ -91,8 +87,7 @@ fn parse_as(text: &str, is_old: bool) -> Result<Ref<Module>, Problem> {
         max_file_bytes: length,
         max_lines: length,
     });
-    engine
-        .add_policy(FILE.into(), text.into())
-        .map_err(locate)?;
+    let added = engine.add_policy(FILE.into(), text.into());
+    added.map_err(locate)?;
     Ok(engine.get_modules()[0].clone())
 }

@@ -18,7 +18,7 @@ use nix::sys::{
 };
 use regorus::unstable::Span;
 
-use self::{embedded::Embedded, server::OpaClient};
+use self::server::OpaClient;
 use crate::{
     helper::Channel,
     policy::engine::wire::{self, Loaded, Policy, Problem, Rules, Severity},
@@ -31,20 +31,17 @@ pub(crate) fn main() -> Result<u8> {
     settle_in().cannot("prepare the policy engine")?;
     let (mut channel, policy) = wire::ENGINE.take_up()?;
     let tell = |problems, may_deny_reads| {
-        channel.send(
-            &Loaded {
-                problems,
-                may_deny_reads,
-            },
-            &[],
-            None,
-        )
+        let loaded = Loaded {
+            problems,
+            may_deny_reads,
+        };
+        channel.send(&loaded, &[], None)
     };
     // Each of these only fails once the supervisor has gone.
     let _ = match policy {
-        Policy::Rego(text) => match Embedded::load(&text) {
-            (Some(engine), problems) => tell(problems, engine.may_deny_reads())
-                .and_then(|()| serve(&mut channel, |input| engine.evaluate(input))),
+        Policy::Rego(text) => match embedded::load(&text) {
+            (Some(program), problems) => tell(problems, embedded::may_deny_reads(&program))
+                .and_then(|()| serve(&mut channel, |input| embedded::evaluate(&program, input))),
             (None, problems) => tell(problems, true),
         },
         Policy::Server { url, token } => match OpaClient::new(&url, token) {
@@ -60,9 +57,8 @@ fn settle_in() -> nix::Result<()> {
     // An evaluation that runs away never reads the end of the socket.
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     SigSet::all().thread_set_mask()?;
-    let memory = getrlimit(Resource::RLIMIT_DATA)?
-        .0
-        .min(wire::MEMORY_MIB << 20);
+    let (most, _) = getrlimit(Resource::RLIMIT_DATA)?;
+    let memory = most.min(wire::MEMORY_MIB << 20);
     setrlimit(Resource::RLIMIT_DATA, memory, memory)?;
     setrlimit(Resource::RLIMIT_CORE, 0, 0)
 }

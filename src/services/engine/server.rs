@@ -51,10 +51,8 @@ impl OpaClient {
         })?;
         let mut body = serde_json::from_slice(&body).unwrap_or(Value::Null);
         if status != StatusCode::OK {
-            return Err(format!(
-                "the server answered {status}{}",
-                self.detail(&body)
-            ));
+            let detail = self.detail(&body);
+            return Err(format!("the server answered {status}{detail}"));
         }
         let body = body.as_object_mut();
         match (body.ok_or("the answer is not one of OPA's Data API")?).remove("result") {

@@ -49,10 +49,8 @@ enum PostFailure {
 impl Collector {
     pub(super) fn new(settings: &OtlpSettings) -> Result<Self> {
         let config = http::config(roots(settings)?, client_certificate(settings)?);
-        let url = settings
-            .url
-            .parse()
-            .map_err(|_| Error::invalid("the endpoint is not a URL"))?;
+        let url = settings.url.parse();
+        let url = url.map_err(|_| Error::invalid("the endpoint is not a URL"))?;
         let attributes = settings.resource.iter().cloned();
         let attributes = attributes.map(|(key, value)| (key, value.into()));
         Ok(Self {
@@ -171,14 +169,11 @@ impl Collector {
 
 /// `Retry-After` is a number of seconds or a date.
 fn pause_in(retry_after: &str) -> Option<Duration> {
-    retry_after
-        .parse()
-        .map(Duration::from_secs)
-        .ok()
-        .or_else(|| {
-            let date = DateTimeParser::new().parse_timestamp(retry_after).ok()?;
-            date.duration_since(Timestamp::now()).try_into().ok()
-        })
+    if let Ok(seconds) = retry_after.parse() {
+        return Some(Duration::from_secs(seconds));
+    }
+    let date = DateTimeParser::new().parse_timestamp(retry_after).ok()?;
+    date.duration_since(Timestamp::now()).try_into().ok()
 }
 
 fn roots(settings: &OtlpSettings) -> Result<RootCerts> {
@@ -189,16 +184,12 @@ fn roots(settings: &OtlpSettings) -> Result<RootCerts> {
 }
 
 fn client_certificate(settings: &OtlpSettings) -> Result<Option<ClientCert>> {
-    let client = |(chain, key): &(String, String)| {
-        let key = PrivateKey::from_pem(&read(key)?)
-            .map_err(|error| Error::invalid(format!("{key} holds no private key: {error}")))?;
-        Ok(ClientCert::new_with_certs(&certificates(chain)?, key))
+    let Some((chain, key)) = &settings.client_chain_and_key else {
+        return Ok(None);
     };
-    settings
-        .client_chain_and_key
-        .as_ref()
-        .map(client)
-        .transpose()
+    let key = PrivateKey::from_pem(&read(key)?)
+        .map_err(|error| Error::invalid(format!("{key} holds no private key: {error}")))?;
+    Ok(Some(ClientCert::new_with_certs(&certificates(chain)?, key)))
 }
 
 fn certificates(path: &str) -> Result<Vec<Certificate<'static>>> {

@@ -2,7 +2,7 @@
 
 use std::{
     mem,
-    sync::{Condvar, Mutex, MutexGuard},
+    sync::{Condvar, Mutex},
     time::Duration,
 };
 
@@ -30,7 +30,7 @@ struct Waiting {
 
 impl Outbox {
     pub(super) fn add(&self, span: Span, is_job: bool) {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         match state.spans.len() < CAPACITY + if is_job { RESERVE } else { 0 } {
             true => state.spans.push(span),
             false => state.lost += 1,
@@ -41,14 +41,14 @@ impl Outbox {
     }
 
     pub(super) fn count_lost(&self, spans: u64) {
-        self.lock().lost += spans;
+        lock(&self.state).lost += spans;
     }
 
     /// Waits for a span, and then up to `delay` for more. `None` once it is closed.
     pub(super) fn next_batch(&self, delay: Duration) -> Option<Vec<Span>> {
         let below =
             |count| move |state: &mut Waiting| !state.is_closed && state.spans.len() < count;
-        let state = self.changed.wait_while(self.lock(), below(1)).ok()?;
+        let state = self.changed.wait_while(lock(&self.state), below(1)).ok()?;
         let waited = self.changed.wait_timeout_while(state, delay, below(BATCH));
         let (mut state, _) = waited.ok()?;
         (!state.is_closed).then(|| mem::take(&mut state.spans))
@@ -56,13 +56,9 @@ impl Outbox {
 
     /// Returns what is left, and how many spans were lost.
     pub(super) fn close(&self) -> (Vec<Span>, u64) {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         state.is_closed = true;
         self.changed.notify_one();
         (mem::take(&mut state.spans), state.lost)
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Waiting> {
-        lock(&self.state)
     }
 }

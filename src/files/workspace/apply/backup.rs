@@ -2,12 +2,9 @@
 //! hold their only other copy, and goes with its workspace.
 
 use std::{
-    ffi::{OsStr, OsString},
+    ffi::OsString,
     io,
-    os::{
-        fd::{AsFd, BorrowedFd, OwnedFd},
-        unix::ffi::OsStrExt,
-    },
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -43,9 +40,8 @@ fn all() -> Result<PathBuf> {
 impl Backup {
     /// `token` is that of the apply's journal, by which recovery finds the backup.
     pub(super) fn of(source: &Path, token: &str) -> Result<Self> {
-        let folder = source.file_name().unwrap_or_default().as_bytes();
-        let mut name = OsStr::from_bytes(&folder[..folder.len().min(180)]).to_owned();
-        name.push(format!("-{token}"));
+        let folder = source.file_name().unwrap_or_default();
+        let name = tree::name_after(folder, 180, &format!("-{token}"));
         Ok(Self { all: all()?, name })
     }
 

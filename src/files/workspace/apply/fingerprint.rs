@@ -89,12 +89,8 @@ mod tests {
         for (offset, bytes) in parts {
             file.write_all_at(bytes, *offset).unwrap();
         }
-        Fingerprint::at(
-            File::open(folder.path()).unwrap().as_fd(),
-            "file".as_ref(),
-            0,
-        )
-        .unwrap()
+        let top = File::open(folder.path()).unwrap();
+        Fingerprint::at(top.as_fd(), "file".as_ref(), 0).unwrap()
     }
 
     #[test]

@@ -105,10 +105,8 @@ impl<'a> Hazards<'a> {
     fn goes_with_its_project(&self, path: &Path) -> bool {
         let above = path.ancestors().skip(1);
         let removed: Vec<_> = above.take_while(|it| self.removed.contains(it)).collect();
-        removed.iter().any(|it| git::is_git_folder(it))
-            || removed
-                .last()
-                .is_some_and(|top| self.at(top, true).is_none())
+        let is_plain = |top: &&Path| self.at(top, true).is_none();
+        removed.iter().any(|it| git::is_git_folder(it)) || removed.last().is_some_and(is_plain)
     }
 
     fn named_by_git(&self, folder: &Path) -> Named {

@@ -6,10 +6,7 @@
 use std::{
     ffi::{OsStr, OsString},
     io,
-    os::{
-        fd::{AsFd, BorrowedFd, OwnedFd},
-        unix::ffi::OsStrExt,
-    },
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::{Path, PathBuf},
 };
 
@@ -29,7 +26,7 @@ use crate::{
     tree,
 };
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Journal {
     /// Sets this apply's spare names apart from all others.
     pub(super) token: String,
@@ -74,7 +71,7 @@ pub(super) struct HostFolder {
 }
 
 fn place(source: &Path) -> Result<(PathBuf, [String; 2])> {
-    let key = stamp::hash(source.as_os_str().as_bytes().iter().copied());
+    let key = stamp::hash(source.as_os_str().as_encoded_bytes().iter().copied());
     let names = ["open", "sealed"].map(|state| format!("{key:016x}.{state}"));
     Ok((store()?.with_file_name("journals"), names))
 }
@@ -115,13 +112,12 @@ impl HostFolder {
     pub(super) fn recover(&self) -> Result<Vec<PathNote>> {
         let mut kept = Vec::new();
         for name in [&self.open, &self.sealed] {
-            self.replay(name, &mut kept).map_err(|error| {
-                Error::setup(format!(
-                    "cannot clear up after an apply to {}: {}; the next apply will try again",
-                    self.source.display(),
-                    cause(error)
-                ))
-            })?;
+            if let Err(error) = self.replay(name, &mut kept) {
+                let (source, why) = (self.source.display(), cause(error));
+                return Err(Error::setup(format!(
+                    "cannot clear up after an apply to {source}: {why}; the next apply will try again"
+                )));
+            }
         }
         Ok(kept)
     }
@@ -132,8 +128,7 @@ impl HostFolder {
         };
         let undoes = name == self.open;
         for change in journal.modes.iter().filter(|_| undoes && journal.staged) {
-            let folder = self.parent(&change.path.0.join("_"))?;
-            if let Some(folder) = folder
+            if let Some(folder) = self.parent(&change.path.0.join("_"))?
                 && fs::fstat(&folder)?.st_mode & 0o7777 == change.new
             {
                 fs::fchmod(folder, Mode::from_raw_mode(change.old))?;
@@ -151,16 +146,12 @@ impl HostFolder {
                 (true, false) => finish(parent, &spare, swap)?,
             };
             if !is_cleared {
-                let short = &target.as_bytes()[..target.len().min(180)];
-                let mut aside = OsStr::from_bytes(short).to_owned();
-                aside.push(format!(".hutch-kept-{}-{index}", journal.token));
+                let ending = format!(".hutch-kept-{}-{index}", journal.token);
+                let aside = tree::name_after(target, 180, &ending);
                 rename(parent, &spare, &aside, RenameFlags::NOREPLACE)?;
                 let why = "the host's own version, as the path was edited during an apply";
-                kept.push(PathNote::new(
-                    &self.source,
-                    &path.with_file_name(aside),
-                    why,
-                ));
+                let aside = path.with_file_name(aside);
+                kept.push(PathNote::new(&self.source, &aside, why));
             }
             if undoes && journal.staged {
                 fs::fsync(parent)?;

@@ -4,7 +4,6 @@
 //! layer lets the next call undo that, or, once the last exchange is on disk, clear up after it.
 
 mod backup;
-mod conflicts;
 mod fingerprint;
 mod git;
 mod git_named;
@@ -58,19 +57,16 @@ pub(crate) fn attempt(layers: &[Layer], chosen: &[PathBuf], options: Options) ->
     let mut layers: Vec<_> = layers.iter().collect();
     // Every caller takes the folders' locks in the same order.
     layers.sort_by_key(|layer| &layer.source);
-    let sites = layers
-        .iter()
-        .map(|it| HostFolder::lock(&it.source, &it.lower));
-    let sites = sites.collect::<Result<Vec<_>>>()?;
+    let lock = |it: &&Layer| HostFolder::lock(&it.source, &it.lower);
+    let sites = layers.iter().map(lock).collect::<Result<Vec<_>>>()?;
     backup::expire();
     let mut report = Applied::default();
     for site in &sites {
         report.kept.extend(site.recover()?);
     }
-    match write(&layers, &sites, chosen, options, &mut report) {
-        Ok(()) => Ok(report),
-        Err(error) => Err(report.adding_kept_to(error)),
-    }
+    let written = write(&layers, &sites, chosen, options, &mut report);
+    written.map_err(|error| report.adding_kept_to(error))?;
+    Ok(report)
 }
 
 /// What [`attempt`] would change if no policy objected.
@@ -142,17 +138,15 @@ fn write(
 /// Says whether it got through. Either way, the journals tell what is left to do.
 fn commit(
     transactions: &mut [Transaction],
-    Options {
-        verdicts, confirm, ..
-    }: Options,
+    options: Options,
     conflicts: &mut Vec<PathNote>,
 ) -> Result<bool> {
-    let selections = || transactions.iter().map(Transaction::selection);
+    let selections = || transactions.iter().map(|it| &it.selection);
     let is_partial = selections().any(|it| !it.left.is_empty());
     // Folders are sealed one by one, so a kill can leave an apply to several partial.
     let backs_up = is_partial || selections().filter(|it| !it.taken.is_empty()).count() > 1;
-    (transactions.iter_mut()).try_for_each(|it| it.stage(verdicts, backs_up))?;
-    confirm.map_or(Ok(()), |confirm| confirm())?;
+    (transactions.iter_mut()).try_for_each(|it| it.stage(options.verdicts, backs_up))?;
+    options.confirm.map_or(Ok(()), |confirm| confirm())?;
     for transaction in transactions.iter() {
         if let Some(conflict) = transaction.swap()? {
             conflicts.push(conflict);

@@ -58,22 +58,17 @@ impl Applied {
     }
 
     pub(super) fn adding_kept_to(&self, error: Error) -> Error {
-        match self.kept.is_empty() {
-            true => error,
-            false => Error::new(
-                error.kind(),
-                format!("{error}; kept {}", listed(&self.kept)),
-            ),
+        if self.kept.is_empty() {
+            return error;
         }
+        let kept = listed(&self.kept);
+        Error::new(error.kind(), format!("{error}; kept {kept}"))
     }
 }
 
 fn listed(notes: &[PathNote]) -> String {
-    let mut named: Vec<_> = notes
-        .iter()
-        .take(MAX_NAMED)
-        .map(PathNote::to_string)
-        .collect();
+    let first = notes.iter().take(MAX_NAMED);
+    let mut named: Vec<_> = first.map(PathNote::to_string).collect();
     if notes.len() > MAX_NAMED {
         named.push(format!("and {} more", notes.len() - MAX_NAMED));
     }

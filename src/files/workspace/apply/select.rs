@@ -92,11 +92,8 @@ impl<'a> Chooser<'a> {
     fn skip_ignored(&mut self, all: &[Vec<Change>]) {
         let layers = self.outline.layers.iter().zip(all);
         let found = layers.flat_map(|(layer, changes)| ignored::among(layer, changes));
-        let places = Vec::from_iter(
-            (0..)
-                .zip(found)
-                .filter_map(|(index, why)| why.map(|_| index)),
-        );
+        let places = found.enumerate().filter(|(_, why)| why.is_some());
+        let places: Vec<_> = places.map(|(index, _)| index).collect();
         for &index in &places {
             self.fates[index] = Fate::Ignored;
         }
@@ -297,10 +294,8 @@ fn choose(outline: &Outline, chosen: &[PathBuf]) -> Result<Vec<Fate>> {
             )));
         }
         let is_new = |&above: &usize| !only_sets_mode(outline.items[above].change);
-        if let Some(above) = item
-            .parent
-            .filter(is_new)
-            .filter(|_| item.change.after.is_some())
+        if let Some(above) = item.parent.filter(is_new)
+            && item.change.after.is_some()
         {
             fates[above] = Fate::Taken;
         }

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    ffi::OsStr,
     io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::{Path, PathBuf},
@@ -131,7 +130,11 @@ impl<'a> Staging<'a> {
             }
             FileType::Symlink => {
                 fs::symlinkat(fs::readlinkat(from, name, Vec::new())?, &to, new_name)?;
-                complete_link(to.as_fd(), new_name, &status, self.owner_at(path))?;
+                let itself = AtFlags::SYMLINK_NOFOLLOW;
+                if let Some((user, group)) = self.owner_at(path) {
+                    fs::chownat(&to, new_name, Some(user), Some(group), itself)?;
+                }
+                fs::utimensat(to, new_name, &copy::times(&status), itself)?;
             }
             _ => return Err(io::Error::other("it is a device or a socket")),
         }
@@ -218,17 +221,4 @@ impl<'a> Staging<'a> {
         fs::fchmod(to, Mode::from_raw_mode(mode))?;
         Ok(fs::futimens(to, &copy::times(status))?)
     }
-}
-
-fn complete_link(
-    folder: BorrowedFd,
-    name: &OsStr,
-    status: &Stat,
-    owner: Option<(Uid, Gid)>,
-) -> io::Result<()> {
-    let (itself, (user, group)) = (AtFlags::SYMLINK_NOFOLLOW, owner.unzip());
-    if owner.is_some() {
-        fs::chownat(folder, name, user, group, itself)?;
-    }
-    Ok(fs::utimensat(folder, name, &copy::times(status), itself)?)
 }

@@ -1,11 +1,6 @@
 //! Numbers that change when a file or a tree does, and stay when it is only renamed.
 
-use std::{
-    ffi::OsStr,
-    io,
-    os::{fd::BorrowedFd, unix::ffi::OsStrExt},
-    path::Path,
-};
+use std::{ffi::OsStr, io, os::fd::BorrowedFd, path::Path};
 
 use rustix::fs::{AtFlags, FileType, Stat, StatxAttributes, StatxFlags, statx};
 
@@ -27,12 +22,8 @@ pub(super) fn of_entry(status: &Stat) -> u64 {
         _ => [status.st_size, status.st_mtime, status.st_mtime_nsec as i64],
     };
     let fields = [status.st_ino as i64, status.st_mode.into()];
-    hash(
-        fields
-            .iter()
-            .chain(&contents)
-            .flat_map(|it| it.to_le_bytes()),
-    )
+    let numbers = fields.into_iter().chain(contents);
+    hash(numbers.flat_map(i64::to_le_bytes))
 }
 
 pub(super) fn of_tree(parent: BorrowedFd, name: &OsStr) -> io::Result<u64> {
@@ -50,7 +41,7 @@ pub(super) fn survey(
         let path = walk.path.strip_prefix(name).unwrap_or(&walk.path);
         visit(path, &status);
         let numbers = [stamp, of_entry(&status)].map(u64::to_le_bytes);
-        stamp = hash([numbers.as_flattened(), path.as_os_str().as_bytes()].concat());
+        stamp = hash([numbers.as_flattened(), path.as_os_str().as_encoded_bytes()].concat());
         if tree::is_folder(&status) {
             let folder = tree::open_folder(&walk.folder, &entry)?;
             // Removing the tree would empty what is mounted there.

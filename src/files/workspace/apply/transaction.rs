@@ -3,21 +3,20 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     io,
-    os::fd::AsFd,
+    os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
     time::UNIX_EPOCH,
 };
 
 use launch::{Cannot, Result};
 use rustix::{
-    fs::{self, Mode, RenameFlags},
+    fs::{self, Mode, RenameFlags, Stat},
     io::Errno,
 };
 
 use super::{
     Fingerprint, Options, Verdicts,
     backup::Backup,
-    conflicts,
     journal::{HostFolder, Journal, ModeChange, Swap, rename},
     outline::only_sets_mode,
     report::{Applied, PathNote},
@@ -36,10 +35,13 @@ use crate::{
     tree,
 };
 
+const CHANGED: &str = "changed on the host";
+const DELETED: &str = "deleted on the host";
+
 pub(super) struct Transaction<'a> {
     layer: &'a Layer,
     site: &'a HostFolder,
-    selection: Selection<'a>,
+    pub(super) selection: Selection<'a>,
     record: FirstChanges,
     journal: Journal,
     /// The stamp of each touched host path, before and after.
@@ -63,9 +65,7 @@ impl<'a> Transaction<'a> {
             record: FirstChanges::of(layer)?,
             journal: Journal {
                 token: format!("{:x}", now.as_nanos()),
-                staged: false,
-                swaps: Vec::new(),
-                modes: Vec::new(),
+                ..Journal::default()
             },
             stamps: BTreeMap::new(),
             narrowed: Vec::new(),
@@ -75,10 +75,10 @@ impl<'a> Transaction<'a> {
             let path = change.path.as_path();
             let last = this.journal.swaps.last();
             let in_swap = last.is_some_and(|swap| path.starts_with(&swap.path.0));
-            let mut judge = |path: &Path, host: Option<&fs::Stat>| {
+            let mut judge = |path: &Path, host: Option<&Stat>| {
                 let stamp = host.map_or(ABSENT, stamp::of_entry);
                 this.stamps.insert(path.into(), [stamp, ABSENT]);
-                let reason = conflicts::at(&this.record, path, host)
+                let reason = conflict_at(&this.record, path, host)
                     .filter(|_| !staged.host_only_refreshed(&layer.source, path));
                 conflicts.extend(reason.map(|why| PathNote::new(&layer.source, path, why)));
             };
@@ -98,8 +98,8 @@ impl<'a> Transaction<'a> {
                 let (old, new) = (host.st_mode & 0o7777, after.mode);
                 let before = stamp::of_entry(&host);
                 host.st_mode ^= old ^ new;
-                this.stamps
-                    .insert(path.into(), [before, stamp::of_entry(&host)]);
+                let stamps = [before, stamp::of_entry(&host)];
+                this.stamps.insert(path.into(), stamps);
                 let path = path.into();
                 this.journal.modes.push(ModeChange { path, old, new });
                 continue;
@@ -118,10 +118,6 @@ impl<'a> Transaction<'a> {
             });
         }
         Ok(this)
-    }
-
-    pub(super) fn selection(&self) -> &Selection<'a> {
-        &self.selection
     }
 
     pub(super) fn stage(&mut self, verdicts: Option<&Verdicts>, backs_up: bool) -> Result<()> {
@@ -180,7 +176,7 @@ impl<'a> Transaction<'a> {
         for (index, swap) in self.journal.swaps.iter().enumerate() {
             let path = &swap.path.0;
             if !self.exchange(index).cannot(action("write", layer, path))? {
-                return Ok(Some(PathNote::new(&layer.source, path, conflicts::CHANGED)));
+                return Ok(Some(PathNote::new(&layer.source, path, CHANGED)));
             }
         }
         for change in self.journal.modes.iter().rev() {
@@ -264,8 +260,8 @@ impl<'a> Transaction<'a> {
         swaps.filter_map(|swap| swap.path.0.parent()).collect()
     }
 
-    fn open(&self, folder: &Path) -> io::Result<std::os::fd::OwnedFd> {
-        tree::open_below(self.layer.lower.as_fd(), folder)
+    fn open(&self, folder: &Path) -> io::Result<OwnedFd> {
+        tree::open_below(&self.layer.lower, folder)
     }
 
     /// Writing in a folder changes it too, which a later apply must not take for the host's doing.
@@ -274,7 +270,7 @@ impl<'a> Transaction<'a> {
         let mut stamps = Vec::new();
         for path in self.parents() {
             let host = fs::fstat(self.open(path)?)?;
-            if !pending.contains(path) || conflicts::at(&self.record, path, Some(&host)).is_none() {
+            if !pending.contains(path) || conflict_at(&self.record, path, Some(&host)).is_none() {
                 stamps.push((path.to_owned(), [stamp::of_entry(&host); 2]));
             }
         }
@@ -314,6 +310,24 @@ impl<'a> Transaction<'a> {
         let mut folders = self.parents();
         folders.extend(self.journal.modes.iter().map(|it| it.path.0.as_path()));
         (folders.into_iter()).try_for_each(|folder| Ok(fs::fsync(self.open(folder)?)?))
+    }
+}
+
+/// What became of `path`, at which the host now has `host`, if the host changed it after the start
+/// of the run that first changed it inside.
+fn conflict_at(record: &FirstChanges, path: &Path, host: Option<&Stat>) -> Option<&'static str> {
+    let since = record.since(path).unwrap_or_default();
+    let known = record.known.get(path).filter(|known| known.at >= since);
+    let stamp = host.map_or(ABSENT, stamp::of_entry);
+    if known.is_some_and(|known| known.stamps.contains(&stamp)) {
+        return None;
+    }
+    // An entry keeps its times when a folder above it is swapped, but then it is another inode.
+    let (first, inode) = (record.first(path), host.map(|host| host.st_ino));
+    let is_another = first.is_some_and(|it| it.displaced || it.inode != inode);
+    match host {
+        None => (is_another || known.is_some()).then_some(DELETED),
+        Some(host) => (is_another || Time::changed(host).is_after(since)).then_some(CHANGED),
     }
 }
 

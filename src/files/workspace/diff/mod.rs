@@ -16,11 +16,14 @@ use launch::{Cannot, Error, Result};
 pub(crate) use self::page::{Style, escaped};
 use super::{Change, Layer, changes, crash, ignored};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Format {
-    Summary,
-    Patch,
     Json,
+    Patch,
+    /// The control protocol does not offer it.
+    #[serde(skip)]
+    Summary,
 }
 
 #[derive(Clone, Copy)]

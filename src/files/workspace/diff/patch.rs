@@ -5,7 +5,6 @@ use std::{
     collections::BTreeMap,
     fs::File,
     io::{self, Read, Seek},
-    ops::Range,
     os::{
         fd::{AsFd, BorrowedFd},
         unix::{ffi::OsStrExt, fs::MetadataExt},
@@ -46,14 +45,14 @@ const TOO_LARGE: &str = "the contents of files over 512M, so git will refuse it"
 struct Blob {
     /// As git writes it.
     mode: u32,
-    size: u64,
     contents: Contents,
 }
 
 enum Contents {
     /// Read once, so that its id fits its bytes even if the file is being written.
     Held(Vec<u8>),
-    Large(File),
+    /// With its size.
+    Large(File, u64),
 }
 
 pub(super) fn write(
@@ -101,9 +100,8 @@ fn base_folder(sections: &[Section]) -> PathBuf {
     // As git does, it looks no further than the file system.
     let device = |folder: &Path| folder.metadata().map(|it| it.dev()).ok();
     let is_top = |it: &&Path| it.join(".git").is_file() || it.join(".git/HEAD").exists();
-    let mut above = base
-        .ancestors()
-        .take_while(|it| device(it) == device(&base));
+    let is_near = |it: &&Path| device(it) == device(&base);
+    let mut above = base.ancestors().take_while(is_near);
     above.find(is_top).unwrap_or(&base).into()
 }
 
@@ -179,23 +177,22 @@ impl Blob {
             }
             _ => return Ok(None),
         };
-        let size = match &contents {
+        Ok(Some(Self { mode, contents }))
+    }
+
+    fn size(&self) -> u64 {
+        match &self.contents {
             Contents::Held(text) => text.len() as u64,
-            Contents::Large(file) => file.metadata()?.len(),
-        };
-        Ok(Some(Self {
-            mode,
-            size,
-            contents,
-        }))
+            Contents::Large(_, size) => *size,
+        }
     }
 
     fn reader(&self) -> io::Result<Box<dyn Read + '_>> {
         match &self.contents {
             Contents::Held(text) => Ok(Box::new(&text[..])),
-            Contents::Large(file) => {
+            Contents::Large(file, size) => {
                 (&*file).rewind()?;
-                Ok(Box::new(file.take(self.size)))
+                Ok(Box::new(file.take(*size)))
             }
         }
     }
@@ -203,7 +200,7 @@ impl Blob {
     fn equals(&self, other: &Self) -> io::Result<bool> {
         match (&self.contents, &other.contents) {
             (Contents::Held(ours), Contents::Held(theirs)) => Ok(ours == theirs),
-            (Contents::Large(ours), Contents::Large(theirs)) => same_contents(ours, theirs),
+            (Contents::Large(ours, _), Contents::Large(theirs, _)) => same_contents(ours, theirs),
             _ => Ok(false),
         }
     }
@@ -213,7 +210,7 @@ impl Contents {
     fn read(file: File) -> io::Result<Self> {
         let size = file.metadata()?.len();
         if size > MAX_TEXT {
-            return Ok(Self::Large(file));
+            return Ok(Self::Large(file, size));
         }
         let mut text = Vec::new();
         (&file).take(size).read_to_end(&mut text)?;
@@ -232,8 +229,8 @@ fn write_file(
     let (modes, same) = match (old, new) {
         (Some(old), Some(new)) if old.mode == new.mode => (vec![], old.equals(new)?),
         (Some(old), Some(new)) => (vec![("old", old.mode), ("new", new.mode)], old.equals(new)?),
-        (Some(old), None) => (vec![("deleted file", old.mode)], old.size == 0),
-        (None, Some(new)) => (vec![("new file", new.mode)], new.size == 0),
+        (Some(old), None) => (vec![("deleted file", old.mode)], old.size() == 0),
+        (None, Some(new)) => (vec![("new file", new.mode)], new.size() == 0),
         (None, None) => (vec![], true),
     };
     if same && modes.is_empty() {
@@ -248,22 +245,20 @@ fn write_file(
     }
     let old_name = old.map_or("/dev/null", |_| &old_name);
     let new_name = new.map_or("/dev/null", |_| &new_name);
-    if old.into_iter().chain(new).any(|it| it.size > MAX_BINARY) {
+    if old.into_iter().chain(new).any(|it| it.size() > MAX_BINARY) {
         let line = format!("Binary files {old_name} and {new_name} differ");
         // Without an index line, git would take this for a change of nothing.
         page.line(Colour::Bold, "index 0000000..0000001")?;
         return page.line(Colour::Plain, line).map(|()| false);
     }
     let id = |blob: Option<&Blob>| match blob {
-        Some(blob) => binary::blob_id(blob.size, blob.reader()?),
+        Some(blob) => binary::blob_id(blob.size(), blob.reader()?),
         None => Ok(binary::NO_ID.into()),
     };
     let kept = old.filter(|_| modes.is_empty());
     let kept = kept.map_or(String::new(), |old| format!(" {:o}", old.mode));
-    page.line(
-        Colour::Bold,
-        format!("index {}..{}{kept}", id(old)?, id(new)?),
-    )?;
+    let line = format!("index {}..{}{kept}", id(old)?, id(new)?);
+    page.line(Colour::Bold, line)?;
     if let (Some(old), Some(new)) = (text(old), text(new)) {
         page.line(Colour::Bold, format!("--- {old_name}"))?;
         page.line(Colour::Bold, format!("+++ {new_name}"))?;
@@ -273,7 +268,7 @@ fn write_file(
     // The second is for `git apply --reverse`.
     for blob in [new, old] {
         match blob {
-            Some(blob) => binary::write_literal(blob.size, blob.reader()?, page)?,
+            Some(blob) => binary::write_literal(blob.size(), blob.reader()?, page)?,
             None => binary::write_literal(0, io::empty(), page)?,
         }
     }
@@ -289,10 +284,8 @@ fn text(blob: Option<&Blob>) -> Option<&[u8]> {
 }
 
 fn write_hunks(old: &[u8], new: &[u8], page: &mut Page) -> io::Result<()> {
-    let [old, new] = [old, new].map(|it| {
-        it.split_inclusive(|&byte| byte == b'\n')
-            .collect::<Vec<_>>()
-    });
+    let [old, new]: [Vec<_>; 2] =
+        [old, new].map(|it| it.split_inclusive(|&byte| byte == b'\n').collect());
     let deadline = Some(Instant::now() + PATIENCE);
     let steps = capture_diff_slices_deadline(Algorithm::Myers, &old, &new, deadline);
     // How many more lines the new side has before the hunk.
@@ -304,10 +297,7 @@ fn write_hunks(old: &[u8], new: &[u8], page: &mut Page) -> io::Result<()> {
         let old_start = ranges.find(|it| !it.is_empty()).map_or(0, |it| it.start);
         let new_start = old_start.saturating_add_signed(growth);
         growth += new_count as isize - old_count as isize;
-        let (from, to) = (
-            span(old_start..old_start + old_count),
-            span(new_start..new_start + new_count),
-        );
+        let (from, to) = (span(old_start, old_count), span(new_start, new_count));
         page.line(Colour::Cyan, format!("@@ -{from} +{to} @@"))?;
         for (tag, removed, added) in hunk.iter().map(|step| step.as_tag_tuple()) {
             if tag == DiffTag::Equal {
@@ -322,9 +312,8 @@ fn write_hunks(old: &[u8], new: &[u8], page: &mut Page) -> io::Result<()> {
 }
 
 /// Lines count from 1, and an empty range names the line before it.
-fn span(lines: Range<usize>) -> String {
-    let first = lines.start + usize::from(!lines.is_empty());
-    format!("{first},{}", lines.len())
+fn span(start: usize, count: usize) -> String {
+    format!("{},{count}", start + usize::from(count > 0))
 }
 
 fn write_lines(colour: Colour, sign: &[u8], lines: &[&[u8]], page: &mut Page) -> io::Result<()> {
@@ -345,11 +334,10 @@ fn quoted(prefix: &str, path: &Path) -> String {
     if bytes.iter().all(is_plain) {
         return format!("{prefix}{}", path.display());
     }
-    let spelled = bytes
-        .iter()
-        .map(|byte| match is_plain(byte) || *byte == b' ' {
-            true => char::from(*byte).to_string(),
-            false => format!("\\{byte:03o}"),
-        });
-    format!("\"{prefix}{}\"", spelled.collect::<String>())
+    let spell = |byte: &u8| match is_plain(byte) || *byte == b' ' {
+        true => char::from(*byte).to_string(),
+        false => format!("\\{byte:03o}"),
+    };
+    let spelled: String = bytes.iter().map(spell).collect();
+    format!("\"{prefix}{spelled}\"")
 }
