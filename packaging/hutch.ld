@@ -84,7 +84,6 @@ SECTIONS {
 	.text._ZN108_$LT$core..iter..adapters..filter..Filter$LT$I$C$P$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN15hutchbox_launch4plan8identity3has*
 	.text._ZN15hutchbox_launch4plan8identity9OwnerMaps*
-	.text._ZN15hutchbox_launch4plan9resources45_$LT$impl*
 	.text._ZN16hutchbox_isolate10namespaces*
 	.text._ZN16hutchbox_isolate12mount_helper3run*
 	.text._ZN16hutchbox_isolate3sys10privileges*
@@ -173,6 +172,7 @@ SECTIONS {
 	.text._ZN8hutchbox6mounts6Mounts3run*
 	.text._ZN8hutchbox7sandbox54_$LT$impl$u20$hutchbox..sandbox..prepare..Prepared$GT$10clone_init*
 	.text._ZN8hutchbox7sandbox54_$LT$impl$u20$hutchbox..sandbox..prepare..Prepared$GT$6launch17h*
+	.text._ZN8hutchbox7sandbox7acquire*
 	.text._ZN96_$LT$nix..sys..signal..SigSet$u20$as$u20$core..convert..From*
 	.text.unlikely._RNvMs0_NtNtNtNt*3std3sys4sync4once5futexNt*4Once4call*
 	.text.unlikely._ZN3std*
@@ -333,6 +333,7 @@ SECTIONS {
 	.text._RNvNtNt*4core4char7methods15encode_utf8_raw*
 	.text._RNvNtNt*4core4char7methods25encode_utf8_raw_unchecked*
 	.text._RNvNtNt*4core4hash3sip9u8to64_le*
+	.text._RNvNtNt*4core5slice5index16into_slice_range*
 	.text._RNvNtNt*4core5slice6memchr14memchr_aligned*
 	.text._RNvNtNt*4core5slice6memchr6memchr*
 	.text._RNvNtNtNt*3std3sys2fs4unix8readlink*
@@ -501,7 +502,7 @@ SECTIONS {
 	.text._ZN15hutchbox_launch7ruleset*
 	.text._ZN15hutchbox_launch7seccomp6Filter*
 	.text._ZN15hutchbox_launch7waiting10has_passed*
-	.text._ZN16hutchbox_isolate3sys5cores*
+	.text._ZN16hutchbox_isolate3sys5cores5Cores7allowed*
 	.text._ZN16hutchbox_isolate3sys6random*
 	.text._ZN16hutchbox_isolate3sys8landlock*
 	.text._ZN16hutchbox_isolate6parent*
@@ -548,11 +549,15 @@ SECTIONS {
 	.text._ZN4core3ptr168drop_in_place$LT$core..iter..adapters..flatten..Flatten*
 	.text._ZN4core3ptr179drop_in_place*
 	.text._ZN4core3ptr211drop_in_place*
+	.text._ZN4core3ptr233drop_in_place*
+	.text._ZN4core3ptr277drop_in_place*
+	.text._ZN4core3ptr334drop_in_place*
 	.text._ZN4core3ptr41drop_in_place*
 	.text._ZN4core3ptr42drop_in_place$LT$std..io..error..Error*
 	.text._ZN4core3ptr44drop_in_place$LT$$u5b$std..fs..File*
 	.text._ZN4core3ptr44drop_in_place$LT$hutchbox..masks..Guards*
 	.text._ZN4core3ptr47drop_in_place$LT$alloc..vec..Vec$LT$i64$GT$$GT$17h*
+	.text._ZN4core3ptr48drop_in_place$LT$hutchbox_launch..plan..Plan*
 	.text._ZN4core3ptr48drop_in_place$LT$hutchbox_launch..spec..Spec*
 	.text._ZN4core3ptr49drop_in_place$LT$$u5b$std..path..PathBuf$u5d$$GT$17h*
 	.text._ZN4core3ptr50drop_in_place$LT$alloc..borrow..Cow$LT$str*
@@ -564,10 +569,12 @@ SECTIONS {
 	.text._ZN4core3ptr53drop_in_place$LT$$u5b$hutchbox..masks..Guard*
 	.text._ZN4core3ptr53drop_in_place$LT$$u5b$hutchbox..shown..Shown*
 	.text._ZN4core3ptr53drop_in_place$LT$hutchbox..masks..hint..Obstacles*
+	.text._ZN4core3ptr53drop_in_place$LT$hutchbox_launch..seccomp..Filter*
 	.text._ZN4core3ptr54drop_in_place$LT$hutchbox_launch..outcome..Outcome*
 	.text._ZN4core3ptr55drop_in_place$LT$hutchbox_launch..outcome..Enforced*
 	.text._ZN4core3ptr57drop_in_place$LT$$u5b$std..ffi..os_str..OsString*
 	.text._ZN4core3ptr57drop_in_place$LT$alloc..vec..Vec$LT$std..fs..File*
+	.text._ZN4core3ptr58drop_in_place$LT$hutchbox..sandbox..acquire..Acquiring*
 	.text._ZN4core3ptr59drop_in_place$LT$clap_builder..builder..ext..Extensions*
 	.text._ZN4core3ptr60drop_in_place$LT$$u5b$std..path..PathBuf$u3b$$u20$2$u5d$$GT$17h*
 	.text._ZN4core3ptr60drop_in_place$LT$hutchbox_launch..plan..program..Program*
@@ -616,6 +623,7 @@ SECTIONS {
 	.text._ZN4core3ptr92drop_in_place$LT$clap_builder..util..graph..ChildGraph*
 	.text._ZN4core3ptr93drop_in_place$LT$alloc..vec..Vec$LT$alloc..vec..Vec$LT$std..ffi..os_str..OsString*
 	.text._ZN4core3ptr93drop_in_place$LT$core..option..Option$LT$hutchbox..files..workspace..store..Workspace*
+	.text._ZN4core3ptr94drop_in_place$LT$hutchbox..sandbox..acquire..Acquiring..start..$u7b$$u7b$closure*
 	.text._ZN4core3ptr96drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..builder..possible_value..PossibleValue*
 	.text._ZN4core3ptr97drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr98drop_in_place$LT$alloc..vec..Vec$LT$alloc..sync..Arc$LT$dyn*
@@ -665,6 +673,7 @@ SECTIONS {
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$7reserve*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$8dedup_by17h*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$8push_mut*
+	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$9split_off*
 	.text._ZN5alloc3vec9from_elem*
 	.text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow*
 	.text._ZN5alloc5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$6concat*
@@ -832,6 +841,7 @@ SECTIONS {
 	*.a:pthread_join_common.o(.text*)
 	*.a:pthread_key_create.o(.text*)
 	*.a:pthread_key_delete.o(.text*)
+	*.a:pthread_setaffinity.o(.text*)
 	*.a:pthread_setspecific.o(.text*)
 	*.a:pwrite64.o(.text*)
 	*.a:readdir64.o(.text*)
@@ -849,8 +859,6 @@ SECTIONS {
 	.text._RNvMNt*4core4timeNt*8Duration13from_secs_f64*
 	.text._RNvMNt*5alloc6stringNt*6String4push*
 	.text._RNvMNtNt*3std6thread2idNt*8ThreadId3new*
-	.text._RNvMNtNt*3std6thread6scopedNt*9ScopeData29decrement_num_running_threads*
-	.text._RNvMNtNt*3std6thread6scopedNt*9ScopeData29increment_num_running_threads*
 	.text._RNvMNtNt*4core4char7methodsc15is_alphanumeric*
 	.text._RNvMNtNt*4core5slice5asciiSh16trim_ascii_start*
 	.text._RNvMNtNt*4core5slice5asciiSh20eq_ignore_ascii_case*
@@ -879,9 +887,7 @@ SECTIONS {
 	.text._RNvMsr_Nt*3std4pathNt*7PathBuf3pop*
 	.text._RNvNt*3std4path18compare_components*
 	.text._RNvNtNt*3std3sys2fs8read_dir*
-	.text._RNvNtNt*3std6thread7current18current_or_unnamed*
 	.text._RNvNtNt*3std6thread9spawnhook15run_spawn_hooks*
-	.text._RNvNtNt*4core5slice5index16into_slice_range*
 	.text._RNvNtNt*4core5slice6memchr7memrchr*
 	.text._RNvNtNtNt*3std3sys4path4unix8absolute*
 	.text._RNvNtNtNt*3std3sys6random5linux19hashmap_random_keys*
@@ -907,6 +913,7 @@ SECTIONS {
 	.text._RNvXsB_Nt*3std2fsNt*7ReadDirNtNtNtNt*4core4iter6traits8iterator8Iterator4next*
 	.text._RNvXsL_NtNt*4core5slice3cmpcNt*13SliceContains14slice_contains*
 	.text._RNvXsW_Nt*3std4pathNt*7PathBufNtNt*4core3cmp9PartialEq2eq*
+	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write10write_char*
 	.text._RNvXs_Nt*3std4timeNt*7InstantINtNtNt*4core3ops5arith3AddNtNt*4time8DurationE3add*
 	.text._RNvXsc_NtNtNt*3std3sys2fs4unixNt*9DirStreamNtNtNt*4core3ops4drop4Drop4drop*
 	.text._RNvXsi_NtNt*3std3ffi6os_strNt*8OsStringNtNt*4core3cmp3Ord3cmp*
@@ -972,6 +979,7 @@ SECTIONS {
 	.text._ZN15hutchbox_launch5words8is_among*
 	.text._ZN15hutchbox_launch7outcome15as_milliseconds*
 	.text._ZN15hutchbox_launch8resolver*
+	.text._ZN16hutchbox_isolate3sys5cores*
 	.text._ZN16hutchbox_isolate3sys7process20empty_user_namespace*
 	.text._ZN38_$LT$u32$u20$as$u20$itoa..Unsigned*
 	.text._ZN38_$LT$u64$u20$as$u20$itoa..Unsigned*
@@ -985,6 +993,7 @@ SECTIONS {
 	.text._ZN3std2os4unix2fs7FileExt12write_all_at17h*
 	.text._ZN3std3sys9backtrace*
 	.text._ZN3std4path*
+	.text._ZN3std6thread11join_handle*
 	.text._ZN3std6thread5local*
 	.text._ZN4core10intrinsics*
 	.text._ZN4core3cmp9PartialEq2ne17h*
@@ -997,7 +1006,6 @@ SECTIONS {
 	.text._ZN4core3ptr103drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr104drop_in_place$LT$core..option..Option$LT$core..option..IntoIter*
 	.text._ZN4core3ptr110drop_in_place$LT$core..option..Option*
-	.text._ZN4core3ptr113drop_in_place$LT$core..option..Option$LT$$LP$alloc..string..String*
 	.text._ZN4core3ptr114drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr118drop_in_place$LT$core..option..Option$LT$alloc..vec..into_iter..IntoIter*
 	.text._ZN4core3ptr118drop_in_place$LT$core..option..Option$LT$core..result..Result*
@@ -1008,13 +1016,12 @@ SECTIONS {
 	.text._ZN4core3ptr140drop_in_place*
 	.text._ZN4core3ptr151drop_in_place*
 	.text._ZN4core3ptr159drop_in_place*
-	.text._ZN4core3ptr186drop_in_place$LT$alloc..sync..Arc$LT$std..thread..lifecycle..Packet*
 	.text._ZN4core3ptr196drop_in_place*
-	.text._ZN4core3ptr205drop_in_place*
+	.text._ZN4core3ptr205drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr238drop_in_place*
 	.text._ZN4core3ptr239drop_in_place*
 	.text._ZN4core3ptr249drop_in_place*
-	.text._ZN4core3ptr253drop_in_place*
+	.text._ZN4core3ptr267drop_in_place*
 	.text._ZN4core3ptr294drop_in_place*
 	.text._ZN4core3ptr359drop_in_place*
 	.text._ZN4core3ptr38drop_in_place*
@@ -1024,12 +1031,11 @@ SECTIONS {
 	.text._ZN4core3ptr43drop_in_place$LT$hutchbox..shown..Shown*
 	.text._ZN4core3ptr46drop_in_place$LT$hutchbox..git..Repository*
 	.text._ZN4core3ptr47drop_in_place$LT$alloc..ffi..c_str..CString*
-	.text._ZN4core3ptr48drop_in_place$LT$std..thread..thread..Thread*
+	.text._ZN4core3ptr48drop_in_place*
 	.text._ZN4core3ptr49drop_in_place$LT$alloc..boxed..Box$LT$str*
 	.text._ZN4core3ptr51drop_in_place$LT$hutchbox..git..config..Setting*
 	.text._ZN4core3ptr51drop_in_place$LT$hutchbox..masks..drafts..Draft*
 	.text._ZN4core3ptr52drop_in_place$LT$hutchbox..masks..search..Lister*
-	.text._ZN4core3ptr53drop_in_place$LT$hutchbox_launch..seccomp..Filter*
 	.text._ZN4core3ptr54drop_in_place$LT$hutchbox..masks..history..History*
 	.text._ZN4core3ptr56drop_in_place$LT$hutchbox..masks..search..DirEntries*
 	.text._ZN4core3ptr56drop_in_place$LT$hutchbox_launch..spec..grant..Grant*
@@ -1042,7 +1048,6 @@ SECTIONS {
 	.text._ZN4core3ptr67drop_in_place$LT$$u5b$$LP$std..path..PathBuf$C$$RF$str*
 	.text._ZN4core3ptr69drop_in_place$LT$alloc..vec..Vec$LT$alloc..vec..Vec$LT$u8$GT$$GT$$GT$17h*
 	.text._ZN4core3ptr74drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..git..config..Setting*
-	.text._ZN4core3ptr75drop_in_place$LT$alloc..sync..Arc$LT$std..thread..scoped..ScopeData*
 	.text._ZN4core3ptr76drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..masks..search..Finding*
 	.text._ZN4core3ptr77drop_in_place$LT$alloc..sync..Arc$LT$std..sys..fs..unix..InnerReadDir$GT$$GT$17h*
 	.text._ZN4core3ptr77drop_in_place$LT$core..result..Result*
@@ -1103,7 +1108,6 @@ SECTIONS {
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$16extend_desugared*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$5drain*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$6insert*
-	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$9split_off*
 	.text._ZN5alloc3vec6splice*
 	.text._ZN5alloc3vec9into_iter*
 	.text._ZN5alloc5slice11stable_sort*
@@ -1217,7 +1221,6 @@ SECTIONS {
 	.text.unlikely._RNvMs3_Nt*5alloc7raw_vecINt*6RawVecTOhFUKC*EuENtNt*3std5alloc6SystemE8grow_one*
 	.text.unlikely._RNvMs4_Nt*5alloc7raw_vecINt*11RawVecInnerNtNt*3std5alloc6SystemE11finish_grow*
 	.text.unlikely._RNvMs4_Nt*5alloc7raw_vecINt*11RawVecInnerNtNt*3std5alloc6SystemE14grow_amortized*
-	.text.unlikely._RNvNtNt*3std6thread7current12init_current*
 	.text.unlikely._ZN5alloc*
 	.text.unlikely._ZN9hashbrown*
 	)
@@ -1225,6 +1228,7 @@ SECTIONS {
 
   /* The line --cow */
   .text.4 : {
+	*.a:futex-internal.o(.text*)
 	*.a:pthread_detach.o(.text*)
 	*(
 	.text._RNvMNtNtNt*3std4sync4mpmc5wakerNt*5Waker10try_select*
@@ -1277,6 +1281,7 @@ SECTIONS {
 	.text._ZN96_$LT$core..slice..iter..Split*
 	.text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash*
 	.text.unlikely._RNvMNtNtNt*3std4sync4mpmc7contextNt*7Context3new*
+	.text.unlikely._RNvNtNt*3std6thread7current12init_current*
 	)
   }
 
@@ -1434,7 +1439,6 @@ SECTIONS {
   /* A script, with toolchains and a log */
   .text.7 : {
 	*.a:clock_getcpuclockid.o(.text*)
-	*.a:futex-internal.o(.text*)
 	*.a:pipe2.o(.text*)
 	*(
 	.text._RINvNt*4core3ptr13drop_in_placeNtNtNt*3std2io5error5ErrorE*
@@ -1608,7 +1612,7 @@ SECTIONS {
 	.text._ZN97_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..iter..traits..collect..Extend*
 	.text._ZN97_$LT$toml..de..deserializer..value..ValueDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_any*
 	.text._ZN98_$LT$hutchbox..terminal..screen..Screen*
-	.text._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$6insert*
+	.text._ZN9hashbrown3map*
 	.text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$25find_or_find_insert_index*
 	.text.unlikely._ZN4core3str*
 	)
