@@ -104,8 +104,10 @@ def test_an_idle_end_keeps_a_policys_hold_on_the_changes(hutch, project):
     box, hold = start(hutch, "--cow", project, "--policy", policy)
     with hold:
         box.sh(f"rm {project}/removed")
-    eventually(lambda: hutch.call("workspace", "diff", f"idle-{box.id}").code == 0)
-    hutch.call("workspace", "apply", f"idle-{box.id}").assert_refused("--policy")
+    apply = ("workspace", "apply", f"idle-{box.id}")
+    # Until then it is missing, or still in use.
+    eventually(lambda: "--policy" in hutch.call(*apply).stderr)
+    hutch.call(*apply).assert_refused("--policy")
 
 
 def test_an_idle_sandbox_stays_up_until_its_changes_can_be_kept(hutch, project):

@@ -141,8 +141,9 @@ impl MaskWatcher {
         checkouts.add_grants(guards, grants, if has_mounts { grants } else { &[] });
         let mut authors = Authors::new(has_mounts);
         authors.add_grants(guards, grants, grants, finder);
+        let can_show_guard = !guards.found.is_empty() && !finder.views(&grants).is_empty();
         Self {
-            is_needed: (!guards.found.is_empty() || grants.iter().any(|it| it.is_named)).into(),
+            is_needed: (can_show_guard || grants.iter().any(|it| it.is_named)).into(),
             mounts: GrantMounts::new(&guarded).into(),
             state: Mutex::new(ScanState {
                 finder: guarded.finder,
