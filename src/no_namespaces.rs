@@ -17,12 +17,13 @@ use launch::{
     Cannot, Error, Result, cause,
     cgroup::Cgroup,
     plan::{Granted, Plan, Resources, c_path, system},
+    resolver,
     seccomp::{self, Filter},
     spec::{Layer, Spec},
 };
 use nix::{
     errno::Errno,
-    fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, open, openat2},
+    fcntl::{OFlag, open},
     sys::stat::Mode,
     unistd::{getegid, geteuid},
 };
@@ -190,9 +191,7 @@ impl NoNamespaces {
     }
 
     fn add(&mut self, ruleset: &Ruleset, path: &Path, rights: Rights) -> nix::Result<()> {
-        let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC);
-        let how = how.resolve(ResolveFlag::RESOLVE_NO_SYMLINKS);
-        let file = File::from(openat2(AT_FDCWD, path, how)?);
+        let file = File::from(resolver::locate(path)?);
         let is_folder = file.metadata().is_ok_and(|metadata| metadata.is_dir());
         ruleset.allow(file.as_fd(), is_folder, rights)?;
         let path = path.into();

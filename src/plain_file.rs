@@ -102,13 +102,6 @@ pub(crate) fn text_through_links(path: &Path, limit: u64) -> Option<String> {
     Some(String::from_utf8_lossy(&start.ok()?).into())
 }
 
-/// A file of the kernel's, which has no size. A read that starts small would take many calls.
-pub(crate) fn read_proc(path: impl AsRef<Path>) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::with_capacity(4096);
-    File::open(path)?.take(u64::MAX).read_to_end(&mut bytes)?;
-    Ok(bytes)
-}
-
 /// All of a file of at most `limit` bytes.
 pub(crate) fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     match read_start(path, limit + 1)? {

@@ -58,7 +58,17 @@ pub(crate) fn resolve_later<'a>(
 
 /// What is at a grant's path now, for mounting once more.
 pub(crate) fn current_tree(grant: &Granted, identity: &Identity) -> Result<Tree> {
-    let granted = Granted::again(&grant.source, grant.writable)?;
+    let source = &grant.source;
+    let granted = Granted {
+        writable: grant.writable,
+        is_cow: false,
+        ..Granted::layer(source)?
+    };
+    if granted.is_special() {
+        return Err(Error::setup(format!(
+            "{source:?} is no longer a plain file"
+        )));
+    }
     granted.tree(identity, &mut OwnerMaps::default(), &mut Vec::new())
 }
 

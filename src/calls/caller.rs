@@ -12,6 +12,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use launch::kernel_file;
 use nix::{
     Result,
     errno::Errno,
@@ -24,7 +25,6 @@ use nix::{
 };
 
 use super::by_descriptor;
-use crate::plain_file;
 
 /// The working folder, as the argument of an `*at` call.
 pub(super) const HERE: u64 = libc::AT_FDCWD as u64;
@@ -46,7 +46,7 @@ pub(super) fn open_plain(root: &OwnedFd, path: &Path, flags: OFlag) -> Result<Ow
 impl Caller {
     /// One of its files in `/proc`.
     pub(super) fn facts(self, name: &str) -> Result<Vec<u8>> {
-        plain_file::read_proc(format!("/proc/{}/{name}", self.0)).map_err(|_| Errno::EPERM)
+        kernel_file::read(format!("/proc/{}/{name}", self.0)).map_err(|_| Errno::EPERM)
     }
 
     /// The id of its process, as seen inside.

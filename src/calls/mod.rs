@@ -15,7 +15,6 @@ use std::{
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
     path::PathBuf,
     sync::{Arc, Mutex, MutexGuard, mpsc},
-    thread,
 };
 
 use isolate::sys::{
@@ -24,7 +23,7 @@ use isolate::sys::{
     listener::{self, Call, Response},
     privileges,
 };
-use launch::{Cannot, Result, lock, plan::Identity};
+use launch::{Cannot, Result, lock, plan::Identity, spawn_thread};
 use nix::{
     errno::Errno,
     poll::{PollFd, PollFlags, PollTimeout, poll},
@@ -76,7 +75,7 @@ impl Dispatcher {
         };
         let bus = bus.clone();
         let (report, readiness) = mpsc::channel();
-        let _blocked = sys::signal::AllBlocked::new().cannot(ACTION)?;
+
         let serve = move || {
             // The sooner a call is received, the less likely a signal is to interrupt it.
             let _ = listener::ask_for_short_turns();
@@ -89,7 +88,7 @@ impl Dispatcher {
                 bus.failed("held_calls", error);
             }
         };
-        thread::Builder::new().spawn(serve).cannot(ACTION)?;
+        spawn_thread(serve).cannot(ACTION)?;
         (readiness.recv().unwrap_or(Err(Errno::ECHILD))).cannot(ACTION)?;
         Ok(Self { at_work })
     }

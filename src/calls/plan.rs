@@ -4,7 +4,7 @@
 use std::os::fd::OwnedFd;
 
 use launch::{
-    Cannot, Error, Result, host,
+    Cannot, Error, Result,
     plan::{Listener, Resources},
     spec::{Layer, Spec},
 };
@@ -14,6 +14,7 @@ use super::{
     denials::{Denials, joined, lets_commands_start},
     filter::{Hold, holding},
 };
+use crate::listener;
 
 pub(crate) struct HeldCalls {
     pub(crate) holds: Vec<Hold>,
@@ -50,7 +51,7 @@ impl HeldCalls {
         if holds.is_empty() {
             return Ok(None);
         }
-        if let Some(obstacle) = host::listener_obstacle() {
+        if let Some(obstacle) = listener::obstacle() {
             resources.enforced.held_calls = Some(false);
             return go_without(&holds, &obstacle, warnings).map(|()| None);
         }
@@ -88,7 +89,8 @@ impl HeldCalls {
     }
 }
 
-/// Says what is lost without a listener, or refuses. A policy refuses each grant that it can't judge.
+/// Says what is lost without a listener, or refuses. A policy refuses each grant that it can't
+/// judge.
 fn go_without(holds: &[Hold], obstacle: &str, warnings: &mut Vec<String>) -> Result<()> {
     let refuse = |option| {
         Err(Error::unsupported(format!(

@@ -8,8 +8,8 @@ use std::{
 };
 
 use launch::{
-    Cannot, GRACE, Outcome, Result, Status, has_passed, milliseconds, readable, spec::Spec,
-    wait_for,
+    Cannot, GRACE, Outcome, Result, Status, has_passed, milliseconds, readable, spawn_thread,
+    spec::Spec, wait_for,
 };
 
 use super::{
@@ -19,7 +19,6 @@ use super::{
 };
 use crate::{
     control::{self, Connection, Listeners},
-    helper::spawn_thread,
     policy::Authorizer,
     sandbox::Prepared,
 };

@@ -14,7 +14,7 @@ use launch::{
 
 use super::{print, print_json, say};
 use crate::{
-    events::bus::EventBus,
+    events::{bus::EventBus, labels},
     files::workspace::{
         Layer, Workspace, access,
         apply::{self, Verdicts},
@@ -67,7 +67,7 @@ pub(super) fn main(arguments: &Arguments) -> Result<()> {
     spec.workspace = Some(arguments.name.clone());
     spec.audit.clone_from(&arguments.audit);
     spec.label.clone_from(&arguments.label);
-    spec.labels()?;
+    labels(&spec)?;
     let (id, started) = (plan::new_id()?, Instant::now());
     let argv = ["hutch", "workspace", "apply", &arguments.name].map(Into::into);
     let bus = EventBus::open(&id, &spec, &argv)?;

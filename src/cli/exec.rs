@@ -8,7 +8,7 @@ use isolate::Target;
 use launch::{
     Cannot, Error, GRACE, Result, Status, has_passed, readable,
     spec::{Span, Variable},
-    supervisor::Transfers,
+    supervisor::{ENDED, Transfers},
     wait_for,
 };
 
@@ -89,39 +89,30 @@ fn execute(arguments: &Arguments) -> Result<JobOutcome> {
     let mut streams = inherited_streams()?.map(File::from);
     let has_terminal = streams.iter().any(File::is_terminal);
     let exec = describe(arguments, has_terminal)?;
-    let mut remote = Remote {
-        sandbox: control::connect(&arguments.name)?,
-        terminal: None,
-    };
+    let mut sandbox = control::connect(&arguments.name)?;
     let asked_at = Instant::now();
-    let is_permitted = await_permit(&mut remote.sandbox, arguments, &exec, asked_at)?;
+    let is_permitted = await_permit(&mut sandbox, arguments, &exec, asked_at)?;
     let waited = asked_at.elapsed();
     if !is_permitted || arguments.timeout.is_some_and(|limit| limit.0 <= waited) {
         return Ok(JobOutcome::never_started(Status::Timeout, None, waited));
     }
     let request = Request::Exec(exec);
     if has_terminal {
-        remote
-            .sandbox
-            .call(&Request::Terminal, arguments.timeout.map(|span| span.0))?;
+        sandbox.call(&Request::Terminal, arguments.timeout.map(|span| span.0))?;
     }
     let signals = Signals::catch()?;
-    let mut transfers = None;
+    let (mut terminal, mut transfers) = (None, None);
     if has_terminal {
-        let master = remote
-            .sandbox
-            .take_fds()
-            .pop()
-            .ok_or_else(|| Error::setup("the sandbox sent no terminal"))?;
-        let (terminal, copies) =
+        let master = sandbox.take_fds().pop();
+        let master = master.ok_or_else(|| Error::setup("the sandbox sent no terminal"))?;
+        let (joined, copies) =
             Terminal::join(&mut streams, master, Keyboard::Raw).cannot("connect the terminal")?;
-        remote.terminal = Some(terminal);
+        terminal = Some(joined);
         transfers = Transfers::start(copies, None)?;
     }
-    remote
-        .sandbox
-        .ask(&request, &streams.each_ref().map(AsFd::as_fd))?;
+    sandbox.ask(&request, &streams.each_ref().map(AsFd::as_fd))?;
     drop(streams);
+    let mut remote = Remote { sandbox, terminal };
     let outcome = attend(&mut remote, &signals)?;
     if let Some(transfers) = transfers {
         transfers.drain(
@@ -151,7 +142,7 @@ fn await_permit(
             None => {
                 let [replied] = wait_for([Some(readable(sandbox.as_fd()))], deadline)?;
                 if replied && !sandbox.fill()? {
-                    return Err(Error::setup("the sandbox has ended"));
+                    return Err(Error::setup(ENDED));
                 }
             }
         }
@@ -203,16 +194,12 @@ fn describe(arguments: &Arguments, has_terminal: bool) -> Result<Exec> {
                 let value = value.or_else(|| env::var_os(&name))?;
                 Some(text(name).and_then(|name| Ok((name, text(value)?))))
             });
+    let argv = arguments.command.iter().cloned().map(text);
     Ok(Exec {
-        argv: arguments
-            .command
-            .iter()
-            .cloned()
-            .map(text)
-            .collect::<Result<_>>()?,
+        argv: argv.collect::<Result<_>>()?,
         env: Some(variables.collect::<Result<_>>()?),
         cwd: arguments.cwd.clone(),
-        traceparent: std::env::var("TRACEPARENT").ok(),
+        traceparent: env::var("TRACEPARENT").ok(),
         timeout: arguments.timeout.map(|span| span.0.as_secs_f64()),
         internal: false,
     })

@@ -142,10 +142,8 @@ fn conclude(spec: &Spec, result: Result<(Outcome, usize)>) -> Result<u8> {
 
 fn stderr_has_room() -> bool {
     let stderr = io::stderr();
-    poll(
-        &mut [PollFd::new(stderr.as_fd(), PollFlags::POLLOUT)],
-        1000u16,
-    ) != Ok(0)
+    let room = PollFd::new(stderr.as_fd(), PollFlags::POLLOUT);
+    poll(&mut [room], 1000u16) != Ok(0)
 }
 
 pub(super) fn warn(spec: &Spec, warnings: &[String]) {

@@ -61,17 +61,17 @@ impl Signals {
 
     /// For a sandbox with no command to pass them to: the next one, if it asks for the end.
     pub(super) fn next_fatal(&self) -> Result<Option<i32>> {
-        let signal = self
-            .0
-            .read_signal()
-            .cannot("read a signal")?
-            .map(|info| info.ssi_signo as i32);
-        Ok(signal.filter(|signal| ![libc::SIGWINCH, libc::SIGTSTP].contains(signal)))
+        Ok((self.next()?).filter(|signal| ![libc::SIGWINCH, libc::SIGTSTP].contains(signal)))
+    }
+
+    fn next(&self) -> Result<Option<i32>> {
+        let info = self.0.read_signal().cannot("read a signal")?;
+        Ok(info.map(|info| info.ssi_signo as i32))
     }
 
     pub(super) fn pass_on(&self, command: &mut impl Foreground) -> Result<()> {
-        while let Some(info) = self.0.read_signal().cannot("read a signal")? {
-            match info.ssi_signo as i32 {
+        while let Some(signal) = self.next()? {
+            match signal {
                 // Nothing may run while its supervisor is stopped.
                 libc::SIGTSTP => {
                     command.signal(libc::SIGSTOP, Target::Everything);
@@ -82,20 +82,17 @@ impl Signals {
                     command.signal(libc::SIGCONT, Target::Everything);
                 }
                 libc::SIGWINCH => {
-                    command.terminal().inspect(|terminal| terminal.resize());
+                    let terminal = command.terminal().inspect(|terminal| terminal.resize());
                     // The kernel tells the foreground job of a controlling terminal itself.
-                    if !command
-                        .terminal()
-                        .is_some_and(|terminal| terminal.serves(0))
-                    {
+                    if !terminal.is_some_and(|terminal| terminal.serves(0)) {
                         command.signal(libc::SIGWINCH, Target::ItsGroup);
                     }
                 }
                 // A terminal sends these to a whole job.
-                signal @ (libc::SIGINT | libc::SIGQUIT | libc::SIGHUP) => {
+                libc::SIGINT | libc::SIGQUIT | libc::SIGHUP => {
                     command.signal(signal, Target::ItsGroup)
                 }
-                signal => command.signal(signal, Target::Command),
+                _ => command.signal(signal, Target::Command),
             }
         }
         Ok(())

@@ -13,7 +13,7 @@ use std::{
 use isolate::sys;
 use launch::{
     Cannot, Error, Outcome, Result, Status, plan,
-    spec::{Limit, Span, Spec},
+    spec::{ByteSize, Layer, Limit, Span, Spec},
     supervisor::RunEvent,
 };
 use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout, setsid};
@@ -66,7 +66,7 @@ pub(super) fn main(mut arguments: Arguments, command_line: &[OsString]) -> Resul
         return detach(command_line);
     }
     (arguments.spec).complete(arguments.config_folder.as_deref())?;
-    let spec = std::mem::take(&mut arguments.spec).for_live_use();
+    let spec = for_live_use(std::mem::take(&mut arguments.spec));
     let id = plan::new_id()?;
     if spec.dry_run {
         let prepared = Prepared::new(id, &spec, &[], &EventBus::default())?;
@@ -209,4 +209,16 @@ fn announce(server: &Server, id: &str, json: bool) -> Result<()> {
         Ok(sys::fd::replace_inherited(null.as_fd())?)
     };
     let_go().cannot("close the caller's descriptors")
+}
+
+/// Scratch files count as memory and outlast their command. If they could fill it all, a live
+/// sandbox would have no room left to run anything, so by default they get half at most.
+fn for_live_use(mut spec: Spec) -> Spec {
+    if let Some(Limit(Some(ByteSize(memory @ ..0x8000_0000)))) = spec.memory
+        && spec.uses(Layer::Namespaces)
+    {
+        spec.disk.get_or_insert(Limit(Some(ByteSize(memory / 2))));
+    }
+    spec.has_handle = true;
+    spec
 }

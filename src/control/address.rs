@@ -19,7 +19,7 @@ use std::{
     time::Duration,
 };
 
-use launch::{Cannot, Error, Result, readable, wait_for};
+use launch::{Cannot, Error, Result, kernel_file, readable, wait_for};
 use nix::{
     sys::{
         socket::{
@@ -31,7 +31,7 @@ use nix::{
 };
 
 use super::{Connection, Reply, Request};
-use crate::{live::status_field, masks::state_folder};
+use crate::masks::state_folder;
 
 const MAX_NAME: usize = 64;
 const CAUSES_LAST: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -134,7 +134,7 @@ fn is_owner(peer: &UnixStream) -> bool {
     };
     // A peer that we can see at all is in our namespace or below it, with one more id for each.
     let depth = |process: &str| {
-        let ids = status_field(&Path::new("/proc").join(process), "NSpid:")?;
+        let ids = kernel_file::field(Path::new("/proc").join(process).join("status"), "NSpid:")?;
         Some(ids.split_whitespace().count())
     };
     credentials.uid() == geteuid().as_raw()

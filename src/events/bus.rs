@@ -169,7 +169,8 @@ impl EventBus {
 
     /// As [`end`](Self::end), for a sandbox that failed.
     pub(crate) fn fail(&self, id: &str, error: &Error) -> Outcome {
-        let mut outcome = Outcome::setup_failed(id.into(), error);
+        let mut outcome = Outcome::new(id.into(), Status::SetupFailed);
+        outcome.error = Some(error.to_string());
         self.end(&mut outcome);
         outcome
     }

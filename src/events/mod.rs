@@ -3,6 +3,7 @@
 
 pub(crate) mod bus;
 mod context;
+mod labels;
 pub(crate) mod log;
 pub(crate) mod trace;
 
@@ -16,7 +17,7 @@ use launch::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-pub(crate) use self::context::Context;
+pub(crate) use self::{context::Context, labels::labels};
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]

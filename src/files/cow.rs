@@ -13,7 +13,7 @@ use std::{
 
 use isolate::{Action, Home, Overlay, Rights, Tree, sys};
 use launch::{
-    Cannot, Error, Result, mount_table,
+    Cannot, Error, Result, kernel_file,
     plan::{Granted, Layout, c_path},
     spec::Spec,
 };
@@ -24,7 +24,6 @@ use rustix::{
 
 use super::workspace::{self, Staged, UPPER, WORK, Workspace};
 use crate::{
-    plain_file,
     shown::{SHELF, shelf_for},
     tree::{self, Mounts},
     view::overlap,
@@ -249,7 +248,7 @@ fn has_changes(home: OwnedFd) -> bool {
 }
 
 fn check_folders(asked: &[&Granted]) -> Result<()> {
-    let table = plain_file::read_proc("/proc/self/mountinfo").cannot("read the host's mounts")?;
+    let table = kernel_file::read("/proc/self/mountinfo").cannot("read the host's mounts")?;
     for (index, grant) in asked.iter().enumerate() {
         let source = &grant.source;
         let refuse = |why| Err(Error::invalid(format!("--cow {}: {why}", source.display())));
@@ -263,7 +262,7 @@ fn check_folders(asked: &[&Granted]) -> Result<()> {
             let other = other.source.display();
             return refuse(format!("it overlaps --cow {other}; drop one of them"));
         }
-        let mut points = mount_table::entries(&table).map(|entry| entry.point());
+        let mut points = kernel_file::mounts(&table).map(|entry| entry.point());
         if let Some(inner) = points.find(|it| it.starts_with(source) && it != source) {
             return refuse(format!(
                 "a file system is mounted at {}, and an overlay can't span two; name the folders \

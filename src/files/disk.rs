@@ -23,6 +23,7 @@ use nix::sys::{
 };
 
 use super::cow::Cows;
+use crate::namespaces::Namespaces;
 
 /// The fastest writing that the pauses allow for.
 const BYTES_A_SECOND: f64 = 4e9;
@@ -124,7 +125,7 @@ impl DiskLimit {
 
     fn begin(&mut self, init: &Init, cows: &Cows) -> Result<Measurement> {
         if self.user.is_none() && !init.plan.identity.is_stand_in {
-            self.user = Some(init.namespaces()?.user);
+            self.user = Some(Namespaces::of(init)?.user);
         }
         let uppers = (0..cows.folders.len()).map(|index| cows.upper(index));
         let uppers = uppers.collect::<Result<Vec<_>>>()?;

@@ -13,12 +13,11 @@ use std::{
     },
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
-    thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
 use isolate::sys;
-use launch::{Cannot, Error, Result};
+use launch::{Cannot, Error, Result, spawn_thread};
 use serde::{Serialize, de::DeserializeOwned};
 
 pub(crate) use self::channel::{Channel, PACKET};
@@ -165,12 +164,4 @@ impl Drop for HelperProcess {
             let _ = spawn_thread(move || drop(child.wait()));
         }
     }
-}
-
-/// The thread takes none of the program's signals.
-pub(crate) fn spawn_thread<T: Send + 'static>(
-    job: impl FnOnce() -> T + Send + 'static,
-) -> io::Result<JoinHandle<T>> {
-    let _blocked = sys::signal::AllBlocked::new()?;
-    thread::Builder::new().spawn(job)
 }

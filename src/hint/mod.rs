@@ -151,7 +151,8 @@ impl Failure<'_> {
     fn hidden_path(&self, path: &Path) -> Option<String> {
         let Self { view, cwd, .. } = *self;
         let (real, spelled) = (fs::canonicalize(path).ok()?, absolute(path).ok()?);
-        // What lies in a grant is either there, or a link out of it that a sandbox may have planted.
+        // What lies in a grant is either there, or a link out of it that a sandbox may have
+        // planted.
         let inside = cwd.join(path);
         let is_in_grant = view.on_host(&inside).is_some() && !path.iter().any(|part| part == "..");
         if is_in_grant || crate::etc::has_own(&spelled) {

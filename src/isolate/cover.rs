@@ -17,17 +17,18 @@ use nix::{
         },
         time::TimeSpec,
     },
-    unistd::{fchdir, symlinkat, write},
+    unistd::{fchdir, symlinkat},
 };
 
 use crate::{
     Setup, namespaces,
-    root::{SITE, locate, locate_entry},
+    root::{SITE, fill, locate, locate_entry},
     step::{Action, Cover, Covered, StandIn, Step},
     sys,
 };
 
-/// Where the tmpfs of the stand-ins can lie in a copy of the host's mounts, once the grants have been taken from it.
+/// Where the tmpfs of the stand-ins can lie in a copy of the host's mounts, once the grants have
+/// been taken from it.
 pub(crate) const HOSTS_SPARE: &CStr = c"/dev";
 
 /// A tmpfs in which stand-ins are made. Before Linux 6.15 nothing can be mounted from it unless it
@@ -70,32 +71,18 @@ impl StandIns {
         } else if stand_in.mode & libc::S_IFMT == libc::S_IFSOCK {
             mknodat(folder, name, SFlag::S_IFSOCK, Mode::S_IRWXU, 0)?;
         } else {
-            let file = openat(
-                folder,
-                name,
-                OFlag::O_WRONLY | OFlag::O_CREAT,
-                Mode::S_IRWXU,
-            )?;
-            (write(file, &stand_in.contents)? == stand_in.contents.len())
-                .then_some(())
-                .ok_or(Errno::ENOSPC)?;
+            let flags = OFlag::O_WRONLY | OFlag::O_CREAT;
+            let file = openat(folder, name, flags, Mode::S_IRWXU)?;
+            fill(file, &stand_in.contents)?;
         }
-        let (mode, time) = (stand_in.mode & 0o777, TimeSpec::from(stand_in.modified));
+        let mode = Mode::from_bits_truncate(stand_in.mode & 0o777);
+        let time = TimeSpec::from(stand_in.modified);
         if !is_link {
             utimensat(folder, name, &time, &time, UtimensatFlags::FollowSymlink)?;
-            fchmodat(
-                folder,
-                name,
-                Mode::from_bits_truncate(mode),
-                FchmodatFlags::FollowSymlink,
-            )?;
+            fchmodat(folder, name, mode, FchmodatFlags::FollowSymlink)?;
         }
-        let made = openat(
-            folder,
-            name,
-            OFlag::O_PATH | OFlag::O_NOFOLLOW,
-            Mode::empty(),
-        )?;
+        let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW;
+        let made = openat(folder, name, flags, Mode::empty())?;
         let mask = sys::mount::clone_tree(made.as_fd())?;
         let flags = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOSUID;
         sys::mount::restrict(mask.as_fd(), flags).map(|()| mask)

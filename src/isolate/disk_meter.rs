@@ -12,7 +12,7 @@ use crate::{
 
 /// Forks the meter. It sends the bytes in `folders` down `channel`, or as many as it took to pass
 /// `limit`. It sends nothing if it lost its way, as it does when a folder is moved under it.
-pub fn measure(
+pub fn measure_disk(
     folders: &[OwnedFd],
     limit: u64,
     user: Option<BorrowedFd>,

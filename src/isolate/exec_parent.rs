@@ -1,5 +1,6 @@
-//! An exec parent looks after one command of a live sandbox. It adopts the command's orphans, so the
-//! command's whole tree is always the exec parent's descendants, and can be ended apart from the rest.
+//! An exec parent looks after one command of a live sandbox. It adopts the command's orphans, so
+//! the command's whole tree is always the exec parent's descendants, and can be ended apart from
+//! the rest.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
@@ -13,7 +14,7 @@ use crate::{
     workload::Workload,
 };
 
-/// Forks an exec parent that takes its orders from `channel`. A failure concerns that command alone.
+/// Forks an exec parent that takes its orders from `channel`. A failure is that command's only.
 pub(crate) fn spawn(
     setup: &Setup,
     channel: OwnedFd,

@@ -5,7 +5,7 @@ use nix::errno::Errno;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Failure {
     pub stage: Stage,
-    /// For `Stage::Step`, the index into the plan's steps.
+    /// For `Stage::Step`, the index into `Setup::steps`.
     pub index: usize,
     pub errno: Errno,
 }

@@ -102,11 +102,8 @@ pub(crate) fn serve(
             }
             Turn::Asked(Request::Namespaces, [Some(asker), ..]) => send_namespaces(asker.as_fd()),
             Turn::Asked(Request::MountId(step), [Some(asker), ..]) => {
-                if let Some(tree) = setup
-                    .steps
-                    .get(step)
-                    .and_then(|it| it.action.trees().next())
-                {
+                let step = setup.steps.get(step);
+                if let Some(tree) = step.and_then(|it| it.action.trees().next()) {
                     let _ = Notice::Mounted(tree.mount_id.load(Relaxed)).send(asker.as_fd(), &[]);
                 }
             }
@@ -161,11 +158,8 @@ fn send_gauges(setup: &Setup, channel: BorrowedFd) -> nix::Result<()> {
         return Notice::Gauges.send(channel, &[]);
     }
     let flags = OFlag::O_PATH | OFlag::O_CLOEXEC;
-    let scratch = open(
-        uncovered_scratch(setup).unwrap_or(c"/proc"),
-        flags,
-        Mode::empty(),
-    )?;
+    let folder = uncovered_scratch(setup).unwrap_or(c"/proc");
+    let scratch = open(folder, flags, Mode::empty())?;
     let scratch = overlay::homes().unwrap_or(scratch.as_fd());
     let tables = [
         c"/proc/sysvipc/shm",
@@ -184,7 +178,10 @@ fn send_gauges(setup: &Setup, channel: BorrowedFd) -> nix::Result<()> {
 
 /// A scratch folder that no grant has taken the place of. Without one, nothing can be stored.
 fn uncovered_scratch<'a>(setup: &Setup<'a>) -> Option<&'a CStr> {
-    let is_scratch = |step: &&Step| matches!(&step.action, Action::Bind(source) if !source.to_bytes().starts_with(b"/"));
+    let is_scratch = |step: &&Step| match &step.action {
+        Action::Bind(source) => !source.to_bytes().starts_with(b"/"),
+        _ => false,
+    };
     let is_uncovered = |scratch: &&Step| {
         let mut grants = (setup.steps.iter()).filter(|step| step.action.trees().next().is_some());
         let rest = |grant: &Step| scratch.path.to_bytes().strip_prefix(grant.path.to_bytes());

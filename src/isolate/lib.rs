@@ -34,10 +34,10 @@ use std::os::fd::BorrowedFd;
 
 use self::sys::{cores::Cores, process::Forked};
 pub use self::{
-    disk_meter::measure as measure_disk,
+    disk_meter::measure_disk,
     failure::{Failure, Stage},
     message::{Ending, Notice, Request, Target},
-    mount_helper::{MountTask, send as start_mount_helper},
+    mount_helper::{MountTask, start_mount_helper},
     parent::{EXEC_PARENT_EXIT_SIGNAL, INTERRUPTS, is_kill},
     reaper::END_SIGNAL,
     ruleset::{Rights, Ruleset},

@@ -145,7 +145,7 @@ pub enum Notice {
     Ended(Ending),
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub struct Ending {
     pub wait_status: i32,
     pub cpu_time: Duration,
@@ -168,10 +168,7 @@ impl Ending {
         Self {
             wait_status,
             cpu_time: Duration::from_micros(micros as u64),
-            dropped_entries: 0,
-            scratch_is_full: false,
-            largest_process: 0,
-            lingers: false,
+            ..Self::default()
         }
     }
 }

@@ -48,7 +48,7 @@ pub enum MountTask<'a> {
 }
 
 /// Forks a mount helper, which answers on `channel`.
-pub fn send(
+pub fn start_mount_helper(
     task: &MountTask,
     [user, mount]: [BorrowedFd; 2],
     channel: BorrowedFd,
@@ -81,16 +81,14 @@ fn run(
             Notice::Mounted(0).send(channel, &[root.as_fd(), writable.as_fd()])
         }
         MountTask::Attach(setup, tree, guards, target) => {
-            let copy = tree
-                .prepared
-                .is_none()
-                .then(|| copy_from_host(tree))
-                .transpose()?;
-            let mounts = copy
-                .as_ref()
-                .or(tree.prepared.as_ref())
-                .ok_or(Errno::EBADF)?
-                .as_fd();
+            let copy;
+            let mounts = match &tree.prepared {
+                Some(mounts) => mounts.as_fd(),
+                None => {
+                    copy = copy_from_host(tree)?;
+                    copy.as_fd()
+                }
+            };
             let covered = (!guards.is_empty())
                 .then(|| cover::covered(setup, mounts, guards))
                 .transpose()?;
@@ -108,10 +106,8 @@ fn run(
             let mut stand_ins = StandIns::at(HOSTS_SPARE);
             for (entry, covered) in entries {
                 let is_mask = covered.cover == Cover::Mask;
-                setns(
-                    if is_mask { own.as_fd() } else { mount },
-                    CloneFlags::CLONE_NEWNS,
-                )?;
+                let maker = if is_mask { own.as_fd() } else { mount };
+                setns(maker, CloneFlags::CLONE_NEWNS)?;
                 let attach = |cover: OwnedFd| {
                     enter().and_then(|()| sys::mount::attach(cover.as_fd(), entry.as_fd()))
                 };
@@ -156,12 +152,9 @@ fn run(
                 return Err(Errno::ESTALE);
             }
             fchdir(folder)?;
-            let lazily = if lazily {
-                MntFlags::MNT_DETACH
-            } else {
-                MntFlags::empty()
-            };
-            umount2(name, MntFlags::UMOUNT_NOFOLLOW | lazily)?;
+            let mut flags = MntFlags::UMOUNT_NOFOLLOW;
+            flags.set(MntFlags::MNT_DETACH, lazily);
+            umount2(name, flags)?;
             Notice::Mounted(id).send(channel, &[])
         }
     }

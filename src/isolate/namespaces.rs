@@ -38,9 +38,9 @@ use crate::{
 
 /// It is static because a large stack frame is probed page by page, and each of those page faults
 /// shows in the launch time.
-static HELPERS_STACK: Stack<{ 64 * 1024 }> = Stack::new();
+static BUILDERS_STACK: Stack<{ 64 * 1024 }> = Stack::new();
 
-/// `meanwhile` is for work that needs no protection in place. It runs in the helper.
+/// `meanwhile` is for work that needs no protection in place. It runs in the root builder.
 /// init comes out of this pinned to its core, where the host allows that.
 pub(crate) fn isolate<'a, T>(
     setup: &Setup,
@@ -48,16 +48,21 @@ pub(crate) fn isolate<'a, T>(
     cores: Option<&'a Cores>,
     meanwhile: impl Fn() -> Result<T>,
 ) -> Result<(T, Option<Pinned<'a>>)> {
-    // The root and the network namespace each take about a third of a launch, so a helper that
-    // shares init's memory, descriptors and root builds the one while init makes the other.
-    // They share errno too, so from here on only the helper may make a call that is allowed to fail.
+    // The root and the network namespace each take about a third of a launch, so a root builder
+    // that shares init's memory, descriptors and root makes the one while init makes the other.
+    //
+    // They share errno too, so when both fail at once, one can read the other's cause. init goes on
+    // after a failure to steer between cores, and the builder after a cover's entry proves to be
+    // gone. So while both run, errno may only choose a message or another try, and never excuse a
+    // failure: the builder looks entries up without it, and this count, which ends on EINVAL, comes
+    // first.
     let capabilities = privileges::capability_count().during(Stage::Privileges)?;
-    let (network, helper_is_user) = (OnceLock::new(), AtomicBool::new(false));
-    let help = || {
+    let (network, builder_is_user) = (OnceLock::new(), AtomicBool::new(false));
+    let build = || {
         // Files can only be created by a mapped user.
         await_id_maps(channel).during(Stage::Channel)?;
         become_user(setup).during(Stage::Identity)?;
-        helper_is_user.store(true, Release);
+        builder_is_user.store(true, Release);
         make_root(setup)?;
         let prepared = meanwhile()?;
         // Any socket leads to the new network's interfaces. This evens out the two shares.
@@ -68,40 +73,38 @@ pub(crate) fn isolate<'a, T>(
             .map(|()| prepared)
     };
     let mut built = MaybeUninit::uninit();
-    let mut job = || _ = built.write(help());
+    let mut job = || _ = built.write(build());
+    let shared = libc::CLONE_FILES | libc::CLONE_FS;
     // SAFETY: the job only makes system calls, signals are blocked, the stack serves nothing else,
-    // and the job is only touched once it has been reaped. The two share errno, so one's failure
-    // can be given the other's cause; it can't be taken for a success.
-    let helper = unsafe {
-        sys::process::share_memory(libc::CLONE_FILES | libc::CLONE_FS, &HELPERS_STACK, &mut job)
-    };
-    let helper = helper.during(Stage::Process)?;
-    cores.inspect(|cores| cores.send_elsewhere(helper));
+    // and the job is only touched once it has been reaped.
+    let builder = unsafe { sys::process::share_memory(shared, &BUILDERS_STACK, &mut job) };
+    let builder = builder.during(Stage::Process)?;
+    cores.inspect(|cores| cores.send_elsewhere(builder));
     let is_made = network
         .get_or_init(|| make_namespaces(&setup.cgroup.entrances))
         .is_ok();
-    // This needs the id maps, and the helper's change of user could undo it by making the shared
-    // memory dumpable. On a busy host the helper may not be that far, and then it is done last.
+    // This needs the id maps, and the builder's change of user could undo it by making the shared
+    // memory dumpable. On a busy host the builder may not be that far, and then it is done last.
     let confine = || confine_init(setup, capabilities);
-    let confined = (is_made && helper_is_user.load(Acquire)).then(confine);
+    let confined = (is_made && builder_is_user.load(Acquire)).then(confine);
     // From here on one thing follows another, which is quickest on the core that is awake.
     let pinned = cores.and_then(Cores::pin);
     if let (Some(pinned), None) = (pinned, &confined) {
-        // The helper's core is busy or slow to wake, and ours is about to be free.
-        pinned.fetch(helper);
+        // The builder's core is busy or slow to wake, and ours is about to be free.
+        pinned.fetch(builder);
     }
-    let Ok(Some((_, wait_status))) = sys::process::reap(Some(helper), true) else {
-        // The helper may still be using this frame.
+    let Ok(Some((_, wait_status))) = sys::process::reap(Some(builder), true) else {
+        // The builder may still be using this frame.
         sys::process::exit(1)
     };
     if wait_status != 0 {
         return Err(Errno::ECHILD).during(Stage::Process);
     }
-    // SAFETY: the helper only exits with 0 after its job has returned.
+    // SAFETY: the builder only exits with 0 after its job has returned.
     let prepared = unsafe { built.assume_init() }?;
     confined.unwrap_or_else(confine)?;
     if let Some(ruleset) = &setup.ruleset {
-        sys::landlock::enforce(ruleset.as_fd()).during(Stage::Landlock)?;
+        sys::landlock::enforce(ruleset.fd.as_fd()).during(Stage::Landlock)?;
     }
     Ok((prepared, pinned))
 }
@@ -163,10 +166,7 @@ fn await_id_maps(channel: BorrowedFd) -> nix::Result<()> {
 
 /// This holds without seccomp too, and raising it again takes a capability.
 fn forbid_user_namespaces() -> nix::Result<()> {
-    let limit = open(
-        c"proc/sys/user/max_user_namespaces",
-        OFlag::O_WRONLY,
-        Mode::empty(),
-    )?;
+    let path = c"proc/sys/user/max_user_namespaces";
+    let limit = open(path, OFlag::O_WRONLY, Mode::empty())?;
     write(limit, b"0").map(drop)
 }

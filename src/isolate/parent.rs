@@ -1,5 +1,5 @@
-//! What init and an exec parent have in common as a command's parent: they reap, pass signals on, and
-//! tell when the command has stopped.
+//! What init and an exec parent have in common as a command's parent: they reap, pass signals on,
+//! and tell when the command has stopped.
 
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -20,8 +20,8 @@ use crate::{
     sys::{self, fd::Passed},
 };
 
-/// What an exec parent's exit sends to init. The kernel resets this to SIGCHLD for every orphan, so no
-/// other child of init can pass for an exec parent.
+/// What an exec parent's exit sends to init. The kernel resets this to SIGCHLD for every orphan, so
+/// no other child of init can pass for an exec parent.
 pub const EXEC_PARENT_EXIT_SIGNAL: Signal = Signal::SIGURG;
 
 #[derive(Clone, Copy)]

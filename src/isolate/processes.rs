@@ -83,12 +83,9 @@ fn parse(digits: &[u8]) -> Option<Pid> {
 }
 
 fn folder_of(pid: Pid) -> nix::Result<OwnedFd> {
-    let flags = OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
-    open(
-        short_path(&mut [0; 48], format_args!("/proc/{pid}")),
-        flags,
-        Mode::empty(),
-    )
+    let buffer = &mut [0; 48];
+    let path = short_path(buffer, format_args!("/proc/{pid}"));
+    open(path, OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty())
 }
 
 fn descends_from(process: &OwnedFd, ancestor: Pid) -> bool {
@@ -105,17 +102,11 @@ fn descends_from(process: &OwnedFd, ancestor: Pid) -> bool {
 
 fn parent_of(process: &OwnedFd) -> nix::Result<Pid> {
     let mut buffer = [0; 256];
-    let length = read(
-        openat(process, c"stat", OFlag::O_CLOEXEC, Mode::empty())?,
-        &mut buffer,
-    )?;
+    let stat = openat(process, c"stat", OFlag::O_CLOEXEC, Mode::empty())?;
+    let length = read(stat, &mut buffer)?;
     // The line is "PID (NAME) STATE PARENT ...", and the name may hold anything.
-    let mut parts = buffer
-        .get(..length)
-        .unwrap_or_default()
-        .rsplit(|&byte| byte == b')');
-    let parent = parts
-        .next()
-        .and_then(|rest| rest.split(|&byte| byte == b' ').nth(2));
+    let line = buffer.get(..length).unwrap_or_default();
+    let rest = line.rsplit(|&byte| byte == b')').next();
+    let parent = rest.and_then(|rest| rest.split(|&byte| byte == b' ').nth(2));
     parent.and_then(parse).ok_or(Errno::EPROTO)
 }

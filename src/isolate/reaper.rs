@@ -83,14 +83,10 @@ fn drop_privileges() -> nix::Result<()> {
 /// holds that folder, which is returned.
 pub(crate) fn confine(setup: &Setup) -> Result<OwnedFd> {
     let ruleset = setup.ruleset.ok_or(Errno::ENOSYS).during(Stage::Landlock)?;
-    let own = open(
-        c"/proc/self",
-        OFlag::O_PATH | OFlag::O_CLOEXEC,
-        Mode::empty(),
-    );
-    let own = own.during(Stage::Landlock)?;
+    let flags = OFlag::O_PATH | OFlag::O_CLOEXEC;
+    let own = open(c"/proc/self", flags, Mode::empty()).during(Stage::Landlock)?;
     (ruleset.allow(own.as_fd(), true, Rights::Read))
-        .and_then(|()| sys::landlock::enforce(ruleset.as_fd()))
+        .and_then(|()| sys::landlock::enforce(ruleset.fd.as_fd()))
         .during(Stage::Landlock)?;
     Ok(own)
 }

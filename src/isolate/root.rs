@@ -1,4 +1,4 @@
-//! Builds the new root from the plan's steps, and moves into it.
+//! Builds the new root from the steps of a `Setup`, and moves into it.
 //!
 //! Until the pivot, the new root is the working folder: relative paths are the sandbox's, and
 //! absolute ones are still the host's.
@@ -11,11 +11,12 @@ use std::{
 
 use nix::{
     errno::Errno,
-    fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, open, openat2},
+    fcntl::{AT_FDCWD, OFlag, open},
     mount::{MntFlags, MsFlags, mount, umount2},
-    sys::stat::{Mode, SFlag, fstat, mknod, umask},
+    sys::stat::{FileStat, Mode, SFlag, fstat, mknod, umask},
     unistd::{chdir, mkdir, pivot_root, symlinkat, write},
 };
+use rustix::fs::{OFlags, ResolveFlags, openat2};
 
 use crate::{
     Failure, Setup, Stage,
@@ -32,22 +33,10 @@ const NONE: Option<&CStr> = None;
 
 pub(crate) fn build(setup: &Setup) -> Result<()> {
     // Later mounts on the host must not show up here.
-    mount(
-        NONE,
-        c"/",
-        NONE,
-        MsFlags::MS_REC | MsFlags::MS_PRIVATE,
-        NONE,
-    )
-    .during(Stage::Namespaces)?;
-    mount(
-        Some(c"tmpfs"),
-        SITE,
-        Some(c"tmpfs"),
-        MsFlags::empty(),
-        Some(c"mode=755"),
-    )
-    .during(Stage::Root)?;
+    let private = MsFlags::MS_REC | MsFlags::MS_PRIVATE;
+    mount(NONE, c"/", NONE, private, NONE).during(Stage::Namespaces)?;
+    let (tmpfs, options) = (Some(c"tmpfs"), Some(c"mode=755"));
+    mount(tmpfs, SITE, tmpfs, MsFlags::empty(), options).during(Stage::Root)?;
     chdir(SITE).during(Stage::Root)?;
     let (callers_umask, mut stand_ins) = (umask(Mode::empty()), StandIns::at(HOSTS_SPARE));
     for (index, step) in setup.steps.iter().enumerate() {
@@ -70,28 +59,22 @@ pub(crate) fn enter() -> nix::Result<()> {
 
 pub(crate) fn take(step: &Step, setup: &Setup, stand_ins: &mut StandIns) -> nix::Result<()> {
     let path = &*step.path;
-    let readable = Mode::from_bits_truncate(0o644);
+
     match &step.action {
         Action::Folder(mode) => mkdir(path, Mode::from_bits_truncate(*mode)),
         Action::Placeholder => mknod(path, SFlag::S_IFREG, Mode::empty(), 0),
         Action::File(contents) => {
-            let file = open(
-                path,
-                OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL,
-                readable,
-            )?;
-            (write(file, contents)? == contents.len())
-                .then_some(())
-                .ok_or(Errno::ENOSPC)
+            let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL;
+            fill(
+                open(path, flags, Mode::from_bits_truncate(0o644))?,
+                contents,
+            )
         }
         Action::Link(target) => symlinkat(&**target, AT_FDCWD, path),
-        Action::Bind(source) => mount(
-            Some(&**source),
-            path,
-            NONE,
-            MsFlags::MS_BIND | MsFlags::MS_REC,
-            NONE,
-        ),
+        Action::Bind(source) => {
+            let flags = MsFlags::MS_BIND | MsFlags::MS_REC;
+            mount(Some(&**source), path, NONE, flags, NONE)
+        }
         Action::Seal => {
             let flags = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
             sys::mount::restrict(AT_FDCWD, flags)
@@ -113,23 +96,24 @@ pub(crate) fn take(step: &Step, setup: &Setup, stand_ins: &mut StandIns) -> nix:
     }
 }
 
+pub(crate) fn fill(file: OwnedFd, contents: &[u8]) -> nix::Result<()> {
+    let is_whole = write(file, contents)? == contents.len();
+    is_whole.then_some(()).ok_or(Errno::ENOSPC)
+}
+
 /// An earlier run may have removed or replaced an entry of a `--cow` folder. The host's is then
 /// out of reach already.
 fn is_gone_from_overlay(path: &CStr, covered: &Covered, setup: &Setup) -> bool {
     let lies_in = |step: &Step| {
-        matches!(step.action, Action::Overlay(_))
-            && matches!(
-                path.to_bytes().strip_prefix(step.path.to_bytes()),
-                Some([b'/', ..])
-            )
+        let rest = path.to_bytes().strip_prefix(step.path.to_bytes());
+        matches!((&step.action, rest), (Action::Overlay(_), Some([b'/', ..])))
+    };
+    let has_other_type = |entry: FileStat| {
+        (entry.st_mode & libc::S_IFMT == libc::S_IFDIR) != covered.stand_in.is_folder()
     };
     setup.steps.iter().any(lies_in)
-        && match locate_entry(path).and_then(fstat) {
-            Ok(entry) => {
-                covered.cover == Cover::Mask
-                    && (entry.st_mode & libc::S_IFMT == libc::S_IFDIR)
-                        != covered.stand_in.is_folder()
-            }
+        && match locate_entry(path) {
+            Ok(entry) => covered.cover == Cover::Mask && fstat(entry).is_ok_and(has_other_type),
             Err(errno) => errno == Errno::ELOOP,
         }
 }
@@ -151,21 +135,22 @@ fn attach(tree: &Tree, mounts: BorrowedFd, path: &CStr) -> nix::Result<()> {
     sys::mount::attach(mounts, locate(path)?.as_fd())
 }
 
-/// The plan's paths hold no links, so one that turns up now was put there by someone else.
+/// The steps' paths hold no links, so one that turns up now was put there by someone else.
 pub(crate) fn locate(path: &CStr) -> nix::Result<OwnedFd> {
-    open_path(path, OFlag::empty())
+    open_path(path, OFlags::empty())
 }
 
 /// Like `locate`, but the last name may be a link, which then stands for itself.
 pub(crate) fn locate_entry(path: &CStr) -> nix::Result<OwnedFd> {
-    open_path(path, OFlag::O_NOFOLLOW)
+    open_path(path, OFlags::NOFOLLOW)
 }
 
-fn open_path(path: &CStr, flags: OFlag) -> nix::Result<OwnedFd> {
-    let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC | flags);
-    openat2(
-        AT_FDCWD,
-        path,
-        how.resolve(ResolveFlag::RESOLVE_NO_SYMLINKS),
-    )
+/// Some of its errors excuse a cover, so they must not pass through errno, which the root builder
+/// shares with init. rustix takes them straight from the kernel.
+fn open_path(path: &CStr, flags: OFlags) -> nix::Result<OwnedFd> {
+    let (flags, mode) = (
+        OFlags::PATH | OFlags::CLOEXEC | flags,
+        rustix::fs::Mode::empty(),
+    );
+    openat2(AT_FDCWD, path, flags, mode, ResolveFlags::NO_SYMLINKS).map_err(sys::for_nix)
 }

@@ -62,12 +62,6 @@ impl Ruleset {
             true => AccessFs::from_all(self.abi.into()),
             false => AccessFs::from_file(self.abi.into()),
         };
-        sys::landlock::allow(self.as_fd(), at, (rights.flags() & possible).bits())
-    }
-}
-
-impl AsFd for Ruleset {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_fd()
+        sys::landlock::allow(self.fd.as_fd(), at, (rights.flags() & possible).bits())
     }
 }

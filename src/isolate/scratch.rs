@@ -3,7 +3,7 @@
 
 use std::{
     ffi::CString,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, OwnedFd},
 };
 
 use nix::{
@@ -23,12 +23,6 @@ impl Scratch {
     pub(crate) fn remove(&self) {
         let _ = sys::folder::empty(self.folder.as_fd());
         let _ = unlinkat(AT_FDCWD, &*self.path, UnlinkatFlags::RemoveDir);
-    }
-}
-
-impl AsFd for Scratch {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.folder.as_fd()
     }
 }
 

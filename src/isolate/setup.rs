@@ -68,8 +68,8 @@ impl Setup<'_> {
         let cgroup = self.cgroup.entrances.iter().chain(&self.cgroup.exits);
         let mut keep: Vec<_> = (trees.chain([channel]).chain(cgroup.copied()))
             .chain(self.cgroup.folder.filter(|_| !self.has_namespaces()))
-            .chain(self.ruleset.map(AsFd::as_fd))
-            .chain(self.scratch.map(AsFd::as_fd))
+            .chain(self.ruleset.map(|it| it.fd.as_fd()))
+            .chain(self.scratch.map(|it| it.folder.as_fd()))
             .chain(self.listener.as_ref().map(|it| it.channel))
             .map(|fd| fd.as_raw_fd())
             .collect();

@@ -89,11 +89,8 @@ impl Workload {
 
 /// The terminal comes from the sandbox's own `/dev/pts`, so that programs can find its name.
 fn send_terminal(channel: BorrowedFd) -> nix::Result<()> {
-    let master = open(
-        c"/dev/ptmx",
-        OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC,
-        Mode::empty(),
-    )?;
+    let flags = OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
+    let master = open(c"/dev/ptmx", flags, Mode::empty())?;
     Notice::Terminal.send(channel, &[master.as_fd()])
 }
 
@@ -130,7 +127,7 @@ fn become_command(
         lower(Resource::RLIMIT_NPROC, tasks).during(Stage::Rlimits)?;
     }
     sys::signal::unblock_all().during(Stage::Session)?;
-    // The dispatcher can't look into this process, so it can't tell the misses of its search.
+    // The supervisor can't look into this process, so it can't tell the misses of its search.
     let is_seen = setup.listener.as_ref().is_some_and(|it| it.sees_execs);
     let missing = if is_seen { image.misses() } else { 0 };
     if let Some(filter) = setup.commands_filter {
@@ -139,7 +136,7 @@ fn become_command(
     Err(image.execute(missing)).during(Stage::Execute)
 }
 
-/// This must come before any profile, which refuses listeners. The dispatcher holds `kept` open.
+/// This must come before any profile, which refuses listeners. The supervisor holds `kept` open.
 fn hold_calls(calls: &Listener, image: BorrowedFd, kept: Option<OwnedFd>) -> Result<()> {
     let listener = sys::listener::install(calls.filter).during(Stage::Listener)?;
     let fds: &[_] = match &kept {

@@ -1,17 +1,16 @@
 //! The core of hutch: the options, a plan, and the supervisor of one command.
 //!
-//! Data flows one way. A [`spec::Spec`] becomes a [`plan::Plan`], which changes nothing on the host.
-//! That acquires its [`plan::Resources`], [`supervisor::init::Init`] starts the sandbox, and a
-//! [`supervisor::run::Run`] sees it to its [`outcome::Outcome`]. [`run`] takes these steps with
-//! nothing between them. The crate `hutchbox` plugs its features in between, and into
-//! [`supervisor::Hooks`].
+//! Data flows one way. A [`spec::Spec`] becomes a [`plan::Plan`], which changes nothing on the
+//! host. That acquires its [`plan::Resources`], [`supervisor::Init`] starts the sandbox, and a
+//! [`supervisor::Run`] sees it to its [`Outcome`]. [`run`] takes these steps with nothing between
+//! them. The crate `hutchbox` plugs its features in between, and into [`supervisor::Hooks`].
 //!
 //! Apart from `run`, `Spec` and `Outcome`, this interface may change in any release.
 
 pub mod cgroup;
 mod error;
 pub mod host;
-pub mod mount_table;
+pub mod kernel_file;
 mod mutex;
 mod outcome;
 pub mod plan;
@@ -35,17 +34,13 @@ pub use self::{
     outcome::{
         Enforced, LimitedBy, Limits, Means, Outcome, Status, decode, exit_status, milliseconds,
     },
-    waiting::{GRACE, Source, has_passed, readable, wait_for},
-    words::{holds, is_among, text},
+    waiting::{GRACE, Source, has_passed, readable, spawn_thread, wait_for},
+    words::{has_slash, holds, is_among, text},
 };
 use self::{
     plan::{Plan, Root},
     spec::{Feature, Spec},
-    supervisor::{
-        init::Init,
-        run::{Run, RunEvent},
-        streams::{RulesetState, Streams},
-    },
+    supervisor::{Init, RulesetState, Run, RunEvent, Streams},
 };
 
 /// Runs `argv` under every layer and limit, on the three standard `streams`.

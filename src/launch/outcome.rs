@@ -4,8 +4,6 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::Error;
-
 const REPORT_VERSION: u32 = 1;
 
 /// How a sandbox ended.
@@ -70,7 +68,7 @@ pub enum Status {
     Disk,
     /// The audit log could not be written.
     AuditFailed,
-    /// The command never ran. The library reports this as an [`Error`] instead.
+    /// The command never ran. The library reports this as an [`Error`](crate::Error) instead.
     SetupFailed,
 }
 
@@ -84,7 +82,7 @@ pub struct Enforced {
     pub landlock_abi: Option<u32>,
     /// The seccomp profile's name or path.
     pub seccomp: Option<String>,
-    /// `Some(false)` if an option would have held system calls, and the host allows none to be held.
+    /// `Some(false)` if an option would have held system calls, and the host lets none be held.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub held_calls: Option<bool>,
     /// The cgroup version: `v1` or `v2`.
@@ -192,14 +190,6 @@ impl Outcome {
             audit_head: None,
             echoed: 0,
             last_output: Vec::new(),
-        }
-    }
-
-    #[doc(hidden)]
-    pub fn setup_failed(id: String, error: &Error) -> Self {
-        Self {
-            error: Some(error.to_string()),
-            ..Self::new(id, Status::SetupFailed)
         }
     }
 

@@ -76,12 +76,14 @@ fn open_without_links(path: &Path) -> nix::Result<OwnedFd> {
     if !path.is_absolute() || path.components().any(|part| part == Component::ParentDir) {
         return Err(Errno::EINVAL);
     }
+    locate(path)
+}
+
+/// Opens `path` with `O_PATH`, unless a link is on the way.
+pub fn locate(path: &Path) -> nix::Result<OwnedFd> {
     let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC);
-    openat2(
-        AT_FDCWD,
-        path,
-        how.resolve(ResolveFlag::RESOLVE_NO_SYMLINKS),
-    )
+    let how = how.resolve(ResolveFlag::RESOLVE_NO_SYMLINKS);
+    openat2(AT_FDCWD, path, how)
 }
 
 /// As `fs::canonicalize`, and quicker for a path that is real already.

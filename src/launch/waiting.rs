@@ -1,10 +1,14 @@
-//! Waiting for a few descriptors, any of which may be absent, until a deadline.
+//! Waiting for a few descriptors, any of which may be absent, until a deadline, and the threads
+//! that wait for the rest.
 
 use std::{
+    io,
     os::fd::BorrowedFd,
+    thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
+use isolate::sys::signal::AllBlocked;
 use nix::{
     errno::Errno,
     poll::{PollFd, PollFlags, ppoll},
@@ -43,4 +47,12 @@ pub fn wait_for<const N: usize>(
     };
     let mut ready = fds.iter().map(|fd| fd.any() != Some(false));
     Ok(sources.map(|source| source.is_some() && ready.next() == Some(true)))
+}
+
+/// The thread takes none of the program's signals.
+pub fn spawn_thread<T: Send + 'static>(
+    job: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<JoinHandle<T>> {
+    let _blocked = AllBlocked::new()?;
+    thread::Builder::new().spawn(job)
 }

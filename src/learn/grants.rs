@@ -154,8 +154,8 @@ fn join(entries: impl Iterator<Item = Entry>) -> Result<Vec<Entry>> {
     Ok(kept.into_values().collect())
 }
 
-/// A narrower grant may mask a file that was used: it lacks the history, or the folder of test data,
-/// that kept the file open.
+/// A narrower grant may mask a file that was used: it lacks the history, or the folder of test
+/// data, that kept the file open.
 fn lift_new_guards(runs: &[LoggedRun], entries: &mut Vec<Entry>) -> Result<()> {
     let mut spec = Spec::default();
     for entry in &*entries {

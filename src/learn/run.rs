@@ -14,7 +14,10 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::uses::Uses;
-use crate::events::{Event, FileUse};
+use crate::{
+    events::{Event, FileUse},
+    net::rules::{allows_address, allows_name, host_loopback_port},
+};
 
 pub(super) struct LoggedRun {
     pub(super) id: String,
@@ -115,10 +118,10 @@ impl LoggedRun {
         let Ok(rule) = spelled.parse::<HostRule>() else {
             return;
         };
-        let allows = |logged: &HostRule| match (rule.host_loopback_port(), address) {
-            (Some(port), _) => logged.host_loopback_port() == Some(port),
-            (None, Some(address)) => logged.allows_address(address, port),
-            (None, None) => logged.allows_name(host, port),
+        let allows = |logged: &HostRule| match (host_loopback_port(&rule), address) {
+            (Some(port), _) => host_loopback_port(logged) == Some(port),
+            (None, Some(address)) => allows_address(logged, address, port),
+            (None, None) => allows_name(logged, host, port),
         };
         if self.spec.allow_net.iter().any(allows) {
             self.hosts.insert(rule.to_string());

@@ -112,8 +112,8 @@ impl Uses {
     /// The path without the links of the grants. The folder of each such link is needed.
     fn follow(&mut self, path: &Path) -> Option<PathBuf> {
         let read_link = |entry: &Path, _| {
-            // The log has `\xff` for a byte that is not UTF-8, and a config can't spell such a name,
-            // so its folder stands for it.
+            // The log has `\xff` for a byte that is not UTF-8, and a config can't spell such a
+            // name, so its folder stands for it.
             let name = entry.file_name().unwrap_or_default().to_string_lossy();
             let is_absent = |path: PathBuf| path.symlink_metadata().is_err();
             if name.contains(r"\x") && self.on_host(entry).is_some_and(is_absent) {

@@ -17,7 +17,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::{Cannot, Error, Result, lock, milliseconds, plan::Granted, quoted, spec::HostRule};
+use launch::{
+    Cannot, Error, Result, lock, milliseconds, plan::Granted, quoted, spawn_thread, spec::HostRule,
+};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -30,7 +32,6 @@ use super::{
 };
 use crate::{
     events::Event,
-    helper::spawn_thread,
     policy::{Action, denied_files},
 };
 

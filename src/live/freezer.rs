@@ -13,7 +13,8 @@ use std::{
 
 use launch::{
     Cannot, Result,
-    cgroup::{Cgroup, Folder, V1_FREEZER_STATE, Version, counter, read_text},
+    cgroup::{Cgroup, Folder, V1_FREEZER_STATE, Version},
+    kernel_file::{counter, read_text},
 };
 use nix::fcntl::OFlag;
 

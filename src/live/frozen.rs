@@ -2,14 +2,16 @@
 
 use std::{
     collections::HashMap,
-    fs,
     path::{Path, PathBuf},
     thread::sleep,
     time::{Duration, Instant},
 };
 
 use isolate::sys;
-use launch::supervisor::{Process, Stat, tasks};
+use launch::{
+    kernel_file,
+    supervisor::{Process, Stat, current_call, tasks},
+};
 use serde::{Deserialize, Serialize};
 
 /// How long the signalled get to stop or to exit.
@@ -77,22 +79,14 @@ pub(super) fn end_each(
     }
 }
 
-pub(crate) fn status_field(task: &Path, name: &str) -> Option<String> {
-    let status = fs::read(task.join("status")).ok()?;
-    let value = |line: &str| Some(line.strip_prefix(name)?.trim().into());
-    String::from_utf8_lossy(&status).lines().find_map(value)
+fn status_field(task: &Path, name: &str) -> Option<String> {
+    kernel_file::field(task.join("status"), name)
 }
 
 /// A process's id inside the sandbox.
 pub(super) fn inner_pid(process: &Process) -> Option<u32> {
     let ids = status_field(&process.folder(), "NSpid:")?;
     ids.split_whitespace().last()?.parse().ok()
-}
-
-/// The system call that a thread sleeps in.
-pub(super) fn current_call(task: &Path) -> Option<libc::c_long> {
-    let call = fs::read_to_string(task.join("syscall")).ok()?;
-    call.split(' ').next()?.parse().ok()
 }
 
 /// Unlike the names, this counts a process until it is dead.

@@ -16,6 +16,7 @@ use launch::{
     supervisor::{Clocks, Init, Process, Watch},
 };
 
+use super::sweep::{kill_strays, signal_descendants};
 use crate::{
     events::bus::EventBus,
     masks::watcher::{Attended, Work},
@@ -96,24 +97,24 @@ impl Live {
     }
 
     pub(crate) fn cpu_time(&self) -> Duration {
-        let counted = self.sandbox.cgroup().and_then(Cgroup::cpu_time);
+        let counted = self.sandbox.init.cgroup().and_then(Cgroup::cpu_time);
         counted.unwrap_or_else(|| self.watch.cpu_time(self.init()))
     }
 
     pub(crate) fn memory(&self) -> u64 {
-        let counted = self.sandbox.cgroup().and_then(Cgroup::memory);
+        let counted = self.sandbox.init.cgroup().and_then(Cgroup::memory);
         counted.unwrap_or_else(|| self.watch.memory(self.init()))
     }
 
     /// Ends the sandbox. init may be queued behind its busy processes, so those go first.
     pub(crate) fn kill(&self) {
-        self.sweep(|init| init.signal_descendants(libc::SIGKILL));
+        self.sweep(|init| signal_descendants(init, libc::SIGKILL));
         // If this fails, init has gone.
         let _ = self.sandbox.init.ask(Request::Finish, &[]);
     }
 
     pub(super) fn kill_strays(&self) -> Option<usize> {
-        self.sweep(Process::kill_strays)
+        self.sweep(kill_strays)
     }
 
     /// Returns how many processes `kill` found alive below init. Its own command's are left alone.

@@ -22,13 +22,16 @@ use launch::{
     spec::Variable,
     supervisor::{
         ENDED, FileId, Linger, Process, RulesetState, Streams, Transfers, channel_pair, explain,
-        file_id, hand_in_pipe,
+        file_id, is_anonymous_pipe,
     },
     wait_for,
 };
 use serde::{Deserialize, Serialize};
 
-use super::handle::Live;
+use super::{
+    handle::Live,
+    sweep::{offer_descendants_to_oom_killer, signal_descendants},
+};
 use crate::{
     events::{self, Context, Event, JobEnd},
     masks::watcher::{Attended, Work},
@@ -197,7 +200,11 @@ impl<'a> ExecParent<'a> {
         let is_own = |number| is_own[number] && (number == 0 || max_output.is_none());
         let Streams { inside, transfers } =
             Streams::connect(streams, is_own, init, RulesetState::Enforced, Screen::sink)?;
-        extras.iter().try_for_each(hand_in_pipe)?;
+        if !extras.iter().all(is_anonymous_pipe) {
+            return Err(Error::invalid(
+                "a descriptor after the third must be a pipe",
+            ));
+        }
 
         let image = program.image()?;
         let files = [&image].into_iter().chain(&inside).chain(&extras);
@@ -299,7 +306,7 @@ impl Job<'_> {
         let event = match hear(&self.exec_parent.channel)?.map(|(notice, _)| notice) {
             Some(Notice::Started) => {
                 self.has_started = true;
-                self.exec_parent.process.offer_descendants_to_oom_killer();
+                offer_descendants_to_oom_killer(&self.exec_parent.process);
                 Ok(JobEvent::Started)
             }
             Some(Notice::Stopped) => Ok(JobEvent::Stopped),
@@ -343,7 +350,7 @@ impl Job<'_> {
             self.timeout_at = Some(Instant::now());
         }
         if target == Target::Everything {
-            self.exec_parent.process.signal_descendants(signal);
+            signal_descendants(&self.exec_parent.process, signal);
         } else {
             // Delivery is as good as a signal's: a flood may be thinned.
             let _ = self.exec_parent.ask(Request::Signal(signal, target), &[]);
@@ -359,7 +366,8 @@ impl Job<'_> {
     /// and only waits for CPU time to exit.
     fn kill_tree(&self) {
         let (exec_parent, give_up_at) = (&self.exec_parent.process, Some(Instant::now() + GRACE));
-        // An exec parent that has not reported the start could still start the command after a sweep.
+        // An exec parent that has not reported the start could still start the command after a
+        // sweep.
         if !self.has_started {
             exec_parent.signal(libc::SIGSTOP);
         }
@@ -367,7 +375,7 @@ impl Job<'_> {
         let (mut empty_sweeps, mut is_whole) = (0, false);
         let last_chance = give_up_at.map(|at| at + GRACE);
         while empty_sweeps < 2 && !has_passed(if is_whole { give_up_at } else { last_chance }) {
-            let alive = (exec_parent.signal_descendants(libc::SIGKILL))
+            let alive = signal_descendants(exec_parent, libc::SIGKILL)
                 .zip(self.exec_parent.live.kill_strays());
             is_whole = alive.is_some();
             match alive {

@@ -1,4 +1,5 @@
-//! The processes that no command is waiting for: whether they are at work, and what they are called.
+//! The processes that no command is waiting for: whether they are at work, and what they are
+//! called.
 
 use std::{
     collections::HashSet,
@@ -8,11 +9,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::supervisor::tasks;
+use launch::supervisor::{current_call, tasks};
 
 use super::{
     Live,
-    frozen::{current_call, has_any, name_each},
+    frozen::{has_any, name_each},
 };
 
 /// Less of a core than one part in this many is a runtime's housekeeping, and no work.
@@ -67,7 +68,8 @@ impl Helpers {
 
     /// Lists all other processes, if there are any.
     pub(crate) fn name_others(&self, live: &Live) -> Option<String> {
-        // Without namespaces, init and the exec parents are among them, and are forks of this process.
+        // Without namespaces, init and the exec parents are among them, and are forks of this
+        // process.
         let own = arguments_of(Path::new("/proc/self"));
         name_each(&live.process, |process| {
             let found = arguments_of(&process.folder());

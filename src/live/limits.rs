@@ -2,11 +2,7 @@
 
 use std::time::Instant;
 
-use launch::{
-    Error, Limits, Result, cgroup,
-    plan::limits::{wanted, with_init},
-    spec::Spec,
-};
+use launch::{Error, Limits, Result, plan::limits::wanted, spec::Spec};
 
 use super::Live;
 use crate::events::Event;
@@ -33,34 +29,29 @@ impl Live {
         let new = wanted(spec)?;
         let missing =
             "this sandbox has no cgroup, so --pids and --cpus can't change; run \"hutch doctor\"";
-        let cgroup = || (self.sandbox.cgroup()).ok_or_else(|| Error::unsupported(missing));
+        let cgroup = || (self.sandbox.init.cgroup()).ok_or_else(|| Error::unsupported(missing));
         if spec.pids.is_some() || spec.cpus.is_some() {
             cgroup()?;
         }
-        let none = cgroup::Limits::default();
         if spec.memory.is_some() {
+            let used = self.memory();
+            if new.memory.is_some_and(|bytes| bytes < used) {
+                return Err(Error::invalid(format!(
+                    "the sandbox uses {} MiB of memory, which is more than that; free some first",
+                    used.div_ceil(1 << 20)
+                )));
+            }
             if self.init().resources.counts_memory() {
-                let memory = new.memory.or(Some(u64::MAX));
-                cgroup()?.change("memory", &cgroup::Limits { memory, ..none })?;
-            } else {
-                let used = self.watch.memory(self.init());
-                if new.memory.is_some_and(|bytes| bytes < used) {
-                    return Err(Error::invalid(format!(
-                        "the sandbox uses {} MiB of memory, which is more than that; free some first",
-                        used.div_ceil(1 << 20)
-                    )));
-                }
+                cgroup()?.change("memory", &new)?;
             }
             limits.memory = new.memory;
         }
         if spec.pids.is_some() {
-            let pids = with_init(new.pids).or(Some(u64::MAX));
-            cgroup()?.change("pids", &cgroup::Limits { pids, ..none })?;
+            cgroup()?.change("pids", &new)?;
             limits.pids = new.pids;
         }
         if spec.cpus.is_some() {
-            let cpus = new.cpus.or(Some(f64::INFINITY));
-            cgroup()?.change("cpu", &cgroup::Limits { cpus, ..none })?;
+            cgroup()?.change("cpu", &new)?;
             limits.cpus = new.cpus;
         }
         if spec.cpu_time.is_some() {

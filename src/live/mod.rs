@@ -13,11 +13,11 @@ mod limits;
 mod paths;
 mod pause;
 mod snapshots;
+mod sweep;
 
 pub use self::{access::Revoked, frozen::EndedProcess};
 pub(crate) use self::{
     access::{Access, Listed, NewGrant, Resource},
-    frozen::status_field,
     handle::Live,
     job::{Exec, ExecParent, Job, JobEvent, JobOutcome, duration},
     leftovers::{Helpers, Pulse},

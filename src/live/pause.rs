@@ -198,7 +198,7 @@ impl Drop for Pause<'_> {
 }
 
 fn new_freezer(live: &Live) -> Result<Freezer> {
-    let cgroup = live.sandbox.cgroup();
+    let cgroup = live.sandbox.init.cgroup();
     let missing = || Error::unsupported("this sandbox has no cgroup (see \"hutch doctor\")");
     Freezer::new(cgroup.ok_or_else(missing)?, &live.init().plan.id)
 }

@@ -65,8 +65,8 @@ struct Lock<'a> {
 }
 
 impl Drafts {
-    /// Turns the covers on the host's configs `within` some of the `grants` into links. A config that
-    /// gets no draft stays read-only.
+    /// Turns the covers on the host's configs `within` some of the `grants` into links. A config
+    /// that gets no draft stays read-only.
     pub(crate) fn adopt(&mut self, guards: &mut Guards, grants: &[Granted], within: &[Granted]) {
         let is_config = |it: &&Guard| {
             it.role.is_own_config()
@@ -175,7 +175,8 @@ impl Draft {
         Ok((file, text))
     }
 
-    /// Removes the drafts of supervisors that were killed. A draft that goes too soon is made again.
+    /// Removes the drafts of supervisors that were killed. A draft that goes too soon is made
+    /// again.
     fn sweep(&self) {
         let mut left = 256;
         let _ = tree::list(&self.folder, |name, _, _| {

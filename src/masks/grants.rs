@@ -123,7 +123,7 @@ impl Guarded {
     /// It must follow the grants.
     pub(crate) fn cover(&self, layout: &mut Layout) -> Result<()> {
         let mut covers = self.covers.0.iter();
-        covers.try_for_each(|(place, it)| layout.cover(place, Action::Guard(it.clone())))
+        covers.try_for_each(|(place, it)| layout.then(place, Action::Guard(it.clone())))
     }
 
     /// What git finds in the sandbox's `home`.

@@ -53,7 +53,8 @@ impl Globs {
 }
 
 impl Hidden {
-    /// What a policy has `denied` is never a glob. `views` are the system's folders, and then the grants.
+    /// What a policy has `denied` is never a glob. `views` are the system's folders, and then the
+    /// grants.
     pub(super) fn new(
         [asked, denied]: [&[PathBuf]; 2],
         views: &[Granted],

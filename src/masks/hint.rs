@@ -14,7 +14,8 @@ use super::{Guarded, HIDDEN, git::HOOKS, places};
 /// Enough for any command that a person wrote, and a bound for one that a glob wrote.
 const MAX_WORDS: usize = 1024;
 
-/// The covers that no line at the launch has named: each place inside, with its host path and reason.
+/// The covers that no line at the launch has named: each place inside, with its host path and
+/// reason.
 pub(crate) struct Obstacles(Vec<(PathBuf, PathBuf, &'static str)>);
 
 impl Guarded {
@@ -32,7 +33,8 @@ impl Guarded {
 }
 
 impl Obstacles {
-    /// `cwd` is the working folder inside. An argument may be a script, so each of its words counts.
+    /// `cwd` is the working folder inside. An argument may be a script, so each of its words
+    /// counts.
     pub(crate) fn hint(&self, argv: &[OsString], cwd: &Path) -> Option<String> {
         self.0.first()?;
         let is_separator = |byte: &u8| b" \t\n'\"=<>;&|(),".contains(byte);

@@ -162,7 +162,8 @@ pub(super) fn suspect(name: &[u8]) -> Option<Suspect> {
     let (stem, ending) = dot.map_or((name, &[][..]), |at| (&name[..at], &name[at + 1..]));
     let is_set_aside = name.ends_with(SET_ASIDE.as_bytes());
     let suspect = if is_set_aside && (name.starts_with(b"config") || holds(name, ".secret.")) {
-        // What hutch took out of git's config may hold a login. The other is a secret that it moved.
+        // What hutch took out of git's config may hold a login. The other is a secret that it
+        // moved.
         Suspect::Secret("credentials")
     } else if is_dotenv(name) {
         (!is_example(name)).then_some(Suspect::Secret(ENVIRONMENT))?

@@ -14,10 +14,12 @@ use isolate::{
     sys::{self, fd::Passed},
 };
 use launch::{
-    Cannot, Result, mount_table,
-    supervisor::{Init, Namespaces, channel_pair},
+    Cannot, Result, kernel_file,
+    supervisor::{Init, channel_pair},
 };
 use nix::errno::Errno;
+
+use crate::namespaces::Namespaces;
 
 pub(crate) struct Mounts {
     namespaces: Namespaces,
@@ -33,7 +35,7 @@ pub(crate) struct Location {
 impl Mounts {
     pub(crate) fn of(init: &Init) -> Result<Self> {
         Ok(Self {
-            namespaces: init.namespaces()?,
+            namespaces: Namespaces::of(init)?,
             table: format!("/proc/{}/mountinfo", init.pid()).into(),
         })
     }
@@ -97,7 +99,7 @@ impl Mounts {
         let table = fs::read(&self.table).cannot("read the sandbox's mounts")?;
         let id = id.to_string().into_bytes();
         let (mut path, mut has_submounts) = (None, false);
-        for entry in mount_table::entries(&table) {
+        for entry in kernel_file::mounts(&table) {
             has_submounts |= entry.parent == id;
             path = path.or_else(|| (entry.id == id).then(|| entry.point()));
         }

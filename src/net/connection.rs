@@ -88,7 +88,8 @@ fn try_to_serve(admission: &Admission, client: &TcpStream, proxies: &Proxies) ->
         let is_sent = delivery::await_sent(&server)
             && !flows[0].holds_bytes()
             && !delivery::has_message(client);
-        // A server that answers and hangs up has had its say, and often misses the client's farewell.
+        // A server that answers and hangs up has had its say, and often misses the client's
+        // farewell.
         let has_answered =
             admission.account.received.load(Relaxed) > 0 && server.peer_addr().is_err();
         if !is_sent && !has_answered {

@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::{cause, has_passed, lock, readable, wait_for};
+use launch::{cause, has_passed, lock, readable, spawn_thread, wait_for};
 
 use super::{
     plan::NetworkPlan,
@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     events::{ConnectionEnd, Event, bus::EventBus},
-    helper::{Channel, spawn_thread},
+    helper::Channel,
     policy::{Action, Authorizer, Ruling},
 };
 

@@ -1,5 +1,5 @@
-//! The end of a sandbox's connections. Its programs take a byte for sent once the relay may have it,
-//! so the relay sees those bytes out of the host before it ends, or says that it could not.
+//! The end of a sandbox's connections. Its programs take a byte for sent once the relay may have
+//! it, so the relay sees those bytes out of the host before it ends, or says that it could not.
 
 use std::{
     net::TcpStream,

@@ -4,15 +4,21 @@
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     os::fd::{AsFd, OwnedFd},
+    path::Path,
 };
 
-use launch::{Error, Result, host, spec::HostRule};
+use launch::{
+    Error, Result, cause,
+    host::{denial, gvisor_lacks, sysctl_is},
+    spec::{HostRule, Hosts},
+};
 use libc::{NFT_REG_1, NFT_REG_2};
 use nix::errno::Errno;
 
 use super::{
     names,
     netlink::{Attrs, Requests},
+    rules::ports,
 };
 
 const TABLE: &str = "hutch";
@@ -43,7 +49,7 @@ impl Diversion {
             Errno::EMSGSIZE => Error::invalid(
                 "--allow-net has too many different ports and addresses; join addresses in ranges",
             ),
-            _ => host::nftables_refused(errno),
+            _ => nftables_refused(errno),
         })
     }
 
@@ -53,14 +59,14 @@ impl Diversion {
         let (mut on_loopback, mut elsewhere) = (Vec::new(), Vec::new());
         let (localhost, localhost6) = (Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into());
         for rule in rules {
-            for port in rule.ports().into_iter().map(Some) {
-                if rule.host_loopback_port().is_some() {
+            for port in ports(rule).iter().copied().map(Some) {
+                if rule.hosts == Hosts::Loopback {
                     on_loopback.extend([Match(localhost, 32, port), Match(localhost6, 128, port)]);
-                } else if let Some(range) = rule.range() {
+                } else if let Hosts::Range(range) = rule.hosts {
                     elsewhere.push(Match(range.address(), range.prefix(), port));
                 } else {
                     on_loopback.push(names(port));
-                    if rule.is_any() {
+                    if rule.hosts == Hosts::Any {
                         elsewhere.extend(everywhere(port));
                     }
                 }
@@ -189,4 +195,28 @@ impl NftRule {
         let expression = Attrs::default().text(1, name).nested(2, fields);
         Self(self.0.nested(LIST_ELEMENT, expression))
     }
+}
+
+/// Explains a failure to open nftables or to install the relay's rules.
+pub(super) fn nftables_refused(errno: Errno) -> Error {
+    const BUILT: &str = "a kernel with CONFIG_NF_TABLES_IPV4, CONFIG_NF_TABLES_IPV6 and \
+                         CONFIG_NFT_TPROXY";
+    let why = gvisor_lacks("tproxy").unwrap_or_else(|| match errno {
+        Errno::EPERM | Errno::EACCES => denial(),
+        Errno::ENOMEM | Errno::ENOBUFS | Errno::EMFILE | Errno::ENFILE => "try again".into(),
+        _ if !Path::new("/proc/sys/kernel/modules_disabled").exists() => {
+            format!("this kernel lacks it and takes no modules; boot {BUILT}")
+        }
+        _ if sysctl_is("kernel/modules_disabled", "1") => {
+            "kernel.modules_disabled is 1; list nft_tproxy in /etc/modules-load.d and reboot".into()
+        }
+        _ => format!(
+            "run `sudo modprobe nft_tproxy`, on the host if this is a container; if there is no \
+             such module, boot {BUILT}"
+        ),
+    });
+    Error::unsupported(format!(
+        "--allow-net needs nftables with tproxy ({}): {why}",
+        cause(errno)
+    ))
 }

@@ -8,6 +8,8 @@ use std::{
 
 use launch::spec::HostRule;
 
+use super::rules::{allows_address, allows_name, host_loopback_port};
+
 #[derive(Clone)]
 pub(super) enum Host {
     Name(Arc<str>),
@@ -25,9 +27,9 @@ pub(super) struct Endpoint {
 impl Endpoint {
     pub(super) fn is_allowed_by(&self, rule: &HostRule) -> bool {
         match &self.host {
-            Host::Name(name) => rule.allows_name(name, self.port),
-            Host::Address(address) => rule.allows_address(*address, self.port),
-            Host::Localhost => rule.host_loopback_port() == Some(self.port),
+            Host::Name(name) => allows_name(rule, name, self.port),
+            Host::Address(address) => allows_address(rule, *address, self.port),
+            Host::Localhost => host_loopback_port(rule) == Some(self.port),
         }
     }
 

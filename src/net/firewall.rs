@@ -25,6 +25,7 @@ use super::{
     endpoint::{Endpoint, Host},
     names::NameTable,
     plan::Allowlist,
+    rules,
     wire::{self, Question},
 };
 use crate::{events::ConnectionEnd, helper::Channel};
@@ -137,7 +138,7 @@ impl FirewallState {
     }
 
     fn knows_name(&self, name: &str) -> bool {
-        let any = self.holds_unlisted.then_some(&HostRule::ANY);
+        let any = self.holds_unlisted.then_some(&rules::ANY);
         (self.rules.iter().chain(any)).any(|rule| rule.knows_name(name))
     }
 

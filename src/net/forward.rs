@@ -144,7 +144,8 @@ pub(super) fn is_named(header: &Header, name: &str) -> bool {
     header.name.eq_ignore_ascii_case(name)
 }
 
-/// The header line that says where the body ends. A request that could be read in two ways is refused.
+/// The header line that says where the body ends. A request that could be read in two ways is
+/// refused.
 fn framing(headers: &[Header], minor_version: u8) -> Result<(String, Stage), &'static str> {
     const UNCLEAR: &str = "the length of the request is unclear";
     let mut found = (headers.iter())

@@ -13,7 +13,7 @@ use std::{
 };
 
 use isolate::sys;
-use launch::{Cannot, Result, host};
+use launch::{Cannot, Result};
 use libc::{AF_INET, AF_INET6, AF_NETLINK, IPPROTO_TCP, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM};
 use nix::{
     errno::Errno,
@@ -21,7 +21,7 @@ use nix::{
 };
 
 use super::{
-    divert::octets,
+    divert::{nftables_refused, octets},
     names,
     netlink::{Attrs, Requests},
 };
@@ -62,7 +62,7 @@ impl Inside {
         ];
         let [routes, netfilter, dns, dns_tcp, tcp4, raw4, tcp6, raw6] =
             sys::net::sockets_in(user, net, kinds).cannot("enter the sandbox's network")?;
-        let netfilter = netfilter.map_err(host::nftables_refused)?;
+        let netfilter = netfilter.map_err(nftables_refused)?;
         let open = || -> io::Result<Self> {
             let (routes, dns) = (routes?, dns?);
             add_second_address(routes.as_fd())?;

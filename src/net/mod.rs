@@ -20,10 +20,12 @@ mod netlink;
 pub(crate) mod network;
 pub(crate) mod plan;
 pub(crate) mod proxy;
+mod public;
 mod quota;
 mod records;
 pub(crate) mod relay;
 mod relay_warnings;
+pub(crate) mod rules;
 #[cfg(test)]
 mod tests;
 mod upstream;

@@ -1,5 +1,6 @@
-//! The supervisor's hold on a sandbox's network: the sockets and rules inside it, and the relay that
-//! serves them. Many commands never connect, so the relay starts on first use where that is safe.
+//! The supervisor's hold on a sandbox's network: the sockets and rules inside it, and the relay
+//! that serves them. Many commands never connect, so the relay starts on first use where that is
+//! safe.
 //! A relay that fails or stops answering is killed, which turns the network off.
 
 use std::{
@@ -12,9 +13,7 @@ use std::{
 };
 
 use launch::{
-    Cannot, Error, GRACE, Result, lock, readable,
-    spec::HostRule,
-    supervisor::{Init, Namespaces},
+    Cannot, Error, GRACE, Result, lock, readable, spawn_thread, spec::HostRule, supervisor::Init,
     wait_for,
 };
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -28,7 +27,10 @@ use super::{
     relay_warnings::RelayWarnings,
     wire::{self, RelayOrder, RelaySetup},
 };
-use crate::helper::{self, Channel, HelperProcess};
+use crate::{
+    helper::{self, Channel, HelperProcess},
+    namespaces::Namespaces,
+};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -48,7 +50,7 @@ impl Network {
     pub(crate) fn open(&self, init: &Init) -> Result<bool> {
         let program = helper::find(self.plan.services.as_deref(), "--allow-net")?;
         let has_ended = || wait_for([Some(readable(init.pidfd()))], Some(Instant::now() + GRACE));
-        let namespaces = match init.namespaces() {
+        let namespaces = match Namespaces::of(init) {
             Err(_) if has_ended() == Ok([true]) => return Ok(false),
             result => result?,
         };
@@ -107,7 +109,7 @@ impl Network {
             }
             warnings.follow(echo);
         };
-        helper::spawn_thread(watch).cannot(watching)?;
+        spawn_thread(watch).cannot(watching)?;
         Ok(uplink)
     }
 
@@ -125,7 +127,7 @@ impl Network {
                     ));
                 }
                 let program = helper::find(self.plan.services.as_deref(), "--allow-net")?;
-                empty.insert(self.connect(program, &init.namespaces()?)?)
+                empty.insert(self.connect(program, &Namespaces::of(init)?)?)
             }
         };
         if uplink.rules.contains(rule) {

@@ -1,5 +1,6 @@
 //! SRV and TXT records, which only the host's resolver has. Such a query leaves the host, so it
-//! passes the firewall as a connection to its name on port 53: limits, the policy and the log all see it.
+//! passes the firewall as a connection to its name on port 53: limits, the policy and the log all
+//! see it.
 
 use std::sync::{
     Arc,

@@ -6,12 +6,14 @@ use std::{
     thread,
 };
 
-use launch::spec::{HostRule, is_public};
+use launch::spec::HostRule;
 
 use super::{
     dns::DnsQuery,
     greeting::{Inspection, Inspector},
     proxy::Proxies,
+    public::is_public,
+    rules::{allows_address, allows_name},
     upstream::{in_hosts_file, permitted},
 };
 
@@ -92,8 +94,8 @@ fn a_rule_allows_its_hosts_and_ports_and_no_others() {
     ] {
         let rule: HostRule = rule.parse().unwrap();
         let verdict = match host.parse() {
-            Ok(address) => rule.allows_address(address, port),
-            Err(_) => rule.allows_name(host, port),
+            Ok(address) => allows_address(&rule, address, port),
+            Err(_) => allows_name(&rule, host, port),
         };
         assert_eq!(verdict, allowed, "{rule} on {host}:{port}");
     }

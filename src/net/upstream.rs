@@ -7,9 +7,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::spec::{AddressRange, is_public};
+use launch::spec::AddressRange;
 
-use super::proxy::{Proxies, Route};
+use super::{
+    proxy::{Proxies, Route},
+    public::is_public,
+};
 
 pub(super) const PATIENCE: Duration = Duration::from_secs(20);
 /// How long one address may take while another is still to be tried.

@@ -1,6 +1,6 @@
-//! What the supervisor and the relay say to each other. A [`RelaySetup`] and then [`RelayOrder`]s get one
-//! answer each. Warnings for the user go the other way, as text on a second channel. With a policy,
-//! a log or a trace, a third carries a [`ConnectionReport`] on each connection.
+//! What the supervisor and the relay say to each other. A [`RelaySetup`] and then [`RelayOrder`]s
+//! get one answer each. Warnings for the user go the other way, as text on a second channel. With a
+//! policy, a log or a trace, a third carries a [`ConnectionReport`] on each connection.
 
 use std::time::Duration;
 
@@ -42,7 +42,8 @@ pub(crate) enum RelayOrder {
     /// Is answered once every refusal so far has been sent as a warning.
     Flush,
     /// The sandbox's processes have gone. It has no answer but on the channel that it carries: what
-    /// was lost, if anything, once all that they sent has gone out. Closing that channel hurries it.
+    /// was lost, if anything, once all that they sent has gone out. Closing that channel hurries
+    /// it.
     Deliver,
     /// Is answered once every connection has been cut and reported. It comes last.
     Finish,

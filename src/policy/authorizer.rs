@@ -16,7 +16,7 @@ use launch::{Error, Result, lock, spec::Spec};
 use serde_json::{Value, json};
 
 use super::{Action, Approvals, PolicyEngine, Rules, Ticket, risk};
-use crate::events::{Decision, Event, bus::EventBus};
+use crate::events::{Decision, Event, bus::EventBus, labels};
 
 const DEFAULT_ASK_TIMEOUT: Duration = Duration::from_secs(60);
 /// The policy's package, as OPA's decision log spells it.
@@ -73,7 +73,7 @@ impl Authorizer {
             engine: spec.policy.as_deref().map(start).transpose()?,
             holds_unlisted: spec.ask,
             id: id.into(),
-            sandbox: json!({"id": id, "name": spec.name, "labels": spec.labels()?}),
+            sandbox: json!({"id": id, "name": spec.name, "labels": labels(spec)?}),
             bus: bus.clone(),
             decisions: 0.into(),
             approvals,

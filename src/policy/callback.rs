@@ -6,10 +6,9 @@ use std::{
     sync::Arc,
 };
 
-use launch::{Cannot, Result};
+use launch::{Cannot, Result, spawn_thread};
 
 use super::{Answer, Approvals, HeldRequest};
-use crate::helper::spawn_thread;
 
 pub(crate) struct Callback(pub(crate) Arc<dyn Fn(&HeldRequest) -> Answer + Send + Sync>);
 

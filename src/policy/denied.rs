@@ -19,7 +19,8 @@ const MAX_TIME: Duration = Duration::from_secs(30);
 
 /// What must be hidden in the host's `source`, which shows at `dest`, as the sandbox spells it.
 /// That includes each folder that can't be listed, since a name in it could still be opened.
-/// The search follows no link, leaves out what `is_covered` inside, and ends once it has over `most`.
+/// The search follows no link, leaves out what `is_covered` inside, and ends once it has over
+/// `most`.
 pub(crate) fn denied_files(
     authorizer: &Authorizer,
     (source, dest): (&Path, &Path),

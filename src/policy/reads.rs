@@ -9,14 +9,14 @@ use std::{
 };
 
 use launch::{
-    Error, Result, host,
+    Error, Result,
     plan::{Granted, Layout, Plan, system},
     quoted,
     spec::{Layer, Spec},
 };
 
 use super::{Authorizer, denied_files};
-use crate::{files::cow::Cow, shown::SHELF, view::View};
+use crate::{files::cow::Cow, listener, shown::SHELF, view::View};
 
 /// The folder without a rule. The grants of the launch go in `0`, each under its whole path.
 pub(crate) fn judged_shelf() -> PathBuf {
@@ -158,7 +158,7 @@ impl Judged {
             Some((_, layer)) => Some(format!(
                 "of --without {layer}; drop that, the grant or the policy"
             )),
-            None => host::listener_obstacle().map(|it| format!("{it}, or grant it with --cow")),
+            None => listener::obstacle().map(|it| format!("{it}, or grant it with --cow")),
         };
         Ok(Some(Self {
             missing,

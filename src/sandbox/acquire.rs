@@ -1,4 +1,5 @@
-//! Makes the cgroup and finds `/etc` on a second core, while the first searches the granted folders.
+//! Makes the cgroup and finds `/etc` on a second core, while the first searches the granted
+//! folders.
 
 use std::thread::JoinHandle;
 
@@ -6,10 +7,11 @@ use isolate::sys::cores::Cores;
 use launch::{
     Cannot, Error, Result,
     plan::{Plan, Resources},
+    spawn_thread,
     spec::Spec,
 };
 
-use crate::{etc::Settings, helper::spawn_thread};
+use crate::etc::Settings;
 
 /// With the warnings that it adds.
 type Acquired = Result<(Resources, Settings, Vec<String>)>;

@@ -19,7 +19,6 @@ use std::{
 use isolate::Request;
 use launch::{
     Cannot, Error, Result,
-    cgroup::Cgroup,
     supervisor::{Init, RulesetState, Streams},
 };
 
@@ -50,10 +49,6 @@ impl Sandbox {
     pub(crate) fn end_because(&self, reason: impl Display, error: &Error) -> Error {
         self.init.kill();
         Error::setup(format!("the sandbox was ended, because {reason}: {error}"))
-    }
-
-    pub(crate) fn cgroup(&self) -> Option<&Cgroup> {
-        self.init.resources.cgroup.as_ref()
     }
 
     pub(crate) fn cows(&self) -> &[Cow] {

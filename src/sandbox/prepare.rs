@@ -19,7 +19,7 @@ use super::acquire::Acquiring;
 use crate::{
     calls::plan::HeldCalls,
     etc::{Settings, certificates},
-    events::bus::EventBus,
+    events::{bus::EventBus, labels},
     files::cow::Cows,
     masks::{Guarded, MAX_HIDDEN},
     net::{network::Network, plan::NetworkPlan},
@@ -63,7 +63,7 @@ pub(crate) struct Features {
 impl Prepared {
     /// `argv` is the first command, whose toolchain is shown. It may be empty.
     pub(crate) fn new(id: String, spec: &Spec, argv: &[OsString], bus: &EventBus) -> Result<Self> {
-        spec.labels()?;
+        labels(spec)?;
         let mut plan = Plan::new(id, spec)?;
         plan.warnings.clone_from(&bus.warnings);
 
@@ -193,7 +193,8 @@ impl Features {
 }
 
 /// A Landlock rule sits on an inode, so a file that the host saves under a granted name needs one
-/// on the folder. The mounts still keep the rest there read-only. Says whether there is such a rule.
+/// on the folder. The mounts still keep the rest there read-only. Says whether there is such a
+/// rule.
 fn allow_successors(
     layout: &mut Layout,
     file: &Granted,

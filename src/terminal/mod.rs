@@ -77,15 +77,10 @@ impl Terminal {
             .find(|stream| stream.is_terminal())
             .ok_or(Errno::ENOTTY)?;
         // `/dev/tty` is another device than the terminal that it stands for.
-        let identity = |file: &File| {
-            (
-                tcgetsid(file).ok(),
-                file.metadata().map(|it| it.rdev()).ok(),
-            )
-        };
-        let is_same = |file: &File| match (identity(file), identity(first)) {
-            ((Some(session), _), (Some(firsts), _)) => session == firsts,
-            ((_, device), (_, firsts)) => device == firsts,
+        let device = |file: &File| file.metadata().map(|it| it.rdev()).ok();
+        let is_same = |file: &File| match (tcgetsid(file), tcgetsid(first)) {
+            (Ok(session), Ok(firsts)) => session == firsts,
+            _ => device(file) == device(first),
         };
         let joined = streams
             .each_ref()
@@ -108,12 +103,8 @@ impl Terminal {
             streams: joined,
             state: Mutex::default(),
         };
-        for (stream, _) in streams
-            .iter_mut()
-            .zip(joined)
-            .filter(|(_, is_joined)| *is_joined)
-        {
-            *stream = terminal.inside.try_clone()?;
+        for number in (0..3).filter(|&number| joined[number]) {
+            streams[number] = terminal.inside.try_clone()?;
         }
         terminal.set_modes()?;
         let pipe = terminal.master.try_clone()?;
@@ -205,10 +196,8 @@ impl Terminal {
     fn copy_keys(&self) -> io::Result<()> {
         let mut keys = [0; 4096];
         loop {
-            let typed = poll(
-                &mut [PollFd::new(self.host.as_fd(), PollFlags::POLLIN)],
-                GLANCE_MS,
-            )? > 0;
+            let keyboard = PollFd::new(self.host.as_fd(), PollFlags::POLLIN);
+            let typed = poll(&mut [keyboard], GLANCE_MS)? > 0;
             let mut state = self.state();
             if state.is_closed {
                 return Ok(());

@@ -10,6 +10,8 @@ mod surroundings;
 
 use std::{
     borrow::Cow,
+    collections::BTreeSet,
+    env,
     ffi::{OsStr, OsString},
     fs,
     os::unix::fs::symlink,
@@ -17,11 +19,11 @@ use std::{
 };
 
 use launch::{
-    Cannot, Error, Result,
-    plan::{Layout, Plan, grants},
+    Cannot, Error, Result, has_slash,
+    plan::{Environment, Granted, Layout, Plan},
     quoted,
     resolver::{self, Link},
-    spec::Spec,
+    spec::{Grant, Spec},
 };
 use rustix::fs::CWD;
 
@@ -40,7 +42,8 @@ pub(crate) struct Toolchains {
     /// Real paths to show, each with the reason.
     trees: Vec<(PathBuf, String)>,
     links: Vec<Link>,
-    /// Venvs that work outside and not inside, where uv would take them for broken and replace them.
+    /// Venvs that work outside and not inside, where uv would take them for broken and replace
+    /// them.
     pub(crate) stranded: Vec<PathBuf>,
     /// The folders that go first on `PATH`.
     bins: Vec<PathBuf>,
@@ -74,8 +77,8 @@ fn names(folder: &Path) -> Vec<String> {
 }
 
 impl Toolchains {
-    /// Adds the installations of `--toolchain`, of the command and of its surroundings to the grants
-    /// and the environment. `argv` is empty for a sandbox with no first command.
+    /// Adds the installations of `--toolchain`, of the command and of its surroundings to the
+    /// grants and the environment. `argv` is empty for a sandbox with no first command.
     pub(crate) fn expose(spec: &Spec, argv: &[OsString], plan: &mut Plan) -> Result<Self> {
         if spec.rootfs.is_some() {
             return match spec.toolchain.is_empty() {
@@ -92,7 +95,7 @@ impl Toolchains {
         let mut asked = search.found.bins.len();
         search.command(argv)?;
         let command = argv.first().map(OsString::as_os_str);
-        if command.is_some_and(|name| search::has_slash(name.as_ref())) {
+        if command.is_some_and(|name| has_slash(name.as_ref())) {
             asked = search.found.bins.len();
         }
         search.surroundings(command, asked);
@@ -102,10 +105,10 @@ impl Toolchains {
         (plan.warnings).extend(left_out.map(|why| format!("left out a toolchain: {why}")));
         found.drop_nested();
         for (tree, _) in &found.trees {
-            grants::add_installed(&mut plan.grants, tree)?;
+            add_installed(&mut plan.grants, tree)?;
         }
         let environment = &mut plan.environment;
-        environment.extend_path(&found.bins, &found.last_bins)?;
+        extend_path(environment, &found.bins, &found.last_bins)?;
         for (name, folder) in &found.variables {
             if environment.get(name).is_none() {
                 environment.set(name, folder);
@@ -158,4 +161,38 @@ impl Toolchains {
             false => format!("\nToolchains, read-only:\n{lines}"),
         }
     }
+}
+
+/// Adds a part of a toolchain, read-only. `path` was real when it was found, and must still be.
+fn add_installed(grants: &mut Vec<Granted>, path: &Path) -> Result<()> {
+    let grant = Grant {
+        path: path.into(),
+        dest: None,
+    };
+    let mut new = Granted::new(&grant, false)?;
+    new.is_named = false;
+    if new.source != path || new.is_special() {
+        return Err(Error::setup(format!(
+            "{path:?} is no longer a plain part of a toolchain; try again"
+        )));
+    }
+    grants.insert(grants.partition_point(|old| old.dest < new.dest), new);
+    Ok(())
+}
+
+fn extend_path(environment: &mut Environment, first: &[PathBuf], last: &[PathBuf]) -> Result<()> {
+    if first.is_empty() && last.is_empty() {
+        return Ok(());
+    }
+    let rest = env::split_paths(environment.get("PATH").unwrap_or_default());
+    let mut folders = [first, &rest.collect::<Vec<_>>(), last].concat();
+    let mut seen = BTreeSet::new();
+    folders.retain(|folder| seen.insert(folder.clone()));
+    let path = env::join_paths(&folders).map_err(|_| {
+        Error::invalid(format!(
+            "PATH can't hold a folder with a colon; rename it: {folders:?}"
+        ))
+    })?;
+    environment.set("PATH", path);
+    Ok(())
 }

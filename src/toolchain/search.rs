@@ -10,7 +10,7 @@ use std::{
 };
 
 use launch::{
-    Error, ErrorKind, Result,
+    Error, ErrorKind, Result, has_slash,
     plan::{Plan, SYSTEM_PATH},
     quoted,
     resolver::{Link, PathResolver, is_real, real_path},
@@ -85,10 +85,6 @@ pub(super) fn identity(path: &Path) -> Option<(u64, u64)> {
 
 pub(super) fn is_listed(folder: &Path) -> bool {
     env::split_paths(SYSTEM_PATH).any(|listed| listed == folder)
-}
-
-pub(super) fn has_slash(name: &Path) -> bool {
-    name.as_os_str().as_encoded_bytes().contains(&b'/')
 }
 
 fn here() -> PathBuf {

@@ -16,7 +16,7 @@ use std::{
 };
 
 use isolate::sys::{self, listener::Response, mount::OVERLAY_SOURCE};
-use launch::lock;
+use launch::{kernel_file, lock};
 use nix::{
     Result,
     errno::Errno,
@@ -172,8 +172,7 @@ fn check_move(from: &Operand, folder: &Inode, to: &Operand) -> Result<()> {
 /// A grant can be an overlay of the host's, and ours get new ids when they are mounted anew.
 fn is_cow(caller: Caller, mount: u64) -> Result<bool> {
     let table = caller.facts("mountinfo")?;
-    let (table, start) = (String::from_utf8_lossy(&table), format!("{mount} "));
-    let line = table.split('\n').find(|line| line.starts_with(&start));
-    let origin = line.and_then(|line| line.split_once(" - overlay ")?.1.split(' ').next());
-    Ok(origin.map(str::as_bytes) == Some(OVERLAY_SOURCE.to_bytes()))
+    let id = mount.to_string();
+    let found = kernel_file::mounts(&table).find(|it| it.id == id.as_bytes());
+    Ok(found.is_some_and(|it| it.kind == b"overlay" && it.source == OVERLAY_SOURCE.to_bytes()))
 }

@@ -1,16 +1,11 @@
-//! `hutch doctor`: which layers and features work here. Each row is a real attempt, and a failed one
-//! carries the error that a run would print, with its fix.
+//! `hutch doctor`: which layers and features work here. Each row is a real attempt, and a failed
+//! one carries the error that a run would print, with its fix.
 
 mod trial;
 
 use std::{env, fs, os::unix::fs::DirBuilderExt, path::Path};
 
-use launch::{
-    Cannot, Error, Means, Outcome, Result,
-    cgroup::{Cgroup, Limits},
-    plan,
-    spec::Layer,
-};
+use launch::{Cannot, Error, Limits, Means, Outcome, Result, cgroup::Cgroup, plan, spec::Layer};
 use serde::Serialize;
 
 use super::{print, print_json};
@@ -42,15 +37,10 @@ fn check(name: &'static str, result: Result<String>) -> Check {
 pub(super) fn main(arguments: &Arguments) -> Result<u8> {
     let namespaces = launch(&[Layer::Landlock, Layer::Seccomp, Layer::Cgroup], |_| {});
     let can_launch = namespaces.is_ok();
-    let default_limits = Limits {
-        memory: Some(1 << 30),
-        pids: Some(1024),
-        ..Limits::default()
-    };
-    let quota = Limits {
-        cpus: Some(1.0),
-        ..Limits::default()
-    };
+    let (mut default_limits, mut quota) = (Limits::default(), Limits::default());
+    default_limits.memory = Some(1 << 30);
+    default_limits.pids = Some(1024);
+    quota.cpus = Some(1.0);
     let default_run = launch(&[], |_| {});
     let runs = default_run.is_ok();
     let namespaces = namespaces.map(|_| "user, mount, pid, net, ipc, uts and cgroup".into());

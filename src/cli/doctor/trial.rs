@@ -15,7 +15,7 @@ pub(super) fn landlock() -> Result<String> {
     let ruleset = launch::ruleset::with_namespaces()?;
     on_own_thread("Landlock", || {
         File::open("/").cannot("open /")?;
-        sys::landlock::enforce(ruleset.as_fd()).cannot("enforce a Landlock ruleset")?;
+        sys::landlock::enforce(ruleset.fd.as_fd()).cannot("enforce a Landlock ruleset")?;
         Ok(File::open("/").is_err())
     })?;
     Ok(format!("ABI {}", ruleset.abi as u32))

@@ -14,7 +14,7 @@ use super::{
     flood::{FloodKind, Floods},
     record::{self, Chain},
 };
-use crate::events::Event;
+use crate::events::{Event, labels};
 
 pub(crate) struct Log {
     path: PathBuf,
@@ -33,7 +33,7 @@ impl Log {
         let writer = Writer {
             file: LogFile::open(path, spec)?,
             // The plan refuses bad labels, and that is to be logged too.
-            chain: Chain::new(id, &spec.labels().unwrap_or_default()),
+            chain: Chain::new(id, &labels(spec).unwrap_or_default()),
             floods: Floods::default(),
             failure: None,
         };

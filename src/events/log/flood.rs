@@ -33,7 +33,8 @@ impl FloodKind {
             Event::Open { .. } => ("open", 100_000, 5000),
             Event::FileChange { .. } => ("file_change", 100_000, 5000),
             Event::Exec { .. } => ("exec", 20_000, 1000),
-            // A connection that goes ahead is always recorded. The supervisor slows a flood of those.
+            // A connection that goes ahead is always recorded. The supervisor slows a flood of
+            // those.
             Event::Connection(it) if it.number.is_none() => ("connection", 10_000, 500),
             Event::DeniedSyscall { .. } => ("denied_syscall", 1000, 100),
             Event::Decision(it) if is_from_inside(&it.input) => ("decision", 50_000, 2000),

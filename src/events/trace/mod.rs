@@ -14,7 +14,7 @@ use serde_json::json;
 
 pub(crate) use self::settings::{OtlpSettings, has_endpoint};
 use self::wire::{Message, TraceSetup, TraceStep};
-use super::{Context, Event};
+use super::{Context, Event, labels};
 use crate::helper::{self, HelperProcess};
 
 /// The kernel cuts this down to `net.core.wmem_max`.
@@ -76,7 +76,7 @@ fn opening(id: &str, spec: &Spec, warnings: &mut Vec<String>) -> Result<Option<T
         is_sampled: true,
     };
     // A bad label ends the launch, which the span tells of.
-    let labels = spec.labels().unwrap_or_default();
+    let labels = labels(spec).unwrap_or_default();
     let identity = json!({"sandbox": {"id": id, "name": spec.name}, "label": labels});
     let is_kept = settings::is_sampled(sandbox.trace, parent, warnings);
     let trace_state = parent.and_then(|_| settings::variable("TRACESTATE"));

@@ -1,5 +1,5 @@
-//! What the supervisor tells the exporter: one JSON packet for each message, a `TraceSetup` and then
-//! `Message`s. Nothing is sent back.
+//! What the supervisor tells the exporter: one JSON packet for each message, a `TraceSetup` and
+//! then `Message`s. Nothing is sent back.
 
 use std::collections::BTreeMap;
 

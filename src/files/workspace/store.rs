@@ -79,7 +79,8 @@ impl Workspace {
         Ok(workspace)
     }
 
-    /// Even if this process is killed or leaves first, the workspace stays in use until `init` has gone too.
+    /// Even if this process is killed or leaves first, the workspace stays in use until `init` has
+    /// gone too.
     pub(crate) fn note_sandbox(&self, init: impl Display) -> Result<()> {
         lock::note_sandbox(&self.lock, init).cannot(format_args!("lock workspace {}", self.name))
     }

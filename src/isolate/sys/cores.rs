@@ -17,7 +17,7 @@ pub struct Cores(CpuSet);
 
 /// Proof that this process, and each child that it starts, is held on one core.
 #[derive(Clone, Copy)]
-pub struct Pinned<'a>(&'a Cores);
+pub(crate) struct Pinned<'a>(&'a Cores);
 
 impl Cores {
     /// `None` on a host with more cores than a `CpuSet` holds.
@@ -33,7 +33,7 @@ impl Cores {
 
     /// A new process may be queued behind its parent while another core idles. This only nudges
     /// it, and leaves it free to run on all.
-    pub fn send_elsewhere(&self, process: Pid) {
+    pub(crate) fn send_elsewhere(&self, process: Pid) {
         self.nudge(|cores| sched_setaffinity(process, cores).is_ok());
     }
 
@@ -54,19 +54,19 @@ impl Cores {
     }
 
     /// `None` if the host refuses, which only costs time.
-    pub fn pin(&self) -> Option<Pinned<'_>> {
+    pub(crate) fn pin(&self) -> Option<Pinned<'_>> {
         hold_on_our_core(OURSELVES).ok().map(|()| Pinned(self))
     }
 }
 
 impl Pinned<'_> {
     /// Brings a short-lived process over to our core, for good.
-    pub fn fetch(self, process: Pid) {
+    pub(crate) fn fetch(self, process: Pid) {
         let _ = hold_on_our_core(process);
     }
 
     /// Lets the calling process run on all the caller's cores again.
-    pub fn release(self) -> Result<()> {
+    pub(crate) fn release(self) -> Result<()> {
         match sched_setaffinity(OURSELVES, &self.0.0) {
             // The cpuset has moved to other cores, and the kernel has given us all of those.
             Err(Errno::EINVAL) => Ok(()),

@@ -18,7 +18,7 @@ pub type Passed = [Option<OwnedFd>; MAX_PASSED];
 ///
 /// # Safety
 /// The owners of the closed descriptors must never be used or dropped again.
-pub unsafe fn close_all_except(keep: &[RawFd]) -> Result<()> {
+pub(crate) unsafe fn close_all_except(keep: &[RawFd]) -> Result<()> {
     // SAFETY: the caller has given up these descriptors.
     let close = |first: u32, last: u32| unsafe {
         done(libc::syscall(libc::SYS_close_range, first, last, 0))
@@ -37,7 +37,7 @@ pub unsafe fn close_all_except(keep: &[RawFd]) -> Result<()> {
 ///
 /// # Safety
 /// The owners of the replaced descriptors must never be used or dropped again.
-pub unsafe fn renumber(fds: &Passed) -> Result<()> {
+pub(crate) unsafe fn renumber(fds: &Passed) -> Result<()> {
     // A source may sit on another one's number, so all move out of the way first.
     let mut moved = [-1; MAX_PASSED];
     let mut count = 0;
@@ -154,5 +154,5 @@ pub fn has_writer(file: BorrowedFd) -> bool {
             .and_then(|()| done(libc::fcntl(fd, libc::F_SETLEASE, libc::F_RDLCK)))
             .and_then(|()| done(libc::fcntl(fd, libc::F_SETLEASE, libc::F_UNLCK)))
     };
-    leased == Err(nix::errno::Errno::EAGAIN)
+    leased == Err(Errno::EAGAIN)
 }

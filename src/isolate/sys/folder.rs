@@ -13,12 +13,14 @@ use rustix::{
     io::{Errno, Result},
 };
 
+use super::for_nix;
+
 const MAX_DEPTH: usize = 1 << 16;
 /// What an entry costs at least, so that empty files are not free.
 const ENTRY_BYTES: u64 = 512;
 
 /// Formats a short path without allocating.
-pub fn short_path<'a>(buffer: &'a mut [u8; 48], path: std::fmt::Arguments) -> &'a [u8] {
+pub(crate) fn short_path<'a>(buffer: &'a mut [u8; 48], path: std::fmt::Arguments) -> &'a [u8] {
     let mut rest = &mut buffer[..];
     let _ = rest.write_fmt(path);
     let unused = rest.len();
@@ -55,10 +57,6 @@ pub(crate) fn each_name(path: &CStr, mut visit: impl FnMut(&[u8])) -> nix::Resul
         None::<()>
     });
     listed.map(drop).map_err(for_nix)
-}
-
-fn for_nix(errno: Errno) -> nix::Error {
-    nix::Error::from_raw(errno.raw_os_error())
 }
 
 fn open(parent: impl AsFd, name: &CStr, flags: OFlags) -> Result<OwnedFd> {
@@ -119,15 +117,15 @@ fn unlock(folder: BorrowedFd) -> Result<()> {
 }
 
 /// Adds up the bytes in trees, until they pass a limit. Only [`new`](Self::new) allocates.
-pub struct Meter {
-    pub total: u64,
+pub(crate) struct Meter {
+    pub(crate) total: u64,
     limit: u64,
     /// The folders to come back to: the inode of each, and the place of its next entry.
     above: Vec<(u64, u64)>,
 }
 
 impl Meter {
-    pub fn new(limit: u64) -> Self {
+    pub(crate) fn new(limit: u64) -> Self {
         let (total, above) = (0, Vec::with_capacity(MAX_DEPTH));
         Self {
             total,
@@ -137,7 +135,7 @@ impl Meter {
     }
 
     /// Fails if it loses its way, as it does when a folder is moved under it.
-    pub fn add(&mut self, top: BorrowedFd) -> Result<()> {
+    pub(crate) fn add(&mut self, top: BorrowedFd) -> Result<()> {
         let mut folder = open(top, c".", OFlags::RDONLY)?;
         while self.total <= self.limit {
             if let Some(found) = find(folder.as_fd(), |it| self.count(&folder, it).transpose())? {

@@ -23,14 +23,14 @@ use nix::{
 pub const WORD: usize = size_of::<usize>();
 
 /// A mapped command file whose offsets have become pointers.
-pub struct Image {
+pub(crate) struct Image {
     start: NonNull<usize>,
     bytes: usize,
     words: usize,
 }
 
 impl Image {
-    pub fn map(file: BorrowedFd) -> Result<Self> {
+    pub(crate) fn map(file: BorrowedFd) -> Result<Self> {
         let bytes = fstat(file)?.st_size as usize;
         let length = NonZeroUsize::new(bytes).ok_or(Errno::EINVAL)?;
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
@@ -70,7 +70,7 @@ impl Image {
         lists.nth(index).unwrap_or(const { &[std::ptr::null()] })
     }
 
-    pub fn working_folder(&self) -> &CStr {
+    pub(crate) fn working_folder(&self) -> &CStr {
         // SAFETY: `map` checked that this points into the mapping, which ends with a zero byte.
         unsafe { CStr::from_ptr(self.table()[0]) }
     }
@@ -80,7 +80,7 @@ impl Image {
     }
 
     /// How many of the paths to try come before the first one that exists.
-    pub fn misses(&self) -> usize {
+    pub(crate) fn misses(&self) -> usize {
         let is_missing = |&path: &*const c_char| {
             // SAFETY: `map` checked that this is a string.
             let result = unsafe { libc::syscall(libc::SYS_faccessat, libc::AT_FDCWD, path, 0) };
@@ -90,7 +90,7 @@ impl Image {
     }
 
     /// Executes the first path that works. Like a shell, it reports the most telling failure.
-    pub fn execute(&self, skipped: usize) -> Errno {
+    pub(crate) fn execute(&self, skipped: usize) -> Errno {
         let (arguments, variables) = (self.list(1).as_ptr(), self.list(2).as_ptr());
         let mut failure = Errno::ENOENT;
         for path in self.paths().skip(skipped) {

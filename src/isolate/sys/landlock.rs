@@ -9,19 +9,13 @@ use super::done;
 /// The kernel's Landlock ABI version.
 pub fn abi() -> Result<i32> {
     const ASK_VERSION: u32 = 1;
+    let call = libc::SYS_landlock_create_ruleset;
     // SAFETY: with this flag the kernel reads no attribute.
-    let abi = unsafe {
-        libc::syscall(
-            libc::SYS_landlock_create_ruleset,
-            0usize,
-            0usize,
-            ASK_VERSION,
-        )
-    };
+    let abi = unsafe { libc::syscall(call, 0usize, 0usize, ASK_VERSION) };
     Errno::result(abi).map(|abi| abi as i32)
 }
 
-pub fn allow(ruleset: BorrowedFd, beneath: BorrowedFd, rights: u64) -> Result<()> {
+pub(crate) fn allow(ruleset: BorrowedFd, beneath: BorrowedFd, rights: u64) -> Result<()> {
     const PATH_BENEATH: u32 = 1;
     #[repr(C, packed)]
     struct Rule(u64, i32);

@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use nix::{Result, errno::Errno};
 use seccompiler::sock_filter;
 
-use super::{done, new_fd};
+use super::{done, new_fd, privileges::install_filter_with};
 
 /// Without it, before Linux 5.19, a signal also interrupts a call that has been received. To a
 /// handler, that looks like a caller that was killed.
@@ -28,15 +28,10 @@ pub enum Response {
 
 /// Installs `program` for the calling thread, and returns its listener.
 pub fn install(program: &[sock_filter]) -> Result<OwnedFd> {
-    let program = libc::sock_fprog {
-        len: program.len().try_into().map_err(|_| Errno::E2BIG)?,
-        filter: program.as_ptr().cast_mut().cast(),
-    };
-    let mode = libc::SECCOMP_SET_MODE_FILTER;
-    // SAFETY: the kernel only reads the program, and with this flag returns a new descriptor.
-    let install = |wishes: libc::c_ulong| unsafe {
-        let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | wishes;
-        new_fd(libc::syscall(libc::SYS_seccomp, mode, flags, &program))
+    let install = |wishes: libc::c_ulong| {
+        let made = install_filter_with(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | wishes, program)?;
+        // SAFETY: with this flag the call returns a new descriptor.
+        unsafe { new_fd(made) }
     };
     [WAIT_KILLABLE_RECV | RESTART_BEFORE_RECV, WAIT_KILLABLE_RECV]
         .into_iter()
@@ -47,11 +42,9 @@ pub fn install(program: &[sock_filter]) -> Result<OwnedFd> {
 
 /// Whether the kernel has listeners, and this thread no filter that could have taken the only one.
 pub fn is_surely_available() -> bool {
-    let (mode, flags) = (
-        libc::SECCOMP_SET_MODE_FILTER,
-        libc::SECCOMP_FILTER_FLAG_NEW_LISTENER,
-    );
-    // SAFETY: neither call is given memory. The kernel checks the flags before it misses the program.
+    let mode = libc::SECCOMP_SET_MODE_FILTER;
+    let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
+    // SAFETY: no memory is passed. The kernel checks the flags before it misses the program.
     unsafe {
         libc::prctl(libc::PR_GET_SECCOMP) == 0
             && done(libc::syscall(libc::SYS_seccomp, mode, flags, 0usize)) == Err(Errno::EFAULT)

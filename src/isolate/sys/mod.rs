@@ -1,5 +1,5 @@
 //! Safe wrappers for the system calls that nix lacks, or wraps with an allocation or a lock.
-//! Nothing here allocates, so all of it may run between clone and exec.
+//! All but `resolver` and `Meter::new` allocate nothing, and so may run between clone and exec.
 
 pub mod cores;
 mod entry;
@@ -25,6 +25,10 @@ fn done(result: impl Into<i64>) -> Result<()> {
         -1 => Err(Errno::last()),
         _ => Ok(()),
     }
+}
+
+pub(crate) fn for_nix(errno: rustix::io::Errno) -> Errno {
+    Errno::from_raw(errno.raw_os_error())
 }
 
 /// # Safety

@@ -5,100 +5,84 @@ use std::{
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
 };
 
-use nix::{Result, errno::Errno};
-use rustix::fs::{AtFlags, StatxAttributes, StatxFlags, statx};
+use nix::Result;
+use rustix::{
+    fs::{AtFlags, StatxAttributes, StatxFlags, statx},
+    mount::{
+        FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, fsconfig_create,
+        fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, move_mount, open_tree,
+    },
+};
 
-use super::{done, new_fd};
+use super::{done, for_nix};
 
 /// The source of every `--cow` overlay in the mount table, which tells it from one of the host.
 pub const OVERLAY_SOURCE: &CStr = c"hutch-cow";
 
 /// A detached copy of the mounts at and below `source`.
 pub fn clone_tree(source: BorrowedFd) -> Result<OwnedFd> {
-    let at = (libc::AT_EMPTY_PATH | libc::AT_RECURSIVE) as u32;
-    let flags = libc::OPEN_TREE_CLONE | libc::OPEN_TREE_CLOEXEC | at;
-    let source = source.as_raw_fd();
-    // SAFETY: the path is a valid string, and the call returns a new descriptor.
-    unsafe {
-        new_fd(libc::syscall(
-            libc::SYS_open_tree,
-            source,
-            c"".as_ptr(),
-            flags,
-        ))
-    }
+    copy_of(source, OpenTreeFlags::AT_RECURSIVE)
+}
+
+fn copy_of(source: BorrowedFd, depth: OpenTreeFlags) -> Result<OwnedFd> {
+    let copy = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    open_tree(source, c"", copy | OpenTreeFlags::AT_EMPTY_PATH | depth).map_err(for_nix)
+}
+
+/// A detached mount of a new file system, with these `settings` and `switches`.
+fn new_mount(kind: &CStr, settings: &[(&CStr, &CStr)], switches: &[&CStr]) -> Result<OwnedFd> {
+    let mount = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC).and_then(|context| {
+        for &(key, value) in settings {
+            fsconfig_set_string(&context, key, value)?;
+        }
+        for &switch in switches {
+            fsconfig_set_flag(&context, switch)?;
+        }
+        fsconfig_create(&context)?;
+        let (flags, attributes) = (FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty());
+        fsmount(context, flags, attributes)
+    });
+    mount.map_err(for_nix)
 }
 
 /// A detached tmpfs with nothing in it.
-pub fn empty_folder() -> Result<OwnedFd> {
-    use rustix::mount::{
-        FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen,
-    };
-    let mount = fsopen(c"tmpfs", FsOpenFlags::FSOPEN_CLOEXEC).and_then(|context| {
-        fsconfig_create(&context)?;
-        fsmount(
-            context,
-            FsMountFlags::FSMOUNT_CLOEXEC,
-            MountAttrFlags::empty(),
-        )
-    });
-    mount.map_err(|errno| nix::errno::Errno::from_raw(errno.raw_os_error()))
+pub(crate) fn empty_folder() -> Result<OwnedFd> {
+    new_mount(c"tmpfs", &[], &[])
 }
 
 /// A detached overlay that needs no privilege on the host.
-pub fn overlay(lower: &CStr, upper: &CStr, work: &CStr) -> Result<OwnedFd> {
-    use rustix::mount::{
-        FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsconfig_set_flag,
-        fsconfig_set_string, fsmount, fsopen,
-    };
-    let mount = fsopen(c"overlay", FsOpenFlags::FSOPEN_CLOEXEC).and_then(|context| {
-        for (key, value) in [
-            (c"source", OVERLAY_SOURCE),
-            (c"lowerdir", lower),
-            (c"upperdir", upper),
-            (c"workdir", work),
-            (c"index", c"off"),
-            // One device number throughout, or `du -x` and its like would skip the files.
-            (c"xino", c"on"),
-        ] {
-            fsconfig_set_string(&context, key, value)?;
-        }
-        fsconfig_set_flag(&context, c"userxattr")?;
-        // Otherwise unmounting waits until the upper layer's whole file system is written out.
-        fsconfig_set_flag(&context, c"volatile")?;
-        fsconfig_create(&context)?;
-        fsmount(
-            context,
-            FsMountFlags::FSMOUNT_CLOEXEC,
-            MountAttrFlags::empty(),
-        )
-    });
-    mount.map_err(|errno| Errno::from_raw(errno.raw_os_error()))
+pub(crate) fn overlay(lower: &CStr, upper: &CStr, work: &CStr) -> Result<OwnedFd> {
+    let settings = [
+        (c"source", OVERLAY_SOURCE),
+        (c"lowerdir", lower),
+        (c"upperdir", upper),
+        (c"workdir", work),
+        (c"index", c"off"),
+        // One device number throughout, or `du -x` and its like would skip the files.
+        (c"xino", c"on"),
+    ];
+    // Without `volatile`, unmounting waits until the upper layer's file system is all written out.
+    new_mount(c"overlay", &settings, &[c"userxattr", c"volatile"])
 }
 
-pub fn attach(tree: BorrowedFd, target: BorrowedFd) -> Result<()> {
-    let flags = libc::MOVE_MOUNT_F_EMPTY_PATH | libc::MOVE_MOUNT_T_EMPTY_PATH;
-    let (tree, target, empty) = (tree.as_raw_fd(), target.as_raw_fd(), c"".as_ptr());
-    // SAFETY: both paths are valid strings.
-    done(unsafe { libc::syscall(libc::SYS_move_mount, tree, empty, target, empty, flags) })
+pub(crate) fn attach(tree: BorrowedFd, target: BorrowedFd) -> Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    move_mount(tree, c"", target, c"", flags).map_err(for_nix)
 }
 
 /// Sets `MOUNT_ATTR_*` flags on a mount and all below it. It also makes them private, or a
 /// later mount on the host would appear there without the flags.
-pub fn restrict(tree: BorrowedFd, flags: u64) -> Result<()> {
-    change(
-        tree,
-        libc::AT_RECURSIVE,
-        &libc::mount_attr {
-            attr_set: flags,
-            propagation: libc::MS_PRIVATE,
-            ..UNCHANGED
-        },
-    )
+pub(crate) fn restrict(tree: BorrowedFd, flags: u64) -> Result<()> {
+    let attributes = libc::mount_attr {
+        attr_set: flags,
+        propagation: libc::MS_PRIVATE,
+        ..UNCHANGED
+    };
+    change(tree, libc::AT_RECURSIVE, &attributes)
 }
 
 /// Makes a mount read-only, and leaves those below it as they are.
-pub fn make_top_read_only(tree: BorrowedFd) -> Result<()> {
+pub(crate) fn make_top_read_only(tree: BorrowedFd) -> Result<()> {
     let attributes = libc::mount_attr {
         attr_set: libc::MOUNT_ATTR_RDONLY,
         ..UNCHANGED
@@ -109,15 +93,12 @@ pub fn make_top_read_only(tree: BorrowedFd) -> Result<()> {
 /// Shifts the owners in a detached tree through the id maps of the user namespace `map`.
 pub fn shift_owners(tree: BorrowedFd, map: BorrowedFd, submounts: bool) -> Result<()> {
     let depth = if submounts { libc::AT_RECURSIVE } else { 0 };
-    change(
-        tree,
-        depth,
-        &libc::mount_attr {
-            attr_set: libc::MOUNT_ATTR_IDMAP,
-            userns_fd: map.as_raw_fd() as u64,
-            ..UNCHANGED
-        },
-    )
+    let attributes = libc::mount_attr {
+        attr_set: libc::MOUNT_ATTR_IDMAP,
+        userns_fd: map.as_raw_fd() as u64,
+        ..UNCHANGED
+    };
+    change(tree, depth, &attributes)
 }
 
 const UNCHANGED: libc::mount_attr = libc::mount_attr {
@@ -142,11 +123,8 @@ fn change(tree: BorrowedFd, depth: i32, attributes: &libc::mount_attr) -> Result
 }
 
 /// A detached, writable view of one mount, without those on top of it.
-pub fn writable_view(mount: BorrowedFd) -> Result<OwnedFd> {
-    let flags = libc::OPEN_TREE_CLONE | libc::OPEN_TREE_CLOEXEC | libc::AT_EMPTY_PATH as u32;
-    let (mount, empty) = (mount.as_raw_fd(), c"".as_ptr());
-    // SAFETY: the path is a valid string, and the call returns a new descriptor.
-    let view = unsafe { new_fd(libc::syscall(libc::SYS_open_tree, mount, empty, flags)) }?;
+pub(crate) fn writable_view(mount: BorrowedFd) -> Result<OwnedFd> {
+    let view = copy_of(mount, OpenTreeFlags::empty())?;
     let attributes = libc::mount_attr {
         attr_clr: libc::MOUNT_ATTR_RDONLY,
         ..UNCHANGED
@@ -158,16 +136,12 @@ pub fn writable_view(mount: BorrowedFd) -> Result<OwnedFd> {
 pub fn id_of(folder: BorrowedFd, name: &CStr) -> Result<u64> {
     let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_DONT_SYNC;
     let found = statx(folder, name, flags, StatxFlags::MNT_ID);
-    found
-        .map(|found| found.stx_mnt_id)
-        .map_err(|error| Errno::from_raw(error.raw_os_error()))
+    Ok(found.map_err(for_nix)?.stx_mnt_id)
 }
 
 /// Whether a mount starts at `entry`.
 pub fn is_root(entry: BorrowedFd) -> Result<bool> {
     let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
-    let found = statx(entry, c"", flags, StatxFlags::empty());
-    found
-        .map(|found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
-        .map_err(|error| Errno::from_raw(error.raw_os_error()))
+    let found = statx(entry, c"", flags, StatxFlags::empty()).map_err(for_nix)?;
+    Ok(found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
 }

@@ -14,7 +14,7 @@ use super::{
     signal::AllBlocked,
 };
 
-pub fn raise_loopback(socket: BorrowedFd) -> Result<()> {
+pub(crate) fn raise_loopback(socket: BorrowedFd) -> Result<()> {
     // SAFETY: ifreq is a plain C structure, for which zero means empty.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
     request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
@@ -47,8 +47,8 @@ pub fn sockets_in<const N: usize>(
     let _blocked = AllBlocked::new()?;
     let flags = libc::CLONE_VFORK | libc::CLONE_FILES;
     // SAFETY: the job only makes system calls, signals are blocked, and CLONE_VFORK waits for it.
-    let helper = unsafe { process::share_memory(flags, &Stack::<{ 16 * 1024 }>::new(), &mut job) }?;
-    process::reap(Some(helper), true)?;
+    let child = unsafe { process::share_memory(flags, &Stack::<{ 16 * 1024 }>::new(), &mut job) }?;
+    process::reap(Some(child), true)?;
     made
 }
 

@@ -35,7 +35,7 @@ pub fn use_files_as(uid: u32, gid: u32) -> Result<()> {
 }
 
 /// How many capabilities the kernel has, including those that are newer than this program.
-pub fn capability_count() -> Result<usize> {
+pub(crate) fn capability_count() -> Result<usize> {
     const SINCE_LINUX_3_16: usize = 38;
     for capability in SINCE_LINUX_3_16..64 {
         // SAFETY: no memory is passed.
@@ -49,7 +49,7 @@ pub fn capability_count() -> Result<usize> {
     Ok(64)
 }
 
-pub fn clear_bounding_set(capability_count: usize) -> Result<()> {
+pub(crate) fn clear_bounding_set(capability_count: usize) -> Result<()> {
     (0..capability_count).try_for_each(|capability| {
         // SAFETY: no memory is passed.
         done(unsafe { libc::prctl(libc::PR_CAPBSET_DROP, capability, 0usize, 0usize, 0usize) })
@@ -65,17 +65,16 @@ pub fn clear_capabilities() -> Result<()> {
 }
 
 pub fn install_filter(program: &[sock_filter]) -> Result<()> {
+    install_filter_with(0, program).map(drop)
+}
+
+/// The result is a new descriptor if `flags` ask for a listener.
+pub(super) fn install_filter_with(flags: libc::c_ulong, program: &[sock_filter]) -> Result<i64> {
     let program = libc::sock_fprog {
         len: program.len().try_into().map_err(|_| Errno::E2BIG)?,
         filter: program.as_ptr().cast_mut().cast(),
     };
+    let mode = libc::SECCOMP_SET_MODE_FILTER;
     // SAFETY: seccompiler's instruction has the kernel's layout, and the kernel only reads it.
-    done(unsafe {
-        libc::syscall(
-            libc::SYS_seccomp,
-            libc::SECCOMP_SET_MODE_FILTER,
-            0,
-            &program,
-        )
-    })
+    Errno::result(unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &program) })
 }

@@ -7,9 +7,9 @@ use std::{
     time::Duration,
 };
 
-use nix::{Result, errno::Errno, unistd::Pid};
+use nix::{Result, errno::Errno, time::clock_getcpuclockid, unistd::Pid};
 
-use super::done;
+use super::{done, new_fd};
 
 /// A child that sends no SIGCHLD, so that the embedding program's handlers and `wait` calls
 /// never see it.
@@ -31,12 +31,13 @@ impl AsFd for Forked {
 }
 
 /// Forks with clone's `flags`, which name new namespaces or an exit signal, and into a v2 `cgroup`.
-/// Returns `None` in the child. `ENOTTY`, which clone never gives, means that the kernel has no pidfds.
+/// Returns `None` in the child. `ENOTTY`, which clone never gives, means that the kernel has no
+/// pidfds.
 ///
 /// # Safety
 /// Other threads may hold locks, so the child must not allocate, lock or return to the caller's
 /// code: it ends in exec or [`exit`].
-pub unsafe fn fork(flags: i32, cgroup: Option<BorrowedFd>) -> Result<Option<Forked>> {
+pub(crate) unsafe fn fork(flags: i32, cgroup: Option<BorrowedFd>) -> Result<Option<Forked>> {
     const CLONE_INTO_CGROUP: u64 = 1 << 33;
     let flags = (flags | libc::CLONE_PIDFD) as u64;
     let mut pidfd: libc::c_int = -1;
@@ -72,7 +73,7 @@ pub unsafe fn fork(flags: i32, cgroup: Option<BorrowedFd>) -> Result<Option<Fork
 
 /// The stack of a process that shares its parent's memory.
 #[repr(C, align(16))]
-pub struct Stack<const BYTES: usize>(UnsafeCell<[u8; BYTES]>);
+pub(crate) struct Stack<const BYTES: usize>(UnsafeCell<[u8; BYTES]>);
 
 // SAFETY: only `share_memory` reaches the bytes, and its caller promises exclusive use.
 unsafe impl<const BYTES: usize> Sync for Stack<BYTES> {}
@@ -87,8 +88,9 @@ impl<const BYTES: usize> Stack<BYTES> {
 ///
 /// # Safety
 /// `job` must not allocate, lock or panic, and all signals must be blocked. `job` and `stack`
-/// must stay untouched until the process has exited or executed a program.
-pub unsafe fn share_memory<F: FnMut(), const BYTES: usize>(
+/// must stay untouched until the process has exited or executed a program. Both
+/// processes have one errno, which matters unless `CLONE_VFORK` holds this one meanwhile.
+pub(crate) unsafe fn share_memory<F: FnMut(), const BYTES: usize>(
     flags: i32,
     stack: &Stack<BYTES>,
     job: &mut F,
@@ -98,16 +100,9 @@ pub unsafe fn share_memory<F: FnMut(), const BYTES: usize>(
         unsafe { (*job.cast::<F>())() };
         0
     }
-    let top = stack.0.get().wrapping_add(1).cast();
+    let (top, job) = (stack.0.get().wrapping_add(1).cast(), (&raw mut *job).cast());
     // SAFETY: the stack is aligned, grows down from its top, and belongs to the new process.
-    let pid = unsafe {
-        libc::clone(
-            enter::<F>,
-            top,
-            flags | libc::CLONE_VM,
-            (&raw mut *job).cast(),
-        )
-    };
+    let pid = unsafe { libc::clone(enter::<F>, top, flags | libc::CLONE_VM, job) };
     Errno::result(pid).map(Pid::from_raw)
 }
 
@@ -144,7 +139,7 @@ pub fn signal(process: BorrowedFd, signal: i32) -> Result<()> {
 }
 
 /// Whether `pid`, or any process for `None`, is a child that has not been reaped.
-pub fn has_child(pid: Option<Pid>) -> bool {
+pub(crate) fn has_child(pid: Option<Pid>) -> bool {
     let (kind, id) = pid.map_or((libc::P_ALL, 0), |pid| (libc::P_PID, pid.as_raw()));
     let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
     // SAFETY: the kernel writes nothing through null pointers.
@@ -153,7 +148,7 @@ pub fn has_child(pid: Option<Pid>) -> bool {
 
 /// Signals every other process of the pid namespace that the caller is the init of. From any
 /// other process that would reach the host's, so it is refused.
-pub fn kill_namespace(signal: i32) -> Result<()> {
+pub(crate) fn kill_namespace(signal: i32) -> Result<()> {
     if nix::unistd::getpid().as_raw() != 1 {
         return Err(Errno::EPERM);
     }
@@ -178,21 +173,8 @@ pub fn exit(status: i32) -> ! {
 
 /// The CPU time of all of a process's threads, those that have exited too.
 pub fn cpu_time(pid: i32) -> Result<Duration> {
-    let (mut clock, mut time) = (
-        0,
-        libc::timespec {
-            tv_sec: 0,
-            tv_nsec: 0,
-        },
-    );
-    // SAFETY: each call writes one value of the type that it is given.
-    unsafe {
-        if let errno @ 1.. = libc::clock_getcpuclockid(pid, &mut clock) {
-            return Err(Errno::from_raw(errno));
-        }
-        done(libc::clock_gettime(clock, &mut time))?;
-    }
-    Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+    let clock = clock_getcpuclockid(Pid::from_raw(pid))?;
+    clock.now().map(Duration::from)
 }
 
 /// Whether two processes are known to have the same address space.
@@ -204,18 +186,12 @@ pub fn share_one_memory(one: i32, other: i32) -> bool {
 
 /// A copy of a descriptor of the process behind a pidfd.
 pub fn copy_fd(process: BorrowedFd, number: i32) -> Result<OwnedFd> {
+    let process = process.as_raw_fd();
     // SAFETY: no memory is passed, and the call returns a new descriptor.
-    unsafe {
-        super::new_fd(libc::syscall(
-            libc::SYS_pidfd_getfd,
-            process.as_raw_fd(),
-            number,
-            0,
-        ))
-    }
+    unsafe { new_fd(libc::syscall(libc::SYS_pidfd_getfd, process, number, 0)) }
 }
 
 pub fn open_pidfd(pid: i32) -> Result<OwnedFd> {
     // SAFETY: no memory is passed, and the call returns a new descriptor.
-    unsafe { super::new_fd(libc::syscall(libc::SYS_pidfd_open, pid, 0)) }
+    unsafe { new_fd(libc::syscall(libc::SYS_pidfd_open, pid, 0)) }
 }

@@ -21,7 +21,7 @@ impl Drop for AllBlocked {
     }
 }
 
-pub fn unblock_all() -> Result<()> {
+pub(crate) fn unblock_all() -> Result<()> {
     set_mask(0).map(drop)
 }
 
@@ -35,7 +35,7 @@ fn set_mask(mask: u64) -> Result<u64> {
 /// The kernel's sigaction: handler, flags, restorer and mask. All zero is the default action.
 type Action = [usize; 4];
 
-pub fn reset_dispositions() -> Result<()> {
+pub(crate) fn reset_dispositions() -> Result<()> {
     let default = Action::default();
     for signal in (1..=64).filter(|signal| ![libc::SIGKILL, libc::SIGSTOP].contains(signal)) {
         // SAFETY: the default action runs no code of ours.
@@ -47,16 +47,8 @@ pub fn reset_dispositions() -> Result<()> {
 }
 
 pub fn is_ignored(signal: i32) -> bool {
-    let mut action = Action::default();
+    let (call, mut action) = (libc::SYS_rt_sigaction, Action::default());
     // SAFETY: the call only writes the current action, which fits.
-    unsafe {
-        libc::syscall(
-            libc::SYS_rt_sigaction,
-            signal,
-            0usize,
-            &mut action,
-            SET_BYTES,
-        )
-    };
+    unsafe { libc::syscall(call, signal, 0usize, &mut action, SET_BYTES) };
     action[0] == libc::SIG_IGN
 }

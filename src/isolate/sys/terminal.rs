@@ -26,7 +26,7 @@ pub fn copy_size(from: BorrowedFd, to: BorrowedFd) -> Result<()> {
 }
 
 /// Makes `terminal` the controlling terminal of the session that the caller leads.
-pub fn take_control(terminal: BorrowedFd) -> Result<()> {
+pub(crate) fn take_control(terminal: BorrowedFd) -> Result<()> {
     // SAFETY: the argument is a plain int.
     done(unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCSCTTY, 0) })
 }

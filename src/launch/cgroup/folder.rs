@@ -78,7 +78,7 @@ impl Folder {
             .cannot(format_args!("open {}/{file}", self.path.display()))
     }
 
-    pub fn remove(&self) {
+    pub(crate) fn remove(&self) {
         // A process can still count as a member for a moment after it is reaped.
         // What outlasts the quarter second of retries is left to a later launch.
         let mut pause = Duration::from_micros(30);
@@ -117,10 +117,8 @@ fn remove_stale(parent: &File, name: &str) -> nix::Result<()> {
     }
     // On v2 its freezer lies inside. On v1 this may be the freezer, whose processes can't die yet.
     let _ = remove(parent, &format!("{name}/{name}"));
-    let (state, flags) = (
-        format!("{name}/{V1_FREEZER_STATE}"),
-        OFlag::O_WRONLY | OFlag::O_CLOEXEC,
-    );
+    let state = format!("{name}/{V1_FREEZER_STATE}");
+    let flags = OFlag::O_WRONLY | OFlag::O_CLOEXEC;
     let _ = openat(parent, &*state, flags, Mode::empty()).and_then(|it| write(it, b"THAWED"));
     remove(parent, name)
 }

@@ -9,8 +9,10 @@ use std::{
 
 use nix::sys::statfs::{CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC, fstatfs};
 
-use super::read_text;
-use crate::error::{Cannot, Error, Result, cause};
+use crate::{
+    error::{Cannot, Error, Result, cause},
+    kernel_file::{self, Mount, read_text},
+};
 
 const USUAL_MOUNT: &str = "/sys/fs/cgroup";
 /// The kernel's `PROC_CGROUP_INIT_INO`.
@@ -24,18 +26,15 @@ pub enum Version {
 
 /// An open cgroup folder.
 pub(super) struct Node {
-    pub path: PathBuf,
-    pub handle: File,
+    pub(crate) path: PathBuf,
+    pub(crate) handle: File,
 }
 
 impl Node {
-    pub fn open(path: PathBuf) -> Result<Self> {
+    pub(crate) fn open(path: PathBuf) -> Result<Self> {
         let mut options = File::options();
-        match options
-            .read(true)
-            .custom_flags(libc::O_DIRECTORY)
-            .open(&path)
-        {
+        options.read(true).custom_flags(libc::O_DIRECTORY);
+        match options.open(&path) {
             Ok(handle) => Ok(Self { path, handle }),
             Err(error) => Err(Error::unsupported(format!(
                 "{} can't be opened ({}); run as a user who may use it",
@@ -65,12 +64,12 @@ pub(super) struct Membership {
 #[derive(Clone, Copy)]
 pub(super) struct Hierarchy<'a> {
     /// The controllers, joined by commas. Empty for v2.
-    pub name: &'a str,
+    pub(crate) name: &'a str,
     own_path: &'a str,
 }
 
 impl Membership {
-    pub fn read() -> Result<Self> {
+    pub(crate) fn read() -> Result<Self> {
         let table = read_text("/proc/self/cgroup").map_err(|error| {
             Error::unsupported(format!(
                 "/proc/self/cgroup can't be read ({}); mount /proc, on a kernel with cgroups",
@@ -83,7 +82,7 @@ impl Membership {
     }
 
     /// A host that mounts both versions keeps its controllers on v1.
-    pub fn version(&self) -> Version {
+    pub(crate) fn version(&self) -> Version {
         let on_v1 = |controller: &&str| self.hierarchy(controller).is_some();
         if ["memory", "pids", "cpu"].iter().any(on_v1) {
             Version::V1
@@ -93,7 +92,7 @@ impl Membership {
     }
 
     /// The v1 hierarchy that has `controller`, or the v2 hierarchy for "".
-    pub fn hierarchy(&self, controller: &str) -> Option<Hierarchy<'_>> {
+    pub(crate) fn hierarchy(&self, controller: &str) -> Option<Hierarchy<'_>> {
         self.table.lines().find_map(|line| {
             let (name, own_path) = line.split_once(':')?.1.split_once(':')?;
             lists(name, controller).then_some(Hierarchy { name, own_path })
@@ -101,7 +100,7 @@ impl Membership {
     }
 
     /// Opens the caller's cgroup. Also returns where its hierarchy is mounted.
-    pub fn open_own(&self, hierarchy: Hierarchy) -> Result<(Node, PathBuf)> {
+    pub(crate) fn open_own(&self, hierarchy: Hierarchy) -> Result<(Node, PathBuf)> {
         let version = match hierarchy.name {
             "" => Version::V2,
             _ => Version::V1,
@@ -113,14 +112,15 @@ impl Membership {
                 return Ok((own, mount));
             }
         }
-        let mounts = read_text("/proc/self/mountinfo").cannot("read /proc/self/mountinfo")?;
+        let table =
+            kernel_file::read("/proc/self/mountinfo").cannot("read /proc/self/mountinfo")?;
         // Later mounts cover earlier ones.
-        for line in mounts.lines().rev() {
-            if let Some((path, mount)) = locate(line, hierarchy)
+        for mount in kernel_file::mounts(&table).rev() {
+            if let Some(path) = locate(&mount, hierarchy)
                 && let Ok(own) = Node::open(path)
                 && own.is(version)
             {
-                return Ok((own, mount));
+                return Ok((own, mount.point()));
             }
         }
         let name = match version {
@@ -145,38 +145,16 @@ fn join(base: &Path, below: &str) -> PathBuf {
     }
 }
 
-/// The caller's cgroup and the mount point, if this line of the mount table shows that cgroup.
-fn locate(line: &str, hierarchy: Hierarchy) -> Option<(PathBuf, PathBuf)> {
-    let (mount, filesystem) = line.split_once(" - ")?;
-    let mut filesystem = filesystem.split(' ');
-    let (kind, options) = (filesystem.next()?, filesystem.nth(1)?);
+/// The caller's cgroup, if this mount shows it.
+fn locate(mount: &Mount, hierarchy: Hierarchy) -> Option<PathBuf> {
+    let options = String::from_utf8_lossy(mount.options);
     let matches = match hierarchy.name {
-        "" => kind == "cgroup2",
-        name => kind == "cgroup" && name.split(',').all(|part| lists(options, part)),
+        "" => mount.kind == b"cgroup2",
+        name => mount.kind == b"cgroup" && name.split(',').all(|part| lists(&options, part)),
     };
-    if !matches {
-        return None;
-    }
-    let mut mount = mount.split(' ');
-    let (root, point) = (unescape(mount.nth(3)?), unescape(mount.next()?));
-    let below = Path::new(hierarchy.own_path).strip_prefix(root).ok()?;
-    if below.starts_with("..") {
-        return None;
-    }
-    Some((join(Path::new(&point), below.to_str()?), point.into()))
-}
-
-fn unescape(field: &str) -> String {
-    [
-        ("\\040", " "),
-        ("\\011", "\t"),
-        ("\\012", "\n"),
-        ("\\134", "\\"),
-    ]
-    .iter()
-    .fold(field.to_owned(), |text, (code, plain)| {
-        text.replace(code, plain)
-    })
+    let own = Path::new(hierarchy.own_path);
+    let below = own.strip_prefix(mount.root()).ok()?;
+    (matches && !below.starts_with("..")).then_some(join(&mount.point(), below.to_str()?))
 }
 
 #[cfg(test)]
@@ -184,7 +162,8 @@ mod tests {
     use super::*;
 
     fn own(line: &str, name: &str, own_path: &str) -> Option<PathBuf> {
-        locate(line, Hierarchy { name, own_path }).map(|(own, _)| own)
+        let mount = kernel_file::mounts(line.as_bytes()).next().unwrap();
+        locate(&mount, Hierarchy { name, own_path })
     }
 
     #[test]

@@ -14,7 +14,10 @@ use cgroups_rs::fs::{
 use nix::{errno::Errno, sys::sysinfo::sysinfo};
 
 use super::hierarchy::Version;
-use crate::error::{Cannot, Error, Result};
+use crate::{
+    error::{Cannot, Error, Result},
+    outcome::Limits,
+};
 
 const CPU_PERIOD_MICROS: u64 = 100_000;
 /// The kernel's least quota is a millisecond in each period.
@@ -24,76 +27,55 @@ const MOST_CPUS: f64 = 1e6;
 /// The kernel never has more tasks than this, and rejects a higher limit.
 const MOST_TASKS: u64 = 1 << 22;
 
-/// What a cgroup is to enforce and count. `None` is no limit.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Limits {
-    /// Bytes of memory and swap together.
-    pub memory: Option<u64>,
-    /// Processes and threads, init included.
-    pub pids: Option<u64>,
-    /// CPU time for each unit of wall time.
-    pub cpus: Option<f64>,
-    /// Whether `Cgroup::cpu_time` must answer. On v1 that costs one more hierarchy.
-    pub count_cpu_time: bool,
+/// init counts as a task, and the caller's number is for the command's own.
+pub(crate) fn with_init(pids: Option<u64>) -> Option<u64> {
+    pids.map(|pids| pids.saturating_add(1))
 }
 
-impl Limits {
-    pub(super) fn check(&self) -> Result<()> {
-        match self.cpus {
-            Some(cpus) if cpus.is_nan() || cpus < FEWEST_CPUS => Err(Error::invalid(
-                "the CPU share is less than the kernel can enforce; ask for at least 0.01",
-            )),
-            _ => Ok(()),
-        }
-    }
+/// The controllers that `limits` need. On v1, counting CPU time costs one more hierarchy.
+pub(super) fn controllers(limits: &Limits, version: Version) -> Vec<&'static str> {
+    let controllers = [
+        limits.memory.map(|_| "memory"),
+        limits.pids.map(|_| "pids"),
+        limits.cpus.map(|_| "cpu"),
+        (limits.cpu_time.is_some() && version == Version::V1).then_some("cpuacct"),
+    ];
+    controllers.into_iter().flatten().collect()
+}
 
-    pub(super) fn controllers(&self, version: Version) -> Vec<&'static str> {
-        let controllers = [
-            self.memory.map(|_| "memory"),
-            self.pids.map(|_| "pids"),
-            self.cpus.map(|_| "cpu"),
-            (self.count_cpu_time && version == Version::V1).then_some("cpuacct"),
-        ];
-        controllers.into_iter().flatten().collect()
-    }
-
-    /// Writes the limit that belongs to `controller`.
-    pub(super) fn apply(&self, controller: &str, folder: &Path, version: Version) -> Result<()> {
-        let v2 = version == Version::V2;
-        match (controller, self.memory, self.pids, self.cpus) {
-            ("memory", Some(bytes), _, _) => limit_memory(folder, v2, bytes),
-            ("pids", _, Some(tasks), _) => limit_tasks(folder, v2, tasks),
-            ("cpu", _, _, Some(cpus)) => limit_cpus(folder, v2, cpus),
-            _ => Ok(()),
-        }
+pub(super) fn check(limits: &Limits) -> Result<()> {
+    match limits.cpus {
+        Some(cpus) if cpus.is_nan() || cpus < FEWEST_CPUS => Err(Error::invalid(
+            "the CPU share is less than the kernel can enforce; ask for at least 0.01",
+        )),
+        _ => Ok(()),
     }
 }
 
-/// Prepares a new memory limit on a cgroup that has `used` bytes.
-pub(super) fn make_way(
-    folder: &Path,
-    version: Version,
-    bytes: u64,
-    used: Option<u64>,
-) -> Result<()> {
-    // v2 would kill to get below it, and v1 would fail half way.
-    if let Some(used) = used.filter(|&used| used > bytes) {
-        return Err(Error::invalid(format!(
-            "the sandbox uses {} MiB of memory, which is more than that; free some first",
-            used.div_ceil(1 << 20)
-        )));
+/// Writes or lifts the limit that belongs to `controller`.
+pub(super) fn apply(limits: &Limits, controller: &str, folder: &Path, v2: bool) -> Result<()> {
+    match controller {
+        "memory" => limit_memory(folder, v2, memory_bytes(limits)),
+        "pids" => limit_tasks(folder, v2, with_init(limits.pids).unwrap_or(MOST_TASKS)),
+        "cpu" => limit_cpus(folder, v2, limits.cpus.unwrap_or(f64::INFINITY)),
+        _ => Ok(()),
     }
-    if version == Version::V1 {
-        // v1 keeps the sum with swap above the memory limit. This fails when both are to go down.
-        let memory = MemController::new(folder.to_owned(), PathBuf::new(), false);
-        let _ = memory.set_memswap_limit(i64::try_from(bytes).unwrap_or(i64::MAX));
-    }
-    Ok(())
 }
 
-fn limit_memory(folder: &Path, v2: bool, bytes: u64) -> Result<()> {
+/// v1 keeps the sum with swap above the memory limit, so that is raised first.
+pub(super) fn make_way_on_v1(limits: &Limits, folder: &Path) {
+    let memory = MemController::new(folder.to_owned(), PathBuf::new(), false);
+    // This fails when both are to go down.
+    let _ = memory.set_memswap_limit(memory_bytes(limits));
+}
+
+fn memory_bytes(limits: &Limits) -> i64 {
+    let bytes = limits.memory.and_then(|bytes| bytes.try_into().ok());
+    bytes.unwrap_or(i64::MAX)
+}
+
+fn limit_memory(folder: &Path, v2: bool, bytes: i64) -> Result<()> {
     let memory = MemController::new(folder.to_owned(), PathBuf::new(), v2);
-    let bytes = i64::try_from(bytes).unwrap_or(i64::MAX);
     let limited = memory.set_limit(bytes).map_err(errno_of);
     limited.cannot(format_args!("limit the memory of {}", folder.display()))?;
     // v1 limits the sum of memory and swap. v2 limits swap apart, so it gets none.
@@ -103,10 +85,8 @@ fn limit_memory(folder: &Path, v2: bool, bytes: u64) -> Result<()> {
     };
     match memory.set_memswap_limit(swap).map_err(errno_of) {
         Err(_) if folder.join(file).try_exists().is_ok_and(|exists| !exists) => {
-            match sysinfo()
-                .cannot("learn whether this host has swap")?
-                .swap_total()
-            {
+            let host = sysinfo().cannot("learn whether this host has swap")?;
+            match host.swap_total() {
                 0 => Ok(()),
                 _ => Err(Error::unsupported(
                     "the memory controller does not count this host's swap; \
@@ -132,18 +112,13 @@ fn limit_cpus(folder: &Path, v2: bool, cpus: f64) -> Result<()> {
     };
     let cpu = CpuController::new(folder.to_owned(), PathBuf::new(), v2);
     let limited = cpu.set_cfs_quota_and_period(Some(quota), Some(CPU_PERIOD_MICROS));
+    let file = if v2 { "cpu.max" } else { "cpu.cfs_quota_us" };
     match limited.map_err(errno_of) {
         // The quota is in range, so v1 is saying that an ancestor's is smaller. That one binds.
         Err(Errno::EINVAL) if !v2 => Ok(()),
-        Err(_)
-            if !folder
-                .join(if v2 { "cpu.max" } else { "cpu.cfs_quota_us" })
-                .exists() =>
-        {
-            Err(Error::unsupported(
-                "the cpu controller has no quotas; use a kernel with CONFIG_CFS_BANDWIDTH",
-            ))
-        }
+        Err(_) if !folder.join(file).exists() => Err(Error::unsupported(
+            "the cpu controller has no quotas; use a kernel with CONFIG_CFS_BANDWIDTH",
+        )),
         limited => limited.cannot(format_args!("limit the CPU share of {}", folder.display())),
     }
 }

@@ -12,9 +12,8 @@ mod tests;
 
 use std::{
     fs::File,
-    io::{self, Read},
     os::fd::{AsFd, BorrowedFd},
-    path::{Path, PathBuf},
+    path::PathBuf,
     time::Duration,
 };
 
@@ -22,16 +21,20 @@ use cgroups_rs::fs::{cpu::CpuController, pid::PidController};
 use isolate::CgroupFiles;
 use nix::{fcntl::OFlag, poll::PollFlags};
 
+pub(crate) use self::limits::with_init;
 pub use self::{
     folder::{Folder, V1_FREEZER_STATE},
     hierarchy::Version,
-    limits::Limits,
 };
 use self::{
     hierarchy::{Membership, Node},
     oom::OomWatch,
 };
-use crate::error::{Error, Result};
+use crate::{
+    error::{Error, Result},
+    kernel_file::{counter, read_text},
+    outcome::Limits,
+};
 
 /// The cgroup of one sandbox. Dropping it removes it, so reap its processes first.
 pub struct Cgroup {
@@ -58,11 +61,11 @@ impl Cgroup {
     /// The error is `Unsupported` when this host or login has no usable cgroup. Its message
     /// is then a clause that gives the cause and the fix.
     pub fn create(id: &str, limits: &Limits) -> Result<Self> {
-        limits.check()?;
+        limits::check(limits)?;
         let membership = Membership::read()?;
         let version = membership.version();
         let mut members = Vec::new();
-        for place in placement::choose(&membership, &limits.controllers(version))? {
+        for place in placement::choose(&membership, &limits::controllers(limits, version))? {
             let anchor = place.anchor(id)?;
             let folder = Folder::create(place.parent, id)?;
             let entrance = match version {
@@ -71,7 +74,7 @@ impl Cgroup {
             };
             let exit = (version == Version::V1).then(|| folder.open("../tasks", OFlag::O_WRONLY));
             for controller in &place.controllers {
-                limits.apply(controller, folder.path(), version)?;
+                limits::apply(limits, controller, folder.path(), version == Version::V2)?;
             }
             members.push(Member {
                 controllers: place.controllers,
@@ -92,17 +95,19 @@ impl Cgroup {
         Ok(cgroup)
     }
 
-    /// Sets the one of `limits` that belongs to `controller`, on a cgroup in use.
+    /// Sets the one of `limits` that belongs to `controller`, on a cgroup in use. A memory limit
+    /// must be above the use: v2 would kill to get below it, and v1 would fail half way.
     pub fn change(&self, controller: &str, limits: &Limits) -> Result<()> {
         let folder = self.folder(controller).ok_or_else(|| {
             Error::unsupported(format!(
                 "this sandbox has no {controller} controller; set that limit at its start"
             ))
         })?;
-        if let Some(bytes) = limits.memory {
-            limits::make_way(folder.path(), self.version, bytes, self.memory())?;
+        let v2 = self.version == Version::V2;
+        if controller == "memory" && !v2 {
+            limits::make_way_on_v1(limits, folder.path());
         }
-        limits.apply(controller, folder.path(), self.version)
+        limits::apply(limits, controller, folder.path(), v2)
     }
 
     /// An empty cgroup in which the processes of sandbox `id` can be frozen.
@@ -176,14 +181,10 @@ impl Cgroup {
         let Some(Ok(membership)) = (self.version == Version::V1).then(Membership::read) else {
             return Vec::new();
         };
+        let is_unused = |name| self.folder(name).is_none();
         let mut folders: Vec<_> = (controllers.iter())
             .filter_map(|controller| membership.hierarchy(controller))
-            .filter(|hierarchy| {
-                hierarchy
-                    .name
-                    .split(',')
-                    .all(|name| self.folder(name).is_none())
-            })
+            .filter(|hierarchy| hierarchy.name.split(',').all(is_unused))
             .filter_map(|hierarchy| Some(membership.open_own(hierarchy).ok()?.0.path))
             .collect();
         folders.dedup();
@@ -197,17 +198,14 @@ impl Cgroup {
 
     /// How many of the sandbox's processes the kernel killed for want of memory, whichever
     /// limit it was serving. Also re-arms the watch.
-    pub fn oom_kills(&self) -> Result<u64> {
+    pub(crate) fn oom_kills(&self) -> Result<u64> {
         self.oom.as_ref().map_or(Ok(0), OomWatch::kills)
     }
 
-    /// The CPU time of all processes so far. On v1 it needs `count_cpu_time`.
+    /// The CPU time of all processes so far. On v1 it needs a limit on that.
     pub fn cpu_time(&self) -> Option<Duration> {
         match self.version {
-            Version::V1 => {
-                let usage = self.folder("cpuacct")?.path().join("cpuacct.usage");
-                read_number(&usage).map(Duration::from_nanos)
-            }
+            Version::V1 => (self.number("cpuacct", "cpuacct.usage")).map(Duration::from_nanos),
             Version::V2 => {
                 let path = self.members[0].folder.path().to_owned();
                 let stat = CpuController::new(path, PathBuf::new(), true).cpu().stat;
@@ -218,20 +216,18 @@ impl Cgroup {
 
     /// The memory in use now, in bytes. It needs a memory limit.
     pub fn memory(&self) -> Option<u64> {
-        let file = match self.version {
-            Version::V1 => "memory.usage_in_bytes",
-            Version::V2 => "memory.current",
-        };
-        read_number(&self.folder("memory")?.path().join(file))
+        match self.version {
+            Version::V1 => self.number("memory", "memory.usage_in_bytes"),
+            Version::V2 => self.number("memory", "memory.current"),
+        }
     }
 
     /// The most memory in use at once, in bytes. It needs a memory limit.
     pub(crate) fn peak_memory(&self) -> Option<u64> {
-        let file = match self.version {
-            Version::V1 => "memory.max_usage_in_bytes",
-            Version::V2 => "memory.peak",
-        };
-        read_number(&self.folder("memory")?.path().join(file))
+        match self.version {
+            Version::V1 => self.number("memory", "memory.max_usage_in_bytes"),
+            Version::V2 => self.number("memory", "memory.peak"),
+        }
     }
 
     /// How many new processes and threads the task limit refused.
@@ -244,27 +240,14 @@ impl Cgroup {
         events.unwrap_or(0)
     }
 
+    fn number(&self, controller: &str, file: &str) -> Option<u64> {
+        let text = read_text(self.folder(controller)?.path().join(file));
+        text.ok()?.trim_end().parse().ok()
+    }
+
     fn folder(&self, controller: &str) -> Option<&Folder> {
         let mut members = self.members.iter();
         let member = members.find(|member| member.controllers.contains(&controller))?;
         Some(&member.folder)
     }
-}
-
-/// Reads a kernel file. Such a file reports no size, so `fs::read` would ask for it in vain
-/// and then read in small steps.
-pub fn read_text(path: impl AsRef<Path>) -> io::Result<String> {
-    let mut bytes = Vec::with_capacity(1024);
-    File::open(path)?.take(u64::MAX).read_to_end(&mut bytes)?;
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
-}
-
-fn read_number(path: &Path) -> Option<u64> {
-    read_text(path).ok()?.trim_end().parse().ok()
-}
-
-/// The value of `key` in a file of "key value" lines.
-pub fn counter(text: &str, key: &str) -> Option<u64> {
-    text.lines()
-        .find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
 }

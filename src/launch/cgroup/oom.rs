@@ -20,9 +20,10 @@ use nix::{
     sys::eventfd::{EfdFlags, EventFd},
 };
 
-use super::{counter, folder::Folder, hierarchy::Version};
+use super::{folder::Folder, hierarchy::Version};
 use crate::{
     error::{Cannot, Error, Result},
+    kernel_file::counter,
     mutex::lock,
 };
 
@@ -53,7 +54,7 @@ struct AlarmState {
 }
 
 impl OomWatch {
-    pub fn new(folder: &Folder, version: Version) -> Result<Self> {
+    pub(crate) fn new(folder: &Folder, version: Version) -> Result<Self> {
         if version == Version::V2 {
             let counters = folder.open("memory.events", OFlag::O_RDONLY)?;
             // The file polls as changed until its first read.
@@ -76,7 +77,7 @@ impl OomWatch {
         Ok(Self { counters, alarm })
     }
 
-    pub fn readiness(&self) -> (BorrowedFd<'_>, PollFlags) {
+    pub(crate) fn readiness(&self) -> (BorrowedFd<'_>, PollFlags) {
         match &self.alarm {
             Some(alarm) => (alarm.event.as_fd(), PollFlags::POLLIN),
             None => (self.counters.as_fd(), PollFlags::POLLPRI),
@@ -85,7 +86,7 @@ impl OomWatch {
 
     /// The count of kills. While one may be on its way, this pauses briefly and leaves the watch
     /// ready, so that the caller's loop comes back for it and serves its other events meanwhile.
-    pub fn kills(&self) -> Result<u64> {
+    pub(crate) fn kills(&self) -> Result<u64> {
         let Some(alarm) = &self.alarm else {
             return count_kills(&self.counters);
         };

@@ -16,11 +16,12 @@ use nix::{
 use super::{
     folder::{Folder, not_writable},
     hierarchy::{Membership, Node, Version},
-    read_text, systemd,
+    systemd,
 };
 use crate::{
     error::{Cannot, Error, Result, cause},
     host,
+    kernel_file::read_text,
 };
 
 /// Where the processes of a cgroup are moved so that it can have sandboxes as children.
@@ -28,10 +29,10 @@ const CALLERS: &str = "hutch-callers";
 
 /// A cgroup to make the sandbox's in, and the controllers that it provides.
 pub(super) struct Place {
-    pub parent: Node,
-    pub controllers: Vec<&'static str>,
+    pub(crate) parent: Node,
+    pub(crate) controllers: Vec<&'static str>,
     /// Whether systemd may try to take the controllers back.
-    pub contested: bool,
+    pub(crate) contested: bool,
 }
 
 impl Place {
@@ -39,7 +40,7 @@ impl Place {
     ///
     /// systemd disables those that none of its units use, which would lift the sandbox's limits.
     /// The kernel refuses that while any child passes them on, so we make an empty one that does.
-    pub fn anchor(&self, id: &str) -> Result<Option<Folder>> {
+    pub(crate) fn anchor(&self, id: &str) -> Result<Option<Folder>> {
         if !self.contested || self.controllers.is_empty() {
             return Ok(None);
         }
@@ -94,26 +95,22 @@ fn unified_place(membership: &Membership, controllers: &[&'static str]) -> Resul
         Error::unsupported("this host has no cgroups mounted; mount cgroup2 on /sys/fs/cgroup")
     })?;
     let (own, mount) = membership.open_own(hierarchy)?;
+    // Without lingering, a logout would stop the manager, and a service that had moved there.
+    let has_manager =
+        || may_manage(&systemd::user_manager(&mount)).is_ok() && host::caller_lingers();
     let (parent, contested) = match site(&own.path, &mount) {
         Site::Within(top) => (nearest_parent(&own.path, top), false),
         Site::AmongUnits(parent) => (parent.to_owned(), true),
-        Site::Login => {
-            systemd::enter_own_scope()?;
-            return unified_place(&Membership::read()?, controllers);
-        }
-        // Without lingering, a logout would stop the manager, and a service that had moved there.
-        Site::ForeignUnit(_)
-            if may_manage(&systemd::user_manager(&mount)).is_ok() && host::caller_lingers() =>
-        {
-            systemd::enter_own_scope()?;
-            return unified_place(&Membership::read()?, controllers);
-        }
-        Site::ForeignUnit(unit) => {
+        Site::ForeignUnit(unit) if !has_manager() => {
             return Err(Error::unsupported(format!(
                 "{} is not delegated; set Delegate=yes on that unit, or run `loginctl enable-linger` \
                  for its user",
                 unit.display()
             )));
+        }
+        Site::Login | Site::ForeignUnit(_) => {
+            systemd::enter_own_scope()?;
+            return unified_place(&Membership::read()?, controllers);
         }
     };
     may_manage(&parent).map_err(|errno| not_writable(&parent, errno))?;

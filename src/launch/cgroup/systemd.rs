@@ -3,25 +3,26 @@
 //! so no sandbox is ever put there.
 
 use std::{
+    ffi::OsStr,
     path::{Path, PathBuf},
     process::{self, Command, Stdio},
-    sync::{Mutex, PoisonError},
+    sync::Mutex,
     thread::sleep,
     time::{Duration, Instant, SystemTime},
 };
 
 use nix::unistd::geteuid;
 
-use super::read_text;
-use crate::error::{Error, Result, cause};
+use crate::{
+    error::{Error, Result, cause},
+    kernel_file::read_text,
+    mutex::lock,
+};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
 fn name(cgroup: &Path) -> &str {
-    cgroup
-        .file_name()
-        .and_then(|name| name.to_str())
-        .unwrap_or("")
+    cgroup.file_name().and_then(OsStr::to_str).unwrap_or("")
 }
 
 /// Whether `cgroup` belongs to one of the kinds of unit that hold a caller.
@@ -57,9 +58,7 @@ pub(super) fn user_manager(mount: &Path) -> PathBuf {
 /// Their cgroups are root's, and the kernel lets no process in one start a process in another.
 pub(super) fn enter_own_scope() -> Result<()> {
     static ONE_THREAD_ASKS: Mutex<()> = Mutex::new(());
-    let _asking = ONE_THREAD_ASKS
-        .lock()
-        .unwrap_or_else(PoisonError::into_inner);
+    let _asking = lock(&ONE_THREAD_ASKS);
     let arrived = || read_text("/proc/self/cgroup").is_ok_and(|table| table.contains("/user@"));
     if arrived() {
         return Ok(());

@@ -2,7 +2,8 @@
 
 use std::{
     fs,
-    io::Write,
+    io::{self, Write},
+    path::Path,
     process::{Child, Command, Stdio},
     sync::atomic::{AtomicU32, Ordering},
     time::{Instant, SystemTime},
@@ -16,9 +17,12 @@ use crate::error::ErrorKind;
 const MIB: u64 = 1 << 20;
 const USUAL: Limits = Limits {
     memory: Some(32 * MIB),
-    pids: Some(16),
+    pids: Some(15),
+    disk: None,
     cpus: None,
-    count_cpu_time: false,
+    cpu_time: None,
+    timeout: None,
+    max_output: None,
 };
 
 fn fresh_id() -> String {
@@ -115,7 +119,7 @@ fn a_memory_hog_is_killed_and_the_watch_tells() {
 
 #[test]
 fn forks_beyond_the_limit_are_refused_and_counted() {
-    for (pids, allowed) in [(1, false), (2, true), (u64::MAX, true)] {
+    for (pids, allowed) in [(0, false), (1, true), (u64::MAX, true)] {
         let pids = Some(pids);
         let Some(cgroup) = create(Limits {
             pids,
@@ -133,7 +137,7 @@ fn forks_beyond_the_limit_are_refused_and_counted() {
 fn a_busy_loop_is_throttled_and_its_time_counted() {
     let limits = Limits {
         cpus: Some(0.05),
-        count_cpu_time: true,
+        cpu_time: Some(Duration::MAX),
         ..USUAL
     };
     let Some(cgroup) = create(limits) else { return };

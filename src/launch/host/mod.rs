@@ -1,24 +1,45 @@
 //! What this machine offers, and why it refused something. The diagnoses run only after a
-//! failure, for a feature that asks, or for `hutch doctor`, so a plain launch pays nothing for them.
+//! failure, for a feature that asks, or for `hutch doctor`, so a plain launch pays nothing.
 
 mod apparmor;
-mod kernel;
 mod refusal;
 
 use std::{
     env,
     ffi::{OsStr, OsString},
-    fs,
+    fs, io,
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
+use caps::{CapSet, Capability};
 use nix::unistd::geteuid;
 
-pub use self::{
-    kernel::{gvisor_lacks, kernel_is_before, listener_obstacle, nftables_refused},
-    refusal::{clone_refused, namespaces_refused, proc_refused, set_up_refused},
-};
+pub use self::refusal::denial;
+pub(crate) use self::refusal::{clone_refused, namespaces_refused, proc_refused, set_up_refused};
+use crate::error::{Cannot, Result};
+
+/// gVisor gives this as the build date of the kernel that it stands in for.
+const GVISORS_DATE: &str = "Sun Jan 10 15:06:54 PST 2016";
+
+pub fn kernel_version() -> String {
+    fs::read_to_string("/proc/version").unwrap_or_default()
+}
+
+/// The cause and the fix, if this is gVisor. No option of Linux helps there.
+pub fn gvisor_lacks(what: &str) -> Option<String> {
+    (kernel_version().contains(GVISORS_DATE)).then(|| {
+        format!("this host is gVisor, which has no {what}; use a runtime with a Linux kernel")
+    })
+}
+
+/// Goes by the number, so a distribution may have brought a later feature back to it.
+pub(crate) fn kernel_is_before(major: u32, minor: u32) -> bool {
+    let version = kernel_version();
+    let release = version.split(' ').nth(2).unwrap_or_default();
+    let numbers: Vec<u32> = release.split('.').map_while(|it| it.parse().ok()).collect();
+    numbers.len() >= 2 && (numbers[0], numbers[1]) < (major, minor)
+}
 
 /// Whether an orphan is sure to be reaped. A container's PID 1 is often a program that never does.
 pub(crate) fn reaps_orphans() -> bool {
@@ -34,11 +55,7 @@ pub fn callers_home() -> Option<PathBuf> {
 
 /// Whether systemd keeps the caller's own manager running when the caller is not logged in.
 pub(crate) fn caller_lingers() -> bool {
-    from_passwd(0).is_some_and(|name| {
-        PathBuf::from("/var/lib/systemd/linger")
-            .join(name)
-            .is_file()
-    })
+    from_passwd(0).is_some_and(|name| Path::new("/var/lib/systemd/linger").join(name).is_file())
 }
 
 /// A field of the caller's entry. The standard library's way would link libc's name services,
@@ -52,15 +69,16 @@ fn from_passwd(index: usize) -> Option<OsString> {
 }
 
 /// Whether a sysctl, named as below `/proc/sys`, exists and has this value.
-fn sysctl_is(name: &str, value: &str) -> bool {
+pub fn sysctl_is(name: &str, value: &str) -> bool {
     fs::read_to_string(format!("/proc/sys/{name}")).is_ok_and(|text| text.trim() == value)
 }
 
+pub(crate) fn has(capability: Capability) -> Result<bool> {
+    let held = caps::has_cap(None, CapSet::Effective, capability);
+    held.map_err(io::Error::other)
+        .cannot("read this process's capabilities")
+}
+
 fn is_administrator() -> bool {
-    caps::has_cap(
-        None,
-        caps::CapSet::Effective,
-        caps::Capability::CAP_SYS_ADMIN,
-    )
-    .unwrap_or(false)
+    has(Capability::CAP_SYS_ADMIN).unwrap_or(false)
 }

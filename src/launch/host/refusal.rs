@@ -1,13 +1,16 @@
 //! Finds out why the host refused the namespaces. Many causes share one errno, so a cause is
 //! named only where the host shows a sign of it.
 
-use std::fs;
+use std::path::Path;
 
 use isolate::sys;
 use nix::errno::Errno;
 
 use super::{apparmor, gvisor_lacks, is_administrator, sysctl_is};
-use crate::error::{Error, cause};
+use crate::{
+    error::{Error, cause},
+    kernel_file,
+};
 
 const KINDS: [&str; 7] = ["user", "mnt", "pid", "net", "ipc", "uts", "cgroup"];
 
@@ -19,7 +22,7 @@ fn refusal(what: &str, errno: Errno, why: &str) -> Error {
 }
 
 /// Explains a failure of the clone that starts init, which may also enter a v2 cgroup.
-pub fn clone_refused(errno: Errno, enters_cgroup: bool) -> Error {
+pub(crate) fn clone_refused(errno: Errno, enters_cgroup: bool) -> Error {
     if errno == Errno::ENOTTY {
         let why = gvisor_lacks("pidfds in this version")
             .unwrap_or_else(|| "this kernel has no pidfds; use Linux 5.19 or later".into());
@@ -47,7 +50,7 @@ pub fn clone_refused(errno: Errno, enters_cgroup: bool) -> Error {
 }
 
 /// Explains a failure to make a namespace.
-pub fn namespaces_refused(errno: Errno) -> Error {
+pub(crate) fn namespaces_refused(errno: Errno) -> Error {
     let why = match errno {
         Errno::ENOSPC => used_up(),
         Errno::EPERM | Errno::EACCES | Errno::ENOSYS => forbidden(errno),
@@ -60,7 +63,7 @@ pub fn namespaces_refused(errno: Errno) -> Error {
 }
 
 /// Explains a failure to do `action` in a user namespace that the host did let us make.
-pub fn set_up_refused(action: &str, errno: Errno) -> Error {
+pub(crate) fn set_up_refused(action: &str, errno: Errno) -> Error {
     match errno {
         Errno::EPERM | Errno::EACCES => refusal(action, errno, &denial()),
         Errno::EROFS => refusal(action, errno, "/proc is read-only; mount it writable"),
@@ -69,7 +72,7 @@ pub fn set_up_refused(action: &str, errno: Errno) -> Error {
 }
 
 /// What denies this process something in its own user namespace, and the fix.
-pub(super) fn denial() -> String {
+pub fn denial() -> String {
     (apparmor::restriction()
         .or_else(apparmor::confinement)
         .or_else(filter))
@@ -77,19 +80,16 @@ pub(super) fn denial() -> String {
 }
 
 /// The kernel refuses a new `/proc` that would show what mounts hide in the caller's.
-pub fn proc_refused(errno: Errno) -> Error {
+pub(crate) fn proc_refused(errno: Errno) -> Error {
     let action = "mount the sandbox's /proc";
-    let table = fs::read("/proc/self/mountinfo").unwrap_or_default();
-    let table = String::from_utf8_lossy(&table);
-    let mut points = table.lines().filter_map(|line| line.split(' ').nth(4));
+    let table = kernel_file::read("/proc/self/mountinfo").unwrap_or_default();
+    let mut points = kernel_file::mounts(&table).map(|mount| mount.point());
     // The kernel keeps these folders empty, so a mount on them hides nothing.
-    let is_empty = |point: &str| {
-        ["/binfmt_misc", "/nfsd"]
-            .iter()
-            .any(|end| point.ends_with(end))
-    };
-    match points.find(|point| point.starts_with("/proc/") && !is_empty(point)) {
+    let is_empty = |point: &Path| point.ends_with("binfmt_misc") || point.ends_with("nfsd");
+    let is_in_proc = |point: &Path| point.parent().is_some_and(|it| it.starts_with("/proc"));
+    match points.find(|point| is_in_proc(point) && !is_empty(point)) {
         Some(point) => {
+            let point = point.display();
             let why = format!(
                 "parts of this container's /proc are masked, such as {point}; unmask it (Docker: \
                  --security-opt systempaths=unconfined; Kubernetes: procMount: Unmasked)"
@@ -137,8 +137,7 @@ fn forbidden(errno: Errno) -> String {
 }
 
 fn is_filtered() -> bool {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    status.lines().any(|line| line == "Seccomp:\t2")
+    kernel_file::field("/proc/self/status", "Seccomp:").is_some_and(|mode| mode == "2")
 }
 
 fn filter() -> Option<String> {

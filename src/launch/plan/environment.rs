@@ -4,12 +4,12 @@ use std::{
     collections::BTreeSet,
     env,
     ffi::{OsStr, OsString},
-    path::{Path, PathBuf},
+    path::Path,
 };
 
 use super::system::USER_NAME;
 use crate::{
-    error::{Error, Result},
+    error::Result,
     spec::{Spec, Variable},
 };
 
@@ -19,7 +19,7 @@ pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin
 pub struct Environment(Vec<(OsString, OsString)>);
 
 impl Environment {
-    pub fn new(spec: &Spec, home: &Path, tmp: Option<&Path>) -> Result<Self> {
+    pub(crate) fn new(spec: &Spec, home: &Path, tmp: Option<&Path>) -> Result<Self> {
         let mut environment = Self::default();
         environment.set("PATH", SYSTEM_PATH);
         environment.set("HOME", home);
@@ -37,11 +37,11 @@ impl Environment {
     /// On a terminal, a command also learns what kind it is.
     pub(crate) fn for_command(&self, has_terminal: bool) -> Self {
         let mut environment = self.clone();
-        for name in ["TERM", "COLORTERM"]
-            .into_iter()
-            .filter(|name| has_terminal && self.get(name).is_none())
-        {
-            if let Some(value) = env::var_os(name) {
+        for name in ["TERM", "COLORTERM"] {
+            if has_terminal
+                && self.get(name).is_none()
+                && let Some(value) = env::var_os(name)
+            {
                 environment.set(name, value);
             }
         }
@@ -64,23 +64,6 @@ impl Environment {
         self.0.reverse();
         self.0.retain(|(name, _)| seen.insert(name.clone()));
         self.0.reverse();
-        Ok(())
-    }
-
-    pub fn extend_path(&mut self, first: &[PathBuf], last: &[PathBuf]) -> Result<()> {
-        if first.is_empty() && last.is_empty() {
-            return Ok(());
-        }
-        let rest = env::split_paths(self.get("PATH").unwrap_or_default());
-        let mut folders = [first, &rest.collect::<Vec<_>>(), last].concat();
-        let mut seen = BTreeSet::new();
-        folders.retain(|folder| seen.insert(folder.clone()));
-        let path = env::join_paths(&folders).map_err(|_| {
-            Error::invalid(format!(
-                "PATH can't hold a folder with a colon; rename it: {folders:?}"
-            ))
-        })?;
-        self.set("PATH", path);
         Ok(())
     }
 

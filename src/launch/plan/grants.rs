@@ -2,17 +2,15 @@
 
 use std::{
     env,
-    ffi::OsStr,
     fs::{self, Metadata},
     os::{
-        fd::AsFd,
-        unix::{ffi::OsStrExt, fs::MetadataExt},
+        fd::{AsFd, OwnedFd},
+        unix::fs::MetadataExt,
     },
     path::{Component, Path, PathBuf},
 };
 
 use isolate::{Rights, Tree, sys};
-use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
 
 use super::{
     identity::{Identity, OwnerMaps},
@@ -20,6 +18,7 @@ use super::{
 };
 use crate::{
     error::{Cannot, Error, Result, cause},
+    resolver,
     spec::{Grant, Spec, refuse_planted_link},
 };
 
@@ -36,7 +35,7 @@ pub struct Granted {
     pub writable: bool,
     /// Whether writes go to an overlay, and not to the host's files.
     pub is_cow: bool,
-    /// Whether a policy is asked about each file that is read.
+    /// Whether Landlock only lets it be listed, and the supervisor opens each file that is read.
     pub is_judged: bool,
     /// Whether the caller named it, unlike a part of a toolchain.
     pub is_named: bool,
@@ -87,23 +86,6 @@ pub fn resolve(spec: &Spec) -> Result<Vec<Granted>> {
     Ok(grants)
 }
 
-/// Adds a part of a toolchain, read-only. `path` was real when it was found, and must still be.
-pub fn add_installed(grants: &mut Vec<Granted>, path: &Path) -> Result<()> {
-    let grant = Grant {
-        path: path.into(),
-        dest: None,
-    };
-    let mut new = Granted::new(&grant, false)?;
-    new.is_named = false;
-    if new.source != path || new.is_special() {
-        return Err(Error::setup(format!(
-            "{path:?} is no longer a plain part of a toolchain; try again"
-        )));
-    }
-    grants.insert(grants.partition_point(|old| old.dest < new.dest), new);
-    Ok(())
-}
-
 /// Drops `.` and repeated slashes. A `..` can't be dropped without looking at links.
 fn normalise(path: &Path) -> Option<PathBuf> {
     let plain = |part| (part != Component::ParentDir).then_some(part);
@@ -123,21 +105,6 @@ impl Granted {
             is_cow: true,
             ..Self::part_of_system(source.into(), source.into(), metadata)
         })
-    }
-
-    /// A plain file or folder that has been granted before.
-    pub fn again(source: &Path, writable: bool) -> Result<Self> {
-        let granted = Self {
-            writable,
-            is_cow: false,
-            ..Self::layer(source)?
-        };
-        match granted.is_special() {
-            true => Err(Error::setup(format!(
-                "{source:?} is no longer a plain file"
-            ))),
-            false => Ok(granted),
-        }
     }
 
     pub fn flag(&self) -> &'static str {
@@ -173,7 +140,7 @@ impl Granted {
             };
             refuse(&format!("{}; {fix}", cause(error)))
         };
-        let source = crate::resolver::real_path(path).map_err(unreachable)?;
+        let source = resolver::real_path(path).map_err(unreachable)?;
         let metadata = fs::metadata(&source).map_err(unreachable)?;
         if source.parent().is_none() || source.starts_with("/proc") {
             return Err(refuse(
@@ -187,9 +154,8 @@ impl Granted {
         }
         let (dest, alias) = match &grant.dest {
             None => {
-                let spelled = std::path::absolute(path)
-                    .ok()
-                    .and_then(|path| normalise(&path));
+                let spelled = std::path::absolute(path).ok();
+                let spelled = spelled.and_then(|path| normalise(&path));
                 (source.clone(), spelled.filter(|spelled| *spelled != source))
             }
             Some(dest) => {
@@ -197,10 +163,8 @@ impl Granted {
                     dest.is_absolute() && dest.parent().is_some() && !dest.starts_with("/proc")
                 };
                 let why = "DEST must be an absolute path without \"..\", other than / and /proc";
-                (
-                    normalise(dest).filter(usable).ok_or_else(|| refuse(why))?,
-                    None,
-                )
+                let dest = normalise(dest).filter(usable);
+                (dest.ok_or_else(|| refuse(why))?, None)
             }
         };
         Ok(Self {
@@ -271,17 +235,12 @@ impl Granted {
         identity: &Identity,
         maps: &mut OwnerMaps,
         warnings: &mut Vec<String>,
-    ) -> Result<Option<std::os::fd::OwnedFd>> {
+    ) -> Result<Option<OwnedFd>> {
         let (flag, source) = (self.flag(), self.source.display());
         let (tree, obstacle) = if identity.can_mount()? {
-            let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC);
-            let tree = openat2(
-                AT_FDCWD,
-                &self.source,
-                how.resolve(ResolveFlag::RESOLVE_NO_SYMLINKS),
-            )
-            .and_then(|opened| sys::mount::clone_tree(opened.as_fd()))
-            .cannot(format_args!("open {flag} {source}"))?;
+            let tree = resolver::locate(&self.source)
+                .and_then(|opened| sys::mount::clone_tree(opened.as_fd()))
+                .cannot(format_args!("open {flag} {source}"))?;
             let map = maps.lending(self.metadata.uid(), self.metadata.gid(), identity)?;
             let shift = |submounts| sys::mount::shift_owners(tree.as_fd(), map, submounts);
             if shift(true).is_ok() {
@@ -327,7 +286,11 @@ fn inside(host: &Path, grants: &[Granted]) -> Option<PathBuf> {
 }
 
 /// `asked` may be a path inside the sandbox, or a granted path of the host.
-pub fn working_folder(asked: Option<&Path>, grants: &[Granted], home: &Path) -> Result<PathBuf> {
+pub(crate) fn working_folder(
+    asked: Option<&Path>,
+    grants: &[Granted],
+    home: &Path,
+) -> Result<PathBuf> {
     let Some(asked) = asked else {
         let callers = env::current_dir().ok().and_then(|cwd| inside(&cwd, grants));
         return Ok(callers.unwrap_or_else(|| home.into()));
@@ -344,18 +307,4 @@ pub fn working_folder(asked: Option<&Path>, grants: &[Granted], home: &Path) -> 
             asked.display()
         ))),
     }
-}
-
-/// The same tree, for mounting once more.
-pub fn renewed(old: &Tree, identity: &Identity) -> Result<Tree> {
-    let granted = Granted {
-        writable: old.mount_flags & libc::MOUNT_ATTR_RDONLY == 0,
-        ..Granted::layer(OsStr::from_bytes(old.source.to_bytes()).as_ref())?
-    };
-    // The launch has given these warnings.
-    let tree = granted.tree(identity, &mut OwnerMaps::default(), &mut Vec::new())?;
-    Ok(Tree {
-        mount_flags: old.mount_flags,
-        ..tree
-    })
 }

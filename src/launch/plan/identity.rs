@@ -2,7 +2,7 @@
 //! unprivileged stand-in, because uid 0 owns the system's files even without capabilities.
 
 use std::{
-    fs::{self, File, OpenOptions},
+    fs::{self, File},
     io::{self, Write},
     os::{
         fd::{AsFd, BorrowedFd},
@@ -10,7 +10,7 @@ use std::{
     },
 };
 
-use caps::{CapSet, Capability};
+use caps::Capability;
 use isolate::{USER_ID, sys};
 use nix::unistd::{Pid, getegid, geteuid};
 
@@ -41,17 +41,13 @@ impl Identity {
     }
 
     pub(crate) fn of_caller() -> Result<Self> {
-        let (host_uid, host_gid) = (geteuid().as_raw(), getegid().as_raw());
+        let caller = Self::unchanged();
         // The real root owns /proc, under whatever uid our own user namespace shows it.
         let real_root = fs::metadata("/proc/version").cannot("inspect /proc, which hutch needs")?;
-        if real_root.uid() != host_uid || host_uid == NOBODY_ID {
-            return Ok(Self {
-                host_uid,
-                host_gid,
-                is_stand_in: false,
-            });
+        if real_root.uid() != caller.host_uid || caller.host_uid == NOBODY_ID {
+            return Ok(caller);
         }
-        let id = stand_in_id(host_uid)?;
+        let id = stand_in_id(caller.host_uid)?;
         Ok(Self {
             host_uid: id,
             host_gid: id,
@@ -61,7 +57,7 @@ impl Identity {
 
     /// Whether the caller may prepare mounts outside the sandbox.
     pub(crate) fn can_mount(&self) -> Result<bool> {
-        has(Capability::CAP_SYS_ADMIN)
+        host::has(Capability::CAP_SYS_ADMIN)
     }
 
     /// Maps the user inside `process`'s new namespace to this identity.
@@ -79,12 +75,6 @@ impl Identity {
     }
 }
 
-fn has(capability: Capability) -> Result<bool> {
-    let held = caps::has_cap(None, CapSet::Effective, capability);
-    held.map_err(io::Error::other)
-        .cannot("read this process's capabilities")
-}
-
 fn stand_in_id(own_uid: u32) -> Result<u32> {
     let refuse = |obstacle: &str| {
         Error::unsupported(format!(
@@ -93,7 +83,7 @@ fn stand_in_id(own_uid: u32) -> Result<u32> {
         ))
     };
     for needed in [Capability::CAP_SETUID, Capability::CAP_SETGID] {
-        if !has(needed)? {
+        if !host::has(needed)? {
             return Err(refuse(&format!("this process lacks {needed}")));
         }
     }
@@ -113,9 +103,8 @@ fn stand_in_id(own_uid: u32) -> Result<u32> {
 }
 
 fn write_proc(process: Pid, name: &str, text: &str) -> io::Result<()> {
-    let mut file = OpenOptions::new()
-        .write(true)
-        .open(format!("/proc/{process}/{name}"))?;
+    let path = format!("/proc/{process}/{name}");
+    let mut file = File::options().write(true).open(path)?;
     file.write_all(text.as_bytes())
 }
 
@@ -137,10 +126,8 @@ impl OwnerMaps {
             let map = (borrower.write_maps(holder, uid, gid))
                 .and_then(|()| File::open(format!("/proc/{holder}/ns/user")));
             sys::process::reap(Some(holder), true).cannot("reap a helper process")?;
-            self.0.push((
-                (uid, gid),
-                map.cannot(format_args!("map the files of uid {uid}"))?,
-            ));
+            let map = map.cannot(format_args!("map the files of uid {uid}"))?;
+            self.0.push(((uid, gid), map));
         }
         Ok(self.0[known.unwrap_or(self.0.len() - 1)].1.as_fd())
     }

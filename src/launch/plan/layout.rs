@@ -41,6 +41,10 @@ impl Layout {
         mount.map_or(Ground::Root, |&(_, ground)| ground)
     }
 
+    fn link_above(&self, path: &Path) -> Option<&PathBuf> {
+        self.links.iter().find(|link| is_within(path, link))
+    }
+
     pub fn is_scratch(&self, path: &Path) -> bool {
         self.ground(path) == Ground::Scratch
     }
@@ -59,19 +63,16 @@ impl Layout {
 
     /// How many entries the steps make in `folder`, apart from those that start with a dot.
     pub(crate) fn visible_entries(&self, folder: &Path) -> u64 {
-        let below = self
-            .made
-            .iter()
-            .filter(|made| is_within(made, folder) && made.parent() == Some(folder));
-        let names = below.filter_map(|made| made.file_name());
-        names
-            .filter(|name| !name.as_encoded_bytes().starts_with(b"."))
-            .count() as u64
+        let is_inside = |made: &&PathBuf| is_within(made, folder) && made.parent() == Some(folder);
+        let is_visible = |name: &&OsStr| !name.as_encoded_bytes().starts_with(b".");
+        let inside = self.made.iter().filter(is_inside);
+        let names = inside.filter_map(|made| made.file_name());
+        names.filter(is_visible).count() as u64
     }
 
     /// Whether `path` lies in the root's own tmpfs, with no mount or link at or above it.
     pub fn can_fill(&self, path: &Path) -> bool {
-        self.ground(path) == Ground::Root && !self.links.iter().any(|link| is_within(path, link))
+        self.ground(path) == Ground::Root && self.link_above(path).is_none()
     }
 
     pub fn is_made(&self, path: &Path) -> bool {
@@ -132,13 +133,17 @@ impl Layout {
 
     /// A folder at or above `place` whose Landlock rule lets files be read.
     pub fn rule_above(&self, place: &Path) -> Option<PathBuf> {
-        let gives_reading = |step: &&Step| matches!(step.action, Action::Allow { rights, .. } if rights != Rights::List);
+        let gives_reading = |step: &&Step| match step.action {
+            Action::Allow { rights, .. } => rights != Rights::List,
+            _ => false,
+        };
         (self.after_seal.iter().rev().filter(gives_reading))
             .map(|step| Path::new("/").join(OsStr::from_bytes(step.path.to_bytes())))
             .find(|ruled| place.starts_with(ruled))
     }
 
-    fn then(&mut self, path: &Path, action: Action) -> Result<()> {
+    /// A step on an entry that exists already.
+    pub fn then(&mut self, path: &Path, action: Action) -> Result<()> {
         let step = step_at(self.on_shelf(path).as_deref().unwrap_or(path), action)?;
         self.after_seal.push(step);
         Ok(())
@@ -147,7 +152,7 @@ impl Layout {
     /// Links `dest` to `place`, where all that is mounted at or below `dest` then goes. It says
     /// whether that name was free.
     pub fn shelve(&mut self, dest: &Path, place: &Path, is_folder: bool) -> Result<bool> {
-        if self.is_made(dest) || self.links.iter().any(|link| is_within(dest, link)) {
+        if self.is_made(dest) || self.link_above(dest).is_some() {
             return Ok(false);
         }
         self.link(dest, place)?;
@@ -166,12 +171,12 @@ impl Layout {
     }
 
     /// Shows one of the host's devices. It comes after the seal, which switches devices off.
-    pub fn device(&mut self, path: &str) -> Result<()> {
+    pub(crate) fn device(&mut self, path: &str) -> Result<()> {
         self.mount_point(path.as_ref(), false, Ground::Foreign)?;
         self.then(path.as_ref(), Action::Bind(c_path(path)?))
     }
 
-    pub fn kernel(
+    pub(crate) fn kernel(
         &mut self,
         path: &str,
         kind: &'static CStr,
@@ -179,20 +184,17 @@ impl Layout {
         options: &CStr,
     ) -> Result<()> {
         self.mount_point(path.as_ref(), true, Ground::Foreign)?;
-        let options = options.into();
-        self.then(
-            path.as_ref(),
-            Action::Mount {
-                kind,
-                flags,
-                options,
-            },
-        )
+        let mount = Action::Mount {
+            kind,
+            flags,
+            options: options.into(),
+        };
+        self.then(path.as_ref(), mount)
     }
 
     /// Spreads one tmpfs over `folders`, so that they share its size limit. It is mounted on the
     /// last of them, whose own share then covers it, and with it the layer `homes`.
-    pub fn scratch(
+    pub(crate) fn scratch(
         &mut self,
         folders: &[(&Path, u32)],
         homes: &[(PathBuf, u32)],
@@ -235,7 +237,7 @@ impl Layout {
     }
 
     /// Mounts a granted tree. Outer grants must come before those inside them.
-    pub fn grant(&mut self, dest: &Path, tree: Tree, rights: Rights) -> Result<()> {
+    pub(crate) fn grant(&mut self, dest: &Path, tree: Tree, rights: Rights) -> Result<()> {
         self.show(dest, tree.is_folder, Action::Grant(tree), rights)
     }
 
@@ -244,7 +246,7 @@ impl Layout {
     }
 
     fn show(&mut self, dest: &Path, is_folder: bool, mount: Action, rights: Rights) -> Result<()> {
-        let link = self.links.iter().find(|link| is_within(dest, link));
+        let link = self.link_above(dest);
         if let Some(link) = link.filter(|_| self.ground(dest) != Ground::Foreign) {
             return Err(Error::invalid(format!(
                 "cannot mount at {}: {} is a link inside the sandbox; name its target as DEST",
@@ -261,22 +263,15 @@ impl Layout {
         }
     }
 
-    /// Mounts over an entry that exists already.
-    pub fn cover(&mut self, path: &Path, action: Action) -> Result<()> {
-        self.then(path, action)
-    }
-
     /// Lets a grant be reached by the name that the caller used, where that name is still free.
     pub fn alias(&mut self, alias: Option<&Path>, dest: &Path) -> Result<()> {
         match alias {
-            Some(alias) if !self.links.iter().any(|link| is_within(alias, link)) => {
-                self.link(alias, dest)
-            }
+            Some(alias) if self.link_above(alias).is_none() => self.link(alias, dest),
             _ => Ok(()),
         }
     }
 
-    pub fn into_steps(mut self) -> Vec<Step> {
+    pub(crate) fn into_steps(mut self) -> Vec<Step> {
         self.before_seal.push(Step {
             path: c".".into(),
             action: Action::Seal,

@@ -5,7 +5,7 @@ use std::{path::Path, time::Duration};
 
 use super::Resources;
 use crate::{
-    cgroup::{self, Cgroup},
+    cgroup::{Cgroup, with_init},
     error::{Error, ErrorKind, Result},
     outcome::{LimitedBy, Limits, Means},
     spec::{ByteSize, Layer, Limit, Span, Spec},
@@ -19,8 +19,8 @@ const DEFAULT_DISK: u64 = 1 << 30;
 const MAX_PIDS: u64 = (1 << 22) - 1;
 
 pub(crate) struct Enforcement {
-    pub limits: Limits,
-    pub cgroup: Option<Cgroup>,
+    pub(crate) limits: Limits,
+    pub(crate) cgroup: Option<Cgroup>,
     pub(crate) task_rlimit: Option<u64>,
 }
 
@@ -40,47 +40,37 @@ fn set_by_caller(spec: &Spec) -> Limits {
     }
 }
 
+fn broken_rule(set: &Limits) -> Option<&'static str> {
+    if set.memory.is_some_and(|bytes| bytes < 1 << 20) {
+        Some("--memory must be at least 1M")
+    } else if set.disk.is_some_and(|bytes| bytes < 4096) {
+        Some("--disk must be at least 4K")
+    } else if set.pids.is_some_and(|n| !(1..=MAX_PIDS).contains(&n)) {
+        Some("--pids must be from 1 to 4194303")
+    } else if set.cpus.is_some_and(|n| !(0.01..=1e5).contains(&n)) {
+        Some("--cpus must be from 0.01 to 100000")
+    } else if set.cpu_time == Some(Duration::ZERO) {
+        Some("--cpu-time must be more than zero")
+    } else if set.timeout == Some(Duration::ZERO) {
+        Some("--timeout must be more than zero")
+    } else {
+        None
+    }
+}
+
+/// The limits that the caller set, and the defaults for those that it left alone.
 pub fn wanted(spec: &Spec) -> Result<Limits> {
     let set = set_by_caller(spec);
-    let out_of_range = [
-        (
-            set.memory.is_some_and(|bytes| bytes < 1 << 20),
-            "--memory must be at least 1M",
-        ),
-        (
-            set.disk.is_some_and(|bytes| bytes < 4096),
-            "--disk must be at least 4K",
-        ),
-        (
-            set.pids.is_some_and(|n| !(1..=MAX_PIDS).contains(&n)),
-            "--pids must be from 1 to 4194303",
-        ),
-        (
-            set.cpus.is_some_and(|n| !(0.01..=1e5).contains(&n)),
-            "--cpus must be from 0.01 to 100000",
-        ),
-        (
-            set.cpu_time.is_some_and(|time| time.is_zero()),
-            "--cpu-time must be more than zero",
-        ),
-        (
-            set.timeout.is_some_and(|time| time.is_zero()),
-            "--timeout must be more than zero",
-        ),
-    ];
-    if let Some((_, rule)) = out_of_range.iter().find(|(broken, _)| *broken) {
+    if let Some(rule) = broken_rule(&set) {
         return Err(Error::invalid(format!(
             "{rule}; write \"none\" to lift the limit"
         )));
     }
+    let default_disk = spec.uses(Layer::Namespaces).then_some(DEFAULT_DISK);
     Ok(Limits {
-        memory: set
-            .memory
-            .or(spec.memory.is_none().then_some(DEFAULT_MEMORY)),
-        pids: set.pids.or(spec.pids.is_none().then_some(DEFAULT_PIDS)),
-        disk: set
-            .disk
-            .or((spec.disk.is_none() && spec.uses(Layer::Namespaces)).then_some(DEFAULT_DISK)),
+        memory: spec.memory.map_or(Some(DEFAULT_MEMORY), |_| set.memory),
+        pids: spec.pids.map_or(Some(DEFAULT_PIDS), |_| set.pids),
+        disk: spec.disk.map_or(default_disk, |_| set.disk),
         ..set
     })
 }
@@ -108,7 +98,11 @@ fn counts_memory(cgroup: Option<&Cgroup>) -> bool {
     cgroup.is_some_and(|cgroup| cgroup.oom_watch().is_some())
 }
 
-pub fn means(limits: &Limits, cgroup: Option<&Cgroup>, task_rlimit: Option<u64>) -> LimitedBy {
+pub(crate) fn means(
+    limits: &Limits,
+    cgroup: Option<&Cgroup>,
+    task_rlimit: Option<u64>,
+) -> LimitedBy {
     let cgroup_or = |other, has_it| if has_it { Means::Cgroup } else { other };
     let counts_time = || cgroup.and_then(Cgroup::cpu_time).is_some();
     LimitedBy {
@@ -129,24 +123,9 @@ impl Resources {
     }
 
     /// What enforces each of `limits` on this sandbox.
-    pub fn means(&self, limits: &Limits) -> LimitedBy {
+    pub(crate) fn means(&self, limits: &Limits) -> LimitedBy {
         means(limits, self.cgroup.as_ref(), self.task_rlimit)
     }
-}
-
-/// init counts as a task, and the caller's number is for the command's own.
-pub fn with_init(pids: Option<u64>) -> Option<u64> {
-    pids.map(|pids| pids + 1)
-}
-
-fn create(id: &str, limits: &Limits) -> Result<Cgroup> {
-    let limits = cgroup::Limits {
-        memory: limits.memory,
-        pids: with_init(limits.pids),
-        cpus: limits.cpus,
-        count_cpu_time: limits.cpu_time.is_some(),
-    };
-    Cgroup::create(id, &limits)
 }
 
 /// A cgroup that enforces all of `wanted`. The error says why there is none.
@@ -157,8 +136,9 @@ fn create_whole(id: &str, spec: &Spec, wanted: Limits) -> Result<Cgroup> {
         cpu_time: Some(Duration::MAX),
         ..wanted
     };
-    let roomy = spec.is_changeable().then(|| create(id, &roomy).ok());
-    roomy.flatten().map_or_else(|| create(id, &wanted), Ok)
+    let create = |limits| Cgroup::create(id, &limits);
+    let roomy = spec.is_changeable().then(|| create(roomy).ok());
+    roomy.flatten().map_or_else(|| create(wanted), Ok)
 }
 
 /// A cgroup for the limits that the caller set, as the missing controller may be one that only a
@@ -171,13 +151,11 @@ fn create_partial(id: &str, set: Limits) -> Result<Option<Cgroup>> {
         cpus: set.cpus,
         ..Limits::default()
     };
-    match (create(id, &Limits { pids: None, ..set }), set.cpus) {
+    match (Cgroup::create(id, &Limits { pids: None, ..set }), set.cpus) {
         (Err(error), None) if error.kind() == ErrorKind::Unsupported => Ok(None),
-        (Err(_), Some(cores)) => create(id, &quota).map(Some).map_err(|error| {
-            Error::new(
-                error.kind(),
-                format!("--cpus {cores} needs a cgroup: {error}"),
-            )
+        (Err(_), Some(cores)) => Cgroup::create(id, &quota).map(Some).map_err(|error| {
+            let message = format!("--cpus {cores} needs a cgroup: {error}");
+            Error::new(error.kind(), message)
         }),
         (created, _) => created.map(Some),
     }
@@ -222,7 +200,7 @@ pub(super) fn enforce(
         warnings.push(format!("memory is not limited: {BLIND}"));
         limits.memory = None;
     }
-    // The kernel counts RLIMIT_NPROC for each user namespace, so only there is it the sandbox's own.
+    // The kernel counts RLIMIT_NPROC per user namespace, so only there is it the sandbox's own.
     if !spec.uses(Layer::Namespaces) && limits.pids.take().is_some() {
         if let Some(pids) = set.pids {
             return Err(Error::unsupported(format!(

@@ -1,4 +1,5 @@
-//! A command, packed into the file that init executes it from. `sys::image` has the format.
+//! A command, packed into the file that init executes it from. [`isolate::sys::image`] has its
+//! format.
 
 use std::{
     env,
@@ -16,7 +17,7 @@ use crate::error::{Cannot, Error, Result};
 
 pub struct Program {
     pub name: OsString,
-    pub cwd: PathBuf,
+    pub(crate) cwd: PathBuf,
     bytes: Vec<u8>,
 }
 
@@ -36,11 +37,8 @@ impl Program {
         let lists = [&paths[..], argv, &variables];
         let entries = (lists.into_iter())
             .flat_map(|list| list.iter().map(|text| Some(&**text)).chain([None]));
-        for (index, entry) in [None, Some(cwd.as_os_str())]
-            .into_iter()
-            .chain(entries)
-            .enumerate()
-        {
+        let head = [None, Some(cwd.as_os_str())];
+        for (index, entry) in head.into_iter().chain(entries).enumerate() {
             let Some(text) = entry.map(OsStr::as_encoded_bytes) else {
                 continue;
             };

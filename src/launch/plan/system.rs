@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    fs::FileType,
     io::ErrorKind,
     path::{Path, PathBuf},
 };
@@ -16,7 +17,7 @@ use crate::{
 };
 
 pub const HOME: &str = "/home/user";
-pub const USER_NAME: &str = "user";
+pub(crate) const USER_NAME: &str = "user";
 
 pub const PROGRAM_FOLDERS: [&str; 6] = ["usr", "bin", "sbin", "lib", "lib64", "lib32"];
 
@@ -52,14 +53,14 @@ pub const PUBLIC_SETTINGS: &[&str] = &[
 ];
 
 /// The home folder. It moves when a grant of the host's `/home` would cover it.
-pub fn home(grants: &[Granted]) -> &'static Path {
+pub(crate) fn home(grants: &[Granted]) -> &'static Path {
     match grants.iter().any(|grant| grant.dest == Path::new("/home")) {
         true => Path::new("/run/home"),
         false => Path::new(HOME),
     }
 }
 
-pub fn furnish(
+pub(crate) fn furnish(
     layout: &mut Layout,
     home: &Path,
     disk: Option<u64>,
@@ -109,11 +110,8 @@ pub(crate) fn show_hosts(layout: &mut Layout) -> Result<()> {
 /// Debian keeps the settings of `/usr/lib/jvm/java-17-openjdk-amd64` in `/etc/java-17-openjdk`.
 pub(crate) fn java_settings(jvm: &Path) -> Vec<String> {
     let installed = fs::read_dir(jvm).into_iter().flatten().flatten();
-    let real = installed.filter(|entry| {
-        entry
-            .file_type()
-            .is_ok_and(|kind| !kind.is_symlink() && !kind.is_file())
-    });
+    let may_be_folder = |kind: FileType| !kind.is_symlink() && !kind.is_file();
+    let real = installed.filter(|entry| entry.file_type().is_ok_and(may_be_folder));
     let settings = |name: &str| Some(format!("{}-openjdk", name.split_once("-openjdk")?.0));
     real.filter_map(|entry| settings(entry.file_name().to_str()?))
         .collect()
@@ -131,12 +129,8 @@ fn devices(layout: &mut Layout) -> Result<()> {
     }
     let flags = MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC;
     // Pseudo-terminals come from one pool for the whole host, so a sandbox gets a share.
-    layout.kernel(
-        "/dev/pts",
-        c"devpts",
-        flags,
-        c"ptmxmode=0666,mode=0620,max=128",
-    )?;
+    let options = c"ptmxmode=0666,mode=0620,max=128";
+    layout.kernel("/dev/pts", c"devpts", flags, options)?;
     for (link, target) in [
         // The two have been one generator since Linux 5.18, and a link is cheaper than a mount.
         ("/dev/random", "urandom"),
@@ -196,11 +190,8 @@ fn scratch(
         shared("/var/tmp"),
         shared("/tmp"),
     ];
-    layout.scratch(
-        &folders,
-        layer_homes,
-        &format!("size={bytes},nr_inodes={inodes}"),
-    )
+    let options = format!("size={bytes},nr_inodes={inodes}");
+    layout.scratch(&folders, layer_homes, &options)
 }
 
 /// Every host user but the caller appears as nobody.

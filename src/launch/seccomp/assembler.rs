@@ -24,7 +24,7 @@ pub enum Test {
 
 /// Some bits of one 32-bit word of `struct seccomp_data`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Word {
+pub(crate) struct Word {
     pub offset: u32,
     pub mask: u32,
 }
@@ -38,7 +38,7 @@ impl Word {
 
 /// Names a node. A node's successors were made before it, so their ids are lower.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct NodeId(usize);
+pub(crate) struct NodeId(usize);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 enum Node {
@@ -52,7 +52,7 @@ enum Node {
 }
 
 #[derive(Default)]
-pub struct Graph {
+pub(crate) struct Graph {
     nodes: Vec<Node>,
     ids: HashMap<Node, NodeId>,
 }

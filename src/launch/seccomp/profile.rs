@@ -133,10 +133,8 @@ pub fn compile(arch: Arch, text: &str) -> Result<Vec<sock_filter>, String> {
 
 /// A profile's own rules in order, then those of the profile that it extends.
 pub fn parse(text: &str) -> Result<Vec<Rule>, String> {
-    match serde_json::from_str::<Header>(text)
-        .map_err(locate)?
-        .version
-    {
+    let header: Header = serde_json::from_str(text).map_err(locate)?;
+    match header.version {
         Some(VERSION) => {}
         Some(other) => {
             return Err(format!(
@@ -156,10 +154,8 @@ pub fn parse(text: &str) -> Result<Vec<Rule>, String> {
     let mut rules = Vec::new();
     let mut settled = HashMap::new();
     for (number, group) in (1..).zip(profile.groups) {
-        for rule in group
-            .into_rules()
-            .map_err(|why| format!("group {number}: {why}"))?
-        {
+        let place = |why| format!("group {number}: {why}");
+        for rule in group.into_rules().map_err(place)? {
             let name = rule.syscall.name;
             match settled.get(name) {
                 Some(&(earlier, action)) if action != rule.action => {
@@ -177,15 +173,10 @@ pub fn parse(text: &str) -> Result<Vec<Rule>, String> {
         }
     }
     if let Some(base) = profile.extends {
-        let index = SHIPPED
-            .iter()
-            .position(|name| *name == base)
-            .ok_or_else(|| {
-                format!(
-                    "\"extends\" names {base:?}; use one of {}",
-                    SHIPPED.join(", ")
-                )
-            })?;
+        let Some(index) = SHIPPED.iter().position(|name| *name == base) else {
+            let shipped = SHIPPED.join(", ");
+            return Err(format!("\"extends\" names {base:?}; use one of {shipped}"));
+        };
         rules.extend(parse(SHIPPED_TEXTS[index])?);
     }
     Ok(rules)
@@ -252,13 +243,7 @@ impl WrittenRule {
 
 impl WrittenCondition {
     fn check(self) -> Result<Condition, String> {
-        let Self {
-            index,
-            width,
-            op,
-            val: value,
-            ..
-        } = self;
+        let (index, width, op, value) = (self.index, self.width, self.op, self.val);
         if index > 5 {
             return Err(format!(
                 "there is no argument {index}; use an index from 0 to 5"

@@ -88,7 +88,7 @@ fn unknown(name: &str) -> String {
 
 impl<'de> Deserialize<'de> for Syscall {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        // An error raised inside a mount helper carries the line and column of the name itself.
+        // An error raised inside a visitor carries the line and column of the name itself.
         struct Name;
 
         impl de::Visitor<'_> for Name {

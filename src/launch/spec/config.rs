@@ -94,11 +94,8 @@ fn locate(text: &str, error: &toml::de::Error) -> String {
         return message.to_owned();
     };
     let line = before.matches('\n').count() + 1;
-    match before
-        .rsplit('\n')
-        .next()
-        .and_then(|start| start.split_once('='))
-    {
+    let start = before.rsplit('\n').next();
+    match start.and_then(|start| start.split_once('=')) {
         Some((key, _)) => format!("line {line} ({}): {message}", key.trim()),
         None => format!("line {line}: {message}"),
     }

@@ -3,6 +3,8 @@
 
 use std::path::Path;
 
+use crate::words::has_slash;
+
 pub fn is_glob(path: &Path) -> bool {
     let bytes = path.as_os_str().as_encoded_bytes();
     bytes.contains(&b'*') || bytes.contains(&b'?')
@@ -10,5 +12,5 @@ pub fn is_glob(path: &Path) -> bool {
 
 /// Such a glob matches a name in any folder, so it is relative to none.
 pub fn is_name_glob(path: &Path) -> bool {
-    is_glob(path) && !path.as_os_str().as_encoded_bytes().contains(&b'/')
+    is_glob(path) && !has_slash(path)
 }

@@ -26,7 +26,7 @@ const MOUNT_OPTIONS: &str = "r w ro rw rx rwx readonly read-only readwrite read-
 
 impl Grant {
     /// Whether it ends as `a:/b:ro` does. A final slash tells that such a name is meant.
-    pub fn has_mount_options(&self) -> bool {
+    pub(crate) fn has_mount_options(&self) -> bool {
         let text = self.dest.as_ref().unwrap_or(&self.path).to_string_lossy();
         let name = text.rsplit('/').next().unwrap_or_default();
         let mut options = name.split([':', ',']).skip(1);

@@ -5,22 +5,21 @@ use std::{fmt, net::IpAddr, str::FromStr};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use super::is_public;
 use crate::error::Error;
 
 /// The most rules that a sandbox holds.
 pub const MAX_HOSTS: usize = 1024;
-const WEB_PORTS: [u16; 2] = [80, 443];
 
 /// One `--allow-net`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct HostRule {
-    hosts: Hosts,
-    port: Option<u16>,
+    pub hosts: Hosts,
+    /// `None` stands for the ports of the web.
+    pub port: Option<u16>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-enum Hosts {
+pub enum Hosts {
     /// Every name and every public address.
     Any,
     Name(String),
@@ -31,13 +30,8 @@ enum Hosts {
 }
 
 impl HostRule {
-    pub const ANY: Self = Self {
-        hosts: Hosts::Any,
-        port: None,
-    };
-
-    /// Refuses the words that other tools take for a whole mode. It is no part of parsing, as an
-    /// audit log may hold them.
+    /// Refuses the words that other tools take for a whole mode. It is no part of parsing, as the
+    /// stored options of an earlier run must still be read.
     pub fn check(&self) -> Result<(), Error> {
         let Hosts::Name(name) = &self.hosts else {
             return Ok(());
@@ -69,47 +63,6 @@ impl HostRule {
                 Hosts::Below(parent) => name.strip_suffix(parent).is_some_and(|s| s.ends_with('.')),
                 Hosts::Range(_) | Hosts::Loopback => false,
             }
-    }
-
-    pub fn allows_name(&self, name: &str, port: u16) -> bool {
-        self.allows_port(port) && self.knows_name(name)
-    }
-
-    /// Whether a program may connect to this address without having looked up a name.
-    pub fn allows_address(&self, address: IpAddr, port: u16) -> bool {
-        let address = address.to_canonical();
-        self.allows_port(port)
-            && match &self.hosts {
-                Hosts::Any => is_public(address),
-                // Both mean the host itself, which only localhost:PORT opens.
-                Hosts::Range(_) if address.is_loopback() || address.is_unspecified() => false,
-                Hosts::Range(range) => range.contains(address),
-                _ => false,
-            }
-    }
-
-    pub fn host_loopback_port(&self) -> Option<u16> {
-        self.port.filter(|_| self.hosts == Hosts::Loopback)
-    }
-
-    pub fn range(&self) -> Option<AddressRange> {
-        match self.hosts {
-            Hosts::Range(range) => Some(range),
-            _ => None,
-        }
-    }
-
-    pub fn is_any(&self) -> bool {
-        self.hosts == Hosts::Any
-    }
-
-    pub fn ports(&self) -> Vec<u16> {
-        self.port.map_or(WEB_PORTS.into(), |port| vec![port])
-    }
-
-    fn allows_port(&self, port: u16) -> bool {
-        self.port
-            .map_or(WEB_PORTS.contains(&port), |own| own == port)
     }
 }
 
@@ -304,18 +257,13 @@ impl FromStr for AddressRange {
         if prefix > width(address) {
             return Err(wrong());
         }
-        if address != address.to_canonical() {
-            return Err(format!(
-                "write {text:?} as IPv4, {}",
-                address.to_canonical()
-            ));
+        let canonical = address.to_canonical();
+        if address != canonical {
+            return Err(format!("write {text:?} as IPv4, {canonical}"));
         }
         // 10.1.2.3/8 may be a slip for one address, so it must not open sixteen million.
-        if leading_bits(address)
-            .checked_shl(prefix.into())
-            .unwrap_or(0)
-            != 0
-        {
+        let host_bits = leading_bits(address).checked_shl(prefix.into());
+        if host_bits.is_some_and(|bits| bits != 0) {
             return Err(format!(
                 "{text:?} is not the start of its range; write the range's first address, or leave out /{prefix}"
             ));

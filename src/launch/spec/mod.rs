@@ -6,15 +6,13 @@ mod field;
 mod glob;
 mod grant;
 mod host;
-mod label;
 mod planted;
-mod public;
 mod rate;
 mod table;
 mod units;
 mod variable;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -23,9 +21,8 @@ pub use self::{
     config::in_home,
     glob::{is_glob, is_name_glob},
     grant::Grant,
-    host::{AddressRange, HostRule, MAX_HOSTS},
+    host::{AddressRange, HostRule, Hosts, MAX_HOSTS},
     planted::refuse_planted_link,
-    public::is_public,
     rate::Rate,
     table::Feature,
     units::{ByteSize, Cores, Count, Limit, Span},
@@ -35,6 +32,7 @@ use self::{field::Field, table::Declaration};
 use crate::{
     error::{Error, Result},
     seccomp::SHIPPED,
+    words::has_slash,
 };
 
 /// A protection that a sandbox can knowingly run without.
@@ -140,11 +138,7 @@ table::options! {
     }
 }
 
-fn has_slash(program: &Path) -> bool {
-    program.as_os_str().as_encoded_bytes().contains(&b'/')
-}
-
-/// For what says nothing about the sandbox, or has its own place in a record.
+/// For what says nothing about the sandbox, or is logged in a place of its own.
 fn left_out(_: Value) -> Value {
     Value::Null
 }
@@ -162,7 +156,7 @@ fn without_credentials(source: Value) -> Value {
 
 impl Spec {
     /// Refuses slips, and lists that would slow a launch, before any work is spent on them.
-    pub fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         for (option, field) in self.fields() {
             let (flag, count, limit) = (option.flag, field.count(), option.settings.most);
             if count > limit {
@@ -190,19 +184,5 @@ impl Spec {
 
     pub fn can_hold_requests(&self) -> bool {
         self.policy.is_some() || self.ask
-    }
-
-    /// Scratch files count as memory and outlast their command. If they could fill it all, a live
-    /// sandbox would have no room left to run anything, so by default they get half at most.
-    pub fn for_live_use(mut self) -> Self {
-        if let Some(Limit(Some(ByteSize(memory @ ..0x8000_0000)))) = self.memory
-            && self.uses(Layer::Namespaces)
-        {
-            self.disk.get_or_insert(Limit(Some(ByteSize(memory / 2))));
-        }
-        Self {
-            has_handle: true,
-            ..self
-        }
     }
 }

@@ -4,7 +4,7 @@ use std::{fmt, marker::PhantomData, str::FromStr, time::Duration};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-const SIZE_UNITS: [char; 4] = ['k', 'm', 'g', 't'];
+const SIZE_UNITS: &str = "kmgt";
 
 /// Splits "1.5 GiB" into 1.5 and "gib".
 fn split_number(text: &str) -> Option<(f64, String)> {
@@ -24,13 +24,8 @@ impl FromStr for ByteSize {
     fn from_str(text: &str) -> Result<Self, String> {
         let wrong = || format!("{text:?} is not a size; write a number and a unit, such as 512M");
         let (number, unit) = split_number(text).ok_or_else(wrong)?;
-        let power = match unit.strip_prefix(SIZE_UNITS) {
-            Some("" | "b" | "i" | "ib") => {
-                1 + SIZE_UNITS
-                    .iter()
-                    .take_while(|&&u| !unit.starts_with(u))
-                    .count()
-            }
+        let power = match unit.strip_prefix(|it| SIZE_UNITS.contains(it)) {
+            Some("" | "b" | "i" | "ib") => 1 + SIZE_UNITS.find(&unit[..1]).ok_or_else(wrong)?,
             None if unit == "b" => 0,
             _ => return Err(wrong()),
         };
@@ -47,7 +42,7 @@ impl FromStr for ByteSize {
 impl fmt::Display for ByteSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (mut number, mut unit) = (self.0, 'b');
-        for larger in SIZE_UNITS {
+        for larger in SIZE_UNITS.chars() {
             if number == 0 || number % 1024 != 0 {
                 break;
             }

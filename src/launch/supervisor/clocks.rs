@@ -30,7 +30,7 @@ pub struct Clocks {
 }
 
 impl Clocks {
-    pub fn new(ends: Ends) -> Self {
+    pub(crate) fn new(ends: Ends) -> Self {
         Self {
             ends: ends.into(),
             verdict: OnceLock::new(),
@@ -57,11 +57,11 @@ impl Clocks {
     }
 
     /// Readable from `ring` until `acknowledge`.
-    pub fn news(&self) -> Option<BorrowedFd<'_>> {
+    pub(crate) fn news(&self) -> Option<BorrowedFd<'_>> {
         self.news.get().map(AsFd::as_fd)
     }
 
-    pub fn acknowledge(&self) {
+    pub(crate) fn acknowledge(&self) {
         let _ = self.news.get().map(EventFd::read);
     }
 }

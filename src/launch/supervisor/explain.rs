@@ -14,18 +14,11 @@ use crate::{
 };
 
 /// `program` is the name and the working folder of the command that was being started.
-pub fn failure(
-    Failure {
-        stage,
-        index,
-        errno,
-    }: Failure,
-    init: &Init,
-    program: Option<(&OsStr, &Path)>,
-) -> Error {
+pub fn failure(failure: Failure, init: &Init, program: Option<(&OsStr, &Path)>) -> Error {
+    let (stage, errno) = (failure.stage, failure.errno);
     let (name, cwd) = program.unwrap_or((OsStr::new("the command"), &init.plan.cwd));
     let why = cause(errno);
-    match (stage, init.resources.steps.get(index)) {
+    match (stage, init.resources.steps.get(failure.index)) {
         (Stage::Step, Some(step)) => step_failure(step, errno, init),
         (Stage::Seccomp, _) if errno != Errno::ENOMEM => Error::unsupported(format!(
             "this host refuses seccomp filters ({why}); use a kernel with CONFIG_SECCOMP_FILTER, \

@@ -1,4 +1,4 @@
-//! The points at which features plug into a [`Run`](super::run::Run). `()` is the lack of any.
+//! The points at which features plug into a [`Run`](super::Run). `()` is the lack of any.
 
 use std::{os::fd::OwnedFd, time::Instant};
 

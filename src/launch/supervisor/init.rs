@@ -3,13 +3,12 @@
 
 use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
-    path::Path,
     sync::{LazyLock, Mutex, MutexGuard, Once},
     time::Instant,
 };
 
 use isolate::{
-    Notice, Request, Setup, Step,
+    Notice, Request, Setup,
     sys::{self, fd::Passed, process::Forked},
 };
 use nix::{
@@ -30,6 +29,7 @@ use crate::{
 };
 
 pub const ENDED: &str = "the sandbox has ended";
+pub(super) const KILLED_EARLY: &str = "the sandbox was killed while it was being set up";
 
 pub struct Init {
     process: Forked,
@@ -41,20 +41,9 @@ pub struct Init {
     pub resources: Resources,
 }
 
-pub struct Namespaces {
-    pub user: OwnedFd,
-    pub mount: OwnedFd,
-    pub net: OwnedFd,
-}
-
 pub fn channel_pair() -> Result<(OwnedFd, OwnedFd)> {
-    socketpair(
-        AddressFamily::Unix,
-        SockType::SeqPacket,
-        None,
-        SockFlag::SOCK_CLOEXEC,
-    )
-    .cannot("make a channel into the sandbox")
+    let (family, kind) = (AddressFamily::Unix, SockType::SeqPacket);
+    socketpair(family, kind, None, SockFlag::SOCK_CLOEXEC).cannot("make a channel into the sandbox")
 }
 
 impl Init {
@@ -111,47 +100,12 @@ impl Init {
         match self.hear()? {
             Some((Notice::Terminal, [Some(master), ..])) => Ok(master),
             Some((Notice::Failed(failure), _)) => Err(explain::failure(failure, self, None)),
-            _ => Err(Error::setup(
-                "the sandbox was killed while it was being set up",
-            )),
+            _ => Err(Error::setup(KILLED_EARLY)),
         }
     }
 
-    /// Waits until the sandbox is set up. If that fails, the main channel tells why.
-    pub fn namespaces(&self) -> Result<Namespaces> {
-        match self.query(Request::Namespaces)? {
-            Some((Notice::Namespaces, [Some(user), Some(mount), Some(net), ..])) => {
-                Ok(Namespaces { user, mount, net })
-            }
-            Some((Notice::Failed(failure), _)) => {
-                Err(failure.errno).cannot("open the sandbox's namespaces")
-            }
-            _ => Err(Error::setup(ENDED)),
-        }
-    }
-
-    /// The id of the mount that the launch made at `dest`.
-    pub fn mount_id(&self, dest: &Path) -> Result<u64> {
-        let is_it = |step: &Step| {
-            step.action.trees().next().is_some()
-                && dest.as_os_str().as_encoded_bytes()[1..] == *step.path.to_bytes()
-        };
-        let step = self.resources.steps.iter().rposition(is_it);
-        match step
-            .map(|step| self.query(Request::MountId(step)))
-            .transpose()?
-        {
-            Some(Some((Notice::Mounted(id), _))) => Ok(id),
-            _ => Err(Error::setup(ENDED)),
-        }
-    }
-
-    /// Asks over a channel of its own, so that any thread may.
-    fn query(&self, request: Request) -> Result<Option<(Notice, Passed)>> {
-        let (ours, inits_end) = channel_pair()?;
-        self.ask(request, &[inits_end.as_fd()])?;
-        drop(inits_end);
-        Notice::receive(ours.as_fd()).cannot("hear from the sandbox's init")
+    pub fn cgroup(&self) -> Option<&Cgroup> {
+        self.resources.cgroup.as_ref()
     }
 
     pub fn pid(&self) -> Pid {
@@ -173,7 +127,7 @@ impl Init {
     }
 
     /// The next notice, or `None` once init has gone.
-    pub fn hear(&self) -> Result<Option<(Notice, Passed)>> {
+    pub(crate) fn hear(&self) -> Result<Option<(Notice, Passed)>> {
         Notice::receive(self.channel.as_fd()).cannot("hear from the sandbox's init")
     }
 
@@ -181,9 +135,7 @@ impl Init {
     /// host. The answer is kept, so that asking while the command runs makes the exit quicker.
     pub(super) fn can_be_released(&self) -> bool {
         static REAPS_ORPHANS: LazyLock<bool> = LazyLock::new(host::reaps_orphans);
-        self.plan.has_namespaces
-            && (self.resources.cgroup.as_ref()).is_none_or(Cgroup::can_be_left)
-            && *REAPS_ORPHANS
+        self.plan.has_namespaces && self.cgroup().is_none_or(Cgroup::can_be_left) && *REAPS_ORPHANS
     }
 
     pub fn pidfd(&self) -> BorrowedFd<'_> {

@@ -17,7 +17,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 use super::{
     streams::is_anonymous_pipe,
     transfer::LARGEST_PIPE,
-    tree::{Process, Stat, tasks},
+    tree::{Process, Stat, current_call, tasks},
 };
 use crate::{spec::Span, waiting::has_passed};
 
@@ -91,7 +91,7 @@ impl Linger {
     }
 
     /// What to say if the processes are ended now.
-    pub fn warning(&self) -> Option<String> {
+    pub(crate) fn warning(&self) -> Option<String> {
         self.has_seen_work.then(|| {
             format!(
                 "ended processes that the command left at work (they get {} at most); to let them \
@@ -119,9 +119,7 @@ fn is_at_work(process: &Process) -> bool {
         if Stat::of(&task).is_some_and(|stat| stat.is_running()) {
             return true;
         }
-        let call = fs::read_to_string(task.join("syscall")).unwrap_or_default();
-        let number = call.split(' ').next().and_then(|it| it.parse().ok());
-        let is_writing = number.is_some_and(|number| WRITING_CALLS.contains(&number));
+        let is_writing = current_call(&task).is_some_and(|number| WRITING_CALLS.contains(&number));
         if is_writing {
             for stream in ["fd/1", "fd/2"] {
                 // Whatever can't be widened has until the end of the grace.

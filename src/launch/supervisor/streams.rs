@@ -106,17 +106,7 @@ impl Streams {
     }
 }
 
-/// Checks a descriptor beyond the standard three.
-pub fn hand_in_pipe(extra: &File) -> Result<()> {
-    match is_anonymous_pipe(extra.as_fd()) {
-        true => Ok(()),
-        false => Err(Error::invalid(
-            "a descriptor after the third must be a pipe",
-        )),
-    }
-}
-
-pub(crate) fn is_anonymous_pipe(fd: impl AsFd) -> bool {
+pub fn is_anonymous_pipe(fd: impl AsFd) -> bool {
     fstatfs(fd).is_ok_and(|fs| fs.filesystem_type() == PIPEFS)
 }
 
@@ -165,12 +155,7 @@ fn allow_reopening(
         }
         return Ok(());
     }
-    let Some(ruleset) = init
-        .resources
-        .ruleset
-        .as_ref()
-        .filter(|_| state == RulesetState::Open)
-    else {
+    let (Some(ruleset), RulesetState::Open) = (&init.resources.ruleset, state) else {
         return Ok(());
     };
     let rights = match access_mode(stream)? {

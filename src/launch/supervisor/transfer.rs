@@ -122,14 +122,11 @@ impl Transfers {
 
     fn note_loss(&self, stream: &str, result: io::Result<()>) {
         // When a reader leaves, closing our end passes the broken pipe on.
-        if let Some(error) = result
-            .err()
-            .filter(|error| error.kind() != ErrorKind::BrokenPipe)
+        if let Err(error) = result
+            && error.kind() != ErrorKind::BrokenPipe
         {
-            let _ = self.loss.set(format!(
-                "some of the command's {stream} was lost: {}",
-                cause(error)
-            ));
+            let loss = format!("some of the command's {stream} was lost: {}", cause(error));
+            let _ = self.loss.set(loss);
         }
     }
 
@@ -171,7 +168,7 @@ impl Transfers {
         host.write(&buffer[..allowed]).map(|()| length)
     }
 
-    pub fn last_output(&self) -> Vec<u8> {
+    pub(crate) fn last_output(&self) -> Vec<u8> {
         lock(&self.tail).clone()
     }
 
@@ -246,10 +243,8 @@ impl Sink for File {
             match nix::unistd::write(self, bytes) {
                 Ok(0) => return Err(ErrorKind::WriteZero.into()),
                 Err(Errno::EAGAIN) => {
-                    poll(
-                        &mut [PollFd::new(self.as_fd(), PollFlags::POLLOUT)],
-                        PollTimeout::NONE,
-                    )?;
+                    let room = PollFd::new(self.as_fd(), PollFlags::POLLOUT);
+                    poll(&mut [room], PollTimeout::NONE)?;
                 }
                 length => bytes = &bytes[length?..],
             }

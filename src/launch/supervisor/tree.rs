@@ -13,6 +13,7 @@ use isolate::{EXEC_PARENT_EXIT_SIGNAL, sys};
 use nix::unistd::{SysconfVar, sysconf};
 
 use super::init::Init;
+use crate::kernel_file;
 
 /// A process, held by a descriptor so that it is never confused with a later one of its number.
 pub struct Process {
@@ -23,13 +24,13 @@ pub struct Process {
 /// A process, by what tells it from a later one of its number. Unlike a descriptor, this is free.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Known {
-    pub pid: i32,
+    pub(crate) pid: i32,
     start_time: u64,
 }
 
 impl Known {
     /// `None` once it has been reaped.
-    pub fn open(self) -> Option<Process> {
+    pub(crate) fn open(self) -> Option<Process> {
         let (pid, pidfd) = (self.pid, sys::process::open_pidfd(self.pid).ok()?);
         let process = Process { pid, pidfd };
         (process.known_by(&Stat::of(&process.folder())?) == self).then_some(process)
@@ -59,8 +60,13 @@ impl Stat {
     }
 
     /// Whether it runs, or waits for a core or a disk.
-    pub fn is_running(&self) -> bool {
+    pub(crate) fn is_running(&self) -> bool {
         self.0.trim_start().starts_with(['R', 'D'])
+    }
+
+    /// For a child of init, whether it is an exec parent.
+    pub fn exits_as_exec_parent(&self) -> bool {
+        self.field(38) == EXEC_PARENT_EXIT_SIGNAL as u64
     }
 
     pub fn field(&self, number: usize) -> u64 {
@@ -80,7 +86,13 @@ pub fn tasks(pid: i32) -> impl Iterator<Item = PathBuf> {
     (threads.into_iter().flatten().flatten()).map(|thread| thread.path())
 }
 
-fn child_ids(pid: i32) -> Vec<i32> {
+/// The system call that a thread sleeps in.
+pub fn current_call(task: &Path) -> Option<libc::c_long> {
+    let call = fs::read_to_string(task.join("syscall")).ok()?;
+    call.split(' ').next()?.parse().ok()
+}
+
+pub fn child_ids(pid: i32) -> Vec<i32> {
     tasks(pid)
         .flat_map(|thread| fs::read_to_string(thread.join("children")))
         .flat_map(|list| list.split(' ').flat_map(str::parse).collect::<Vec<_>>())
@@ -89,9 +101,8 @@ fn child_ids(pid: i32) -> Vec<i32> {
 
 impl Process {
     pub fn from_pidfd(pidfd: OwnedFd) -> Option<Self> {
-        let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd())).ok()?;
-        let pid = info.lines().find_map(|line| line.strip_prefix("Pid:"))?;
-        let pid = pid.trim().parse().ok().filter(|&pid| pid > 0)?;
+        let pid = kernel_file::field(format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd()), "Pid:")?;
+        let pid = pid.parse().ok().filter(|&pid| pid > 0)?;
         Some(Self { pid, pidfd })
     }
 
@@ -115,7 +126,7 @@ impl Process {
         sys::process::signal(self.pidfd.as_fd(), signal).is_ok()
     }
 
-    fn children(&self) -> impl Iterator<Item = (Self, Stat)> {
+    pub fn children(&self) -> impl Iterator<Item = (Self, Stat)> {
         child_ids(self.pid).into_iter().filter_map(|pid| {
             let child = Self {
                 pid,
@@ -155,9 +166,7 @@ impl Process {
 
     pub fn each_with_zombies(&self, mut visit: impl FnMut(&Self, &Stat)) -> bool {
         self.walk_whole(&mut |process, stat| {
-            let is_exec_parent =
-                stat.parent() == self.pid && stat.field(38) == EXEC_PARENT_EXIT_SIGNAL as u64;
-            if !is_exec_parent {
+            if stat.parent() != self.pid || !stat.exits_as_exec_parent() {
                 visit(process, stat);
             }
         })
@@ -165,7 +174,7 @@ impl Process {
 
     /// Visits every descendant, parents first. The tree may be deeper than there are descriptors,
     /// so those that wait their turn hold none.
-    fn walk(&self, visit: &mut dyn FnMut(&Self, &Stat)) {
+    pub fn walk(&self, visit: &mut dyn FnMut(&Self, &Stat)) {
         let mut waiting = Vec::new();
         let mut expand = |parent: &Self, waiting: &mut Vec<_>| {
             for (child, stat) in parent.children() {
@@ -181,44 +190,13 @@ impl Process {
 
     /// Like `walk`, and says whether it met them all. A process that keeps forking and exiting
     /// can stay ahead of a walk, but its latest child is then listed below one that was met.
-    pub(crate) fn walk_whole(&self, visit: &mut dyn FnMut(&Self, &Stat)) -> bool {
+    pub fn walk_whole(&self, visit: &mut dyn FnMut(&Self, &Stat)) -> bool {
         let mut met = HashSet::from([self.pid]);
         self.walk(&mut |process, stat| {
             met.insert(process.pid);
             visit(process, stat);
         });
         (met.iter().flat_map(|&pid| child_ids(pid))).all(|pid| met.contains(&pid))
-    }
-
-    /// Signals every descendant, and returns how many were alive. `None` if it may have missed one.
-    pub fn signal_descendants(&self, signal: i32) -> Option<usize> {
-        let mut alive = 0;
-        let is_whole = self.walk_whole(&mut |process, stat| {
-            alive += usize::from(!stat.is_dead() && process.signal(signal))
-        });
-        is_whole.then_some(alive)
-    }
-
-    /// For init: kills what it has adopted from exec parents that were killed.
-    pub fn kill_strays(&self) -> Option<usize> {
-        let before = child_ids(self.pid);
-        let strays = self
-            .children()
-            .filter(|(_, stat)| stat.field(38) != EXEC_PARENT_EXIT_SIGNAL as u64);
-        let kill = |(stray, stat): (Self, Stat)| {
-            let own = usize::from(!stat.is_dead() && stray.signal(libc::SIGKILL));
-            Some(own + stray.signal_descendants(libc::SIGKILL)?)
-        };
-        let alive = strays.map(kill).sum::<Option<usize>>();
-        alive.filter(|_| child_ids(self.pid).iter().all(|pid| before.contains(pid)))
-    }
-
-    /// Has the kernel take these, and not init or an exec parent, when memory runs out.
-    pub fn offer_descendants_to_oom_killer(&self) {
-        self.walk(&mut |process, _| {
-            // This is a preference, and a process that has already exited needs none.
-            let _ = fs::write(format!("/proc/{}/oom_score_adj", process.pid), "1000");
-        });
     }
 }
 

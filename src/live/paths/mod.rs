@@ -22,6 +22,7 @@ pub(super) use self::tools::Tools;
 use super::{EndedProcess, Live, gate::Closed};
 use crate::{
     files::cow,
+    namespaces::mount_id,
     policy::reads::{judged_shelf, unasked_reads},
     sandbox::{Features, Sandbox},
     shown::{LivePaths, resolve_later},
@@ -309,7 +310,7 @@ impl Paths {
         let is_inside_another = (self.shown()).any(|it| grant.shown.dest.starts_with(&it.dest));
         let id = match sandbox.mask_watcher.release(&grant.shown.dest) {
             Some(id) => id,
-            None => sandbox.init.mount_id(grant.place())?,
+            None => mount_id(&sandbox.init, grant.place())?,
         };
         let tools = self.tools()?;
         // The name goes first, so that a loop that opens it stops getting in.

@@ -8,7 +8,10 @@ use std::{
 };
 
 use isolate::{Action, Home, MountTask, Overlay, Step, Tree, sys};
-use launch::{Cannot, Error, Result, plan::grants::renewed};
+use launch::{
+    Cannot, Error, Result,
+    plan::{Granted, OwnerMaps},
+};
 use nix::{
     fcntl::{OFlag, openat},
     sys::{
@@ -89,8 +92,13 @@ impl Tools {
 
     /// A copy of `step` with fresh mounts of the host's trees, if it has any.
     fn renew(&self, index: usize, step: &Step) -> Result<Option<Step>> {
-        let fresh = |tree: &Tree| {
-            let mut tree = renewed(tree, &self.sandbox.init.plan.identity)?;
+        let identity = &self.sandbox.init.plan.identity;
+        let fresh = |old: &Tree| {
+            let mut granted = Granted::layer(OsStr::from_bytes(old.source.to_bytes()).as_ref())?;
+            granted.writable = old.mount_flags & libc::MOUNT_ATTR_RDONLY == 0;
+            // The launch has given these warnings.
+            let mut tree = granted.tree(identity, &mut OwnerMaps::default(), &mut Vec::new())?;
+            tree.mount_flags = old.mount_flags;
             if tree.prepared.is_none() {
                 let copy = self.mounts.copy(&MountTask::CopyFromHost(&tree));
                 tree.prepared = Some(copy.cannot(format_args!("open {:?}", tree.source))?);

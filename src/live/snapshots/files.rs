@@ -9,7 +9,7 @@ use std::{
     sync::Arc,
 };
 
-use launch::{Cannot, Error, Result, cgroup::Cgroup, spec::ByteSize, supervisor::Namespaces};
+use launch::{Cannot, Error, Result, cgroup::Cgroup, spec::ByteSize};
 use nix::sys::sysinfo::sysinfo;
 use rustix::fs::{MemfdFlags, Mode, OFlags, memfd_create, openat};
 
@@ -20,6 +20,7 @@ use super::{
 use crate::{
     files::worker::wire::{Bytes, CaptureTask, Captured, Method, RestoreTask, Task, Tree},
     live::{gate::Wanted, paths::Tools},
+    namespaces::Namespaces,
     sandbox::Sandbox,
 };
 
@@ -85,7 +86,7 @@ impl Files {
         let overlays = (!cows.is_empty()).then(|| Tools::open(sandbox));
         Ok(Self {
             sandbox: Arc::clone(sandbox),
-            namespaces: sandbox.init.namespaces()?,
+            namespaces: Namespaces::of(&sandbox.init)?,
             folders: folders.map(|(path, _)| path.clone()).collect(),
             overlays: overlays.transpose()?,
             stores,
@@ -225,7 +226,7 @@ impl Files {
         aliases: &[Bytes],
         wanted: Wanted,
     ) -> Result<Vec<String>> {
-        let (home, entrances) = (self.home(part)?, entrances(self.sandbox.cgroup())?);
+        let (home, entrances) = (self.home(part)?, entrances(self.sandbox.init.cgroup())?);
         let (mut call, trees) = self.worker_call(part, home.as_ref());
         let captured = snapshot.parts.get(&part).into_iter().flatten();
         let listings = captured.map(|it| it.listing);

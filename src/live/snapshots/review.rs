@@ -28,6 +28,7 @@ use crate::{
         gate::Wanted,
         pause::{Pause, Work},
     },
+    namespaces::Namespaces,
     policy::judge_changes,
     sandbox::Sandbox,
 };
@@ -215,7 +216,7 @@ pub(super) fn apply(
 /// Has the overlays look at the host's folders anew, and drop the files that were replaced.
 pub(super) fn refresh(sandbox: &Sandbox) -> Result<()> {
     let places = (sandbox.cows().iter().map(|cow| Bytes::of(&cow.place))).collect();
-    WorkerCall::inside(&sandbox.init.namespaces()?).run(Task::Refresh { places }, &|| Ok(()))
+    WorkerCall::inside(&Namespaces::of(&sandbox.init)?).run(Task::Refresh { places }, &|| Ok(()))
 }
 
 fn homes(sandbox: &Sandbox) -> Result<Vec<OwnedFd>> {

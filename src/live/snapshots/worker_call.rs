@@ -8,7 +8,7 @@ use std::{
     time::Instant,
 };
 
-use launch::{Error, Result, supervisor::Namespaces};
+use launch::{Error, Result};
 use serde::de::DeserializeOwned;
 
 use crate::{
@@ -18,6 +18,7 @@ use crate::{
     },
     helper,
     live::gate::{TICK, Wanted},
+    namespaces::Namespaces,
 };
 
 #[derive(Default)]

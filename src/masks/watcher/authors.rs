@@ -45,8 +45,8 @@ pub(super) struct Authors {
     pub(super) began: SystemTime,
     has_mounts: bool,
     hosts: HostEntries,
-    /// The sandbox's own files with a secret's name, as it left them, with the path of each that the
-    /// caller has yet to hear of.
+    /// The sandbox's own files with a secret's name, as it left them, with the path of each that
+    /// the caller has yet to hear of.
     own: BTreeMap<Key, (Stamp, Option<PathBuf>)>,
     /// What it has made that the host would run. `None` for a copy of one of the host's.
     pub(super) planted: BTreeMap<Key, Option<Guard>>,

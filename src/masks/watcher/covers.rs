@@ -30,6 +30,7 @@ use crate::{
     git::portable,
     masks::{Covers, Guarded, Guards, places},
     mounts::{Mounts, names::Names},
+    namespaces::mount_id,
     plain_file::{FileId, Stamp},
     view::{is_system, rebase},
 };
@@ -166,7 +167,7 @@ impl GrantMounts {
             self.handles = Some(Handles { mounts, names });
         }
         for it in self.mounted.iter_mut().filter(|it| it.id.is_none()) {
-            it.id = it.place.as_ref().map(|it| init.mount_id(it)).transpose()?;
+            it.id = it.place.as_ref().map(|it| mount_id(init, it)).transpose()?;
         }
         Ok(())
     }

@@ -22,15 +22,15 @@ use std::{
         Arc, Mutex, MutexGuard, OnceLock, Weak,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
-    thread::{self, JoinHandle},
+    thread::JoinHandle,
     time::{Duration, Instant},
 };
 
-use isolate::{Step, sys::signal::AllBlocked};
+use isolate::Step;
 use launch::{
     Cannot, Error, Result, Source, has_passed, lock,
     plan::Granted,
-    readable,
+    readable, spawn_thread,
     supervisor::{ENDED, Init},
     wait_for,
 };
@@ -58,7 +58,8 @@ pub(crate) struct MaskWatcher {
     mounts: Mutex<GrantMounts>,
     attended: Mutex<Vec<Work>>,
     is_needed: AtomicBool,
-    /// Empty before the start and after the stop. Even a weak handle keeps a run from leaving early.
+    /// Empty before the start and after the stop. Even a weak handle keeps a run from leaving
+    /// early.
     init: Mutex<Weak<Init>>,
     /// A byte wakes the thread, and the pipe's end stops it.
     thread: Mutex<Option<(PipeWriter, JoinHandle<PipeReader>)>>,
@@ -193,13 +194,13 @@ impl MaskWatcher {
         };
         let own = Arc::clone(self);
         let spawn = || {
-            let (_blocked, (wakes, waker)) = (AllBlocked::new()?, io::pipe()?);
+            let (wakes, waker) = io::pipe()?;
             let watch = move || {
                 let _ = own.end_on_error(&init, own.watch(&init, &wakes));
                 // It stays open until the join, so that a wake-up never raises SIGPIPE.
                 wakes
             };
-            io::Result::Ok((waker, thread::Builder::new().spawn(watch)?))
+            io::Result::Ok((waker, spawn_thread(watch)?))
         };
         *thread = Some(spawn().cannot("watch the granted folders")?);
         Ok(())

@@ -30,8 +30,8 @@ use crate::{
 };
 
 impl Authors {
-    /// Takes the risky settings that are not the host's out of git's configs, and says whether there
-    /// were any. Includes wait their turn, as they may go with the setting that names them.
+    /// Takes the risky settings that are not the host's out of git's configs, and says whether
+    /// there were any. Includes wait their turn, as they may go with the setting that names them.
     pub(super) fn check_configs(
         &mut self,
         guards: &Guards,

@@ -18,7 +18,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::{Cannot, Error, Result, lock};
+use launch::{Cannot, Error, Result, lock, spawn_thread};
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
@@ -109,7 +109,7 @@ impl PolicyEngine {
             let _ = report.send(lock(&shared).load(policy));
             serve(&shared, &calls);
         };
-        helper::spawn_thread(loader).cannot("start a thread for the policy")?;
+        spawn_thread(loader).cannot("start a thread for the policy")?;
         let problems: Vec<_> = (loaded.recv()).map_err(|_| Error::setup(LOADER_GONE))??;
         let is_loaded = !problems.iter().any(Problem::is_error);
         Ok((is_loaded.then_some(Self { state, bell }), problems))

@@ -1,5 +1,5 @@
-//! Finds the mistakes in a policy that are none to Rego: there a misspelled field is just undefined,
-//! and the `deny` that tests it never holds.
+//! Finds the mistakes in a policy that are none to Rego: there a misspelled field is just
+//! undefined, and the `deny` that tests it never holds.
 
 use launch::is_among;
 use regorus::unstable::{Expr, Module, Rule, RuleHead};

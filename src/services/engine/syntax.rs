@@ -68,7 +68,8 @@ pub(super) fn is_function(rule: &Rule) -> bool {
     }
 }
 
-/// Every expression in the imports and rules, nested ones too, but not the names of called functions.
+/// Every expression in the imports and rules, nested ones too, but not the names of called
+/// functions.
 pub(super) fn expressions(module: &Module) -> Vec<&Expr> {
     let mut waiting = Vec::from_iter(module.imports.iter().map(|import| &import.refr));
     waiting.extend(module.policy.iter().flat_map(|rule| in_rule(rule)));
@@ -146,7 +147,8 @@ pub(super) fn comprehension(expr: &Expr) -> Option<(Vec<&Ref<Expr>>, &Query)> {
     }
 }
 
-/// An operator as it is spelled, and as the built-in functions list it. It is empty for any other expression.
+/// An operator as it is spelled, and as the built-in functions list it. It is empty for any other
+/// expression.
 pub(super) fn operator(expr: &Expr) -> &'static str {
     match expr {
         Expr::BoolExpr { op, .. } => match op {

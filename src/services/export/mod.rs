@@ -11,14 +11,11 @@ use std::{
     time::Instant,
 };
 
-use launch::{Cannot, Result};
+use launch::{Cannot, Result, spawn_thread};
 use nix::sys::signal::{SigSet, Signal};
 
 use self::{collector::Collector, outbox::Outbox, spans::Spans};
-use crate::{
-    events::trace::wire::{EXPORTER, Message, TraceSetup, TraceStep},
-    helper::spawn_thread,
-};
+use crate::events::trace::wire::{EXPORTER, Message, TraceSetup, TraceStep};
 
 /// Ends within the timeout once the sandbox or its supervisor has.
 pub(crate) fn main() -> Result<u8> {

@@ -1,4 +1,5 @@
-//! Where the command's output goes. On a terminal it is filtered, and the modes that it set are undone.
+//! Where the command's output goes. On a terminal it is filtered, and the modes that it set are
+//! undone.
 
 mod filter;
 mod modes;

@@ -80,8 +80,8 @@ impl<'a> Hazards<'a> {
         why.map(|why| format!("{why}; name it to apply it"))
     }
 
-    /// Why the host would act on a file at `path`. A link, if `is_link`, also counts where it stands
-    /// in for a folder on the way to such a file.
+    /// Why the host would act on a file at `path`. A link, if `is_link`, also counts where it
+    /// stands in for a folder on the way to such a file.
     pub(super) fn at(&self, path: &Path, is_link: bool) -> Option<&'static str> {
         if git::is_control(self.trees(), path, is_link) {
             return Some(CONTROLS_GIT);

@@ -14,7 +14,7 @@ use super::{
     Hooks,
     clocks::{Clocks, Ends},
     explain,
-    init::Init,
+    init::{Init, KILLED_EARLY},
     linger::Linger,
     streams::Streams,
     transfer::Transfers,
@@ -199,6 +199,13 @@ impl<H: Hooks> Run<H> {
         }
     }
 
+    fn end_on_error(&mut self, result: Result<()>) {
+        if let Err(error) = result {
+            self.fault = Some(error.to_string());
+            self.end(Status::Signaled);
+        }
+    }
+
     /// Cuts short every wait that follows the command's end.
     fn hurry(&mut self) {
         self.is_urgent = true;
@@ -218,11 +225,7 @@ impl<H: Hooks> Run<H> {
     pub fn leave(mut self) {
         let has_reported = matches!(self.phase, Phase::Draining(Some(_)));
         if has_reported && self.init.can_be_released() && self.hooks.release() {
-            self.init
-                .resources
-                .cgroup
-                .as_ref()
-                .inspect(|it| it.remove());
+            self.init.cgroup().inspect(|it| it.remove());
             // init starts to exit when the channel closes, which is to be when we do. Freeing the
             // rest would only dirty pages that it still shares.
             std::mem::forget(Arc::clone(&self.init));
@@ -235,20 +238,14 @@ impl<H: Hooks> Run<H> {
 
     fn sleep(&self, wake: Option<BorrowedFd>) -> Result<[bool; 9]> {
         let alive = !matches!(self.phase, Phase::Draining(_));
-        let cgroup = self
-            .init
-            .resources
-            .cgroup
-            .as_ref()
-            .filter(|_| alive && self.verdict().is_none() && self.program.is_some());
+        let heeds_memory = alive && self.verdict().is_none() && self.program.is_some();
+        let cgroup = self.init.cgroup().filter(|_| heeds_memory);
         let waits = self.hooks.waits();
         let [first, second, third, fourth] = waits.sources;
         let sources = [
             alive.then(|| readable(self.init.as_fd())),
             cgroup.and_then(|cgroup| cgroup.oom_watch()),
-            self.transfers
-                .as_ref()
-                .map(|transfers| readable(transfers.news())),
+            self.transfers.as_deref().map(Transfers::news).map(readable),
             self.clocks.news().filter(|_| alive).map(readable),
             wake.map(readable),
             first,
@@ -276,10 +273,8 @@ impl<H: Hooks> Run<H> {
             Some(Notice::Started) => {
                 self.phase = Phase::Running;
                 let layer_homes = attached.and_then(|[first, ..]| first);
-                if let Err(error) = self.hooks.started(layer_homes, self.program.is_some()) {
-                    self.fault = Some(error.to_string());
-                    self.end(Status::Signaled);
-                }
+                let started = self.hooks.started(layer_homes, self.program.is_some());
+                self.end_on_error(started);
                 self.init.can_be_released();
                 self.give_up_at = self.give_up_at.filter(|_| self.verdict().is_some());
                 self.take_up_limits();
@@ -287,10 +282,8 @@ impl<H: Hooks> Run<H> {
             }
             Some(Notice::Gauges) => {
                 let gauges = attached.unwrap_or_default();
-                if let Err(error) = self.watch.start(&self.init, &self.clocks, gauges) {
-                    self.fault = Some(error.to_string());
-                    self.end(Status::Signaled);
-                }
+                let started = self.watch.start(&self.init, &self.clocks, gauges);
+                self.end_on_error(started);
                 return Ok(None);
             }
             Some(Notice::LeftRunning) => {
@@ -298,10 +291,7 @@ impl<H: Hooks> Run<H> {
                 return Ok(None);
             }
             Some(Notice::Failed(failure)) => {
-                let program = self
-                    .program
-                    .as_ref()
-                    .map(|program| (&*program.name, &*program.cwd));
+                let program = self.program.as_ref().map(|it| (&*it.name, &*it.cwd));
                 let error = explain::failure(failure, &self.init, program);
                 if matches!(self.phase, Phase::Starting) {
                     return Err(error);
@@ -325,15 +315,11 @@ impl<H: Hooks> Run<H> {
             self.clocks.verdict.get_or_init(|| Status::Memory);
         }
         if matches!(self.phase, Phase::Starting) && self.verdict().is_none() {
-            return Err(Error::setup(
-                "the sandbox was killed while it was being set up",
-            ));
+            return Err(Error::setup(KILLED_EARLY));
         }
         self.phase = Phase::Draining(ending);
 
-        self.transfers
-            .iter()
-            .for_each(|transfers| transfers.finish());
+        self.transfers.as_deref().inspect(|it| it.finish());
         self.wall_time = self.launched.elapsed();
         (self.cpu_check_at, self.linger) = (None, None);
         self.watch.stop();
@@ -395,12 +381,7 @@ impl<H: Hooks> Run<H> {
         }
         let is_due = self.cpu_check_at.take_if(|at| has_passed(Some(*at)));
         if let (Some(_), Some(limit), false) = (is_due, cpu_limit, is_draining) {
-            let counted = self
-                .init
-                .resources
-                .cgroup
-                .as_ref()
-                .and_then(|it| it.cpu_time());
+            let counted = self.init.cgroup().and_then(|it| it.cpu_time());
             match limit.checked_sub(counted.unwrap_or_else(|| self.watch.cpu_time_seen())) {
                 // The watch rings when its count passes the limit.
                 Some(_) if counted.is_none() => {}
@@ -408,12 +389,8 @@ impl<H: Hooks> Run<H> {
                 None => self.end(Status::CpuTime),
             }
         }
-        if !is_draining
-            && self
-                .give_up_at
-                .take_if(|at| has_passed(Some(*at)))
-                .is_some()
-        {
+        if !is_draining && has_passed(self.give_up_at) {
+            self.give_up_at = None;
             self.init.kill();
         }
         Ok(())

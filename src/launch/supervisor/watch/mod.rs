@@ -10,11 +10,10 @@ use std::{
         Arc, Condvar, Mutex, OnceLock, PoisonError,
         atomic::{AtomicU64, Ordering::SeqCst},
     },
-    thread,
     time::{Duration, Instant},
 };
 
-use isolate::sys::{fd::Passed, signal::AllBlocked};
+use isolate::sys::fd::Passed;
 use nix::unistd::{SysconfVar, sysconf};
 
 use self::{
@@ -29,7 +28,7 @@ use super::{
 use crate::{
     error::{Cannot, Error, Result},
     mutex::lock,
-    waiting::has_passed,
+    waiting::{has_passed, spawn_thread},
 };
 
 /// The fastest growth that the pauses allow for.
@@ -45,10 +44,10 @@ const ANSWER_TIME: Duration = Duration::from_millis(100);
 
 /// The limits that are the watch's to hold.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub struct Watched {
-    pub memory: Option<u64>,
+pub(crate) struct Watched {
+    pub(crate) memory: Option<u64>,
     /// Since the launch.
-    pub cpu_time: Option<Duration>,
+    pub(crate) cpu_time: Option<Duration>,
 }
 
 impl Watched {
@@ -102,7 +101,7 @@ impl Watch {
     }
 
     /// `clocks` ring when a limit has been reached.
-    pub fn start(
+    pub(crate) fn start(
         self: &Arc<Self>,
         init: &Init,
         clocks: &Arc<Clocks>,
@@ -118,16 +117,12 @@ impl Watch {
         *lock(&self.gauges) = Gauges::new(gauges);
         clocks.share()?;
         let (watch, clocks) = (Arc::clone(self), Arc::clone(clocks));
-        // The thread inherits this, so it takes none of the caller's signals.
-        let _blocked = AllBlocked::new().cannot("watch the limits")?;
-        let keep = move || watch.init.get().map(|init| watch.keep(init, &clocks));
-        let thread = thread::Builder::new().spawn(keep);
-        thread
-            .map(drop)
-            .cannot("start a thread to watch the limits")
+        let keep = move || _ = watch.init.get().map(|init| watch.keep(init, &clocks));
+        spawn_thread(keep).cannot("start a thread to watch the limits")?;
+        Ok(())
     }
 
-    pub fn stop(&self) {
+    pub(crate) fn stop(&self) {
         if self.init.get().is_some() {
             lock(&self.orders).is_over = true;
             self.new_orders.notify_one();
@@ -208,8 +203,7 @@ impl Watch {
 
     /// How many processes have been killed for want of memory, by it or by the kernel.
     pub fn memory_kills(&self, init: &Init) -> Result<u64> {
-        let cgroup = init.resources.cgroup.as_ref();
-        Ok(cgroup.map_or(Ok(0), |it| it.oom_kills())? + self.kills.load(SeqCst))
+        Ok(init.cgroup().map_or(Ok(0), |it| it.oom_kills())? + self.kills.load(SeqCst))
     }
 }
 

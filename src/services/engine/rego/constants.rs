@@ -1,5 +1,5 @@
-//! Follows a policy's constants through variables, rules and functions to the built-in functions, so
-//! that a pattern, a format or a number which one of them would refuse is found at load.
+//! Follows a policy's constants through variables, rules and functions to the built-in functions,
+//! so that a pattern, a format or a number which one of them would refuse is found at load.
 
 use std::collections::{BTreeSet, HashMap};
 

@@ -1,4 +1,5 @@
-//! Evaluates a [`Program`] for one input. An undefined value is `None`, and any failure ends it all.
+//! Evaluates a [`Program`] for one input. An undefined value is `None`, and any failure ends it
+//! all.
 
 use std::{cell::OnceCell, collections::BTreeMap, time::SystemTime};
 

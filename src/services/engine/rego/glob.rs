@@ -1,6 +1,6 @@
-//! `glob.match` as OPA has it. Its matcher, gobwas/glob 0.2.3, departs from the usual meaning in two
-//! ways that common patterns meet, and those are followed here. Patterns that it gets wrong in other
-//! ways are refused.
+//! `glob.match` as OPA has it. Its matcher, gobwas/glob 0.2.3, departs from the usual meaning in
+//! two ways that common patterns meet, and those are followed here. Patterns that it gets wrong in
+//! other ways are refused.
 
 use std::{iter::Peekable, rc::Rc, str::Chars};
 

@@ -1,8 +1,9 @@
 //! Rego as OPA means it. regorus parses a policy and supplies values and most built-in functions.
 //! Its interpreter is not used: it differs from OPA wherever something is undefined.
 //!
-//! A module becomes a [`Program`], in which the order of each body and the place where each variable
-//! is bound are settled. What could not be evaluated as OPA would is an error at that point.
+//! A module becomes a [`Program`], in which the order of each body and the place where each
+//! variable is bound are settled. What could not be evaluated as OPA would is an error at that
+//! point.
 
 mod body;
 mod builtins;

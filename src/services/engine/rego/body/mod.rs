@@ -1,6 +1,6 @@
 //! Turns a body into steps, the way OPA's compiler does. What is undefined where follows from that:
-//! nested calls, and the arguments of any call, are worked out before their statement, and so outside
-//! of its `not`. A statement waits until others have bound the variables that it needs.
+//! nested calls, and the arguments of any call, are worked out before their statement, and so
+//! outside of its `not`. A statement waits until others have bound the variables that it needs.
 
 mod variables;
 

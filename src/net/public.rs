@@ -21,7 +21,7 @@ const SPECIAL_V4: [([u8; 4], u32); 15] = [
     ([224, 0, 0, 0], 3),      // multicast, reserved and broadcast
 ];
 
-pub fn is_public(address: IpAddr) -> bool {
+pub(super) fn is_public(address: IpAddr) -> bool {
     match address.to_canonical() {
         IpAddr::V4(address) => is_public_v4(address.to_bits()),
         IpAddr::V6(address) => is_public_v6(address),
