@@ -70,6 +70,7 @@ SECTIONS {
 	*(
 	.text._RINvNt*4core5slice20copy_from_slice_implhE*11miniz_oxide*
 	.text._RNvMNt*4core5sliceSh11starts_with*9addr2line*
+	.text._RNvMs16_Nt*3std4pathNt*4Path12__starts_with*
 	.text._RNvMs3_NtNt*4core3ffi5c_strNt*4CStr19from_bytes_with_nul*
 	.text._RNvMs3_NtNt*4core3ffi5c_strNt*4CStr8from_ptr*
 	.text._RNvMsa_Nt*4core3fmtNt*9Formatter12pad_integral*
@@ -82,7 +83,6 @@ SECTIONS {
 	.text._ZN105_$LT$core..slice..iter..SplitInclusive*
 	.text._ZN106_$LT$core..iter..adapters..flatten..Flatten$LT$I$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN108_$LT$core..iter..adapters..filter..Filter$LT$I$C$P$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
-	.text._ZN15hutchbox_launch4plan8identity3has*
 	.text._ZN15hutchbox_launch4plan8identity9OwnerMaps*
 	.text._ZN16hutchbox_isolate10namespaces*
 	.text._ZN16hutchbox_isolate12mount_helper3run*
@@ -164,7 +164,6 @@ SECTIONS {
 	.text._ZN6rustix2fs5statx5statx*
 	.text._ZN6rustix2fs5statx6compat10statx_init*
 	.text._ZN6rustix2fs7raw_dir16RawDir$LT$Fd$GT$4next*
-	.text._ZN6rustix5mount*
 	.text._ZN6rustix7backend4conv*
 	.text._ZN71_$LT$nix..sys..time..TimeVal$u20$as$u20$nix..sys..time..TimeValLike*
 	.text._ZN77_$LT$hutchbox_isolate..sys..image..Image*
@@ -297,7 +296,6 @@ SECTIONS {
 	.text._RNvMNtNtNtNt*3std3sys3pal4unix4timeNt*8Timespec3now*
 	.text._RNvMs0_NtNtNt*3std2os2fd5ownedNt*10BorrowedFd18try_clone_to_owned*
 	.text._RNvMs16_Nt*3std4pathNt*4Path11to_path_buf*
-	.text._RNvMs16_Nt*3std4pathNt*4Path12__starts_with*
 	.text._RNvMs16_Nt*3std4pathNt*4Path5__join*
 	.text._RNvMs16_Nt*3std4pathNt*4Path6parent*
 	.text._RNvMs16_Nt*3std4pathNt*4Path6to_str*
@@ -351,7 +349,6 @@ SECTIONS {
 	.text._RNvXs2_NtNt*4core3str5lossyNt*10Utf8ChunksNtNtNtNt*4iter6traits8iterator8Iterator4next*
 	.text._RNvXs2_NtNt*4core3str7patterncNt*7Pattern13into_searcher*
 	.text._RNvXs3_NtNt*4core3str4iterNt*11CharIndicesNtNtNtNt*4iter6traits8iterator8Iterator4next*
-	.text._RNvXs4_Nt*4core3strNt*8LinesMapINtNtNt*3ops8function5FnMutTReEE8call_mut*
 	.text._RNvXs4_Nt*5alloc6stringNt*6StringNtNt*4core5clone5Clone5clone*
 	.text._RNvXs6_Nt*3std4timeNt*10SystemTimeINtNtNt*4core3ops5arith3AddNtNt*4time8DurationE3add*
 	.text._RNvXs6_NtNt*4core4hash3sipNt*11Sip13RoundsNt*3Sip8c_rounds*
@@ -360,6 +357,7 @@ SECTIONS {
 	.text._RNvXs9_NtNtNt*4core3fmt3num3implNt*7Display3fmt*
 	.text._RNvXsC_NtNt*4core3fmt3numyNt*8LowerHex3fmt*
 	.text._RNvXsG_NtNt*3std3ffi6os_strNt*5OsStrNtNt*4core3cmp9PartialEq2eq*
+	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write10write_char*
 	.text._RNvXs_NtNt*4core3str7patternNt*12CharSearcherNt*8Searcher10next_match*
 	.text._RNvXs_NvMs_NtNt*5alloc3ffi5c_strNt*7CString3newRShNt*11SpecNewImpl13spec_new_impl*
 	.text._RNvXsa_Nt*3std2fsNt*4FileNtNt*2io4Read4read*
@@ -438,6 +436,7 @@ SECTIONS {
 	.text._ZN12clap_builder7mkeymap*
 	.text._ZN132_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$alloc..vec..spec_extend..SpecExtend*
 	.text._ZN15hutchbox_launch10supervisor3run12Run$LT$H$GT$10next_event*
+	.text._ZN15hutchbox_launch10supervisor3run12Run$LT$H$GT$12end_on_error*
 	.text._ZN15hutchbox_launch10supervisor3run12Run$LT$H$GT$14take_up_limits*
 	.text._ZN15hutchbox_launch10supervisor3run12Run$LT$H$GT$17ran_out_of_memory*
 	.text._ZN15hutchbox_launch10supervisor4init12channel_pair*
@@ -449,12 +448,17 @@ SECTIONS {
 	.text._ZN15hutchbox_launch10supervisor5watch7Watched*
 	.text._ZN15hutchbox_launch10supervisor6clocks6Clocks4ends*
 	.text._ZN15hutchbox_launch10supervisor7streams*
+	.text._ZN15hutchbox_launch11kernel_file4read*
+	.text._ZN15hutchbox_launch11kernel_file7counter*
+	.text._ZN15hutchbox_launch11kernel_file9read_text*
 	.text._ZN15hutchbox_launch4host12callers_home*
 	.text._ZN15hutchbox_launch4host13reaps_orphans*
+	.text._ZN15hutchbox_launch4host3has*
 	.text._ZN15hutchbox_launch4plan11environment*
 	.text._ZN15hutchbox_launch4plan4Plan*
 	.text._ZN15hutchbox_launch4plan6grants6inside17h*
 	.text._ZN15hutchbox_launch4plan6layout6Layout10is_scratch*
+	.text._ZN15hutchbox_launch4plan6layout6Layout10link_above*
 	.text._ZN15hutchbox_launch4plan6layout6Layout11allow_entry*
 	.text._ZN15hutchbox_launch4plan6layout6Layout11mount_point*
 	.text._ZN15hutchbox_launch4plan6layout6Layout4make*
@@ -474,7 +478,6 @@ SECTIONS {
 	.text._ZN15hutchbox_launch4plan6limits13set_by_caller*
 	.text._ZN15hutchbox_launch4plan6limits5means*
 	.text._ZN15hutchbox_launch4plan6limits61_$LT$impl*
-	.text._ZN15hutchbox_launch4plan6limits6create*
 	.text._ZN15hutchbox_launch4plan6system15is_out_of_reach*
 	.text._ZN15hutchbox_launch4plan6system6mirror*
 	.text._ZN15hutchbox_launch4plan8identity10write_proc*
@@ -482,9 +485,8 @@ SECTIONS {
 	.text._ZN15hutchbox_launch4plan9resources*
 	.text._ZN15hutchbox_launch4spec4Spec*
 	.text._ZN15hutchbox_launch4spec5field5Field*
-	.text._ZN15hutchbox_launch4spec5label45_$LT$impl$u20$hutchbox_launch..spec..Spec$GT$6labels17h*
 	.text._ZN15hutchbox_launch4spec5table45_$LT$impl$u20$hutchbox_launch..spec..Spec$GT$9map_paths*
-	.text._ZN15hutchbox_launch6cgroup11read_number*
+	.text._ZN15hutchbox_launch5words9has_slash*
 	.text._ZN15hutchbox_launch6cgroup3oom*
 	.text._ZN15hutchbox_launch6cgroup6Cgroup*
 	.text._ZN15hutchbox_launch6cgroup6folder11clear_stale*
@@ -492,13 +494,8 @@ SECTIONS {
 	.text._ZN15hutchbox_launch6cgroup6folder6Folder*
 	.text._ZN15hutchbox_launch6cgroup6folder6remove*
 	.text._ZN15hutchbox_launch6cgroup6folder9sandboxes*
-	.text._ZN15hutchbox_launch6cgroup7counter*
-	.text._ZN15hutchbox_launch6cgroup9hierarchy10Membership*
-	.text._ZN15hutchbox_launch6cgroup9hierarchy4Node*
-	.text._ZN15hutchbox_launch6cgroup9hierarchy4join*
-	.text._ZN15hutchbox_launch6cgroup9hierarchy5lists*
-	.text._ZN15hutchbox_launch6cgroup9read_text*
-	.text._ZN15hutchbox_launch7outcome7Outcome11exit_status*
+	.text._ZN15hutchbox_launch6cgroup9hierarchy*
+	.text._ZN15hutchbox_launch7outcome7Outcome*
 	.text._ZN15hutchbox_launch7ruleset*
 	.text._ZN15hutchbox_launch7seccomp6Filter*
 	.text._ZN15hutchbox_launch7waiting10has_passed*
@@ -510,13 +507,14 @@ SECTIONS {
 	.text._ZN36_$LT$T$u20$as$u20$core..any..Any$GT$7type_id17h*
 	.text._ZN3nix3sys4stat7mkdirat28_$u7b$$u7b$closure*
 	.text._ZN3nix3sys4stat8fchmodat28_$u7b$$u7b$closure*
+	.text._ZN3nix3sys4time*
 	.text._ZN3nix3sys6signal*
 	.text._ZN3nix3sys6socket10socketpair*
 	.text._ZN3nix3sys6statfs*
 	.text._ZN3nix3sys7eventfd7EventFd10from_flags*
 	.text._ZN3nix3sys7eventfd7EventFd4read*
 	.text._ZN3nix4poll*
-	.text._ZN3nix4time*
+	.text._ZN3nix4time7ClockId3now*
 	.text._ZN3nix5fcntl5fcntl*
 	.text._ZN3nix5fcntl6openat*
 	.text._ZN3nix5fcntl7openat*
@@ -531,20 +529,18 @@ SECTIONS {
 	.text._ZN3std4path4Path4join*
 	.text._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display*
 	.text._ZN45_$LT$T$u20$as$u20$alloc..string..ToString*
-	.text._ZN4caps*
 	.text._ZN4core3cmp5impls69_$LT$impl*
 	.text._ZN4core3mem4drop*
 	.text._ZN4core3ptr100drop_in_place$LT$std..sync..poison..mutex..MutexGuard*
 	.text._ZN4core3ptr104drop_in_place$LT$hutchbox_launch..supervisor..run..Run$LT$hutchbox..sandbox..hooks..FeatureHooks*
 	.text._ZN4core3ptr105drop_in_place$LT$std..sync..poison..mutex..MutexGuard*
-	.text._ZN4core3ptr106drop_in_place$LT$core..option..Option$LT$alloc..sync..Arc$LT$hutchbox..events..log..chain..Log$GT$$GT$$GT$17h*
 	.text._ZN4core3ptr110drop_in_place$LT$alloc..vec..Vec$LT$$LP$std..path..PathBuf$C$hutchbox_launch..plan..layout..Ground*
 	.text._ZN4core3ptr115drop_in_place*
 	.text._ZN4core3ptr121drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr122drop_in_place$LT$core..option..Option$LT$alloc..collections..btree..set..BTreeSet$LT$alloc..vec..Vec$LT$u8$GT$$GT$$GT$$GT$17h*
 	.text._ZN4core3ptr125drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr127drop_in_place*
-	.text._ZN4core3ptr129drop_in_place$LT$core..iter..adapters..enumerate..Enumerate*
-	.text._ZN4core3ptr134drop_in_place$LT$core..option..Option$LT$alloc..vec..into_iter..IntoIter*
+	.text._ZN4core3ptr129drop_in_place*
 	.text._ZN4core3ptr149drop_in_place*
 	.text._ZN4core3ptr168drop_in_place$LT$core..iter..adapters..flatten..Flatten*
 	.text._ZN4core3ptr179drop_in_place*
@@ -567,7 +563,6 @@ SECTIONS {
 	.text._ZN4core3ptr52drop_in_place$LT$hutchbox..events..bus..EventBus$GT$17h*
 	.text._ZN4core3ptr52drop_in_place$LT$hutchbox..toolchain..Toolchains*
 	.text._ZN4core3ptr53drop_in_place$LT$$u5b$hutchbox..masks..Guard*
-	.text._ZN4core3ptr53drop_in_place$LT$$u5b$hutchbox..shown..Shown*
 	.text._ZN4core3ptr53drop_in_place$LT$hutchbox..masks..hint..Obstacles*
 	.text._ZN4core3ptr53drop_in_place$LT$hutchbox_launch..seccomp..Filter*
 	.text._ZN4core3ptr54drop_in_place$LT$hutchbox_launch..outcome..Outcome*
@@ -583,7 +578,6 @@ SECTIONS {
 	.text._ZN4core3ptr63drop_in_place$LT$hutchbox_launch..plan..identity..OwnerMaps*
 	.text._ZN4core3ptr65drop_in_place$LT$alloc..vec..Vec$LT$alloc..string..String*
 	.text._ZN4core3ptr66drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..masks..Guard*
-	.text._ZN4core3ptr66drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..shown..Shown*
 	.text._ZN4core3ptr67drop_in_place$LT$core..option..Option$LT$std..path..PathBuf$GT$$GT$17h*
 	.text._ZN4core3ptr68drop_in_place$LT$hutchbox_launch..plan..environment..Environment*
 	.text._ZN4core3ptr69drop_in_place$LT$clap_builder..builder..value_parser..ValueParser*
@@ -597,16 +591,17 @@ SECTIONS {
 	.text._ZN4core3ptr75drop_in_place$LT$clap_builder..parser..matches..arg_matches..ArgMatches*
 	.text._ZN4core3ptr75drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr76drop_in_place$LT$alloc..vec..Vec$LT$$LP$std..path..PathBuf$C$u32$RP$$GT$$GT$17h*
-	.text._ZN4core3ptr77drop_in_place$LT$$u5b$core..option..Option*
 	.text._ZN4core3ptr77drop_in_place$LT$core..option..Option$LT$hutchbox..terminal..Borrowed*
 	.text._ZN4core3ptr78drop_in_place$LT$$u5b$hutchbox_launch..supervisor..transfer..Transfer*
 	.text._ZN4core3ptr78drop_in_place$LT$core..option..Option$LT$hutchbox_launch..error..Error*
 	.text._ZN4core3ptr79drop_in_place$LT$alloc..vec..Vec$LT$hutchbox_launch..spec..grant..Grant*
+	.text._ZN4core3ptr79drop_in_place$LT$core..option..Option$LT$hutchbox..events..trace..Trace*
 	.text._ZN4core3ptr80drop_in_place$LT$core..option..Option$LT$hutchbox..net..network..Uploads*
 	.text._ZN4core3ptr81drop_in_place$LT$$u5b$$LP$std..path..PathBuf$C$alloc..string..String*
 	.text._ZN4core3ptr81drop_in_place$LT$alloc..vec..Vec$LT$hutchbox_launch..spec..host..HostRule*
 	.text._ZN4core3ptr81drop_in_place$LT$core..option..Option$LT$hutchbox..files..disk..DiskLimit*
 	.text._ZN4core3ptr82drop_in_place$LT$alloc..vec..Vec$LT$hutchbox_launch..plan..grants..Granted*
+	.text._ZN4core3ptr82drop_in_place$LT$core..option..Option$LT$hutchbox..events..log..chain..Log$GT$$GT$17h*
 	.text._ZN4core3ptr82drop_in_place$LT$core..option..Option$LT$hutchbox..git..portable..Portable*
 	.text._ZN4core3ptr82drop_in_place$LT$core..option..Option$LT$hutchbox..masks..watcher..Standby*
 	.text._ZN4core3ptr83drop_in_place$LT$alloc..borrow..Cow$LT$$u5b$std..ffi..os_str..OsString*
@@ -619,6 +614,8 @@ SECTIONS {
 	.text._ZN4core3ptr87drop_in_place$LT$core..option..Option$LT$hutchbox_launch..cgroup..oom..OomWatch*
 	.text._ZN4core3ptr88drop_in_place$LT$core..option..Option$LT$hutchbox_launch..plan..program..Program*
 	.text._ZN4core3ptr89drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr90drop_in_place$LT$alloc..vec..Vec$LT$core..option..Option*
+	.text._ZN4core3ptr90drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..masks..watcher..covers..MountedGrant*
 	.text._ZN4core3ptr90drop_in_place$LT$core..option..Option$LT$hutchbox..masks..watcher..covers..Handles*
 	.text._ZN4core3ptr92drop_in_place$LT$clap_builder..util..graph..ChildGraph*
 	.text._ZN4core3ptr93drop_in_place$LT$alloc..vec..Vec$LT$alloc..vec..Vec$LT$std..ffi..os_str..OsString*
@@ -626,7 +623,6 @@ SECTIONS {
 	.text._ZN4core3ptr94drop_in_place$LT$hutchbox..sandbox..acquire..Acquiring..start..$u7b$$u7b$closure*
 	.text._ZN4core3ptr96drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..builder..possible_value..PossibleValue*
 	.text._ZN4core3ptr97drop_in_place$LT$core..option..Option*
-	.text._ZN4core3ptr98drop_in_place$LT$alloc..vec..Vec$LT$alloc..sync..Arc$LT$dyn*
 	.text._ZN4core3ptr99drop_in_place$LT$core..option..Option*
 	.text._ZN4core3str11validations15next_code_point*
 	.text._ZN4core3str21_$LT$impl$u20$str$GT$10split_once*
@@ -672,7 +668,6 @@ SECTIONS {
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$6splice*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$7reserve*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$8dedup_by17h*
-	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$8push_mut*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$9split_off*
 	.text._ZN5alloc3vec9from_elem*
 	.text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow*
@@ -741,20 +736,24 @@ SECTIONS {
 	.text._ZN8hutchbox5masks6places41_$LT$impl*
 	.text._ZN8hutchbox5masks7watcher11MaskWatcher4stop*
 	.text._ZN8hutchbox5masks7watcher11MaskWatcher5close*
+	.text._ZN8hutchbox6events3bus8EventBus3end*
+	.text._ZN8hutchbox6events3bus8EventBus4open*
+	.text._ZN8hutchbox6events6labels6labels17h*
 	.text._ZN8hutchbox7sandbox54_$LT$impl*
 	.text._ZN8hutchbox7sandbox5hooks*
 	.text._ZN8hutchbox7sandbox7prepare*
 	.text._ZN8hutchbox9toolchain10Toolchains6expose*
 	.text._ZN8hutchbox9toolchain10Toolchains7command*
-	.text._ZN8hutchbox9toolchain6search9has_slash*
 	.text._ZN8landlock*
 	.text._ZN90_$LT$core..str..iter..Split*
 	.text._ZN91_$LT$core..slice..iter..Iter$LT$T$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$3any*
 	.text._ZN92_$LT$hutchbox..plain_file..Stamp*
 	.text._ZN93_$LT$core..result..Result*
+	.text._ZN96_$LT$alloc..collections..btree..map..BTreeMap$LT$K$C$V$C$A$GT$$u20$as$u20$core..clone..Clone$GT$5clone17h*
 	.text._ZN97_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$alloc..vec..spec_extend..SpecExtend*
 	.text._ZN99_$LT$alloc..collections..btree..map..BTreeMap$LT$K$C$V$C$A$GT$$u20$as$u20$core..ops..drop..Drop*
 	.text._ZN99_$LT$alloc..collections..btree..map..IntoIter*
+	.text._ZN99_$LT$core..array..iter..IntoIter*
 	.text.main*
 	.text.unlikely._RINvMNtNt*3std4sync9once_lockINt*8OnceLockINtNt*14reentrant_lock13ReentrantLockINtNt*4core4cell7RefCellINtNtNtNt*2io8buffered10linewriter10LineWriterNtNt*5stdio9StdoutRawEEEE10initializeNCINv*11get_or_initNCNv*6stdout0E0zE*
 	.text.unlikely._RINvMNtNt*3std4sync9once_lockINt*8OnceLockINtNtNt*6poison5mutex5MutexINtNtNtNt*2io8buffered9bufreader9BufReaderNtNt*5stdio8StdinRawEEE10initializeNCINv*11get_or_initNCNv*5stdin0E0zE*
@@ -882,9 +881,11 @@ SECTIONS {
 	.text._RNvMs_NtNt*3std6thread6threadNt*6Thread3new*
 	.text._RNvMs_NtNt*3std6thread9spawnhookNt*15ChildSpawnHooks3run*
 	.text._RNvMsa_Nt*9hashbrown3rawNt*13RawTableInner31find_or_find_insert_index_inner*
+	.text._RNvMsi_NtNtNt*3std3sys2fs4unixNt*4File4read*
 	.text._RNvMsn_Nt*5alloc4syncINt*3ArcNtNtNt*3std6thread6thread5InnerNtNt*5alloc6SystemE9drop_slow*
 	.text._RNvMsn_Nt*5alloc4syncINt*3ArcNtNtNtNt*3std3sys2fs4unix12InnerReadDirE9drop_slow*
 	.text._RNvMsr_Nt*3std4pathNt*7PathBuf3pop*
+	.text._RNvMsu_NtNt*4core3str7patternNt*11StrSearcher3new*
 	.text._RNvNt*3std4path18compare_components*
 	.text._RNvNtNt*3std3sys2fs8read_dir*
 	.text._RNvNtNt*3std6thread9spawnhook15run_spawn_hooks*
@@ -911,9 +912,7 @@ SECTIONS {
 	.text._RNvXs8_NtNt*4core3str6traitsINtNtNt*3ops5range7RangeTojEINtNtNt*5slice5index10SliceIndexeE3get*
 	.text._RNvXs8_NtNt*4core3str6traitsINtNtNt*3ops5range7RangeTojEINtNtNt*5slice5index10SliceIndexeE5index*
 	.text._RNvXsB_Nt*3std2fsNt*7ReadDirNtNtNtNt*4core4iter6traits8iterator8Iterator4next*
-	.text._RNvXsL_NtNt*4core5slice3cmpcNt*13SliceContains14slice_contains*
 	.text._RNvXsW_Nt*3std4pathNt*7PathBufNtNt*4core3cmp9PartialEq2eq*
-	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write10write_char*
 	.text._RNvXs_Nt*3std4timeNt*7InstantINtNtNt*4core3ops5arith3AddNtNt*4time8DurationE3add*
 	.text._RNvXsc_NtNtNt*3std3sys2fs4unixNt*9DirStreamNtNtNt*4core3ops4drop4Drop4drop*
 	.text._RNvXsi_NtNt*3std3ffi6os_strNt*8OsStringNtNt*4core3cmp3Ord3cmp*
@@ -921,6 +920,7 @@ SECTIONS {
 	.text._RNvXsp_Nt*3std4pathNt*9AncestorsNtNtNtNt*4core4iter6traits8iterator8Iterator4next*
 	.text._RNvXsq_Nt*5alloc6stringNt*6StringNtNt*4core3fmt7Display3fmt*
 	.text._RNvXsu_NtNt*4core3fmt3nummNt*8LowerHex3fmt*
+	.text._RNvXsv_NtNt*4core3str7patternNt*11StrSearcherNt*8Searcher10next_match*
 	.text._RNvXsw_NtNt*5alloc3ffi5c_strNtNtNt*4core3ffi5c_str4CStrNtNt*6borrow7ToOwned8to_owned*
 	.text._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$13serialize_map*
 	.text._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$13serialize_seq*
@@ -992,7 +992,7 @@ SECTIONS {
 	.text._ZN3std2io5impls*
 	.text._ZN3std2os4unix2fs7FileExt12write_all_at17h*
 	.text._ZN3std3sys9backtrace*
-	.text._ZN3std4path*
+	.text._ZN3std4path8absolute*
 	.text._ZN3std6thread11join_handle*
 	.text._ZN3std6thread5local*
 	.text._ZN4core10intrinsics*
@@ -1003,6 +1003,7 @@ SECTIONS {
 	.text._ZN4core3ptr100drop_in_place$LT$core..result..Result$LT$hutchbox..plain_file..Stamp*
 	.text._ZN4core3ptr100drop_in_place$LT$core..result..Result$LT$std..os..fd..owned..OwnedFd$C$std..io..error..Error*
 	.text._ZN4core3ptr102drop_in_place$LT$core..option..Option$LT$alloc..vec..Vec$LT$hutchbox..git..config..Setting*
+	.text._ZN4core3ptr103drop_in_place$LT$$u5b$alloc..vec..Vec$LT$hutchbox_launch..plan..grants..Granted*
 	.text._ZN4core3ptr103drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr104drop_in_place$LT$core..option..Option$LT$core..option..IntoIter*
 	.text._ZN4core3ptr110drop_in_place$LT$core..option..Option*
@@ -1010,25 +1011,20 @@ SECTIONS {
 	.text._ZN4core3ptr118drop_in_place$LT$core..option..Option$LT$alloc..vec..into_iter..IntoIter*
 	.text._ZN4core3ptr118drop_in_place$LT$core..option..Option$LT$core..result..Result*
 	.text._ZN4core3ptr122drop_in_place$LT$core..option..Option$LT$$LP$hutchbox..plain_file..Stamp*
-	.text._ZN4core3ptr124drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr131drop_in_place$LT$alloc..collections..vec_deque..VecDeque*
 	.text._ZN4core3ptr134drop_in_place$LT$core..option..Option*
-	.text._ZN4core3ptr140drop_in_place*
 	.text._ZN4core3ptr151drop_in_place*
 	.text._ZN4core3ptr159drop_in_place*
 	.text._ZN4core3ptr196drop_in_place*
-	.text._ZN4core3ptr205drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr238drop_in_place*
 	.text._ZN4core3ptr239drop_in_place*
 	.text._ZN4core3ptr249drop_in_place*
 	.text._ZN4core3ptr267drop_in_place*
-	.text._ZN4core3ptr294drop_in_place*
 	.text._ZN4core3ptr359drop_in_place*
 	.text._ZN4core3ptr38drop_in_place*
 	.text._ZN4core3ptr398drop_in_place*
 	.text._ZN4core3ptr42drop_in_place$LT$std..fs..TryLockError*
 	.text._ZN4core3ptr43drop_in_place$LT$hutchbox..masks..Guard*
-	.text._ZN4core3ptr43drop_in_place$LT$hutchbox..shown..Shown*
 	.text._ZN4core3ptr46drop_in_place$LT$hutchbox..git..Repository*
 	.text._ZN4core3ptr47drop_in_place$LT$alloc..ffi..c_str..CString*
 	.text._ZN4core3ptr48drop_in_place*
@@ -1052,8 +1048,6 @@ SECTIONS {
 	.text._ZN4core3ptr77drop_in_place$LT$alloc..sync..Arc$LT$std..sys..fs..unix..InnerReadDir$GT$$GT$17h*
 	.text._ZN4core3ptr77drop_in_place$LT$core..result..Result*
 	.text._ZN4core3ptr84drop_in_place$LT$core..array..iter..IntoIter$LT$std..path..PathBuf$C$2_usize*
-	.text._ZN4core3ptr87drop_in_place$LT$$u5b$alloc..vec..Vec$LT$hutchbox..shown..Shown*
-	.text._ZN4core3ptr87drop_in_place$LT$core..array..iter..IntoIter$LT$alloc..string..String$C$2_usize*
 	.text._ZN4core3ptr88drop_in_place$LT$$u5b$$LP$alloc..string..String*
 	.text._ZN4core3ptr90drop_in_place$LT$core..option..Option$LT$alloc..vec..into_iter..IntoIter*
 	.text._ZN4core3ptr90drop_in_place$LT$core..result..Result$LT$std..fs..Metadata*
@@ -1063,12 +1057,11 @@ SECTIONS {
 	.text._ZN4core3ptr95drop_in_place$LT$$u5b$core..option..Option*
 	.text._ZN4core3ptr96drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr98drop_in_place$LT$alloc..vec..Vec$LT$$LP$alloc..vec..Vec$LT$$RF$$u5b$u8$u5d$$GT$$C$bool*
-	.text._ZN4core3str21_$LT$impl$u20$str$GT$11starts_with*
 	.text._ZN4core3str21_$LT$impl$u20$str$GT$12trim_matches*
 	.text._ZN4core3str21_$LT$impl$u20$str$GT$6rsplit*
-	.text._ZN4core3str4iter22SplitInternal$LT$P$GT$4next*
-	.text._ZN4core3str4iter22SplitInternal$LT$P$GT$9next_back*
+	.text._ZN4core3str4iter*
 	.text._ZN4core3str6traits*
+	.text._ZN4core3str7pattern14TwoWaySearcher4next*
 	.text._ZN4core4bool*
 	.text._ZN4core4hash*
 	.text._ZN4core4iter5range110_$LT$impl*
@@ -1108,11 +1101,10 @@ SECTIONS {
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$16extend_desugared*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$5drain*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$6insert*
+	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$8push_mut*
 	.text._ZN5alloc3vec6splice*
-	.text._ZN5alloc3vec9into_iter*
 	.text._ZN5alloc5slice11stable_sort*
 	.text._ZN61_$LT$hutchbox..masks..Guard*
-	.text._ZN61_$LT$hutchbox..shown..Shown*
 	.text._ZN63_$LT$A$u20$as$u20$core..slice..cmp..SlicePartialEq$LT$B$GT$$GT$17equal_same_length*
 	.text._ZN66_$LT$core..option..Option*
 	.text._ZN68_$LT$hutchbox..plain_file..Stamp*
@@ -1128,6 +1120,7 @@ SECTIONS {
 	.text._ZN75_$LT$$u5b$T$u5d$$u20$as$u20$alloc..slice..SpecCloneIntoVec$LT$T$C$A$GT$$GT$10clone_into*
 	.text._ZN75_$LT$F$u20$as$u20$clap_builder..builder..value_parser..TypedValueParser*
 	.text._ZN77_$LT$hutchbox..masks..search..FindingKind*
+	.text._ZN77_$LT$hutchbox_launch..plan..grants..Granted*
 	.text._ZN79_$LT$hashbrown..raw..RawTable*
 	.text._ZN81_$LT$hutchbox_launch..spec..units..Span$u20$as$u20$core..str..traits..FromStr$GT$8from_str17h*
 	.text._ZN82_$LT$hutchbox_launch..spec..units..Count*
@@ -1140,9 +1133,9 @@ SECTIONS {
 	.text._ZN8hutchbox10plain_file4open*
 	.text._ZN8hutchbox10plain_file4read*
 	.text._ZN8hutchbox10plain_file5Stamp*
+	.text._ZN8hutchbox10plain_file9read_from*
 	.text._ZN8hutchbox3cli3say*
 	.text._ZN8hutchbox3cli6report*
-	.text._ZN8hutchbox3git10Repository11uses_sha*
 	.text._ZN8hutchbox3git10Repository2at17h*
 	.text._ZN8hutchbox3git10Repository5index*
 	.text._ZN8hutchbox3git5index*
@@ -1151,6 +1144,7 @@ SECTIONS {
 	.text._ZN8hutchbox3git6config4read*
 	.text._ZN8hutchbox3git6config5parse*
 	.text._ZN8hutchbox3git6config5write*
+	.text._ZN8hutchbox3git6config7Setting*
 	.text._ZN8hutchbox3git6config9read_name*
 	.text._ZN8hutchbox3git8named_in17h*
 	.text._ZN8hutchbox3git8portable4list*
@@ -1159,10 +1153,12 @@ SECTIONS {
 	.text._ZN8hutchbox3git8settings*
 	.text._ZN8hutchbox3git9common_of17h*
 	.text._ZN8hutchbox3git9folder_of17h*
+	.text._ZN8hutchbox3git9id_length*
 	.text._ZN8hutchbox4tree11create_file*
 	.text._ZN8hutchbox4tree11open_folder*
 	.text._ZN8hutchbox4view4View7on_host*
-	.text._ZN8hutchbox4view5moved*
+	.text._ZN8hutchbox4view6rebase*
+	.text._ZN8hutchbox4view7overlap*
 	.text._ZN8hutchbox5masks10is_written*
 	.text._ZN8hutchbox5masks12is_transient*
 	.text._ZN8hutchbox5masks3git39_$LT$impl$u20$hutchbox..masks..Scan$GT$11guard_hooks*
@@ -1175,6 +1171,7 @@ SECTIONS {
 	.text._ZN8hutchbox5masks5names*
 	.text._ZN8hutchbox5masks5state*
 	.text._ZN8hutchbox5masks6Finder*
+	.text._ZN8hutchbox5masks6Guards*
 	.text._ZN8hutchbox5masks6drafts4fill*
 	.text._ZN8hutchbox5masks6drafts5Draft*
 	.text._ZN8hutchbox5masks6drafts7without*
@@ -1188,7 +1185,7 @@ SECTIONS {
 	.text._ZN8hutchbox5masks7secrets39_$LT$impl$u20$hutchbox..masks..Scan$GT$13mask_in_homes*
 	.text._ZN8hutchbox5masks7secrets39_$LT$impl$u20$hutchbox..masks..Scan$GT$9mask_file*
 	.text._ZN8hutchbox5masks7watcher11MaskWatcher9scan_with*
-	.text._ZN8hutchbox5masks7watcher11file_grants8Original2of17h*
+	.text._ZN8hutchbox5masks7watcher11file_grants64_$LT$impl$u20$hutchbox..masks..watcher..covers..MountedGrant$GT$3new*
 	.text._ZN8hutchbox5masks7watcher6covers11GrantMounts6grants*
 	.text._ZN8hutchbox5masks7watcher7Standby*
 	.text._ZN8hutchbox5masks7watcher7authors3key*
@@ -1199,7 +1196,6 @@ SECTIONS {
 	.text._ZN8hutchbox5masks7watcher9checkouts10IndexState5empty*
 	.text._ZN8hutchbox5masks8if_there*
 	.text._ZN8hutchbox5masks8stand_in4like*
-	.text._ZN8hutchbox5shown5Shown*
 	.text._ZN8hutchbox7autorun*
 	.text._ZN8hutchbox9toolchain12callers_home*
 	.text._ZN8hutchbox9toolchain12surroundings6bin_of17h*
@@ -1211,10 +1207,9 @@ SECTIONS {
 	.text._ZN93_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..iter..traits..collect..Extend*
 	.text._ZN93_$LT$core..ops..index_range..IndexRange*
 	.text._ZN95_$LT$core..result..Result*
-	.text._ZN96_$LT$alloc..collections..btree..map..BTreeMap$LT$K$C$V$C$A$GT$$u20$as$u20$core..clone..Clone$GT$5clone13clone_subtree*
+	.text._ZN96_$LT$alloc..collections..btree..map..BTreeMap$LT$K$C$V$C$A$GT$$u20$as$u20$core..clone..Clone*
 	.text._ZN97_$LT$core..slice..iter..SplitN$LT$T$C$P$GT$$u20$as$u20$core..iter..traits..iterator..Iterator*
 	.text._ZN97_$LT$core..str..pattern..MultiCharEqSearcher*
-	.text._ZN99_$LT$core..array..iter..IntoIter*
 	.text._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$12contains_key*
 	.text._ZN9hashbrown3raw13RawTableInner*
 	.text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$7reserve*
@@ -1228,7 +1223,6 @@ SECTIONS {
 
   /* The line --cow */
   .text.4 : {
-	*.a:futex-internal.o(.text*)
 	*.a:pthread_detach.o(.text*)
 	*(
 	.text._RNvMNtNtNt*3std4sync4mpmc5wakerNt*5Waker10try_select*
@@ -1240,8 +1234,7 @@ SECTIONS {
 	.text._RNvMsa_Nt*9hashbrown3rawNt*13RawTableInner17find_insert_index*
 	.text._RNvNtNtNtNt*3std3sys3pal4unix5futex10futex_wake*
 	.text._RNvXs2_NtNt*3std4hash6randomNt*13DefaultHasherNtNt*4core4hash6Hasher5write*
-	.text._ZN15hutchbox_launch11mount_table*
-	.text._ZN15hutchbox_launch4host6kernel17listener_obstacle*
+	.text._ZN15hutchbox_launch11kernel_file*
 	.text._ZN15hutchbox_launch4plan6grants6inside*
 	.text._ZN15hutchbox_launch5mutex*
 	.text._ZN15hutchbox_launch7seccomp7syscall4Arch*
@@ -1267,6 +1260,7 @@ SECTIONS {
 	.text._ZN4core3ptr82drop_in_place$LT$core..option..Option$LT$std..sync..mpmc..context..Context*
 	.text._ZN4core3ptr91drop_in_place$LT$alloc..sync..Arc$LT$std..thread..lifecycle..Packet*
 	.text._ZN4core3ptr91drop_in_place$LT$core..option..Option$LT$hutchbox_launch..plan..resources..Listener*
+	.text._ZN4core3str21_$LT$impl$u20$str$GT$11starts_with*
 	.text._ZN4core4iter5range*
 	.text._ZN4core6option15Option$LT$T$GT$3zip*
 	.text._ZN4core6option15Option$LT$T$GT$6map_or17h*
@@ -1274,10 +1268,12 @@ SECTIONS {
 	.text._ZN5alloc5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$6to_vec*
 	.text._ZN76_$LT$std..sync..mpmc..Receiver*
 	.text._ZN8hutchbox5calls6filter*
+	.text._ZN8hutchbox5calls7denials19lets_commands_start*
 	.text._ZN8hutchbox5calls7denials6joined*
 	.text._ZN8hutchbox5calls7denials9continued*
 	.text._ZN8hutchbox5calls8Handlers*
-	.text._ZN8hutchbox5files6layers*
+	.text._ZN8hutchbox5files3cow4Cows*
+	.text._ZN8hutchbox8listener*
 	.text._ZN96_$LT$core..slice..iter..Split*
 	.text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash*
 	.text.unlikely._RNvMNtNtNt*3std4sync4mpmc7contextNt*7Context3new*
@@ -1330,7 +1326,6 @@ SECTIONS {
 	.text._ZN65_$LT$jiff..timestamp..Timestamp*
 	.text._ZN73_$LT$std..path..PathBuf$u20$as$u20$hutchbox_launch..spec..field..Item*
 	.text._ZN75_$LT$hybrid_array..Array*
-	.text._ZN76_$LT$hutchbox..events..log..chain..Log$u20$as$u20$hutchbox..events..Sink*
 	.text._ZN82_$LT$serde_json..value..ser..Serializer$u20$as$u20$serde_core..ser..Serializer$GT$13serialize_str*
 	.text._ZN85_$LT$core..option..Option*
 	.text._ZN86_$LT$serde_json..value..ser..SerializeMap$u20$as$u20$serde_core..ser..SerializeMap$GT$13serialize_key*
@@ -1348,10 +1343,11 @@ SECTIONS {
 	.text._ZN8hutchbox5calls6caller6Caller5facts*
 	.text._ZN8hutchbox5calls7denials*
 	.text._ZN8hutchbox5masks7secrets39_$LT$impl$u20$hutchbox..masks..Scan$GT$5close*
-	.text._ZN8hutchbox5masks7secrets39_$LT$impl$u20$hutchbox..masks..Scan$GT$6closed*
+	.text._ZN8hutchbox5masks7secrets6closed*
 	.text._ZN8hutchbox5masks8stand_in6closed*
 	.text._ZN8hutchbox6events1_82_$LT$impl*
-	.text._ZN8hutchbox6events3bus*
+	.text._ZN8hutchbox6events3bus5State*
+	.text._ZN8hutchbox6events3bus6Shared*
 	.text._ZN8hutchbox6events3log5chain*
 	.text._ZN8hutchbox6events3log6record6fields*
 	.text._ZN92_$LT$core..result..Result*
@@ -1370,12 +1366,9 @@ SECTIONS {
 	*.a:setsockopt.o(.text*)
 	*(
 	.text._RNvMs16_Nt*3std4pathNt*4Path7is_file*
-	.text._RNvMsu_NtNt*4core3str7patternNt*11StrSearcher3new*
 	.text._RNvNt*3std3env11current_exe*
 	.text._RNvNtNtNt*4core7unicode12unicode_data11conversions8to_lower*
-	.text._RNvXsv_NtNt*4core3str7patternNt*11StrSearcherNt*8Searcher10next_match*
-	.text._ZN15hutchbox_launch10supervisor4init4Init10namespaces*
-	.text._ZN15hutchbox_launch10supervisor4init4Init5query*
+	.text._RNvXsL_NtNt*4core5slice3cmpcNt*13SliceContains14slice_contains*
 	.text._ZN15hutchbox_launch4spec4host*
 	.text._ZN15hutchbox_launch7waiting*
 	.text._ZN16hutchbox_isolate3sys3net*
@@ -1391,38 +1384,41 @@ SECTIONS {
 	.text._ZN4core3ptr158drop_in_place*
 	.text._ZN4core3ptr50drop_in_place$LT$hutchbox..net..inside..Inside*
 	.text._ZN4core3ptr51drop_in_place$LT$hutchbox..net..network..Uplink*
+	.text._ZN4core3ptr51drop_in_place$LT$hutchbox..net..plan..Allowlist*
 	.text._ZN4core3ptr51drop_in_place$LT$hutchbox..policy..notes..Notes*
-	.text._ZN4core3ptr52drop_in_place$LT$hutchbox_launch..resolver..Link*
+	.text._ZN4core3ptr53drop_in_place$LT$hutchbox..namespaces..Namespaces*
 	.text._ZN4core3ptr53drop_in_place$LT$hutchbox..net..divert..Diversion*
 	.text._ZN4core3ptr54drop_in_place$LT$hutchbox..net..network..Unstarted*
 	.text._ZN4core3ptr55drop_in_place$LT$hutchbox..helper..channel..Channel*
 	.text._ZN4core3ptr55drop_in_place$LT$hutchbox_launch..spec..host..Hosts*
 	.text._ZN4core3ptr58drop_in_place$LT$hutchbox_launch..spec..host..HostRule*
-	.text._ZN4core3ptr66drop_in_place$LT$hutchbox_launch..supervisor..init..Namespaces*
 	.text._ZN4core3ptr70drop_in_place*
 	.text._ZN4core3ptr71drop_in_place$LT$alloc..vec..Vec$LT$std..os..fd..owned..OwnedFd$GT$$GT$17h*
 	.text._ZN4core3ptr73drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..net..inside..Resets*
 	.text._ZN4core3ptr74drop_in_place$LT$alloc..sync..Arc$LT$hutchbox..net..inside..Inside*
 	.text._ZN4core3ptr76drop_in_place$LT$core..option..Option$LT$hutchbox..net..proxy..Proxy*
-	.text._ZN4core3ptr78drop_in_place$LT$alloc..vec..Vec$LT$core..net..socket_addr..SocketAddr*
 	.text._ZN4core3ptr78drop_in_place$LT$core..result..Result*
 	.text._ZN4core3ptr79drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr80drop_in_place$LT$core..option..Option$LT$hutchbox..helper..HelperProcess*
 	.text._ZN4core3ptr88drop_in_place$LT$core..option..Option$LT$hutchbox..net..connections..Connections*
-	.text._ZN4core3ptr89drop_in_place*
+	.text._ZN4core3ptr89drop_in_place$LT$alloc..sync..Arc$LT$hutchbox..net..relay_warnings..RelayWarnings*
 	.text._ZN4core3ptr91drop_in_place$LT$core..result..Result*
 	.text._ZN4core3ptr97drop_in_place$LT$$u5b$core..option..Option*
 	.text._ZN4core3str21_$LT$impl$u20$str$GT$12strip_suffix*
-	.text._ZN4core3str7pattern14TwoWaySearcher4next*
 	.text._ZN4core3str7pattern8Searcher*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$5dedup*
 	.text._ZN75_$LT$hutchbox_launch..spec..host..Hosts*
 	.text._ZN76_$LT$hutchbox_launch..spec..host..HostRule$u20$as$u20$core..clone..Clone*
 	.text._ZN82_$LT$core..char..ToLowercase*
 	.text._ZN84_$LT$hutchbox_launch..spec..host..HostRule*
+	.text._ZN8hutchbox10namespaces*
 	.text._ZN8hutchbox3net14relay_warnings13RelayWarnings*
 	.text._ZN8hutchbox3net5proxy*
-	.text._ZN8hutchbox3net6divert*
+	.text._ZN8hutchbox3net6divert5value*
+	.text._ZN8hutchbox3net6divert6octets*
+	.text._ZN8hutchbox3net6divert7NftRule*
+	.text._ZN8hutchbox3net6divert7numbers*
+	.text._ZN8hutchbox3net6divert9Diversion*
 	.text._ZN8hutchbox3net6inside*
 	.text._ZN8hutchbox3net7netlink*
 	.text._ZN8hutchbox3net7network6Uplink13relay_if_used*
@@ -1439,6 +1435,7 @@ SECTIONS {
   /* A script, with toolchains and a log */
   .text.7 : {
 	*.a:clock_getcpuclockid.o(.text*)
+	*.a:futex-internal.o(.text*)
 	*.a:pipe2.o(.text*)
 	*(
 	.text._RINvNt*4core3ptr13drop_in_placeNtNtNt*3std2io5error5ErrorE*
@@ -1495,6 +1492,7 @@ SECTIONS {
 	.text._ZN175_$LT$serde_json..value..de..$LT$impl*
 	.text._ZN201_$LT$hutchbox..toolchain..rustup.._..$LT$impl*
 	.text._ZN3nix3sys7eventfd*
+	.text._ZN3nix4time*
 	.text._ZN3std2fs14read_to_string*
 	.text._ZN3std2fs4read*
 	.text._ZN4core3cmp10PartialOrd2lt17h*
@@ -1506,13 +1504,14 @@ SECTIONS {
 	.text._ZN4core3ptr112drop_in_place$LT$core..ops..control_flow..ControlFlow*
 	.text._ZN4core3ptr112drop_in_place$LT$core..option..Option$LT$core..array..iter..IntoIter$LT$std..path..PathBuf$C$1_usize*
 	.text._ZN4core3ptr117drop_in_place*
-	.text._ZN4core3ptr122drop_in_place$LT$core..option..Option$LT$serde_spanned..spanned..Spanned*
+	.text._ZN4core3ptr122drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr142drop_in_place*
 	.text._ZN4core3ptr147drop_in_place$LT$core..result..Result*
 	.text._ZN4core3ptr154drop_in_place*
 	.text._ZN4core3ptr175drop_in_place*
 	.text._ZN4core3ptr201drop_in_place*
 	.text._ZN4core3ptr45drop_in_place$LT$hutchbox..mounts..Mounts*
+	.text._ZN4core3ptr52drop_in_place$LT$hutchbox_launch..resolver..Link*
 	.text._ZN4core3ptr55drop_in_place$LT$hutchbox..terminal..screen..Screen*
 	.text._ZN4core3ptr584drop_in_place*
 	.text._ZN4core3ptr59drop_in_place$LT$hutchbox..toolchain..rustup..Toolchain*
@@ -1522,6 +1521,7 @@ SECTIONS {
 	.text._ZN4core3ptr63drop_in_place$LT$$u5b$alloc..string..String$u3b$$u20$3$u5d$$GT$17h*
 	.text._ZN4core3ptr66drop_in_place$LT$toml..de..deserializer..table..TableMapAccess*
 	.text._ZN4core3ptr68drop_in_place$LT$hutchbox..toolchain..installation..Installation*
+	.text._ZN4core3ptr73drop_in_place$LT$std..thread..join_handle..JoinHandle*
 	.text._ZN4core3ptr76drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr77drop_in_place$LT$$u5b$$LP$$LP$u64$C$u64$RP$$C$std..path..PathBuf$RP$$u5d$$GT$17h*
 	.text._ZN4core3ptr82drop_in_place$LT$alloc..sync..Arc$LT$hutchbox..masks..watcher..MaskWatcher*
@@ -1569,7 +1569,7 @@ SECTIONS {
 	.text._ZN8hutchbox4view4View6inside*
 	.text._ZN8hutchbox5masks7watcher11MaskWatcher*
 	.text._ZN8hutchbox5masks7watcher11file_grants63_$LT$impl$u20$hutchbox..masks..watcher..covers..GrantMounts$GT$5outer*
-	.text._ZN8hutchbox5masks7watcher11file_grants64_$LT$impl*
+	.text._ZN8hutchbox5masks7watcher11file_grants64_$LT$impl$u20$hutchbox..masks..watcher..covers..MountedGrant$GT$11is_replaced*
 	.text._ZN8hutchbox5masks7watcher6covers11GrantMounts4find*
 	.text._ZN8hutchbox5masks7watcher6covers11GrantMounts4open*
 	.text._ZN8hutchbox5masks7watcher6covers11GrantMounts5views*
@@ -1612,8 +1612,7 @@ SECTIONS {
 	.text._ZN97_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..iter..traits..collect..Extend*
 	.text._ZN97_$LT$toml..de..deserializer..value..ValueDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_any*
 	.text._ZN98_$LT$hutchbox..terminal..screen..Screen*
-	.text._ZN9hashbrown3map*
-	.text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$25find_or_find_insert_index*
+	.text._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$6insert*
 	.text.unlikely._ZN4core3str*
 	)
   }
@@ -1639,5 +1638,5 @@ SECTIONS {
 
 SECTIONS {
   /* These would spread the small variables over more pages. */
-  .bss.large : { *(.bss._ZN16hutchbox_isolate10namespaces13HELPERS_STACK17h*) *(.bss._ZN16hutchbox_isolate8workload5STACK17h*) *.a:pthread_keys.o(.bss) }
+  .bss.large : { *(.bss._ZN16hutchbox_isolate10namespaces14BUILDERS_STACK17h*) *(.bss._ZN16hutchbox_isolate8workload5STACK17h*) *.a:pthread_keys.o(.bss) }
 } INSERT AFTER .bss;
