@@ -1223,6 +1223,7 @@ SECTIONS {
 
   /* The line --cow */
   .text.4 : {
+	*.a:futex-internal.o(.text*)
 	*.a:pthread_detach.o(.text*)
 	*(
 	.text._RNvMNtNtNt*3std4sync4mpmc5wakerNt*5Waker10try_select*
@@ -1435,7 +1436,6 @@ SECTIONS {
   /* A script, with toolchains and a log */
   .text.7 : {
 	*.a:clock_getcpuclockid.o(.text*)
-	*.a:futex-internal.o(.text*)
 	*.a:pipe2.o(.text*)
 	*(
 	.text._RINvNt*4core3ptr13drop_in_placeNtNtNt*3std2io5error5ErrorE*

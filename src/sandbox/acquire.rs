@@ -10,6 +10,7 @@ use launch::{
     spawn_thread,
     spec::Spec,
 };
+use nix::sched::sched_getcpu;
 
 use crate::etc::Settings;
 
@@ -40,7 +41,12 @@ impl Acquiring {
         };
         let (thread, acquired) = match Cores::allowed().filter(|it| is_early && it.count() > 1) {
             Some(cores) => {
-                let thread = spawn_thread(acquire).cannot("start a thread for the cgroup")?;
+                let ours = sched_getcpu();
+                let thread = spawn_thread(move || {
+                    cores.make_way(ours);
+                    acquire()
+                });
+                let thread = thread.cannot("start a thread for the cgroup")?;
                 cores.send_thread_elsewhere(&thread);
                 (Some(thread), None)
             }

@@ -13,6 +13,7 @@ use nix::{
 const OURSELVES: Pid = Pid::from_raw(0);
 
 /// The cores that the caller may run on, and so the command too.
+#[derive(Clone, Copy)]
 pub struct Cores(CpuSet);
 
 /// Proof that this process, and each child that it starts, is held on one core.
@@ -44,6 +45,13 @@ impl Cores {
             // SAFETY: the handle keeps the thread's id valid, and a `CpuSet` is a `cpu_set_t`.
             unsafe { libc::pthread_setaffinity_np(thread, size_of::<CpuSet>(), cores) == 0 }
         });
+    }
+
+    /// For a new thread that may instead have gone ahead of its parent, which was on `core`.
+    pub fn make_way(&self, core: Result<usize>) {
+        if sched_getcpu() == core {
+            self.send_elsewhere(OURSELVES);
+        }
     }
 
     fn nudge(&self, allow: impl Fn(&CpuSet) -> bool) {
