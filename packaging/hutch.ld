@@ -70,12 +70,14 @@ SECTIONS {
 	*(
 	.text._RINvNt*4core5slice20copy_from_slice_implhE*11miniz_oxide*
 	.text._RNvMNt*4core5sliceSh11starts_with*9addr2line*
-	.text._RNvMs16_Nt*3std4pathNt*4Path12__starts_with*
 	.text._RNvMs3_NtNt*4core3ffi5c_strNt*4CStr19from_bytes_with_nul*
 	.text._RNvMs3_NtNt*4core3ffi5c_strNt*4CStr8from_ptr*
+	.text._RNvMs4_Nt*5alloc7raw_vecNt*11RawVecInner15try_allocate_in*5gimli*
 	.text._RNvMsa_Nt*4core3fmtNt*9Formatter12pad_integral*
 	.text._RNvNt*4core3fmt5write*
 	.text._RNvNvMsa_Nt*4core3fmtNt*9Formatter12pad_integral12write_prefix*
+	.text._RNvXs1b_Nt*3std4pathNt*7DisplayNtNt*4core3fmt7Display3fmt*
+	.text._RNvXs1i_Nt*4core3fmtReNt*7Display3fmt*14rustc_demangle*
 	.text._RNvXs4_NtNtNt*3std2os2fd5ownedNt*7OwnedFdNtNt*3raw9FromRawFd11from_raw_fd*
 	.text._RNvXs8_NtNt*3std2io5implsQShNt*5Write9write_all*
 	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write9write_str*
@@ -83,7 +85,7 @@ SECTIONS {
 	.text._ZN105_$LT$core..slice..iter..SplitInclusive*
 	.text._ZN106_$LT$core..iter..adapters..flatten..Flatten$LT$I$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN108_$LT$core..iter..adapters..filter..Filter$LT$I$C$P$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
-	.text._ZN15hutchbox_launch4plan8identity9OwnerMaps*
+	.text._ZN15hutchbox_launch4plan6grants7Granted4tree*
 	.text._ZN16hutchbox_isolate10namespaces*
 	.text._ZN16hutchbox_isolate12mount_helper3run*
 	.text._ZN16hutchbox_isolate3sys10privileges*
@@ -171,7 +173,6 @@ SECTIONS {
 	.text._ZN8hutchbox6mounts6Mounts3run*
 	.text._ZN8hutchbox7sandbox54_$LT$impl$u20$hutchbox..sandbox..prepare..Prepared$GT$10clone_init*
 	.text._ZN8hutchbox7sandbox54_$LT$impl$u20$hutchbox..sandbox..prepare..Prepared$GT$6launch17h*
-	.text._ZN8hutchbox7sandbox7acquire*
 	.text._ZN96_$LT$nix..sys..signal..SigSet$u20$as$u20$core..convert..From*
 	.text.unlikely._RNvMs0_NtNtNtNt*3std3sys4sync4once5futexNt*4Once4call*
 	.text.unlikely._ZN3std*
@@ -296,6 +297,7 @@ SECTIONS {
 	.text._RNvMNtNtNtNt*3std3sys3pal4unix4timeNt*8Timespec3now*
 	.text._RNvMs0_NtNtNt*3std2os2fd5ownedNt*10BorrowedFd18try_clone_to_owned*
 	.text._RNvMs16_Nt*3std4pathNt*4Path11to_path_buf*
+	.text._RNvMs16_Nt*3std4pathNt*4Path12__starts_with*
 	.text._RNvMs16_Nt*3std4pathNt*4Path5__join*
 	.text._RNvMs16_Nt*3std4pathNt*4Path6parent*
 	.text._RNvMs16_Nt*3std4pathNt*4Path6to_str*
@@ -304,7 +306,6 @@ SECTIONS {
 	.text._RNvMs2_Nt*5alloc7raw_vecNt*11RawVecInner10deallocate*5gimli*
 	.text._RNvMs4_Nt*3std4pathNt*9Component9as_os_str*
 	.text._RNvMs4_Nt*5alloc7raw_vecNt*11RawVecInner14grow_amortized*5gimli*
-	.text._RNvMs4_Nt*5alloc7raw_vecNt*11RawVecInner15try_allocate_in*5gimli*
 	.text._RNvMs5_Nt*3std4timeNt*10SystemTime7elapsed*
 	.text._RNvMs5_NtNt*3std2io5errorNt*5Error4kind*
 	.text._RNvMs8_Nt*3std4pathNt*10Components25parse_next_component_back*
@@ -331,7 +332,6 @@ SECTIONS {
 	.text._RNvNtNt*4core4char7methods15encode_utf8_raw*
 	.text._RNvNtNt*4core4char7methods25encode_utf8_raw_unchecked*
 	.text._RNvNtNt*4core4hash3sip9u8to64_le*
-	.text._RNvNtNt*4core5slice5index16into_slice_range*
 	.text._RNvNtNt*4core5slice6memchr14memchr_aligned*
 	.text._RNvNtNt*4core5slice6memchr6memchr*
 	.text._RNvNtNtNt*3std3sys2fs4unix8readlink*
@@ -343,7 +343,6 @@ SECTIONS {
 	.text._RNvXs1Y_Nt*3std4pathNt*9ComponentNtNt*4core3cmp9PartialEq2eq*
 	.text._RNvXs1_Nt*5alloc7raw_vecINt*6RawVechENtNtNt*4core3ops4drop4Drop4drop*5gimli*
 	.text._RNvXs1c_Nt*3std4pathNt*4PathNtNt*4core3cmp9PartialEq2eq*
-	.text._RNvXs1i_Nt*4core3fmtReNt*7Display3fmt*14rustc_demangle*
 	.text._RNvXs2_NtNt*3std4hash6randomNt*13DefaultHasherNtNt*4core4hash6Hasher6finish*
 	.text._RNvXs2_NtNt*3std4hash6randomNt*13DefaultHasherNtNt*4core4hash6Hasher9write_str*
 	.text._RNvXs2_NtNt*4core3str5lossyNt*10Utf8ChunksNtNtNtNt*4iter6traits8iterator8Iterator4next*
@@ -357,7 +356,6 @@ SECTIONS {
 	.text._RNvXs9_NtNtNt*4core3fmt3num3implNt*7Display3fmt*
 	.text._RNvXsC_NtNt*4core3fmt3numyNt*8LowerHex3fmt*
 	.text._RNvXsG_NtNt*3std3ffi6os_strNt*5OsStrNtNt*4core3cmp9PartialEq2eq*
-	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write10write_char*
 	.text._RNvXs_NtNt*4core3str7patternNt*12CharSearcherNt*8Searcher10next_match*
 	.text._RNvXs_NvMs_NtNt*5alloc3ffi5c_strNt*7CString3newRShNt*11SpecNewImpl13spec_new_impl*
 	.text._RNvXsa_Nt*3std2fsNt*4FileNtNt*2io4Read4read*
@@ -379,6 +377,7 @@ SECTIONS {
 	.text._ZN102_$LT$core..iter..adapters..zip..Zip$LT$A$C$B$GT$$u20$as$u20$core..iter..traits..iterator..Iterator*
 	.text._ZN104_$LT$core..iter..adapters..copied..Copied$LT$I$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$9size_hint*
 	.text._ZN106_$LT$clap_builder..util..flat_map..Iter*
+	.text._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN106_$LT$core..iter..adapters..chain..Chain$LT$A$C$B$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$9size_hint*
 	.text._ZN108_$LT$alloc..collections..btree..map..Iter*
 	.text._ZN108_$LT$core..ops..range..RangeTo$LT$usize*
@@ -536,6 +535,7 @@ SECTIONS {
 	.text._ZN4core3ptr105drop_in_place$LT$std..sync..poison..mutex..MutexGuard*
 	.text._ZN4core3ptr110drop_in_place$LT$alloc..vec..Vec$LT$$LP$std..path..PathBuf$C$hutchbox_launch..plan..layout..Ground*
 	.text._ZN4core3ptr115drop_in_place*
+	.text._ZN4core3ptr121drop_in_place$LT$alloc..vec..Vec$LT$$LP$hutchbox_launch..plan..grants..Granted*
 	.text._ZN4core3ptr121drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr122drop_in_place$LT$core..option..Option$LT$alloc..collections..btree..set..BTreeSet$LT$alloc..vec..Vec$LT$u8$GT$$GT$$GT$$GT$17h*
 	.text._ZN4core3ptr125drop_in_place$LT$core..option..Option*
@@ -545,15 +545,11 @@ SECTIONS {
 	.text._ZN4core3ptr168drop_in_place$LT$core..iter..adapters..flatten..Flatten*
 	.text._ZN4core3ptr179drop_in_place*
 	.text._ZN4core3ptr211drop_in_place*
-	.text._ZN4core3ptr233drop_in_place*
-	.text._ZN4core3ptr277drop_in_place*
-	.text._ZN4core3ptr334drop_in_place*
 	.text._ZN4core3ptr41drop_in_place*
 	.text._ZN4core3ptr42drop_in_place$LT$std..io..error..Error*
 	.text._ZN4core3ptr44drop_in_place$LT$$u5b$std..fs..File*
 	.text._ZN4core3ptr44drop_in_place$LT$hutchbox..masks..Guards*
 	.text._ZN4core3ptr47drop_in_place$LT$alloc..vec..Vec$LT$i64$GT$$GT$17h*
-	.text._ZN4core3ptr48drop_in_place$LT$hutchbox_launch..plan..Plan*
 	.text._ZN4core3ptr48drop_in_place$LT$hutchbox_launch..spec..Spec*
 	.text._ZN4core3ptr49drop_in_place$LT$$u5b$std..path..PathBuf$u5d$$GT$17h*
 	.text._ZN4core3ptr50drop_in_place$LT$alloc..borrow..Cow$LT$str*
@@ -564,12 +560,10 @@ SECTIONS {
 	.text._ZN4core3ptr52drop_in_place$LT$hutchbox..toolchain..Toolchains*
 	.text._ZN4core3ptr53drop_in_place$LT$$u5b$hutchbox..masks..Guard*
 	.text._ZN4core3ptr53drop_in_place$LT$hutchbox..masks..hint..Obstacles*
-	.text._ZN4core3ptr53drop_in_place$LT$hutchbox_launch..seccomp..Filter*
 	.text._ZN4core3ptr54drop_in_place$LT$hutchbox_launch..outcome..Outcome*
 	.text._ZN4core3ptr55drop_in_place$LT$hutchbox_launch..outcome..Enforced*
 	.text._ZN4core3ptr57drop_in_place$LT$$u5b$std..ffi..os_str..OsString*
 	.text._ZN4core3ptr57drop_in_place$LT$alloc..vec..Vec$LT$std..fs..File*
-	.text._ZN4core3ptr58drop_in_place$LT$hutchbox..sandbox..acquire..Acquiring*
 	.text._ZN4core3ptr59drop_in_place$LT$clap_builder..builder..ext..Extensions*
 	.text._ZN4core3ptr60drop_in_place$LT$$u5b$std..path..PathBuf$u3b$$u20$2$u5d$$GT$17h*
 	.text._ZN4core3ptr60drop_in_place$LT$hutchbox_launch..plan..program..Program*
@@ -620,7 +614,6 @@ SECTIONS {
 	.text._ZN4core3ptr92drop_in_place$LT$clap_builder..util..graph..ChildGraph*
 	.text._ZN4core3ptr93drop_in_place$LT$alloc..vec..Vec$LT$alloc..vec..Vec$LT$std..ffi..os_str..OsString*
 	.text._ZN4core3ptr93drop_in_place$LT$core..option..Option$LT$hutchbox..files..workspace..store..Workspace*
-	.text._ZN4core3ptr94drop_in_place$LT$hutchbox..sandbox..acquire..Acquiring..start..$u7b$$u7b$closure*
 	.text._ZN4core3ptr96drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..builder..possible_value..PossibleValue*
 	.text._ZN4core3ptr97drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr99drop_in_place$LT$core..option..Option*
@@ -668,7 +661,6 @@ SECTIONS {
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$6splice*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$7reserve*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$8dedup_by17h*
-	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$9split_off*
 	.text._ZN5alloc3vec9from_elem*
 	.text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow*
 	.text._ZN5alloc5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$6concat*
@@ -741,6 +733,7 @@ SECTIONS {
 	.text._ZN8hutchbox6events6labels6labels17h*
 	.text._ZN8hutchbox7sandbox54_$LT$impl*
 	.text._ZN8hutchbox7sandbox5hooks*
+	.text._ZN8hutchbox7sandbox7acquire*
 	.text._ZN8hutchbox7sandbox7prepare*
 	.text._ZN8hutchbox9toolchain10Toolchains6expose*
 	.text._ZN8hutchbox9toolchain10Toolchains7command*
@@ -889,6 +882,7 @@ SECTIONS {
 	.text._RNvNt*3std4path18compare_components*
 	.text._RNvNtNt*3std3sys2fs8read_dir*
 	.text._RNvNtNt*3std6thread9spawnhook15run_spawn_hooks*
+	.text._RNvNtNt*4core5slice5index16into_slice_range*
 	.text._RNvNtNt*4core5slice6memchr7memrchr*
 	.text._RNvNtNtNt*3std3sys4path4unix8absolute*
 	.text._RNvNtNtNt*3std3sys6random5linux19hashmap_random_keys*
@@ -913,6 +907,7 @@ SECTIONS {
 	.text._RNvXs8_NtNt*4core3str6traitsINtNtNt*3ops5range7RangeTojEINtNtNt*5slice5index10SliceIndexeE5index*
 	.text._RNvXsB_Nt*3std2fsNt*7ReadDirNtNtNtNt*4core4iter6traits8iterator8Iterator4next*
 	.text._RNvXsW_Nt*3std4pathNt*7PathBufNtNt*4core3cmp9PartialEq2eq*
+	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write10write_char*
 	.text._RNvXs_Nt*3std4timeNt*7InstantINtNtNt*4core3ops5arith3AddNtNt*4time8DurationE3add*
 	.text._RNvXsc_NtNtNt*3std3sys2fs4unixNt*9DirStreamNtNtNt*4core3ops4drop4Drop4drop*
 	.text._RNvXsi_NtNt*3std3ffi6os_strNt*8OsStringNtNt*4core3cmp3Ord3cmp*
@@ -960,7 +955,6 @@ SECTIONS {
 	.text._ZN15hutchbox_launch4plan4root*
 	.text._ZN15hutchbox_launch4plan6grants7Granted10is_special*
 	.text._ZN15hutchbox_launch4plan6grants7Granted4lend*
-	.text._ZN15hutchbox_launch4plan6grants7Granted4tree*
 	.text._ZN15hutchbox_launch4plan6grants7Granted6rights*
 	.text._ZN15hutchbox_launch4plan6grants7Granted8named_by17h*
 	.text._ZN15hutchbox_launch4plan6grants9normalise*
@@ -1007,6 +1001,7 @@ SECTIONS {
 	.text._ZN4core3ptr103drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr104drop_in_place$LT$core..option..Option$LT$core..option..IntoIter*
 	.text._ZN4core3ptr110drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr113drop_in_place$LT$core..option..Option$LT$$LP$alloc..string..String*
 	.text._ZN4core3ptr114drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr118drop_in_place$LT$core..option..Option$LT$alloc..vec..into_iter..IntoIter*
 	.text._ZN4core3ptr118drop_in_place$LT$core..option..Option$LT$core..result..Result*
@@ -1016,10 +1011,11 @@ SECTIONS {
 	.text._ZN4core3ptr151drop_in_place*
 	.text._ZN4core3ptr159drop_in_place*
 	.text._ZN4core3ptr196drop_in_place*
+	.text._ZN4core3ptr234drop_in_place$LT$alloc..sync..Arc$LT$std..thread..lifecycle..Packet*
 	.text._ZN4core3ptr238drop_in_place*
 	.text._ZN4core3ptr239drop_in_place*
 	.text._ZN4core3ptr249drop_in_place*
-	.text._ZN4core3ptr267drop_in_place*
+	.text._ZN4core3ptr301drop_in_place*
 	.text._ZN4core3ptr359drop_in_place*
 	.text._ZN4core3ptr38drop_in_place*
 	.text._ZN4core3ptr398drop_in_place*
@@ -1027,21 +1023,24 @@ SECTIONS {
 	.text._ZN4core3ptr43drop_in_place$LT$hutchbox..masks..Guard*
 	.text._ZN4core3ptr46drop_in_place$LT$hutchbox..git..Repository*
 	.text._ZN4core3ptr47drop_in_place$LT$alloc..ffi..c_str..CString*
-	.text._ZN4core3ptr48drop_in_place*
+	.text._ZN4core3ptr48drop_in_place$LT$std..thread..thread..Thread*
 	.text._ZN4core3ptr49drop_in_place$LT$alloc..boxed..Box$LT$str*
 	.text._ZN4core3ptr51drop_in_place$LT$hutchbox..git..config..Setting*
 	.text._ZN4core3ptr51drop_in_place$LT$hutchbox..masks..drafts..Draft*
 	.text._ZN4core3ptr52drop_in_place$LT$hutchbox..masks..search..Lister*
+	.text._ZN4core3ptr53drop_in_place$LT$hutchbox_launch..seccomp..Filter*
 	.text._ZN4core3ptr54drop_in_place$LT$hutchbox..masks..history..History*
 	.text._ZN4core3ptr56drop_in_place$LT$hutchbox..masks..search..DirEntries*
 	.text._ZN4core3ptr56drop_in_place$LT$hutchbox_launch..spec..grant..Grant*
 	.text._ZN4core3ptr57drop_in_place$LT$hutchbox..masks..search..SearchScope*
+	.text._ZN4core3ptr58drop_in_place$LT$hutchbox..sandbox..acquire..Acquiring*
 	.text._ZN4core3ptr59drop_in_place$LT$hutchbox_launch..plan..grants..Granted*
 	.text._ZN4core3ptr60drop_in_place$LT$hutchbox_launch..resolver..PathResolver*
 	.text._ZN4core3ptr61drop_in_place$LT$$u5b$hutchbox..git..config..Setting*
 	.text._ZN4core3ptr65drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr66drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr67drop_in_place$LT$$u5b$$LP$std..path..PathBuf$C$$RF$str*
+	.text._ZN4core3ptr69drop_in_place$LT$alloc..borrow..Cow$LT$core..ffi..c_str..CStr$GT$$GT$17h*
 	.text._ZN4core3ptr69drop_in_place$LT$alloc..vec..Vec$LT$alloc..vec..Vec$LT$u8$GT$$GT$$GT$17h*
 	.text._ZN4core3ptr74drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..git..config..Setting*
 	.text._ZN4core3ptr76drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..masks..search..Finding*
@@ -1102,6 +1101,7 @@ SECTIONS {
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$5drain*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$6insert*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$8push_mut*
+	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$9split_off*
 	.text._ZN5alloc3vec6splice*
 	.text._ZN5alloc5slice11stable_sort*
 	.text._ZN61_$LT$hutchbox..masks..Guard*
@@ -1109,6 +1109,7 @@ SECTIONS {
 	.text._ZN66_$LT$core..option..Option*
 	.text._ZN68_$LT$hutchbox..plain_file..Stamp*
 	.text._ZN69_$LT$hutchbox..git..config..Setting*
+	.text._ZN69_$LT$std..ffi..os_str..OsString*
 	.text._ZN6rustix2fs2at6openat*
 	.text._ZN6rustix2fs7raw_dir*
 	.text._ZN6rustix7backend2fs8syscalls6openat*
@@ -1198,6 +1199,7 @@ SECTIONS {
 	.text._ZN8hutchbox5masks8stand_in4like*
 	.text._ZN8hutchbox7autorun*
 	.text._ZN8hutchbox9toolchain12callers_home*
+	.text._ZN8hutchbox9toolchain12surroundings5venvs*
 	.text._ZN8hutchbox9toolchain12surroundings6bin_of17h*
 	.text._ZN8hutchbox9toolchain6rustup8is_proxy*
 	.text._ZN8hutchbox9toolchain6search8identity*
@@ -1273,6 +1275,7 @@ SECTIONS {
 	.text._ZN8hutchbox5calls7denials6joined*
 	.text._ZN8hutchbox5calls7denials9continued*
 	.text._ZN8hutchbox5calls8Handlers*
+	.text._ZN8hutchbox5files3cow20scratch_holds_layers*
 	.text._ZN8hutchbox5files3cow4Cows*
 	.text._ZN8hutchbox8listener*
 	.text._ZN96_$LT$core..slice..iter..Split*
@@ -1293,7 +1296,6 @@ SECTIONS {
 	.text._RNvMs2_Nt*3std2fsNt*4File8try_lock*
 	.text._RNvMs5_Nt*3std4timeNt*10SystemTime3now*
 	.text._RNvXs1k_Nt*5alloc6stringNt*6StringNtNt*4core3cmp3Ord3cmp*
-	.text._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN10serde_core3ser10Serializer11collect_map*
 	.text._ZN10serde_json5value3ser*
 	.text._ZN10serde_json5value8to_value*

@@ -18,7 +18,6 @@ use launch::{
     cgroup::Cgroup,
     plan::{Granted, Plan, Resources, c_path, system},
     resolver,
-    seccomp::{self, Filter},
     spec::{Layer, Spec},
 };
 use nix::{
@@ -149,10 +148,7 @@ impl NoNamespaces {
         if *cwd == plan.home {
             resources.disposable_cwd = Some((c_path(cwd)?, 0));
         }
-        // The rules for held calls count on the widest shipped profile, so it goes under any other.
-        let profile = resources.enforced.seccomp.as_deref().unwrap_or_default();
-        resources.ceiling =
-            Filter::shipped("debug").filter(|_| !seccomp::SHIPPED.contains(&profile));
+
         let ruleset = resources.ruleset.as_ref().ok_or(Errno::ENOSYS);
         let ruleset = ruleset.cannot("use Landlock")?;
         let cgroup = resources.cgroup.as_ref();

@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use launch::{
     Cannot, Error, Result,
     plan::{Listener, Resources},
+    seccomp::{self, Filter},
     spec::{Layer, Spec},
 };
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
@@ -62,6 +63,12 @@ impl HeldCalls {
             SockFlag::SOCK_CLOEXEC,
         )
         .cannot("make the channel for held system calls")?;
+        if !spec.uses(Layer::Namespaces) {
+            // Their rules count on the widest shipped profile, so it goes under any other.
+            let profile = resources.enforced.seccomp.as_deref().unwrap_or_default();
+            resources.ceiling =
+                Filter::shipped("debug").filter(|_| !seccomp::SHIPPED.contains(&profile));
+        }
         let mut filter = holding(&holds).map_err(Error::setup)?;
         let ceiling = resources.ceiling.take_if(|_| is_audited);
         let profile = &mut resources.filter;

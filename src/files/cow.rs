@@ -117,6 +117,11 @@ impl Cows {
         })
     }
 
+    /// Whether `new` would make anything on disk.
+    pub(crate) fn needs_workspace(spec: &Spec) -> bool {
+        spec.workspace.is_some() || !spec.cow.is_empty() && !scratch_holds_layers()
+    }
+
     /// What to make in the hidden part of the scratch space, with its modes.
     pub(crate) fn scratch_folders(&self, grants: &[Granted]) -> Vec<(PathBuf, u32)> {
         let granted = grants.iter().filter(|grant| grant.is_cow);

@@ -58,6 +58,8 @@ pub(crate) fn isolate<'a, T>(
     // first.
     let capabilities = privileges::capability_count().during(Stage::Privileges)?;
     let (network, builder_is_user) = (OnceLock::new(), AtomicBool::new(false));
+    // Whoever has the smaller share raises the loopback interface.
+    let has_grants = (setup.steps.iter()).any(|it| it.action.trees().next().is_some());
     let build = || {
         // Files can only be created by a mapped user.
         await_id_maps(channel).during(Stage::Channel)?;
@@ -65,12 +67,11 @@ pub(crate) fn isolate<'a, T>(
         builder_is_user.store(true, Release);
         make_root(setup)?;
         let prepared = meanwhile()?;
-        // Any socket leads to the new network's interfaces. This evens out the two shares.
-        let socket: &Result<OwnedFd> = network.wait();
-        let socket = socket.as_ref().map_err(|failure| *failure)?;
-        sys::net::raise_loopback(socket.as_fd())
-            .during(Stage::Network)
-            .map(|()| prepared)
+        if !has_grants {
+            let socket: &Result<OwnedFd> = network.wait();
+            raise_loopback(socket)?;
+        }
+        Ok(prepared)
     };
     let mut built = MaybeUninit::uninit();
     let mut job = || _ = built.write(build());
@@ -80,9 +81,13 @@ pub(crate) fn isolate<'a, T>(
     let builder = unsafe { sys::process::share_memory(shared, &BUILDERS_STACK, &mut job) };
     let builder = builder.during(Stage::Process)?;
     cores.inspect(|cores| cores.send_elsewhere(builder));
-    let is_made = network
-        .get_or_init(|| make_namespaces(&setup.cgroup.entrances))
-        .is_ok();
+    let socket = network.get_or_init(|| make_namespaces(&setup.cgroup.entrances));
+    let raised = if has_grants {
+        raise_loopback(socket)
+    } else {
+        Ok(())
+    };
+    let is_made = socket.is_ok() && raised.is_ok();
     // This needs the id maps, and the builder's change of user could undo it by making the shared
     // memory dumpable. On a busy host the builder may not be that far, and then it is done last.
     let confine = || confine_init(setup, capabilities);
@@ -102,6 +107,7 @@ pub(crate) fn isolate<'a, T>(
     }
     // SAFETY: the builder only exits with 0 after its job has returned.
     let prepared = unsafe { built.assume_init() }?;
+    raised?;
     confined.unwrap_or_else(confine)?;
     if let Some(ruleset) = &setup.ruleset {
         sys::landlock::enforce(ruleset.fd.as_fd()).during(Stage::Landlock)?;
@@ -169,4 +175,10 @@ fn forbid_user_namespaces() -> nix::Result<()> {
     let path = c"proc/sys/user/max_user_namespaces";
     let limit = open(path, OFlag::O_WRONLY, Mode::empty())?;
     write(limit, b"0").map(drop)
+}
+
+/// Any socket leads to the new network's interfaces.
+fn raise_loopback(socket: &Result<OwnedFd>) -> Result<()> {
+    let socket = socket.as_ref().map_err(|failure| *failure)?;
+    sys::net::raise_loopback(socket.as_fd()).during(Stage::Network)
 }

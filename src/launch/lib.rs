@@ -64,10 +64,9 @@ pub fn run(spec: &Spec, argv: &[OsString], streams: [OwnedFd; 3]) -> Result<Outc
     }
     let mut plan = Plan::new(plan::new_id()?, spec)?;
     let mut resources = plan.acquire(spec)?;
-    let mut root = Root::new(&mut plan, &mut resources, spec, argv, &[])?;
-    root.mount_grants()?;
-    root.add_own_files()?;
-    root.finish()?;
+    let mut root = Root::new(&mut plan, &resources, spec, argv, &[])?;
+    root.fill(&mut plan)?;
+    root.finish(&plan, &mut resources)?;
 
     let (launched, program) = (Instant::now(), plan.program(argv, &streams)?);
     let init = Init::launch(plan, resources)?;

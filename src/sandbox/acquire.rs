@@ -1,71 +1,83 @@
-//! Makes the cgroup and finds `/etc` on a second core, while the first searches the granted
-//! folders.
+//! What a launch takes from the host without regard to its toolchains and masks. A second core can
+//! do that while the first searches the granted folders.
 
-use std::thread::JoinHandle;
+use std::{ffi::OsString, thread::JoinHandle};
 
 use isolate::sys::cores::Cores;
 use launch::{
     Cannot, Error, Result,
-    plan::{Plan, Resources},
+    plan::{Plan, Resources, Root},
     spawn_thread,
     spec::Spec,
 };
 use nix::sched::sched_getcpu;
 
-use crate::etc::Settings;
+use crate::{calls::plan::HeldCalls, etc::Settings, files::cow::Cows, policy::engine};
 
-/// With the warnings that it adds.
-type Acquired = Result<(Resources, Settings, Vec<String>)>;
+pub(super) struct Acquired {
+    pub(super) resources: Resources,
+    pub(super) settings: Settings,
+    pub(super) cows: Cows,
+    /// `None` without namespaces.
+    pub(super) root: Option<Root>,
+    pub(super) held_calls: Option<HeldCalls>,
+}
+
+pub(super) fn acquire(plan: &mut Plan, spec: &Spec, argv: &[OsString]) -> Result<Acquired> {
+    let mut resources = plan.acquire(spec)?;
+    let policy = spec.policy.as_deref().map(engine::shown);
+    let held_calls = HeldCalls::plan(spec, &mut resources, &mut plan.warnings)?;
+    let settings = Settings::of(plan.rootfs.as_deref())?;
+    let cows = Cows::new(&plan.id, spec, &plan.grants, policy.as_deref())?;
+    resources.enforced.policy = policy;
+    let layer_homes = cows.scratch_folders(&plan.grants);
+    let root = (plan.has_namespaces).then(|| Root::new(plan, &resources, spec, argv, &layer_homes));
+    Ok(Acquired {
+        root: root.transpose()?,
+        resources,
+        settings,
+        cows,
+        held_calls,
+    })
+}
 
 /// Dropping it waits for the thread, so that an error elsewhere leaves no cgroup behind.
 pub(super) struct Acquiring {
-    thread: Option<JoinHandle<Acquired>>,
-    acquired: Option<Acquired>,
+    /// It also returns the plan's warnings, with its own.
+    thread: Option<JoinHandle<Result<(Acquired, Vec<String>)>>>,
     /// How many warnings the plan had at the start.
     earlier: usize,
 }
 
 impl Acquiring {
-    /// Until `finish`, the plan may change in all but its limits, its layers and its identity.
-    pub(super) fn start(plan: &Plan, spec: &Spec) -> Result<Self> {
-        let earlier = plan.warnings.len();
-        // A thread only pays where there is a folder to search. A workspace would outlast a launch
-        // that is refused here, so it must wait for the answer.
-        let has_folder = plan.grants.iter().any(|it| it.metadata.is_dir());
-        let is_early = has_folder && spec.workspace.is_none();
-        let (mut plan, spec) = (plan.clone(), spec.clone());
-        let mut acquire = move || {
-            let resources = plan.acquire(&spec)?;
-            let settings = Settings::of(plan.rootfs.as_deref())?;
-            Ok((resources, settings, plan.warnings.split_off(earlier)))
+    /// `None` if a thread would not pay. Until `finish`, the plan may gain grants, variables and
+    /// warnings.
+    pub(super) fn start(plan: &Plan, spec: &Spec, argv: &[OsString]) -> Result<Option<Self>> {
+        // A workspace must exist before the search that masks it.
+        if !plan.grants.iter().any(|it| it.metadata.is_dir()) || Cows::needs_workspace(spec) {
+            return Ok(None);
+        }
+        let Some(cores) = Cores::allowed().filter(|it| it.count() > 1) else {
+            return Ok(None);
         };
-        let (thread, acquired) = match Cores::allowed().filter(|it| is_early && it.count() > 1) {
-            Some(cores) => {
-                let ours = sched_getcpu();
-                let thread = spawn_thread(move || {
-                    cores.make_way(ours);
-                    acquire()
-                });
-                let thread = thread.cannot("start a thread for the cgroup")?;
-                cores.send_thread_elsewhere(&thread);
-                (Some(thread), None)
-            }
-            None => (None, Some(Ok(acquire()?))),
-        };
-        Ok(Self {
-            thread,
-            acquired,
-            earlier,
-        })
+        let (earlier, ours) = (plan.warnings.len(), sched_getcpu());
+        let (mut plan, spec, argv) = (plan.clone(), spec.clone(), argv.to_vec());
+        let thread = spawn_thread(move || {
+            cores.make_way(ours);
+            Ok((acquire(&mut plan, &spec, &argv)?, plan.warnings))
+        });
+        let thread = thread.cannot("start a thread for the cgroup")?;
+        cores.send_thread_elsewhere(&thread);
+        let thread = Some(thread);
+        Ok(Some(Self { thread, earlier }))
     }
 
-    pub(super) fn finish(mut self, plan: &mut Plan) -> Result<(Resources, Settings)> {
+    pub(super) fn finish(mut self, plan: &mut Plan) -> Result<Acquired> {
         let joined = self.thread.take().and_then(|it| it.join().ok());
-        let acquired = joined.or(self.acquired.take());
-        let (resources, settings, warnings) =
-            acquired.ok_or_else(|| Error::setup("the thread for the cgroup panicked"))??;
-        plan.warnings.splice(self.earlier..self.earlier, warnings);
-        Ok((resources, settings))
+        let (acquired, warnings) =
+            joined.ok_or_else(|| Error::setup("the thread for the cgroup panicked"))??;
+        plan.warnings.splice(..self.earlier, warnings);
+        Ok(acquired)
     }
 }
 

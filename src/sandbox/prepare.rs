@@ -15,7 +15,7 @@ use launch::{
     spec::Spec,
 };
 
-use super::acquire::Acquiring;
+use super::acquire::{Acquired, Acquiring, acquire};
 use crate::{
     calls::plan::HeldCalls,
     etc::{Settings, certificates},
@@ -25,7 +25,7 @@ use crate::{
     net::{network::Network, plan::NetworkPlan},
     no_namespaces::NoNamespaces,
     policy::{
-        Authorizer, PolicyFile, ask_policy, engine,
+        Authorizer, PolicyFile, ask_policy,
         reads::{self, Judged},
     },
     shown::LivePaths,
@@ -75,14 +75,24 @@ impl Prepared {
         let no_namespaces = NoNamespaces::new(spec, &mut plan)?;
         let read_only = plan.grants.iter().filter(|grant| !grant.writable);
         let read_only: Vec<_> = read_only.map(|grant| grant.dest.clone()).collect();
-        let policy = spec.policy.as_deref().map(engine::shown);
-        let acquiring = Acquiring::start(&plan, spec)?;
+        let acquiring = Acquiring::start(&plan, spec, argv)?;
         let toolchains = Toolchains::expose(spec, argv, &mut plan)?;
         (judged.iter_mut()).try_for_each(|it| it.check(&plan.grants))?;
-        let cows = Cows::new(&plan.id, spec, &plan.grants, policy.as_deref())?;
-        let mut guarded = Guarded::at_launch(spec, &mut plan, &denied, &toolchains)?;
-        let (mut resources, settings) = acquiring.finish(&mut plan)?;
-        resources.enforced.policy = policy;
+        let search = |plan: &mut Plan| Guarded::at_launch(spec, plan, &denied, &toolchains);
+        let (mut guarded, acquired) = match acquiring {
+            Some(thread) => (search(&mut plan)?, thread.finish(&mut plan)?),
+            None => {
+                let acquired = acquire(&mut plan, spec, argv)?;
+                (search(&mut plan)?, acquired)
+            }
+        };
+        let Acquired {
+            mut resources,
+            settings,
+            cows,
+            root,
+            held_calls,
+        } = acquired;
         let mut features = Features {
             network: Network::new(network),
             cows,
@@ -107,17 +117,14 @@ impl Prepared {
                 let made = path.parent().map_or(Ok(()), fs::create_dir_all);
                 (made.and_then(|()| fs::write(path, text))).cannot("copy git's settings")?;
             }
-        } else {
-            let layer_homes = features.cows.scratch_folders(&plan.grants);
-            let mut root = Root::new(&mut plan, &mut resources, spec, argv, &layer_homes)?;
-            features.before_grants(&mut root, spec, &read_only)?;
-            features.mount_grants(&mut root, &mut guarded)?;
-            toolchains.link(&mut root.layout)?;
-            features.after_grants(&mut root, spec, &guarded)?;
-            root.finish()?;
         }
-
-        let held_calls = HeldCalls::plan(spec, &mut resources, &mut plan.warnings)?;
+        if let Some(mut root) = root {
+            features.before_grants(&mut root.layout, &mut plan, spec, &read_only)?;
+            features.mount_grants(&mut root, &mut plan, &mut guarded)?;
+            toolchains.link(&mut root.layout)?;
+            features.after_grants(&mut root.layout, &plan.home, spec, &guarded)?;
+            root.finish(&plan, &mut resources)?;
+        }
         if let Some(authorizer) = &features.authorizer {
             authorizer.require_first_command(argv)?;
         }
@@ -134,8 +141,13 @@ impl Prepared {
 
 impl Features {
     /// `read_only` are the places of the grants that the caller named with `--ro`.
-    fn before_grants(&mut self, root: &mut Root, spec: &Spec, read_only: &[PathBuf]) -> Result<()> {
-        let (plan, layout) = (&mut *root.plan, &mut root.layout);
+    fn before_grants(
+        &mut self,
+        layout: &mut Layout,
+        plan: &mut Plan,
+        spec: &Spec,
+        read_only: &[PathBuf],
+    ) -> Result<()> {
         if spec.is_changeable() || self.network.plan.starts_at_launch() {
             let has_hosts_system = plan.rootfs.is_none();
             certificates::carry_in(
@@ -152,8 +164,13 @@ impl Features {
         Ok(())
     }
 
-    fn mount_grants(&mut self, root: &mut Root, guarded: &mut Guarded) -> Result<()> {
-        let (grants, judged) = (root.plan.grants.clone(), self.judged.as_deref());
+    fn mount_grants(
+        &mut self,
+        root: &mut Root,
+        plan: &mut Plan,
+        guarded: &mut Guarded,
+    ) -> Result<()> {
+        let (grants, judged) = (plan.grants.clone(), self.judged.as_deref());
         for (index, grant) in grants.iter().enumerate() {
             if !guarded.needs_mount(index) {
                 guarded.places.push(None);
@@ -161,10 +178,10 @@ impl Features {
             }
             (judged.iter()).try_for_each(|it| it.make_room(&mut root.layout, grant))?;
             if grant.is_cow {
-                let overlay = self.cows.overlay(grant, |part| root.tree(part))?;
+                let overlay = self.cows.overlay(grant, |part| root.tree(plan, part))?;
                 root.layout.overlay(&grant.dest, overlay)?;
             } else {
-                root.mount(grant)?;
+                root.mount(plan, grant)?;
             }
             guarded.places.push(Some(root.layout.place_of(&grant.dest)));
             let shown = &mut guarded.grants[index];
@@ -173,12 +190,17 @@ impl Features {
                     allow_successors(&mut root.layout, grant, &grants, judged.is_some())?;
             }
         }
-        root.link_aliases()?;
+        root.link_aliases(plan)?;
         (judged.iter()).try_for_each(|it| it.settle(&mut root.layout, &mut self.cows.folders))
     }
 
-    fn after_grants(&mut self, root: &mut Root, spec: &Spec, guarded: &Guarded) -> Result<()> {
-        let (home, layout): (&Path, _) = (&root.plan.home, &mut root.layout);
+    fn after_grants(
+        &mut self,
+        layout: &mut Layout,
+        home: &Path,
+        spec: &Spec,
+        guarded: &Guarded,
+    ) -> Result<()> {
         guarded.cover(layout)?;
         for (path, text) in guarded.git_files(home) {
             layout.make(path, Action::File(text))?;

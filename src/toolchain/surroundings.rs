@@ -6,6 +6,7 @@ use std::{
     env,
     ffi::OsStr,
     mem,
+    os::fd::{AsFd, BorrowedFd},
     path::{Path, PathBuf},
 };
 
@@ -13,7 +14,7 @@ use launch::{
     Result, quoted,
     resolver::{PathResolver, is_real, real_path},
 };
-use rustix::fs::{CWD, FileType};
+use rustix::fs::{AtFlags, CWD, FileType, statat};
 
 use super::{
     callers_home,
@@ -47,26 +48,32 @@ fn bin_of(variable: &str) -> Option<PathBuf> {
 
 /// The venvs near the top of each project: at `venv`, `api/venv` or `packages/api/.venv`.
 fn venvs(mut folders: Vec<PathBuf>) -> Vec<PathBuf> {
+    let is_venv = |at: BorrowedFd, folder: &Path| {
+        statat(at, folder.join("pyvenv.cfg"), AtFlags::empty()).is_ok()
+    };
     let mut found: Vec<_> = folders.iter().map(|folder| folder.join(".venv")).collect();
+    found.retain(|it| is_venv(CWD, it));
     let mut count = 0;
     for _ in 0..2 {
         for folder in mem::take(&mut folders).into_iter().take(MAX_FOLDERS) {
-            let note = |name: &OsStr, kind, _| {
+            let Ok(opened) = tree::open_folder(CWD, folder.join(".")) else {
+                continue;
+            };
+            let _ = tree::list(&opened, |name, kind, _| {
                 count += 1;
                 let is_skipped = name.as_encoded_bytes()[0] == b'.' || name == "node_modules";
                 if kind == FileType::Directory && !is_skipped && count <= MAX_ENTRIES {
-                    let path = folder.join(name);
-                    found.extend([path.clone(), path.join(".venv")]);
-                    folders.push(path);
+                    let places = [PathBuf::from(name), Path::new(name).join(".venv")];
+                    let venvs = places.iter().filter(|it| is_venv(opened.as_fd(), it));
+                    found.extend(venvs.map(|it| folder.join(it)));
+                    folders.push(folder.join(name));
                 }
                 count < MAX_ENTRIES
-            };
-            let _ = tree::open_folder(CWD, folder.join(".")).and_then(|it| tree::list(it, note));
+            });
         }
     }
-    let is_venv = |folder: &Path| folder.join("pyvenv.cfg").exists();
     let mut venvs = Vec::new();
-    for venv in found.into_iter().filter(|folder| is_venv(folder)) {
+    for venv in found {
         if !venvs.contains(&venv) && venvs.len() < MAX_VENVS {
             venvs.push(venv);
         }

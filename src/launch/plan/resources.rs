@@ -2,18 +2,13 @@
 
 use std::{
     ffi::CString,
-    os::{
-        fd::{AsFd, OwnedFd},
-        unix::fs::MetadataExt,
-    },
+    os::fd::{AsFd, OwnedFd},
 };
 
 use isolate::{Ruleset, Scratch, Setup, Step};
 
 use super::{
     Plan,
-    grants::Granted,
-    identity::OwnerMaps,
     limits::{self, Enforcement},
 };
 use crate::{
@@ -25,7 +20,7 @@ use crate::{
     spec::{Layer, Spec},
 };
 
-/// Apart from the last two, [`Setup`] describes the fields.
+/// Apart from `enforced`, [`Setup`] describes the fields.
 pub struct Resources {
     pub steps: Vec<Step>,
     pub scratch: Option<Scratch>,
@@ -36,8 +31,7 @@ pub struct Resources {
     pub cgroup: Option<Cgroup>,
     pub task_rlimit: Option<u64>,
     pub disposable_cwd: Option<(CString, u64)>,
-    /// Through which root lends its grants to the command.
-    pub(super) owner_maps: OwnerMaps,
+
     /// The protections at the launch.
     pub enforced: Enforced,
 }
@@ -70,14 +64,7 @@ impl Plan {
                     .into(),
             );
         }
-        let mut owner_maps = OwnerMaps::default();
-        if self.identity.is_stand_in && !self.grants.is_empty() && self.identity.can_mount()? {
-            for Granted { metadata, .. } in &self.grants {
-                owner_maps.lending(metadata.uid(), metadata.gid(), &self.identity)?;
-            }
-        }
         Ok(Resources {
-            owner_maps,
             enforced: Enforced {
                 namespaces: self.has_namespaces,
                 landlock_abi: ruleset.as_ref().map(|it| it.abi as u32),

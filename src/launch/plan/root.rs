@@ -17,79 +17,84 @@ use super::{
 };
 use crate::{error::Result, spec::Spec};
 
-pub struct Root<'a> {
-    pub plan: &'a mut Plan,
+pub struct Root {
     pub layout: Layout,
-    resources: &'a mut Resources,
     maps: OwnerMaps,
+    /// The granted folders that are ready to be mounted.
+    trees: Vec<(Granted, Tree)>,
 }
 
-impl<'a> Root<'a> {
+impl Root {
     /// Starts with what every sandbox has. `layer_homes` are folders, with their modes, to make in
     /// a part of the scratch space that the command can't see.
     pub fn new(
-        plan: &'a mut Plan,
-        resources: &'a mut Resources,
+        plan: &mut Plan,
+        resources: &Resources,
         spec: &Spec,
         argv: &[OsString],
         layer_homes: &[(PathBuf, u32)],
     ) -> Result<Self> {
-        let (mut layout, mut maps) = (Layout::default(), std::mem::take(&mut resources.owner_maps));
+        let (mut layout, mut maps) = (Layout::default(), OwnerMaps::default());
+        let mut tree = |part: &Granted| part.tree(&plan.identity, &mut maps, &mut plan.warnings);
         let disk = resources.enforced.limits.disk;
         system::furnish(&mut layout, &plan.home, disk, layer_homes)?;
         match &plan.rootfs {
-            Some(root) => rootfs::show(&mut layout, root, |part| {
-                part.tree(&plan.identity, &mut maps, &mut plan.warnings)
-            })?,
+            Some(root) => rootfs::show(&mut layout, root, &mut tree)?,
             None => system::show_hosts(&mut layout)?,
         }
         if let Some(cgroup) = &resources.cgroup {
             system::show_cgroup(&mut layout, cgroup, runtimes::caters_for_java(spec, argv))?;
         }
+        let folders = plan.grants.iter().filter(|it| it.metadata.is_dir());
+        let trees = folders
+            .map(|it| Ok((it.clone(), tree(it)?)))
+            .collect::<Result<_>>()?;
         Ok(Self {
-            plan,
             layout,
-            resources,
             maps,
+            trees,
         })
     }
 
     /// Prepares a host path for mounting.
-    pub fn tree(&mut self, part: &Granted) -> Result<Tree> {
-        part.tree(&self.plan.identity, &mut self.maps, &mut self.plan.warnings)
+    pub fn tree(&mut self, plan: &mut Plan, part: &Granted) -> Result<Tree> {
+        let is_it = |it: &Granted| {
+            (&it.source, &it.dest, it.writable) == (&part.source, &part.dest, part.writable)
+        };
+        match self.trees.iter().position(|it| is_it(&it.0)) {
+            Some(index) => Ok(self.trees.remove(index).1),
+            None => part.tree(&plan.identity, &mut self.maps, &mut plan.warnings),
+        }
     }
 
-    pub fn mount(&mut self, grant: &Granted) -> Result<()> {
-        let tree = self.tree(grant)?;
+    pub fn mount(&mut self, plan: &mut Plan, grant: &Granted) -> Result<()> {
+        let tree = self.tree(plan, grant)?;
         self.layout.grant(&grant.dest, tree, grant.rights())
     }
 
     /// Lets each grant be reached as the caller spelled it. It must follow their mounts.
-    pub fn link_aliases(&mut self) -> Result<()> {
-        let mut grants = self.plan.grants.iter();
-        grants.try_for_each(|it| self.layout.alias(it.alias.as_deref(), &it.dest))
+    pub fn link_aliases(&mut self, plan: &Plan) -> Result<()> {
+        (plan.grants.iter()).try_for_each(|it| self.layout.alias(it.alias.as_deref(), &it.dest))
     }
 
-    pub(crate) fn mount_grants(&mut self) -> Result<()> {
-        for grant in self.plan.grants.clone() {
-            self.mount(&grant)?;
+    /// All that a sandbox without features has besides.
+    pub(crate) fn fill(&mut self, plan: &mut Plan) -> Result<()> {
+        for grant in plan.grants.clone() {
+            self.mount(plan, &grant)?;
         }
-        self.link_aliases()
+        self.link_aliases(plan)?;
+        system::own_files()
+            .into_iter()
+            .try_for_each(|(path, text)| {
+                (self.layout).make(Path::new("/").join(path), Action::File(text.into()))
+            })
     }
 
-    pub(crate) fn add_own_files(&mut self) -> Result<()> {
-        let mut files = system::own_files().into_iter();
-        files.try_for_each(|(path, text)| {
-            (self.layout).make(Path::new("/").join(path), Action::File(text.into()))
-        })
-    }
-
-    pub fn finish(self) -> Result<()> {
-        let cwd = &self.plan.cwd;
+    pub fn finish(self, Plan { cwd, .. }: &Plan, resources: &mut Resources) -> Result<()> {
         if self.layout.is_scratch(cwd) {
-            self.resources.disposable_cwd = Some((c_path(cwd)?, self.layout.visible_entries(cwd)));
+            resources.disposable_cwd = Some((c_path(cwd)?, self.layout.visible_entries(cwd)));
         }
-        self.resources.steps = self.layout.into_steps();
+        resources.steps = self.layout.into_steps();
         Ok(())
     }
 }
