@@ -95,6 +95,7 @@ SECTIONS {
 	.text._ZN16hutchbox_isolate3sys4done*
 	.text._ZN16hutchbox_isolate3sys5cores16hold_on_our_core*
 	.text._ZN16hutchbox_isolate3sys5cores5Cores14send_elsewhere*
+	.text._ZN16hutchbox_isolate3sys5cores5Cores8make_way*
 	.text._ZN16hutchbox_isolate3sys5cores6Pinned*
 	.text._ZN16hutchbox_isolate3sys5image*
 	.text._ZN16hutchbox_isolate3sys5mount*
@@ -819,6 +820,7 @@ SECTIONS {
 	*.a:getpid.o(.text*)
 	*.a:libc_dlerror_result.o(.text*)
 	*.a:libc_sigaction.o(.text*)
+	*.a:lowlevellock.o(.text*)
 	*.a:madvise.o(.text*)
 	*.a:nptl-stack.o(.text*)
 	*.a:nptl_deallocate_tsd.o(.text*)
@@ -852,6 +854,7 @@ SECTIONS {
 	.text._RNvMNt*5alloc6stringNt*6String4push*
 	.text._RNvMNtNt*3std6thread2idNt*8ThreadId3new*
 	.text._RNvMNtNt*4core4char7methodsc15is_alphanumeric*
+	.text._RNvMNtNt*4core4char7methodsc8to_digit*
 	.text._RNvMNtNt*4core5slice5asciiSh16trim_ascii_start*
 	.text._RNvMNtNt*4core5slice5asciiSh20eq_ignore_ascii_case*
 	.text._RNvMNtNt*4core5slice5asciiSh27eq_ignore_ascii_case_simple*
@@ -879,6 +882,7 @@ SECTIONS {
 	.text._RNvMsn_Nt*5alloc4syncINt*3ArcNtNtNtNt*3std3sys2fs4unix12InnerReadDirE9drop_slow*
 	.text._RNvMsr_Nt*3std4pathNt*7PathBuf3pop*
 	.text._RNvMsu_NtNt*4core3str7patternNt*11StrSearcher3new*
+	.text._RNvMsv_Nt*4core3numj16from_ascii_radix*
 	.text._RNvNt*3std4path18compare_components*
 	.text._RNvNtNt*3std3sys2fs8read_dir*
 	.text._RNvNtNt*3std6thread9spawnhook15run_spawn_hooks*
@@ -906,8 +910,8 @@ SECTIONS {
 	.text._RNvXs8_NtNt*4core3str6traitsINtNtNt*3ops5range7RangeTojEINtNtNt*5slice5index10SliceIndexeE3get*
 	.text._RNvXs8_NtNt*4core3str6traitsINtNtNt*3ops5range7RangeTojEINtNtNt*5slice5index10SliceIndexeE5index*
 	.text._RNvXsB_Nt*3std2fsNt*7ReadDirNtNtNtNt*4core4iter6traits8iterator8Iterator4next*
+	.text._RNvXsL_NtNt*4core5slice3cmpcNt*13SliceContains14slice_contains*
 	.text._RNvXsW_Nt*3std4pathNt*7PathBufNtNt*4core3cmp9PartialEq2eq*
-	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write10write_char*
 	.text._RNvXs_Nt*3std4timeNt*7InstantINtNtNt*4core3ops5arith3AddNtNt*4time8DurationE3add*
 	.text._RNvXsc_NtNtNt*3std3sys2fs4unixNt*9DirStreamNtNtNt*4core3ops4drop4Drop4drop*
 	.text._RNvXsi_NtNt*3std3ffi6os_strNt*8OsStringNtNt*4core3cmp3Ord3cmp*
@@ -1061,6 +1065,7 @@ SECTIONS {
 	.text._ZN4core3str4iter*
 	.text._ZN4core3str6traits*
 	.text._ZN4core3str7pattern14TwoWaySearcher4next*
+	.text._ZN4core3str7pattern8Searcher*
 	.text._ZN4core4bool*
 	.text._ZN4core4hash*
 	.text._ZN4core4iter5range110_$LT$impl*
@@ -1291,7 +1296,6 @@ SECTIONS {
 	*.a:s_fmin.o(.text*)
 	*(
 	.text._RNvMNt*5alloc6stringNt*6String14push_str_slice*
-	.text._RNvMNtNt*4core4char7methodsc8to_digit*
 	.text._RNvMs2_Nt*3std2fsNt*4File6unlock*
 	.text._RNvMs2_Nt*3std2fsNt*4File8try_lock*
 	.text._RNvMs5_Nt*3std4timeNt*10SystemTime3now*
@@ -1371,7 +1375,6 @@ SECTIONS {
 	.text._RNvMs16_Nt*3std4pathNt*4Path7is_file*
 	.text._RNvNt*3std3env11current_exe*
 	.text._RNvNtNtNt*4core7unicode12unicode_data11conversions8to_lower*
-	.text._RNvXsL_NtNt*4core5slice3cmpcNt*13SliceContains14slice_contains*
 	.text._ZN15hutchbox_launch4spec4host*
 	.text._ZN15hutchbox_launch7waiting*
 	.text._ZN16hutchbox_isolate3sys3net*
@@ -1408,7 +1411,6 @@ SECTIONS {
 	.text._ZN4core3ptr91drop_in_place$LT$core..result..Result*
 	.text._ZN4core3ptr97drop_in_place$LT$$u5b$core..option..Option*
 	.text._ZN4core3str21_$LT$impl$u20$str$GT$12strip_suffix*
-	.text._ZN4core3str7pattern8Searcher*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$5dedup*
 	.text._ZN75_$LT$hutchbox_launch..spec..host..Hosts*
 	.text._ZN76_$LT$hutchbox_launch..spec..host..HostRule$u20$as$u20$core..clone..Clone*
@@ -1449,6 +1451,7 @@ SECTIONS {
 	.text._RNvNvNt*3std2fs4read5inner*
 	.text._RNvXs3_Nt*4core4timeNt*8DurationINtNtNt*3ops5arith3MulmE3mul*
 	.text._RNvXsP_Nt*5alloc6stringNt*6StringINtNt*4core7convert4FromINtNt*6borrow3CoweEE4from*
+	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write10write_char*
 	.text._RNvXs_Nt*5alloc5allocNt*6GlobalNtNt*4core5alloc9Allocator10deallocate*
 	.text._RNvXs_NtNt*4core3str6traitseNtNt*3cmp9PartialEq2eq*
 	.text._RNvXsg_NtNt*3std3ffi6os_strNt*8OsStringNtNt*4core3cmp10PartialOrd2lt*
@@ -1615,6 +1618,7 @@ SECTIONS {
 	.text._ZN97_$LT$toml..de..deserializer..value..ValueDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_any*
 	.text._ZN98_$LT$hutchbox..terminal..screen..Screen*
 	.text._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$6insert*
+	.text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$25find_or_find_insert_index*
 	.text.unlikely._ZN4core3str*
 	)
   }

@@ -57,7 +57,7 @@ pub fn spawn(setup: &Setup, channel: BorrowedFd) -> nix::Result<Forked> {
         false => (0, None),
     };
     let keep = setup.descriptors(channel);
-    let cores = Cores::allowed();
+    let (cores, ours) = (Cores::allowed(), nix::sched::sched_getcpu());
     // The caller's signal handlers must never run in init.
     let _blocked = sys::signal::AllBlocked::new()?;
     // SAFETY: the child only runs this crate's code, and ends in `exit` even if that panics.
@@ -67,6 +67,7 @@ pub fn spawn(setup: &Setup, channel: BorrowedFd) -> nix::Result<Forked> {
         return Ok(init);
     }
     let _never_unwind = ExitOnDrop;
+    cores.inspect(|cores| cores.make_way(ours));
     // This comes first: while init holds the supervisor's end, it can't notice its death.
     // SAFETY: init uses only the kept descriptors, and never returns to the others' owners.
     let outcome = unsafe { sys::fd::close_all_except(&keep) }

@@ -6,6 +6,7 @@ use std::{ffi::OsString, thread::JoinHandle};
 use isolate::sys::cores::Cores;
 use launch::{
     Cannot, Error, Result,
+    kernel_file::read_text,
     plan::{Plan, Resources, Root},
     spawn_thread,
     spec::Spec,
@@ -57,7 +58,7 @@ impl Acquiring {
         if !plan.grants.iter().any(|it| it.metadata.is_dir()) || Cows::needs_workspace(spec) {
             return Ok(None);
         }
-        let Some(cores) = Cores::allowed().filter(|it| it.count() > 1) else {
+        let Some(cores) = Cores::allowed().filter(|it| has_idle_core(it.count())) else {
             return Ok(None);
         };
         let (earlier, ours) = (plan.warnings.len(), sched_getcpu());
@@ -85,4 +86,13 @@ impl Drop for Acquiring {
     fn drop(&mut self) {
         self.thread.take().map(JoinHandle::join);
     }
+}
+
+/// On a busy machine the thread would wait for its turn, and the launch with it.
+fn has_idle_core(cores: usize) -> bool {
+    let load = read_text("/proc/loadavg").unwrap_or_default();
+    // The line ends in "RUNNABLE/ALL LAST_PID". It counts this process, and often its parent, which
+    // has only just gone to sleep.
+    let runnable = load.split([' ', '/']).nth(3).and_then(|it| it.parse().ok());
+    cores > 1 && runnable.is_some_and(|tasks: usize| tasks <= cores)
 }

@@ -9,10 +9,10 @@ import pytest
 import counts
 import lines
 
-# Each is about a twentieth above what a failure, or `pytest -s`, prints. If the faults alone have
+# Each is about a tenth above what a failure, or `pytest -s`, prints. If the faults alone have
 # grown, first run benches/order.py.
-PAGE_FAULTS = {"plain": 88, "real": 380}
-SYSTEM_CALLS = {"plain": 500, "real": 1500}
+PAGE_FAULTS = {"plain": 100, "real": 155}
+SYSTEM_CALLS = {"plain": 515, "real": 1160}
 
 pytestmark = [
     pytest.mark.root,

@@ -47,7 +47,7 @@ impl Cores {
         });
     }
 
-    /// For a new thread that may instead have gone ahead of its parent, which was on `core`.
+    /// For a new process or thread that may instead have gone ahead of its parent, which was on `core`.
     pub fn make_way(&self, core: Result<usize>) {
         if sched_getcpu() == core {
             self.send_elsewhere(OURSELVES);
