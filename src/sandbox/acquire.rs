@@ -42,10 +42,12 @@ pub(super) fn acquire(plan: &mut Plan, spec: &Spec, argv: &[OsString]) -> Result
     })
 }
 
+/// The warnings are those that the plan had at the start, and the thread's own.
+type WithWarnings = Result<(Acquired, Vec<String>)>;
+
 /// Dropping it waits for the thread, so that an error elsewhere leaves no cgroup behind.
 pub(super) struct Acquiring {
-    /// It also returns the plan's warnings, with its own.
-    thread: Option<JoinHandle<Result<(Acquired, Vec<String>)>>>,
+    thread: Option<JoinHandle<WithWarnings>>,
     /// How many warnings the plan had at the start.
     earlier: usize,
 }

@@ -142,7 +142,7 @@ impl MaskWatcher {
         checkouts.add_grants(guards, grants, if has_mounts { grants } else { &[] });
         let mut authors = Authors::new(has_mounts);
         authors.add_grants(guards, grants, grants, finder);
-        let can_show_guard = !guards.found.is_empty() && !finder.views(&grants).is_empty();
+        let can_show_guard = !guards.found.is_empty() && !finder.views(grants).is_empty();
         Self {
             is_needed: (can_show_guard || grants.iter().any(|it| it.is_named)).into(),
             mounts: GrantMounts::new(&guarded).into(),
