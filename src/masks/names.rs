@@ -48,7 +48,7 @@ pub(super) const IN_HOME: [(&str, &str); 6] = [
         "keys and passwords",
         ".ssh .gnupg .netrc .git-credentials .config/git/credentials .pgpass .my.cnf .pki \
          .password-store .local/share/keyrings .local/share/kwalletd .config/sops .config/op \
-         .config/1Password .config/Bitreaper .vault-token .Xauthority",
+         .config/1Password .config/Bitwarden .vault-token .Xauthority",
     ),
     (
         "cloud credentials",
