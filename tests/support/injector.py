@@ -45,6 +45,12 @@ def is_wake_up(pid, call, fd, request):
     return False
 
 
+def is_helper(pid):
+    """Whether the program is one of hutch's own. Some start only when the command has ended."""
+    with open(f"/proc/{pid}/cmdline", "rb") as file:
+        return file.read().startswith(b"hutch-services\0")
+
+
 def matches(fault, pid, facts):
     offset, bits = fault.get("bits", (0, 0))
     return all(fault.get(key, fact) == fact for key, fact in facts.items()) and (
@@ -59,7 +65,7 @@ class Tracer:
         self.started, self.unnamed, self.skipping = {root}, set(), {}
         self.counts = Counter()
         self.calls, self.hit = [], []
-        # How many calls came before the last program was executed.
+        # How many calls came before the command was executed.
         self.set_up = 0
 
     def count(self, *key):
@@ -111,7 +117,8 @@ class Tracer:
         elif event in BIRTHS:
             self.at_birth(pid)
         elif event == EXEC and self.names[pid] != "0":
-            self.set_up = len(self.calls)
+            if not is_helper(pid):
+                self.set_up = len(self.calls)
             ptrace(DETACH, pid, 0, 0)
             return
         elif not event:
