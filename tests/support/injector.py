@@ -18,6 +18,7 @@ import json
 import os
 import signal
 import sys
+import time
 from collections import Counter
 from contextlib import suppress
 
@@ -25,7 +26,7 @@ TRACEME, PEEKDATA, POKEUSER, CONTINUE, DETACH, SYSCALL = 0, 2, 6, 7, 17, 24
 SETOPTIONS, GETEVENTMSG, GET_SYSCALL_INFO = 0x4200, 0x4201, 0x420E
 # Marked stops, following fork, vfork, clone and exec. All are killed if the tracer ends.
 OPTIONS = 0x10001F
-HANG_SECONDS = 12
+HANG_SECONDS, CATCH_UP_SECONDS = 12, 0.1
 BIRTHS, EXEC, ENTRY, WAIT_ALL = (1, 2, 3), 4, 1, 0x40000000
 # These are x86_64's. A skipped call becomes getpid, which no filter minds.
 RESULT_REGISTER, CALL_REGISTER, GETPID = 80, 120, 39
@@ -60,7 +61,7 @@ def matches(fault, pid, facts):
 
 class Tracer:
     def __init__(self, root, fault):
-        self.fault = fault
+        self.root, self.fault, self.code = root, fault, None
         self.names = {root: "0"}
         self.started, self.unnamed, self.skipping = {root}, set(), {}
         self.counts = Counter()
@@ -104,6 +105,19 @@ class Tracer:
             self.unnamed.remove(child)
             ptrace(SYSCALL, child, 0, 0)
 
+    def catch_up(self):
+        """Holds the command until the supervisor, which runs beside it, has met the fault."""
+        end = time.monotonic() + CATCH_UP_SECONDS
+        while {"task", "nth"} <= self.fault.keys() and not self.hit and time.monotonic() < end:
+            self.step(os.WNOHANG)
+
+    def step(self, flags=0):
+        pid, status = os.waitpid(-1, WAIT_ALL | flags)
+        if os.WIFSTOPPED(status):
+            self.at_stop(pid, status)
+        elif pid == self.root:
+            self.code = os.waitstatus_to_exitcode(status)
+
     def at_stop(self, pid, status):
         event, stop, passed_on = status >> 16, os.WSTOPSIG(status), 0
         if pid not in self.started:
@@ -119,6 +133,7 @@ class Tracer:
         elif event == EXEC and self.names[pid] != "0":
             if not is_helper(pid):
                 self.set_up = len(self.calls)
+                self.catch_up()
             ptrace(DETACH, pid, 0, 0)
             return
         elif not event:
@@ -136,17 +151,13 @@ def main(log, fault, *argv):
     os.waitpid(root, 0)
     ptrace(SETOPTIONS, root, 0, OPTIONS)
     ptrace(SYSCALL, root, 0, 0)
-    tracer, code = Tracer(root, json.loads(fault)), None
+    tracer = Tracer(root, json.loads(fault))
     with suppress(ChildProcessError):
         while True:
-            pid, status = os.waitpid(-1, WAIT_ALL)
-            if os.WIFSTOPPED(status):
-                tracer.at_stop(pid, status)
-            elif pid == root:
-                code = os.waitstatus_to_exitcode(status)
+            tracer.step()
     with open(log, "w") as file:
         json.dump({"calls": tracer.calls, "hit": tracer.hit, "set_up": tracer.set_up}, file)
-    return code if code >= 0 else 128 - code
+    return tracer.code if tracer.code >= 0 else 128 - tracer.code
 
 
 if __name__ == "__main__":
