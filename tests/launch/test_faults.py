@@ -178,7 +178,7 @@ def assert_sound_at_each_call(trial, size, skipped, **fault):
     # What the services do for a running command has tests of its own.
     calls = log["calls"][: log["set_up"] if trial.has_services or not TAKES_ALL else None]
     # The sample is of init, its helper and the command, whose calls are the same in every run.
-    calls = [call for call in calls if TAKES_ALL or call[0] != "0"]
+    calls = [call for call in calls if TAKES_ALL or call[0].startswith("0.")]
     calls = sorted(call for call in calls if CALLS[call[1]] not in skipped)
     unsound, hits, stopped = [], 0, 0
     for task, call, nth in sample(calls, size):

@@ -10,7 +10,8 @@ So does `bits`: an offset from where the first argument points, and bits that mu
 The call is skipped and gives `result`, or its process is killed if there is none. `also` lists
 further calls in the same form, with the same result unless they have one.
 LOG gets each call as [task, call, nth], and those that were hit.
-A task is named by its line of descent: 0, 0.1, 0.1.1.
+A task is named by its line of descent: 0, 0.1, 0.1.1. Threads are counted apart, as 0t1, since
+how many the supervisor starts depends on the machine's load.
 """
 
 import ctypes
@@ -100,7 +101,8 @@ class Tracer:
         if ptrace(GETEVENTMSG, pid, 0, ctypes.addressof(answer)) < 0:
             return
         child, parent = answer[0], self.names[pid]
-        self.names[child] = f"{parent}.{self.count(parent)}"
+        kind = "t" if os.path.exists(f"/proc/{pid}/task/{child}") else "."
+        self.names[child] = f"{parent}{kind}{self.count(parent, kind)}"
         if child in self.unnamed:
             self.unnamed.remove(child)
             ptrace(SYSCALL, child, 0, 0)
