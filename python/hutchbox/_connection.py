@@ -1,4 +1,4 @@
-"""One connection of the control protocol: lines of JSON, with descriptors."""
+"""One connection of the control protocol: lines of JSON, with raw bytes or descriptors."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from ._errors import RefusedError, SandboxError
 
 _VERSION = 1
 MAX_MESSAGE = 4 << 20
+# A reply may list every path of an apply, or hold a cell's error.
+_MAX_REPLY = 256 << 20
 # Only a supervisor that is stopped or stuck takes this long to answer.
 PATIENCE_SECONDS = 120.0
 TICK_SECONDS = 0.05
@@ -48,10 +50,10 @@ class Connection:
     """One conversation with a supervisor. One thread may receive while others send."""
 
     def __init__(self, name: str) -> None:
-        self.max_reply = MAX_MESSAGE
         self._maker = os.getpid()
         self._sending = threading.RLock()
         self._partial = bytearray()
+        self._awaited: dict[str, Any] | None = None
         try:
             self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         except OSError as error:
@@ -79,9 +81,15 @@ class Connection:
         return self._socket.fileno()
 
     def send(self, op: str, fds: Sequence[int] = (), **fields: object) -> None:
+        """The field `bytes` goes after the line, as it is."""
+        payload = fields.pop("bytes", b"")
+        assert isinstance(payload, bytes)
+        if payload:
+            fields["bytes"] = len(payload)
         line = json.dumps({"version": _VERSION, "op": op, **fields}).encode() + b"\n"
         if len(line) > MAX_MESSAGE:
             raise SandboxError(_TOO_LARGE.get(op, _TOO_LARGE["exec"]), "invalid_input")
+        line += payload
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
         try:
             with self._sending:
@@ -94,27 +102,42 @@ class Connection:
             raise SandboxError(f"cannot send a request to the sandbox: {error}") from error
 
     def receive(self, deadline: float | None) -> dict[str, Any] | None:
-        """The next message, or None at the deadline.
+        """The next message, or None at the deadline. Its raw bytes replace their number, `bytes`.
 
         It reads nothing past that message, so the socket stays readable if another follows.
         """
-        while not self._partial.endswith(b"\n"):
-            if self.fileno() < 0:
-                raise _ended()
-            if not poll({self.fileno(): select.POLLIN}, deadline):
+        while self._awaited is None:
+            if not (waiting := self._read(1 << 12, socket.MSG_PEEK, deadline)):
                 return None
+            self._partial += self._read(waiting.find(b"\n") + 1 or len(waiting), 0, None)
+            if len(self._partial) > _MAX_REPLY:
+                raise SandboxError("the supervisor sent a message of over 256 MiB", "protocol")
+            if self._partial.endswith(b"\n"):
+                line, self._partial = bytes(self._partial), bytearray()
+                self._awaited = parse(line)
+        while missing := self._awaited.get("bytes", 0) - len(self._partial):
+            if not (more := self._read(min(missing, 1 << 20), 0, deadline)):
+                return None
+            self._partial += more
+        message, self._awaited = self._awaited, None
+        if "bytes" in message:
+            message["bytes"], self._partial = bytes(self._partial), bytearray()
+        return message
+
+    def _read(self, size: int, flags: int, deadline: float | None) -> bytes:
+        """Empty at the deadline."""
+        while True:
             try:
-                waiting = self._socket.recv(1 << 16, socket.MSG_PEEK)
-                if not waiting:
-                    raise _ended()
-                self._partial += self._socket.recv(waiting.find(b"\n") + 1 or len(waiting))
+                data = self._socket.recv(size, flags | socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                if not poll({self.fileno(): select.POLLIN}, deadline):
+                    return b""
             except OSError as error:
                 raise _ended() from error
-            if len(self._partial) > self.max_reply:
-                size = self.max_reply >> 20
-                raise SandboxError(f"the supervisor sent a message of over {size} MiB", "protocol")
-        line, self._partial = bytes(self._partial), bytearray()
-        return parse(line)
+            else:
+                if not data:
+                    raise _ended()
+                return data
 
     def expect(self, event: str, patience: float | None = PATIENCE_SECONDS) -> dict[str, Any]:
         message = self.receive(deadline_after(patience))

@@ -34,8 +34,6 @@ from ._errors import LimitReached, RefusedError, SandboxError
 from ._notices import Notices
 from ._pipes import Pipe
 
-# The reply to an apply names every path, and comes when they have been written.
-_MAX_APPLIED = 256 << 20
 _REFUSED_STATUS = 126
 WHOLE_SANDBOX_LIMITS = ("timeout", "cpu_time", "disk")
 # With one of these it can end by itself, and then only its report tells how.
@@ -249,7 +247,6 @@ class Control:
                 with contextlib.suppress(SandboxError):
                     connection.send("info")  # Any further request does that.
 
-            connection.max_reply = _MAX_APPLIED
             _cancel.check()
             connection.send("apply", (), paths=paths, skip_ignored=skip_ignored)
             with contextlib.suppress(_cancel.Cancelled), _cancel.ended_by(withdraw):

@@ -117,7 +117,7 @@ impl Listeners {
 /// The next client, if there is one and it may talk to us.
 fn accept(socket: &UnixListener) -> Option<Connection> {
     match socket.accept() {
-        Ok((stream, _)) => is_owner(&stream).then(|| Connection::new(stream)),
+        Ok((stream, _)) => is_owner(&stream).then(|| Connection::to_client(stream)),
         Err(error) => {
             if error.kind() != io::ErrorKind::WouldBlock {
                 thread::sleep(BACK_OFF);
@@ -163,7 +163,7 @@ pub(crate) fn connect(name: &str) -> Result<Connection> {
         })?;
     // Anyone can take a free name, and would be sent our standard streams.
     match is_owner(&stream) {
-        true => Ok(Connection::new(stream)),
+        true => Ok(Connection::to_server(stream)),
         false => Err(Error::invalid(format!(
             "the name {name} is held by another user or container"
         ))),

@@ -10,6 +10,7 @@ use launch::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::connection::MAX_BYTES;
 use crate::{
     files::workspace::apply::Applied,
     live::{
@@ -126,6 +127,9 @@ pub(crate) enum Reply {
     Info(Box<Info>),
     Terminal,
     Started,
+    Output {
+        stream: Stream,
+    },
     Stopped,
     Ended(JobOutcome),
     Granted {
@@ -168,6 +172,13 @@ pub(crate) enum Reply {
     },
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Stream {
+    Stdout,
+    Stderr,
+}
+
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Info {
     pub(crate) version: u64,
@@ -190,10 +201,30 @@ pub(crate) struct Info {
     pub(crate) watched: bool,
 }
 
+pub(super) type Fields = serde_json::Map<String, Value>;
+
+fn malformed(error: serde_json::Error) -> Error {
+    Error::invalid(format!("malformed request: {error}"))
+}
+
+/// A message's fields, and how many raw bytes follow its line.
+pub(super) fn parse_line(line: &[u8]) -> Result<(Fields, usize)> {
+    let mut fields: Fields = serde_json::from_slice(line).map_err(malformed)?;
+    match fields.remove("bytes").map_or(Ok(0), serde_json::from_value) {
+        Ok(size @ ..=MAX_BYTES) => Ok((fields, size)),
+        _ => Err(Error::invalid(
+            "\"bytes\" must be a whole number, of 64 MiB at most",
+        )),
+    }
+}
+
 impl Request {
+    #[cfg(any(test, fuzzing))]
     pub(super) fn parse(line: &[u8]) -> Result<Self> {
-        let malformed = |error| Error::invalid(format!("malformed request: {error}"));
-        let mut fields: serde_json::Map<_, _> = serde_json::from_slice(line).map_err(malformed)?;
+        Self::from_fields(parse_line(line)?.0)
+    }
+
+    pub(super) fn from_fields(mut fields: Fields) -> Result<Self> {
         if fields.remove("version") != Some(VERSION.into()) {
             return Err(Error::unsupported(format!(
                 "this sandbox speaks version {VERSION} of the protocol; use the hutch that started it"
@@ -202,7 +233,7 @@ impl Request {
         serde_json::from_value(fields.into()).map_err(malformed)
     }
 
-    pub(super) fn versioned(&self) -> impl Serialize {
+    pub(crate) fn versioned(&self) -> impl Serialize {
         #[derive(Serialize)]
         struct Versioned<'a> {
             version: u64,

@@ -20,7 +20,7 @@ use serde::{Serialize, de::DeserializeOwned};
 /// The highest limit of a channel for short messages.
 pub(crate) const PACKET: usize = 128 << 10;
 /// How much of a stream is read at once.
-const PIECE: usize = 16 << 10;
+const PIECE: usize = 64 << 10;
 
 pub(crate) struct Channel {
     socket: OwnedFd,
@@ -124,6 +124,14 @@ impl Channel {
         self.searched = end.map_or(self.unread.len(), |_| 0);
         let rest = self.unread.split_off(end? + 1);
         Some(std::mem::replace(&mut self.unread, rest))
+    }
+
+    /// Moves up to `most` of the bytes that follow a line.
+    pub(crate) fn take_raw(&mut self, most: usize, to: &mut Vec<u8>) {
+        let size = most.min(self.unread.len());
+        to.extend_from_slice(&self.unread[..size]);
+        self.unread.drain(..size);
+        self.searched = 0;
     }
 
     /// Fails with `TimedOut` at the deadline, and with `UnexpectedEof` once the peer has gone.
