@@ -12,7 +12,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Literal
 
 from ._cell import Cell, CellError, RichValue
-from ._commands import CommandLine, Completed
+from ._commands import OUTPUT_LIMIT, CommandLine, Completed
 from ._errors import LimitReached, SandboxError
 from ._sandbox import Sandbox
 
@@ -47,7 +47,8 @@ _SHARED_STATUSES: dict[str | None, JobStatus] = {
 class Job:
     """Python `code` or a `command`, with `files` to write before it and to `collect` after it.
 
-    `stdin` is a command's input. `timeout` replaces that of the batch.
+    `stdin` is a command's input. `timeout` replaces that of the batch. `memory`, `pids` and
+    `cpu_time` can only be below the pool's. The result keeps `output_limit` bytes of each stream.
     """
 
     code: str | None = None
@@ -57,6 +58,11 @@ class Job:
     stdin: str | bytes | None = None
     collect: Sequence[str] = ()
     timeout: float | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    memory: str | int | None = None
+    pids: int | None = None
+    cpu_time: float | None = None
+    output_limit: int = OUTPUT_LIMIT
 
     def __post_init__(self) -> None:
         if (self.code is None) == (self.command is None):
@@ -80,6 +86,7 @@ class Job:
                 raise TypeError(f"a job's arguments and paths are text, and {text!r} is not")
         object.__setattr__(self, "collect", paths)
         object.__setattr__(self, "files", dict(self.files))
+        object.__setattr__(self, "env", dict(self.env))
 
 
 @dataclass(frozen=True)
@@ -100,6 +107,8 @@ class JobResult:
     seconds: float = 0.0
     node: str | None = None
     attempts: int = 1
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
 
     @property
     def ok(self) -> bool:
