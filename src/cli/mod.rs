@@ -107,6 +107,9 @@ enum Job {
     #[cfg(feature = "services")]
     #[command(name = crate::events::trace::wire::SUBCOMMAND, hide = true)]
     Export,
+    #[cfg(feature = "services")]
+    #[command(name = crate::services::mcp::scaler::SUBCOMMAND, hide = true)]
+    Scale,
 }
 
 /// Runs the `hutch` command, and returns its exit status. It serves `run` itself, and what that
@@ -154,6 +157,8 @@ pub fn services_main(arguments: Vec<OsString>) -> u8 {
         Job::PolicyEngine => crate::services::engine::main(),
         #[cfg(feature = "services")]
         Job::Export => crate::services::export::main(),
+        #[cfg(feature = "services")]
+        Job::Scale => crate::services::mcp::scaler::main(),
     })
 }
 

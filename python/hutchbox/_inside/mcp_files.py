@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # The server refuses an answer that is much longer than these.
 MAX_TEXT = 30_000
-MAX_IMAGE = 3_750_000
+MAX_IMAGE = 32 << 20
 
 
 def opened(path: str, flags: int) -> int:

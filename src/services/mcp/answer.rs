@@ -1,13 +1,17 @@
 //! What a tool tells the model. All of it may come from the sandbox, so all of it is bounded.
 
-use base64::{Engine, engine::general_purpose::STANDARD};
 use launch::Error;
 use rmcp::model::{CallToolResult, ContentBlock};
+use serde_json::json;
+
+use super::scaler;
 
 /// For each part of an answer, such as one stream.
 pub(super) const MAX_TEXT: usize = 16_000;
-/// For an answer's images together. In base64 that is 5 MB, the most that some models take.
-pub(super) const MAX_IMAGE_BYTES: usize = 3_750_000;
+/// For a whole answer as JSON. Claude Desktop refuses more than 1 MB.
+const MAX_RESULT: usize = 1_000_000;
+/// For what surrounds an image, and a note on it.
+const IMAGE_MARGIN: usize = 1000;
 const MAX_IMAGES: usize = 10;
 
 /// Keeps the start and the end of any amount of output.
@@ -62,30 +66,116 @@ impl Excerpt {
     }
 }
 
+/// The images as the sandbox gave them.
 #[derive(Default)]
 pub(super) struct Images {
-    shown: Vec<ContentBlock>,
-    bytes: usize,
+    kept: Vec<Vec<u8>>,
     left_out: usize,
 }
 
 impl Images {
-    /// False if the bytes are no image that models take. A wrong type could fail a whole chat.
-    pub(super) fn add(&mut self, bytes: &[u8]) -> bool {
-        let media_type = match bytes {
-            [0x89, b'P', b'N', b'G', ..] => "image/png",
-            [0xff, 0xd8, 0xff, ..] => "image/jpeg",
-            [b'G', b'I', b'F', b'8', ..] => "image/gif",
-            _ if bytes.starts_with(b"RIFF") && bytes.get(8..12) == Some(b"WEBP") => "image/webp",
-            _ => return false,
-        };
-        if self.shown.len() == MAX_IMAGES || self.bytes + bytes.len() > MAX_IMAGE_BYTES {
-            self.left_out += 1;
-        } else {
-            self.bytes += bytes.len();
-            (self.shown).push(ContentBlock::image(STANDARD.encode(bytes), media_type));
+    pub(super) fn add(&mut self, bytes: &[u8]) {
+        let held: usize = self.kept.iter().map(Vec::len).sum();
+        match self.kept.len() < MAX_IMAGES && held + bytes.len() <= scaler::MAX_INPUT {
+            true => self.kept.push(bytes.into()),
+            false => self.left_out += 1,
         }
-        true
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.kept.is_empty()
+    }
+
+    /// The blocks, which take `room` bytes at most, and notes on what they lack.
+    fn fit(self, mut room: usize) -> (Vec<ContentBlock>, Vec<String>) {
+        let (mut shown, mut notes) = (Vec::new(), Vec::new());
+        let mut images = Vec::from_iter((1..).zip(self.kept));
+        room = room.saturating_sub(IMAGE_MARGIN * (images.len() + 1));
+        // The small ones go first, and leave the rest of their share to the large.
+        images.sort_by_key(|(_, bytes)| bytes.len());
+        for (done, (number, bytes)) in images.iter().enumerate() {
+            match scaler::fit(bytes, room / (images.len() - done)) {
+                Ok(image) => {
+                    let [(width, height), now] = image.sizes;
+                    if now != (width, height) {
+                        notes.push(format!(
+                            "image {number} is scaled from {width}x{height} to {}x{} pixels",
+                            now.0, now.1
+                        ));
+                    }
+                    room = room.saturating_sub(image.base64.len());
+                    let media_type = if image.is_jpeg {
+                        "image/jpeg"
+                    } else {
+                        "image/png"
+                    };
+                    shown.push((number, ContentBlock::image(image.base64, media_type)));
+                }
+                Err(why) => notes.push(format!(
+                    "image {number} is left out: {:.150}",
+                    why.to_string()
+                )),
+            }
+        }
+        if let count @ 1.. = self.left_out {
+            notes.push(format!(
+                "{count} more of the images left out; a call shows {MAX_IMAGES} at most, \
+                 of {} MiB in all",
+                scaler::MAX_INPUT >> 20
+            ));
+        }
+        shown.sort_by_key(|&(number, _)| number);
+        (shown.into_iter().map(|(_, block)| block).collect(), notes)
+    }
+}
+
+/// The values that a cell shows, each in the form that a model reads best.
+#[derive(Default)]
+pub(super) struct Values {
+    pub(super) text: Excerpt,
+    pub(super) images: Images,
+}
+
+impl Values {
+    /// Takes one value's forms, by media type.
+    pub(super) fn add(&mut self, forms: &[(&str, &[u8])]) {
+        let first = |types: &[&str]| {
+            (types.iter()).find_map(|wanted| forms.iter().find(|(it, _)| it == wanted).copied())
+        };
+        if let Some((_, image)) = first(&["image/png", "image/jpeg", "image/webp", "image/gif"]) {
+            return self.images.add(image);
+        }
+        if let Some((_, markdown)) = first(&["text/markdown"]) {
+            return self.say(markdown);
+        }
+        let plain = first(&["text/plain"]).map_or(&[][..], |(_, text)| text);
+        if !plain.is_empty() {
+            self.say(plain);
+        }
+        let other = || forms.iter().find(|(it, _)| *it != "text/plain").copied();
+        let Some((media_type, form)) = first(&["image/svg+xml", "text/html"]).or_else(other) else {
+            return;
+        };
+        match str::from_utf8(form) {
+            // A table's repr has the same content, in fewer tokens.
+            Ok(html) if plain.contains(&b'\n') && html.contains("<table") => {}
+            Ok(text) if text.len() <= MAX_TEXT / 2 => {
+                self.say(format!("[{media_type:.100}]\n{}", text.trim()).as_bytes());
+            }
+            _ => self.say(
+                format!(
+                    "[hutch: its {media_type:.100} form, of {} bytes, is not shown; save it to \
+                     a file, or show a chart as a PNG]",
+                    form.len()
+                )
+                .as_bytes(),
+            ),
+        }
+    }
+
+    fn say(&mut self, text: &[u8]) {
+        self.text.add(text);
+        self.text.add(b"\n");
     }
 }
 
@@ -142,14 +232,11 @@ impl ToolResult {
         }
     }
 
+    /// It may block, on the images.
     pub(super) fn finish(mut self) -> CallToolResult {
-        if let count @ 1.. = self.images.left_out {
-            self.note([format!(
-                "{count} of the images left out; a call shows {MAX_IMAGES} at most, \
-                 of {MAX_IMAGE_BYTES} bytes in all"
-            )]);
-        }
-        let mut content = self.images.shown;
+        let room = MAX_RESULT.saturating_sub(json!(self.text).to_string().len());
+        let (mut content, notes) = std::mem::take(&mut self.images).fit(room);
+        self.note(notes);
         if !self.text.trim().is_empty() {
             content.insert(0, ContentBlock::text(self.text));
         } else if content.is_empty() {

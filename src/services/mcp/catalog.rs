@@ -2,12 +2,14 @@
 
 use std::{num::NonZeroU64, time::Duration};
 
+use base64::{Engine, engine::general_purpose::STANDARD_PAD_INDIFFERENT};
 use launch::{Error, Result};
 use rmcp::model::{JsonObject, Tool, ToolAnnotations, object};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-const USUAL_TIMEOUT: Duration = Duration::from_secs(60);
+/// Many clients give up after 60 s, and the model should hear why a call was stopped.
+const USUAL_TIMEOUT: Duration = Duration::from_secs(50);
 const USUAL_LINES: u64 = 2000;
 
 pub(super) enum ToolAction {
@@ -17,7 +19,7 @@ pub(super) enum ToolAction {
         cwd: Option<String>,
     },
     /// The arguments of `mcp_files.py`, and its input.
-    Files(Vec<String>, String),
+    Files(Vec<String>, Vec<u8>),
 }
 
 pub(super) enum InNotebook {
@@ -27,12 +29,12 @@ pub(super) enum InNotebook {
     Forget(u64),
 }
 
+/// The schemas keep to the keywords of Gemini's API, which refuses all tools for one that it lacks.
 pub(super) fn tools(longest_call: Duration, is_online: bool) -> Vec<Tool> {
     let text = |about: &str| json!({"type": "string", "description": about});
     let count = |about: &str, default: u64| json!({"type": "integer", "minimum": 1, "default": default, "description": about});
     let timeout = json!({
         "type": "number",
-        "exclusiveMinimum": 0,
         "maximum": longest_call.as_secs_f64(),
         "default": USUAL_TIMEOUT.min(longest_call).as_secs_f64(),
         "description": "Seconds after which it is stopped",
@@ -80,8 +82,17 @@ pub(super) fn tools(longest_call: Duration, is_online: bool) -> Vec<Tool> {
         ),
         tool(
             "write_file",
-            "Create or replace a text file in the sandbox, and make its folders if need be.",
-            json!({"path": path, "content": text("The whole content, to be stored as UTF-8")}),
+            "Create or replace a file in the sandbox, and make its folders if need be.",
+            json!({
+                "path": path,
+                "content": text("The whole content"),
+                "encoding": {
+                    "type": "string",
+                    "enum": ["utf-8", "base64"],
+                    "default": "utf-8",
+                    "description": "With base64, the content is decoded first: for a binary file",
+                },
+            }),
             &["path", "content"],
             changes("Write a file").idempotent(true),
         ),
@@ -137,7 +148,6 @@ fn tool(
         "type": "object",
         "properties": properties,
         "required": required,
-        "additionalProperties": false,
     });
     Tool::new(name, description, object(schema)).annotate(hints)
 }
@@ -187,18 +197,17 @@ impl Arguments {
             "read_file" => {
                 let path = self.required("path")?;
                 let (offset, limit) = (self.count("offset", 1)?, self.count("limit", USUAL_LINES)?);
-                ToolAction::Files(vec!["read".into(), path, offset, limit], String::new())
+                ToolAction::Files(vec!["read".into(), path, offset, limit], Vec::new())
             }
             "write_file" => {
-                let (path, content): (_, String) =
-                    (self.required("path")?, self.required("content")?);
+                let (path, content) = (self.required("path")?, self.content()?);
                 let size = content.len().to_string();
                 ToolAction::Files(vec!["write".into(), path, size], content)
             }
             "list_files" => {
                 let path = self.optional("path")?.unwrap_or_else(|| ".".into());
                 let depth = self.count("depth", 1)?;
-                ToolAction::Files(vec!["list".into(), path, depth], String::new())
+                ToolAction::Files(vec!["list".into(), path, depth], Vec::new())
             }
             "snapshot" => ToolAction::Notebook(InNotebook::Snapshot {
                 variables: self.optional("variables")?.unwrap_or(true),
@@ -213,13 +222,34 @@ impl Arguments {
 
     fn optional<T: DeserializeOwned>(&mut self, name: &'static str) -> Result<Option<T>> {
         self.known.push(name);
-        serde_json::from_value(self.values.remove(name).unwrap_or_default())
+        let mut value = self.values.remove(name).unwrap_or_default();
+        // To JSON Schema 2.0 is an integer, and some clients send every number that way.
+        if let Some(whole) = value
+            .as_f64()
+            .filter(|it| value.is_f64() && it.fract() == 0.0)
+        {
+            value = json!(whole as i64);
+        }
+        serde_json::from_value(value)
             .map_err(|why| Error::invalid(format!("the argument {name:?} is wrong: {why}")))
     }
 
     fn required<T: DeserializeOwned>(&mut self, name: &'static str) -> Result<T> {
         (self.optional(name)?)
             .ok_or_else(|| Error::invalid(format!("the argument {name:?} is missing")))
+    }
+
+    fn content(&mut self) -> Result<Vec<u8>> {
+        let mut content = self.required::<String>("content")?.into_bytes();
+        match self.optional::<String>("encoding")?.as_deref() {
+            None | Some("utf-8") => Ok(content),
+            Some("base64") => {
+                content.retain(|byte| !byte.is_ascii_whitespace());
+                (STANDARD_PAD_INDIFFERENT.decode(content))
+                    .map_err(|why| Error::invalid(format!("the content is not base64: {why}")))
+            }
+            Some(_) => Err(Error::invalid("the encoding is \"utf-8\" or \"base64\"")),
+        }
     }
 
     fn count(&mut self, name: &'static str, default: u64) -> Result<String> {

@@ -7,8 +7,9 @@ use launch::{Result, Status, milliseconds};
 use nix::sys::signal::Signal;
 
 use super::{
-    answer::{Excerpt, MAX_IMAGE_BYTES, MAX_TEXT, ToolResult},
+    answer::{Excerpt, MAX_TEXT, ToolResult},
     sandbox::{LiveSandbox, ToolCall},
+    scaler,
     wire::inside,
 };
 use crate::{control::Exec, live::JobOutcome};
@@ -41,20 +42,23 @@ pub(super) fn shell(
 pub(super) fn files(
     sandbox: &LiveSandbox,
     words: Vec<String>,
-    input: &str,
+    input: &[u8],
     call: &ToolCall,
 ) -> Result<ToolResult> {
     let mut exec = sandbox.script(inside!("mcp_files.py"), &[]);
     exec.argv.extend(words);
-    let mut output = [Excerpt::with_room(MAX_IMAGE_BYTES + 1), Excerpt::default()];
-    let ending = sandbox.complete(exec, input.as_bytes(), &mut output, call)?;
+    let mut output = [
+        Excerpt::with_room(scaler::MAX_INPUT + 1),
+        Excerpt::default(),
+    ];
+    let ending = sandbox.complete(exec, input, &mut output, call)?;
     let mut answer = ToolResult::default();
     match (failure(&ending, call), output[0].whole()) {
         (Some(why), _) => match output[1].text() {
             said if said.is_empty() => answer.fail(&format!("the tool {why}")),
             said => answer.fail(said.trim_end()),
         },
-        (None, Some([b'I', image @ ..])) if answer.images.add(image) => {}
+        (None, Some([b'I', image @ ..])) if scaler::is_image(image) => answer.images.add(image),
         (None, Some([b'T', text @ ..])) if text.len() <= 2 * MAX_TEXT => {
             answer.say(&String::from_utf8_lossy(text));
         }

@@ -8,7 +8,7 @@ use launch::{Cannot, Error, Result};
 use nix::sys::signal::Signal;
 
 use super::{
-    answer::{Excerpt, Images},
+    answer::{Excerpt, Values},
     commands::how_it_ended,
     process::{PATIENCE, Process, TICK},
     sandbox::LiveSandbox,
@@ -24,8 +24,7 @@ pub(super) const STAND_IN: &str = inside!("stand_in.py");
 #[derive(Default)]
 pub(super) struct Response {
     pub(super) streams: [Excerpt; 2],
-    pub(super) values: Excerpt,
-    pub(super) images: Images,
+    pub(super) values: Values,
     pub(super) fields: Fields,
     done: [bool; 2],
     missed_interrupt: bool,
@@ -36,15 +35,11 @@ impl Response {
         self.done == [true; 2]
     }
 
-    /// Keeps the form of a value that a model reads best.
-    pub(super) fn show(&mut self, forms: &Fields) {
-        let images = [forms.get("image/png"), forms.get("image/jpeg")];
-        if !images.iter().flatten().any(|image| self.images.add(image))
-            && let Some(text) = forms.get("text/markdown").or(forms.get("text/plain"))
-        {
-            self.values.add(text);
-            self.values.add(b"\n");
-        }
+    pub(super) fn show(&mut self, fields: &Fields) {
+        let forms = fields.iter().map(|(name, form)| (&**name, &**form));
+        (self.values).add(&Vec::from_iter(
+            forms.filter(|(name, _)| name.contains('/')),
+        ));
     }
 
     fn take(&mut self, stream: usize, piece: Piece) {

@@ -9,6 +9,7 @@ mod kernel;
 mod notebook;
 mod process;
 mod sandbox;
+pub(crate) mod scaler;
 mod snapshots;
 mod wire;
 
@@ -30,7 +31,10 @@ use rmcp::{
     service::{RequestContext, ServerInitializeError},
 };
 use serde::{Deserialize, Serialize};
-use tokio::{sync::Mutex, task::spawn_blocking};
+use tokio::{
+    sync::{Mutex, Semaphore},
+    task::spawn_blocking,
+};
 
 use self::{
     answer::ToolResult,
@@ -55,6 +59,8 @@ struct McpServer {
     sandbox: Arc<LiveSandbox>,
     /// Cells, snapshots and rollbacks take turns, in the order that they came.
     notebook: Arc<Mutex<Notebook>>,
+    /// Commands and file calls wait here, or together they would use up the sandbox's tasks.
+    slots: Semaphore,
     longest_call: Duration,
     instructions: String,
     is_online: bool,
@@ -75,6 +81,7 @@ pub(crate) fn serve(
         notebook: Arc::clone(&notebook),
         instructions: instructions::write(&sandbox, settings),
         is_online: settings.holds_requests || instructions::has_hosts(&sandbox),
+        slots: Semaphore::new(slots(&sandbox.info)),
         sandbox,
         longest_call,
         last_warnings,
@@ -91,6 +98,14 @@ pub(crate) fn serve(
     runtime.shutdown_background();
     let warning = notebook.try_lock().ok().and_then(|mut idle| idle.exit());
     result.map(|()| warning)
+}
+
+/// How many commands and file calls run at once.
+fn slots(info: &Info) -> usize {
+    const MOST: u64 = 16;
+    const TASKS_EACH: u64 = 8;
+    let tasks = info.enforced["limits"]["pids"].as_u64();
+    tasks.map_or(MOST, |tasks| (tasks / TASKS_EACH).clamp(1, MOST)) as usize
 }
 
 async fn converse(server: McpServer) -> Result<()> {
@@ -117,6 +132,10 @@ async fn client_has_left() {
 impl McpServer {
     async fn perform(&self, action: ToolAction, call: ToolCall) -> Result<ToolResult> {
         let sandbox = Arc::clone(&self.sandbox);
+        let _slot = match action {
+            ToolAction::Notebook(_) => None,
+            _ => Some(self.slots.acquire().await),
+        };
         let work = match action {
             ToolAction::Shell { line, cwd } => {
                 spawn_blocking(move || commands::shell(&sandbox, &line, cwd, &call))
@@ -174,6 +193,10 @@ impl ServerHandler for McpServer {
         };
         let mut answer = result.await.unwrap_or_else(ToolResult::failure);
         answer.note(self.last_warnings.get().into_iter().flatten().cloned());
-        Ok(answer.finish().into())
+        let finished = match answer.images.is_empty() {
+            true => Ok(answer.finish()),
+            false => spawn_blocking(|| answer.finish()).await,
+        };
+        (finished.map(Into::into)).map_err(|it| ErrorData::internal_error(it.to_string(), None))
     }
 }

@@ -170,9 +170,9 @@ fn describe(mut response: Response, answer: &mut ToolResult) {
     response.show(&fields);
     let [output, errors] = response.streams;
     answer.say(&output.text());
-    answer.say(&response.values.text());
+    answer.say(&response.values.text.text());
     answer.streams(&[Excerpt::default(), errors]);
-    answer.images = response.images;
+    answer.images = response.values.images;
     let field = |name| fields.get(name).map(|it| String::from_utf8_lossy(it));
     if let Some(name) = field("name") {
         let brief = || format!("{name}: {}", field("value").unwrap_or_default()).into();
