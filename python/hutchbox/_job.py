@@ -5,7 +5,10 @@ Whatever goes wrong in the sandbox, or with it, ends up in the job's result.
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
+import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -13,10 +16,12 @@ from typing import Literal
 
 from ._cell import Cell, CellError, RichValue
 from ._commands import OUTPUT_LIMIT, CommandLine, Completed
+from ._connection import Connection
 from ._errors import LimitReached, SandboxError
 from ._sandbox import Sandbox
 
 COLLECT_BYTES = 16 << 20
+SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])i?b?|b)", re.IGNORECASE)
 # A script may end with `sys.exit(0)`, and `unittest.main()` ends with `sys.exit(False)`.
 _CLEAN_EXITS = ("", "0", "None", "False")
 
@@ -47,8 +52,8 @@ _SHARED_STATUSES: dict[str | None, JobStatus] = {
 class Job:
     """Python `code` or a `command`, with `files` to write before it and to `collect` after it.
 
-    `stdin` is a command's input. `timeout` replaces that of the batch. `memory`, `pids` and
-    `cpu_time` can only be below the pool's. The result keeps `output_limit` bytes of each stream.
+    `stdin` is a command's input. `timeout` replaces that of the batch. `memory` and `cpu_time`
+    can't be more than the pool's. The result keeps `output_limit` bytes of each stream.
     """
 
     code: str | None = None
@@ -59,8 +64,7 @@ class Job:
     collect: Sequence[str] = ()
     timeout: float | None = None
     env: Mapping[str, str] = field(default_factory=dict)
-    memory: str | int | None = None
-    pids: int | None = None
+    memory: str | None = None
     cpu_time: float | None = None
     output_limit: int = OUTPUT_LIMIT
 
@@ -78,6 +82,12 @@ class Job:
         ):
             raise TypeError("a job's stdin and the contents of its files are str or bytes")
         check_timeout(self.timeout)
+        self._check_limits()
+        for name, value in self.env.items():
+            if not (isinstance(name, str) and isinstance(value, str)):
+                raise TypeError(f"a job's variables are text, and {name!r} or its value is not")
+            if not name or "=" in name or "\0" in name + value:
+                raise ValueError(f"a variable can't have the name {name!r}, or hold a zero byte")
         # Copies, since a generator of jobs may change its own while this one waits.
         paths = (self.collect,) if isinstance(self.collect, str) else tuple(self.collect)
         words = () if isinstance(self.command, str | None) else self.command
@@ -88,12 +98,21 @@ class Job:
         object.__setattr__(self, "files", dict(self.files))
         object.__setattr__(self, "env", dict(self.env))
 
+    def _check_limits(self) -> None:
+        if self.memory is not None and not SIZE.fullmatch(str(self.memory)):
+            raise ValueError(f'a job\'s memory is a size such as "256M", not {self.memory!r}')
+        if self.cpu_time is not None and not 0 < self.cpu_time < math.inf:
+            raise ValueError(f"a job's cpu_time is a positive number, not {self.cpu_time!r}")
+        if not (isinstance(self.output_limit, int) and self.output_limit >= 0):
+            raise ValueError(f"output_limit is a number of bytes, not {self.output_limit!r}")
+
 
 @dataclass(frozen=True)
 class JobResult:
     """What came of a job. Its texts and files come from inside the sandbox: they are untrusted.
 
     The status sandbox_error says nothing about the program: its sandbox or its node failed.
+    `cpu_seconds` and `peak_memory_bytes` are None if the job never began, or its sandbox was lost.
     """
 
     status: JobStatus
@@ -130,12 +149,20 @@ def sandbox_failure(reason: object) -> JobResult:
 
 
 def run(box: Sandbox, job: Job) -> JobResult:
-    began = time.monotonic()
+    began, meter = time.monotonic(), None
     try:
         for path, content in job.files.items():
             box.files.write(path, content)
+        meter = _start_meter(box, job)
         if job.command is not None:
-            result = _of_command(box.run(job.command, stdin=job.stdin, timeout=job.timeout))
+            done = box.run(
+                job.command,
+                stdin=job.stdin,
+                env=job.env,
+                timeout=job.timeout,
+                output_limit=job.output_limit,
+            )
+            result = _of_command(done)
         else:
             box._interpreter.exits_after_cell = True
             result = _of_cell(box.run_python(job.code or "", timeout=job.timeout))
@@ -145,7 +172,28 @@ def run(box: Sandbox, job: Job) -> JobResult:
     except (SandboxError, OSError, ValueError) as error:  # The last: text that is not Unicode.
         result = sandbox_failure(error)
     result = replace(result, seconds=time.monotonic() - began)
-    return _with_files(box, job.collect, result)
+    return _with_files(box, job.collect, _with_usage(meter, result) if meter else result)
+
+
+def _start_meter(box: Sandbox, job: Job) -> Connection:
+    """Sets the job's limits. They and the figures count from here."""
+    meter = box._control._connect()
+    meter.send("measure", memory=job.memory, cpu_time=job.cpu_time)
+    meter.expect("noted")
+    return meter
+
+
+def _with_usage(meter: Connection, result: JobResult) -> JobResult:
+    with contextlib.closing(meter):
+        with contextlib.suppress(SandboxError):  # A sandbox that has ended has answered already.
+            meter.send("usage")
+        try:
+            usage = meter.expect("usage")
+        except SandboxError:
+            return result
+    return replace(
+        result, cpu_seconds=usage["cpu_ms"] / 1000, peak_memory_bytes=usage["peak_memory_bytes"]
+    )
 
 
 def _of_cell(cell: Cell) -> JobResult:

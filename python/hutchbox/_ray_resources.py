@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 
 from ._errors import SandboxError
+from ._job import SIZE
 
 Resources = Mapping[str, float]
 
 # hutch's own default. The driver can't ask hutch for it, as it may be unable to run a sandbox.
 _DEFAULT_MEMORY = "2G"
-_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])i?b?|b)", re.IGNORECASE)
 
 
 def request_for(options: Mapping[str, object], custom: Resources) -> dict[str, float]:
@@ -62,7 +61,7 @@ def _bytes(limit: object) -> int:
     if limit == "none":
         return 0
     text = f"{limit}b" if isinstance(limit, int) else str(limit or _DEFAULT_MEMORY)
-    if not (size := _SIZE.fullmatch(text.strip())):
+    if not (size := SIZE.fullmatch(text.strip())):
         raise SandboxError(
             f"memory={limit!r} is not a size; write a number and a unit, such as 512M",
             "invalid_input",

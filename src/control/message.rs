@@ -14,8 +14,8 @@ use super::connection::MAX_BYTES;
 use crate::{
     files::workspace::apply::Applied,
     live::{
-        ApplyOptions, DiffOptions, Exec, JobOutcome, Listed, NewGrant, Resource, Revoked,
-        RolledBack, duration,
+        ApplyOptions, DiffOptions, Exec, JobLimits, JobOutcome, Listed, NewGrant, Resource,
+        Revoked, RolledBack, Usage, duration,
     },
     policy::{self, HeldRequest},
 };
@@ -36,6 +36,8 @@ pub(crate) enum Request {
     Grant(Grant),
     Revoke(Revoke),
     Limit(NewLimits),
+    Measure(JobLimits),
+    Usage,
     Notes,
     Snapshot(Snapshot),
     Rollback(Rollback),
@@ -137,6 +139,7 @@ pub(crate) enum Reply {
         warnings: Vec<String>,
     },
     Revoked(Revoked),
+    Usage(Usage),
     Notes {
         #[serde(serialize_with = "launch::as_escaped")]
         notes: Vec<String>,

@@ -7,6 +7,7 @@ mod answers;
 mod connection;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod measure;
 mod message;
 mod prelaunch;
 mod server;

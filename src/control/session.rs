@@ -11,7 +11,7 @@ use launch::{Error, Result, Status, lock, readable, wait_for};
 use super::{
     Connection, Exec, Reply, Request, Server,
     activity::Kind,
-    answers,
+    answers, measure,
     message::{Rollback, Snapshot, resource},
 };
 use crate::{
@@ -74,6 +74,8 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
                 live.change_limits(&limits.into())?;
                 Reply::Info(server.info())
             }
+            Request::Measure(limits) => measure::serve(server, client, limits)?,
+            Request::Usage => return Err(Error::invalid("send \"measure\" before \"usage\"")),
             Request::Notes => Reply::Notes {
                 notes: access.take_notes(),
             },

@@ -9,6 +9,7 @@ use nix::sys::{prctl, signalfd::SignalFd};
 use crate::{
     Ending, Notice, Setup, Stage,
     failure::{During, Result},
+    init::largest_process,
     parent::{self, EXEC_PARENT_EXIT_SIGNAL, Turn},
     sys,
     workload::Workload,
@@ -57,6 +58,7 @@ fn keep(setup: &Setup, channel: BorrowedFd, children: &SignalFd) -> Result<()> {
             } => {
                 let ending = Ending {
                     lingers,
+                    largest_process: largest_process(),
                     ..Ending::of(wait_status)
                 };
                 return Notice::Ended(ending)

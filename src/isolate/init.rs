@@ -192,7 +192,7 @@ fn uncovered_scratch<'a>(setup: &Setup<'a>) -> Option<&'a CStr> {
 }
 
 /// A command's peak is at least init's, whose memory it shared until it was executed.
-fn largest_process() -> u64 {
+pub(crate) fn largest_process() -> u64 {
     let peak = |who| getrusage(who).map_or(0, |usage| usage.max_rss() as u64 * 1024);
     let largest = peak(UsageWho::RUSAGE_CHILDREN);
     if largest > peak(UsageWho::RUSAGE_SELF) {

@@ -3,7 +3,7 @@
 use std::{
     path::Path,
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
@@ -16,7 +16,10 @@ use launch::{
     supervisor::{Clocks, Init, Process, Watch},
 };
 
-use super::sweep::{kill_strays, signal_descendants};
+use super::{
+    sweep::{kill_strays, signal_descendants},
+    usage::ProcessPeaks,
+};
 use crate::{
     events::bus::EventBus,
     masks::watcher::{Attended, Work},
@@ -32,6 +35,8 @@ pub(crate) struct Live {
     /// Whether init runs a command of its own, whose processes are then no strays.
     pub(super) has_own_command: bool,
     pub(super) cwd_is_revoked: AtomicBool,
+    /// Set while a job is measured.
+    pub(super) process_peaks: Mutex<Option<ProcessPeaks>>,
 }
 
 impl Live {
@@ -53,6 +58,7 @@ impl Live {
             watch: Arc::clone(&run.watch),
             has_own_command: run.has_command(),
             cwd_is_revoked: false.into(),
+            process_peaks: Mutex::default(),
         })
     }
 

@@ -409,6 +409,7 @@ impl Job<'_> {
         // A shell reports its child's kill as 137.
         let was_killed = signal == Some(libc::SIGKILL) || exit_code == Some(137);
         let live = self.exec_parent.live;
+        ending.inspect(|it| live.note_peak(self.asked_at, it.largest_process));
         let status = match verdict.or(live.time_limit_struck().filter(|_| was_killed)) {
             Some(verdict) => verdict,
             None if was_killed && live.oom_kills() > self.oom_kills_before => Status::Memory,

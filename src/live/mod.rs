@@ -14,6 +14,7 @@ mod paths;
 mod pause;
 mod snapshots;
 mod sweep;
+mod usage;
 
 pub use self::{access::Revoked, frozen::EndedProcess};
 pub(crate) use self::{
@@ -24,4 +25,5 @@ pub(crate) use self::{
     snapshots::{
         ApplyOptions, DiffOptions, RolledBack, Snapshots, correct_report, diff, keep_changes,
     },
+    usage::{JobLimits, Meter, Usage},
 };

@@ -1,0 +1,106 @@
+"""A job's own limits, variables and figures, with a cgroup and without one."""
+
+import pytest
+
+from batches import PATIENCE_SECONDS
+from harness import PYTHON
+from hutchbox import Job, Pool
+from live import connect, refusal, send, started
+
+pytestmark = [pytest.mark.once, pytest.mark.usefixtures("sdk")]
+
+MIB = 1 << 20
+# Its peak is far above what it keeps, and both are far above a small job's.
+HEAVY = """
+import time
+len(b"x" * (200 << 20))
+kept = b"x" * (60 << 20)
+while time.process_time() < 1: pass
+"""
+SPEND = (
+    "import time\nend = time.process_time() + 0.3\nwhile time.process_time() < end: pass\n"
+    "print(len(b'x' * (40 << 20)))"
+)
+
+
+def both(code, **fields):
+    return [Job(code, **fields), Job(command=[PYTHON, "-ISc", code], **fields)]
+
+
+@pytest.fixture(params=[[], ["cgroup"]], ids=["as it comes", "no cgroup"])
+def options(request):
+    return {"size": 1, "python": PYTHON, "quiet": True, "without": request.param}
+
+
+@pytest.mark.slow
+def test_limits_and_figures_leave_out_what_was_preloaded(hutch, options):
+    modules = hutch.write("modules/heavy.py", HEAVY).parent
+    options |= {"ro": modules, "env": {"PYTHONPATH": str(modules)}, "preload": "heavy"}
+    with Pool(**options) as pool:
+        jobs = [*both(SPEND, memory="56M", cpu_time=0.9), Job("pass")]
+        *spent, idle = pool.map(jobs, timeout=PATIENCE_SECONDS)
+    for result in spent:
+        assert result.ok, result
+        assert 0.25 < result.cpu_seconds < 0.9
+        assert 36 * MIB < result.peak_memory_bytes < 58 * MIB
+    assert idle.cpu_seconds < 0.25
+    assert idle.peak_memory_bytes < 16 * MIB
+
+
+@pytest.mark.slow
+def test_a_limit_ends_only_its_own_job_which_still_has_figures(options):
+    hog = "import time; hog = b'x' * (150 << 20); time.sleep({})"
+    jobs = [
+        *both(hog.format(PATIENCE_SECONDS), memory="50M"),
+        *both("hog = b'x' * (20 << 20)\nwhile True: pass", cpu_time=0.5),
+        *both("while True: pass", timeout=0.2),
+        *both(hog.format(0)),
+    ]
+    with Pool(**options) as pool:
+        results = pool.map(jobs, timeout=PATIENCE_SECONDS)
+    statuses = [result.status for result in results]
+    assert statuses == ["memory"] * 2 + ["cpu_time"] * 2 + ["timeout"] * 2 + ["ok"] * 2
+    assert all(result.peak_memory_bytes > 45 * MIB for result in results[:2] + results[6:])
+    assert all(0.45 < result.cpu_seconds < 5 for result in results[2:4])
+    assert None not in [(it.cpu_seconds, it.peak_memory_bytes)[n] for it in results for n in (0, 1)]
+
+
+def test_the_pools_limits_are_the_ceiling():
+    asked = [{"memory": "257M"}, {"cpu_time": 61}, {"memory": "256M", "cpu_time": 60}]
+    with Pool(size=1, python=PYTHON, quiet=True, memory="256M", cpu_time=60) as pool:
+        memory, time, equal = pool.map([Job("print(1)", **limits) for limits in asked])
+    for result, words in (memory, ("257M", "256M")), (time, ("61s", "60s")):
+        assert (result.status, result.stdout, result.cpu_seconds) == ("sandbox_error", "", None)
+        assert all(word in result.error.value for word in words), result
+    assert equal.stdout == "1\n"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"memory": 256},
+        {"memory": "none"},
+        {"cpu_time": 0},
+        {"cpu_time": float("nan")},
+        {"output_limit": -1},
+        {"env": {"A": 1}},
+        {"env": {"A=B": "1"}},
+    ],
+    ids=str,
+)
+def test_a_bad_field_is_refused_before_the_batch(fields):
+    with pytest.raises((TypeError, ValueError), match=r"memory|cpu_time|output_limit|variable"):
+        Job("pass", **fields)
+
+
+def test_the_sandbox_has_its_own_limits_back_after_a_job(hutch):
+    with started(hutch, "--memory", "512M") as box, connect(box) as client:
+        assert "measure" in refusal(box, "usage")
+        assert send(client, "measure", memory="64M", cpu_time=60)["event"] == "noted"
+        limits = box.info()["enforced"]["limits"]
+        assert 64 * MIB <= limits["memory"] < 128 * MIB
+        assert limits["cpu_time_ms"] == 60_000
+        assert "another job" in refusal(box, "measure")
+        assert send(client, "usage").keys() >= {"cpu_ms", "peak_memory_bytes"}
+        limits = box.info()["enforced"]["limits"]
+        assert (limits["memory"], limits.get("cpu_time_ms")) == (512 * MIB, None)
