@@ -200,6 +200,7 @@ fn describe(arguments: &Arguments, has_terminal: bool) -> Result<Exec> {
         env: Some(variables.collect::<Result<_>>()?),
         cwd: arguments.cwd.clone(),
         traceparent: env::var("TRACEPARENT").ok(),
+        pip_layer: false,
         timeout: arguments.timeout.map(|span| span.0.as_secs_f64()),
         internal: false,
     })

@@ -116,7 +116,9 @@ fn serve(
         say(warning);
     }
     // It may have ended by itself.
-    if let Ok(Reply::StoppedSandbox { report }) = control::call(&id, &Request::Stop) {
+    if let Ok(Reply::StoppedSandbox { report }) =
+        control::call(&id, &Request::Stop { at_once: false })
+    {
         hear_end(report);
     }
     let _ = listener.join();

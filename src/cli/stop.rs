@@ -22,7 +22,9 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
         Ok(Reply::Info(info)) => info.warnings.len(),
         _ => 0,
     };
-    let Reply::StoppedSandbox { report } = connect()?.call(&Request::Stop, None)? else {
+    let Reply::StoppedSandbox { report } =
+        connect()?.call(&Request::Stop { at_once: false }, None)?
+    else {
         return Ok(0);
     };
     if arguments.json {

@@ -15,8 +15,10 @@ const LOOKS: u32 = 4;
 
 pub(super) struct Activity(Mutex<State>);
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 struct State {
+    /// How many requests have ever begun.
+    begun: u64,
     /// The requests under way that `info` counts.
     commands: usize,
     /// Those that keep the sandbox up.
@@ -39,6 +41,7 @@ pub(super) struct Busy<'a>(&'a Activity, Kind);
 impl Activity {
     pub(super) fn new() -> Self {
         Self(Mutex::new(State {
+            begun: 0,
             commands: 0,
             holds: 0,
             last: Instant::now(),
@@ -52,6 +55,7 @@ impl Activity {
 
     fn count(&self, kind: Kind, change: isize) {
         let mut state = lock(&self.0);
+        state.begun += u64::from(change > 0);
         if kind != Kind::Cell {
             state.commands = state.commands.saturating_add_signed(change);
         }
@@ -95,13 +99,15 @@ impl Server {
                 self.activity.touch();
             }
             let idle = self.activity.now();
-            if idle.last.elapsed() < limit {
+            if idle.last.elapsed() < limit || idle.holds > 0 {
                 continue;
             }
-            let wanted = || match self.activity.now() == idle {
+            let wanted = || match self.activity.now().begun == idle.begun {
                 true => self.check_alive(),
                 false => Err(Error::setup("it is in use again")),
             };
+            // What they still have to write belongs to the changes.
+            self.let_interpreters_exit();
             let end = |workspace: Option<&str>| self.end_idle(workspace);
             if let Err(error) = keep_changes(&self.access, self.policy.as_deref(), &wanted, end)
                 && wanted().is_ok()

@@ -10,7 +10,10 @@ use launch::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::connection::MAX_BYTES;
+use super::{
+    connection::MAX_BYTES,
+    notebook::{CellDone, NotebookOptions, RunCell},
+};
 use crate::{
     files::workspace::apply::Applied,
     live::{
@@ -42,7 +45,8 @@ pub(crate) enum Request {
     Snapshot(Snapshot),
     Rollback(Rollback),
     Forget {
-        mark: u64,
+        mark: Option<u64>,
+        key: Option<String>,
     },
     Diff(DiffOptions),
     Apply(ApplyOptions),
@@ -60,8 +64,26 @@ pub(crate) enum Request {
         status: Status,
         error: Option<String>,
     },
+    Notebook(NotebookOptions),
+    RunCell(RunCell),
+    Cancel,
+    PauseTimeout,
+    ResumeTimeout,
+    Interrupt {
+        #[serde(default)]
+        notebook: String,
+    },
+    Restart {
+        #[serde(default)]
+        notebook: String,
+        #[serde(default)]
+        remove: bool,
+    },
     PrepareStop,
-    Stop,
+    Stop {
+        #[serde(default)]
+        at_once: bool,
+    },
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -113,6 +135,10 @@ pub(crate) struct NewLimits {
 pub(crate) struct Snapshot {
     pub(crate) spare: Vec<u32>,
     pub(crate) alone: bool,
+    /// With this, the notebook is part of the snapshot, with its variables or without.
+    pub(crate) variables: Option<bool>,
+    pub(crate) notebook: String,
+    pub(crate) key: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -164,6 +190,20 @@ pub(crate) enum Reply {
     Permitted,
     Cell {
         number: u64,
+    },
+    Notebook {
+        python: Option<String>,
+        running: bool,
+    },
+    CellStarted,
+    Result {
+        main: bool,
+        /// Each media type, and how many of the reply's bytes it has.
+        forms: Vec<(String, usize)>,
+    },
+    CellDone(CellDone),
+    LimitReached {
+        status: Status,
     },
     Noted,
     StoppedSandbox {

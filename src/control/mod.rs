@@ -9,6 +9,7 @@ mod connection;
 pub(crate) mod fuzz;
 mod measure;
 mod message;
+mod notebook;
 mod prelaunch;
 mod server;
 mod session;
@@ -18,7 +19,7 @@ pub(crate) use self::message::{Rollback, Snapshot};
 pub(crate) use self::{
     address::{Listeners, call, connect, leave_cause, live_ids},
     connection::Connection,
-    message::{AnswerRequest, Grant, Info, NewLimits, Pending, Reply, Request, Revoke},
+    message::{AnswerRequest, Grant, Info, NewLimits, Pending, Reply, Request, Revoke, Stream},
     prelaunch::serve_prelaunch,
     server::Server,
 };

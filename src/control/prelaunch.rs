@@ -60,7 +60,7 @@ fn converse(
             Request::Info => Reply::Info(Info::before_launch(prepared, spec.name.clone()).into()),
             Request::Pending(it) => answers::list(Some(authorizer), it, client, closing)?,
             Request::Answer(it) => answers::answer(Some(authorizer), it, client)?,
-            Request::Stop => {
+            Request::Stop { .. } => {
                 authorizer.approvals.close("the sandbox was stopped");
                 return Ok(true);
             }

@@ -22,6 +22,7 @@ use super::{
     activity::{Activity, Kind},
     address,
     message::VERSION,
+    notebook::Notebooks,
     session,
 };
 use crate::{
@@ -33,6 +34,7 @@ use crate::{
 pub(crate) struct Server {
     pub(super) access: Access,
     pub(super) snapshots: Snapshots,
+    pub(super) notebooks: Notebooks,
     pub(super) activity: Activity,
     pub(super) helpers: Mutex<Helpers>,
     /// The policy as a workspace names it.
@@ -45,7 +47,7 @@ pub(crate) struct Server {
     /// Set as soon as the end is decided.
     is_ending: AtomicBool,
     /// Set when a client is about to stop the sandbox, and needs its processes running until then.
-    pub(super) refuses_work: AtomicBool,
+    refuses_work: AtomicBool,
     farewell: Mutex<Farewell>,
 }
 
@@ -65,6 +67,7 @@ impl Server {
         Ok(Self {
             access: Access::new(live, &spec.allow_net),
             snapshots: Snapshots::default(),
+            notebooks: Notebooks::new(spec)?,
             activity: Activity::new(),
             helpers: Mutex::default(),
             policy: spec.policy.as_deref().map(engine::shown),
@@ -112,6 +115,17 @@ impl Server {
         work()
     }
 
+    /// Cancels the work on files, which would keep the processes paused, and refuses more.
+    pub(super) fn prepare_stop(&self) {
+        // As activity, this also cancels the copy that an idle end makes.
+        self.while_busy(|| self.refuses_work.store(true, Relaxed));
+    }
+
+    pub(super) fn let_interpreters_exit(&self) {
+        let warning = self.notebooks.let_exit(self);
+        lock(&self.farewell).warnings.extend(warning);
+    }
+
     pub(super) fn request_stop(&self, client: Option<Connection>) {
         lock(&self.farewell).stoppers.extend(client);
         self.decide_end();
@@ -151,7 +165,14 @@ impl Server {
     pub(super) fn check_wanted(&self, client: &Connection) -> Result<()> {
         match client.has_left() {
             true => Err(Error::setup("it was cancelled, as its client has left")),
-            false if self.refuses_work.load(Relaxed) => Err(Error::setup("the sandbox is ending")),
+            false => self.check_open(),
+        }
+    }
+
+    /// Fails once the sandbox takes no more work.
+    pub(super) fn check_open(&self) -> Result<()> {
+        match self.refuses_work.load(Relaxed) {
+            true => Err(Error::setup("the sandbox is ending")),
             false => self.check_alive(),
         }
     }

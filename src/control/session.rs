@@ -2,17 +2,14 @@
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
-    sync::atomic::Ordering::Relaxed,
     time::Instant,
 };
 
 use launch::{Error, Result, Status, lock, readable, wait_for};
 
 use super::{
-    Connection, Exec, Reply, Request, Server,
-    activity::Kind,
-    answers, measure,
-    message::{Rollback, Snapshot, resource},
+    Connection, Exec, Reply, Request, Server, activity::Kind, answers, measure, message::resource,
+    notebook,
 };
 use crate::{
     events::{Context, Event, JobEnd},
@@ -35,6 +32,7 @@ pub(super) fn serve(server: &Server, mut client: Connection) {
 /// Says whether the client has asked for the stop.
 fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
     let (access, snapshots, live) = (&server.access, &server.snapshots, server.live());
+    let notebooks = &server.notebooks;
     let (mut exec_parent, mut permitted, mut cells) = (None, None, Vec::new());
     while let Some(request) = next_request(server.closing(), client)? {
         let wanted = &|| server.check_wanted(client);
@@ -52,7 +50,10 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
                 )?;
                 continue;
             }
-            Request::Exec(exec) => {
+            Request::Exec(mut exec) => {
+                if exec.pip_layer {
+                    server.while_busy(|| notebooks.add_pip_layer(server, &mut exec))?;
+                }
                 let permit = permitted.take().filter(|(argv, _)| *argv == exec.argv);
                 let permit = permit.map(|(_, asked_at)| asked_at);
                 let mut kind = Kind::Command;
@@ -79,19 +80,24 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
             Request::Notes => Reply::Notes {
                 notes: access.take_notes(),
             },
-            Request::Snapshot(Snapshot { spare, alone }) => {
-                let mark = server.while_busy(|| snapshots.take(access, &spare, alone, wanted))?;
+            Request::Snapshot(it) => {
+                let mark = server.while_busy(|| notebooks.snapshot(server, client, it))?;
                 // Nobody could forget a snapshot that nobody has heard of.
                 (client.reply(&Reply::Snapshot { mark }, &[]))
-                    .inspect_err(|_| drop(snapshots.forget(mark)))?;
+                    .inspect_err(|_| drop(notebooks.forget(server, mark)))?;
                 continue;
             }
-            Request::Rollback(Rollback { mark, spare }) => {
-                let _busy = server.activity.begin(Kind::Command);
-                let alive = &|| server.check_alive();
-                Reply::RolledBack(snapshots.rollback(access, mark, &spare, [wanted, alive])?)
+            Request::Rollback(it) => {
+                Reply::RolledBack(server.while_busy(|| notebooks.rollback(server, client, it))?)
             }
-            Request::Forget { mark } => snapshots.forget(mark).map(|()| Reply::Forgotten)?,
+            Request::Forget { mark, key } => {
+                match (mark, key) {
+                    (Some(mark), None) => notebooks.forget(server, mark)?,
+                    (None, Some(key)) => notebooks.forget_key(server, &key),
+                    _ => return Err(Error::invalid("name one mark or one key")),
+                }
+                Reply::Forgotten
+            }
             Request::Diff(options) => {
                 let [output] = <[_; 1]>::try_from(client.take_fds())
                     .map_err(|_| Error::invalid("attach one descriptor to write the diff to"))?;
@@ -102,7 +108,9 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
             }
             Request::Apply(options) => {
                 let apply = || snapshots.apply(access, &options, client.as_fd(), wanted);
-                Reply::Applied(server.while_busy(apply)?)
+                let applied = server.while_busy(apply);
+                notebooks.release_stale(server);
+                Reply::Applied(applied?)
             }
             Request::Pending(it) => answers::list(live.authorizer(), it, client, server.closing())?,
             Request::Answer(it) => answers::answer(live.authorizer(), it, client)?,
@@ -142,14 +150,32 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
                 live.bus().record(|| Event::Finished(end))?;
                 Reply::Noted
             }
-            Request::PrepareStop => {
-                // As activity, this also cancels the copy that an idle end makes.
-                server.while_busy(|| server.refuses_work.store(true, Relaxed));
+            Request::Notebook(it) => server.while_busy(|| notebooks.set_up(server, client, it))?,
+            Request::RunCell(cell) => {
+                notebook::run_cell(server, client, cell)?;
+                continue;
+            }
+            Request::Interrupt { notebook } => {
+                notebooks.interrupt(&notebook).map(|()| Reply::Noted)?
+            }
+            Request::Restart { notebook, remove } => {
+                server.while_busy(|| notebooks.restart(server, client, &notebook, remove))?;
                 Reply::Noted
             }
-            // These can cross a command's end on their way.
+            Request::PrepareStop => {
+                server.prepare_stop();
+                Reply::Noted
+            }
+            // These can cross the end of a command or a cell on their way.
             Request::Signal { .. } | Request::Kill => continue,
-            Request::Stop => return Ok(true),
+            Request::Cancel | Request::PauseTimeout | Request::ResumeTimeout => continue,
+            Request::Stop { at_once } => {
+                if !at_once {
+                    server.prepare_stop();
+                    server.let_interpreters_exit();
+                }
+                return Ok(true);
+            }
         };
         client.reply(&reply, &[])?;
     }

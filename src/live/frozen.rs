@@ -85,7 +85,11 @@ fn status_field(task: &Path, name: &str) -> Option<String> {
 
 /// A process's id inside the sandbox.
 pub(super) fn inner_pid(process: &Process) -> Option<u32> {
-    let ids = status_field(&process.folder(), "NSpid:")?;
+    inner_pid_of(&process.folder())
+}
+
+pub(super) fn inner_pid_of(task: &Path) -> Option<u32> {
+    let ids = status_field(task, "NSpid:")?;
     ids.split_whitespace().last()?.parse().ok()
 }
 

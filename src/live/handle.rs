@@ -97,7 +97,7 @@ impl Live {
     }
 
     /// The time limit that has ended the whole sandbox, if one has.
-    pub(super) fn time_limit_struck(&self) -> Option<Status> {
+    pub(crate) fn time_limit_struck(&self) -> Option<Status> {
         let verdict = self.clocks.verdict.get().copied();
         verdict.filter(|verdict| matches!(verdict, Status::Timeout | Status::CpuTime))
     }

@@ -42,7 +42,7 @@ use crate::{
 const SWEEP_PAUSE: Duration = Duration::from_millis(2);
 
 /// A command as a client asks for it.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Exec {
     pub(crate) argv: Vec<String>,
@@ -53,6 +53,9 @@ pub(crate) struct Exec {
     /// A helper of the client's own, which is not put to the policy.
     #[serde(default)]
     pub(crate) internal: bool,
+    /// It shares what pip installs with the cells.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) pip_layer: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) traceparent: Option<String>,
 }

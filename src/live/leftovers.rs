@@ -1,5 +1,5 @@
-//! The processes that no command is waiting for: whether they are at work, and what they are
-//! called.
+//! The processes that no command is waiting for: whether they are at work, what they are
+//! called, and how to end some.
 
 use std::{
     collections::HashSet,
@@ -9,11 +9,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::supervisor::{current_call, tasks};
+use launch::supervisor::{Known, Process, Stat, current_call, tasks};
 
 use super::{
     Live,
-    frozen::{has_any, name_each},
+    frozen::{end_each, has_any, inner_pid, inner_pid_of, name_each},
 };
 
 /// Less of a core than one part in this many is a runtime's housekeeping, and no work.
@@ -42,6 +42,39 @@ impl Pulse {
         used > (self.at - before.at) / IDLE_SHARE
             || has_any(&live.process, |it| tasks(it.pid()).any(|task| naps(&task)))
     }
+}
+
+impl Live {
+    /// The workload's process with this id inside.
+    pub(crate) fn find_process(&self, pid: u32) -> Option<Known> {
+        let mut found = None;
+        self.process.each_of_workload(|process| {
+            if found.is_none() && inner_pid(process) == Some(pid) {
+                found = known(process);
+            }
+        });
+        found
+    }
+
+    pub(crate) fn end_process(&self, chosen: Known) {
+        end_each(&self.process, &mut Vec::new(), |it| {
+            known(it) == Some(chosen)
+        });
+    }
+
+    /// Ends all that an exec parent has adopted or goes on to adopt, but for the `spared`.
+    /// These are ids inside.
+    pub(crate) fn end_children(&self, parent: u32, spared: &[u32]) {
+        end_each(&self.process, &mut Vec::new(), |process| {
+            let above = Stat::of(&process.folder()).map(|it| format!("/proc/{}", it.parent()));
+            above.is_some_and(|it| inner_pid_of(it.as_ref()) == Some(parent))
+                && inner_pid(process).is_some_and(|pid| !spared.contains(&pid))
+        });
+    }
+}
+
+fn known(process: &Process) -> Option<Known> {
+    Stat::of(&process.folder()).map(|stat| process.known_by(&stat))
 }
 
 fn naps(task: &Path) -> bool {

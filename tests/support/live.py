@@ -36,7 +36,8 @@ class Live:
 
 @contextmanager
 def started(hutch: Hutch, *options: Arg) -> Iterator[Live]:
-    box = Live(hutch, hutch.call("start", "--idle-timeout", "10m", *options).out)
+    has_end = any(str(it).startswith("--idle-timeout") for it in options)
+    box = Live(hutch, hutch.call("start", *["--idle-timeout=10m"] * (not has_end), *options).out)
     try:
         yield box
     finally:

@@ -160,6 +160,9 @@ class Kernel:
         self.unlisted: dict[str, str] = {}
         self.defining_cells: list[str] = []
         self.stale_source = ""
+        # The next cell's own variables, and what those of the last one replaced.
+        self.given: dict[str, str] = {}
+        self.replaced: dict[str, str | None] = {}
         main = sys.modules["__main__"] = type(sys)("__main__")
         self.variables = vars(main)
         self.variables["__builtins__"] = builtins
@@ -181,6 +184,11 @@ class Kernel:
                 sys.modules[__name__].__loader__.served.update(modules)  # type: ignore[union-attr]
                 self.reply(part("marks").answer(self.link, *call))
                 continue
+            if header[:1] == wire.VARIABLES:
+                self.given = load("marshal").loads(source)
+                continue
+            if self.given or self.replaced:
+                self.swap_variables()
             if header[:1] == wire.FENCED_CELL:
                 patience = time.monotonic() + 2
                 while not self.fence_passed and time.monotonic() < patience:
@@ -193,6 +201,17 @@ class Kernel:
                 failure = self.attempt(lambda _: part("rich").show_figures(), None)
                 fields = failure if failure and "name" not in fields else fields
             self.reply(fields)
+
+    def swap_variables(self) -> None:
+        """A cell's variables last until the next, for the sake of its threads and exit handlers."""
+        for name, old in self.replaced.items():
+            if old is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = old
+        self.replaced = {name: os.environ.get(name) for name in self.given}
+        os.environ.update(self.given)
+        self.given = {}
 
     def attempt(self, action: "Callable[[Any], Any]", argument: object) -> "dict[str, bytes]":
         """Runs code that is not ours. Only here does an interrupt raise."""

@@ -10,6 +10,8 @@ interpreter costs the host no further descriptor. A frame fits one atomic write 
 CELL, FENCED_CELL = b"c", b"f"
 # In place of code, this has the marshalled modules that deal with marks, and a call for them.
 MARKS = b"m"
+# The marshalled environment variables of the cell that follows. It has no reply.
+VARIABLES = b"e"
 # The kernel ends as a script does. Its process's end is the only reply.
 EXIT = b"x"
 REQUEST_HEADER = 5

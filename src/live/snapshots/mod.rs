@@ -34,7 +34,10 @@ const MAX_WARNINGS: usize = 100;
 pub(crate) struct RolledBack {
     ended: Vec<EndedProcess>,
     #[serde(serialize_with = "launch::as_escaped")]
-    warnings: Vec<String>,
+    pub(crate) warnings: Vec<String>,
+    /// Whether a notebook's variables went back too.
+    #[serde(default)]
+    pub(crate) variables: bool,
 }
 
 #[derive(Default)]
@@ -152,7 +155,15 @@ impl Snapshots {
         let warnings = not_restored(access, snapshot).into_iter().chain(warnings);
         let warnings = warnings.take(MAX_WARNINGS).collect();
         state.nearest = number;
-        Ok(RolledBack { ended, warnings })
+        Ok(RolledBack {
+            ended,
+            warnings,
+            variables: false,
+        })
+    }
+
+    pub(crate) fn is_usable(&self, number: u64) -> bool {
+        matches!(lock(&self.0).taken.get(&number), Some(Some(_)))
     }
 
     pub(crate) fn forget(&self, number: u64) -> Result<()> {

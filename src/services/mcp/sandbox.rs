@@ -157,7 +157,7 @@ impl LiveSandbox {
             cwd: None,
             timeout: None,
             internal: true,
-            traceparent: None,
+            ..Exec::default()
         }
     }
 

@@ -35,7 +35,11 @@ impl Notebook {
         let mut spare = idle.clone();
         spare.extend(self.parked_pids().chain(saved.pid()));
         let alone = variables;
-        let request = Request::Snapshot(Snapshot { spare, alone });
+        let request = Request::Snapshot(Snapshot {
+            spare,
+            alone,
+            ..Default::default()
+        });
         let mark = match self.sandbox.request(&request) {
             Ok(Reply::Snapshot { mark }) => mark,
             other => {
@@ -80,7 +84,10 @@ impl Notebook {
 
     pub(super) fn forget(&mut self, mark: u64) -> Result<ToolResult> {
         let saved = self.find(mark)?;
-        self.sandbox.request(&Request::Forget { mark })?;
+        self.sandbox.request(&Request::Forget {
+            mark: Some(mark),
+            key: None,
+        })?;
         self.saved.remove(&mark);
         self.dismiss(&saved);
         Ok(ToolResult::saying(format!("Snapshot {mark} is forgotten.")))
