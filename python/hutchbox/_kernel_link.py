@@ -28,7 +28,10 @@ MAX_RESULTS = 1000
 MAX_RESULT_BYTES = 64 << 20
 _READ_SIZE = 1 << 16
 _STAY_AWAKE_SECONDS = 0.0003
-_MODULES = ("", "_wire", "_errors", "_await", "_rich", "_pyplot", "_magic")
+_MODULES = (
+    *("", "_wire", "_errors", "_await", "_rich", "_pyplot", "_magic", "_magic_code", "_display"),
+    *("_ipython", "_fallback", "_libraries"),
+)
 # Sent only when they are needed, to keep them off the path to the first result.
 _MARK_MODULES = ("_marks", "_holdings")
 _ENDING_SECONDS = 10.0

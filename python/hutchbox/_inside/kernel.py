@@ -30,6 +30,8 @@ CO_FUTURE_ANNOTATIONS = 0x1000000
 PLAIN_TYPES = (int, float, bool, str, bytes, complex)
 CHANGING_FOLDERS = [os.getcwd(), *os.environ.get("PYTHONPATH", "").split(":")]
 FIRST_PATH = [entry for entry in sys.path if entry]
+# The modules that kernel_libraries adapts.
+LIBRARIES = "IPython PIL.ImageShow plotly.io._renderers rich.console tqdm.notebook webbrowser"
 
 
 def load(name: str) -> "Any":
@@ -132,12 +134,26 @@ class AfterImport:
 
     def __init__(self, actions: "dict[str, Callable[[Any], None]]") -> None:
         self.actions = actions
+        self.before_next = [self.offer_shell]
+
+    def offer_shell(self) -> None:
+        """A library that finds `get_ipython` goes on to import IPython, so that must be there."""
+        if self.search("IPython"):
+            vars(builtins).setdefault("get_ipython", get_ipython)
+
+    def search(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        finders: list[Any] = [it for it in sys.meta_path if it is not self]
+        return next(filter(None, (it.find_spec(name, path, target) for it in finders)), None)
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        due, self.before_next = self.before_next, []
+        for action in due:
+            action()
         if name not in self.actions:
             return None
-        finders: list[Any] = [it for it in sys.meta_path if it is not self]
-        spec = next(filter(None, (it.find_spec(name, path, target) for it in finders)), None)
+        spec = self.search(name, path, target)
+        if not spec and name == "IPython":
+            return part("fallback").find_spec(sys._getframe(1))
         # A loader without a path is shared among modules.
         if spec and hasattr(spec.loader, "path"):
             execute = spec.loader.exec_module
@@ -159,17 +175,21 @@ class Kernel:
         self.flags = _ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         self.unlisted: dict[str, str] = {}
         self.defining_cells: list[str] = []
-        self.stale_source = ""
         # The next cell's own variables, and what those of the last one replaced.
         self.given: dict[str, str] = {}
         self.replaced: dict[str, str | None] = {}
+        self.source = self.stale_source = ""
+        self.plain_types: tuple[type, ...] = (*PLAIN_TYPES, list, tuple, dict, set)
+        self.before_cell: list[Callable[[], None]] = []
+        self.after_cell: list[Callable[[], None]] = []
         main = sys.modules["__main__"] = type(sys)("__main__")
         self.variables = vars(main)
         self.variables["__builtins__"] = builtins
         sys.argv = [""]
-        vars(builtins).update(display=self.display, input=explained_input, __hutch__=self)
-        actions = {"linecache": self.list_sources, "matplotlib": choose_backend}
-        sys.meta_path.insert(0, AfterImport(actions))
+        vars(builtins).update(display=display, input=explained_input, __hutch__=self)
+        self.imports = AfterImport(dict.fromkeys(LIBRARIES.split(), adapt))
+        self.imports.actions.update(linecache=self.list_sources, matplotlib=choose_backend)
+        sys.meta_path.insert(0, self.imports)
 
     def serve(self, preload: "list[str]") -> None:
         self.reply(self.attempt(import_all, preload) or {"keeper": b"%d" % os.getppid()})
@@ -194,13 +214,24 @@ class Kernel:
                 while not self.fence_passed and time.monotonic() < patience:
                     time.sleep(0.001)
             self.fence_passed = False
-            # A cell may import what the last one wrote or installed.
-            forget_folders()
-            fields = self.attempt(self.evaluate, source.decode(errors="surrogatepass"))
-            if "matplotlib.pyplot" in sys.modules:
-                failure = self.attempt(lambda _: part("rich").show_figures(), None)
-                fields = failure if failure and "name" not in fields else fields
-            self.reply(fields)
+            self.reply(self.run_cell(source.decode(errors="surrogatepass")))
+
+    def run_cell(self, source: str) -> "dict[str, bytes]":
+        # A cell may import what the last one wrote or installed.
+        forget_folders()
+        fields = self.attempt(self.evaluate, source)
+        if "matplotlib.pyplot" in sys.modules:
+            fields = self.finish_with(lambda: part("display").show_figures(), fields)
+        for action in self.after_cell:
+            fields = self.finish_with(action, fields)
+        return fields
+
+    def finish_with(
+        self, action: "Callable[[], None]", fields: "dict[str, bytes]"
+    ) -> "dict[str, bytes]":
+        """Its error is the cell's, unless that has one."""
+        failure = self.attempt(lambda _: action(), None)
+        return failure if failure and "name" not in fields else fields
 
     def swap_variables(self) -> None:
         """A cell's variables last until the next, for the sake of its threads and exit handlers."""
@@ -261,23 +292,34 @@ class Kernel:
         if "linecache" in sys.modules:
             sys.modules["linecache"].cache.pop(self.stale_source, None)
             self.list_sources(sys.modules["linecache"])
-        self.stale_source = name
+        self.source, self.stale_source = source, name
+        if "get_ipython" in source:
+            self.variables.setdefault("get_ipython", get_ipython)
+        for action in self.before_cell:
+            action()
+        value = self.execute(source, name, self.variables)
+        if value is None:
+            return None
+        self.variables["_"] = value
+        if type(value) in self.plain_types:
+            return {"text/plain": encoded(repr(value))}
+        return part("display").main_result(value)  # type: ignore[no-any-return]
+
+    def execute(self, source: str, name: str, scope: "dict[str, Any]") -> object:
+        """Gives the value of the last expression."""
         codes = self.compile(source, name)
-        if CODE in [type(constant) for code in codes for constant in code.co_consts]:
+        constants = [type(constant) for code in codes for constant in code.co_consts]
+        if CODE in constants and name == self.stale_source:
             # Its functions may show in later tracebacks.
             self.defining_cells.append(name)
             full = len(self.defining_cells) > MAX_SOURCES
             self.stale_source = self.defining_cells.pop(0) if full else ""
-        value = None
         if any(code.co_flags & CO_COROUTINE for code in codes):
-            value = part("await").complete(codes, self.variables)
-        else:
-            for code in codes:
-                value = eval(code, self.variables)
-        if value is None:
-            return None
-        self.variables["_"] = value
-        return forms(value)
+            return part("await").complete(codes, scope)
+        value = None
+        for code in codes:
+            value = eval(code, scope)
+        return value
 
     def parse(self, source: str, name: str) -> "Any":
         return compile(source, name, "exec", self.flags | _ast.PyCF_ONLY_AST, True)
@@ -309,19 +351,25 @@ class Kernel:
             lines = [line + "\n" for line in split_lines(source)]
             linecache.cache[name] = (len(source), None, lines, name)
 
-    def display(self, *values: object) -> None:
-        """Adds each value to the cell's results."""
-        for value in values:
-            self.link.send(wire.DISPLAY, forms(value))
-
     def magic(self, line: str, body: "str | None" = None) -> object:
         return part("magic").perform(line, body, sys._getframe(1))
 
 
-def forms(value: object) -> "dict[str, bytes]":
-    if type(value) in PLAIN_TYPES or type(value) in (list, tuple, dict, set):
-        return {"text/plain": encoded(repr(value))}
-    return part("rich").forms(value)  # type: ignore[no-any-return]
+def running() -> Kernel:
+    return vars(builtins)["__hutch__"]  # type: ignore[no-any-return]
+
+
+def display(*values: object, **options: "Any") -> object:
+    """Adds each value to the cell's results. The options are those of IPython's `display`."""
+    return part("display").display(*values, **options)
+
+
+def get_ipython() -> object:
+    return part("ipython").current()
+
+
+def adapt(module: "Any") -> None:
+    part("libraries").adapt(module)
 
 
 def split_lines(source: str) -> "list[str]":

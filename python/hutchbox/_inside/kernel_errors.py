@@ -53,7 +53,7 @@ def without_our_frames(entry: "TracebackType | None") -> "TracebackType | None":
     while entry:
         module = str(entry.tb_frame.f_globals.get("__name__"))
         if module.startswith(f"{__package__}."):
-            on_our_behalf |= module.endswith(("_await", "_magic"))
+            on_our_behalf = module.endswith(("_await", "_magic"))
         elif not on_our_behalf or entry.tb_frame.f_code.co_filename.startswith("<cell "):
             on_our_behalf = False
             kept.append(entry)

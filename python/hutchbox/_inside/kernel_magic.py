@@ -14,19 +14,47 @@ import textwrap
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-from .kernel import forget_folders, split_lines
+from .kernel import forget_folders, part, split_lines
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
-ESCAPE = re.compile(r"(\s*)([\w.]+\s*=\s*)?(!(?!=).*|%[A-Za-z].*)")
+ESCAPE = re.compile(r"(\s*)(\w[\w., ]*=\s*)?(!(?!=).*|%[A-Za-z].*)")
+HELP = re.compile(r"^(\s*)(?:\?\??([\w.]+)|([\w.]+)\?\??)\s*$")
 VARIABLE = re.compile(r"(?<!\$)\{(\w+)\}")
 DOLLAR = re.compile(r"\$(\$?[\w.]+)")
 # The second part is the sign in `numpy>=2`, which the shell would take for a redirection.
 QUOTE_OR_BOUND = re.compile(r"""('[^']*'|"[^"]*"|\\.)|(?<=\S)[<>](?==?\d)""")
 SHELL = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
-KNOWN = "!command, %pip, %cd, %pwd, %env, %matplotlib, %%bash, %%sh and %%writefile"
+PROGRAMS = ("%cat", "%cp", "%ls", "%mkdir", "%mv", "%rm", "%rmdir")
+SCRIPTS = ("%%bash", "%%sh", "%%python", "%%python3", "%%script")
+MEDIA = {
+    "%%html": "text/html",
+    "%%HTML": "text/html",
+    "%%javascript": "application/javascript",
+    "%%js": "application/javascript",
+    "%%latex": "text/latex",
+    "%%markdown": "text/markdown",
+    "%%svg": "image/svg+xml",
+}
+# These two name functions of kernel_magic_code.
+MEASURES = {
+    f"{sign}{name}": function
+    for name, function in (("time", "time_once"), ("timeit", "time_loops"), ("prun", "profile"))
+    for sign in ("%", "%%")
+}
+ON_CODE = {
+    "%%capture": "capture",
+    "%pinfo": "explain",
+    "%reset": "reset",
+    "%run": "run_file",
+    "%who": "print_names",
+    "%who_ls": "names",
+    "%whos": "print_variables",
+}
+# Figures are always inline, and PNG.
+FIGURE_SETTING = re.compile(r"%matplotlib\b|%config\s+InlineBackend")
 
 last_folder = ""
 
@@ -50,10 +78,10 @@ class Parser(argparse.ArgumentParser):
 
 
 def translate(source: str, parse: "Callable[[str], object]") -> str:
+    if source.lstrip("\r\n").startswith((" ", "\t")):
+        source = textwrap.dedent(source)
     if source.lstrip().startswith("%%"):
         before = source[: source.index("%%")]
-        if before.endswith((" ", "\t")):
-            source = textwrap.dedent(source)
         first, _, body = source.lstrip().partition("\n")
         body += "\n" if body and not body.endswith("\n") else ""
         return "\n" * before.count("\n") + f"__hutch__.magic({first.strip()!r}, {body!r})"
@@ -64,7 +92,9 @@ def translate(source: str, parse: "Callable[[str], object]") -> str:
             break
         except SyntaxError as error:
             at = (error.lineno or 0) - 1
-        if not 0 <= at < len(lines) or not (found := ESCAPE.fullmatch(lines[at])):
+        if not 0 <= at < len(lines):
+            break
+        if not (found := ESCAPE.fullmatch(HELP.sub(r"\1%pinfo \2\3", lines[at]))):
             break
         indent, target, command = found.groups("")
         end = at + 1
@@ -110,9 +140,14 @@ def fill(line: str, scope: "dict[str, Any]") -> "Iterator[str]":
 
 
 def perform(line: str, body: "str | None", caller: FrameType) -> object:
+    name, _, rest = line.partition(" ")
+    if measure := MEASURES.get(name):  # Their braces are Python's.
+        return getattr(part("magic_code"), measure)(rest.strip(), body, caller)
     line = expand(line, {**caller.f_globals, **caller.f_locals})
     name, _, rest = line.partition(" ")
     rest = rest.strip()
+    if name in (*PROGRAMS, "%sx", "%system"):
+        line = "!" + (line[1:] if name in PROGRAMS else "!" + rest)
     if line.startswith("!!"):
         done = run([SHELL, "-c", line[2:]], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         return os.fsdecode(done.stdout).splitlines()
@@ -121,18 +156,22 @@ def perform(line: str, body: "str | None", caller: FrameType) -> object:
     elif name == "%pip":
         words = QUOTE_OR_BOUND.sub(lambda found: found[1] or "\\" + found[0], rest)
         require(name, run([SHELL, "-c", f"{shlex.quote(sys.executable)} -m pip {words}"]))
-    elif name in ("%%bash", "%%sh"):
+    elif name in SCRIPTS:
         run_script(name, rest, body or "", caller.f_globals)
-    elif name == "%%writefile":
+    elif name in ("%%writefile", "%%file"):
         write_file(rest, body or "")
     elif name == "%cd":
         change_folder(rest)
     elif name == "%pwd":
         return os.getcwd()
-    elif name == "%env":
+    elif name in ("%env", "%set_env"):
         return environment(rest)
-    elif name != "%matplotlib":  # Figures are always inline.
-        raise UsageError(f"{name} is not supported; a cell knows {KNOWN}")
+    elif name in MEDIA:
+        part("display").publish({"text/plain": body, MEDIA[name]: body})
+    elif name in ON_CODE:
+        return getattr(part("magic_code"), ON_CODE[name])(rest, body, caller)
+    elif not FIGURE_SETTING.match(line):
+        return part("ipython").other_magic(name, rest, body)
     return None
 
 
@@ -148,7 +187,10 @@ def run_script(name: str, line: str, body: str, variables: "dict[str, Any]") -> 
     wanted = {"stdout": options.out, "stderr": options.err}
     pipes = {stream: subprocess.PIPE for stream in wanted if wanted[stream]}
     # `-s a b` needs the script on standard input. Otherwise a command could read it from there.
-    argv = [name[2:], *(for_shell or ["-c", body])]
+    if name == "%%script":
+        argv = for_shell or parser.error("name the program that reads the cell")
+    else:
+        argv = [sys.executable if "python" in name else name[2:], *(for_shell or ["-c", body])]
     done = run(argv, input=os.fsencode(body) if for_shell else None, **pipes)
     for stream in pipes:
         variables[wanted[stream]] = os.fsdecode(getattr(done, stream))

@@ -1,10 +1,9 @@
 """A matplotlib backend: it draws as Agg does, and `show` adds to the cell's results."""
 
-import builtins
 import importlib
 from typing import Any
 
-from .kernel_rich import show_figures
+from .kernel_display import display, show_figures
 
 _bases: Any = importlib.import_module("matplotlib.backend_bases")
 _agg: Any = importlib.import_module("matplotlib.backends.backend_agg")
@@ -12,7 +11,7 @@ _agg: Any = importlib.import_module("matplotlib.backends.backend_agg")
 
 class FigureManager(_bases.FigureManagerBase):  # type: ignore[misc]
     def show(self) -> None:
-        vars(builtins)["__hutch__"].display(self.canvas.figure)
+        display(self.canvas.figure)
 
 
 class FigureCanvas(_agg.FigureCanvasAgg):  # type: ignore[misc]

@@ -20,6 +20,11 @@ const MODULES: &[(&str, &str)] = &[
     ("_hutch.kernel_rich", inside!("kernel_rich.py")),
     ("_hutch.kernel_pyplot", inside!("kernel_pyplot.py")),
     ("_hutch.kernel_magic", inside!("kernel_magic.py")),
+    ("_hutch.kernel_magic_code", inside!("kernel_magic_code.py")),
+    ("_hutch.kernel_display", inside!("kernel_display.py")),
+    ("_hutch.kernel_ipython", inside!("kernel_ipython.py")),
+    ("_hutch.kernel_fallback", inside!("kernel_fallback.py")),
+    ("_hutch.kernel_libraries", inside!("kernel_libraries.py")),
 ];
 const MARK_MODULES: &[(&str, &str)] = &[
     ("_hutch.kernel_marks", inside!("kernel_marks.py")),
