@@ -202,6 +202,6 @@ fn describe(arguments: &Arguments, has_terminal: bool) -> Result<Exec> {
         traceparent: env::var("TRACEPARENT").ok(),
         pip_layer: false,
         timeout: arguments.timeout.map(|span| span.0.as_secs_f64()),
-        internal: false,
+        ..Exec::default()
     })
 }

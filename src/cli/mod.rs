@@ -5,6 +5,7 @@ mod apply;
 mod approve;
 mod audit;
 mod bench;
+mod connect;
 mod doctor;
 mod exec;
 #[cfg(any(test, fuzzing))]
@@ -42,7 +43,7 @@ use nix::{
     },
 };
 
-use crate::{files::worker, net};
+use crate::{control::files::inside, files::worker, net};
 
 /// A sandbox for code that AI agents write
 #[derive(Parser)]
@@ -59,6 +60,8 @@ enum Job {
     Start(Box<start::Arguments>),
     /// Run a command in a live sandbox
     Exec(exec::Arguments),
+    /// Speak the control protocol with a live sandbox, on the standard streams
+    Connect(connect::Arguments),
     /// List your live sandboxes
     Ps(ps::Arguments),
     /// End a live sandbox
@@ -129,11 +132,16 @@ pub fn services_main(arguments: Vec<OsString>) -> u8 {
     if arguments.get(1).is_some_and(|name| name == "run") {
         return run_with(&arguments, Some(named::launch));
     }
+    // Each file call pays for this start.
+    if arguments.get(1).is_some_and(|it| it == inside::SUBCOMMAND) {
+        return inside::main();
+    }
     let parse = |line: &[OsString]| Cli::try_parse_from(line).map(|cli| cli.job);
     with_job(&arguments, parse, |job| match job {
         Job::Run(run) => run::main(*run, &arguments, Some(named::launch)),
         Job::Start(start) => start::main(*start, &arguments),
         Job::Exec(exec) => exec::main(&exec),
+        Job::Connect(connect) => connect::main(&connect),
         Job::Ps(ps) => ps::main(&ps),
         Job::Grant(grant) => grant::grant(grant),
         Job::Revoke(revoke) => grant::revoke(revoke),

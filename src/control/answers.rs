@@ -107,6 +107,7 @@ pub(super) fn given_up(
             Request::Kill => return Ok(by(libc::SIGKILL)),
             Request::Signal { signal, .. } if FATAL.contains(&signal) => return Ok(by(signal)),
             Request::Signal { .. } => {}
+            early if early.is_follow_up() => client.defer(early)?,
             _ => return Err(Error::invalid("a held request takes only kill and signal")),
         }
     }

@@ -43,6 +43,8 @@ pub(crate) struct Connection {
     bytes: Vec<u8>,
     /// What has been queued and not yet sent.
     outbox: VecDeque<u8>,
+    /// What has come for a command that is yet to start, and its size.
+    deferred: (Vec<(Request, Vec<u8>)>, usize),
 }
 
 impl Connection {
@@ -60,6 +62,7 @@ impl Connection {
             awaited: None,
             bytes: Vec::new(),
             outbox: VecDeque::new(),
+            deferred: Default::default(),
         }
     }
 
@@ -164,6 +167,23 @@ impl Connection {
     /// The bytes of the message that was taken last.
     pub(crate) fn take_bytes(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.bytes)
+    }
+
+    /// Keeps the request that was taken last, with its bytes.
+    pub(super) fn defer(&mut self, request: Request) -> Result<()> {
+        let bytes = self.take_bytes();
+        self.deferred.1 += size_of::<Request>() + bytes.len();
+        self.deferred.0.push((request, bytes));
+        match self.deferred.1 {
+            ..=MAX_BYTES => Ok(()),
+            _ => Err(Error::invalid(
+                "at most 64 MiB of input may come before a command has started; wait for started",
+            )),
+        }
+    }
+
+    pub(super) fn take_deferred(&mut self) -> Vec<(Request, Vec<u8>)> {
+        std::mem::take(&mut self.deferred).0
     }
 
     fn take_message(&mut self) -> Result<Option<Fields>> {

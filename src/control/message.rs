@@ -12,13 +12,14 @@ use serde_json::Value;
 
 use super::{
     connection::MAX_BYTES,
+    files::{Entry, FileCall, FileError},
     notebook::{CellDone, NotebookOptions, RunCell},
 };
 use crate::{
     files::workspace::apply::Applied,
     live::{
         ApplyOptions, DiffOptions, Exec, JobLimits, JobOutcome, Listed, NewGrant, Resource,
-        Revoked, RolledBack, Usage, duration,
+        Revoked, RolledBack, Size, Usage, duration,
     },
     policy::{self, HeldRequest},
 };
@@ -36,6 +37,11 @@ pub(crate) enum Request {
         target: Target,
     },
     Kill,
+    Input,
+    CloseInput,
+    Resize(Size),
+    File(FileCall),
+    Entry(Entry),
     Grant(Grant),
     Revoke(Revoke),
     Limit(NewLimits),
@@ -158,6 +164,14 @@ pub(crate) enum Reply {
     Output {
         stream: Stream,
     },
+    Taken {
+        size: usize,
+    },
+    Data,
+    Entry(Entry),
+    FileDone {
+        error: Option<FileError>,
+    },
     Stopped,
     Ended(JobOutcome),
     Granted {
@@ -274,6 +288,14 @@ impl Request {
             )));
         }
         serde_json::from_value(fields.into()).map_err(malformed)
+    }
+
+    /// Whether it is for a command that runs.
+    pub(super) fn is_follow_up(&self) -> bool {
+        matches!(
+            self,
+            Self::Signal { .. } | Self::Kill | Self::Input | Self::CloseInput | Self::Resize(_)
+        )
     }
 
     pub(crate) fn versioned(&self) -> impl Serialize {

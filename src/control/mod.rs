@@ -4,7 +4,9 @@
 mod activity;
 mod address;
 mod answers;
+mod commands;
 mod connection;
+pub(crate) mod files;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod measure;
@@ -13,6 +15,7 @@ mod notebook;
 mod prelaunch;
 mod server;
 mod session;
+mod streams;
 
 #[cfg(feature = "services")]
 pub(crate) use self::message::{Rollback, Snapshot};

@@ -15,7 +15,10 @@ use launch::{
     Cannot, Enforced, Error, Outcome, Result, lock, milliseconds, plan::Plan, spec::Spec,
     supervisor::ENDED,
 };
-use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::{
+    eventfd::{EfdFlags, EventFd},
+    resource::{Resource, getrlimit, setrlimit},
+};
 
 use super::{
     Connection, Info, Listeners,
@@ -62,6 +65,10 @@ struct Farewell {
 
 impl Server {
     pub(crate) fn new(live: Live, spec: &Spec, idle_timeout: Option<Duration>) -> Result<Self> {
+        // Each command takes several descriptors. init has its own limit already.
+        if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
+            let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
+        }
         let closing =
             EventFd::from_flags(EfdFlags::EFD_CLOEXEC).cannot("serve the control socket")?;
         Ok(Self {

@@ -1,19 +1,25 @@
 //! One client's connection to the control socket, from its first request to its last.
 
 use std::{
+    io::Read,
     os::fd::{AsFd, BorrowedFd},
     time::Instant,
 };
 
-use launch::{Error, Result, Status, lock, readable, wait_for};
+use launch::{Cannot, Error, Result, lock, readable, wait_for};
 
 use super::{
-    Connection, Exec, Reply, Request, Server, activity::Kind, answers, measure, message::resource,
+    Connection, Reply, Request, Server,
+    activity::Kind,
+    answers,
+    commands::{drain, execute},
+    files, measure,
+    message::resource,
     notebook,
 };
 use crate::{
     events::{Context, Event, JobEnd},
-    live::{self, ExecParent, Job, JobEvent, JobOutcome, duration},
+    live::{self, DiffOptions, ExecParent},
     policy::Action,
 };
 
@@ -23,8 +29,9 @@ pub(super) fn serve(server: &Server, mut client: Connection) {
         Ok(false) => {}
         Err(error) => {
             let error = server.live().fault().map_or(error, Error::setup);
+            client.queue(&Reply::from(error), &[]);
             // A client that can't be told has left.
-            drop(client.reply(&error.into(), &[]))
+            drop(drain(server, &mut client))
         }
     }
 }
@@ -61,8 +68,12 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
                     lock(&server.helpers).add(&exec.argv);
                     kind = Kind::Helper;
                 }
-                let _busy = server.activity.begin(kind);
-                Reply::Ended(execute(server, client, exec, permit, exec_parent.take())?)
+                let busy = server.activity.begin(kind);
+                let outcome = execute(server, client, exec, permit, exec_parent.take())?;
+                drop(busy);
+                client.queue(&Reply::Ended(outcome), &[]);
+                drain(server, client)?;
+                continue;
             }
             Request::Grant(grant) => {
                 let warnings = access.grant(&grant.try_into()?, Some(client.as_fd()), wanted)?;
@@ -98,13 +109,10 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
                 }
                 Reply::Forgotten
             }
-            Request::Diff(options) => {
-                let [output] = <[_; 1]>::try_from(client.take_fds())
-                    .map_err(|_| Error::invalid("attach one descriptor to write the diff to"))?;
-                let wanted = &|| server.check_wanted(client);
-                let warnings =
-                    server.while_busy(|| live::diff(access, &options, &output, wanted))?;
-                Reply::Diffed { warnings }
+            Request::Diff(options) => server.while_busy(|| diff(server, client, &options))?,
+            Request::File(call) => {
+                files::serve(server, client, &call)?;
+                continue;
             }
             Request::Apply(options) => {
                 let apply = || snapshots.apply(access, &options, client.as_fd(), wanted);
@@ -166,8 +174,9 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
                 server.prepare_stop();
                 Reply::Noted
             }
-            // These can cross the end of a command or a cell on their way.
-            Request::Signal { .. } | Request::Kill => continue,
+            // These can cross the end of what they were for.
+            Request::Signal { .. } | Request::Kill | Request::Resize(_) => continue,
+            Request::Input | Request::Entry(_) | Request::CloseInput => continue,
             Request::Cancel | Request::PauseTimeout | Request::ResumeTimeout => continue,
             Request::Stop { at_once } => {
                 if !at_once {
@@ -180,6 +189,23 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
         client.reply(&reply, &[])?;
     }
     Ok(false)
+}
+
+fn diff(server: &Server, client: &mut Connection, options: &DiffOptions) -> Result<Reply> {
+    let fds = client.take_fds();
+    if fds.len() > 1 {
+        return Err(Error::invalid("attach one descriptor to write the diff to"));
+    }
+    let wanted = &|| server.check_wanted(client);
+    let (warnings, unsent) = live::diff(&server.access, options, fds.first(), wanted)?;
+    let mut buffer = vec![0; 256 << 10];
+    while let Some(mut file) = unsent.as_ref()
+        && let size @ 1.. = file.read(&mut buffer).cannot("read the diff")?
+    {
+        client.queue(&Reply::Data, &buffer[..size]);
+        client.drain(Some(server.closing()))?;
+    }
+    Ok(Reply::Diffed { warnings })
 }
 
 fn require(
@@ -209,84 +235,4 @@ pub(super) fn next_request(
             return Ok(None);
         }
     }
-}
-
-/// `permit` is when this command was asked about, if it has been cleared already.
-fn execute<'a>(
-    server: &'a Server,
-    client: &mut Connection,
-    exec: Exec,
-    permit: Option<Instant>,
-    mut exec_parent: Option<ExecParent<'a>>,
-) -> Result<JobOutcome> {
-    let is_cleared = exec.internal || permit.is_some();
-    let asked_at = permit.unwrap_or_else(Instant::now);
-    let timeout = duration(exec.timeout, "the timeout")?;
-    let fds = client.take_fds().into_iter().map(Into::into).collect();
-    let deadline = timeout.and_then(|time| asked_at.checked_add(time));
-    let never_started = |client: &Connection, (status, signal)| {
-        client.reply(&Reply::Started, &[])?;
-        Ok(JobOutcome::never_started(
-            status,
-            signal,
-            asked_at.elapsed(),
-        ))
-    };
-    let authorizer = server.live().authorizer().filter(|_| !is_cleared);
-    let action = || Action::RunCommand {
-        argv: exec.argv.clone(),
-    };
-    if let Some(end) = answers::clear(authorizer, action, client, deadline, false)? {
-        return never_started(client, end);
-    }
-    let give_up = || answers::given_up(client, deadline).transpose();
-    let mut pass = match server.access.gate().pass(give_up) {
-        Ok(pass) => Some(pass),
-        Err(end) => return never_started(client, end?),
-    };
-    if exec_parent.is_none() {
-        exec_parent = ExecParent::new(server.live(), deadline)?;
-    }
-    let Some(exec_parent) = exec_parent else {
-        return never_started(client, (Status::Timeout, None));
-    };
-    let mut job = exec_parent.start(exec, fds, asked_at, deadline, server.closing())?;
-    let outcome = loop {
-        if let Some(outcome) = obey(client, &mut job)? {
-            break outcome;
-        }
-        match job.next_event(client.as_fd())? {
-            JobEvent::Started => {
-                pass = None;
-                client.reply(&Reply::Started, &[])?;
-            }
-            JobEvent::Stopped => client.reply(&Reply::Stopped, &[])?,
-            JobEvent::Woken if client.fill()? => {}
-            JobEvent::Woken => return job.kill(Status::Signaled),
-            JobEvent::Ended(outcome) => break outcome,
-        }
-    };
-    // Clients can count on this order, even when the end came first.
-    if pass.take().is_some() {
-        client.reply(&Reply::Started, &[])?;
-    }
-    Ok(outcome)
-}
-
-/// Carries out the requests that have come for a running command.
-fn obey(client: &mut Connection, job: &mut Job) -> Result<Option<JobOutcome>> {
-    while let Some(request) = client.take_request()? {
-        match request {
-            Request::Signal { signal, target } if (1..=64).contains(&signal) => {
-                job.signal(signal, target)
-            }
-            Request::Kill => return job.kill(Status::Signaled).map(Some),
-            _ => {
-                return Err(Error::invalid(
-                    "a running command takes only kill, and signals from 1 to 64",
-                ));
-            }
-        }
-    }
-    Ok(None)
 }

@@ -16,7 +16,7 @@ use isolate::{
     sys::{self, fd::Passed},
 };
 use launch::{
-    Cannot, Error, GRACE, Result, Status, has_passed, milliseconds,
+    Cannot, Error, GRACE, Result, Source, Status, has_passed, milliseconds,
     plan::Program,
     readable,
     spec::Variable,
@@ -58,6 +58,24 @@ pub(crate) struct Exec {
     pub(crate) pip_layer: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) traceparent: Option<String>,
+    /// Whether `input` requests follow.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) more: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) terminal: Option<Size>,
+    /// The server made its descriptors, which go in as they are, and counts its output.
+    #[serde(skip)]
+    pub(crate) has_own_streams: bool,
+    /// What the audit log shows in place of `argv`.
+    #[serde(skip)]
+    pub(crate) logged_as: Option<Vec<String>>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Size {
+    pub(crate) rows: u16,
+    pub(crate) columns: u16,
 }
 
 /// A time that a client has given. `name` is for the error.
@@ -103,8 +121,10 @@ impl JobOutcome {
 pub(crate) enum JobEvent {
     Started,
     Stopped,
-    /// The caller's own descriptor is readable.
-    Woken,
+    /// Which of the caller's sources are ready.
+    Ready([bool; 5]),
+    /// The caller may take the rest of the output, and must then `deliver` or `conclude`.
+    Exited(Ending),
     Ended(JobOutcome),
 }
 
@@ -183,6 +203,9 @@ impl<'a> ExecParent<'a> {
         let (init, bus) = (self.live.init(), self.live.bus());
         let max_output = init.resources.enforced.limits.max_output;
         let mut environment = init.plan.environment.clone();
+        if exec.terminal.is_some() && environment.get("TERM").is_none() {
+            environment.set("TERM", "xterm-256color");
+        }
         let variable = |(name, value): (String, String)| Variable {
             name: name.into(),
             value: Some(value.into()),
@@ -200,10 +223,13 @@ impl<'a> ExecParent<'a> {
         let streams: [File; 3] = fds.try_into().map_err(missing)?;
         let is_own = |stream| self.terminal.is_some() && identity(stream) == self.terminal;
         let is_own = streams.each_ref().map(is_own);
-        let is_own = |number| is_own[number] && (number == 0 || max_output.is_none());
+        let (on_terminal, held) = (is_own[0], false);
+        let is_own = |number| {
+            exec.has_own_streams || (is_own[number] && (number == 0 || max_output.is_none()))
+        };
         let Streams { inside, transfers } =
             Streams::connect(streams, is_own, init, RulesetState::Enforced, Screen::sink)?;
-        if !extras.iter().all(is_anonymous_pipe) {
+        if !exec.has_own_streams && !extras.iter().all(is_anonymous_pipe) {
             return Err(Error::invalid(
                 "a descriptor after the third must be a pipe",
             ));
@@ -234,11 +260,10 @@ impl<'a> ExecParent<'a> {
         };
         bus.record(|| Event::Command {
             number: job.number,
-            argv: events::words(&argv),
+            argv: exec.logged_as.unwrap_or_else(|| events::words(&argv)),
             internal: exec.internal,
             caller: exec.traceparent.as_deref().and_then(Context::parse),
         })?;
-        let (on_terminal, held) = (is_own(0), false);
         job.exec_parent
             .ask(Request::Start { on_terminal, held }, &fds)?;
         Ok(job)
@@ -272,14 +297,14 @@ pub(crate) struct Job<'a> {
 }
 
 impl Job<'_> {
-    pub(crate) fn next_event(&mut self, wake: BorrowedFd) -> Result<JobEvent> {
+    pub(crate) fn next_event(&mut self, [a, b, c, d, e]: [Option<Source>; 5]) -> Result<JobEvent> {
         loop {
             let is_late = has_passed(self.timeout_at);
             let is_over = |(_, linger): &mut (_, Linger)| {
                 is_late || linger.is_over(Some(&self.exec_parent.process))
             };
             if let Some((ending, _)) = self.exited.take_if(is_over) {
-                return self.deliver(ending, wake);
+                return Ok(JobEvent::Exited(ending));
             }
             if is_late {
                 return self.kill(Status::Timeout).map(JobEvent::Ended);
@@ -287,24 +312,25 @@ impl Job<'_> {
             let look_at = self.exited.as_ref().map(|(_, linger)| linger.deadline());
             let deadline = self.timeout_at.into_iter().chain(look_at).min();
             let news = self.transfers.as_ref().map(|transfers| transfers.news());
-            let sources = [Some(self.exec_parent.channel.as_fd()), news, Some(wake)];
-            let [notice, output, woken] = wait_for(sources.map(|fd| fd.map(readable)), deadline)?;
+            let channel = Some(readable(self.exec_parent.channel.as_fd()));
+            let sources = [channel, news.map(readable), a, b, c, d, e];
+            let [notice, output, ready @ ..] = wait_for(sources, deadline)?;
             if output && self.is_flooding() {
                 return self.kill(Status::Output).map(JobEvent::Ended);
             }
-            if notice && let Some(event) = self.hear(wake)? {
+            if notice && let Some(event) = self.hear()? {
                 return Ok(event);
             }
-            if woken {
-                return Ok(JobEvent::Woken);
+            if ready.contains(&true) {
+                return Ok(JobEvent::Ready(ready));
             }
         }
     }
 
-    fn hear(&mut self, wake: BorrowedFd) -> Result<Option<JobEvent>> {
+    fn hear(&mut self) -> Result<Option<JobEvent>> {
         // All that is left for the exec parent to do is to exit, after the last process.
         if let Some((ending, _)) = self.exited.take() {
-            return self.deliver(ending, wake).map(Some);
+            return Ok(Some(JobEvent::Exited(ending)));
         }
         let event = match hear(&self.exec_parent.channel)?.map(|(notice, _)| notice) {
             Some(Notice::Started) => {
@@ -317,7 +343,7 @@ impl Job<'_> {
                 self.exited = Some((ending, Linger::new(self.outputs)));
                 return Ok(None);
             }
-            Some(Notice::Ended(ending)) => self.deliver(ending, wake),
+            Some(Notice::Ended(ending)) => Ok(JobEvent::Exited(ending)),
             Some(Notice::Failed(failure)) if !self.has_started => {
                 self.has_ended = true;
                 let init = self.exec_parent.live.init();
@@ -335,11 +361,21 @@ impl Job<'_> {
     }
 
     /// A slow reader gets all the output, unless someone wants an end.
-    fn deliver(&mut self, ending: Ending, wake: BorrowedFd) -> Result<JobEvent> {
+    pub(crate) fn deliver(
+        &mut self,
+        ending: Ending,
+        verdict: Option<Status>,
+        wake: BorrowedFd,
+    ) -> Result<JobOutcome> {
         if let Some(transfers) = &self.transfers {
             transfers.drain(self.timeout_at, [Some(wake), Some(self.closing)])?;
         }
-        self.conclude(Some(ending), None).map(JobEvent::Ended)
+        self.conclude(Some(ending), verdict)
+    }
+
+    /// Brings its timeout forward.
+    pub(crate) fn end_by(&mut self, deadline: Instant) {
+        self.timeout_at = Some(self.timeout_at.map_or(deadline, |at| at.min(deadline)));
     }
 
     fn is_flooding(&self) -> bool {
@@ -400,7 +436,11 @@ impl Job<'_> {
         };
     }
 
-    fn conclude(&mut self, ending: Option<Ending>, verdict: Option<Status>) -> Result<JobOutcome> {
+    pub(crate) fn conclude(
+        &mut self,
+        ending: Option<Ending>,
+        verdict: Option<Status>,
+    ) -> Result<JobOutcome> {
         self.has_ended = true;
         let wall_ms = milliseconds(self.asked_at.elapsed());
         self.attended.end();

@@ -20,7 +20,7 @@ pub use self::{access::Revoked, frozen::EndedProcess};
 pub(crate) use self::{
     access::{Access, Listed, NewGrant, Resource},
     handle::Live,
-    job::{Exec, ExecParent, Job, JobEvent, JobOutcome, duration},
+    job::{Exec, ExecParent, Job, JobEvent, JobOutcome, Size, duration},
     leftovers::{Helpers, Pulse},
     snapshots::{
         ApplyOptions, DiffOptions, RolledBack, Snapshots, correct_report, diff, keep_changes,

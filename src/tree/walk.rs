@@ -156,6 +156,14 @@ impl Cursor {
     }
 }
 
+/// Starts at a folder that need not be open for listing.
+impl From<OwnedFd> for Cursor {
+    fn from(folder: OwnedFd) -> Self {
+        let above = Vec::new();
+        Self { folder, above }
+    }
+}
+
 impl AsFd for Cursor {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.folder.as_fd()

@@ -25,6 +25,12 @@ pub fn copy_size(from: BorrowedFd, to: BorrowedFd) -> Result<()> {
     }
 }
 
+pub fn set_size(terminal: BorrowedFd, rows: u16, columns: u16) -> Result<()> {
+    let size = [rows, columns, 0, 0];
+    // SAFETY: a winsize is four shorts, which the request reads.
+    done(unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCSWINSZ, &size) })
+}
+
 /// Makes `terminal` the controlling terminal of the session that the caller leads.
 pub(crate) fn take_control(terminal: BorrowedFd) -> Result<()> {
     // SAFETY: the argument is a plain int.

@@ -21,5 +21,5 @@ pub use self::{
     streams::{RulesetState, Streams, is_anonymous_pipe},
     transfer::{Sink, Transfer, Transfers},
     tree::{Known, Process, Stat, child_ids, current_call, tasks},
-    watch::Watch,
+    watch::{HOSTS_MEMFD, Watch},
 };

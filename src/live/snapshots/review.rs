@@ -3,6 +3,7 @@
 use std::{
     cell::Cell,
     env,
+    fs::File,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::PathBuf,
 };
@@ -73,32 +74,39 @@ pub(super) fn check(sandbox: &Sandbox, what: &str) -> Result<()> {
     }
 }
 
-/// Returns warnings.
+/// Returns warnings, and without an `output` a file to read the diff from.
 pub(crate) fn diff(
     access: &Access,
     options: &DiffOptions,
-    output: &OwnedFd,
+    output: Option<&OwnedFd>,
     wanted: Wanted,
-) -> Result<Vec<String>> {
+) -> Result<(Vec<String>, Option<File>)> {
     let sandbox = &access.live().sandbox;
     check(sandbox, "diff")?;
     let (spool, mut start) = (spool_for(output)?, None);
+    let is_sent = output.is_none();
+    let output = (output.or(spool.as_ref())).expect("without an output there is a spool");
     let warnings = Work::begin(access, wanted)?.paused(|pause| {
         start_over(spool.as_ref().unwrap_or(output), &mut start)?;
         let warnings = write_diff(sandbox, options, output, spool.as_ref(), &|| pause.check());
         pause.check().and(warnings)
     })?;
+    if is_sent {
+        seek(output, SeekFrom::Start(0)).cannot("read the diff")?;
+        return Ok((warnings, spool.map(File::from)));
+    }
     if let Some(spool) = &spool {
         let mut call = WorkerCall::default();
         let (from, to) = (call.pass(spool), call.pass(output));
         call.run::<()>(Task::Pour { from, to }, wanted)?;
     }
-    Ok(warnings)
+    Ok((warnings, None))
 }
 
 /// A nameless file to hold a diff, if `output` could keep its writer waiting.
-fn spool_for(output: &OwnedFd) -> Result<Option<OwnedFd>> {
-    if fstat(output).is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_file()) {
+fn spool_for(output: Option<&OwnedFd>) -> Result<Option<OwnedFd>> {
+    let status = output.and_then(|it| fstat(it).ok());
+    if status.is_some_and(|it| FileType::from_raw_mode(it.st_mode).is_file()) {
         return Ok(None);
     }
     let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;

@@ -27,7 +27,6 @@ pub(super) fn shell(
     };
     let exec = Exec {
         cwd: cwd.map(from_home),
-        internal: false,
         ..sandbox.helper(&[&sandbox.shell, "-c", line])
     };
     let (mut answer, mut output) = (ToolResult::default(), Default::default());

@@ -154,8 +154,6 @@ impl LiveSandbox {
         Exec {
             argv: argv.iter().map(|&word| word.into()).collect(),
             env: Some(self.env.clone()),
-            cwd: None,
-            timeout: None,
             internal: true,
             ..Exec::default()
         }

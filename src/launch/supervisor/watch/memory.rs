@@ -11,6 +11,7 @@ use std::{
         unix::fs::MetadataExt,
     },
     path::{Path, PathBuf},
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Instant,
 };
 
@@ -28,6 +29,9 @@ const INODE_BYTES: u64 = 1024;
 const IPC_COLUMNS: [&[(usize, u64)]; 3] = [&[(14, 1), (15, 1)], &[(3, 1), (4, 64)], &[(3, 64)]];
 /// How `smaps` names shared memory that is neither in scratch space nor System V's.
 const NAMELESS: [&str; 3] = ["/dev/zero", "[anon_shmem:", "/memfd:"];
+
+/// The inode of a sealed memfd that the supervisor has filled, and so is not the sandbox's.
+pub static HOSTS_MEMFD: AtomicU64 = AtomicU64::new(u64::MAX);
 
 /// The memory that belongs to the sandbox's namespaces, and to no process.
 #[derive(Default)]
@@ -214,6 +218,7 @@ fn note_memfds(process: &Process, task: &Path, memfds: &mut BTreeMap<u64, u64>) 
         let is_memfd = |name: PathBuf| name.as_os_str().as_encoded_bytes().starts_with(b"/memfd:");
         if fs::read_link(&link).is_ok_and(is_memfd)
             && let Ok(file) = fs::metadata(&link)
+            && file.ino() != HOSTS_MEMFD.load(Relaxed)
         {
             memfds.insert(file.ino(), file.blocks() * 512);
         }

@@ -16,6 +16,7 @@ use std::{
 use isolate::sys::fd::Passed;
 use nix::unistd::{SysconfVar, sysconf};
 
+pub use self::memory::HOSTS_MEMFD;
 use self::{
     cpu::CpuMeter,
     memory::{Census, Gauges},
