@@ -8,7 +8,17 @@ from typing import Any, Literal, overload
 
 from ._approvals import OnApproval
 from ._cell import Cell
-from ._commands import OUTPUT_LIMIT, CommandLine, Completed, Input, Listener, Process, StrPath
+from ._commands import (
+    OUTPUT_LIMIT,
+    BytesListener,
+    CommandLine,
+    Completed,
+    Input,
+    Listener,
+    Process,
+    Pty,
+    StrPath,
+)
 from ._errors import SandboxError
 from ._files import Files
 from ._marks import Mark
@@ -89,6 +99,15 @@ class AsyncProcess:
     def stderr(self) -> str:
         return self._process.stderr
 
+    @property
+    def stdout_bytes(self) -> bytes:
+        return self._process.stdout_bytes
+
+    @property
+    def stderr_bytes(self) -> bytes:
+        return self._process.stderr_bytes
+
+    resize = mirror(Process.resize)
     write = mirror(Process.write)
     close_stdin = mirror(Process.close_stdin)
     signal = mirror(Process.signal)
@@ -204,6 +223,9 @@ class AsyncSandbox:
         on_stdout: Listener | None = None,
         on_stderr: Listener | None = None,
         output_limit: int = OUTPUT_LIMIT,
+        pty: Pty = False,
+        on_stdout_bytes: BytesListener | None = None,
+        on_stderr_bytes: BytesListener | None = None,
     ) -> Completed: ...
 
     @overload
@@ -219,11 +241,14 @@ class AsyncSandbox:
         on_stdout: Listener | None = None,
         on_stderr: Listener | None = None,
         output_limit: int = OUTPUT_LIMIT,
+        pty: Pty = False,
+        on_stdout_bytes: BytesListener | None = None,
+        on_stderr_bytes: BytesListener | None = None,
     ) -> AsyncProcess: ...
 
     async def run(self, command: CommandLine, **how: Any) -> Completed | AsyncProcess:
         """See `Sandbox.run`."""
-        for name in ("on_stdout", "on_stderr"):
+        for name in ("on_stdout", "on_stderr", "on_stdout_bytes", "on_stderr_bytes"):
             how[name] = on_loop(how.get(name))
         result: Completed | Process = await in_thread(
             lambda: self._blocking().run(command, **how), _abandon

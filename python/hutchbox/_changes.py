@@ -6,11 +6,14 @@ The code inside chose every name and every line here, so each is bounded and kep
 from __future__ import annotations
 
 import binascii
+import contextlib
 import json
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
+from . import _cancel
 from ._commands import StrPath
 from ._control import Control
 from ._errors import SandboxError
@@ -71,15 +74,23 @@ class ConflictError(SandboxError):
 
 
 def diff(control: Control, with_patch: bool, max_bytes: int, skip_ignored: bool) -> Diff:
-    listed, reply = control.fetch(
-        "diff", "diffed", max_bytes, format="json", skip_ignored=skip_ignored
-    )
+    listed, warnings = _fetch(control, "json", max_bytes, skip_ignored)
     changes, patch = [_change(item) for item in json.loads(listed)], bytearray()
     if with_patch:
-        patch, reply = control.fetch(
-            "diff", "diffed", max_bytes, format="patch", skip_ignored=skip_ignored
-        )
-    return Diff(changes, patch.decode(errors="surrogateescape"), reply["warnings"])
+        patch, warnings = _fetch(control, "patch", max_bytes, skip_ignored)
+    return Diff(changes, patch.decode(errors="surrogateescape"), warnings)
+
+
+def _fetch(
+    control: Control, form: str, max_bytes: int, skip_ignored: bool
+) -> tuple[bytearray, list[str]]:
+    content, limit = bytearray(), int(max(0, min(max_bytes, sys.maxsize)))
+    connection = control._connect()
+    with contextlib.closing(connection), _cancel.ended_by(connection.hang_up):
+        connection.send("diff", (), format=form, max_bytes=limit, skip_ignored=skip_ignored)
+        while (message := connection.receive(None) or {})["event"] == "data":
+            content += message["bytes"]
+    return content, message["warnings"]
 
 
 def apply(

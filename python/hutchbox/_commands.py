@@ -6,52 +6,69 @@ from __future__ import annotations
 
 import codecs
 import contextlib
-import fcntl
 import io
 import math
 import os
-import select
 import signal
 import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from . import _cancel
-from ._connection import deadline_after, poll
-from ._control import Control, Ending, Job
+from . import _cancel, _tracing
+from ._connection import TICK_SECONDS, Connection, deadline_after
+from ._control import Control
 from ._errors import SandboxError
-from ._pipes import Pipe, null_device
 
 OUTPUT_LIMIT = 1 << 20
-_CHUNK = 1 << 16
+_CHUNK = 1 << 17
+# With less than 1 MiB of input on its way, the supervisor still hears a kill.
+_WINDOW = 1 << 19
+_TERMINAL_SIZE = (24, 80)
 _TIMEOUT_STATUS = 124
 _START_FAILURES = {
-    "not_executable": Ending("exited", 126, None),
-    "not_found": Ending("exited", 127, None),
-    "refused": Ending("refused", 126, None),
+    "not_executable": {"status": "exited", "exit_code": 126},
+    "not_found": {"status": "exited", "exit_code": 127},
+    "refused": {"status": "refused", "exit_code": 126},
 }
 
 StrPath = str | os.PathLike[str]
 CommandLine = str | Sequence[StrPath]
 Input = str | bytes | IO[bytes]
 Listener = Callable[[str], object]
+BytesListener = Callable[[bytes], object]
+# Whether to run on a terminal, or that terminal's rows and columns.
+Pty = bool | tuple[int, int]
 
 
-class Completed(NamedTuple):
-    """A command that has ended.
-
-    `status` is exited, signaled, timeout, cpu_time, memory, output, disk or refused. `exit_code`
-    is as of `hutch run`: the command's own, 128 + `signal`, 124 after a timeout, 126 or 127.
-    """
-
+class _Fields(NamedTuple):
     stdout: str
     stderr: str
     exit_code: int
     status: str
     signal: int | None = None
     truncated: bool = False
+
+
+class Completed(_Fields):
+    """A command that has ended.
+
+    `status` is exited, signaled, timeout, cpu_time, memory, output, disk or refused. `exit_code`
+    is as of `hutch run`: the command's own, 128 + `signal`, 124 after a timeout, 126 or 127.
+    """
+
+    # These are no fields, so that it unpacks and compares as the tuple that it has always been.
+    _exact: tuple[bytes, bytes] | None = None
+
+    @property
+    def stdout_bytes(self) -> bytes:
+        """The output as it was written, and cut as `stdout` is."""
+        return self._exact[0] if self._exact else self.stdout.encode()
+
+    @property
+    def stderr_bytes(self) -> bytes:
+        return self._exact[1] if self._exact else self.stderr.encode()
 
     @property
     def ok(self) -> bool:
@@ -68,17 +85,24 @@ class Request(NamedTuple):
     on_stderr: Listener | None
     output_limit: int
     internal: bool = False
+    pty: Pty = False
+    on_stdout_bytes: BytesListener | None = None
+    on_stderr_bytes: BytesListener | None = None
+    pip_layer: bool = False
 
 
 class _Capture:
-    """Keeps the start and the end of a stream, and passes all of it to a listener."""
+    """Keeps the start and the end of a stream, and passes all of it to its listeners."""
 
-    def __init__(self, limit: int, listener: Listener | None) -> None:
+    def __init__(
+        self, limit: int, listener: Listener | None, raw: BytesListener | None = None
+    ) -> None:
         self._head_room = limit // 2
         self._tail_room = limit - self._head_room
         self._head = bytearray()
         self._tail = bytearray()
         self._listener = listener
+        self._raw_listener = raw
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._lock = threading.Lock()
         self.cut = 0
@@ -91,17 +115,22 @@ class _Capture:
             if (excess := len(self._tail) - self._tail_room) > 0:
                 del self._tail[:excess]
                 self.cut += excess
+        if self._raw_listener and data:
+            self._raw_listener(data)
         if self._listener and (text := self._decoder.decode(data, last)):
             self._listener(text)
 
-    def text(self) -> str:
+    def kept(self) -> bytes:
         with self._lock:
             mark = f"\n[hutch: {self.cut} bytes cut]\n".encode() if self.cut else b""
-            return (self._head + mark + self._tail).decode(errors="replace")
+            return b"".join((self._head, mark, self._tail))
+
+    def text(self) -> str:
+        return self.kept().decode(errors="replace")
 
 
 class _Execution:
-    """One command, from its start until its descriptors are closed."""
+    """One command, from its start until its connection is closed."""
 
     def __init__(self, control: Control, request: Request, *, interactive: bool) -> None:
         if request.output_limit < 0:
@@ -109,134 +138,107 @@ class _Execution:
         # A background command that nobody holds must not keep its sandbox from being collected.
         self._control = weakref.ref(control)
         self._source = _as_stream(request.stdin)
-        self._unsent = b""
-        self._writing = threading.Lock()
-        self._input: Pipe | None = None
-        self._outputs: list[Pipe] = []
-        self._start_failure = Ending("exited", 0, None)
-        self.stdout = _Capture(request.output_limit, request.on_stdout)
-        self.stderr = _Capture(request.output_limit, request.on_stderr)
-        self.job: Job | None = None
+        self._takes_input = interactive or self._source is not None
+        self._untaken = 0
+        self._room = threading.Condition()
+        self._serving: threading.Thread | None = None
+        self._connection: Connection | None = None
+        self._ending: Mapping[str, Any] = {}
+        self.has_terminal = bool(request.pty)
+        self.stdout = _Capture(request.output_limit, request.on_stdout, request.on_stdout_bytes)
+        self.stderr = _Capture(request.output_limit, request.on_stderr, request.on_stderr_bytes)
         try:
-            self._start(control, request, interactive)
-        except BaseException:
-            self._close()
-            raise
-
-    def _start(self, control: Control, request: Request, interactive: bool) -> None:
-        if interactive or self._source is not None:
-            self._input = Pipe(to_command=True)
-        self._outputs.extend(Pipe(to_command=False) for _ in range(2))
-        with null_device() as null:
-            stdin = self._input.theirs if self._input else null
-            fds = [stdin.fileno(), *(pipe.theirs.fileno() for pipe in self._outputs)]
-            try:
-                self.job = _start_job(control, request, fds)
-            except SandboxError as error:
-                if error.kind not in _START_FAILURES:
-                    raise
-                self._start_failure = _START_FAILURES[error.kind]
-                self.stderr.add(f"hutch: {error}\n".encode(errors="replace"))
-        for pipe in self._outputs:
-            pipe.theirs.close()
+            self._connection = _start(control, request, self._takes_input)
+        except SandboxError as error:
+            if error.kind not in _START_FAILURES:
+                raise
+            self._ending, self._takes_input = _START_FAILURES[error.kind], False
+            self.stderr.add(f"hutch: {error}\n".encode(errors="replace"))
 
     def finish(self) -> Completed:
         """Serves the command to its end. If anything raises, the command is ended."""
-        try:
-            if self.job is None:
-                ending = self._start_failure
-            else:
-                with _cancel.ended_by(self.job.kill):
-                    ending = self._serve(self.job)
-                control = self._control()
-                if ending.status == "signaled" and (control is None or control.refusing):
-                    raise SandboxError("the sandbox was closed while the command ran", "ended")
-                self._read_the_rest()
-        finally:
-            self._close()
-        if ending.status == "timeout":
+        if self._connection:
+            with contextlib.closing(self._connection):
+                try:
+                    with _cancel.ended_by(lambda: self.send("kill")):
+                        self._serve(self._connection)
+                finally:
+                    self._takes_input = False
+        status, code, number = map(self._ending.get, ("status", "exit_code", "signal"))
+        control = self._control()
+        if status == "signaled" and (control is None or control.refusing):
+            raise SandboxError("the sandbox was closed while the command ran", "ended")
+        if status == "timeout":
             code = _TIMEOUT_STATUS
-        elif ending.status in ("exited", "refused") and ending.exit_code is not None:
-            code = ending.exit_code
-        else:
-            code = 128 + (ending.signal or signal.SIGKILL)
+        elif status not in ("exited", "refused") or code is None:
+            code = 128 + (number or signal.SIGKILL)
+        for capture in (self.stdout, self.stderr):
+            capture.add(b"", last=True)
+        exact = self.stdout.kept(), self.stderr.kept()
+        out, err = (data.decode(errors="replace") for data in exact)
         cut = bool(self.stdout.cut or self.stderr.cut)
-        texts = self.stdout.text(), self.stderr.text()
-        return Completed(*texts, code, ending.status, ending.signal, cut)
+        done = Completed(out, err, code, str(status), number, cut)
+        # Most output is UTF-8, and need not be kept twice.
+        if "\ufffd" in out or "\ufffd" in err:
+            done._exact = exact
+        return done
 
-    def _serve(self, job: Job) -> Ending:
-        streams = {
-            pipe.ours.fileno(): (pipe, capture)
-            for pipe, capture in zip(self._outputs, (self.stdout, self.stderr), strict=True)
-        }
-        events = dict.fromkeys([job.fileno(), *streams], select.POLLIN)
-        if self._input and self._source is not None:
-            events[self._input.ours.fileno()] = select.POLLOUT
-        while True:
-            for fd in poll(events, None):
-                if fd in streams:
-                    pipe, capture = streams[fd]
-                    if data := pipe.read():
-                        capture.add(data)
-                    elif data is not None:
-                        del events[fd]
-                elif fd == job.fileno():
-                    if ending := job.wait(0):
-                        return ending
-                elif not self._feed():
-                    del events[fd]
+    def _serve(self, connection: Connection) -> None:
+        self._serving = threading.current_thread()
+        while not self._ending:
+            while self._source is not None and self._takes_input and self._has_room():
+                if data := self._source.read(_CHUNK):
+                    self._untaken += len(data)
+                    self.send("input", bytes=bytes(data))
+                else:
+                    self._takes_input = False
+                    self.send("close_input")
+            message = connection.receive(None) or {}
+            if message["event"] == "output":
+                capture = self.stdout if message["stream"] == "stdout" else self.stderr
+                capture.add(message["bytes"])
+            elif message["event"] == "taken":
+                with self._room:
+                    self._untaken -= message["size"]
+                    self._room.notify_all()
+            elif message["event"] == "ended":
+                self._ending = message
 
-    def _feed(self) -> bool:
-        """Whether there may be more to send."""
-        assert self._input
-        assert self._source is not None
-        self._unsent = self._unsent or self._source.read(_CHUNK)
-        if not self._unsent:
-            self._input.close()
-            return False
-        self._unsent = self._unsent[self._input.write(self._unsent) :]
-        return True
+    def _has_room(self) -> bool:
+        return self._untaken < _WINDOW
 
-    def _read_the_rest(self) -> None:
-        """One read empties a pipe. More could go on for ever, if a process was left to write."""
-        for pipe, capture in zip(self._outputs, (self.stdout, self.stderr), strict=True):
-            capacity = fcntl.fcntl(pipe.ours, fcntl.F_GETPIPE_SZ)
-            capture.add(pipe.read(capacity) or b"", last=True)
-        events = {pipe.ours.fileno(): select.POLLIN for pipe in self._outputs}
-        states = poll(events, deadline_after(0))
-        held = [fd for fd in events if not states.get(fd, 0) & select.POLLHUP]
-        if held and (control := self._control()):
-            _discard_inside(control, held)
+    def send(self, op: str, **fields: object) -> None:
+        """Does nothing once the command has ended."""
+        if self._connection:
+            with contextlib.suppress(SandboxError):
+                self._connection.send(op, (), **fields)
 
     def write(self, data: bytes, timeout: float | None) -> None:
         if self._source is not None:
             raise ValueError("this command reads the stdin= that it was started with")
         deadline = deadline_after(timeout)
-        rest = memoryview(data)
+        # A callback can't wait for news that its own thread would have to read.
+        is_callback = threading.current_thread() is self._serving
+        rest = memoryview(data).cast("B")
         while rest:
             _cancel.check()
-            with self._writing:
-                if not self._input or self._input.ours.closed:
+            with self._room:
+                if not self._takes_input:
                     raise SandboxError("the command's input is closed, or it has ended", "ended")
-                rest = rest[self._input.write(rest) :]
-                fd = self._input.ours.fileno()
-            if rest and deadline is not None and time.monotonic() > deadline:
-                raise TimeoutError(f"the command did not read its input within {timeout} s")
-            if rest:
-                # Closing a descriptor does not wake those who poll it, so look again soon.
-                poll({fd: select.POLLOUT}, deadline_after(0.05))
+                if is_callback or self._has_room():
+                    piece, rest = bytes(rest[:_CHUNK]), rest[_CHUNK:]
+                    self._untaken += len(piece)
+                    self.send("input", bytes=piece)
+                elif deadline is not None and time.monotonic() > deadline:
+                    raise TimeoutError(f"the command did not read its input within {timeout} s")
+                else:
+                    self._room.wait(TICK_SECONDS)
 
     def close_input(self) -> None:
-        with self._writing:
-            if self._input and self._source is None:
-                self._input.close()
-
-    def _close(self) -> None:
-        if self.job:
-            self.job.close()
-        with self._writing:
-            for pipe in filter(None, (self._input, *self._outputs)):
-                pipe.close()
+        with self._room:
+            if self._takes_input and self._source is None:
+                self._takes_input = False
+                self.send("close_input")
 
 
 class Process:
@@ -263,22 +265,35 @@ class Process:
     def stderr(self) -> str:
         return self._execution.stderr.text()
 
+    @property
+    def stdout_bytes(self) -> bytes:
+        return self._execution.stdout.kept()
+
+    @property
+    def stderr_bytes(self) -> bytes:
+        return self._execution.stderr.kept()
+
+    def resize(self, *, rows: int, columns: int) -> None:
+        """Changes the size of the command's terminal."""
+        if not self._execution.has_terminal:
+            raise ValueError("this command has no terminal; start it with pty=True")
+        self._execution.send("resize", **_size(rows, columns))
+
     def write(self, data: str | bytes, *, timeout: float | None = None) -> None:
         """Sends to standard input, and waits while the command is behind in reading."""
         self._execution.write(data.encode() if isinstance(data, str) else data, timeout)
 
     def close_stdin(self) -> None:
+        """On a terminal, this types Ctrl-D."""
         self._execution.close_input()
 
     def signal(self, number: int) -> None:
         """Signals the command's process group."""
-        if self._execution.job:
-            self._execution.job.signal(number)
+        self._execution.send("signal", signal=int(number), target="group")
 
     def kill(self) -> None:
         """Ends the command and all that it started. `wait` tells when that is done."""
-        if self._execution.job:
-            self._execution.job.kill()
+        self._execution.send("kill")
 
     def wait(self, timeout: float | None = None) -> Completed:
         """Raises TimeoutError, and leaves the command running, if `timeout` passes first."""
@@ -323,15 +338,39 @@ def _as_stream(stdin: Input | None) -> IO[bytes] | None:
     return stdin
 
 
-def _start_job(control: Control, request: Request, fds: Sequence[int]) -> Job:
+def _size(rows: int, columns: int) -> dict[str, int]:
+    if not all(type(it) is int and 0 < it < 1 << 16 for it in (rows, columns)):
+        raise ValueError(f"a terminal has 1 to 65535 rows and columns, not {rows!r} by {columns!r}")
+    return {"rows": rows, "columns": columns}
+
+
+def _start(control: Control, request: Request, has_input: bool) -> Connection:
     cwd = None if request.cwd is None else os.fspath(request.cwd)
     if cwd and cwd.partition("/")[0] == "~":
         cwd = control.info["home"] + cwd[1:]
+    size = _TERMINAL_SIZE if request.pty is True else request.pty
+    given: dict[str, object] = {
+        "env": dict(request.env) or None,
+        "cwd": cwd,
+        "timeout": None if request.timeout == math.inf else request.timeout,
+        "terminal": _size(*size) if size else None,
+        "more": has_input or None,
+        "internal": request.internal or None,
+        "pip_layer": request.pip_layer or None,
+    }
+    fields = {key: value for key, value in given.items() if value is not None}
+    if control.watched:
+        fields |= _tracing.request_fields()
 
-    def start(*argv: str) -> Job:
-        return control.start(
-            argv, fds, env=request.env, cwd=cwd, timeout=request.timeout, internal=request.internal
-        )
+    def start(*argv: str) -> Connection:
+        connection = control._connect()
+        try:
+            connection.send("exec", (), argv=argv, **fields)
+            connection.expect_verdict("started")
+        except BaseException:
+            connection.close()
+            raise
+        return connection
 
     if not isinstance(request.command, str):
         return start(*(os.fspath(word) for word in request.command))
@@ -341,19 +380,3 @@ def _start_job(control: Control, request: Request, fds: Sequence[int]) -> Job:
         if error.kind != "not_found":
             raise
     return start("/bin/sh", "-c", request.command)
-
-
-def _discard_inside(control: Control, pipes: Sequence[int]) -> None:
-    """Leaves a reader inside for the output of what a command left running, such as `server &`.
-
-    With no reader, its next line of log would kill it. One on the host would spend the host's CPU.
-    """
-    script = "".join(f"/bin/cat <&{3 + index} & " for index in range(len(pipes)))
-    for fd in pipes:
-        os.set_blocking(fd, True)
-    with contextlib.suppress(SandboxError), null_device() as null:
-        job = control.start(
-            ["/bin/sh", "-c", script], [*[null.fileno()] * 3, *pipes], timeout=5, internal=True
-        )
-        with contextlib.closing(job):
-            job.wait()

@@ -155,6 +155,11 @@ class Connection:
             check()
         return self.expect(event)
 
+    def hang_up(self, how: int = socket.SHUT_RDWR) -> None:
+        """Wakes a thread that waits for a message."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(how)
+
     def close(self) -> None:
         if os.getpid() != self._maker:
             self._socket.close()

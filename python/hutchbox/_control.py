@@ -13,7 +13,6 @@ import os
 import re
 import select
 import subprocess
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -32,7 +31,6 @@ from ._connection import (
 )
 from ._errors import LimitReached, RefusedError, SandboxError
 from ._notices import Notices
-from ._pipes import Pipe
 
 _REFUSED_STATUS = 126
 WHOLE_SANDBOX_LIMITS = ("timeout", "cpu_time", "disk")
@@ -115,7 +113,7 @@ class Control:
         # Whether it must hear of each cell: for a policy, a log, a trace, or its grants' masks.
         self.watched = bool(info["watched"])
         self._needs_code = "policy" in options or "audit" in options
-        # Why cells and file calls can't work, in a root file system without Python.
+        # Why cells can't work, in a root file system without Python.
         self.no_python: str | None = None
         self.report: Mapping[str, Any] = {}
 
@@ -253,23 +251,6 @@ class Control:
                 return connection.expect("applied", None)
             withdraw()
             return connection.expect("applied", None)
-
-    def fetch(
-        self, op: str, reply: str, max_bytes: int, **fields: object
-    ) -> tuple[bytearray, dict[str, Any]]:
-        """What the supervisor writes to a pipe that goes with the request, and its reply."""
-        pipe, content = Pipe(to_command=False), bytearray()
-        with contextlib.closing(pipe), contextlib.closing(self._connect()) as connection:
-            limit = int(max(0, min(max_bytes, sys.maxsize)))
-            connection.send(op, [pipe.theirs.fileno()], max_bytes=limit, **fields)
-            events = dict.fromkeys([pipe.ours.fileno(), connection.fileno()], select.POLLIN)
-            while True:
-                _cancel.check()
-                answered = connection.fileno() in poll(events, deadline_after(TICK_SECONDS))
-                while data := pipe.read():
-                    content += data
-                if answered:
-                    return content, connection.expect(reply)
 
     def stop(self) -> None:
         """Ends the sandbox, and waits until its processes are gone."""

@@ -1,30 +1,25 @@
-"""File calls. A process inside does each one, so it has the workload's rights and view.
-
-The workload can stop or replace that process, so each call has a deadline and a size bound.
-"""
+"""File calls. They have the workload's rights and view, a deadline, and a bound on their size."""
 
 from __future__ import annotations
 
 import builtins
 import contextlib
 import errno
-import functools
 import io
+import math
 import os
 import select
-import stat
-import time
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-from . import _cancel
+from . import _cancel, _trees
 from ._commands import StrPath
-from ._connection import deadline_after, poll
-from ._control import Control, Job
+from ._connection import Connection, deadline_after, poll
+from ._control import Control
 from ._errors import SandboxError, SandboxWarning, file_error
-from ._inside import transfer
-from ._pipes import Pipe, null_device
+from ._trees import CHUNK, Message, spell, unspell
 
 CALL_SECONDS = 60.0
 TRANSFER_SECONDS = 600.0
@@ -32,7 +27,7 @@ READ_BYTES = 256 << 20
 DOWNLOAD_BYTES = 4 << 30
 DOWNLOAD_FILES = 100_000
 _LISTING_BYTES = 32 << 20
-_KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
+_OWN_KINDS: dict[int | None, str] = {errno.ETIMEDOUT: "timeout", errno.EPROTO: "protocol"}
 
 
 class FileInfo(NamedTuple):
@@ -58,9 +53,8 @@ class Transfer(NamedTuple):
 class Files:
     """The sandbox's files. A relative path starts at its starting folder, and `~` at its home."""
 
-    def __init__(self, control: Control, python: str) -> None:
+    def __init__(self, control: Control) -> None:
         self._control = control
-        self._python = python
 
     def read(
         self,
@@ -77,11 +71,11 @@ class Files:
         self, path: StrPath, *, max_bytes: int = READ_BYTES, timeout: float | None = CALL_SECONDS
     ) -> bytes:
         content = io.BytesIO()
-        with self._call("read", path, timeout) as frames:
-            for data in frames.receive_all(transfer.DATA):
-                if content.tell() + len(data) > max_bytes:
+        with self._call("read", path, timeout, max_bytes=sys.maxsize) as call:
+            for message in call.replies:
+                if content.tell() + len(message["bytes"]) > max_bytes:
                     raise OSError(errno.EFBIG, f"Larger than max_bytes={max_bytes}; download it")
-                content.write(data)
+                content.write(message["bytes"])
         return content.getvalue()
 
     def write(
@@ -93,32 +87,31 @@ class Files:
         source = io.BytesIO(data) if isinstance(data, bytes | bytearray | memoryview) else data
         if isinstance(source, io.TextIOBase) or not hasattr(source, "read"):
             raise TypeError(f"write takes text, bytes or a binary file, not {type(data).__name__}")
-        with self._call("write", path, timeout) as frames:
-            frames.send_content(source.read)
+        with self._call("write", path, timeout, more=True, bytes=bytes(source.read(CHUNK))) as call:
+            while piece := source.read(CHUNK):
+                call.post("input", bytes=bytes(piece))
+            call.post("close_input")
 
     def list(
         self, path: StrPath = ".", *, timeout: float | None = CALL_SECONDS
     ) -> builtins.list[FileInfo]:
         """A folder's entries, by name."""
-        entries, size = [], 0
-        with self._call("list", path, timeout) as frames:
-            for data in frames.receive_all(transfer.ENTRY):
-                if (size := size + len(data) + 32) > _LISTING_BYTES:
-                    raise OSError(errno.EFBIG, "Too many entries")
-                entry = _file_info(data)
-                if entry.name in ("", ".", "..") or "/" in entry.name:
-                    raise transfer.Garbled
+        entries = []
+        with self._call("list", path, timeout, max_bytes=_LISTING_BYTES) as call:
+            for entry in call.replies:
+                name = os.fsdecode(unspell(entry["path"]))
                 # An entry's name is never the home folder, whatever it starts with.
-                parent = "" if os.fspath(path) == "." and entry.name[0] != "~" else path
-                entries.append(entry._replace(path=os.path.join(parent, entry.name)))
+                parent = "" if os.fspath(path) == "." and name[0] != "~" else path
+                entries.append(_file_info(entry, name, os.path.join(parent, name)))
         return entries
 
     def stat(self, path: StrPath, *, timeout: float | None = CALL_SECONDS) -> FileInfo:
         """Describes a link itself, not what it leads to."""
-        with self._call("stat", path, timeout) as frames:
-            entry = _file_info(frames.receive()[1])
-            frames.receive()
-        return entry._replace(path=os.fspath(path))
+        with self._call("stat", path, timeout) as call:
+            [entry] = call.replies
+        name = os.fspath(path).rstrip("/")
+        name = os.path.basename(self._control.info["home"] if name == "~" else name)
+        return _file_info(entry, name or "/", os.fspath(path))
 
     def exists(self, path: StrPath, *, timeout: float | None = CALL_SECONDS) -> bool:
         try:
@@ -136,14 +129,14 @@ class Files:
         self, source: StrPath, target: StrPath, *, timeout: float | None = TRANSFER_SECONDS
     ) -> None:
         """`target` is the new path. A file that has it is replaced."""
-        with self._call("move", source, timeout, target):
+        with self._call("move", source, timeout, to=_spell(target)):
             pass
 
     def remove(
         self, path: StrPath, *, recursive: bool = False, timeout: float | None = CALL_SECONDS
     ) -> None:
         """Removes a file, a link or an empty folder; with `recursive`, any folder."""
-        with self._call("remove", path, timeout, "recursive" if recursive else ""):
+        with self._call("remove", path, timeout, recursive=bool(recursive)):
             pass
 
     def upload(
@@ -156,8 +149,9 @@ class Files:
         """Copies a host file or folder to the path `remote`, by default under its own name."""
         local = os.path.expanduser(local)
         remote = f"./{os.path.basename(os.path.abspath(local))}" if remote is None else remote
-        with self._call("upload", remote, timeout) as frames:
-            tally = transfer.send_tree(frames, os.fsencode(local))
+        with self._call("upload", remote, timeout) as call:
+            tally = _trees.send_tree(call.post, os.fsencode(local))
+            call.post("close_input")
         return _report(tally, "special files")
 
     def download(
@@ -173,107 +167,75 @@ class Files:
         if not os.fspath(local):
             raise ValueError('the local path is empty; "." is the current folder')
         local = os.path.expanduser(local)
-        with self._call("download", remote, timeout) as frames:
-            tally = transfer.Receiver(
-                frames, os.fsencode(local), confine=True, max_bytes=max_bytes, max_files=max_files
+        with self._call(
+            "download", remote, timeout, max_bytes=sys.maxsize, max_entries=sys.maxsize
+        ) as call:
+            tally = _trees.Receiver(
+                call.replies, os.fsencode(local), max_bytes=max_bytes, max_files=max_files
             ).receive()
         return _report(tally, "special files, or links that lead out of the folder")
 
     @contextlib.contextmanager
     def _call(
-        self, name: str, path: StrPath, timeout: float | None, other: StrPath = ""
-    ) -> Iterator[transfer.Frames]:
-        self._control.require_python()
-        request = [os.fsencode(part) for part in (name, path, other)]
-        if any(b"\0" in part or len(part) > 4096 for part in request):
-            raise ValueError("a path holds a null byte, or is longer than 4096 bytes")
+        self, name: str, path: StrPath, timeout: float | None, **fields: object
+    ) -> Iterator[_Call]:
+        fields |= {"call": name, "path": _spell(path)}
+        if timeout is not None and timeout != math.inf:
+            fields["timeout"] = max(timeout, 1e-6)
         failed = f"cannot {name} {os.fspath(path)!r}"
-        with contextlib.ExitStack() as stack:
-            requests = stack.enter_context(contextlib.closing(Pipe(to_command=True)))
-            replies = stack.enter_context(contextlib.closing(Pipe(to_command=False)))
-            with null_device() as null, replies.theirs:
-                fds = [requests.theirs.fileno(), replies.theirs.fileno(), null.fileno()]
-                job = self._control.start([self._python, "-ISc", _program()], fds, internal=True)
-            stack.callback(job.close)
-            stack.enter_context(_cancel.ended_by(job.kill))
-            link = _Link(job, requests, replies, deadline_after(timeout))
-            frames = transfer.Frames(link.read, link.write)
+        connection = self._control._connect()
+        with contextlib.closing(connection), _cancel.ended_by(connection.hang_up):
+            call = _Call(connection)
             try:
-                try:
-                    frames.send(transfer.DATA, b"\0".join(request))
-                    yield frames
-                except _Refused:
-                    frames.receive()  # Raises the reason that it gave.
-                    raise transfer.Garbled from None
-                if frames.receive()[0] != transfer.END:
-                    raise transfer.Garbled
-                # Its slot under the task limit is free only once it is gone.
-                job.wait(1)
-            except _Late:
-                raise SandboxError(f"{failed}: not done within {timeout} s", "timeout") from None
-            except transfer.Garbled:
-                ending = job.wait(0.5)
-                why = f"ended early ({ending.status})" if ending else "gave a garbled answer"
-                raise SandboxError(f"{failed}: its process inside {why}", "protocol") from None
+                connection.send("file", (), **fields)
+                yield call
+                call.finish()
             except OSError as error:
-                raise file_error(error.errno or errno.EIO, _explain(failed, path, error)) from None
+                message = _explain(failed, path, error)
+                if kind := _OWN_KINDS.get(error.errno):
+                    raise SandboxError(message, kind) from None
+                raise file_error(error.errno or errno.EIO, message) from None
 
 
-class _Late(Exception):
-    """The call's deadline has passed."""
+class _Call:
+    """A call under way. Its failure is raised as an OSError."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.replies = _replies(connection)
+
+    def post(self, op: str, **fields: object) -> None:
+        # A reply before the input's end is a failure.
+        if poll({self._connection.fileno(): select.POLLIN}, deadline_after(0)):
+            self.finish()
+        try:
+            self._connection.send(op, (), **fields)
+        except SandboxError:
+            self.finish()  # The supervisor may have said why it hung up.
+            raise
+
+    def finish(self) -> None:
+        for _ in self.replies:
+            pass
 
 
-class _Refused(Exception):
-    """The process inside ended while there was more to send."""
+def _replies(connection: Connection) -> Iterator[Message]:
+    while (message := connection.receive(None) or {})["event"] != "file_done":
+        yield message
+    if error := message["error"]:
+        raise OSError(error["errno"], error["message"], unspell(error["path"] or ""))
 
 
-class _Link:
-    """Blocking reads and writes that end at a deadline, or with the process inside."""
-
-    def __init__(self, job: Job, requests: Pipe, replies: Pipe, deadline: float | None) -> None:
-        self._job = job
-        self._requests = requests
-        self._replies = replies
-        self._deadline = deadline
-
-    def read(self, size: int) -> bytes:
-        self._check_time()
-        while (data := self._replies.read(size)) is None:
-            if not self._await(self._replies, select.POLLIN):
-                return self._replies.read(size) or b""
-        return data
-
-    def write(self, data: bytes) -> None:
-        self._check_time()
-        rest = memoryview(data)
-        while rest := rest[self._requests.write(rest) :]:
-            if not self._await(self._requests, select.POLLOUT):
-                raise _Refused
-
-    def _await(self, pipe: Pipe, event: int) -> bool:
-        """Whether the process still runs."""
-        events = {pipe.ours.fileno(): event, self._job.fileno(): select.POLLIN}
-        ready = poll(events, self._deadline)
-        self._check_time()
-        return self._job.fileno() not in ready
-
-    def _check_time(self) -> None:
-        if self._deadline is not None and time.monotonic() >= self._deadline:
-            raise _Late
+def _spell(path: StrPath) -> str | list[int]:
+    if b"\0" in (exact := os.fsencode(path)) or len(exact) > 4096:
+        raise ValueError("a path holds a null byte, or is longer than 4096 bytes")
+    return spell(exact)
 
 
-@functools.cache
-def _program() -> str:
-    with open(transfer.__file__, encoding="utf-8") as source:
-        return source.read()
-
-
-def _file_info(data: bytes) -> FileInfo:
-    name, *numbers, target = transfer.fields(data, 5)
-    mode, size, nanoseconds = map(transfer.integer, numbers)
-    kind = _KINDS.get(mode & 0o170000, "other")
-    link = os.fsdecode(target) or None
-    return FileInfo(os.fsdecode(name), "", kind, size, mode & 0o7777, nanoseconds / 1e9, link)
+def _file_info(entry: Message, name: str, path: str) -> FileInfo:
+    link = os.fsdecode(unspell(entry.get("target", ""))) or None
+    facts = entry["kind"], entry["size"], entry["mode"], entry["modified"]
+    return FileInfo(name, path, *facts, link)
 
 
 def _explain(failed: str, path: StrPath, error: OSError) -> str:
@@ -283,7 +245,7 @@ def _explain(failed: str, path: StrPath, error: OSError) -> str:
     return f"{failed}: {reason}" + ("" if name in ("", os.fspath(path)) else f": {name!r}")
 
 
-def _report(tally: transfer.Tally, what: str) -> Transfer:
+def _report(tally: _trees.Tally, what: str) -> Transfer:
     skipped = tuple(map(os.fsdecode, tally.skipped))
     if skipped:
         message = f"left out {len(skipped)} {what}, such as {skipped[0]!r}"

@@ -23,7 +23,7 @@ def find_interpreter(control: Control, options: Options) -> str:
     if done.ok and done.stdout.startswith("/") and done.stdout.isprintable():
         return done.stdout
     fault = "is not there" if done.exit_code == 127 else f"fails with {done.stderr!r}"
-    why = f"cells and file calls need Python in rootfs=, and {name} {fault}"
+    why = f"cells need Python in rootfs=, and {name} {fault}"
     if options.python:
         control.stop()
         raise SandboxError(f"{why}; python= takes a name or a path inside it", "not_found")

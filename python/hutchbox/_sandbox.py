@@ -14,7 +14,17 @@ from . import _approvals, _cancel, _changes, _commands, _revoked
 from ._approvals import ApprovalRequest, Approver, OnApproval
 from ._cell import Cell
 from ._changes import DIFF_BYTES, Applied, Change, Diff
-from ._commands import OUTPUT_LIMIT, CommandLine, Completed, Input, Listener, Process, StrPath
+from ._commands import (
+    OUTPUT_LIMIT,
+    BytesListener,
+    CommandLine,
+    Completed,
+    Input,
+    Listener,
+    Process,
+    Pty,
+    StrPath,
+)
 from ._control import Control
 from ._errors import SandboxError, SandboxWarning
 from ._files import Files
@@ -74,7 +84,7 @@ class Sandbox:
         self._let_cells_exit = weakref.finalize(self, _let_exit, self._control, self._interpreters)
         self._marks = Marks(self._control, self._interpreter)
         self._one_cell = threading.RLock()
-        self.files = Files(self._control, self._python)
+        self.files = Files(self._control)
 
     def _with_own_interpreter(self, cwd: str) -> Sandbox:
         """The same sandbox, whose cells run in one more interpreter."""
@@ -225,6 +235,9 @@ class Sandbox:
         on_stdout: Listener | None = None,
         on_stderr: Listener | None = None,
         output_limit: int = OUTPUT_LIMIT,
+        pty: Pty = False,
+        on_stdout_bytes: BytesListener | None = None,
+        on_stderr_bytes: BytesListener | None = None,
     ) -> Completed: ...
 
     @overload
@@ -240,6 +253,9 @@ class Sandbox:
         on_stdout: Listener | None = None,
         on_stderr: Listener | None = None,
         output_limit: int = OUTPUT_LIMIT,
+        pty: Pty = False,
+        on_stdout_bytes: BytesListener | None = None,
+        on_stderr_bytes: BytesListener | None = None,
     ) -> Process: ...
 
     def run(
@@ -254,11 +270,14 @@ class Sandbox:
         on_stdout: Listener | None = None,
         on_stderr: Listener | None = None,
         output_limit: int = OUTPUT_LIMIT,
+        pty: Pty = False,
+        on_stdout_bytes: BytesListener | None = None,
+        on_stderr_bytes: BytesListener | None = None,
     ) -> Completed | Process:
         """Runs a shell line or an argv list. `timeout` ends all that the command started.
 
         The callbacks get all output as it comes. The result keeps `output_limit` bytes of each
-        stream, from its start and its end.
+        stream, from its start and its end. `pty` is True, or a terminal's rows and columns.
         """
         words = [command] if isinstance(command, str) else [os.fspath(word) for word in command]
         prepare_pip(self._control, self._python, " ".join(words))
@@ -267,7 +286,7 @@ class Sandbox:
             variables["PYTHONPATH"] = before_layer(modules, self._env)
         request = _commands.Request(
             command, stdin, variables, cwd, timeout, on_stdout, on_stderr, output_limit
-        )
+        )._replace(pty=pty, on_stdout_bytes=on_stdout_bytes, on_stderr_bytes=on_stderr_bytes)
         if background:
             return Process(self._control, request)
         done = _commands.run(self._control, request)

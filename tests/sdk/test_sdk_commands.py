@@ -1,12 +1,15 @@
 """Commands through the Python package."""
 
+import asyncio
 import io
+import pickle
 import signal
 
 import pytest
 
 import host
-from hutchbox import Sandbox, SandboxError
+from cell_users import in_a_sandbox
+from hutchbox import AsyncSandbox, Sandbox, SandboxError
 from sdk import programs
 
 
@@ -79,7 +82,6 @@ def test_process_left_running_can_keep_writing(box):
     assert box.run(script).stdout == "left\n"
     box.files.write("go", "")
     assert host.eventually(lambda: box.files.exists("wrote"))
-    assert host.eventually(lambda: programs(box).count("cat") <= 1)
 
 
 def test_background_command_converses(box):
@@ -110,3 +112,83 @@ def test_background_command_is_signalled_or_killed(box):
 def test_one_program_runs_under_the_strict_profile():
     with Sandbox(seccomp="strict") as box:
         assert box.run(["echo", "a"]).stdout == box.run("echo a").stdout == "a\n"
+
+
+def test_bytes_are_kept_and_streamed_and_the_result_is_still_a_tuple_of_six(box):
+    data, chunks = bytes(range(256)) * 1000, []
+    done = box.run(r"cat; printf '\377' >&2", stdin=data, on_stdout_bytes=chunks.append)
+    assert (done.stdout_bytes, done.stderr_bytes, b"".join(chunks)) == (data, b"\xff", data)
+    assert pickle.loads(pickle.dumps(done)).stdout_bytes == data
+    done = box.run("printf é")
+    assert (done, done.stdout_bytes) == (("é", "", 0, "exited", None, False), "é".encode())
+
+
+def test_a_callback_may_write_more_than_is_ever_on_its_way(box):
+    def answer(_):
+        process.write(bytes(3 << 20))
+        process.close_stdin()
+
+    process = box.run("read; echo >&2; wc -c", background=True, on_stderr=answer)
+    process.write("\n")
+    assert process.wait(60).stdout == f"{3 << 20}\n"
+
+
+@in_a_sandbox()
+def test_the_standard_streams_can_be_opened_by_name(box):
+    done = box.run("cat /dev/stdin > /dev/stdout; echo b > /dev/stderr", stdin="a")
+    assert done[:3] == ("a", "b\n", 0)
+
+
+@in_a_sandbox()
+def test_a_command_runs_on_a_terminal(box):
+    script = "stty size; echo $TERM >&2; echo own > /dev/tty; cat"
+    assert box.run(script, pty=True)[:3] == ("24 80\r\nxterm-256color\r\nown\r\n", "", 0)
+    assert box.run(script, pty=(5, 9), env={"TERM": "a"}).stdout == "5 9\r\na\r\nown\r\n"
+    assert box.run("wc -c", pty=True, stdin="abc").stdout == "abc3\r\n"
+    assert box.run("seq 50000", pty=True).stdout.split() == [str(n + 1) for n in range(50_000)]
+    assert not box.run("test -t 0 || test -t 1").ok
+    with pytest.raises(ValueError, match="rows and columns"):
+        box.run("true", pty=(0, 80))
+    with pytest.raises(ValueError, match="pty=True"):
+        box.run("true", background=True).resize(rows=1, columns=1)
+
+
+@in_a_sandbox()
+def test_a_shell_on_a_terminal_is_resized_and_interrupted(box):
+    shell = box.run(["bash", "--norc"], pty=True, background=True)
+    shell.write("echo $((6 * 7)); sleep 600\n")
+    assert host.eventually(lambda: "42" in shell.stdout and "sleep" in programs(box))
+    shell.resize(rows=40, columns=120)
+    shell.write(b"\x03")
+    assert host.eventually(lambda: "sleep" not in programs(box))
+    shell.write("stty size; exit 3\n")
+    assert shell.wait().exit_code == 3
+    assert b"40 120\r\n" in shell.stdout_bytes
+
+
+@pytest.mark.usefixtures("sdk")
+def test_a_terminal_works_from_asyncio():
+    async def main():
+        async with AsyncSandbox() as box:
+            how = {"pty": True, "background": True, "on_stdout_bytes": chunks.append}
+            process = await box.run("read; stty size", **how)
+            await process.resize(rows=7, columns=11)
+            await process.write("\n")
+            await process.wait()
+            return process.stdout_bytes
+
+    chunks = []
+    assert asyncio.run(main()) == b"".join(chunks) == b"\r\n7 11\r\n"
+
+
+@pytest.mark.parametrize("pty", [False, True])
+@pytest.mark.usefixtures("sdk")
+def test_the_sandboxs_output_limit_ends_a_command(pty):
+    with Sandbox(max_output="1K") as box:
+        for script, status in [
+            ("yes", "output"),
+            ("printf %1025s", "output"),
+            ("printf %1024s", "exited"),
+        ]:
+            done = box.run(script, pty=pty)
+            assert (done.status, len(done.stdout)) == (status, 1024)

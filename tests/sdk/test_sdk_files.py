@@ -8,10 +8,10 @@ import stat
 import pytest
 
 import host
-from cell_users import in_a_sandbox
+from cell_users import as_caller, in_a_sandbox
 from harness import PYTHON
-from hutchbox import FileError, Files, Sandbox, SandboxError, SandboxWarning
-from hutchbox._inside import transfer
+from hutchbox import FileError, Sandbox, SandboxError, SandboxWarning, _trees
+from sdk import programs
 
 
 def test_files_are_written_read_listed_moved_and_removed(bare_box):
@@ -100,20 +100,82 @@ def test_endless_files_are_refused(box):
         box.files.read_bytes("sparse", max_bytes=1 << 20)
 
 
-@pytest.mark.parametrize(
-    ("script", "kind"),
-    [("sleep 600", "timeout"), ("yes", "protocol"), ("true", "protocol")],
-)
-def test_process_that_stalls_or_babbles_cannot_hang_the_caller(box, script, kind):
-    box.files.write("/tmp/mock", f"#!/bin/sh\nexec {script}")
-    box.run("chmod +x /tmp/mock")
-    files = Files(box._control, "/tmp/mock")
+@pytest.mark.parametrize(("signal", "kind"), [("STOP", "timeout"), ("KILL", "protocol")])
+def test_process_that_is_stopped_or_killed_cannot_hang_the_caller(box, signal, kind):
+    class Source(io.BytesIO):
+        def read(self, size):
+            if self.tell() and not hit:
+                hit.append(host.eventually(lambda: "hutch-file" in programs(box)))
+                box.run(f"pkill -{signal} -x hutch-file")
+            return super().read(size)
+
+    hit = []
+    box.files.write("a", "")
     with pytest.raises(SandboxError) as raised:
-        files.read("a", timeout=0.5 if kind == "timeout" else 60)
+        box.files.write("a", Source(bytes(8 << 20)), timeout=2 if kind == "timeout" else 60)
     assert raised.value.kind == kind
-    with pytest.raises(SandboxError):
-        files.write("a", bytes(1 << 20), timeout=0.5)
     assert host.eventually(lambda: box.info()["commands"] == 0)
+    assert "hutch-file" not in programs(box)
+
+
+def test_calls_work_in_an_empty_root(hutch):
+    def check(box):
+        assert box.run(["/bin/sh"]).exit_code == 127
+        box.files.write("a/b", b"\xff")
+        box.files.download("a", "copy")
+        box.files.upload("copy", "/tmp/back")
+        assert box.files.read_bytes("/tmp/back/b") == b"\xff"
+
+    as_caller(hutch, check, rootfs=hutch.mkdir("empty/usr").parent, python=None)
+
+
+@in_a_sandbox()
+def test_the_program_of_a_call_is_a_copy_that_cannot_be_changed(box):
+    class Source(io.BytesIO):
+        def read(self, size):
+            if self.tell():
+                assert host.eventually(lambda: "hutch-file" in programs(box))
+                script = "cd /proc/$(pgrep -x hutch-file); readlink exe; echo >> fd/3 || echo no"
+                seen.append(box.run(script).stdout)
+            return super().read(size)
+
+    seen = []
+    box.files.write("a", Source(b"x"))
+    assert seen == ["/memfd:hutch (deleted)\nno\n"]
+
+
+@in_a_sandbox()
+def test_a_move_between_file_systems_keeps_modes_times_and_links(box):
+    box.run("mkdir -p a/b; echo x > a/b/f; chmod 764 a/b/f; touch -d @1000 a/b/f; ln -s b a/l")
+    assert box.run("ln a/b/f /tmp/f").exit_code == 1
+    box.files.move("a/l", "/tmp/new/link")
+    box.files.move("a", "/tmp/new/a")
+    assert box.files.stat("/tmp/new/a/b/f")[2:6] == ("file", 2, 0o764, 1000)
+    assert box.files.stat("/tmp/new/link").link_target == "b"
+    assert box.files.list() == []
+    box.run("mkdir a; touch a/file; mkfifo a/pipe")
+    with pytest.raises(FileError, match="Not a regular file: 'pipe'"):
+        box.files.move("a", "/tmp/a")
+    assert len(box.files.list("a")) == 2
+
+
+@in_a_sandbox()
+def test_remove_takes_any_depth_and_follows_no_link(box):
+    box.run("mkdir kept; touch kept/f; ln -s kept link; mkdir -p a/$(printf 'd/%.0s' {1..1500})")
+    box.run("ln -s ../kept a/link")
+    box.files.remove("link/", recursive=True)
+    box.files.remove("a", recursive=True)
+    assert box.run("find . -mindepth 1").stdout == "./kept\n./kept/f\n"
+
+
+@in_a_sandbox(disk="1M")
+def test_an_upload_that_fails_keeps_the_old_file(box):
+    box.files.write("old", "kept")
+    with open("large", "wb") as file:
+        file.truncate(1 << 22)
+    with pytest.raises(FileError, match="No space"):
+        box.files.upload("large", "old")
+    assert ([it.name for it in box.files.list()], box.files.read("old")) == (["old"], "kept")
 
 
 def test_folder_goes_in_and_out_unchanged(box, tmp_path):
@@ -182,24 +244,19 @@ def test_download_is_bounded_and_keeps_the_old_file(box, tmp_path):
 
 
 def receive_mock_file(target, name, mode):
-    stream = io.BytesIO()
-    frames = transfer.Frames(stream.read, stream.write)
-    frames.send(transfer.FOLDER, b"top\0%d" % mode)
-    frames.send(transfer.FILE, b"%s\0%d" % (name, mode))
-    frames.send(transfer.END)
-    frames.send(transfer.END)
-    stream.seek(0)
-    transfer.Receiver(frames, bytes(target), confine=True, max_bytes=1, max_files=1).receive()
+    entries = [("", "folder"), (name, "file")]
+    messages = ({"event": "entry", "path": at, "kind": kind, "mode": mode} for at, kind in entries)
+    _trees.Receiver(messages, bytes(target), max_bytes=1, max_files=1).receive()
 
 
 def test_download_drops_special_mode_bits(tmp_path):
-    receive_mock_file(tmp_path / "target", b"file", stat.S_IFCHR | 0o7777)
+    receive_mock_file(tmp_path / "target", "file", stat.S_IFCHR | 0o7777)
     assert (tmp_path / "target/file").stat().st_mode & ~0o755 == stat.S_IFREG
     assert (tmp_path / "target").stat().st_mode & ~0o755 == stat.S_IFDIR
 
 
 @pytest.mark.parametrize("name", ["..", "../escaped", "{}/escaped", ""])
 def test_download_refuses_a_name_that_is_a_path(tmp_path, name):
-    with pytest.raises(transfer.Garbled):
-        receive_mock_file(tmp_path / "target", name.format(tmp_path).encode(), 0o644)
+    with pytest.raises(OSError, match="garbled"):
+        receive_mock_file(tmp_path / "target", name.format(tmp_path), 0o644)
     assert list(tmp_path.rglob("*")) == [tmp_path / "target"]

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from harness import PATIENCE_SECONDS, PYTHON, Hutch
-from hutchbox import Sandbox, SandboxWarning, _files, _kernel_link, _parked, _pip_layer
+from hutchbox import Sandbox, SandboxWarning, _kernel_link, _parked, _pip_layer
 
 Test = Callable[[Sandbox], None]
 
@@ -34,7 +34,6 @@ def as_caller(hutch: Hutch, test: Test, **options: Any) -> None:
     # Read now, as the checkout may be out of the other user's reach.
     _kernel_link._modules(False)
     _kernel_link._modules(False, True)
-    _files._program()
     _parked._stand_in()
     _pip_layer._hook()
     with tempfile.TemporaryFile("w+") as failure:
