@@ -1,11 +1,11 @@
 //! `hutch mcp`: this process speaks MCP, and a copy of it supervises the sandbox. The copy ends
-//! with this process, however that ends.
+//! with this process, however that ends. With `--connect` there is no copy, and nothing ends.
 
 use std::{
+    env,
     ffi::OsString,
     io::{self, BufRead, BufReader, PipeReader, Read},
     path, process, thread,
-    time::Duration,
 };
 
 use launch::{
@@ -27,11 +27,16 @@ The options are the ceiling: no tool can widen them.
 
 Examples:
   hutch mcp --ro data --python .venv/bin/python
-  hutch mcp --cow . --workspace agent --allow-net pypi.org --allow-net files.pythonhosted.org")]
+  hutch mcp --cow . --workspace agent --allow-net pypi.org --allow-net files.pythonhosted.org
+  hutch mcp --connect work")]
 pub(super) struct Arguments {
-    /// The interpreter for cells, which is shown read-only with its packages
-    #[arg(long, value_name = "PROGRAM", default_value = "python3")]
-    python: String,
+    /// Serve this live sandbox, with the options that it has, and leave it running
+    #[arg(long, value_name = "NAME_OR_ID")]
+    connect: Option<String>,
+
+    /// The interpreter for cells, which is shown read-only with its packages [default: python3]
+    #[arg(long, value_name = "PROGRAM")]
+    python: Option<String>,
 
     /// The longest timeout that a tool call may ask for
     #[arg(long, value_name = "DURATION", default_value = "10m")]
@@ -45,21 +50,32 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn main(arguments: Arguments, command_line: &[OsString]) -> Result<u8> {
-    let python = interpreter(&arguments.python)?;
+    let python = arguments.python.as_deref().map(interpreter).transpose()?;
+    let settings = Settings {
+        python: python.as_deref(),
+        longest_call: arguments.call_timeout.0,
+        is_shared: arguments.connect.is_some(),
+    };
+    if let Some(name) = &arguments.connect {
+        let given = arguments.spec.flags_set().map(|(flag, _)| flag);
+        if let Some(flag) = given.chain(python.as_ref().map(|_| "--python")).next() {
+            return Err(Error::invalid(format!(
+                "--connect serves a sandbox as it is, so {flag} can't apply; choose that where \
+                 the sandbox is started"
+            )));
+        }
+        return serve_shared(name, &settings).map(|()| 0);
+    }
     if let Some(owner) = arguments.supervise_for {
         let mut spec = arguments.spec;
         spec.complete(None)?;
         // Another root file system brings its own.
         if spec.rootfs.is_none() {
-            spec.toolchain.push(python.into());
+            spec.toolchain
+                .extend(python.or_else(usual_python).map(Into::into));
         }
         // Only this process reads the config, which may be a pipe.
-        let settings = Settings {
-            workspace: spec.workspace.clone(),
-            holds_requests: spec.ask || spec.policy.is_some(),
-            quiet: spec.quiet,
-        };
-        print_json(&settings)?;
+        print_json(&spec.quiet)?;
         // That is how the server hears of an end that it did not ask for.
         spec.report.get_or_insert("/dev/stdout".into());
         return start::for_owner(owner, spec);
@@ -72,28 +88,40 @@ pub(super) fn main(arguments: Arguments, command_line: &[OsString]) -> Result<u8
             .cannot("start the supervisor")?;
     let (mut output, mut served) = (BufReader::new(output), Ok(()));
     if let Some(ready) = await_sandbox(&mut output)? {
-        served = serve(ready, output, &python, arguments.call_timeout.0);
+        served = serve_own(ready, output, &settings);
     }
     let status = supervisor.wait().cannot("wait for the supervisor")?;
     served.map(|()| status.code().map_or(125, |code| code as u8))
 }
 
-/// Serves the client, stops the sandbox, and says what its end dropped or kept.
-fn serve(
-    (settings, info): (Settings, Info),
-    output: BufReader<PipeReader>,
-    python: &str,
-    longest_call: Duration,
-) -> Result<()> {
-    let (id, quiet) = (info.id.clone(), settings.quiet);
-    if settings.holds_requests {
-        let name = info.name.clone().unwrap_or_else(|| id.clone());
-        // Clients keep standard error as the server's log.
+fn serve_shared(name: &str, settings: &Settings) -> Result<()> {
+    let Reply::Info(info) = control::call(name, &Request::Info)? else {
+        return Err(Error::setup("the sandbox gave an unexpected reply"));
+    };
+    announce_held(&info)?;
+    mcp::serve(*info, settings, LastWarnings::default())
+}
+
+/// Clients keep standard error as the server's log.
+fn announce_held(info: &Info) -> Result<()> {
+    if info.holds_requests {
+        let name = info.name.clone().unwrap_or_else(|| info.id.clone());
         let announce =
             move || approve::each_held(&name, true, |it| say(approve::announcement(&name, &it)));
         let notices = thread::Builder::new().spawn(announce);
         notices.cannot("announce held requests")?;
     }
+    Ok(())
+}
+
+/// Serves the client, stops the sandbox, and says what its end dropped or kept.
+fn serve_own(
+    (quiet, info): (bool, Info),
+    output: BufReader<PipeReader>,
+    settings: &Settings,
+) -> Result<()> {
+    announce_held(&info)?;
+    let id = info.id.clone();
     let last_warnings = LastWarnings::default();
     let (heard, said_at_start) = (last_warnings.clone(), info.warnings.clone());
     let hear_end = move |report: Value| {
@@ -109,12 +137,7 @@ fn serve(
     let listener = thread::Builder::new()
         .spawn(move || serde_json::from_reader(output).map(hear_report))
         .cannot("hear from the supervisor")?;
-    let served = mcp::serve(info, python, longest_call, &settings, last_warnings);
-    if let Ok(Some(warning)) = &served
-        && !quiet
-    {
-        say(warning);
-    }
+    let served = mcp::serve(info, settings, last_warnings);
     // It may have ended by itself.
     if let Ok(Reply::StoppedSandbox { report }) =
         control::call(&id, &Request::Stop { at_once: false })
@@ -122,7 +145,14 @@ fn serve(
         hear_end(report);
     }
     let _ = listener.join();
-    served.map(drop)
+    served
+}
+
+/// On a host without it, commands and the file tools are served all the same.
+fn usual_python() -> Option<String> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let is_there = env::split_paths(&path).any(|folder| folder.join("python3").is_file());
+    is_there.then(|| "python3".into())
 }
 
 /// Links are left as they are, because a venv works only through its own path.
@@ -135,11 +165,12 @@ fn interpreter(name: &str) -> Result<String> {
         .map_err(|_| Error::invalid("the path of --python must be UTF-8"))
 }
 
+/// Whether `--quiet` is set, and the sandbox.
 /// `None` if the supervisor ends instead. It has then said why on our standard error.
-fn await_sandbox(output: &mut BufReader<PipeReader>) -> Result<Option<(Settings, Info)>> {
+fn await_sandbox(output: &mut BufReader<PipeReader>) -> Result<Option<(bool, Info)>> {
     let (hearing, mut line) = ("hear from the supervisor", String::new());
     output.read_line(&mut line).cannot(hearing)?;
-    let Ok(settings) = serde_json::from_str(&line) else {
+    let Ok(quiet) = serde_json::from_str(&line) else {
         return Ok(None);
     };
     loop {
@@ -152,7 +183,7 @@ fn await_sandbox(output: &mut BufReader<PipeReader>) -> Result<Option<(Settings,
         };
         if news["event"] == "info" {
             let info = serde_json::from_value(news).map_err(io::Error::from);
-            return Ok(Some((settings, info.cannot(hearing)?)));
+            return Ok(Some((quiet, info.cannot(hearing)?)));
         }
         if news["event"] != "launch_held" {
             return Ok(None); // The report of a launch that failed.

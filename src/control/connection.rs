@@ -32,7 +32,7 @@ use crate::helper::Channel;
 pub(crate) const MAX_LINE: usize = 4 << 20;
 /// A reply may list every path of an apply, or hold a cell's error.
 const MAX_REPLY: usize = 256 << 20;
-pub(super) const MAX_BYTES: usize = 64 << 20;
+pub(crate) const MAX_BYTES: usize = 64 << 20;
 /// How long a peer may leave a message unread.
 const PATIENCE: Duration = Duration::from_secs(10);
 

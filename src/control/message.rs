@@ -256,6 +256,9 @@ pub(crate) struct Info {
     pub(crate) warnings: Vec<String>,
     pub(crate) enforced: Value,
     pub(crate) watched: bool,
+    #[serde(default)]
+    pub(crate) holds_requests: bool,
+    pub(crate) workspace: Option<String>,
 }
 
 pub(super) type Fields = serde_json::Map<String, Value>;

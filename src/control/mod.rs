@@ -17,13 +17,17 @@ mod server;
 mod session;
 mod streams;
 
-#[cfg(feature = "services")]
-pub(crate) use self::message::{Rollback, Snapshot};
 pub(crate) use self::{
     address::{Listeners, call, connect, leave_cause, live_ids},
     connection::Connection,
     message::{AnswerRequest, Grant, Info, NewLimits, Pending, Reply, Request, Revoke, Stream},
     prelaunch::serve_prelaunch,
     server::Server,
+};
+#[cfg(feature = "services")]
+pub(crate) use self::{
+    connection::MAX_BYTES,
+    message::{Rollback, Snapshot},
+    notebook::{NotebookOptions, RunCell},
 };
 pub(crate) use crate::live::Exec;

@@ -44,6 +44,7 @@ pub(crate) struct Server {
     pub(super) policy: Option<String>,
     name: Option<String>,
     born: Instant,
+    workspace: Option<String>,
     idle_timeout: Option<Duration>,
     /// Tells the threads that the sandbox has ended.
     closing: EventFd,
@@ -80,6 +81,7 @@ impl Server {
             policy: spec.policy.as_deref().map(engine::shown),
             name: spec.name.clone(),
             born: Instant::now(),
+            workspace: spec.workspace.clone(),
             idle_timeout,
             closing,
             is_ending: false.into(),
@@ -214,6 +216,7 @@ impl Server {
         info.cpu_ms = milliseconds(live.cpu_time());
         info.memory_bytes = live.memory();
         info.commands = self.activity.commands();
+        info.workspace = self.workspace.clone();
         // A cell that only waits is in use too, and nothing else tells of that.
         info.watched |= live.sandbox.mask_watcher.is_needed() || self.idle_timeout.is_some();
         Box::new(info)
@@ -244,6 +247,7 @@ impl Info {
             watched: (features.live_paths.at_launch.iter()).any(|it| it.is_named)
                 || features.bus.is_on()
                 || features.policy().is_some(),
+            holds_requests: features.authorizer.is_some(),
             ..Self::default()
         }
     }

@@ -4,6 +4,9 @@ import json
 import re
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
 
 from harness import PATIENCE_SECONDS, PYTHON
 from live import Live, eventually
@@ -42,8 +45,8 @@ class Server:
 
 
 @contextmanager
-def served(hutch, *options):
-    argv = (hutch.binary, "mcp", "--python", PYTHON, *options)
+def served(hutch, *options, python=PYTHON):
+    argv = (hutch.binary, "mcp", *(["--python", python] if python else []), *options)
     with subprocess.Popen(**hutch._popen_options(argv, {"stdin": subprocess.PIPE})) as process:
         try:
             yield Server(process)
@@ -115,3 +118,20 @@ def test_a_root_file_system_brings_its_own_python(hutch):
     with served(hutch, "--rootfs", "/") as server:
         assert server.call("run_python", code="6 * 7") == "42"
         assert server.call("run_command", command="pwd", cwd="~") == "/home/user"
+
+
+def test_commands_and_the_file_tools_need_no_python(hutch):
+    if not Path("/bin/busybox").exists():
+        pytest.skip("needs busybox-static")
+    hutch.write("image/bin/sh", Path("/bin/busybox").read_bytes(), 0o755)
+    with served(hutch, "--rootfs", "image", python=None) as server:
+        assert "with no Python" in server.instructions
+        assert "run_python" not in [tool["name"] for tool in server.ask("tools/list")["tools"]]
+        assert "need Python" in server.call("run_python", code="1")
+        server.call("write_file", path="a/b", content="text")
+        server.call("snapshot")
+        server.call("run_command", command="echo more >> a/b")
+        assert server.call("read_file", path="~/a/b") == "textmore"
+        server.call("rollback", snapshot=1)
+        assert server.call("list_files", depth=2) == "a/\na/b (4 bytes)"
+    hutch.call("mcp", "--rootfs", "image", "--python", "python3").assert_refused("--python")

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::scaler;
 
 /// For each part of an answer, such as one stream.
-pub(super) const MAX_TEXT: usize = 16_000;
+const MAX_TEXT: usize = 16_000;
 /// For a whole answer as JSON. Claude Desktop refuses more than 1 MB.
 const MAX_RESULT: usize = 1_000_000;
 /// For what surrounds an image, and a note on it.
@@ -15,42 +15,26 @@ const IMAGE_MARGIN: usize = 1000;
 const MAX_IMAGES: usize = 10;
 
 /// Keeps the start and the end of any amount of output.
+#[derive(Default)]
 pub(super) struct Excerpt {
     kept: Vec<u8>,
     cut: usize,
-    room: usize,
-}
-
-impl Default for Excerpt {
-    fn default() -> Self {
-        Self::with_room(MAX_TEXT)
-    }
 }
 
 impl Excerpt {
-    pub(super) fn with_room(room: usize) -> Self {
-        let (kept, cut) = (Vec::new(), 0);
-        Self { kept, cut, room }
-    }
-
     pub(super) fn add(&mut self, bytes: &[u8]) {
         self.kept.extend(bytes);
-        if let Some(excess) = self.kept.len().checked_sub(self.room) {
-            self.kept.drain(self.room / 2..self.room / 2 + excess);
+        if let Some(excess) = self.kept.len().checked_sub(MAX_TEXT) {
+            self.kept.drain(MAX_TEXT / 2..MAX_TEXT / 2 + excess);
             self.cut += excess;
         }
-    }
-
-    /// `None` if some were cut.
-    pub(super) fn whole(&self) -> Option<&[u8]> {
-        (self.cut == 0).then_some(&self.kept)
     }
 
     pub(super) fn text(&self) -> String {
         if self.cut == 0 {
             return String::from_utf8_lossy(&self.kept).into();
         }
-        let (mut head, mut tail) = self.kept.split_at(self.room / 2);
+        let (mut head, mut tail) = self.kept.split_at(MAX_TEXT / 2);
         // Half a line could be misread, so lines of a usual length are kept whole.
         let is_line_end = |byte: &u8| *byte == b'\n';
         if let Some(rest) = head.iter().rev().take(200).position(is_line_end) {
@@ -226,7 +210,7 @@ impl ToolResult {
 
     pub(super) fn streams(&mut self, [output, errors]: &[Excerpt; 2]) {
         self.say(&output.text());
-        if errors.whole() != Some(&[]) {
+        if !errors.kept.is_empty() {
             self.say("[stderr]");
             self.say(&errors.text());
         }

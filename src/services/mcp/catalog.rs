@@ -8,18 +8,17 @@ use rmcp::model::{JsonObject, Tool, ToolAnnotations, object};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::files::FileAction;
+use crate::control::MAX_BYTES;
+
 /// Many clients give up after 60 s, and the model should hear why a call was stopped.
-const USUAL_TIMEOUT: Duration = Duration::from_secs(50);
+pub(super) const USUAL_TIMEOUT: Duration = Duration::from_secs(50);
 const USUAL_LINES: u64 = 2000;
 
 pub(super) enum ToolAction {
     Notebook(InNotebook),
-    Shell {
-        line: String,
-        cwd: Option<String>,
-    },
-    /// The arguments of `mcp_files.py`, and its input.
-    Files(Vec<String>, Vec<u8>),
+    Shell { line: String, cwd: Option<String> },
+    File(String, FileAction),
 }
 
 pub(super) enum InNotebook {
@@ -174,6 +173,15 @@ pub(super) fn parse(
     }))
 }
 
+fn sendable<T: AsRef<[u8]>>(bytes: T) -> Result<T> {
+    match bytes.as_ref().len() {
+        ..=MAX_BYTES => Ok(bytes),
+        _ => Err(Error::invalid(
+            "a call takes 64 MiB at most; send it in parts",
+        )),
+    }
+}
+
 struct Arguments {
     /// Those that have not been read yet.
     values: JsonObject,
@@ -187,7 +195,7 @@ impl Arguments {
         Ok(Some(match tool {
             "run_python" => {
                 self.read_timeout()?;
-                ToolAction::Notebook(InNotebook::Cell(self.required("code")?))
+                ToolAction::Notebook(InNotebook::Cell(sendable(self.required("code")?)?))
             }
             "run_command" => {
                 self.read_timeout()?;
@@ -197,17 +205,16 @@ impl Arguments {
             "read_file" => {
                 let path = self.required("path")?;
                 let (offset, limit) = (self.count("offset", 1)?, self.count("limit", USUAL_LINES)?);
-                ToolAction::Files(vec!["read".into(), path, offset, limit], Vec::new())
+                ToolAction::File(path, FileAction::Read { offset, limit })
             }
             "write_file" => {
                 let (path, content) = (self.required("path")?, self.content()?);
-                let size = content.len().to_string();
-                ToolAction::Files(vec!["write".into(), path, size], content)
+                ToolAction::File(path, FileAction::Write(sendable(content)?))
             }
             "list_files" => {
                 let path = self.optional("path")?.unwrap_or_else(|| ".".into());
                 let depth = self.count("depth", 1)?;
-                ToolAction::Files(vec!["list".into(), path, depth], Vec::new())
+                ToolAction::File(path, FileAction::List { depth })
             }
             "snapshot" => ToolAction::Notebook(InNotebook::Snapshot {
                 variables: self.optional("variables")?.unwrap_or(true),
@@ -252,9 +259,8 @@ impl Arguments {
         }
     }
 
-    fn count(&mut self, name: &'static str, default: u64) -> Result<String> {
-        let count = self.optional(name)?.map_or(default, NonZeroU64::get);
-        Ok(count.to_string())
+    fn count(&mut self, name: &'static str, default: u64) -> Result<u64> {
+        Ok(self.optional(name)?.map_or(default, NonZeroU64::get))
     }
 
     fn read_timeout(&mut self) -> Result<()> {

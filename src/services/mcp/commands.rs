@@ -1,36 +1,38 @@
-//! The tools that are one command each: the shell, and the file tools. Those run inside too, so
-//! they have the sandbox's view and rights and no more.
-
-use std::path::Path;
+//! The tool that runs a line in a shell.
 
 use launch::{Result, Status, milliseconds};
 use nix::sys::signal::Signal;
 
 use super::{
-    answer::{Excerpt, MAX_TEXT, ToolResult},
+    answer::{Excerpt, ToolResult},
+    files,
     sandbox::{LiveSandbox, ToolCall},
-    scaler,
-    wire::inside,
 };
-use crate::{control::Exec, live::JobOutcome};
+use crate::{
+    control::{Exec, Reply, Request},
+    live::JobOutcome,
+};
 
-pub(super) fn shell(
+pub(super) fn find_shell(sandbox: &LiveSandbox, call: &ToolCall) -> &'static str {
+    match files::is_program(sandbox, "/bin/bash", call) {
+        true => "/bin/bash",
+        false => "/bin/sh",
+    }
+}
+
+pub(super) fn run(
     sandbox: &LiveSandbox,
-    line: &str,
-    cwd: Option<String>,
+    argv: [&str; 3],
+    cwd: Option<&str>,
     call: &ToolCall,
 ) -> Result<ToolResult> {
-    sandbox.prepare_pip(line);
-    let from_home = |folder: String| match Path::new(&folder).strip_prefix("~") {
-        Ok(rest) => Path::new(&sandbox.info.home).join(rest),
-        Err(_) => folder.into(),
-    };
     let exec = Exec {
-        cwd: cwd.map(from_home),
-        ..sandbox.helper(&[&sandbox.shell, "-c", line])
+        argv: argv.map(Into::into).into(),
+        cwd: cwd.map(|folder| files::absolute(sandbox, folder)),
+        pip_layer: true,
+        ..Exec::default()
     };
-    let (mut answer, mut output) = (ToolResult::default(), Default::default());
-    let ending = sandbox.complete(exec, &[], &mut output, call)?;
+    let (mut answer, (ending, output)) = (ToolResult::default(), complete(sandbox, exec, call)?);
     answer.streams(&output);
     if let Some(why) = failure(&ending, call) {
         answer.fail(&format!("[the command {why}]"));
@@ -38,56 +40,47 @@ pub(super) fn shell(
     Ok(sandbox.with_notes(answer))
 }
 
-pub(super) fn files(
+/// Runs a command to its end. Its timeout, or a cancellation, ends its whole tree.
+pub(super) fn complete(
     sandbox: &LiveSandbox,
-    words: Vec<String>,
-    input: &[u8],
+    exec: Exec,
     call: &ToolCall,
-) -> Result<ToolResult> {
-    let mut exec = sandbox.script(inside!("mcp_files.py"), &[]);
-    exec.argv.extend(words);
-    let mut output = [
-        Excerpt::with_room(scaler::MAX_INPUT + 1),
-        Excerpt::default(),
-    ];
-    let ending = sandbox.complete(exec, input, &mut output, call)?;
-    let mut answer = ToolResult::default();
-    match (failure(&ending, call), output[0].whole()) {
-        (Some(why), _) => match output[1].text() {
-            said if said.is_empty() => answer.fail(&format!("the tool {why}")),
-            said => answer.fail(said.trim_end()),
-        },
-        (None, Some([b'I', image @ ..])) if scaler::is_image(image) => answer.images.add(image),
-        (None, Some([b'T', text @ ..])) if text.len() <= 2 * MAX_TEXT => {
-            answer.say(&String::from_utf8_lossy(text));
+) -> Result<(JobOutcome, [Excerpt; 2])> {
+    let (timeout, mut output) = (call.seconds(), <[Excerpt; 2]>::default());
+    let mut replies = sandbox.send(&Request::Exec(Exec { timeout, ..exec }), &[], call)?;
+    loop {
+        match replies.next()? {
+            (Reply::Output { stream }, bytes) => output[stream as usize].add(&bytes),
+            (Reply::Ended(ending), _) => return Ok((ending, output)),
+            _ => {}
         }
-        _ => answer.fail("the tool's answer is garbled"),
     }
-    Ok(sandbox.with_notes(answer))
 }
 
+/// Completes a sentence whose subject is the command.
 fn failure(ending: &JobOutcome, call: &ToolCall) -> Option<String> {
-    match (ending.status, ending.exit_code) {
-        (Status::Exited, Some(0)) => None,
-        (Status::Timeout, _) if ending.wall_ms >= milliseconds(call.timeout) => Some(format!(
+    let signal = ending.signal.and_then(|it| Signal::try_from(it).ok());
+    let limit = limit_that_ended(ending.status);
+    Some(match (ending.status, limit, ending.exit_code, signal) {
+        (Status::Exited, _, Some(0), _) => return None,
+        (Status::Timeout, ..) if ending.wall_ms >= milliseconds(call.timeout) => format!(
             "ran past its timeout of {} s, and was ended",
             call.timeout.as_secs_f64()
-        )),
-        _ => Some(how_it_ended(ending)),
-    }
+        ),
+        (_, Some(limit), ..) => limit.into(),
+        (.., Some(signal)) => format!("was ended by {signal}"),
+        (.., Some(code), _) => format!("exited with status {code}"),
+        _ => "was ended".into(),
+    })
 }
 
-/// Completes a sentence whose subject is the program.
-pub(super) fn how_it_ended(ending: &JobOutcome) -> String {
-    let signal = ending.signal.and_then(|it| Signal::try_from(it).ok());
-    match (ending.status, ending.exit_code, signal) {
-        (Status::Memory, ..) => "was ended because the sandbox ran out of memory".into(),
-        (Status::Output, ..) => "was ended by the output limit".into(),
-        (Status::Disk, ..) => "was ended by the disk limit".into(),
-        (Status::CpuTime, ..) => "was ended with the sandbox, whose CPU time ran out".into(),
-        (Status::Timeout, ..) => "was ended with the sandbox, whose time ran out".into(),
-        (_, _, Some(signal)) => format!("was ended by {signal}"),
-        (_, Some(code), _) => format!("exited with status {code}"),
-        _ => "was ended".into(),
-    }
+pub(super) fn limit_that_ended(status: Status) -> Option<&'static str> {
+    Some(match status {
+        Status::Memory => "was ended because the sandbox ran out of memory",
+        Status::Output => "was ended by the output limit",
+        Status::Disk => "was ended by the disk limit",
+        Status::CpuTime => "was ended with the sandbox, whose CPU time ran out",
+        Status::Timeout => "was ended with the sandbox, whose time ran out",
+        _ => return None,
+    })
 }

@@ -2,31 +2,41 @@
 
 use serde_json::{Value, json};
 
-use super::{Settings, sandbox::LiveSandbox};
+use crate::control::Info;
 
-fn granted(sandbox: &LiveSandbox, kind: &str, field: &str) -> Vec<String> {
-    let grants = sandbox.info.grants.iter().map(|grant| json!(grant));
+fn granted(info: &Info, kind: &str, field: &str) -> Vec<String> {
+    let grants = info.grants.iter().map(|grant| json!(grant));
     (grants.filter(|grant| grant["kind"] == kind))
         .filter_map(|grant| grant[field].as_str().map(Into::into))
         .collect()
 }
 
-pub(super) fn has_hosts(sandbox: &LiveSandbox) -> bool {
-    !granted(sandbox, "allow_net", "host").is_empty()
+pub(super) fn has_hosts(info: &Info) -> bool {
+    !granted(info, "allow_net", "host").is_empty()
 }
 
-pub(super) fn write(sandbox: &LiveSandbox, settings: &Settings) -> String {
-    let info = &sandbox.info;
-    let mut lines = vec![
-        format!(
-            "These tools share one Linux sandbox with Python {}. It starts in {}.",
-            sandbox.python_version, info.cwd
-        ),
-        format!(
-            "Scratch folders, lost when the server ends: {}, {}",
-            info.home, info.tmp
-        ),
-    ];
+pub(super) fn write(info: &Info, python: Option<&str>, is_shared: bool) -> String {
+    let python = python.map_or("no Python".into(), |version| format!("Python {version}"));
+    let end = if is_shared {
+        "the sandbox ends"
+    } else {
+        "the server ends"
+    };
+    let mut lines = vec![format!(
+        "These tools share one Linux sandbox with {python}. It starts in {}.",
+        info.cwd
+    )];
+    if is_shared {
+        lines.push(
+            "It was running already, and goes on after this server. Others use its variables and \
+             files too, so a rollback also undoes their work."
+                .into(),
+        );
+    }
+    lines.push(format!(
+        "Scratch folders, lost when {end}: {}, {}",
+        info.home, info.tmp
+    ));
     for (kind, meaning) in [
         ("ro", "Read-only"),
         (
@@ -35,24 +45,27 @@ pub(super) fn write(sandbox: &LiveSandbox, settings: &Settings) -> String {
         ),
         ("cow", "Copy-on-write, so the user's files stay untouched"),
     ] {
-        if let paths @ [_, ..] = &granted(sandbox, kind, "dest")[..] {
+        if let paths @ [_, ..] = &granted(info, kind, "dest")[..] {
             lines.push(format!("{meaning}: {}", paths.join(", ")));
         }
     }
-    if !granted(sandbox, "cow", "dest").is_empty() {
-        lines.push(match &settings.workspace {
+    if !granted(info, "cow", "dest").is_empty() {
+        lines.push(match &info.workspace {
             Some(name) => format!(
                 "Changes to copy-on-write folders are kept in the workspace {name}. The user \
                  applies them with \"hutch workspace apply {name}\"."
             ),
+            None if is_shared => "Changes to copy-on-write folders are dropped when the sandbox \
+                                  ends, unless its owner applies them. No tool does that."
+                .into(),
             None => "Changes to copy-on-write folders are dropped when the server ends, and no \
                      tool applies them. If the user wants to keep your work, say so first: the \
                      server needs --workspace NAME."
                 .into(),
         });
     }
-    lines.push("Background commands are ended when the server ends.".into());
-    lines.push(match &granted(sandbox, "allow_net", "host")[..] {
+    lines.push(format!("Background commands are ended when {end}."));
+    lines.push(match &granted(info, "allow_net", "host")[..] {
         [] => "Network: no host is allowed, so packages can't be downloaded.".into(),
         hosts => format!("Network: only {}", hosts.join(", ")),
     });

@@ -3,15 +3,12 @@
 
 mod answer;
 mod catalog;
+mod cells;
 mod commands;
+mod files;
 mod instructions;
-mod kernel;
-mod notebook;
-mod process;
 mod sandbox;
 pub(crate) mod scaler;
-mod snapshots;
-mod wire;
 
 use std::{
     io,
@@ -30,7 +27,6 @@ use rmcp::{
     },
     service::{RequestContext, ServerInitializeError},
 };
-use serde::{Deserialize, Serialize};
 use tokio::{
     sync::{Mutex, Semaphore},
     task::spawn_blocking,
@@ -38,18 +34,18 @@ use tokio::{
 
 use self::{
     answer::ToolResult,
-    catalog::{InNotebook, ToolAction},
-    notebook::Notebook,
+    catalog::{InNotebook, ToolAction, USUAL_TIMEOUT},
+    cells::Snapshots,
     sandbox::{LiveSandbox, ToolCall},
 };
 use crate::control::Info;
 
-/// What the server needs of the sandbox's options, and `info` does not say.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Settings {
-    pub(crate) workspace: Option<String>,
-    pub(crate) holds_requests: bool,
-    pub(crate) quiet: bool,
+pub(crate) struct Settings<'a> {
+    /// The interpreter to give the notebook, in place of the one that it has.
+    pub(crate) python: Option<&'a str>,
+    pub(crate) longest_call: Duration,
+    /// Whether the sandbox was live before the server, and goes on after it.
+    pub(crate) is_shared: bool,
 }
 
 /// The warnings of the sandbox's end, once it has ended.
@@ -58,32 +54,32 @@ pub(crate) type LastWarnings = Arc<OnceLock<Vec<String>>>;
 struct McpServer {
     sandbox: Arc<LiveSandbox>,
     /// Cells, snapshots and rollbacks take turns, in the order that they came.
-    notebook: Arc<Mutex<Notebook>>,
+    notebook: Arc<Mutex<Snapshots>>,
     /// Commands and file calls wait here, or together they would use up the sandbox's tasks.
     slots: Semaphore,
     longest_call: Duration,
     instructions: String,
+    shell: &'static str,
+    has_python: bool,
     is_online: bool,
     last_warnings: LastWarnings,
 }
 
-/// Serves the client on the standard streams until it leaves. Returns a warning for the user.
-pub(crate) fn serve(
-    info: Info,
-    python: &str,
-    longest_call: Duration,
-    settings: &Settings,
-    last_warnings: LastWarnings,
-) -> Result<Option<String>> {
-    let sandbox = Arc::new(LiveSandbox::new(info, python)?);
-    let notebook = Arc::new(Mutex::new(Notebook::new(Arc::clone(&sandbox))));
+/// Serves the client on the standard streams until it leaves.
+pub(crate) fn serve(info: Info, settings: &Settings, last_warnings: LastWarnings) -> Result<()> {
+    let (sandbox, notebook) = (Arc::new(LiveSandbox { info }), Arc::default());
+    let (info, call) = (&sandbox.info, ToolCall::new(USUAL_TIMEOUT, || false));
+    let python = cells::set_up(&sandbox, settings.python, &call)?;
     let server = McpServer {
+        sandbox: Arc::clone(&sandbox),
         notebook: Arc::clone(&notebook),
-        instructions: instructions::write(&sandbox, settings),
-        is_online: settings.holds_requests || instructions::has_hosts(&sandbox),
-        slots: Semaphore::new(slots(&sandbox.info)),
-        sandbox,
-        longest_call,
+        slots: Semaphore::new(slots(info)),
+        longest_call: settings.longest_call,
+        instructions: instructions::write(info, python.as_deref(), settings.is_shared),
+        shell: commands::find_shell(&sandbox, &call),
+        has_python: python.is_some(),
+        // Another client may grant a host.
+        is_online: settings.is_shared || info.holds_requests || instructions::has_hosts(info),
         last_warnings,
     };
     let mut builder = tokio::runtime::Builder::new_current_thread();
@@ -94,10 +90,12 @@ pub(crate) fn serve(
             () = client_has_left() => Ok(()),
         }
     });
-    // Calls that still run end with the sandbox.
+    // That cancels the calls that still run.
     runtime.shutdown_background();
-    let warning = notebook.try_lock().ok().and_then(|mut idle| idle.exit());
-    result.map(|()| warning)
+    if settings.is_shared {
+        notebook.blocking_lock().forget_all(&sandbox);
+    }
+    result
 }
 
 /// How many commands and file calls run at once.
@@ -138,19 +136,23 @@ impl McpServer {
         };
         let work = match action {
             ToolAction::Shell { line, cwd } => {
-                spawn_blocking(move || commands::shell(&sandbox, &line, cwd, &call))
+                let shell = self.shell;
+                spawn_blocking(move || {
+                    commands::run(&sandbox, [shell, "-c", &line], cwd.as_deref(), &call)
+                })
             }
-            ToolAction::Files(words, input) => {
-                spawn_blocking(move || commands::files(&sandbox, words, &input, &call))
+            ToolAction::File(path, action) => {
+                spawn_blocking(move || files::perform(&sandbox, &path, &action, &call))
             }
             ToolAction::Notebook(action) => {
-                let mut notebook = Arc::clone(&self.notebook).lock_owned().await;
-                call.check()?;
+                let mut snapshots = Arc::clone(&self.notebook).lock_owned().await;
                 spawn_blocking(move || match action {
-                    InNotebook::Cell(code) => notebook.run(&code, &call),
-                    InNotebook::Snapshot { variables } => notebook.snapshot(variables),
-                    InNotebook::Rollback(mark) => notebook.rollback(mark),
-                    InNotebook::Forget(mark) => notebook.forget(mark),
+                    InNotebook::Cell(code) => cells::run(&sandbox, &code, &call),
+                    InNotebook::Snapshot { variables } => {
+                        snapshots.take(&sandbox, variables, &call)
+                    }
+                    InNotebook::Rollback(mark) => snapshots.roll_back(&sandbox, mark, &call),
+                    InNotebook::Forget(mark) => snapshots.forget(&sandbox, mark),
                 })
             }
         };
@@ -170,8 +172,10 @@ impl ServerHandler for McpServer {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
+        let mut tools = catalog::tools(self.longest_call, self.is_online);
+        tools.retain(|tool| self.has_python || tool.name != "run_python");
         Ok(ListToolsResult {
-            tools: catalog::tools(self.longest_call, self.is_online),
+            tools,
             ttl_ms: Some(0),
             cache_scope: Some(CacheScope::Private),
             ..ListToolsResult::default()
