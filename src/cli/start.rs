@@ -3,7 +3,7 @@
 use std::{
     ffi::OsString,
     fs::File,
-    io,
+    io::{self, BufRead, BufReader},
     os::fd::{AsFd, OwnedFd},
     path::PathBuf,
     process::Stdio,
@@ -34,6 +34,7 @@ use crate::{
 };
 
 const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
+const LAUNCH_HELD: &str = r#"{"event":"launch_held","#;
 
 #[derive(Default, clap::Args)]
 #[command(after_help = "\
@@ -114,19 +115,21 @@ fn detach(command_line: &[OsString]) -> Result<u8> {
         .stdout(Stdio::piped())
         .spawn()
         .cannot("start the supervisor")?;
-    let printed = supervisor.stdout.take().map(io::read_to_string).transpose();
-    let printed = printed
-        .cannot("hear from the supervisor")?
-        .unwrap_or_default();
-    if printed.is_empty() {
-        // It has said why on our standard error.
-        let status = supervisor.wait().cannot("wait for the supervisor")?;
-        return Ok(match status.code() {
-            Some(code @ (124 | 126)) => code as u8,
-            _ => 125,
-        });
+    let mut is_ready = false;
+    for line in (supervisor.stdout.take().into_iter()).flat_map(|it| BufReader::new(it).lines()) {
+        let line = line.cannot("hear from the supervisor")?;
+        is_ready = !line.starts_with(LAUNCH_HELD);
+        print(&(line + "\n"))?;
     }
-    print(&printed).map(|()| 0)
+    if is_ready {
+        return Ok(0);
+    }
+    // It has said why on our standard error.
+    let status = supervisor.wait().cannot("wait for the supervisor")?;
+    Ok(match status.code() {
+        Some(code @ (124 | 126)) => code as u8,
+        _ => 125,
+    })
 }
 
 fn supervise(
@@ -141,7 +144,8 @@ fn supervise(
     warn(spec, &prepared.plan.warnings);
     let signals = Signals::catch()?;
     if (prepared.features.authorizer.as_deref()).is_some_and(Authorizer::holds_launch) {
-        let is_for_program = arguments.json && owner.is_some();
+        let is_sdk = arguments.config_folder.is_some();
+        let is_for_program = arguments.json && (owner.is_some() || is_sdk);
         let _notices = match is_for_program {
             true => announce_hold(&prepared).map(|()| None)?,
             false => ApprovalNotices::start(&prepared, spec)?,
@@ -170,9 +174,10 @@ fn supervise(
                     run.end(Status::Signaled);
                 }
                 RunEvent::Ended(outcome) => {
-                    if let Some(cause) = outcome.error.as_ref().filter(|_| arguments.detached) {
+                    let cause = outcome.error.clone().or_else(|| server.kept_changes());
+                    if let Some(cause) = cause.filter(|_| arguments.detached) {
                         // The report and the audit log have it too.
-                        let _ = leave_cause(id, spec.name.as_deref(), cause);
+                        let _ = leave_cause(id, spec.name.as_deref(), &cause);
                     }
                     return Ok(*outcome);
                 }
@@ -189,10 +194,12 @@ fn watch_owner(pid: i32) -> Result<OwnedFd> {
         .map_err(|_| Error::invalid(format!("--owner {pid}: there is no such process")))
 }
 
-/// Tells an owner where to answer the requests that hold up the launch.
+/// Tells a program where to answer the requests that hold up the launch.
 fn announce_hold(prepared: &Prepared) -> Result<()> {
     let Info { id, socket, .. } = Info::before_launch(prepared, None);
-    print_json(&serde_json::json!({"event": "launch_held", "id": id, "socket": socket}))
+    print(&format!(
+        "{LAUNCH_HELD}\"id\":\"{id}\",\"socket\":\"{socket}\"}}\n"
+    ))
 }
 
 /// Says that the sandbox is ready, and lets go of all that the caller might wait on.

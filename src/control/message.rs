@@ -1,6 +1,6 @@
 //! The requests and replies of the control protocol.
 
-use std::path::PathBuf;
+use std::{collections::BTreeMap, path::PathBuf};
 
 use isolate::Target;
 use launch::{
@@ -248,6 +248,11 @@ pub(crate) struct Info {
     pub(crate) cwd: String,
     pub(crate) path: String,
     pub(crate) grants: Vec<Listed>,
+    /// A sandbox that an earlier release started has none.
+    #[serde(default)]
+    pub(crate) labels: BTreeMap<String, String>,
+    pub(crate) idle_timeout_ms: Option<f64>,
+    pub(crate) ends_in_ms: Option<f64>,
     pub(crate) age_ms: f64,
     pub(crate) cpu_ms: f64,
     pub(crate) memory_bytes: u64,

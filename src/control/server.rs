@@ -2,6 +2,7 @@
 //! another, or the supervisor's own loop.
 
 use std::{
+    collections::BTreeMap,
     os::fd::{AsFd, BorrowedFd},
     sync::{
         Mutex,
@@ -29,6 +30,7 @@ use super::{
     session,
 };
 use crate::{
+    events::labels,
     live::{Access, Helpers, Live, Snapshots, correct_report},
     policy::engine,
     sandbox::{Features, Prepared, Sandbox},
@@ -43,6 +45,7 @@ pub(crate) struct Server {
     /// The policy as a workspace names it.
     pub(super) policy: Option<String>,
     name: Option<String>,
+    labels: BTreeMap<String, String>,
     born: Instant,
     workspace: Option<String>,
     idle_timeout: Option<Duration>,
@@ -61,7 +64,8 @@ struct Farewell {
     stoppers: Vec<Connection>,
     /// What the end has dropped or kept. No client may take these from the report.
     warnings: Vec<String>,
-    has_kept_changes: bool,
+    /// The line that says where an idle end has put the changes.
+    kept_changes: Option<String>,
 }
 
 impl Server {
@@ -80,6 +84,7 @@ impl Server {
             helpers: Mutex::default(),
             policy: spec.policy.as_deref().map(engine::shown),
             name: spec.name.clone(),
+            labels: labels(spec)?,
             born: Instant::now(),
             workspace: spec.workspace.clone(),
             idle_timeout,
@@ -153,14 +158,16 @@ impl Server {
 
     /// `workspace` holds the changes, if there were any to keep.
     pub(super) fn end_idle(&self, workspace: Option<&str>) {
-        if let Some(name) = workspace {
-            let mut farewell = lock(&self.farewell);
-            farewell.has_kept_changes = true;
-            farewell.warnings.push(format!(
+        lock(&self.farewell).kept_changes = workspace.map(|name| {
+            format!(
                 "the sandbox was idle, and its changes are kept; see \"hutch workspace diff {name}\""
-            ));
-        }
+            )
+        });
         self.request_stop(None);
+    }
+
+    pub(crate) fn kept_changes(&self) -> Option<String> {
+        lock(&self.farewell).kept_changes.clone()
     }
 
     pub(super) fn check_alive(&self) -> Result<()> {
@@ -195,8 +202,9 @@ impl Server {
     pub(crate) fn close(self, outcome: &mut Outcome) -> Vec<Connection> {
         let farewell = std::mem::take(&mut *lock(&self.farewell));
         let warnings = &mut outcome.warnings;
-        correct_report(self.live(), farewell.has_kept_changes, warnings);
+        correct_report(self.live(), farewell.kept_changes.is_some(), warnings);
         warnings.extend(self.access.take_notes());
+        warnings.extend(farewell.kept_changes);
         warnings.extend(farewell.warnings);
         self.live().bus().end(outcome);
         farewell.stoppers
@@ -213,6 +221,9 @@ impl Server {
         info.grants = self.access.list();
         info.cwd = live.cwd().to_string_lossy().into();
         info.age_ms = milliseconds(self.born.elapsed());
+        info.labels = self.labels.clone();
+        info.idle_timeout_ms = self.idle_timeout.map(milliseconds);
+        info.ends_in_ms = live.time_left().map(milliseconds);
         info.cpu_ms = milliseconds(live.cpu_time());
         info.memory_bytes = live.memory();
         info.commands = self.activity.commands();

@@ -1,6 +1,6 @@
 //! Changes the limits of a running sandbox.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use launch::{Error, Limits, Result, plan::limits::wanted, spec::Spec};
 
@@ -22,6 +22,12 @@ impl Live {
         // The loop reads the limits once they are unlocked, and some may have changed either way.
         self.clocks.ring();
         changed.map_err(|error| bus.failed("limit", error))
+    }
+
+    /// Until its timeout, if it has one.
+    pub(crate) fn time_left(&self) -> Option<Duration> {
+        let end = self.clocks.ends().timeout_at?;
+        Some(end.saturating_duration_since(Instant::now()))
     }
 
     /// `limits` follows each change that is made.

@@ -1,6 +1,9 @@
 //! Config files: the options as TOML or JSON, with paths relative to the file.
 
-use std::path::{Path, PathBuf};
+use std::{
+    os::unix::fs::FileTypeExt,
+    path::{Path, PathBuf},
+};
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -43,8 +46,12 @@ impl Spec {
     /// Its paths start at `folder`, or else at its own.
     pub fn from_file(path: &Path, folder: Option<&Path>) -> Result<Self> {
         let text = text_file::read("config file", path)?;
-        let mut spec = Self::from_text(&text)
-            .map_err(|why| Error::invalid(format!("config file {}: {why}", path.display())))?;
+        let refuse = |why: &str| Error::invalid(format!("config file {}: {why}", path.display()));
+        // Its writer has failed or was killed, and did not mean a sandbox with every default.
+        if text.is_empty() && path.metadata().is_ok_and(|it| it.file_type().is_fifo()) {
+            return Err(refuse("the pipe gave nothing; write {} for no options"));
+        }
+        let mut spec = Self::from_text(&text).map_err(|why| refuse(&why))?;
         let folder = folder.or(path.parent()).unwrap_or(Path::new(""));
         spec.map_paths(&|it| anchored(folder, it));
         Ok(spec)
