@@ -11,7 +11,7 @@ from ._batch import BatchError
 from ._cell import Cell, CellError, RichValue
 from ._changes import Applied, Change, ConflictError, Diff, Entry, PathNote
 from ._commands import Completed, Process
-from ._errors import FileError, RefusedError, SandboxError, SandboxWarning
+from ._errors import FileError, NameTakenError, RefusedError, SandboxError, SandboxWarning
 from ._files import FileInfo, Files, Transfer
 from ._job import Job, JobResult
 from ._marks import Mark
@@ -55,6 +55,7 @@ __all__ = [
     "JobResult",
     "Lease",
     "Mark",
+    "NameTakenError",
     "PathNote",
     "Pool",
     "Process",

@@ -77,7 +77,7 @@ def _request(item: Mapping[str, Any]) -> ApprovalRequest:
 
 
 class Approver:
-    """Answers one request at a time, oldest first, until the sandbox ends.
+    """Answers one request at a time, oldest first, until the sandbox ends or `stop` is called.
 
     It holds the socket's name and not the sandbox, which can thus be collected.
     """
@@ -85,6 +85,8 @@ class Approver:
     def __init__(self, callback: OnApproval) -> None:
         self._callback = callback
         self._last_id = 0
+        self._stopped = False
+        self._connection: Connection | None = None
         self.follow_caller()
 
     def follow_caller(self) -> None:
@@ -96,11 +98,17 @@ class Approver:
             target=self._serve, args=(socket,), name="hutch-approver", daemon=True
         ).start()
 
+    def stop(self) -> None:
+        """Leaves the requests to the sandbox's other clients."""
+        self._stopped = True
+        if (connection := self._connection) and connection.is_own:
+            connection.hang_up()
+
     def _serve(self, socket: str) -> None:
-        while True:
+        while not self._stopped:
             try:
-                with contextlib.closing(Connection(socket)) as connection:
-                    self._answer_all(connection)
+                with contextlib.closing(Connection(socket)) as self._connection:
+                    self._answer_all(self._connection)
             except SandboxError as error:
                 # Any error ends a conversation, such as an answer that came too late.
                 if error.kind == "ended" and not Connection.is_offered(socket):
@@ -108,7 +116,7 @@ class Approver:
                 time.sleep(_TICK_SECONDS)
 
     def _answer_all(self, connection: Connection) -> None:
-        while True:
+        while not self._stopped:
             connection.send("pending", wait=True, after=self._last_id)
             held = from_reply(connection.expect("pending", None))
             # The others are fetched again, since this answer may settle them or outlast them.

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import builtins
 import threading
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any, Literal, overload
 
 from ._approvals import OnApproval
+from ._cancel import Cancelled
 from ._cell import Cell
 from ._commands import (
     OUTPUT_LIMIT,
@@ -28,10 +30,11 @@ from ._threads import in_thread, mirror, on_loop
 
 
 class _Launcher:
-    """Starts one sandbox, in the thread of whichever call needs it first."""
+    """Starts or joins one sandbox, in the thread of whichever call needs it first."""
 
-    def __init__(self, source: Options | Sandbox) -> None:
+    def __init__(self, source: Options | Callable[[], Sandbox] | Sandbox) -> None:
         self._source = source
+        self._joins = callable(source)
         self._lock = threading.Lock()
         self.closed = False
 
@@ -41,15 +44,33 @@ class _Launcher:
 
     def get(self) -> Sandbox:
         with self._lock:
-            if isinstance(options := self._source, Options):
+            if not isinstance(source := self._source, Sandbox):
                 if self.closed:
                     raise SandboxError("the sandbox is closed", "ended")
-                self._source = Sandbox._from_options(options)
-                self._source._warn(options)
+                if isinstance(source, Options):
+                    self._start(source)
+                else:
+                    self._source = source()
             assert isinstance(self._source, Sandbox)
             return self._source
 
+    def _start(self, options: Options) -> None:
+        try:
+            self._source = Sandbox._from_options(options)
+        except Cancelled:
+            self.closed = True
+            raise
+        self._source._warn(options)
+
+    def undo(self, box: Sandbox) -> None:
+        if self._joins:
+            box.detach()
+        else:
+            box.close()
+
     def close(self) -> None:
+        if self._joins:
+            self.get()
         with self._lock:
             self.closed = True
         if box := self.started:
@@ -135,17 +156,25 @@ class AsyncSandbox:
         *,
         python: StrPath | None = None,
         on_approval: OnApproval | None = None,
+        detached: bool = False,
         **options: object,
     ) -> None:
-        self._adopt(resolve(python, options, on_approval))
+        self._adopt(resolve(python, options, on_approval, detached))
 
     @classmethod
-    def _over(cls, box: Sandbox) -> AsyncSandbox:
+    def connect(
+        cls, name: str, *, on_approval: OnApproval | None = None, quiet: bool = False
+    ) -> AsyncSandbox:
+        """See `Sandbox.connect`. It connects on `async with`, on `await`, or at its first call."""
+        return cls._over(lambda: Sandbox.connect(name, on_approval=on_approval, quiet=quiet))
+
+    @classmethod
+    def _over(cls, box: Sandbox | Callable[[], Sandbox]) -> AsyncSandbox:
         twin = cls.__new__(cls)
         twin._adopt(box)
         return twin
 
-    def _adopt(self, source: Options | Sandbox) -> None:
+    def _adopt(self, source: Options | Callable[[], Sandbox] | Sandbox) -> None:
         self._launcher = _Launcher(source)
         self.files = AsyncFiles(self._launcher)
 
@@ -160,6 +189,10 @@ class AsyncSandbox:
     @property
     def id(self) -> str:
         return self._started().id
+
+    @property
+    def name(self) -> str | None:
+        return self._started().name
 
     @property
     def warnings(self) -> list[str]:
@@ -188,6 +221,7 @@ class AsyncSandbox:
     forget = mirror(Sandbox.forget)
     diff = mirror(Sandbox.diff)
     apply = mirror(Sandbox.apply)
+    detach = mirror(Sandbox.detach)
 
     async def snapshot(self, *, variables: bool = True) -> Mark:
         """See `Sandbox.snapshot`."""
@@ -259,14 +293,20 @@ class AsyncSandbox:
         await in_thread(self._launcher.close)
 
     async def __aenter__(self) -> AsyncSandbox:
-        await in_thread(self._launcher.get, Sandbox.close)
+        if not self._launcher.started:
+            await in_thread(self._launcher.get, self._launcher.undo)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.close()
+        await in_thread(self._started().__exit__)
 
     def __await__(self) -> Generator[Any, None, AsyncSandbox]:
         return self.__aenter__().__await__()
+
+    @staticmethod
+    async def list() -> builtins.list[dict[str, Any]]:
+        """See `Sandbox.list`."""
+        return await in_thread(Sandbox.list)
 
 
 def _abandon(result: Completed | Process) -> None:

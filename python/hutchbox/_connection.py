@@ -24,10 +24,12 @@ _MAX_REPLY = 256 << 20
 # Only a supervisor that is stopped or stuck takes this long to answer.
 PATIENCE_SECONDS = 120.0
 TICK_SECONDS = 0.05
+# Code that can't be interrupted is killed well within this.
+_GIVING_UP_SECONDS = 30.0
 _LONGEST_POLL_MS = 2**31 - 1
 _TOO_LARGE = {
     "apply": "nothing was applied, as the chosen paths exceed 4 MiB; name their folders",
-    "cell": "the cell exceeds 4 MiB, the most that a policy or a log takes; put data in a file",
+    "run_cell": "the cell's variables exceed 4 MiB; put data in a file",
     "exec": "the command and its variables exceed 4 MiB; pass the data on standard input",
 }
 
@@ -77,6 +79,11 @@ class Connection:
             return error.kind != "ended"
         return True
 
+    @property
+    def is_own(self) -> bool:
+        """False in a forked child."""
+        return os.getpid() == self._maker
+
     def fileno(self) -> int:
         return self._socket.fileno()
 
@@ -124,6 +131,38 @@ class Connection:
             message["bytes"], self._partial = bytes(self._partial), bytearray()
         return message
 
+    def receive_all(self, awake_until: float) -> list[dict[str, Any]]:
+        """The messages that have come, once there is one. Until `awake_until` it does not sleep.
+
+        It takes fewer system calls than `receive`, and the two can't be mixed.
+        """
+        messages: list[dict[str, Any]] = []
+        unread = self._partial
+        while not messages:
+            unread += self._read_soon(awake_until)
+            while True:
+                if self._awaited is None:
+                    if not (size := unread.find(b"\n") + 1):
+                        break
+                    self._awaited = parse(bytes(unread[:size]))
+                    del unread[:size]
+                if "bytes" in self._awaited:
+                    if len(unread) < (size := self._awaited["bytes"]):
+                        break
+                    self._awaited["bytes"] = bytes(unread[:size])
+                    del unread[:size]
+                messages.append(self._awaited)
+                self._awaited = None
+        return messages
+
+    def _read_soon(self, awake_until: float) -> bytes:
+        while time.monotonic() < awake_until:
+            with contextlib.suppress(OSError):
+                if data := self._socket.recv(1 << 16, socket.MSG_DONTWAIT):
+                    return data
+            os.sched_yield()
+        return self._read(1 << 16, 0, None)
+
     def _read(self, size: int, flags: int, deadline: float | None) -> bytes:
         """Empty at the deadline."""
         while True:
@@ -160,13 +199,24 @@ class Connection:
         with contextlib.suppress(OSError):
             self._socket.shutdown(how)
 
+    def give_up(self) -> None:
+        """Closes it, once the supervisor has stopped the work that it was asked for."""
+        deadline = time.monotonic() + _GIVING_UP_SECONDS
+        try:
+            self.hang_up(socket.SHUT_WR)
+            while time.monotonic() < deadline and self._read(1 << 16, 0, deadline):
+                pass
+        except SandboxError:  # It has closed its end.
+            pass
+        finally:
+            self.close()
+
     def close(self) -> None:
-        if os.getpid() != self._maker:
+        if not self.is_own:
             self._socket.close()
             return
         # A forked child may hold a copy, which would keep a plain close from being noticed.
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        self.hang_up()
         with self._sending:
             self._socket.close()
 

@@ -6,8 +6,8 @@ import errno
 class SandboxError(Exception):
     """The sandbox could not do what was asked, or has ended.
 
-    `kind` is one of the control protocol's error kinds, or else ended, timeout, file, conflict
-    or protocol.
+    `kind` is one of the control protocol's error kinds, or else ended, timeout, file, conflict,
+    name_taken or protocol.
     """
 
     def __init__(self, message: str, kind: str = "setup") -> None:
@@ -19,6 +19,13 @@ class RefusedError(SandboxError):
     """The policy or a person refused a grant, or nobody approved it in time."""
 
     def __init__(self, message: str, kind: str = "refused") -> None:
+        super().__init__(message, kind)
+
+
+class NameTakenError(SandboxError):
+    """A live sandbox has that name, or one that is starting."""
+
+    def __init__(self, message: str, kind: str = "name_taken") -> None:
         super().__init__(message, kind)
 
 

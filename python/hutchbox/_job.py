@@ -164,8 +164,7 @@ def run(box: Sandbox, job: Job) -> JobResult:
             )
             result = _of_command(done)
         else:
-            box._interpreter.exits_after_cell = True
-            result = _of_cell(box.run_python(job.code or "", timeout=job.timeout))
+            result = _of_cell(box._run_cell(job.code or "", timeout=job.timeout, exit=True))
     except LimitReached as error:
         why = CellError("SandboxError", str(error))
         result = JobResult(_SHARED_STATUSES[error.limit], error.stdout, error.stderr, why)

@@ -18,12 +18,14 @@ class Options(NamedTuple):
     # With `rootfs`, a name or a path inside, or None for the root's own.
     python: str | None
     on_approval: OnApproval | None = None
+    detached: bool = False
 
 
 def resolve(
     python: str | os.PathLike[str] | None,
     keywords: Mapping[str, object],
     on_approval: OnApproval | None = None,
+    detached: bool = False,
 ) -> Options:
     """Fixes the paths against the current folder. A keyword that is None keeps its default."""
     config = {key: _value(key, value) for key, value in keywords.items() if value is not None}
@@ -39,26 +41,19 @@ def resolve(
         config["toolchain"] = [*(named if isinstance(named, list) else [named]), interpreter]
     if isinstance(report := config.get("report"), str):  # The SDK reads it too.
         config["report"] = _absolute(report)
-    if on_approval is not None and not callable(on_approval):
-        raise TypeError(f"on_approval takes a function, not {type(on_approval).__name__}")
+    check_callback(on_approval)
     if on_approval is not None and "policy" not in config and not config.get("ask"):
         raise SandboxError(
             "on_approval would never be called; add policy= or ask=True", "invalid_input"
         )
-    return Options(config, _current_folder(), interpreter, on_approval)
+    if not isinstance(detached, bool):
+        raise TypeError(f"detached takes True or False, not {detached!r}")
+    return Options(config, _current_folder(), interpreter, on_approval, detached)
 
 
-def chosen_variables(options: Options) -> dict[str, str]:
-    """What `env` sets or passes on, once hutch has accepted it."""
-    env = options.config.get("env", {})
-    if isinstance(env, dict):
-        return env
-    parts = (item.partition("=") for item in env)
-    return {
-        name: value if is_set else os.environ[name]
-        for name, is_set, value in parts
-        if is_set or name in os.environ
-    }
+def check_callback(on_approval: OnApproval | None) -> None:
+    if on_approval is not None and not callable(on_approval):
+        raise TypeError(f"on_approval takes a function, not {type(on_approval).__name__}")
 
 
 def _value(key: str, value: object) -> Any:

@@ -161,9 +161,8 @@ class _Stock:
                 self._live.add(box)
             if self._clocks:  # The launch has checked them, and the lease sets them again.
                 box._control.request("limit", "info", **dict.fromkeys(self._clocks, "none"))
-            if self._preload or not box._control.no_python:
-                box._interpreter.start()
-                box._interpreter.ready()
+            if self._preload or "rootfs" not in self._options.config or box._python:
+                box._notebook.start()
         except Exception as error:
             if box:
                 self._stop(box)

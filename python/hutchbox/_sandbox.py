@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
+import builtins
 import os
-import threading
+import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeVar, overload
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, overload
 
-from . import _approvals, _cancel, _changes, _commands, _revoked
+from . import _approvals, _cancel, _changes, _commands, _revoked, _supervisor
 from ._approvals import ApprovalRequest, Approver, OnApproval
 from ._cell import Cell
 from ._changes import DIFF_BYTES, Applied, Change, Diff
@@ -28,14 +28,10 @@ from ._commands import (
 from ._control import Control
 from ._errors import SandboxError, SandboxWarning
 from ._files import Files
-from ._interpreter import EXIT_SECONDS, Interpreter
-from ._marks import Mark, Marks
-from ._options import Options, chosen_variables, resolve
-from ._pip_layer import before_layer, pip_environment, prepare_pip, with_variables
+from ._marks import Mark
+from ._notebook import Notebook
+from ._options import Options, check_callback, resolve
 from ._revoked import Revoked
-from ._rootfs import find_interpreter
-
-_T = TypeVar("_T")
 
 
 class Sandbox:
@@ -43,7 +39,8 @@ class Sandbox:
 
     The keywords are the keys of hutch's config file, such as `ro=["data"]` and `memory="512M"`.
     `python` names the interpreter for cells; the default is this one, with its packages.
-    `on_approval` answers the requests that `policy` or `ask` holds.
+    `on_approval` answers the requests that `policy` or `ask` holds. A `detached` sandbox outlives
+    this object and this process: it ends on `close`, or after `idle_timeout` (an hour).
     """
 
     files: Files
@@ -53,11 +50,33 @@ class Sandbox:
         *,
         python: StrPath | None = None,
         on_approval: OnApproval | None = None,
+        detached: bool = False,
         **options: object,
     ) -> None:
-        resolved = resolve(python, options, on_approval)
-        self._launch(resolved, ())
-        self._warn(resolved)
+        resolved = resolve(python, options, on_approval, detached)
+        try:
+            _cancel.shielded(lambda: self._launch(resolved, ()))
+            self._warn(resolved)
+        except BaseException:
+            if hasattr(self, "_control"):
+                self._control.stop()
+            raise
+
+    @classmethod
+    def connect(
+        cls, name: str, *, on_approval: OnApproval | None = None, quiet: bool = False
+    ) -> Sandbox:
+        """Joins your live sandbox with this name or id, whichever process started it.
+
+        If there is none, it raises a SandboxError of the kind not_found.
+        """
+        check_callback(on_approval)
+        box = cls._over(
+            Control(_supervisor.find(name), quiet), on_approval and Approver(on_approval)
+        )
+        if box._approver:
+            box._approver.start(box._control.info["socket"])
+        return box
 
     @classmethod
     def _from_options(cls, options: Options, preload: Sequence[str] = ()) -> Sandbox:
@@ -65,39 +84,62 @@ class Sandbox:
         box._launch(options, preload)
         return box
 
-    def _launch(self, options: Options, preload: Sequence[str]) -> None:
-        self._approver = None if options.on_approval is None else Approver(options.on_approval)
-        on_socket = self._approver.start if self._approver else None
-        self._control = Control.launch(options.config, options.folder, on_socket)
-        self._python = find_interpreter(self._control, options)
-        self._quiet = bool(options.config.get("quiet"))
-        # Only then can there be notes, and asking for them takes as long as a small cell.
-        self._has_grants_to_watch = any(map(options.config.get, ("allow_net", "policy", "ask")))
-        # Whether anything that is done inside can have an effect outside.
-        grants = self._control.info["grants"]
-        self._has_outlet = self._has_grants_to_watch or any(map(_is_outlet, grants))
-        layer = pip_environment(self._control.info, self._python)
-        self._env = with_variables(layer, chosen_variables(options))
-        self._interpreter = Interpreter(self._control, self._python, preload, self._env)
-        self._interpreters = [self._interpreter]
-        # As a finalizer, it also covers a sandbox that is collected, or open at Python's exit.
-        self._let_cells_exit = weakref.finalize(self, _let_exit, self._control, self._interpreters)
-        self._marks = Marks(self._control, self._interpreter)
-        self._one_cell = threading.RLock()
-        self.files = Files(self._control)
+    @classmethod
+    def _over(cls, control: Control, approver: Approver | None = None) -> Sandbox:
+        box = cls.__new__(cls)
+        box._adopt(control, approver, Notebook(control))
+        return box
 
-    def _with_own_interpreter(self, cwd: str) -> Sandbox:
-        """The same sandbox, whose cells run in one more interpreter."""
+    def _adopt(self, control: Control, approver: Approver | None, notebook: Notebook) -> None:
+        self._control, self._approver, self._notebook = control, approver, notebook
+        self._quiet = control.notices.quiet
+        # Only then can there be notes, and asking for them takes as long as a small cell.
+        self._has_grants_to_watch = True
+        # Whether anything that is done inside can have an effect outside.
+        self._has_outlet = True
+        if approver and control.lasting:
+            weakref.finalize(control, approver.stop)
+        self.files = Files(control)
+
+    def _launch(self, options: Options, preload: Sequence[str]) -> None:
+        config = options.config
+        approver = None if options.on_approval is None else Approver(options.on_approval)
+        info, supervisor = _supervisor.launch(options, approver.start if approver else None)
+        control = Control(info, bool(config.get("quiet")), supervisor)
+        try:
+            notebook = Notebook(control, shares_bytecode=options.python == sys.executable)
+            self._adopt(control, approver, notebook)
+            has_grants_to_watch = any(map(config.get, ("allow_net", "policy", "ask")))
+            self._has_grants_to_watch = has_grants_to_watch or options.detached
+            self._has_outlet = has_grants_to_watch or any(map(_is_outlet, info["grants"]))
+            if preload:
+                notebook.describe(preload=list(preload))
+            # A root without Python still runs commands, unless `python=` asked for one.
+            if "rootfs" in config and options.python and not self._python:
+                why = f"cells need Python in rootfs=, and {options.python} is not there"
+                raise SandboxError(f"{why}; python= takes a name or a path inside it", "not_found")
+            _cancel.check()
+        except BaseException:
+            control.stop()
+            raise
+
+    @property
+    def _python(self) -> str | None:
+        """The interpreter's path inside, if there is one."""
+        path: str | None = self._notebook.describe()["python"]
+        return path
+
+    def _with_own_interpreter(self, cwd: str | None, name: str | None = None) -> Sandbox:
+        """The same sandbox, whose cells run in another notebook. A `cwd` sets that one up."""
         twin = Sandbox.__new__(Sandbox)
         vars(twin).update(vars(self))
-        twin._interpreter = Interpreter(self._control, self._python, (), self._env, cwd)
-        twin._marks = Marks(self._control, twin._interpreter)
-        twin._one_cell = threading.RLock()
-        self._interpreters.append(twin._interpreter)
+        twin._notebook = Notebook(self._control, os.urandom(8).hex() if name is None else name)
+        if cwd is not None:
+            twin._notebook.describe(cwd=cwd)
         return twin
 
     def _restart(self) -> None:
-        self._between_cells(self._marks.restart)
+        self._notebook.restart()
 
     def _warn(self, options: Options) -> None:
         try:
@@ -109,8 +151,13 @@ class Sandbox:
 
     @property
     def id(self) -> str:
-        """What `hutch ps` shows, and `hutch exec` takes."""
+        """What `hutch ps` shows, and `connect` and `hutch exec` take."""
         return str(self._control.info["id"])
+
+    @property
+    def name(self) -> str | None:
+        name: str | None = self._control.info["name"]
+        return name
 
     @property
     def warnings(self) -> list[str]:
@@ -119,20 +166,20 @@ class Sandbox:
 
     @property
     def closed(self) -> bool:
-        """Whether it was closed, or has ended by itself."""
+        """Whether it was closed or detached, or has ended by itself."""
         return not self._control.alive
 
     @property
     def audit_head(self) -> str | None:
         """After `close`, the last hash of the audit log, for `hutch audit verify --head`."""
-        if self.closed:  # A pool may still be closing it, or it has ended by itself.
+        # A pool may still be closing it, or it has ended by itself.
+        if self.closed and not self._control.lasting:
             self._control.stop()
         return self._control.report.get("audit_head")
 
     def info(self) -> dict[str, Any]:
-        """The sandbox's folders, its use of memory and CPU now, and what is enforced."""
-        reply = self._control.request("info", "info")
-        return {key: value for key, value in reply.items() if key not in ("event", "version")}
+        """The sandbox's folders, labels and lifetime, its use of memory and CPU, and its limits."""
+        return _public(self._control.request("info", "info"))
 
     def run_python(
         self,
@@ -143,54 +190,31 @@ class Sandbox:
         on_stderr: Listener | None = None,
     ) -> Cell:
         """Runs code as a notebook does. Cells take turns, and share their variables."""
-        self._take_turn()
-        try:
-            with _cancel.ended_by(self._interpreter.interrupt):
-                cell = self._interpreter.run(
-                    code, timeout=timeout, on_stdout=on_stdout, on_stderr=on_stderr
-                )
-        finally:
-            self._one_cell.release()
-        if cell.restarted and self._control.refusing:
-            raise SandboxError("the sandbox was closed while the cell ran", "ended")
+        return self._run_cell(code, timeout=timeout, on_stdout=on_stdout, on_stderr=on_stderr)
+
+    def _run_cell(self, code: str, **how: Any) -> Cell:
+        """`run_python`, with every keyword of `Notebook.run`."""
+        cell = self._notebook.run(code, **how)
         if cell.error and cell.status != "refused":
-            self._explain_failure()
+            self._explain_failure(stacklevel=4)
         return cell
-
-    def _take_turn(self) -> None:
-        if not self._control.owned:
-            raise SandboxError("cells do not work across a fork; make a sandbox in this process")
-        # Turns are taken here, so that cancelling a cell that waits can't interrupt another.
-        while not self._one_cell.acquire(timeout=0.05):
-            _cancel.check()
-        if self._control.refusing:
-            self._one_cell.release()
-            raise SandboxError("the sandbox is closed", "ended")
-
-    def _between_cells(self, action: Callable[[], _T]) -> _T:
-        self._take_turn()
-        try:
-            _cancel.check()
-            return action()
-        finally:
-            self._one_cell.release()
 
     def snapshot(self, *, variables: bool = True) -> Mark:
         """Saves the variables, and the files of the home folder, `/tmp` and the `cow` folders.
 
         What could not be brought back, such as a thread, makes it raise and say so.
         """
-        return self._between_cells(lambda: self._marks.snapshot(variables))
+        return self._notebook.snapshot(variables)
 
-    def rollback(self, mark: Mark) -> None:
+    def rollback(self, mark: Mark | str) -> None:
         """Goes back, or forward, to a mark, which stays usable. Running commands are ended."""
-        for text in self._between_cells(lambda: self._marks.rollback(mark)):
+        for text in self._notebook.rollback(mark):
             if not self._quiet:
                 warnings.warn(text, SandboxWarning, stacklevel=2)
 
-    def forget(self, mark: Mark) -> None:
+    def forget(self, mark: Mark | str) -> None:
         """Frees the memory and the disk space that a mark holds."""
-        self._between_cells(lambda: self._marks.forget(mark))
+        self._notebook.forget(mark)
 
     def diff(
         self, *, patch: bool = True, max_bytes: int = DIFF_BYTES, skip_ignored: bool = False
@@ -209,18 +233,12 @@ class Sandbox:
         A relative path starts at its `cow` folder. On a `ConflictError` nothing was written.
         Once something is written, the marks are gone: they held changes to the files of before.
         """
-
-        def apply_and_forget() -> Applied:
-            done = _changes.apply(self._control, paths, skip_ignored)
-            if done.applied:
-                self._marks.forget_all()
-            return done
-
-        return self._between_cells(apply_and_forget)
+        self._notebook.check_not_called_back()
+        return _changes.apply(self._control, paths, skip_ignored)
 
     def interrupt(self) -> None:
-        """Interrupts the cell that is running, as Ctrl-C would."""
-        self._interpreter.interrupt()
+        """Interrupts the cell that is running, whoever sent it, as Ctrl-C would."""
+        self._notebook.interrupt()
 
     @overload
     def run(
@@ -279,14 +297,14 @@ class Sandbox:
         The callbacks get all output as it comes. The result keeps `output_limit` bytes of each
         stream, from its start and its end. `pty` is True, or a terminal's rows and columns.
         """
-        words = [command] if isinstance(command, str) else [os.fspath(word) for word in command]
-        prepare_pip(self._control, self._python, " ".join(words))
-        variables = {**self._env, **(env or {})}
-        if env and isinstance(modules := env.get("PYTHONPATH"), str):
-            variables["PYTHONPATH"] = before_layer(modules, self._env)
         request = _commands.Request(
-            command, stdin, variables, cwd, timeout, on_stdout, on_stderr, output_limit
-        )._replace(pty=pty, on_stdout_bytes=on_stdout_bytes, on_stderr_bytes=on_stderr_bytes)
+            command, stdin, env or {}, cwd, timeout, on_stdout, on_stderr, output_limit
+        )._replace(
+            pty=pty,
+            on_stdout_bytes=on_stdout_bytes,
+            on_stderr_bytes=on_stderr_bytes,
+            pip_layer=True,
+        )
         if background:
             return Process(self._control, request)
         done = _commands.run(self._control, request)
@@ -314,10 +332,7 @@ class Sandbox:
     def revoke(self, *, path: StrPath | None = None, host: str | None = None) -> Revoked:
         """Takes a grant back. What still holds the path is ended, the interpreter included."""
         reply = self._control.request("revoke", "revoked", path=_absolute(path), host=host)
-        revoked = _revoked.from_reply(reply)
-        if revoked.ended:
-            self._interpreter.doubt()
-        return revoked
+        return _revoked.from_reply(reply)
 
     def limit(
         self,
@@ -325,9 +340,10 @@ class Sandbox:
         memory: str | None = None,
         pids: int | str | None = None,
         cpus: float | str | None = None,
+        timeout: float | str | None = None,
     ) -> None:
-        """Changes the limits that are named. "none" lifts one."""
-        self._control.request("limit", "info", memory=memory, pids=pids, cpus=cpus)
+        """Changes the limits that are named. "none" lifts one, and `timeout` counts from now."""
+        self._control.request("limit", "info", memory=memory, pids=pids, cpus=cpus, timeout=timeout)
 
     def pending(self) -> list[ApprovalRequest]:
         """The requests that wait for an answer."""
@@ -354,14 +370,23 @@ class Sandbox:
         """What was refused, and what expiring grants ended, since the last call."""
         return list(self._control.request("notes", "notes")["notes"])
 
-    def _explain_failure(self) -> None:
+    def _explain_failure(self, stacklevel: int = 3) -> None:
         if self._has_grants_to_watch and not self._quiet:
             try:
                 notes = self.notes()
             except SandboxError:  # It has ended since, which the next call reports.
                 return
             for text in notes:
-                warnings.warn(text, SandboxWarning, stacklevel=3)
+                warnings.warn(text, SandboxWarning, stacklevel=stacklevel)
+
+    def detach(self) -> None:
+        """Lets go of a detached or connected sandbox, which goes on. `close` still ends it."""
+        if not self._control.lasting:
+            why = "this sandbox ends with this process; start it with detached=True to keep it"
+            raise SandboxError(why, "invalid_input")
+        self._control.let_go()
+        if self._approver:
+            self._approver.stop()
 
     def close(self) -> None:
         """Ends every process inside and drops the scratch files. Calls under way raise.
@@ -372,37 +397,33 @@ class Sandbox:
         self._control.notices.say(2)
 
     def _end(self) -> None:
-        try:
-            self._let_cells_exit()
-        finally:
-            self._control.stop()
-            for interpreter in self._interpreters if self._control.owned else ():
-                interpreter.close()
+        self._control.stop()
 
     def _skip_grace(self) -> None:
         """Makes its end a kill."""
-        self._let_cells_exit.detach()
+        self._control.at_once = True
 
     def __enter__(self) -> Sandbox:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._end()
-        self._control.notices.say(2)
+        if self._control.lasting:
+            self.detach()
+        else:
+            self._end()
+            self._control.notices.say(2)
 
     def __repr__(self) -> str:
         return f"<Sandbox {self.id}{' (closed)' if self.closed else ''}>"
 
+    @staticmethod
+    def list() -> builtins.list[dict[str, Any]]:
+        """The `info()` of each of your live sandboxes, oldest first."""
+        return [_public(info) for info in _supervisor.find_all()]
 
-def _let_exit(control: Control, interpreters: list[Interpreter]) -> None:
-    if not (control.owned and any(interpreter.is_used for interpreter in interpreters)):
-        return
-    with contextlib.suppress(SandboxError):  # It has ended.
-        control.request("prepare_stop", "noted")  # Work on the files would keep them paused.
-    for interpreter in interpreters:
-        if not interpreter.exit():
-            late = f"the interpreter had not exited after {EXIT_SECONDS:g} s"
-            control.notices.add([f"{late}, so a thread or an exit handler was cut short"])
+
+def _public(info: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in info.items() if key not in ("event", "version")}
 
 
 def _is_outlet(grant: Mapping[str, Any]) -> bool:

@@ -193,7 +193,7 @@ def _run_block(box: Sandbox, block: CodeBlock, timeout: float | None) -> CodeRes
         if ".." in path.parts or folder not in path.parents:
             return CodeResult(1, "Filename is not in the workspace\n")
         box.files.write(path, block.code)
-        command = [box._python if language in _PYTHON else "bash", str(path)]
+        command = [(box._python or "python3") if language in _PYTHON else "bash", str(path)]
     elif language in _PYTHON:
         return _from_cell(box, box.run_python(block.code, timeout=timeout))
     done = box.run(command, timeout=timeout)

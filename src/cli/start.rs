@@ -55,6 +55,10 @@ pub(super) struct Arguments {
     #[arg(long, hide = true)]
     config_folder: Option<PathBuf>,
 
+    /// The SDK's `python=`
+    #[arg(long, hide = true)]
+    python: Option<String>,
+
     #[arg(long, hide = true)]
     detached: bool,
 
@@ -163,7 +167,10 @@ fn supervise(
     let mut run = prepared.launch_idle()?;
     let default = Limit(owner.is_none().then_some(Span(DEFAULT_IDLE_TIMEOUT)));
     let idle_timeout = spec.idle_timeout.unwrap_or(default).0.map(|span| span.0);
-    let server = Server::new(Live::of(&run)?, spec, idle_timeout)?;
+    let mut server = Server::new(Live::of(&run)?, spec, idle_timeout)?;
+    if let Some(name) = &arguments.python {
+        server.use_python(name);
+    }
 
     let mut outcome = server.serve_during(listeners, owner.as_ref().map(AsFd::as_fd), || {
         loop {

@@ -95,6 +95,11 @@ impl Server {
         })
     }
 
+    /// Names the Python for cells, before any client can send one.
+    pub(crate) fn use_python(&mut self, name: &str) {
+        self.notebooks.use_python(name);
+    }
+
     /// Serves while `supervise` runs. The sandbox is also asked to stop when the `owner` pidfd
     /// becomes readable, or when it is idle.
     pub(crate) fn serve_during<T>(

@@ -116,7 +116,7 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
             }
             Request::Apply(options) => {
                 let apply = || snapshots.apply(access, &options, client.as_fd(), wanted);
-                let applied = server.while_busy(apply);
+                let applied = server.while_busy(|| notebooks.between_cells(server, client, apply));
                 notebooks.release_stale(server);
                 Reply::Applied(applied?)
             }

@@ -26,7 +26,7 @@ def test_cells_and_files_use_the_roots_python(hutch, python):
 def test_a_root_without_python_runs_commands_and_says_what_it_lacks(hutch):
     def check(box):
         assert box.run("echo pip; ls /usr/bin").stdout.split() == ["pip", "busybox", "sh"]
-        with pytest.raises(SandboxError, match="need Python in rootfs=, and python3 is not"):
+        with pytest.raises(SandboxError, match="need Python, and python3 is not"):
             box.run_python("1")
         with Pool(size=1, rootfs="image") as pool:
             assert pool.map([Job(command="echo hi")])[0].stdout == "hi\n"

@@ -127,7 +127,7 @@ def test_cells_go_on_after_an_apply_and_marks_do_not(project):
             mark = box.snapshot()
             box.apply()
             assert (project / "a").read_text() == str(n)
-            with pytest.raises(SandboxError, match=r"forgotten.*apply"):
+            with pytest.raises(SandboxError, match="an apply has since changed"):
                 box.rollback(mark)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from harness import PATIENCE_SECONDS, PYTHON, Hutch
-from hutchbox import Sandbox, SandboxWarning, _kernel_link, _parked, _pip_layer
+from hutchbox import Sandbox, SandboxWarning, _notebook
 
 Test = Callable[[Sandbox], None]
 
@@ -32,10 +32,7 @@ def in_a_sandbox(**options: Any) -> Callable[[Test], Callable[[Hutch], None]]:
 
 def as_caller(hutch: Hutch, test: Test, **options: Any) -> None:
     # Read now, as the checkout may be out of the other user's reach.
-    _kernel_link._modules(False)
-    _kernel_link._modules(False, True)
-    _parked._stand_in()
-    _pip_layer._hook()
+    _notebook._bytecode()
     with tempfile.TemporaryFile("w+") as failure:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)

@@ -36,15 +36,6 @@ _FORMS = {
 }
 _BINARY = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 
-# Puts back what the last cell's `envs` replaced, and then sets those of the next.
-_SWAP_VARIABLES = """
-import os, sys
-for name, old in vars(sys).pop("_hutch_replaced", {}).items():
-    os.environ.pop(name, None) if old is None else os.environ.update({name: old})
-sys._hutch_replaced = {name: os.environ.get(name) for name in given}
-os.environ.update(given)
-"""
-
 # One line, so that errors have the code's own line numbers. Its arguments are `_BASH_STATE`, the
 # state's file, the names in `envs`, and the code.
 _BASH_CELL = 'eval "$1"; eval "$__hutch_code"'
@@ -76,7 +67,6 @@ class _Python:
         self.context = context
         self.count = 0
         self._box = box
-        self._has_variables = False
 
     def run(
         self,
@@ -86,16 +76,9 @@ class _Python:
         on_stdout: Listener | None,
         on_stderr: Listener | None,
     ) -> Cell:
-        def in_turn() -> Cell:
-            if envs or self._has_variables:
-                self._has_variables = True  # For good: a rollback can bring old ones back.
-                swap = f"exec({_SWAP_VARIABLES!r}, {{'given': {envs!r}}})"
-                self._box._interpreter.prepare(swap)
-            return self._box.run_python(
-                code, timeout=timeout, on_stdout=on_stdout, on_stderr=on_stderr
-            )
-
-        return self._box._between_cells(in_turn)
+        return self._box._run_cell(
+            code, timeout=timeout, on_stdout=on_stdout, on_stderr=on_stderr, env=envs
+        )
 
     def reset(self) -> None:
         self._box.interrupt()

@@ -73,8 +73,7 @@ class Bridge:
         return cell.stderr
 
     def has_interpreter(self) -> bool:
-        interpreter = self._box._interpreter
-        return bool(self._box._between_cells(lambda: interpreter.in_turn(interpreter.idle_link)))
+        return bool(self._box._notebook.describe()["running"])
 
     def run(self, code: str, timeout: float | None, tool_timeout: float | None) -> Cell:
         self.answer, self._unread = [], ""
@@ -86,7 +85,7 @@ class Bridge:
         *parts, rest = self._announcement.split(self._unread + text)
         self._unread = rest[-len(self._mark) - _ID_SIZE :]
         for call in parts[1::2]:
-            self._late_calls += self._box._interpreter.stopping
+            self._late_calls += self._box._notebook.calling_back.stopping
             if self._late_calls > _LATE_REPLIES:
                 return
             try:
@@ -105,7 +104,7 @@ class Bridge:
     def _perform(self, path: str) -> bytes:
         if self.answer:
             return _plain.dumps(("final",))
-        if self._box._interpreter.stopping:
+        if self._box._notebook.calling_back.stopping:
             raise TimeoutError("the step is being stopped, so the tool was not called")
         request = self._box.files.read_bytes(path, max_bytes=_plain.MAX_BYTES)
         name, args, kwargs = _plain.loads(request)
@@ -134,7 +133,7 @@ class Bridge:
         try:
             if self._tool_time >= self._tool_limit:
                 return call()
-            with self._box._interpreter.off_the_clock():
+            with self._box._notebook.calling_back.off_the_clock():
                 return call()
         finally:
             self._tool_time += time.monotonic() - began

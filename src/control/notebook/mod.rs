@@ -14,15 +14,16 @@ mod wire;
 
 use std::{
     collections::BTreeMap,
+    os::fd::AsFd,
     path::PathBuf,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use launch::{Error, ErrorKind, Result, lock, plan::Environment, spec::Spec};
+use launch::{Error, ErrorKind, Result, lock, plan::Environment, readable, spec::Spec, wait_for};
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::cell::run_cell;
@@ -78,6 +79,8 @@ struct Notebook {
 pub(super) struct Notebooks {
     by_name: Mutex<BTreeMap<String, Arc<Notebook>>>,
     saved: Mutex<BTreeMap<u64, Saved>>,
+    /// For a notebook that names none.
+    usual_python: String,
     /// What `--env` has set.
     chosen: Environment,
     has_rootfs: bool,
@@ -95,7 +98,7 @@ impl Notebook {
         if let Some(python) = lock(&self.python).clone() {
             return Ok(Ok(python));
         }
-        let found = Python::find(server, USUAL_PYTHON)?;
+        let found = Python::find(server, &server.notebooks.usual_python)?;
         Ok(found.map(|it| lock(&self.python).get_or_insert(it.into()).clone()))
     }
 
@@ -146,10 +149,32 @@ impl Notebooks {
         Ok(Self {
             by_name: Mutex::new([Default::default()].into()),
             saved: Mutex::default(),
+            usual_python: USUAL_PYTHON.into(),
             chosen,
             has_rootfs: spec.rootfs.is_some(),
             keeps_code: spec.policy.is_some() || spec.audit.is_some(),
         })
+    }
+
+    pub(super) fn use_python(&mut self, name: &str) {
+        self.usual_python = name.into();
+    }
+
+    /// Keeps the first notebook's cells out of `work`, which must not see half of what one writes.
+    /// Any further request of the `client` ends the wait.
+    pub(super) fn between_cells<T>(
+        &self,
+        server: &Server,
+        client: &Connection,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let wanted = || match wait_for([Some(readable(client.as_fd()))], Some(Instant::now()))? {
+            [true] => Err(Error::refused("the request was withdrawn")),
+            [false] => server.check_open(),
+        };
+        let notebook = self.get("")?;
+        let _turn = notebook.await_turn(&wanted)?;
+        work()
     }
 
     fn get(&self, name: &str) -> Result<Arc<Notebook>> {

@@ -50,6 +50,8 @@ impl Python {
                     version,
                 ))
             }
+            // Its first start says how it fails.
+            _ if is_hosts => Ok(Self::new(server, name, "3")),
             _ => Err(format!("{name} fails with {:?}", errors.trim())),
         })
     }
