@@ -150,6 +150,12 @@ impl Command {
         self.with(|spec| spec.workspace = Some(name.as_ref().into()))
     }
 
+    /// Keeps the home folder on disk under `name`, within [`disk`](Self::disk), for every sandbox
+    /// that names it.
+    pub fn home(&mut self, name: impl AsRef<str>) -> &mut Self {
+        self.with(|spec| spec.home = Some(name.as_ref().into()))
+    }
+
     /// Masks a file, folder or link inside a granted folder, or all that a glob matches.
     pub fn hide(&mut self, path: impl AsRef<Path>) -> &mut Self {
         self.with(|spec| spec.hide.push(path.as_ref().into()))

@@ -4,12 +4,14 @@
 use std::{
     os::fd::{AsFd, OwnedFd},
     path::Path,
+    time::Instant,
 };
 
 use isolate::{Notice, Request, Step, sys::fd::Passed};
 use launch::{
-    Cannot, Error, Result,
+    Cannot, Error, GRACE, Result, readable,
     supervisor::{ENDED, Init, channel_pair},
+    wait_for,
 };
 
 pub(crate) struct Namespaces {
@@ -29,6 +31,15 @@ impl Namespaces {
                 Err(failure.errno).cannot("open the sandbox's namespaces")
             }
             _ => Err(Error::setup(ENDED)),
+        }
+    }
+
+    /// `None` if the set-up has failed.
+    pub(crate) fn once_set_up(init: &Init) -> Result<Option<Self>> {
+        let has_ended = || wait_for([Some(readable(init.pidfd()))], Some(Instant::now() + GRACE));
+        match Self::of(init) {
+            Err(_) if has_ended() == Ok([true]) => Ok(None),
+            result => result.map(Some),
         }
     }
 }

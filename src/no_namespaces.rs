@@ -74,6 +74,7 @@ fn refuse_options(spec: &Spec) -> Result<()> {
     let mounting = [
         ("--disk", spec.disk.is_some_and(|limit| limit.0.is_some())),
         ("--cow", !spec.cow.is_empty()),
+        ("--home", spec.home.is_some()),
         ("--hide", !spec.hide.is_empty()),
         ("--rootfs", spec.rootfs.is_some()),
     ];

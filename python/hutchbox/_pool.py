@@ -247,6 +247,12 @@ class Pool(Batches):
                 "use cow= alone, and apply() what a job should keep",
                 "invalid_input",
             )
+        if options.get("home") is not None:
+            raise SandboxError(
+                "a pool's jobs must not share files, so it can't have a home; "
+                "prepare a folder, and grant it with ro= or cow=",
+                "invalid_input",
+            )
         if options.get("idle_timeout") not in (None, "none"):
             raise SandboxError(
                 "a pool's sandboxes wait idle, so it can't have an idle_timeout; "

@@ -13,6 +13,7 @@ pub(crate) mod fuzz;
 mod grant;
 mod habits;
 mod hand_over;
+mod home;
 mod manual;
 #[cfg(feature = "services")]
 mod mcp;
@@ -81,6 +82,9 @@ enum Job {
     /// Review, apply or drop the changes that --workspace kept
     #[command(subcommand)]
     Workspace(workspace::Job),
+    /// List or delete the home folders that --home kept
+    #[command(subcommand)]
+    Home(home::Job),
     /// Check a policy, or write the least config that a run needed
     #[command(subcommand)]
     Policy(policy::Job),
@@ -151,6 +155,7 @@ pub fn services_main(arguments: Vec<OsString>) -> u8 {
         Job::Deny(answer) => approve::answer(&answer, false),
         Job::Stop(stop) => stop::main(&stop),
         Job::Workspace(job) => workspace::main(job),
+        Job::Home(job) => home::main(job),
         Job::Policy(job) => policy::main(job),
         Job::Audit(job) => audit::main(job),
         #[cfg(feature = "services")]

@@ -244,6 +244,9 @@ pub(crate) struct Info {
     pub(crate) socket: String,
     pub(crate) pid: u32,
     pub(crate) home: String,
+    /// The name under which it is kept.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) kept_home: Option<String>,
     pub(crate) tmp: String,
     pub(crate) cwd: String,
     pub(crate) path: String,

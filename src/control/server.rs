@@ -254,6 +254,7 @@ impl Info {
             socket: address::by_id(&plan.id),
             pid: std::process::id(),
             home: plan.home.to_string_lossy().into(),
+            kept_home: features.home.as_ref().map(|it| it.name.clone()),
             tmp: variable("TMPDIR").unwrap_or("/tmp".into()),
             path: variable("PATH").unwrap_or_default(),
 

@@ -1,6 +1,6 @@
-//! Holds `--cow` changes on disk to `--disk`. No quota can be set there without privileges, so the
-//! layers are measured: at once when the file system's free space says that they may have passed
-//! the limit, and otherwise now and then.
+//! Holds a kept home and the `--cow` changes on disk to `--disk`. No quota can be set there without
+//! privileges, so they are measured: at once when the file system's free space says that they may
+//! have passed the limit, and otherwise now and then.
 
 use std::{
     collections::BTreeMap,
@@ -9,21 +9,24 @@ use std::{
         fd::{AsFd, BorrowedFd, OwnedFd},
         unix::fs::MetadataExt,
     },
+    path::Path,
     time::{Duration, Instant},
 };
 
 use isolate::sys::{self, process::Forked};
 use launch::{
     Cannot, Error, Result, has_passed,
+    spec::ByteSize,
     supervisor::{Init, Process, channel_pair},
 };
 use nix::sys::{
     statfs::{OVERLAYFS_SUPER_MAGIC, statfs},
     statvfs::fstatvfs,
 };
+use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
-use super::cow::Cows;
-use crate::namespaces::Namespaces;
+use super::{cow::Cows, home::KeptHome};
+use crate::namespaces::{Namespaces, mount_id};
 
 /// The fastest writing that the pauses allow for.
 const BYTES_A_SECOND: f64 = 4e9;
@@ -37,10 +40,14 @@ const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const MAX_FAILURES: u32 = 20;
 /// The most descriptors that are checked for deleted files in one measurement.
 const MAX_DESCRIPTORS: usize = 20_000;
+const LOST: &str = "its folders keep moving, or nest too deeply";
 
 pub(crate) struct DiskLimit {
     limit: u64,
     file_system: OwnedFd,
+    /// The files of a kept home, and the id of their mount once that is known.
+    home: Option<OwnedFd>,
+    home_mount: Option<u64>,
     /// What the last measurement found, and the free bytes as it began.
     used: u64,
     free: u64,
@@ -67,17 +74,24 @@ impl Drop for Measurement {
 
 impl DiskLimit {
     /// `None` if nothing needs watching.
-    pub(crate) fn of(cows: &Cows, limit: Option<u64>) -> Result<Option<Self>> {
-        let (Some(workspace), Some(limit)) = (&cows.workspace, limit) else {
+    pub(crate) fn of(
+        cows: &Cows,
+        home: Option<&KeptHome>,
+        limit: Option<u64>,
+    ) -> Result<Option<Self>> {
+        let (home, workspace) = (home.map(|it| &it.files), cows.workspace.as_ref());
+        let (Some(folder), Some(limit)) = (home.or(workspace.map(|it| &it.folder)), limit) else {
             return Ok(None);
         };
-        let file_system = workspace.folder.try_clone().cannot("watch the workspace")?;
+        let file_system = copy(folder)?;
         let now = Instant::now();
         Ok(Some(Self {
             limit,
             used: 0,
             free: free_bytes(&file_system)?,
             file_system,
+            home: home.map(copy).transpose()?,
+            home_mount: None,
             look_at: now,
             // Earlier runs may have used most of the limit.
             routine_at: now + FIRST_PAUSE,
@@ -85,6 +99,33 @@ impl DiskLimit {
             user: None,
             measurement: None,
         }))
+    }
+
+    /// Measures before any command runs, or short runs could fill a home past its limit one by one.
+    /// False if the set-up has failed.
+    pub(crate) fn admit(&mut self, init: &Init, cows: &Cows, home: &str) -> Result<bool> {
+        let Some(namespaces) = Namespaces::once_set_up(init)? else {
+            return Ok(false);
+        };
+        self.user = (!init.plan.identity.is_stand_in).then_some(namespaces.user);
+        let fix = format!("or run \"hutch home discard {home}\"");
+        while !self.take_figure(&self.begin(cows)?) {
+            self.count_failure(Error::setup(format!(
+                "cannot hold the home {home} to --disk: {LOST}; mend that under --disk none, {fix}"
+            )))?;
+        }
+        if self.used <= self.limit {
+            return Ok(true);
+        }
+        let changes = cows
+            .workspace
+            .as_ref()
+            .map_or("", |_| ", with the --cow changes,");
+        Err(Error::invalid(format!(
+            "the home {home}{changes} holds more than --disk {}; remove files under a larger \
+             --disk, {fix}",
+            ByteSize(self.limit)
+        )))
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
@@ -116,22 +157,32 @@ impl DiskLimit {
             return Ok(());
         }
         self.free = free;
-        match self.begin(init, cows) {
+        match self.enter(init).and_then(|()| self.begin(cows)) {
             Ok(measurement) => self.measurement = Some(measurement),
             Err(error) => self.count_failure(error)?,
         }
         Ok(())
     }
 
-    fn begin(&mut self, init: &Init, cows: &Cows) -> Result<Measurement> {
+    fn enter(&mut self, init: &Init) -> Result<()> {
         if self.user.is_none() && !init.plan.identity.is_stand_in {
             self.user = Some(Namespaces::of(init)?.user);
         }
-        let uppers = (0..cows.folders.len()).map(|index| cows.upper(index));
-        let uppers = uppers.collect::<Result<Vec<_>>>()?;
+        if self.home.is_some() && self.home_mount.is_none() {
+            self.home_mount = Some(mount_id(init, &init.plan.home)?);
+        }
+        Ok(())
+    }
+
+    fn begin(&self, cows: &Cows) -> Result<Measurement> {
+        let on_disk = cows.workspace.as_ref().map_or(0, |_| cows.folders.len());
+        let uppers = (0..on_disk).map(|index| cows.upper(index));
+        let folders = uppers
+            .chain(self.home.iter().map(copy))
+            .collect::<Result<Vec<_>>>()?;
         let (channel, theirs) = channel_pair()?;
         let user = self.user.as_ref().map(AsFd::as_fd);
-        let process = isolate::measure_disk(&uppers, self.limit, user, theirs.as_fd());
+        let process = isolate::measure_disk(&folders, self.limit, user, theirs.as_fd());
         Ok(Measurement {
             process: process.cannot("start a process")?,
             channel,
@@ -140,15 +191,24 @@ impl DiskLimit {
     }
 
     fn hear(&mut self, measurement: &Measurement, init: &Init) -> Result<()> {
+        if !self.take_figure(measurement) {
+            return self.count_failure(Error::setup(LOST));
+        }
+        self.used = (self.used).saturating_add(held_after_deletion(init, self.home_mount));
+        Ok(())
+    }
+
+    /// Waits for the measurement. False if it has lost its way.
+    fn take_figure(&mut self, measurement: &Measurement) -> bool {
         let mut bytes = [0; 8];
         let Ok((8, _)) = sys::fd::receive(measurement.channel.as_fd(), &mut bytes) else {
-            return self.count_failure(Error::setup("its folders keep moving, or nest too deeply"));
+            return false;
         };
-        self.used = u64::from_ne_bytes(bytes).saturating_add(held_after_deletion(init));
+        self.used = u64::from_ne_bytes(bytes);
         self.failures = 0;
         // Routine measurements get a twentieth of a core at most.
         self.routine_at = Instant::now() + ROUTINE_PAUSE.max(measurement.began.elapsed() * 20);
-        Ok(())
+        true
     }
 
     fn count_failure(&mut self, error: Error) -> Result<()> {
@@ -161,13 +221,22 @@ impl DiskLimit {
     }
 }
 
+fn copy(folder: &OwnedFd) -> Result<OwnedFd> {
+    folder.try_clone().cannot("watch the files on disk")
+}
+
 fn free_bytes(file_system: &OwnedFd) -> Result<u64> {
     let space = fstatvfs(file_system).cannot("read the free space")?;
     Ok(space.blocks_free().saturating_mul(space.fragment_size()))
 }
 
-/// The bytes in overlays' files that have no name left and are still open.
-fn held_after_deletion(init: &Init) -> u64 {
+/// The bytes in files that have no name left and are still open, in overlays and on the mount `home`.
+fn held_after_deletion(init: &Init, home: Option<u64>) -> u64 {
+    let counts = |link: &Path| {
+        let mount = statx(CWD, link, AtFlags::empty(), StatxFlags::MNT_ID);
+        mount.is_ok_and(|it| Some(it.stx_mnt_id) == home)
+            || statfs(link).is_ok_and(|it| it.filesystem_type() == OVERLAYFS_SUPER_MAGIC)
+    };
     let pidfd = init.pidfd().try_clone_to_owned().ok();
     let (mut files, mut budget) = (BTreeMap::new(), MAX_DESCRIPTORS);
     let note = |process: &Process| {
@@ -176,7 +245,7 @@ fn held_after_deletion(init: &Init) -> u64 {
             budget -= 1;
             if let Ok(file) = fs::metadata(&link)
                 && file.nlink() == 0
-                && statfs(&link).is_ok_and(|it| it.filesystem_type() == OVERLAYFS_SUPER_MAGIC)
+                && counts(&link)
             {
                 files.insert((file.dev(), file.ino()), file.blocks() * 512);
             }

@@ -86,15 +86,16 @@ impl Scan<'_> {
             return Ok(());
         };
         self.close(Guard::new(state, Cover::Mask, Role::Fixed, STATE))?;
-        // The workspaces are large, so their owner may have moved them to another disk.
-        let workspaces = real.join("workspaces");
-        if state.ends_with("hutch") && workspaces.is_symlink() {
-            self.hide_store(&workspaces)?;
+        // These are large, so their owner may have moved them to another disk.
+        for store in ["workspaces", "homes"].map(|name| real.join(name)) {
+            if state.ends_with("hutch") && store.is_symlink() {
+                self.hide_store(&store)?;
+            }
         }
         match self.new.iter().find(|it| it.source.starts_with(&real)) {
             None => Ok(()),
             Some(grant) => Err(Error::invalid(format!(
-                "{} is part of {STATE}, which no sandbox may see; use \"hutch workspace diff\"",
+                "{} is part of {STATE}, which no sandbox may see; use \"hutch workspace diff\" or --home",
                 quoted(&grant.source)
             ))),
         }

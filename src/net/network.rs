@@ -12,10 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::{
-    Cannot, Error, GRACE, Result, lock, readable, spawn_thread, spec::HostRule, supervisor::Init,
-    wait_for,
-};
+use launch::{Cannot, Error, GRACE, Result, lock, spawn_thread, spec::HostRule, supervisor::Init};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::{
@@ -49,10 +46,8 @@ impl Network {
     /// Puts the launch's rules in force. False if the sandbox failed first: init tells why.
     pub(crate) fn open(&self, init: &Init) -> Result<bool> {
         let program = helper::find(self.plan.services.as_deref(), "--allow-net")?;
-        let has_ended = || wait_for([Some(readable(init.pidfd()))], Some(Instant::now() + GRACE));
-        let namespaces = match Namespaces::of(init) {
-            Err(_) if has_ended() == Ok([true]) => return Ok(false),
-            result => result?,
+        let Some(namespaces) = Namespaces::once_set_up(init)? else {
+            return Ok(false);
         };
         let mut slot = lock(&self.uplink);
         *slot = Some(self.connect(program, &namespaces)?);

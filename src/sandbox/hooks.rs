@@ -51,6 +51,15 @@ impl FeatureHooks {
             .is_some_and(|it| it.take_suspend_wish())
     }
 
+    /// Refuses a kept home that is over `--disk`. False if the set-up has failed.
+    pub(super) fn admit_home(&mut self) -> Result<bool> {
+        let Sandbox { init, features, .. } = &*self.sandbox;
+        match self.disk.as_mut().zip(features.home.as_ref()) {
+            Some((disk, home)) => disk.admit(init, &features.cows, &home.name),
+            None => Ok(true),
+        }
+    }
+
     fn hear_of_uploads(&mut self) {
         let loss = self.uploads.take().and_then(Uploads::loss);
         self.fault = self.fault.take().or(loss);
@@ -75,7 +84,7 @@ impl FeatureHooks {
             Ok(false) => return false,
             Ok(true) => {}
             Err(error) => {
-                self.fault = Some(format!("cannot hold the workspace to --disk: {error}"))
+                self.fault = Some(format!("cannot hold the files on disk to --disk: {error}"))
             }
         }
         self.disk = None;
@@ -183,6 +192,7 @@ impl Hooks for FeatureHooks {
         }
         drop(sandbox.calls.as_ref().map(Dispatcher::pause));
         cows.workspace = None;
+        sandbox.features.home = None;
         // Dropping it would wait for init.
         std::mem::forget(Arc::clone(&self.sandbox));
         true

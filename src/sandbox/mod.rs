@@ -39,7 +39,7 @@ pub(crate) struct Sandbox {
     pub(crate) init: Arc<Init>,
     pub(crate) mask_watcher: Arc<MaskWatcher>,
     pub(crate) calls: Option<Dispatcher>,
-    /// Whether a workspace has passed `--disk`, which ends the sandbox.
+    /// Whether a workspace or a kept home has passed `--disk`, which ends the sandbox.
     pub(crate) is_over_disk: AtomicBool,
     pub(crate) features: Features,
 }
@@ -75,7 +75,8 @@ impl Prepared {
         keyboard: Keyboard,
     ) -> Result<Run> {
         let program = (self.plan).program(&self.toolchains.command(argv), &streams)?;
-        let is_held = self.features.network.plan.starts_at_launch();
+        let has_network = self.features.network.plan.starts_at_launch();
+        let is_held = has_network || self.features.home.is_some();
         let mut run = self.clone_init()?;
         let (mut streams, mut transfers) = (streams.map(File::from), Vec::new());
         if streams.iter().any(File::is_terminal) {
@@ -93,8 +94,9 @@ impl Prepared {
         )?;
         streams.transfers.extend(transfers);
         run.start(program, streams, is_terminal(0), is_held)?;
+        let is_admitted = is_held && run.hooks.admit_home()?;
         let Sandbox { init, features, .. } = &*run.hooks.sandbox;
-        if is_held && features.network.open(init)? {
+        if is_admitted && (!has_network || features.network.open(init)?) {
             init.ask(Request::Proceed, &[])?;
         }
         features.cows.sweep();
@@ -103,8 +105,9 @@ impl Prepared {
 
     /// A sandbox with no command of its own.
     pub(crate) fn launch_idle(self) -> Result<Run> {
-        let run = self.clone_init()?;
+        let mut run = self.clone_init()?;
         run.idle()?;
+        run.hooks.admit_home()?;
         let Sandbox { init, features, .. } = &*run.hooks.sandbox;
         if features.network.plan.starts_at_launch() {
             features.network.open(init)?;
@@ -115,7 +118,8 @@ impl Prepared {
 
     fn clone_init(self) -> Result<Run> {
         let launched = Instant::now();
-        let disk = disk::DiskLimit::of(&self.features.cows, self.resources.enforced.limits.disk)?;
+        let Features { cows, home, .. } = &self.features;
+        let disk = disk::DiskLimit::of(cows, home.as_ref(), self.resources.enforced.limits.disk)?;
         (self.features.bus).begin(&self.plan.cwd, &self.resources.enforced)?;
         self.await_approval()?;
         let timed_from = self.timed_from(launched);

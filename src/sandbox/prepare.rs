@@ -1,12 +1,7 @@
 //! The features' share in all that comes before the clone: amending the plan, acquiring what they
 //! need, and adding steps before and after the grants.
 
-use std::{
-    ffi::OsString,
-    fs,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{ffi::OsString, fs, path::PathBuf, sync::Arc};
 
 use isolate::{Action, Rights};
 use launch::{
@@ -20,7 +15,7 @@ use crate::{
     calls::plan::HeldCalls,
     etc::{Settings, certificates},
     events::{bus::EventBus, labels},
-    files::cow::Cows,
+    files::{cow::Cows, home::KeptHome},
     masks::{Guarded, MAX_HIDDEN},
     net::{network::Network, plan::NetworkPlan},
     no_namespaces::NoNamespaces,
@@ -47,6 +42,7 @@ pub(crate) struct Prepared {
 pub(crate) struct Features {
     pub(crate) network: Network,
     pub(crate) cows: Cows,
+    pub(crate) home: Option<KeptHome>,
     /// Empty unless the sandbox can be changed while it runs.
     pub(crate) live_paths: LivePaths,
     pub(super) no_namespaces: Option<NoNamespaces>,
@@ -73,6 +69,8 @@ impl Prepared {
         let mut judged = Judged::choose(spec, &mut plan)?;
         let denied = reads::denied_paths(spec, &mut plan, authorizer.as_deref(), MAX_HIDDEN)?;
         let no_namespaces = NoNamespaces::new(spec, &mut plan)?;
+        // The store must exist before the search that masks it.
+        let home = KeptHome::of(spec, &plan)?;
         let read_only = plan.grants.iter().filter(|grant| !grant.writable);
         let read_only: Vec<_> = read_only.map(|grant| grant.dest.clone()).collect();
         let acquiring = Acquiring::start(&plan, spec, argv)?;
@@ -96,6 +94,7 @@ impl Prepared {
         let mut features = Features {
             network: Network::new(network),
             cows,
+            home,
             live_paths: LivePaths::default(),
             no_namespaces,
             settings,
@@ -119,11 +118,16 @@ impl Prepared {
             }
         }
         if let Some(mut root) = root {
+            KeptHome::mount(features.home.as_ref(), spec, &mut plan, &mut root)?;
             features.before_grants(&mut root.layout, &mut plan, spec, &read_only)?;
             features.mount_grants(&mut root, &mut plan, &mut guarded)?;
             toolchains.link(&mut root.layout)?;
-            features.after_grants(&mut root.layout, &plan.home, spec, &guarded)?;
+            features.after_grants(&mut root.layout, &plan, spec, &guarded)?;
             root.finish(&plan, &mut resources)?;
+        }
+        if let Some(home) = &features.home {
+            home.furnish(&mut resources.steps, &mut plan)?;
+            (resources.disposable_cwd).take_if(|_| plan.cwd.starts_with(&plan.home));
         }
         if let Some(authorizer) = &features.authorizer {
             authorizer.require_first_command(argv)?;
@@ -197,12 +201,15 @@ impl Features {
     fn after_grants(
         &mut self,
         layout: &mut Layout,
-        home: &Path,
+        plan: &Plan,
         spec: &Spec,
         guarded: &Guarded,
     ) -> Result<()> {
         guarded.cover(layout)?;
-        for (path, text) in guarded.git_files(home) {
+        if spec.home.is_some() {
+            KeptHome::link_git(layout, plan)?;
+        }
+        for (path, text) in guarded.git_files(&plan.scratch_home) {
             layout.make(path, Action::File(text))?;
         }
         let earlier = layout.mounts().count();

@@ -61,3 +61,8 @@ def test_folder_without_a_system_is_refused(hutch, path):
 @pytest.mark.once
 def test_image_is_refused_without_namespaces(hutch, image):
     hutch.run("--without", "namespaces", "--rootfs", image, "sh").assert_refused("--rootfs")
+
+
+def test_a_kept_home_is_the_same_under_an_image(hutch, image):
+    assert hutch.sh("echo kept > note", "--home", "h", "--rootfs", image).code == 0
+    assert hutch.sh("cat note", "--home", "h").out == "kept"

@@ -223,3 +223,36 @@ def test_newer_journal_is_refused_and_left_alone(project, journal):
     before = journal.read_text(), project.texts()
     project.call().assert_refused("version 2", "newer hutch")
     assert (journal.read_text(), project.texts()) == before
+
+
+@pytest.fixture
+def home(hutch):
+    store, archive = hutch.mkdir(f"{STATE}/homes"), copy(hutch, "home.tar.gz")
+    assert hutch.outside("tar", "--no-same-owner", "-C", store, "-xf", archive).code == 0
+    return store / "kept"
+
+
+@pytest.mark.usefixtures("home")
+def test_home_is_read_whole_and_loses_its_old_mount_point(hutch):
+    shown = hutch.sh("ls; cat link; git config user.name", "--home", "kept")
+    assert shown.out.splitlines() == ["folder", "link", "stored", "Ada"]
+
+
+def test_newer_home_is_refused_and_left_alone(hutch, home):
+    make_newer(home / "home.json")
+    before = {path: path.lstat().st_mtime_ns for path in home.rglob("*")}
+    for line in (
+        ("run", "--home", "kept", "true"),
+        ("home", "discard", "kept"),
+        ("home", "prune", "--older-than", "0s"),
+    ):
+        hutch.call(*line).assert_refused("version 2", "newer hutch")
+    assert "version 2" in json.loads(hutch.call("home", "list", "--json").out)[0]["error"]
+    assert {path: path.lstat().st_mtime_ns for path in home.rglob("*")} == before
+
+
+def test_damaged_home_is_refused_and_can_be_discarded(hutch, home):
+    (home / "home.json").write_text("{")
+    hutch.run("--home", "kept", "true").assert_refused("home.json is damaged")
+    assert hutch.call("home", "discard", "kept").code == 0
+    assert not home.exists()

@@ -1,5 +1,5 @@
 //! The lock that gives a workspace one user at a time. Its file names the holder, and the init of
-//! the last sandbox.
+//! the last sandbox. A kept home has the same lock, which its sandboxes share.
 
 use std::{
     fmt::Display,
@@ -24,7 +24,7 @@ use rustix::fs::{CWD, Mode, OFlags, fstat, openat};
 
 use crate::tree;
 
-pub(super) const LOCK: &str = "lock";
+pub(crate) const LOCK: &str = "lock";
 /// Where the lock file names the last sandbox's init, after the holder's process id.
 const INIT_AT: u64 = 11;
 /// How long the sandbox of a killed run gets to end.
@@ -69,7 +69,7 @@ pub(super) fn note_sandbox(lock: &File, init: impl Display) -> io::Result<()> {
     lock.write_all_at(line.as_bytes(), INIT_AT)
 }
 
-pub(super) fn open_own(workspace: &Path) -> io::Result<OwnedFd> {
+pub(crate) fn open_own(workspace: &Path) -> io::Result<OwnedFd> {
     let folder = tree::open_folder(CWD, workspace)?;
     if fstat(&folder)?.st_uid != geteuid().as_raw() {
         return Err(io::Error::other("it belongs to another user"));
@@ -79,9 +79,20 @@ pub(super) fn open_own(workspace: &Path) -> io::Result<OwnedFd> {
 
 fn open_lock(workspace: &Path) -> io::Result<(OwnedFd, File)> {
     let folder = open_own(workspace)?;
+    open_in(&folder).map(|lock| (folder, lock))
+}
+
+pub(crate) fn open_in(folder: &OwnedFd) -> io::Result<File> {
     let flags = OFlags::RDWR | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let lock = openat(&folder, LOCK, flags, Mode::RUSR | Mode::WUSR)?;
-    Ok((folder, lock.into()))
+    Ok(openat(folder, LOCK, flags, Mode::RUSR | Mode::WUSR)?.into())
+}
+
+pub(crate) fn share(lock: &File) -> io::Result<()> {
+    let range = libc::flock {
+        l_type: libc::F_RDLCK as _,
+        ..whole_file()
+    };
+    Ok(fcntl(lock, FcntlArg::F_OFD_SETLK(&range)).map(drop)?)
 }
 
 fn whole_file() -> libc::flock {
@@ -95,10 +106,13 @@ fn whole_file() -> libc::flock {
 }
 
 /// Asks without taking the lock, which would turn a run away.
-pub(super) fn is_locked(workspace: &Path) -> bool {
+pub(crate) fn is_locked(workspace: &Path) -> bool {
+    File::open(workspace.join(LOCK)).is_ok_and(|lock| has_other_holder(&lock))
+}
+
+pub(crate) fn has_other_holder(lock: &File) -> bool {
     let mut range = whole_file();
-    File::open(workspace.join(LOCK))
-        .is_ok_and(|lock| fcntl(&lock, FcntlArg::F_OFD_GETLK(&mut range)).is_ok())
+    fcntl(lock, FcntlArg::F_OFD_GETLK(&mut range)).is_ok()
         && range.l_type != libc::F_UNLCK as libc::c_short
 }
 

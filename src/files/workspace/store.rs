@@ -30,7 +30,7 @@ use crate::tree;
 const POLICY: &str = "policy";
 pub(super) const LAYERS: &str = "layers";
 /// Starts the name of a workspace that nobody wants once it is unlocked.
-const TEMPORARY: &str = ".temporary-";
+pub(crate) const TEMPORARY: &str = ".temporary-";
 /// An open workspace, locked for as long as it lives.
 #[derive(Debug)]
 pub(crate) struct Workspace {
@@ -245,10 +245,18 @@ impl Drop for Workspace {
 
 /// The folder that holds this user's workspaces.
 pub(crate) fn store() -> Result<PathBuf> {
+    store_of("workspaces")
+}
+
+pub(crate) fn store_of(what: &str) -> Result<PathBuf> {
     let absolute = |name| Some(PathBuf::from(env::var_os(name)?)).filter(|it| it.is_absolute());
     let state = absolute("XDG_STATE_HOME").or_else(|| Some(absolute("HOME")?.join(".local/state")));
-    let missing = || Error::invalid("cannot tell where to keep workspaces; set XDG_STATE_HOME");
-    Ok(state.ok_or_else(missing)?.join("hutch/workspaces"))
+    let missing = || {
+        Error::invalid(format!(
+            "cannot tell where to keep {what}; set XDG_STATE_HOME"
+        ))
+    };
+    Ok(state.ok_or_else(missing)?.join("hutch").join(what))
 }
 
 /// Makes a folder that only its owner can enter, with those above it, and opens it.
@@ -257,7 +265,7 @@ pub(super) fn make_private(path: &Path) -> io::Result<OwnedFd> {
     tree::open_folder(CWD, path)
 }
 
-/// Checks the name of a workspace or of a snapshot, which becomes that of a folder.
+/// Checks the name of a workspace, a snapshot or a home, which becomes that of a folder.
 pub(crate) fn check_name(what: &str, name: &str) -> Result<()> {
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
     let starts_well = name.starts_with(|first: char| first.is_ascii_alphanumeric());

@@ -228,6 +228,14 @@ impl Layout {
         Ok(())
     }
 
+    /// Mounts a host folder that serves as scratch space. It is not empty, so the caller must take
+    /// over the steps that make entries in it: init would follow the links there.
+    pub fn keep(&mut self, path: &Path, tree: Tree) -> Result<()> {
+        self.mount_point(path, true, Ground::Scratch)?;
+        self.then(path, Action::Grant(tree))?;
+        self.allow(path, Rights::Own)
+    }
+
     pub fn allow(&mut self, folder: impl AsRef<Path>, rights: Rights) -> Result<()> {
         self.allow_entry(folder.as_ref(), true, rights)
     }

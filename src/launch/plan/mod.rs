@@ -55,6 +55,8 @@ pub struct Plan {
     /// The limits that were asked for, and the defaults.
     limits: Limits,
     pub home: PathBuf,
+    /// The home's share of the scratch space. It lies at `home`, unless that is kept on disk.
+    pub scratch_home: PathBuf,
     pub cwd: PathBuf,
     pub environment: Environment,
     /// What else to say when the kernel will not execute the command.
@@ -83,6 +85,7 @@ impl Plan {
             },
             has_namespaces,
             home: PathBuf::new(),
+            scratch_home: PathBuf::new(),
             cwd: PathBuf::new(),
             environment: Environment::default(),
             execute_advice: "",
@@ -98,6 +101,7 @@ impl Plan {
         self.environment = Environment::new(spec, home, tmp)?;
         runtimes::advise(&mut self.environment, spec);
         self.home = home.into();
+        self.scratch_home = (spec.home.as_ref()).map_or(home.into(), |_| "/.hutch/home".into());
         Ok(())
     }
 

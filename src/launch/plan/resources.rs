@@ -56,11 +56,11 @@ impl Plan {
         } = limits::enforce(&self.id, spec, self.limits, &mut self.warnings)?;
         let (profile, filter) = self.profile.clone().unzip();
         let is_shipped = (seccomp::SHIPPED.iter()).any(|name| profile.as_deref() == Some(name));
-        let writes_host = !spec.rw.is_empty() || spec.workspace.is_some();
+        let writes_host = !spec.rw.is_empty() || spec.workspace.is_some() || spec.home.is_some();
         if self.identity.is_stand_in && writes_host && !is_shipped {
             self.warnings.push(
                 "only the shipped seccomp profiles are sure to stop a root caller's command from \
-                 leaving setuid files in --rw folders or workspaces"
+                 leaving setuid files in --rw folders, workspaces or kept homes"
                     .into(),
             );
         }

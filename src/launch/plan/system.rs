@@ -62,7 +62,7 @@ pub(crate) fn home(grants: &[Granted]) -> &'static Path {
 
 pub(crate) fn furnish(
     layout: &mut Layout,
-    home: &Path,
+    [home, scratch_home]: [&Path; 2],
     disk: Option<u64>,
     layer_homes: &[(PathBuf, u32)],
 ) -> Result<()> {
@@ -73,7 +73,7 @@ pub(crate) fn furnish(
     layout.allow("/etc", Rights::ReadAndRun)?;
     devices(layout)?;
     kernel_views(layout)?;
-    scratch(layout, home, disk, layer_homes)
+    scratch(layout, scratch_home, disk, layer_homes)
 }
 
 /// Shows `path` as the host has it, and says whether that took a mount.

@@ -73,6 +73,8 @@ table::options! {
         cow: Vec<Grant> = "--cow" "PATH[:DEST]", Files;
         /// Keep the --cow changes under this name; without it they are dropped
         workspace: Option<String> = "--workspace" "NAME", Files;
+        /// Keep the home folder under this name, within --disk; without it the folder is dropped
+        home: Option<String> = "--home" "NAME", Files;
         /// Mask a file, folder or link inside a granted folder, or all that a glob matches
         hide: Vec<PathBuf> = "--hide" "PATH", Masks, is_path: |path| !is_name_glob(path);
         /// Take the system's programs from an unpacked root file system

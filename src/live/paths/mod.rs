@@ -179,6 +179,9 @@ impl Paths {
             warnings.push(format!("the toolchain in {part} is now writable too"));
         }
 
+        if let Some(home) = &sandbox.features.home {
+            home.expect(&shown, &sandbox.init.plan.home)?;
+        }
         self.made += 1;
         let number = self.made.to_string();
         let tools = self.tools()?;

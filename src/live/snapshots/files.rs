@@ -18,7 +18,10 @@ use super::{
     worker_call::WorkerCall,
 };
 use crate::{
-    files::worker::wire::{Bytes, CaptureTask, Captured, Method, RestoreTask, Task, Tree},
+    files::{
+        home::{KeptHome, Turn},
+        worker::wire::{Bytes, CaptureTask, Captured, Method, RestoreTask, Task, Tree},
+    },
     live::{gate::Wanted, paths::Tools},
     namespaces::Namespaces,
     sandbox::Sandbox,
@@ -33,6 +36,7 @@ const LEAST_ROOM: u64 = 16 << 20;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Part {
     Scratch,
+    KeptHome,
     /// The upper layer of the `--cow` folder with this index.
     Layer(usize),
 }
@@ -41,6 +45,8 @@ pub(super) struct Snapshot {
     parts: BTreeMap<Part, Vec<Captured>>,
     /// How many paths had been revoked when it was taken.
     pub(super) revokes: u64,
+    /// The sandbox that had last started on the kept home.
+    visitor: Option<[u8; 16]>,
 }
 
 pub(super) struct Files {
@@ -49,7 +55,7 @@ pub(super) struct Files {
     folders: Vec<PathBuf>,
     /// A way of its own to the overlays, so that a rollback keeps no revoke waiting.
     overlays: Option<Tools>,
-    /// The one in memory, and then the one on disk if a layer lies there.
+    /// The one in memory, and then the one on disk if a layer or the home lies there.
     stores: Vec<SnapshotStore>,
 }
 
@@ -71,8 +77,10 @@ impl Files {
         let (paths, cows) = (&sandbox.features.live_paths, sandbox.cows());
         let is_granted =
             |path: &PathBuf| paths.at_launch.iter().any(|it| path.starts_with(&it.dest));
-        let folders =
-            (paths.own_mounts.iter()).filter(|(path, is_scratch)| *is_scratch && !is_granted(path));
+        let home = sandbox.features.home.as_ref();
+        let is_kept = |path: &PathBuf| home.is_some() && *path == sandbox.init.plan.home;
+        let folders = (paths.own_mounts.iter())
+            .filter(|(path, is_scratch)| *is_scratch && !is_granted(path) && !is_kept(path));
 
         let making = "make room for marks";
         let room = room(sandbox);
@@ -81,6 +89,9 @@ impl Files {
         let mut stores = vec![SnapshotStore::new(in_memory, room.min(memory / 4))];
         if let Some(index) = cows.iter().position(|cow| cow.home.is_some()) {
             let file = nameless_file(sandbox.layer_home(index)?);
+            stores.push(SnapshotStore::new(file.cannot(making)?, room));
+        } else if let Some(home) = home {
+            let file = nameless_file(&home.folder);
             stores.push(SnapshotStore::new(file.cannot(making)?, room));
         }
         let overlays = (!cows.is_empty()).then(|| Tools::open(sandbox));
@@ -101,17 +112,33 @@ impl Files {
         (self.sandbox.cows().iter()).try_for_each(|cow| overlays.overlay_id(cow).map(drop))
     }
 
-    fn is_on_disk(&self, part: Part) -> bool {
+    /// Keeps other sandboxes off a kept home, whose work a rollback to `snapshot` would undo.
+    pub(super) fn hold_home(&self, snapshot: Option<&Snapshot>) -> Result<Option<Turn>> {
+        let Some(home) = &self.sandbox.features.home else {
+            return Ok(None);
+        };
+        let turn = home.alone_for(snapshot.map_or("take a snapshot", |_| "roll back"))?;
+        match snapshot.and_then(|it| it.visitor) {
+            Some(visitor) if visitor != home.last_visitor()? => Err(Error::invalid(format!(
+                "cannot roll back: another sandbox has since used the home {}, and its work would \
+                 be lost; take a new snapshot",
+                home.name
+            ))),
+            _ => Ok(Some(turn)),
+        }
+    }
+
+    fn is_layer_on_disk(&self, part: Part) -> bool {
         matches!(part, Part::Layer(index) if self.sandbox.cows()[index].home.is_some())
     }
 
     fn store_of(&self, part: Part) -> usize {
-        self.is_on_disk(part).into()
+        (part == Part::KeptHome || self.is_layer_on_disk(part)).into()
     }
 
     fn home(&self, part: Part) -> Result<Option<OwnedFd>> {
         match part {
-            Part::Scratch => Ok(None),
+            Part::Scratch | Part::KeptHome => Ok(None),
             Part::Layer(index) => self.sandbox.layer_home(index).map(Some),
         }
     }
@@ -123,13 +150,15 @@ impl Files {
         home: Option<&'a OwnedFd>,
     ) -> (WorkerCall<'a>, Vec<Tree>) {
         // On disk, the files of root's stand-in are root's own.
-        let mut call = match self.is_on_disk(part) && self.sandbox.init.plan.identity.is_stand_in {
-            true => WorkerCall::default(),
-            false => WorkerCall::inside(&self.namespaces),
-        };
+        let mut call =
+            match self.is_layer_on_disk(part) && self.sandbox.init.plan.identity.is_stand_in {
+                true => WorkerCall::default(),
+                false => WorkerCall::inside(&self.namespaces),
+            };
         let home = home.map(|home| call.pass(home));
         let paths = match part {
             Part::Scratch => &self.folders[..],
+            Part::KeptHome => std::slice::from_ref(&self.sandbox.init.plan.home),
             Part::Layer(index) => std::slice::from_ref(&self.sandbox.cows()[index].dest),
         };
         let paths = paths.iter().map(|path| Bytes::of(path));
@@ -144,12 +173,15 @@ impl Files {
         revokes: u64,
         wanted: Wanted,
     ) -> Result<Snapshot> {
+        let home = self.sandbox.features.home.as_ref();
         let mut snapshot = Snapshot {
             parts: BTreeMap::new(),
             revokes,
+            visitor: home.map(KeptHome::last_visitor).transpose()?,
         };
+        let home = home.map(|_| Part::KeptHome);
         let layers = (0..self.sandbox.cows().len()).map(Part::Layer);
-        for part in layers.chain([Part::Scratch]) {
+        for part in layers.chain(home).chain([Part::Scratch]) {
             let earlier = earlier.and_then(|snapshot| snapshot.parts.get(&part));
             let trees = self.capture_part(part, earlier.map_or(&[], Vec::as_slice), wanted);
             let trees = trees.inspect_err(|_| self.release(&snapshot))?;
@@ -194,13 +226,20 @@ impl Files {
     ) -> Result<Vec<String>> {
         let aliases: Vec<_> = aliases.iter().map(|alias| Bytes::of(alias)).collect();
         let restore = |part, method| self.restore_part(snapshot, part, method, &aliases, wanted);
+        let restore_own = || {
+            let mut warnings = restore(Part::Scratch, Method::InPlace)?;
+            if snapshot.parts.contains_key(&Part::KeptHome) {
+                warnings.extend(restore(Part::KeptHome, Method::InPlace)?);
+            }
+            Ok(warnings)
+        };
         let Some(overlays) = &self.overlays else {
-            return restore(Part::Scratch, Method::InPlace);
+            return restore_own();
         };
         let swap =
             |index, method| overlays.swap(index, || restore(Part::Layer(index), method).map(drop));
-        let (on_disk, in_scratch): (Vec<_>, Vec<_>) =
-            (0..self.sandbox.cows().len()).partition(|&index| self.is_on_disk(Part::Layer(index)));
+        let (on_disk, in_scratch): (Vec<_>, Vec<_>) = (0..self.sandbox.cows().len())
+            .partition(|&index| self.is_layer_on_disk(Part::Layer(index)));
         for index in on_disk {
             swap(index, Method::Replace)?;
         }
@@ -214,7 +253,7 @@ impl Files {
         for index in in_scratch {
             swap(index, Method::InPlace)?;
         }
-        restore(Part::Scratch, Method::InPlace)
+        restore_own()
     }
 
     fn restore_part(
@@ -233,7 +272,12 @@ impl Files {
         let task = RestoreTask {
             archive: call.pass(&self.stores[self.store_of(part)]),
             trees: trees.into_iter().zip(listings).collect(),
-            kept: if part == Part::Scratch { aliases } else { &[] }.into(),
+            kept: if let Part::Layer(_) = part {
+                &[]
+            } else {
+                aliases
+            }
+            .into(),
             method,
             cgroup: entrances.iter().map(|file| call.pass(file)).collect(),
         };

@@ -90,6 +90,7 @@ impl Snapshots {
             )));
         }
         files.check()?;
+        let _home = files.hold_home(None)?;
         let snapshot = work.paused(|pause| {
             let (earlier, revokes) = (nearest.or(snapshots().last()), access.revokes());
             let snapshot = files.capture(earlier, revokes, &|| pause.check());
@@ -138,6 +139,7 @@ impl Snapshots {
         bus.record(|| Event::Rollback { mark: number })?;
         let restore = || {
             files.check()?;
+            let _home = files.hold_home(Some(snapshot))?;
             work.check_pausable(|process| is_among(process, spared))?;
             wanted()?;
             has_begun.set(true);

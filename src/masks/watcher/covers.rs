@@ -310,7 +310,7 @@ impl GrantMounts {
     /// Appends to a file in git's folder in the sandbox's own home, and says whether that worked.
     pub(super) fn add_git_file(&mut self, init: &Init, name: &str, text: &[u8]) -> Result<bool> {
         self.open(init)?;
-        let is_hosts = |it: &MountedGrant| init.plan.home.starts_with(&it.shown.dest);
+        let is_hosts = |it: &MountedGrant| init.plan.scratch_home.starts_with(&it.shown.dest);
         let is_own_home = !self.mounted.iter().any(is_hosts);
         let Some(Handles { names, .. }) = self.handles.as_ref().filter(|_| is_own_home) else {
             return Ok(false);
@@ -324,7 +324,7 @@ impl GrantMounts {
             openat2(folder, name, how.mode(Mode::from_bits_truncate(mode)))
         };
         let file = names.as_owner(|| {
-            let mut folder = names.open(&init.plan.home)?;
+            let mut folder = names.open(&init.plan.scratch_home)?;
             for name in portable::FOLDER.split('/') {
                 let _ = mkdirat(&folder, name, Mode::from_bits_truncate(0o755));
                 folder = open(&folder, name, OFlag::O_PATH)?;

@@ -1,0 +1,132 @@
+"""A kept home with each other feature: the pair works, or is refused by name."""
+
+import json
+import os
+import socket
+
+import pytest
+
+from audit_log import records
+from harness import PYTHON
+from hutchbox import Pool, Sandbox, SandboxError
+from live import ask, refusal, started
+from wheels import add_wheel
+
+HOME = ("--home", "h")
+
+
+@pytest.fixture
+def state(hutch, sdk, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(hutch.folder / ".local/state"))
+
+
+@pytest.mark.parametrize("layers", [(), ("--workspace", "w")], ids=["in memory", "on disk"])
+def test_a_rollback_covers_the_home_and_leaves_its_grants(hutch, layers):
+    project = hutch.write("project/file", "host\n").parent
+    assert hutch.sh("echo earlier > note; mkdir d; touch d/f; chmod 0 d", *HOME).code == 0
+    with started(hutch, *HOME, "--cow", f"{project}:/home/user/project", *layers) as box:
+        mark = ask(box, "snapshot")["mark"]
+        change = "echo later | tee note new project/file /tmp/new; chmod 700 d; rm -r d .config"
+        assert box.sh(change).code == 0
+        assert ask(box, "rollback", mark=mark)["warnings"] == []
+        shown = box.sh("cat note project/file; ls . /tmp .config/git/").out.split()
+        assert shown == ["earlier", "host", ".:", "d", "note", "project", ".config/git/:", "/tmp:"]
+    assert hutch.sh("ls; cat note; stat -c %a d", *HOME).out.split() == [
+        "d",
+        "note",
+        "earlier",
+        "0",
+    ]
+
+
+def test_a_rollback_never_undoes_another_sandboxs_work(hutch):
+    with started(hutch, *HOME) as box:
+        mark = ask(box, "snapshot")["mark"]
+        with started(hutch, *HOME) as other:
+            assert other.exec("touch", "theirs").code == 0
+            for op, fields in ("snapshot", {}), ("rollback", {"mark": mark}):
+                assert "another sandbox uses the home h" in refusal(box, op, **fields)
+        assert "has since used the home h" in refusal(box, "rollback", mark=mark)
+        mark = ask(box, "snapshot")["mark"]
+        assert box.exec("touch", "ours").code == 0
+        assert ask(box, "rollback", mark=mark)["event"] == "rolled_back"
+        assert box.exec("ls").out == "theirs"
+
+
+def test_the_quota_covers_the_home_and_a_workspace_together(hutch):
+    options = (*HOME, "--cow", hutch.mkdir("project"), "--workspace", "w")
+    fill = f"head -c 3M /dev/zero | tee a > {hutch.folder}/project/b"
+    assert hutch.sh(fill, *options).code == 0
+    hutch.run(*options, "--disk", "5M", "true").assert_refused("home h", "--cow", "--disk 5M")
+    assert hutch.run(*HOME, "--disk", "5M", "true").code == 0
+
+
+def test_git_has_the_callers_settings_of_today_and_keeps_its_own(hutch):
+    project = hutch.mkdir("project")
+    assert hutch.outside("git", "init", "-q", project).code == 0
+    hutch.write("project/.env", "secret")
+    options, show = (*HOME, "--rw", project), f"git config user.name; git -C {project} status -s"
+    hutch.write(".gitconfig", "[user]\nname = First")
+    with hutch.running(f"echo ready; read _; {show}", *options) as first:
+        assert hutch.sh("git config --global pull.rebase true", *HOME).code == 0
+        hutch.write(".gitconfig", "[user]\nname = Second")
+        assert hutch.sh(f"{show}; git config pull.rebase", *options).out == "Second\ntrue"
+        assert first.communicate("\n")[0] == "First\n"
+    with started(hutch, *HOME) as box:
+        assert box.sh("git config user.name").stdout == ""
+        assert hutch.call("grant", box.id, "--rw", project).code == 0
+        assert box.sh(show).out == "Second"
+
+
+def test_a_home_follows_when_a_grant_takes_its_usual_place(hutch):
+    assert hutch.sh("echo kept > note", *HOME).code == 0
+    homes = hutch.write("homes/ada/file", "granted").parents[1]
+    result = hutch.sh("echo ~; cat ~/note /home/ada/file", *HOME, "--ro", f"{homes}:/home")
+    assert result.out.split() == ["/run/home", "kept", "granted"]
+
+
+def test_a_policy_judges_a_grant_in_the_home_and_the_log_names_the_home(hutch):
+    data = hutch.write("data/open", "read").parent
+    hutch.write("data/shut")
+    rule = 'package agent.sandbox\nallow if not endswith(object.get(input, "path", ""), "shut")'
+    options = ("--policy", hutch.write("p.rego", rule), "--audit", "log", "--audit-files")
+    script = "cat data/open data/shut; touch own; cat own"
+    result = hutch.sh(script, *HOME, *options, "--ro", f"{data}:/home/user/data")
+    assert result.out == "read"
+    assert "Permission denied" in result.stderr
+    assert records(hutch.folder / "log", "start")[0]["options"]["home"] == "h"
+    assert json.loads(hutch.call("policy", "learn", "log", "--json").out)["home"] == "h"
+    assert hutch.sh("ls", *HOME).out == "own"
+
+
+def test_the_network_starts_with_a_home(hutch):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        code = f"socket.create_connection(('127.0.0.1', {port}))"
+        assert hutch.attempt(code, *HOME, "--allow-net", f"localhost:{port}") == "ok"
+
+
+@pytest.mark.once
+@pytest.mark.slow
+@pytest.mark.usefixtures("state")
+def test_packages_last_and_a_snapshot_has_both_variables_and_files(hutch):
+    package = add_wheel(hutch, "lasting", 1)
+    with Sandbox(home="h", ro=package.parent, quiet=True) as box:
+        assert box.info()["kept_home"] == "h"
+        assert box.run(f"pip install --no-index {package}").ok
+        box.run_python("x = 1")
+        box.files.write("note", "first")
+        mark = box.snapshot()
+        box.run_python("x = 2; open('note', 'w').write('second')")
+        box.rollback(mark)
+        assert box.run_python("x").text == "1"
+    with Sandbox(home="h", quiet=True) as box:
+        assert box.run_python("import lasting; open('note').read()").text == "'first'"
+
+
+@pytest.mark.once
+@pytest.mark.usefixtures("state")
+def test_a_pool_is_refused_a_home(hutch):
+    with pytest.raises(SandboxError, match="can't have a home"):
+        Pool(home="h", python=PYTHON)
+    assert not os.path.exists(hutch.folder / ".local")
