@@ -15,9 +15,11 @@ use std::{
 
 use isolate::sys::{self, process::Forked};
 use launch::{
-    Cannot, Error, Result, has_passed,
+    Cannot, Error, Result,
+    cgroup::Cgroup,
+    has_passed,
     spec::ByteSize,
-    supervisor::{Init, Process, channel_pair},
+    supervisor::{Init, Process, Watch, channel_pair},
 };
 use nix::sys::{
     statfs::{OVERLAYFS_SUPER_MAGIC, statfs},
@@ -34,6 +36,8 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// Others may free space as fast as the workload takes it, so the free space alone proves nothing.
 const ROUTINE_PAUSE: Duration = Duration::from_millis(500);
+/// A sandbox that has used no CPU time has written nothing, so it is measured this seldom.
+const IDLE_PAUSE: Duration = Duration::from_secs(60);
 /// Long enough that the shortest runs need no measurement.
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 /// How many measurements in a row may fail before the sandbox is ended.
@@ -53,6 +57,9 @@ pub(crate) struct DiskLimit {
     free: u64,
     look_at: Instant,
     routine_at: Instant,
+    /// The CPU time when the last measurement began, and until when that stands for no change.
+    activity: Option<(Duration, Instant)>,
+    processes: Watch,
     failures: u32,
     /// Root reads everything as it is, and would lose that in the sandbox's user namespace.
     user: Option<OwnedFd>,
@@ -95,6 +102,8 @@ impl DiskLimit {
             look_at: now,
             // Earlier runs may have used most of the limit.
             routine_at: now + FIRST_PAUSE,
+            activity: None,
+            processes: Watch::default(),
             failures: 0,
             user: None,
             measurement: None,
@@ -156,7 +165,14 @@ impl DiskLimit {
         if room > 0 && now < self.routine_at {
             return Ok(());
         }
-        self.free = free;
+        let counted = init.cgroup().and_then(Cgroup::cpu_time);
+        let cpu_time = counted.unwrap_or_else(|| self.processes.cpu_time(init));
+        if room > 0 && (self.activity).is_some_and(|(last, until)| last == cpu_time && now < until)
+        {
+            self.routine_at = now + ROUTINE_PAUSE;
+            return Ok(());
+        }
+        (self.free, self.activity) = (free, Some((cpu_time, now + IDLE_PAUSE)));
         match self.enter(init).and_then(|()| self.begin(cows)) {
             Ok(measurement) => self.measurement = Some(measurement),
             Err(error) => self.count_failure(error)?,
@@ -213,7 +229,7 @@ impl DiskLimit {
 
     fn count_failure(&mut self, error: Error) -> Result<()> {
         self.failures += 1;
-        self.routine_at = Instant::now();
+        (self.routine_at, self.activity) = (Instant::now(), None);
         match self.failures < MAX_FAILURES {
             true => Ok(()),
             false => Err(error),

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,7 @@ from audit_log import records
 from harness import PYTHON
 from hutchbox import Pool, Sandbox, SandboxError
 from live import ask, refusal, started
+from outer import with_mount
 from wheels import add_wheel
 
 HOME = ("--home", "h")
@@ -130,3 +132,24 @@ def test_a_pool_is_refused_a_home(hutch):
     with pytest.raises(SandboxError, match="can't have a home"):
         Pool(home="h", python=PYTHON)
     assert not os.path.exists(hutch.folder / ".local")
+
+
+@pytest.fixture
+def namesake(hutch):
+    """A caller whose real home has the path of the sandbox's."""
+    hutch.write("homes/user/project/file", "granted")
+    return with_mount(hutch, hutch.folder / "homes", Path("/home")), {"HOME": "/home/user"}
+
+
+def test_toolchains_and_later_grants_below_the_real_home_leave_nothing(hutch, namesake):
+    venv = hutch.folder / "homes/user/venv"
+    assert hutch.outside(PYTHON, "-m", "venv", "--without-pip", venv).code == 0
+    (hutch.mkdir("homes/user/bin") / "python").symlink_to("/home/user/venv/bin/python")
+    script = """set -e
+        hutch run --home h -- /home/user/bin/python -c 'open("/home/user/own", "w")'
+        id=$(hutch start --home h --idle-timeout 10m); trap "hutch stop $id" EXIT
+        hutch grant $id --ro /home/user/project/file; hutch exec $id -- cat project/file
+    """
+    caller, env = namesake
+    assert caller.outside("sh", "-c", script, env=env).out == "granted"
+    assert caller.sh("ls", *HOME, env=env).out == "own"
