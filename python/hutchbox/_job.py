@@ -164,7 +164,14 @@ def run(box: Sandbox, job: Job) -> JobResult:
             )
             result = _of_command(done)
         else:
-            result = _of_cell(box._run_cell(job.code or "", timeout=job.timeout, exit=True))
+            cell = box._run_cell(
+                job.code or "",
+                env=job.env,
+                timeout=job.timeout,
+                output_limit=job.output_limit,
+                exit=True,
+            )
+            result = _of_cell(cell)
     except LimitReached as error:
         why = CellError("SandboxError", str(error))
         result = JobResult(_SHARED_STATUSES[error.limit], error.stdout, error.stderr, why)

@@ -75,6 +75,22 @@ def test_the_pools_limits_are_the_ceiling():
     assert equal.stdout == "1\n"
 
 
+def test_variables_and_the_output_limit_are_each_jobs_own():
+    show = "import os; print(os.environ.get('A'), os.environ['B'])"
+    flood = "print('x' * (2 << 20))"
+    jobs = [
+        *both(show, env={"A": "1", "B": "job"}),
+        *both(show),
+        *both(flood, output_limit=3 * MIB),
+        *both(flood, output_limit=100),
+    ]
+    with Pool(size=2, python=PYTHON, quiet=True, env={"B": "pool"}) as pool:
+        results = pool.map(jobs)
+    assert [it.stdout for it in results[:4]] == ["1 job\n"] * 2 + ["None pool\n"] * 2
+    assert [(len(it.stdout), it.truncated) for it in results[4:6]] == [(2 * MIB + 1, False)] * 2
+    assert all(it.ok and it.truncated and 100 <= len(it.stdout) < 200 for it in results[6:])
+
+
 @pytest.mark.parametrize(
     "fields",
     [
