@@ -125,6 +125,20 @@ def test_workers_reserve_the_limits_and_an_abandoned_batch_leaves_nothing(hutch,
         pool.map(["1"])
 
 
+def test_a_job_brings_its_own_limits_and_takes_its_figures_back(cluster):
+    jobs = [
+        Job("import os; len(b'x' * (40 << 20)), os.environ['A']", env={"A": "1"}),
+        Job("while True: pass", cpu_time=0.3),
+        Job("pass", memory="1G"),
+    ]
+    with Pool(size=1, memory=MEMORY) as pool:
+        fine, endless, greedy = pool.map(jobs, timeout=PATIENCE_SECONDS)
+    assert fine.text == f"({40 << 20}, '1')"
+    assert fine.peak_memory_bytes > 36 << 20
+    assert (endless.status, greedy.status) == ("cpu_time", "sandbox_error")
+    assert endless.cpu_seconds > 0.25
+
+
 def test_the_default_reservation_is_the_default_limit(cluster, box):
     with Pool(size=1, quiet=True) as pool:
         assert pool.map(["1"])[0].ok
