@@ -10,6 +10,7 @@ import io
 import math
 import os
 import signal
+import socket
 import threading
 import time
 import weakref
@@ -210,8 +211,14 @@ class _Execution:
     def send(self, op: str, **fields: object) -> None:
         """Does nothing once the command has ended."""
         if self._connection:
-            with contextlib.suppress(SandboxError):
+            try:
                 self._connection.send(op, (), **fields)
+            except SandboxError:
+                pass
+            except BaseException:
+                # After half a message no kill would be heard, so this ends the command.
+                self._connection.hang_up(socket.SHUT_WR)
+                raise
 
     def write(self, data: bytes, timeout: float | None) -> None:
         if self._source is not None:

@@ -186,7 +186,7 @@ impl Connection {
         std::mem::take(&mut self.deferred).0
     }
 
-    fn take_message(&mut self) -> Result<Option<Fields>> {
+    pub(super) fn take_message(&mut self) -> Result<Option<Fields>> {
         if self.awaited.is_none()
             && let Some(line) = self.channel.take_line()
         {

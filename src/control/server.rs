@@ -3,6 +3,7 @@
 
 use std::{
     collections::BTreeMap,
+    fs::File,
     os::fd::{AsFd, BorrowedFd},
     sync::{
         Mutex,
@@ -42,6 +43,8 @@ pub(crate) struct Server {
     pub(super) notebooks: Notebooks,
     pub(super) activity: Activity,
     pub(super) helpers: Mutex<Helpers>,
+    /// What file calls execute, from the first on.
+    pub(super) file_program: Mutex<Option<File>>,
     /// The policy as a workspace names it.
     pub(super) policy: Option<String>,
     name: Option<String>,
@@ -70,10 +73,6 @@ struct Farewell {
 
 impl Server {
     pub(crate) fn new(live: Live, spec: &Spec, idle_timeout: Option<Duration>) -> Result<Self> {
-        // Each command takes several descriptors. init has its own limit already.
-        if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
-            let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
-        }
         let closing =
             EventFd::from_flags(EfdFlags::EFD_CLOEXEC).cannot("serve the control socket")?;
         Ok(Self {
@@ -82,6 +81,7 @@ impl Server {
             notebooks: Notebooks::new(spec)?,
             activity: Activity::new(),
             helpers: Mutex::default(),
+            file_program: Mutex::default(),
             policy: spec.policy.as_deref().map(engine::shown),
             name: spec.name.clone(),
             labels: labels(spec)?,
@@ -108,7 +108,11 @@ impl Server {
         owner: Option<BorrowedFd>,
         supervise: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        thread::scope(|scope| {
+        // Each command takes several descriptors. No init may inherit the higher limit.
+        let (usual, most) =
+            getrlimit(Resource::RLIMIT_NOFILE).cannot("serve the control socket")?;
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
+        let result = thread::scope(|scope| {
             if let Some(limit) = self.idle_timeout {
                 let watch = move || self.end_when_idle(limit);
                 (thread::Builder::new().spawn_scoped(scope, watch)).cannot("time the sandbox")?;
@@ -126,7 +130,9 @@ impl Server {
             self.live().authorizer().inspect(|it| it.close());
             let _ = self.closing.write(1);
             result
-        })
+        });
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, usual, most);
+        result
     }
 
     pub(super) fn while_busy<T>(&self, work: impl FnOnce() -> T) -> T {

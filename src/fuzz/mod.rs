@@ -9,7 +9,7 @@ mod profile;
 pub use self::{config::config, profile::profile};
 pub use crate::{
     cli::fuzz::options,
-    control::fuzz::control,
+    control::fuzz::{control, frames},
     events::log::fuzz::audit,
     net::fuzz::{dns, greeting},
 };
@@ -61,6 +61,11 @@ mod tests {
     #[test]
     fn a_request_reads_back_as_it_is_sent() {
         try_mutants("control", super::control, 5000);
+    }
+
+    #[test]
+    fn a_stream_means_the_same_in_any_pieces_and_a_file_call_gets_tame_answers() {
+        try_mutants("frames", super::frames, 3000);
     }
 
     #[test]

@@ -14,7 +14,7 @@ use std::{
         fd::{AsFd, OwnedFd},
         unix::{fs::MetadataExt, net::UnixStream},
     },
-    sync::{Mutex, atomic::Ordering::Relaxed},
+    sync::atomic::Ordering::Relaxed,
     time::Instant,
 };
 
@@ -34,10 +34,10 @@ use crate::{
 };
 
 /// A sealed copy of this program. The file itself would be open to the workload's `chmod`, through
-/// `/proc`. There is only ever one copy, as the workload can keep it in memory.
-fn program() -> io::Result<File> {
-    static COPY: Mutex<Option<File>> = Mutex::new(None);
-    let mut kept = lock(&COPY);
+/// `/proc`. So would a copy that sandboxes shared. Each gets only one, as its workload can keep
+/// that in memory.
+fn program(server: &Server) -> io::Result<File> {
+    let mut kept = lock(&server.file_program);
     if let Some(copy) = &*kept {
         return copy.try_clone();
     }
@@ -87,8 +87,8 @@ fn relay(server: &Server, client: &mut Connection, call: &FileCall) -> Result<Ve
         let message = format!("not done within {} s", call.timeout.unwrap_or_default());
         Ok(Err(FileError::new(Errno::ETIMEDOUT, message)))
     };
-    let program =
-        program().cannot("copy hutch for a file call, which vm.memfd_noexec=2 forbids")?;
+    let program = program(server)
+        .cannot("copy hutch into memory for a file call (vm.memfd_noexec must be below 2)")?;
     // Unlike a pipe, a socket can't be opened through /proc.
     let (socket, theirs) = UnixStream::pair().cannot("start a file call")?;
     let theirs = File::from(OwnedFd::from(theirs));
