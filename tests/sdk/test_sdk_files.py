@@ -105,14 +105,14 @@ def test_process_that_is_stopped_or_killed_cannot_hang_the_caller(box, signal, k
     class Source(io.BytesIO):
         def read(self, size):
             if self.tell() and not hit:
-                hit.append(host.eventually(lambda: "hutch-file" in programs(box)))
+                hit.append(host.eventually(lambda: "hutch-file" in programs(box), timeout))
                 box.run(f"pkill -{signal} -x hutch-file")
             return super().read(size)
 
-    hit = []
+    hit, timeout = [], 2 if kind == "timeout" else 60
     box.files.write("a", "")
     with pytest.raises(SandboxError) as raised:
-        box.files.write("a", Source(bytes(8 << 20)), timeout=2 if kind == "timeout" else 60)
+        box.files.write("a", Source(bytes(8 << 20)), timeout=timeout)
     assert raised.value.kind == kind
     assert host.eventually(lambda: box.info()["commands"] == 0)
     assert "hutch-file" not in programs(box)
