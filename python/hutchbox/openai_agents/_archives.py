@@ -1,0 +1,122 @@
+"""A workspace as a tar archive. `tar` runs inside, and the host only reads the headers.
+
+The workload can replace that `tar`, so an archive is bounded and checked in both directions.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import tarfile
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO, cast
+
+from agents.sandbox import SandboxArchiveLimits
+from agents.sandbox.util.tar_utils import validate_tarfile
+
+from .._async import AsyncSandbox
+from .._commands import Completed
+from .._threads import in_thread
+
+LIMITS = SandboxArchiveLimits(4 << 30, 4 << 30, 500_000)
+_SECONDS = 600
+_HEADER_BYTES = 16 << 10
+# The Agents SDK's archives have no FIFOs and no hard links.
+_PACK = (
+    "find . -type p | tar --create --file=- --hard-dereference "
+    '--anchored --no-wildcards --exclude-from=- "$@" .'
+)
+_CHANGED_WHILE_READ = 1
+
+
+class ArchiveError(Exception):
+    """The archive is unsafe, malformed or too large, or `tar` failed."""
+
+
+async def pack(
+    box: AsyncSandbox, root: str, skip: Iterable[Path], limits: SandboxArchiveLimits
+) -> io.IOBase:
+    with contextlib.ExitStack() as on_error:
+        archive = on_error.enter_context(tempfile.TemporaryFile())
+        command = ["/bin/sh", "-c", _PACK, "sh", *(f"--exclude=./{path}" for path in skip)]
+        done = await box.run(
+            command,
+            cwd=root,
+            timeout=_SECONDS,
+            on_stdout_bytes=lambda data: _append(archive, data, limits),
+            output_limit=4096,
+        )
+        if done.exit_code not in (0, _CHANGED_WHILE_READ):
+            raise _failure(done)
+        await in_thread(lambda: _check(archive, limits))
+        on_error.pop_all()
+        return cast(io.IOBase, archive)
+
+
+async def unpack(
+    box: AsyncSandbox, root: str, data: IO[bytes], limits: SandboxArchiveLimits
+) -> None:
+    with tempfile.TemporaryFile() as archive:
+
+        def copy_and_check() -> None:
+            while chunk := data.read(1 << 20):
+                _append(archive, chunk, limits)
+            _check(archive, limits)
+
+        await in_thread(copy_and_check)
+        command = ["tar", "--extract", "--preserve-permissions", "--file=-"]
+        done = await box.run(command, cwd=root, timeout=_SECONDS, stdin=archive, output_limit=4096)
+    if not done.ok:
+        raise _failure(done)
+
+
+def _failure(done: Completed) -> ArchiveError:
+    return ArchiveError(f"tar failed ({done.status}, {done.exit_code}): {done.stderr.strip()!r}")
+
+
+def _append(archive: IO[bytes], data: bytes, limits: SandboxArchiveLimits) -> None:
+    _at_most(archive.tell() + len(data), limits.max_input_bytes, "max_input_bytes")
+    archive.write(data)
+
+
+def _at_most(amount: int, limit: int | None, name: str) -> None:
+    if limit is not None and amount > limit:
+        raise ArchiveError(f"it exceeds {name}={limit}; raise that in archive_limits=")
+
+
+def _check(archive: IO[bytes], limits: SandboxArchiveLimits) -> None:
+    archive.seek(0)
+    try:
+        with tarfile.open(fileobj=cast(IO[bytes], _SmallReads(archive)), mode="r:") as tar:
+            size = end = 0
+            for count, member in enumerate(tar, 1):
+                if member.size < 0:  # It would send `tarfile` back to an earlier header.
+                    raise ValueError("a negative size")
+                size, end = size + member.size, tar.offset
+                _at_most(count, limits.max_members, "max_members")
+                _at_most(size, limits.max_extracted_bytes, "max_extracted_bytes")
+            # Links may lead anywhere, as a venv's do: they are only ever followed inside.
+            validate_tarfile(tar)
+    except (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError) as error:
+        raise ArchiveError(f"it is not a plain, safe tar archive: {error}") from error
+    # `tarfile` takes a bad header for the end, where `tar` would go on to unchecked members.
+    archive.seek(end)
+    while rest := archive.read(1 << 20):
+        if rest.strip(b"\0"):
+            raise ArchiveError("it has a bad header, or data after its end")
+    archive.seek(0)
+
+
+class _SmallReads:
+    """`tarfile` reads a long name or an extended header whole, at any size that it claims."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.seek, self.tell = file.seek, file.tell
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= _HEADER_BYTES:
+            raise ValueError(f"a header of {size} bytes")
+        return self._file.read(size)

@@ -1,0 +1,322 @@
+"""One session of the Agents SDK on an `AsyncSandbox`. The SDK's base class does the rest."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any, cast
+
+from agents.sandbox import ExecResult, Manifest, SandboxArchiveLimits, User, errors
+from agents.sandbox.files import FileEntry
+from agents.sandbox.session import BaseSandboxSession
+from agents.sandbox.session.pty_types import PtyExecUpdate
+from agents.sandbox.session.workspace_payloads import coerce_write_payload
+from agents.sandbox.util.parse_utils import parse_ls_la
+
+from .._async import AsyncSandbox
+from .._errors import SandboxError, SandboxWarning
+from . import _archives, _launch
+from ._refusals import check_manifest, check_user, refusal
+from ._state import HutchSandboxSessionState, require_manifest
+from ._terminals import Terminals
+
+_OUTPUT_LIMIT = 64 << 20
+_DEFAULT_ROOT = Manifest().root
+
+
+class HutchSandboxSession(BaseSandboxSession):
+    state: HutchSandboxSessionState
+
+    def __init__(
+        self,
+        state: HutchSandboxSessionState,
+        options: Mapping[str, Any],
+        archive_limits: SandboxArchiveLimits,
+    ) -> None:
+        self.state = state
+        self._options = options
+        self._own_archive_limits = archive_limits
+        self._box: AsyncSandbox | None = None
+        self._env: dict[str, str] = {}
+        self._terminals = Terminals()
+        self._in_a_grant = False
+        self._has_files = False
+
+    async def attach(self) -> None:
+        """Joins the state's sandbox, if it still lives."""
+        if box := await _launch.attach(self.state, self._options):
+            self._box = box
+            self._env = await self.state.manifest.environment.resolve()
+            await self._place_workspace(box)
+
+    async def start(self) -> None:
+        check_manifest(self.state.manifest)
+        was_running = await self.running()
+        if self._box and not was_running:
+            warnings.warn(
+                "the session's sandbox has ended, and with it what no snapshot or kept folder "
+                "holds; starting another",
+                SandboxWarning,
+                stacklevel=2,
+            )
+        try:
+            await super().start()
+        except BaseException:
+            if not was_running:
+                await self.shutdown()
+            raise
+        # Only now: nobody must attach to a workspace that is half filled.
+        self.state.sandbox_name = self._running_box().name
+
+    async def _ensure_backend_started(self) -> None:
+        self._env = await self.state.manifest.environment.resolve()
+        self._has_files = await self.running()
+        if self._has_files:
+            return
+        await self.shutdown()
+        self._box = box = await _launch.launch(self.state, self._options)
+        is_kept = await self._place_workspace(box)
+        root = self.state.manifest.root
+        try:
+            await box.files.mkdir(root)
+        except OSError as error:
+            raise refusal(
+                f"{error}; the manifest's root must lie in the sandbox's home folder, in /tmp, or "
+                "in a folder that rw= or cow= grants"
+            ) from error
+        self._has_files = is_kept and bool(await box.files.list(root))
+
+    async def _place_workspace(self, box: AsyncSandbox) -> bool:
+        """Settles the root, and returns whether its files outlast the sandbox."""
+        info = await box.info()
+        manifest, root = self.state.manifest, self._workspace_root_path()
+        grants = {Path(it["dest"]): it["kind"] for it in info["grants"] if it.get("dest")}
+        around = [grants[folder] for folder in (root, *root.parents) if folder in grants]
+        self._in_a_grant = bool(around)
+        if around[:1] == ["cow"] and "workspace" not in self._options:
+            raise refusal(f"changes to the cow folder at {root} would be lost; add workspace=NAME")
+        if around:
+            return True
+        roots = [root]
+        if manifest.root == _DEFAULT_ROOT and not self.state.workspace_root_ready:
+            # The sandbox's / is read-only. The SDK's own local client moves this root too.
+            roots.append(root := Path(info["home"], "workspace"))
+            self.state.manifest = manifest.model_copy(update={"root": str(root)})
+        if inside := [dest for dest in grants for it in roots if dest.is_relative_to(it)]:
+            raise refusal(
+                f"the grant at {inside[0]} lies in the workspace, which snapshots copy and "
+                "restore; give it a place outside, or copy it in with LocalDir"
+            )
+        return "home" in self._options and root.is_relative_to(info["home"])
+
+    async def _start_workspace(self) -> None:
+        # The SDK would empty the workspace for a snapshot. But files that are there are newer
+        # than any snapshot, and may be the host's.
+        snapshot, dependencies = self.state.snapshot, self.dependencies
+        filled = self._has_files and self.state.workspace_root_ready
+        if not self._has_files and await snapshot.restorable(dependencies=dependencies):
+            with contextlib.closing(await snapshot.restore(dependencies=dependencies)) as archive:
+                await self.hydrate_workspace(archive)
+            filled = True
+        require_manifest(self.state, every_entry=not filled)
+        await self.apply_manifest(only_ephemeral=filled)
+
+    async def _validate_manifest_application(
+        self,
+        *,
+        only_ephemeral: bool = False,
+        manifest: Manifest | None = None,
+        session_running: bool | None = None,
+    ) -> None:
+        check_manifest(manifest or self.state.manifest)
+
+    def _wrap_start_error(self, error: Exception) -> Exception:
+        if not isinstance(error, SandboxError):
+            return error
+        root = self._workspace_root_path()
+        return errors.WorkspaceStartError(path=root, message=str(error), cause=error)
+
+    async def running(self) -> bool:
+        return self._box is not None and not self._box.closed
+
+    def _running_box(self) -> AsyncSandbox:
+        if self._box is None:
+            raise SandboxError("the session is not running; start it, or use `async with`", "ended")
+        return self._box
+
+    async def _persist_snapshot(self) -> None:
+        if self._box and not self._in_a_grant:
+            await super()._persist_snapshot()
+
+    def _should_compute_snapshot_fingerprint_on_persist(self) -> bool:
+        return False
+
+    async def _shutdown_backend(self) -> None:
+        if self._box:
+            await self._box.close()
+        self._box = self.state.sandbox_name = None
+
+    def _prepare_exec_command(
+        self, *command: str | Path, shell: bool | list[str], user: str | User | None
+    ) -> list[str]:
+        check_user(user)
+        return super()._prepare_exec_command(*command, shell=shell, user=None)
+
+    async def _exec_internal(
+        self, *command: str | Path, timeout: float | None = None
+    ) -> ExecResult:
+        with _as_transport_error(command):
+            done = await self._running_box().run(
+                command,
+                env=self._env,
+                cwd=self.state.manifest.root,
+                timeout=timeout,
+                output_limit=_OUTPUT_LIMIT,
+            )
+        if done.status == "timeout":
+            raise errors.ExecTimeoutError(command=command, timeout_s=timeout)
+        return ExecResult(
+            stdout=done.stdout_bytes, stderr=done.stderr_bytes, exit_code=done.exit_code
+        )
+
+    def supports_pty(self) -> bool:
+        return True
+
+    async def pty_exec_start(
+        self,
+        *command: str | Path,
+        timeout: float | None = None,
+        shell: bool | list[str] = True,
+        user: str | User | None = None,
+        tty: bool = False,
+        yield_time_s: float | None = None,
+        max_output_tokens: int | None = None,
+    ) -> PtyExecUpdate:
+        argv = self._prepare_exec_command(*command, shell=shell, user=user)
+        how = {"env": self._env, "cwd": self.state.manifest.root, "timeout": timeout}
+        with _as_transport_error(command):
+            return await self._terminals.start(
+                self._running_box(), argv, tty, yield_time_s, max_output_tokens, **how
+            )
+
+    async def pty_write_stdin(
+        self,
+        *,
+        session_id: int,
+        chars: str,
+        yield_time_s: float | None = None,
+        max_output_tokens: int | None = None,
+    ) -> PtyExecUpdate:
+        with _as_transport_error(["write_stdin"]):
+            return await self._terminals.write(session_id, chars, yield_time_s, max_output_tokens)
+
+    async def pty_terminate_all(self) -> None:
+        await self._terminals.end_all()
+
+    async def _validate_path_access(self, path: Path | str, *, for_write: bool = False) -> Path:
+        return await self._validate_remote_path_access(path, for_write=for_write)
+
+    async def ls(self, path: Path | str, *, user: str | User | None = None) -> list[FileEntry]:
+        if self.normalize_path(path) != (root := self._workspace_root_path()):
+            return await super().ls(path, user=user)
+        # The root of a cow folder can be a link, which the SDK would list in place of the folder.
+        check_user(user)
+        listing = await self._exec_checked_nonzero(
+            "env", "TIME_STYLE=locale", "LC_ALL=C", "ls", "-la"
+        )
+        return parse_ls_la(listing.stdout.decode(errors="replace"), base=str(root))
+
+    async def read(self, path: Path, *, user: str | User | None = None) -> io.IOBase:
+        check_user(user)
+        target = await self._validate_path_access(path)
+        try:
+            return io.BytesIO(await self._running_box().files.read_bytes(target))
+        except (FileNotFoundError, NotADirectoryError) as error:
+            raise errors.WorkspaceReadNotFoundError(path=path, cause=error) from error
+        except SandboxError as error:
+            raise _read_error(path, error) from error
+
+    async def _read_bounded(self, path: Path, *, max_bytes: int) -> bytes:
+        target = await self._validate_path_access(path)
+        script = '[ -f "$1" ] && head -c "$2" "$1"'
+        command = ["/bin/sh", "-c", script, "sh", str(target), str(max_bytes)]
+        done = await self._running_box().run(command, timeout=60, output_limit=max_bytes)
+        # An ordinary read tells why it failed.
+        return (
+            done.stdout_bytes if done.ok else await super()._read_bounded(path, max_bytes=max_bytes)
+        )
+
+    async def write(self, path: Path, data: io.IOBase, *, user: str | User | None = None) -> None:
+        check_user(user)
+        content = _binary(path, data)
+        target = await self._validate_path_access(path, for_write=True)
+        try:
+            await self._running_box().files.write(target, content)
+        except SandboxError as error:
+            raise _write_error(path, error) from error
+
+    async def _write_new_file(
+        self,
+        path: Path,
+        data: io.IOBase,
+        *,
+        user: str | User | None = None,
+        owner_only: bool = False,
+    ) -> None:
+        """A patch's "Add File", which must not replace one."""
+        target = await self._validate_path_access(path, for_write=True)
+        await self.mkdir(target.parent, parents=True, user=user)
+        script = '[ -e "$1" ] || [ -L "$1" ] && exit 17; umask "$2"; set -C; : >"$1"'
+        command = ("sh", "-c", script, "sh", str(target), "077" if owner_only else "022")
+        created = await self.exec(*command, shell=False)
+        if created.exit_code == 17:
+            raise FileExistsError(target)
+        if not created.ok():
+            raise _write_error(path, errors.ExecNonZeroError(created, command=command))
+        await self.write(target, data)
+
+    async def persist_workspace(self) -> io.IOBase:
+        root, skip = self.state.manifest.root, self._persist_workspace_skip_relpaths()
+        limits = self._archive_limits or self._own_archive_limits
+        try:
+            return await _archives.pack(self._running_box(), root, skip, limits)
+        except (_archives.ArchiveError, SandboxError, OSError) as error:
+            raise _read_error(Path(root), error) from error
+
+    async def hydrate_workspace(self, data: io.IOBase) -> None:
+        root = self.state.manifest.root
+        archive = _binary(Path(root), data)
+        limits = self._archive_limits or self._own_archive_limits
+        try:
+            await _archives.unpack(self._running_box(), root, archive, limits)
+        except (_archives.ArchiveError, SandboxError, OSError) as error:
+            raise _write_error(Path(root), error) from error
+
+
+@contextlib.contextmanager
+def _as_transport_error(command: Sequence[str | Path]) -> Iterator[None]:
+    try:
+        yield
+    except SandboxError as error:
+        raise errors.ExecTransportError(command=command, message=str(error), cause=error) from error
+
+
+def _binary(path: Path, data: io.IOBase) -> IO[bytes]:
+    """Reading it raises the SDK's error if it holds text."""
+    return cast(IO[bytes], coerce_write_payload(path=path, data=data).stream)
+
+
+def _read_error(path: Path, cause: Exception) -> errors.WorkspaceArchiveReadError:
+    error = errors.WorkspaceArchiveReadError(path=path, cause=cause)
+    # This class takes no message, and its own leaves out the reason.
+    error.message += f": {cause}"
+    error.args = (error.message,)
+    return error
+
+
+def _write_error(path: Path, cause: Exception) -> errors.WorkspaceArchiveWriteError:
+    message = f"failed to write {path}: {cause}"
+    return errors.WorkspaceArchiveWriteError(path=path, message=message, cause=cause)
