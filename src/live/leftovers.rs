@@ -2,6 +2,7 @@
 //! called, and how to end some.
 
 use std::{
+    cell::RefCell,
     collections::HashSet,
     fs::{self, File},
     io::Read,
@@ -62,13 +63,18 @@ impl Live {
         });
     }
 
-    /// Ends all that an exec parent has adopted or goes on to adopt, but for the `spared`.
-    /// These are ids inside.
+    /// Ends all that is below an exec parent, but for the `spared`. These are ids inside.
+    /// A spared process's children go too: one that dies later would leave its own behind.
     pub(crate) fn end_children(&self, parent: u32, spared: &[u32]) {
+        let below = RefCell::new(HashSet::new());
+        // Parents are visited first.
         end_each(&self.process, &mut Vec::new(), |process| {
-            let above = Stat::of(&process.folder()).map(|it| format!("/proc/{}", it.parent()));
-            above.is_some_and(|it| inner_pid_of(it.as_ref()) == Some(parent))
-                && inner_pid(process).is_some_and(|pid| !spared.contains(&pid))
+            let is_below = Stat::of(&process.folder()).is_some_and(|stat| {
+                below.borrow().contains(&stat.parent())
+                    || inner_pid_of(format!("/proc/{}", stat.parent()).as_ref()) == Some(parent)
+            });
+            below.borrow_mut().extend(is_below.then(|| process.pid()));
+            is_below && inner_pid(process).is_some_and(|pid| !spared.contains(&pid))
         });
     }
 }
