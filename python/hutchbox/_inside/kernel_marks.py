@@ -35,8 +35,6 @@ def answer(link: Link, request: str, address: str) -> "dict[str, bytes]":
     try:
         if request == "park":
             fields = park(link, address)
-        elif request == "forget":
-            dismiss(address)
         elif request == "hold":
             places = Places()
         elif places:
@@ -168,25 +166,15 @@ def resume(link: Link, holdings: Holdings, listener: _socket.socket) -> None:
 
 
 def hear(caller: _socket.socket) -> "tuple[int, list[int]]":
-    """The stand-in's pid and pipes. One that brings none ends the parked fork."""
+    """The stand-in's pid and pipes."""
     peer = memoryview(caller.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)).cast("i")
     if peer[0] == 0 or peer[1] != os.getuid():
         raise Refusal("the caller is not of this sandbox")
     caller.settimeout(5)
-    word, attached, _, _ = caller.recvmsg(1, _socket.CMSG_SPACE(12))
-    if word == b"q":
-        os._exit(0)
+    _, attached, _, _ = caller.recvmsg(1, _socket.CMSG_SPACE(12))
     if not attached:
         raise Refusal("the caller brought no pipes")
     return peer[0], list(memoryview(attached[0][2]).cast("i"))
-
-
-def dismiss(address: str) -> None:
-    with contextlib.closing(_socket.socket(_socket.AF_UNIX)) as parked:
-        parked.settimeout(5)
-        parked.connect("\0" + address)
-        parked.send(b"q")
-        parked.recv(1)
 
 
 def complain(pipes: "list[int]", error: Exception) -> None:

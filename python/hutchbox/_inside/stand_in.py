@@ -1,6 +1,6 @@
-"""The commands through which the host deals with parked forks (see kernel_marks.py).
+"""The command that stands for an interpreter resumed from a parked fork (see kernel_marks.py).
 
-Each runs in a bare interpreter, whose start is part of every rollback: so it imports little.
+It runs in a bare interpreter, whose start is part of every rollback: so it imports little.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -40,38 +40,5 @@ def resume(address: str) -> None:
     os._exit(status)
 
 
-def forget(address: str) -> None:
-    parked = call(address)
-    parked.send(b"q")
-    parked.recv(1)
-
-
-def living_parents() -> "dict[int, int]":
-    parents = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            with open(f"/proc/{name}/stat", "rb") as file:
-                state, parent = file.read().rpartition(b")")[2].split()[:2]
-        except (OSError, ValueError):
-            continue
-        if state != b"Z":
-            parents[int(name)] = int(parent)
-    return parents
-
-
-def sweep(keeper: str, *parked: str) -> None:
-    """Kills all that interpreters left to their keeper, but for the parked forks."""
-    while True:
-        parents = living_parents()
-        left = [pid for pid in parents if parents[pid] == int(keeper) and str(pid) not in parked]
-        if not left:
-            return
-        for pid in left:  # Their children move up to the keeper, for the next round.
-            try:  # noqa: SIM105
-                os.kill(pid, _signal.SIGKILL)
-            except ProcessLookupError:
-                pass
-
-
 if __name__ == "__main__":
-    globals()[sys.argv[1]](*sys.argv[2:])
+    resume(sys.argv[1])

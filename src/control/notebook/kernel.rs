@@ -114,7 +114,7 @@ impl Kernel {
         address: &str,
         mark: FrameMark,
     ) -> Result<Self> {
-        let argv = [&python.path, "-ISc", STAND_IN, "resume", address];
+        let argv = [&python.path, "-ISc", STAND_IN, address];
         let process = Process::start(server, &argv, BTreeMap::new(), Some("/".as_ref()))?;
         let mut kernel = Self::new(process, mark);
         (kernel.shares_tree, kernel.is_used) = (true, true);
