@@ -33,12 +33,10 @@ async def find(name: str) -> AsyncSandbox | None:
 
 async def sandbox_of(conversation: Conversation) -> AsyncIterator[AsyncSandbox]:
     name = f"chat-{conversation}"
-    while not (box := await find(name)):
-        try:
-            box = await AsyncSandbox(name=name, detached=True, idle_timeout="30m", quiet=True)
-            break
-        except NameTakenError:
-            continue  # Another worker was quicker.
+    try:
+        box = await find(name) or await AsyncSandbox(name=name, detached=True, idle_timeout="30m")
+    except NameTakenError:  # Another worker was quicker.
+        box = await AsyncSandbox.connect(name)
     async with box:  # Its end only lets go.
         yield box
 

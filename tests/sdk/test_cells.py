@@ -8,6 +8,7 @@ import pytest
 
 from cell_users import in_a_sandbox, value
 from hutchbox import SandboxError
+from hutchbox._notebook import _COMPILED
 
 
 @in_a_sandbox()
@@ -223,6 +224,14 @@ def test_bad_calls_are_refused(box):
 def test_interpreter_that_cannot_start_is_a_fault_of_the_sandbox(box):
     with pytest.raises(SandboxError, match=r"cannot start /usr/bin/false.*status 1"):
         box.run_python("1")
+
+
+@pytest.mark.once
+@in_a_sandbox()
+def test_nothing_is_compiled_on_the_way_to_the_first_result(box):
+    code = "import sys; {name for name in sys.modules if name.startswith('_hutch.')} <= "
+    assert value(box, code + repr({f"_hutch.{name}" for name in _COMPILED})) == "True"
+    assert value(box, "__hutch__.serve.__code__.co_filename").endswith("kernel.py'")
 
 
 @pytest.mark.once

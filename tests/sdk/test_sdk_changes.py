@@ -3,6 +3,7 @@
 import asyncio
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -169,3 +170,13 @@ def test_a_sandbox_without_a_cow_folder_has_nothing_to_review(box):
     for call in (box.diff, box.apply):
         with pytest.raises(SandboxError, match="cow"):
             call()
+
+
+def test_an_apply_waits_for_the_cell_that_is_writing(project):
+    code = """import time\nwith open('a', 'w', 1) as file:
+        print('half', file=file); print(); time.sleep(0.3); print('rest', file=file)"""
+    with Sandbox(cow=project, cwd=project, quiet=True) as box, ThreadPoolExecutor() as threads:
+        applies = []
+        box.run_python(code, on_stdout=lambda _: applies.append(threads.submit(box.apply)))
+        assert applies[0].result().applied
+    assert (project / "a").read_text() == "half\nrest\n"
