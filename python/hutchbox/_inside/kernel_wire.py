@@ -1,4 +1,4 @@
-"""The bytes between the host and the kernel. Both sides import this, and `hutch mcp` mirrors it.
+"""The bytes between the server and the kernel. `src/control/notebook/wire.rs` mirrors this.
 
 Requests arrive on a pipe of their own. Replies travel within the output streams, as frames that
 start with a random mark: so output and replies keep their order, garbage is only output, and an

@@ -41,9 +41,13 @@ pub(super) fn set_up(
             ..Exec::default()
         };
         let (ending, [version, errors]) = commands::complete(sandbox, exec, call)?;
-        match ending.exit_code {
-            Some(0) => Ok(format!("{:.10}", version.text().trim())),
-            _ => Err(advise(&format!("cannot use {python}: {}", errors.text()))),
+        let (version, errors) = (version.text(), errors.text());
+        match ending.exit_code == Some(0) && version.starts_with("3.") {
+            true => Ok(format!("{:.10}", version.trim())),
+            false if errors.is_empty() => {
+                Err(advise(&format!("{python} does not answer as Python")))
+            }
+            false => Err(advise(&format!("cannot use {python}: {errors}"))),
         }
     };
     python.map(probe).transpose()

@@ -33,10 +33,14 @@ pub(super) fn write(info: &Info, python: Option<&str>, is_shared: bool) -> Strin
                 .into(),
         );
     }
-    lines.push(format!(
-        "Scratch folders, lost when {end}: {}, {}",
-        info.home, info.tmp
-    ));
+    let (home, tmp) = (&info.home, &info.tmp);
+    lines.push(match info.kept_home {
+        None => format!("Scratch folders, lost when {end}: {home}, {tmp}"),
+        Some(_) => format!(
+            "Scratch folders: {home} is kept for later sandboxes, with what pip installs, and may \
+             hold earlier work.\n{tmp} and the variables are lost when {end}."
+        ),
+    });
     for (kind, meaning) in [
         ("ro", "Read-only"),
         (
