@@ -90,6 +90,7 @@ class Request(NamedTuple):
     on_stdout_bytes: BytesListener | None = None
     on_stderr_bytes: BytesListener | None = None
     pip_layer: bool = False
+    shared: str | None = None
 
 
 class _Capture:
@@ -364,6 +365,7 @@ def _start(control: Control, request: Request, has_input: bool) -> Connection:
         "more": has_input or None,
         "internal": request.internal or None,
         "pip_layer": request.pip_layer or None,
+        "shared": request.shared,
     }
     fields = {key: value for key, value in given.items() if value is not None}
     if control.watched:

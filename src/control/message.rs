@@ -14,6 +14,8 @@ use super::{
     connection::MAX_BYTES,
     files::{Entry, FileCall, FileError},
     notebook::{CellDone, NotebookOptions, RunCell},
+    shared::Order,
+    store,
 };
 use crate::{
     files::workspace::apply::Applied,
@@ -40,6 +42,15 @@ pub(crate) enum Request {
     Input,
     CloseInput,
     Resize(Size),
+    Shared,
+    Follow {
+        shared: String,
+    },
+    Order {
+        shared: String,
+        order: Order,
+    },
+    Store(store::Access),
     File(FileCall),
     Entry(Entry),
     Grant(Grant),
@@ -166,6 +177,13 @@ pub(crate) enum Reply {
     },
     Taken {
         size: usize,
+    },
+    Shared {
+        commands: Vec<Value>,
+    },
+    Stored {
+        value: Option<String>,
+        changed: bool,
     },
     Data,
     Entry(Entry),

@@ -15,6 +15,8 @@ mod notebook;
 mod prelaunch;
 mod server;
 mod session;
+mod shared;
+mod store;
 mod streams;
 
 pub(crate) use self::{

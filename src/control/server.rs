@@ -29,6 +29,8 @@ use super::{
     message::VERSION,
     notebook::Notebooks,
     session,
+    shared::SharedCommands,
+    store::Store,
 };
 use crate::{
     events::labels,
@@ -41,6 +43,8 @@ pub(crate) struct Server {
     pub(super) access: Access,
     pub(super) snapshots: Snapshots,
     pub(super) notebooks: Notebooks,
+    pub(super) shared: SharedCommands,
+    pub(super) store: Store,
     pub(super) activity: Activity,
     pub(super) helpers: Mutex<Helpers>,
     /// What file calls execute, from the first on.
@@ -79,6 +83,8 @@ impl Server {
             access: Access::new(live, &spec.allow_net),
             snapshots: Snapshots::default(),
             notebooks: Notebooks::new(spec)?,
+            shared: SharedCommands::default(),
+            store: Store::default(),
             activity: Activity::new(),
             helpers: Mutex::default(),
             file_program: Mutex::default(),

@@ -57,6 +57,18 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
                 )?;
                 continue;
             }
+            Request::Exec(exec) if exec.shared.is_some() => {
+                return server.shared.run(server, client, exec).map(|()| false);
+            }
+            Request::Follow { shared } => {
+                return server.shared.follow(client, &shared).map(|()| false);
+            }
+            Request::Order { shared, order } => {
+                server.shared.order(server, client, &shared, order)?;
+                Reply::Noted
+            }
+            Request::Shared => server.shared.list(),
+            Request::Store(access) => server.store.access(access)?,
             Request::Exec(mut exec) => {
                 if exec.pip_layer {
                     server.while_busy(|| notebooks.add_pip_layer(server, &mut exec))?;

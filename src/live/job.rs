@@ -63,6 +63,9 @@ pub(crate) struct Exec {
     pub(crate) more: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) terminal: Option<Size>,
+    /// The name under which it outlasts its client.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) shared: Option<String>,
     /// The server made its descriptors, which go in as they are, and counts its output.
     #[serde(skip)]
     pub(crate) has_own_streams: bool,

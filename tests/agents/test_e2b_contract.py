@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import json
 import re
 import subprocess
 import sys
@@ -10,12 +11,15 @@ from pathlib import Path
 import e2b_code_interpreter as theirs
 import pytest
 from e2b.sandbox_async.commands.command import Commands as AsyncCommands
+from e2b.sandbox_async.commands.pty import Pty as AsyncPty
 from e2b.sandbox_async.filesystem.filesystem import Filesystem as AsyncFilesystem
 from e2b.sandbox_sync.commands.command import Commands
+from e2b.sandbox_sync.commands.pty import Pty
 from e2b.sandbox_sync.filesystem.filesystem import Filesystem
+from e2b_code_interpreter import charts as their_charts
 
 from hutchbox import e2b as ours
-from hutchbox.e2b import _async, _commands, _errors, _files
+from hutchbox.e2b import _async, _commands, _errors, _files, _pty, charts
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 TABLED = set(
@@ -34,13 +38,19 @@ TABLED = set(
 VALUES = [
     *("CommandExitException", "CommandResult", "Context", "EntryInfo", "Execution"),
     *("ExecutionError", "Logs", "OutputMessage", "ProcessInfo", "Result", "SandboxInfo"),
-    "WriteInfo",
+    *("PtySize", "SandboxQuery", "WriteInfo"),
 ]
-SAME_NAME = ["Sandbox", "AsyncSandbox", "CommandHandle", "AsyncCommandHandle", *VALUES]
+SAME_NAME = [
+    *("Sandbox", "CommandHandle", "SandboxPaginator"),
+    *("AsyncSandbox", "AsyncCommandHandle", "AsyncSandboxPaginator"),
+    *VALUES,
+]
 CLASSES = [
     *((getattr(theirs, name), getattr(ours, name), "") for name in SAME_NAME),
     (Commands, _commands.Commands, "commands."),
     (AsyncCommands, _async.AsyncCommands, "commands."),
+    (Pty, _pty.Pty, "pty."),
+    (AsyncPty, _async.AsyncPty, "pty."),
     (Filesystem, _files.Filesystem, "files."),
     (AsyncFilesystem, _async.AsyncFilesystem, "files."),
 ]
@@ -92,7 +102,7 @@ def test_exceptions_and_enums_match_theirs():
     for name in set(ours.__all__) & set(dir(theirs)):
         model, copy = getattr(theirs, name), getattr(ours, name)
         if name.endswith("Exception"):
-            bases = [base.__name__ for base in model.__mro__ if base.__name__ != "Generic"]
+            bases = [base.__name__ for base in model.__mro__]
             assert [base.__name__ for base in copy.__mro__] == bases
         elif name in ("FileType", "SandboxState"):
             assert [(e.name, e.value) for e in copy] == [(e.name, e.value) for e in model]
@@ -114,10 +124,51 @@ def test_an_execution_prints_and_serialises_as_theirs_does():
             execution.text,
             each,
             str(failure),
+            str(module.CommandExitException[None](None, None, 2, None)),
+            module.CommandResult[str]("err", "out", 0, None).stdout,
             str(message),
         )
 
     assert views(ours) == views(theirs)
+
+
+def test_the_types_of_charts_have_their_bases_and_fields():
+    models = [it for it in vars(their_charts).values() if isinstance(it, type)]
+    models = [it for it in models if it.__module__ == their_charts.__name__]
+    assert len(models) > 10
+    for model in models:
+        copy = getattr(charts, model.__name__)
+        if model.__name__.endswith("Type"):
+            assert [(e.name, e.value) for e in copy] == [(e.name, e.value) for e in model]
+        else:
+            assert list(copy.__annotations__) == list(model.__annotations__)
+            bases = [base.__name__ for base in copy.__mro__ if base.__name__[0] != "_"]
+            assert bases == [base.__name__ for base in model.__mro__]
+
+
+def test_their_client_reads_our_charts_as_we_do(sdk):
+    def fields(value):
+        if isinstance(value, list):
+            return list(map(fields, value))
+        if not hasattr(value, "label") and not hasattr(value, "elements"):
+            return value
+        public = {name: fields(it) for name, it in vars(value).items() if name[0] != "_"}
+        return type(value).__name__, public
+
+    code = """
+import matplotlib.pyplot as plt
+figure, axes = plt.subplots(1, 6)
+for each, kind in zip(axes, ('plot', 'scatter', 'bar')): getattr(each, kind)([1, 2], [3, 4])
+axes[3].pie([1, 3]); axes[4].boxplot([1, 2, 3, 40]); axes[5].imshow([[1]]);"""
+    with ours.Sandbox.create(quiet=True) as sandbox:
+        execution = sandbox.run_code(code)
+    [sent] = json.loads(execution.to_json())["results"]
+    read = theirs.Result(**sent)
+    assert [each.type for each in read.chart.elements] == [
+        *("line", "scatter", "bar", "pie", "box_and_whisker", "unknown")
+    ]
+    assert fields(execution.results[0].chart) == fields(read.chart)
+    assert json.loads(theirs.Execution([read]).to_json())["results"] == [sent]
 
 
 @pytest.mark.parametrize("name", ["E2B", "Git", "Secret", "Template", "Volume"])

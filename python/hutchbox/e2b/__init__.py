@@ -29,6 +29,7 @@ from ._errors import (
 )
 from ._errors import refuse as _refuse
 from ._files import WriteData
+from ._listing import AsyncSandboxPaginator, SandboxPaginator
 from ._models import (
     CommandResult,
     Context,
@@ -41,9 +42,13 @@ from ._models import (
     OutputHandler,
     OutputMessage,
     ProcessInfo,
+    PtyOutput,
+    PtySize,
     Result,
     RunCodeLanguage,
     SandboxInfo,
+    SandboxListOrder,
+    SandboxQuery,
     SandboxState,
     Stderr,
     Stdout,
@@ -63,6 +68,7 @@ if not TYPE_CHECKING:
 __all__ = [
     "AsyncCommandHandle",
     "AsyncSandbox",
+    "AsyncSandboxPaginator",
     "AsyncWriteData",
     "AuthenticationException",
     "CommandExitException",
@@ -84,14 +90,19 @@ __all__ = [
     "OutputHandler",
     "OutputMessage",
     "ProcessInfo",
+    "PtyOutput",
+    "PtySize",
     "RateLimitException",
     "Result",
     "RunCodeLanguage",
     "Sandbox",
     "SandboxException",
     "SandboxInfo",
+    "SandboxListOrder",
     "SandboxNotFoundException",
     "SandboxNotRunningException",
+    "SandboxPaginator",
+    "SandboxQuery",
     "SandboxState",
     "SandboxUnreachableException",
     "ServiceBusyException",

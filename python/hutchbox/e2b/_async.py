@@ -6,6 +6,7 @@ Callbacks run on the event loop, and may be coroutine functions.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import inspect
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Mapping
@@ -14,9 +15,11 @@ from typing import IO, Any, Concatenate, ParamSpec, TypeVar
 from .._commands import Listener
 from .._threads import in_thread, mirror, on_loop
 from ._commands import CommandHandle, Commands
-from ._errors import CommandExitException
+from ._errors import CommandExitException, SandboxException
 from ._files import Filesystem
-from ._models import CommandResult, WriteInfo
+from ._listing import AsyncSandboxPaginator
+from ._models import CommandResult, PtySize, WriteInfo
+from ._pty import Pty
 from ._sandbox import Base, ById, Sandbox
 
 AsyncWriteData = str | bytes | IO[Any] | AsyncIterable[bytes]
@@ -45,6 +48,12 @@ async def _gathered(data: Any) -> Any:
     if isinstance(data, AsyncIterable):
         return [piece async for piece in data]
     return data
+
+
+def _kill_unwanted(outcome: object) -> None:
+    if isinstance(outcome, CommandHandle):
+        with contextlib.suppress(SandboxException):
+            outcome.kill()
 
 
 class AsyncFilesystem:
@@ -85,14 +94,15 @@ class AsyncCommandHandle:
         handle: CommandHandle,
         on_stdout: Listener | None = None,
         on_stderr: Listener | None = None,
+        on_pty: Any = None,
     ) -> None:
         self._handle = handle
-        listeners = on_loop(on_stdout), on_loop(on_stderr)
-        self._result: CommandResult | None = None
-        self._following = asyncio.ensure_future(in_thread(lambda: handle.wait(None, *listeners)))
+        listeners: Any = on_loop(on_pty), on_loop(on_stdout), on_loop(on_stderr)
+        self._result: CommandResult[Any] | None = None
+        self._following = asyncio.ensure_future(in_thread(lambda: handle.wait(*listeners)))
         self._following.add_done_callback(self._note_the_end)
 
-    def _note_the_end(self, task: asyncio.Future[CommandResult]) -> None:
+    def _note_the_end(self, task: asyncio.Future[CommandResult[Any]]) -> None:
         if task.cancelled():
             return
         if (error := task.exception()) is None:
@@ -110,11 +120,13 @@ class AsyncCommandHandle:
     @property
     def stdout(self) -> str | Any:
         """The output so far."""
-        return self._handle._running.process.stdout if self._handle._retain_output else None
+        follower = self._handle._follower
+        return follower.stdout.text() if follower.retains_output else None
 
     @property
     def stderr(self) -> str | Any:
-        return self._handle._running.process.stderr if self._handle._retain_output else None
+        follower = self._handle._follower
+        return follower.stderr.text() if follower.retains_output else None
 
     @property
     def exit_code(self) -> int | None:
@@ -125,7 +137,7 @@ class AsyncCommandHandle:
     def error(self) -> str | None:
         return None if self._result is None else self._result.error
 
-    async def wait(self) -> CommandResult:
+    async def wait(self) -> CommandResult[Any]:
         return await asyncio.shield(self._following)
 
     disconnect = mirror(CommandHandle.disconnect)
@@ -152,12 +164,7 @@ class AsyncCommands:
     async def run(self, *args: Any, **options: Any) -> Any:
         given = inspect.signature(self._commands.run).bind(*args, **options).arguments
         given.update({name: on_loop(value) for name, value in given.items() if name[:3] == "on_"})
-
-        def undo(outcome: object) -> None:
-            if isinstance(outcome, CommandHandle):
-                outcome._running.process.kill()
-
-        outcome = await in_thread(lambda: self._commands.run(**given), undo)
+        outcome = await in_thread(lambda: self._commands.run(**given), _kill_unwanted)
         return AsyncCommandHandle(outcome) if isinstance(outcome, CommandHandle) else outcome
 
     async def connect(
@@ -170,8 +177,46 @@ class AsyncCommands:
         *,
         retain_output: bool = True,
     ) -> AsyncCommandHandle:
-        handle = self._commands.connect(pid, timeout, retain_output=retain_output)
+        connect = functools.partial(self._commands.connect, retain_output=retain_output)
+        handle = await in_thread(lambda: connect(pid, timeout))
         return AsyncCommandHandle(handle, on_stdout, on_stderr)
+
+
+class AsyncPty:
+    stream_input = Pty.stream_input
+
+    def __init__(self, pty: Pty) -> None:
+        self._pty = pty
+
+    def _blocking(self) -> Pty:
+        return self._pty
+
+    send_stdin = mirror(Pty.send_stdin)
+    resize = mirror(Pty.resize)
+    kill = mirror(Pty.kill)
+
+    async def create(
+        self,
+        size: PtySize,
+        on_data: Callable[[bytes], object],
+        user: str | None = None,
+        cwd: str | None = None,
+        envs: dict[str, str] | None = None,
+        timeout: float | None = 60,
+        request_timeout: float | None = None,
+    ) -> AsyncCommandHandle:
+        create = functools.partial(self._pty.create, size, user, cwd, envs, timeout)
+        return AsyncCommandHandle(await in_thread(create, _kill_unwanted), on_pty=on_data)
+
+    async def connect(
+        self,
+        pid: int,
+        on_data: Callable[[bytes], object],
+        timeout: float | None = 60,
+        request_timeout: float | None = None,
+    ) -> AsyncCommandHandle:
+        handle = await in_thread(lambda: self._pty.connect(pid, timeout))
+        return AsyncCommandHandle(handle, on_pty=on_data)
 
 
 class AsyncSandbox(Base):
@@ -182,6 +227,15 @@ class AsyncSandbox(Base):
     async def create(cls: type[_A], *args: Any, **options: Any) -> _A:
         started = await in_thread(lambda: Sandbox.create(*args, **options), lambda box: box.kill())
         return cls(_held=started._session)
+
+    @classmethod
+    @functools.wraps(vars(Sandbox)["list"].__func__)
+    def list(cls, *args: Any, **options: Any) -> AsyncSandboxPaginator:
+        return AsyncSandboxPaginator(*args, **options)
+
+    @property
+    def pty(self) -> AsyncPty:
+        return AsyncPty(self._blocking().pty)
 
     def _blocking(self) -> Sandbox:
         return Sandbox(_id=self._id, _held=self._held)
@@ -208,7 +262,8 @@ class AsyncSandbox(Base):
     async def connect(
         self, timeout: float | None = None, *, on_resume: object = "restore", **opts: Any
     ) -> AsyncSandbox:
-        self._held = self._blocking().connect(timeout, **opts)._session
+        found = await in_thread(lambda: self._blocking().connect(timeout, **opts))
+        self._held = found._session
         return self
 
     async def __aenter__(self: _A) -> _A:

@@ -6,10 +6,12 @@ import contextlib
 import errno
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from .._errors import FileError, SandboxError
 from ._models import CommandResult
+
+_T = TypeVar("_T")
 
 
 class SandboxException(Exception):
@@ -45,11 +47,12 @@ class NotSupportedException(SandboxException, NotImplementedError):
 
 
 @dataclass(eq=False)
-class CommandExitException(SandboxException, CommandResult):
+class CommandExitException(SandboxException, CommandResult[_T]):
     """A command ended with a status other than 0."""
 
     def __str__(self) -> str:
-        return f"Command exited with code {self.exit_code} and error:\n{self.stderr}"
+        said = "" if self.stderr is None else f" and error:\n{self.stderr}"
+        return f"Command exited with code {self.exit_code}{said}"
 
 
 # Only the cloud causes the rest. They are here for the `except` clauses that name them.

@@ -7,11 +7,15 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields
 from datetime import datetime
 from enum import Enum
-from typing import Any, TypeVar
+from typing import Any, Generic, Literal, TypeVar
+
+from .charts import Chart, _deserialize_chart
 
 _T = TypeVar("_T")
 OutputHandler = Callable[[_T], Any]
 RunCodeLanguage = Stdout = Stderr = Username = str
+PtyOutput = bytes
+SandboxListOrder = Literal["asc", "desc"]
 
 
 class MIMEType(str): ...
@@ -61,6 +65,10 @@ class Result:
     chart: Any = None
     is_main_result: bool = False
     extra: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.chart, Chart):
+            self.chart = _deserialize_chart(self.chart)
 
     def formats(self) -> list[str]:
         forms = (each.name for each in fields(self) if each.name not in ("is_main_result", "extra"))
@@ -115,6 +123,9 @@ class Execution:
         results = [
             {form: result[form] for form in (*result.formats(), "text")} for result in self.results
         ]
+        for result in results:
+            if "chart" in result:
+                result["chart"] = result["chart"].to_dict()
         error = self.error and self.error.to_json()
         return json.dumps({"results": results, "logs": self.logs.to_json(), "error": error})
 
@@ -137,13 +148,19 @@ class Context:
 
 
 @dataclass
-class CommandResult:
+class CommandResult(Generic[_T]):
     """With `retain_output=False`, `stderr` and `stdout` are None."""
 
-    stderr: str | Any
-    stdout: str | Any
+    stderr: _T
+    stdout: _T
     exit_code: int
     error: str | None
+
+
+@dataclass
+class PtySize:
+    rows: int
+    cols: int
 
 
 @dataclass
@@ -193,6 +210,16 @@ class SandboxState(str, Enum):
 
     def __str__(self) -> str:
         return self.value
+
+
+@dataclass
+class SandboxQuery:
+    """A sandbox must fit all that is given."""
+
+    metadata: dict[str, str] | None = None
+    state: list[SandboxState] | None = None
+    started_after: datetime | None = None
+    template: str | None = None
 
 
 @dataclass

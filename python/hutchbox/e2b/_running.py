@@ -1,26 +1,24 @@
-"""A command that has started, and the feeds that hold its output until a handle reads it."""
+"""One handle's view of a command: a connection that follows it, and the output that is unread."""
 
 from __future__ import annotations
 
 import collections
-import itertools
+import contextlib
 import threading
 import time
-import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Generator, Mapping
+from typing import Any
 
 from .. import _cancel
-from .._commands import CommandLine
-from .._sandbox import Sandbox
+from .._commands import _Capture
+from .._connection import Connection
+from .._errors import SandboxError
 from ._errors import TimeoutException
-from ._models import ProcessInfo
 
 KEPT_OUTPUT = 16 << 20
-# A piece of stdout, of stderr, or of a terminal's output, of which there is none.
-Piece = tuple[str | None, str | None, None]
+# A piece of stdout, of stderr, or of a terminal's output.
+Piece = tuple[str | None, str | None, bytes | None]
 _PIECE_OVERHEAD = 128
-# Above any real pid, so that `kill PID` inside can't hit another process.
-_numbers = itertools.count((1 << 22) + 1)
 
 
 class Feed:
@@ -83,67 +81,45 @@ class Feed:
                 self._changed.wait(0.1)
 
 
-class Running:
-    """`first` is a feed that has all of its output."""
+class Follower:
+    """Reads in a thread of its own, so that a command whose handle is not read runs on."""
 
-    def __init__(
-        self,
-        box: Sandbox,
-        command: CommandLine,
-        info: ProcessInfo,
-        first: Feed,
-        *,
-        stdin: bool,
-        timeout: float | None,
-        retain_output: bool,
-    ) -> None:
-        self.info = info
-        self.takes_input = stdin
-        self._lock = threading.Lock()
-        self._feeds = weakref.WeakSet([first])
-        self._ended = False
-        self.process = box.run(
-            command,
-            background=True,
-            stdin=None if stdin else b"",
-            env=info.envs,
-            cwd=info.cwd,
-            timeout=timeout,
-            on_stdout=lambda text: self._add((text, None, None)),
-            on_stderr=lambda text: self._add((None, text, None)),
-            output_limit=KEPT_OUTPUT if retain_output else 0,
-        )
+    def __init__(self, connection: Connection, on_terminal: bool, retain_output: bool) -> None:
+        self.feed = feed = Feed()
+        self.retains_output = retain_output
+        kept = KEPT_OUTPUT if retain_output else 0
+        self.stdout = _Capture(kept, lambda text: feed.add((text, None, None)))
+        self.stderr = _Capture(kept, lambda text: feed.add((None, text, None)))
+        # The `ended` reply, or why there is none. It is set before the feed closes.
+        self.ending: Mapping[str, Any] | SandboxError | None = None
+        self._connection = connection
+        self._on_terminal = on_terminal
+        threading.Thread(target=self._follow, name="hutch-command", daemon=True).start()
 
-    def watch(self, on_end: Callable[[], object]) -> None:
-        def close_feeds_at_the_end() -> None:
-            self.process._done.wait()
-            on_end()
-            with self._lock:
-                self._ended = True
-                for feed in self._feeds:
-                    feed.close()
+    def _follow(self) -> None:
+        with contextlib.closing(self.feed), contextlib.closing(self._connection):
+            try:
+                while (message := self._connection.receive(None) or {})["event"] != "ended":
+                    if message["event"] == "output":
+                        self._add(message["stream"], message["bytes"])
+                self.ending = message
+            except SandboxError as error:
+                self.ending = error
+            for capture in (self.stdout, self.stderr):
+                capture.add(b"", last=True)
 
-        threading.Thread(target=close_feeds_at_the_end, name="hutch-command", daemon=True).start()
+    def _add(self, stream: str, data: bytes) -> None:
+        if self._on_terminal:
+            self.feed.add((None, None, data))
+        else:
+            (self.stdout if stream == "stdout" else self.stderr).add(data)
 
-    def follow(self) -> Feed:
-        """A feed of the output from now on."""
-        feed = Feed()
-        with self._lock:
-            self._feeds.add(feed)
-            if self._ended:
-                feed.close()
-        return feed
-
-    def _add(self, piece: Piece) -> None:
-        with self._lock:
-            feeds = list(self._feeds)
-        for feed in feeds:
-            feed.add(piece)
-
-
-def next_pid() -> int:
-    return next(_numbers)
+    def close(self) -> None:
+        """The command runs on."""
+        self.feed.close()
+        if self._connection.is_own:
+            self._connection.hang_up()
 
 
 def _length(piece: Piece) -> int:
-    return len(piece[0] or piece[1] or "")
+    return len(piece[0] or piece[1] or piece[2] or "")

@@ -19,6 +19,7 @@ from ._errors import (
     variables,
 )
 from ._files import Filesystem
+from ._listing import SandboxPaginator
 from ._models import (
     Context,
     Execution,
@@ -27,7 +28,10 @@ from ._models import (
     OutputMessage,
     Result,
     SandboxInfo,
+    SandboxListOrder,
+    SandboxQuery,
 )
+from ._pty import Pty
 from ._session import TEMPLATE, Session, hutch_options, ignore_connection_options
 
 _CELL_SECONDS = 300
@@ -73,7 +77,6 @@ class Base:
     create_snapshot = Unsupported(_NO_SNAPSHOTS)
     delete_snapshot = Unsupported(_NO_SNAPSHOTS)
     list_snapshots = Unsupported(_NO_SNAPSHOTS)
-    list = Unsupported("`hutch ps` lists the running sandboxes")
     get_metrics = Unsupported("sandbox.hutch.info() has the memory and CPU time")
     update_network = Unsupported("use sandbox.hutch.grant() and sandbox.hutch.revoke()")
     get_mcp_token = Unsupported(_NO_GATEWAY)
@@ -81,7 +84,6 @@ class Base:
     mcp_port = UnsupportedProperty(_NO_GATEWAY)
     default_mcp_template = UnsupportedProperty(_NO_GATEWAY)
     git = UnsupportedProperty('use commands.run("git ...")')
-    pty = UnsupportedProperty("use commands.run() with stdin=True")
     connection_config = UnsupportedProperty(_NO_SERVER)
     envd_api_url = UnsupportedProperty(_NO_SERVER)
     envd_direct_url = UnsupportedProperty(_NO_SERVER)
@@ -138,7 +140,8 @@ class Sandbox(Base):
     ) -> _S:
         """Starts a sandbox that lives for `timeout` seconds. `opts` takes hutch's own keywords.
 
-        It has no network unless `allow_net` names hosts.
+        It has no network unless `allow_net` names hosts. It outlives this process, unless it is
+        given `detached=False` or holds something of the host's, such as an `rw` folder.
         """
         for name, given, instead in (
             ("template", template != TEMPLATE and template, "use python=, toolchain= or rootfs="),
@@ -152,7 +155,23 @@ class Sandbox(Base):
                 refuse(f"`{name}=`", instead)
         options = hutch_options(opts, variables(envs), allow_internet_access, cpu_count, memory_mb)
         life = timeout or cls.default_sandbox_timeout
-        return cls(_held=Session(options, dict(metadata or {}), life))
+        return cls(_held=Session.start(options, dict(metadata or {}), life))
+
+    @classmethod
+    def list(
+        cls,
+        query: SandboxQuery | None = None,
+        limit: int | None = None,
+        next_token: str | None = None,
+        order: SandboxListOrder | None = None,
+        **opts: Any,
+    ) -> SandboxPaginator:
+        """Your running sandboxes, whichever process has created them."""
+        return SandboxPaginator(query, limit, next_token, order, **opts)
+
+    @property
+    def pty(self) -> Pty:
+        return Pty(self.commands)
 
     @property
     def files(self) -> Filesystem:
@@ -204,11 +223,11 @@ class Sandbox(Base):
 
     def restart_code_context(self, context: Context | str) -> None:
         with self._session.call():
-            self._session.contexts.restart(context)
+            self._session.contexts.reset(context, remove=False)
 
     def remove_code_context(self, context: Context | str) -> None:
         with self._session.call():
-            self._session.contexts.remove(context)
+            self._session.contexts.reset(context, remove=True)
 
     def is_running(self, request_timeout: float | None = None) -> bool:
         return not self._session.box.closed
@@ -217,7 +236,7 @@ class Sandbox(Base):
     def connect(
         self, timeout: float | None = None, *, on_resume: object = "restore", **opts: Any
     ) -> Sandbox:
-        """Finds a sandbox that this process started, and leaves it at least `timeout` seconds."""
+        """Finds your sandbox from any process, and leaves it at least `timeout` seconds."""
         ignore_connection_options(opts)
         self._session.set_timeout(timeout or self.default_sandbox_timeout, only_longer=True)
         return self

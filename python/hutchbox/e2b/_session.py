@@ -1,18 +1,18 @@
-"""One live sandbox with its contexts and its deadline, which any number of handles may share."""
+"""One live sandbox as a process sees it, which any number of handles may share."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import os
-import threading
+import time
 import warnings
 from collections.abc import Iterator, Mapping
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timezone
 from pathlib import PurePosixPath
 from typing import Any
 
-from .._errors import SandboxWarning
+from .._errors import LimitReached, SandboxError, SandboxWarning
 from .._sandbox import Sandbox
 from ._contexts import Contexts
 from ._errors import (
@@ -23,7 +23,7 @@ from ._errors import (
     translated,
 )
 from ._models import SandboxInfo, SandboxState
-from ._running import Running
+from ._record import Record, SharedRecord
 
 TEMPLATE = "code-interpreter-v1"
 # How to reach the cloud. They ask for nothing that a local sandbox lacks.
@@ -33,48 +33,89 @@ _CONNECTION_OPTIONS = (
 )
 _LONGEST_SECONDS = 10 * 365 * 86400
 
-_live: dict[str, Session] = {}
-os.register_at_fork(after_in_child=_live.clear)
+# The least time that a new sandbox has, until it is set up and gets its own.
+_SET_UP_SECONDS = 120
+# With these, the end of a sandbox writes or frees something on the host, or it needs this process.
+_TIED_TO_THE_PROCESS = ("rw", "workspace", "name", "audit", "report", "on_approval")
+
+# Those that this process has started. Some would end if they were collected.
+_started: dict[str, Session] = {}
+os.register_at_fork(after_in_child=_started.clear)
 
 
 class Session:
     """As in E2B, it lives until it is killed or its time is up, whether or not anyone holds it."""
 
-    def __init__(self, options: dict[str, Any], metadata: dict[str, str], timeout: float) -> None:
-        seconds(timeout)
-        with translated():
-            self.box = Sandbox(**options)
-        self.contexts = Contexts(self.box)
-        self.commands: dict[int, Running] = {}
-        self._metadata = metadata
-        self._online = bool(options.get("allow_net"))
-        self._started_at = self._end_at = datetime.now(timezone.utc)
-        self._lock = threading.Lock()
-        self._timer: threading.Timer | None = None
-        self._why_ended = "has ended"
-        _live[self.box.id] = self
-        self.set_timeout(timeout)
+    def __init__(self, box: Sandbox) -> None:
+        self.box = box
+        self.record = SharedRecord(box._control)
+        self.contexts = Contexts(box, self.record)
+        self._was_killed = False
 
-    @staticmethod
-    def find(sandbox_id: str) -> Session:
-        if (session := _live.get(sandbox_id)) and not session.box.closed:
+    @classmethod
+    def start(cls, options: dict[str, Any], metadata: dict[str, str], timeout: float) -> Session:
+        life = min(seconds(timeout) or 0, _LONGEST_SECONDS)
+        if not all(isinstance(text, str) for pair in metadata.items() for text in pair):
+            raise InvalidArgumentException("the keys and the values of metadata are str")
+        for other in list(_started.values()):
+            if other._is_overdue() and other.box.closed:
+                _started.pop(other.box.id, None)
+        defaults: dict[str, Any] = {
+            "detached": not any(map(options.get, _TIED_TO_THE_PROCESS)),
+            "idle_timeout": "none",
+            "timeout": max(life, _SET_UP_SECONDS),
+        }
+        with translated():
+            session = cls(Sandbox(**defaults | options))
+            try:
+                now = time.time()
+                record = Record(
+                    metadata=metadata,
+                    online=bool(options.get("allow_net")),
+                    started_at=now,
+                    end_at=now + life,
+                    contexts=session.contexts.first(),
+                )
+                session.record.create(record)
+                session.box.limit(timeout=life)
+            except BaseException:
+                session.box.close()
+                raise
+        _started[session.box.id] = session
+        return session
+
+    @classmethod
+    def find(cls, sandbox_id: str) -> Session:
+        if (session := _started.get(sandbox_id)) and not session.box.closed:
             return session
-        raise SandboxNotFoundException(f"this process has no running sandbox {sandbox_id!r}")
+        with _found(sandbox_id):
+            session = cls(Sandbox.connect(sandbox_id, quiet=True))
+            session.record.read()
+        return session
 
     @contextlib.contextmanager
     def call(self) -> Iterator[Sandbox]:
         """Gives the block's errors E2B's types."""
-        self._check_running()
         with translated():
             try:
                 yield self.box
-            except Exception:
-                self._check_running()
-                raise
+            except SandboxError as error:
+                if error.kind != "ended" and not self.box.closed:
+                    raise
+                why = "was killed" if self._was_killed else "has ended"
+                limit = error.limit if isinstance(error, LimitReached) else None
+                if not self._was_killed and (limit == "timeout" or self._is_overdue()):
+                    why = "reached its timeout; `timeout=` or `set_timeout()` allows it longer"
+                raise SandboxNotRunningException(f"the sandbox {why}") from error
 
-    def _check_running(self) -> None:
-        if self.box.closed:
-            raise SandboxNotRunningException(f"the sandbox {self._why_ended}")
+    def check_running(self) -> None:
+        with self.call():
+            self.record.read()
+            if self._is_overdue():
+                raise LimitReached("timeout")
+
+    def _is_overdue(self) -> bool:
+        return time.time() >= self.record.last_seen["end_at"]
 
     def absolute(self, path: str) -> str:
         info, given = self.box._control.info, PurePosixPath(path)
@@ -83,52 +124,62 @@ class Session:
         return str(info["cwd"] / given)
 
     def set_timeout(self, timeout: float, *, only_longer: bool = False) -> None:
-        left = min(seconds(timeout) or 0, _LONGEST_SECONDS)
-        end_at = datetime.now(timezone.utc) + timedelta(seconds=left)
-        with self._lock:
-            Session.find(self.box.id)
-            if only_longer and end_at < self._end_at:
-                return
-            if self._timer:
-                self._timer.cancel()
-            self._end_at, self._timer = end_at, threading.Timer(left, self._expire)
-            self._timer.daemon = True
-            self._timer.start()
+        end_at = time.time() + min(seconds(timeout) or 0, _LONGEST_SECONDS)
 
-    def _expire(self) -> None:
-        self.box._skip_grace()
-        self.kill("reached its timeout; `timeout=` or `set_timeout()` allows it longer")
+        def edit(record: Record) -> float:
+            record["end_at"] = max(end_at, record["end_at"] if only_longer else 0)
+            return record["end_at"]
 
-    def kill(self, why: str = "was killed") -> bool:
-        with self._lock:
-            was_running = _live.pop(self.box.id, None) is not None and not self.box.closed
-            if was_running:
-                self._why_ended = why
-            if self._timer:
-                self._timer.cancel()
+        with _found(self.box.id):
+            applied, wanted = None, self.record.change(edit)
+            # Another process may be doing the same, and the record says which was last.
+            while applied != wanted:
+                self.box.limit(timeout=max(wanted - time.time(), 0.001))
+                applied = wanted
+                with contextlib.suppress(SandboxError):  # It may have had no time left.
+                    wanted = self.record.read()["end_at"]
+
+    def kill(self) -> bool:
+        _started.pop(self.box.id, None)
+        was_running = not self.box.closed
+        self._was_killed |= was_running
         self.box.close()
         return was_running
 
     def info(self) -> SandboxInfo:
-        Session.find(self.box.id)
-        with self.call() as box:
-            info = box.info()
-        limits = info["enforced"].get("limits") or {}
-        all_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return SandboxInfo(
-            sandbox_id=box.id,
-            sandbox_domain=None,
-            template_id=TEMPLATE,
-            name=info.get("name"),
-            metadata=dict(self._metadata),
-            started_at=self._started_at,
-            end_at=self._end_at,
-            state=SandboxState.RUNNING,
-            cpu_count=math.ceil(limits.get("cpus") or len(os.sched_getaffinity(0))),
-            memory_mb=(limits.get("memory") or all_memory) >> 20,
-            envd_version="",
-            allow_internet_access=self._online,
-        )
+        with _found(self.box.id):
+            return describe(self.box.info(), self.record.read())
+
+
+@contextlib.contextmanager
+def _found(sandbox_id: str) -> Iterator[None]:
+    """For the calls that ask E2B's service about a sandbox, and not the sandbox itself."""
+    with translated():
+        try:
+            yield
+        except SandboxError as error:
+            if error.kind not in ("ended", "not_found", "invalid_input"):
+                raise
+            raise SandboxNotFoundException(f"no sandbox {sandbox_id!r}: {error}") from error
+
+
+def describe(info: Mapping[str, Any], record: Record) -> SandboxInfo:
+    limits = info["enforced"].get("limits") or {}
+    all_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return SandboxInfo(
+        sandbox_id=info["id"],
+        sandbox_domain=None,
+        template_id=TEMPLATE,
+        name=info.get("name"),
+        metadata=record["metadata"],
+        started_at=datetime.fromtimestamp(record["started_at"], timezone.utc),
+        end_at=datetime.fromtimestamp(record["end_at"], timezone.utc),
+        state=SandboxState.RUNNING,
+        cpu_count=math.ceil(limits.get("cpus") or len(os.sched_getaffinity(0))),
+        memory_mb=(limits.get("memory") or all_memory) >> 20,
+        envd_version="",
+        allow_internet_access=record["online"],
+    )
 
 
 def ignore_connection_options(opts: Mapping[str, object]) -> None:
