@@ -3,9 +3,11 @@
 pip install fastapi uvicorn pandas matplotlib
 uvicorn --app-dir examples chat_backend:app --workers 2
 
-It has no login. Before you expose it, check that each conversation is the caller's.
+Variables last until a conversation has been idle for 30 minutes, and files until it is deleted.
+There is no login. Before you expose it, check that each conversation is the caller's.
 """
 
+import asyncio
 import base64
 from collections.abc import AsyncIterator
 from typing import Annotated
@@ -34,7 +36,9 @@ async def find(name: str) -> AsyncSandbox | None:
 async def sandbox_of(conversation: Conversation) -> AsyncIterator[AsyncSandbox]:
     name = f"chat-{conversation}"
     try:
-        box = await find(name) or await AsyncSandbox(name=name, detached=True, idle_timeout="30m")
+        box = await find(name) or await AsyncSandbox(
+            name=name, home=name, detached=True, idle_timeout="30m"
+        )
     except NameTakenError:  # Another worker was quicker.
         box = await AsyncSandbox.connect(name)
     async with box:  # Its end only lets go.
@@ -75,8 +79,12 @@ async def download(box: Box, name: str) -> Response:
 
 @app.delete("/conversations/{conversation}", status_code=204)
 async def end(conversation: Conversation) -> None:
-    if box := await find(f"chat-{conversation}"):
+    name = f"chat-{conversation}"
+    if box := await find(name):
         await box.close()
+    discard = await asyncio.create_subprocess_exec("hutch", "home", "discard", name)
+    if await discard.wait():
+        raise HTTPException(409, "there is no such conversation, or it is in use again")
 
 
 @app.exception_handler(SandboxError)

@@ -53,7 +53,8 @@ class Worker:
 
 
 @pytest.fixture
-def workers(sdk, tmp_path, monkeypatch):
+def workers(sdk, binary, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(binary.parent), prepend=":")
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     pair = [Worker(), Worker()]
     yield pair
@@ -91,5 +92,8 @@ def test_conversations_outlast_either_worker(workers):
             assert victim.cell("bob", "turns")["text"] == "'bob'"
             assert victim.call("GET", "ann/files/sales.csv").content == SALES
 
-    second.call("DELETE", "ann").raise_for_status()
+    Sandbox.connect("chat-ann").close()  # As its idle timeout would.
     assert first.cell("ann", "'turns' in dir()")["text"] == "False"
+    assert second.call("GET", "ann/files/sales.csv").content == SALES
+    second.call("DELETE", "ann").raise_for_status()
+    assert first.call("GET", "ann/files/sales.csv").status_code == 404
