@@ -31,6 +31,7 @@ from agents.sandbox.entries import (
     Dir,
     DockerVolumeMountStrategy,
     File,
+    GitRepo,
     LocalDir,
     LocalFile,
     S3Mount,
@@ -224,6 +225,25 @@ async def test_a_manifest_fills_the_workspace(tmp_path):
 
 
 @in_a_loop
+async def test_a_git_repository_is_cloned_inside(tmp_path):
+    make = "git init -qb main app.git; cd app.git; mkdir src; echo 42 >src/answer; git add .;"
+    make += "git -c user.name=A -c user.email=a@example.com commit -qm first; git rev-parse HEAD"
+    commit = subprocess.check_output(make, shell=True, text=True).strip()
+    # The SDK knows only https addresses.
+    env = {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "url.file:///repos/.insteadOf"}
+    env["GIT_CONFIG_VALUE_0"] = "https://localhost/"
+    client = Client(ro="app.git:/repos/app.git", env=env)
+    repo = functools.partial(GitRepo, host="localhost", repo="app")
+    entries = {"all": repo(ref="main"), "part": repo(ref=commit, subpath="src")}
+    async with started(client, manifest=Manifest(entries=entries)) as session:
+        look = "cat all/src/answer part/answer; git -C all rev-parse HEAD"
+        assert (await sh(session, look)).split() == ["42", "42", commit]
+    with pytest.raises(errors.GitCloneError):
+        async with started(client, manifest=Manifest(entries={"all": repo(ref="missing")})):
+            pass
+
+
+@in_a_loop
 async def test_only_a_grant_with_a_host_path_shows_the_host(tmp_path):
     (tmp_path / "in").mkdir()
     (tmp_path / "out").mkdir()
@@ -256,6 +276,10 @@ async def test_file_calls_raise_the_sdks_errors_and_lose_nothing():
         for path in "out", "../up", "/etc/passwd":
             with pytest.raises(errors.InvalidManifestPathError):
                 await session.read(Path(path))
+            with pytest.raises(errors.InvalidManifestPathError):
+                await session.write(Path(path), io.BytesIO())
+            with pytest.raises((errors.InvalidManifestPathError, errors.ApplyPatchPathError)):
+                await session.apply_patch({"type": "create_file", "path": path, "diff": "+new"})
         with pytest.raises(errors.WorkspaceWriteTypeError):
             await session.write(Path("file"), io.StringIO("text"))
         with pytest.raises(errors.ApplyPatchDiffError, match="already exists"):
@@ -335,6 +359,42 @@ async def test_a_snapshot_keeps_what_a_project_has_and_no_ephemeral_entry(tmp_pa
 
 
 @in_a_loop
+async def test_a_snapshot_keeps_locked_sparse_and_oddly_named_files(tmp_path):
+    client, long = Client(disk="8M"), "l" * 120
+    make = (
+        f"mkdir -p shut/in; echo a >shut/in/{long}; echo b >'a\\b'; echo c >c:d;"
+        "echo e >\"$(printf '\\377')\"; truncate -s 20M holes; echo f >>holes;"
+        f"chmod 0 shut/in/{long} shut/in holes; chmod 200 c:d; chmod 400 shut"
+    )
+    top = "ls -l --time-style=+ | sed 1d | tr -s ' ' | cut -d' ' -f1,5-"
+    look = (
+        f"{top}; for it in shut shut/in shut/in/{long}; do stat -c %a $it; chmod 700 $it; done;"
+        "chmod u+r *; cksum shut/in/* a* c* holes ?"
+    )
+    async with started(client, snapshot=LocalSnapshotSpec(base_path=tmp_path)) as first:
+        await sh(first, make)
+        await first.stop()
+        before = await first.exec(look)
+    assert before.ok(), before.stderr
+    assert b"\n400\n0\n0\n" in before.stdout
+    async with started(client, state=loaded(stored(first))) as second:
+        assert (await second.exec(look)).stdout == before.stdout
+
+
+@in_a_loop
+async def test_a_sandbox_whose_last_snapshot_failed_outlives_the_runner():
+    client = Client(archive_limits=SandboxArchiveLimits(max_input_bytes=1 << 20))
+    with pytest.warns(SandboxWarning, match="snapshot failed") as told:
+        await run(coder(shell("echo edited >file; head -c 2M /dev/zero >big")), client)
+    name = re.search(r"hutch exec (\S+)", str(told.pop(SandboxWarning).message))[1]
+    box = await AsyncSandbox.connect(name)
+    try:
+        assert await box.files.read_bytes("workspace/file") == b"edited\n"
+    finally:
+        await box.close()
+
+
+@in_a_loop
 async def test_unsafe_archives_are_refused_before_anything_is_written():
     limits = SandboxArchiveLimits(max_input_bytes=1 << 20, max_extracted_bytes=999, max_members=4)
     link = {"type": tarfile.SYMTYPE, "linkname": "/tmp"}
@@ -344,6 +404,7 @@ async def test_unsafe_archives_are_refused_before_anything_is_written():
         "through symlink": [("link", link), ("link/up", {})],
         "hardlink": [("hard", {"type": tarfile.LNKTYPE, "linkname": "/etc/passwd"})],
         "unsupported member": [("null", {"type": tarfile.CHRTYPE})],
+        "zero byte": [("up", {"pax_headers": {"path": "..\0/up"}})],
         "a header of": [("x" * 100_000, {})],
         "negative|bad header": [("back", {"pax_headers": {"size": "-1536"}})],
         "max_members=4": [(str(n), {}) for n in range(4)],
@@ -373,7 +434,7 @@ async def test_a_snapshot_that_is_too_large_or_forged_leaves_the_last_one(tmp_pa
         await session.stop()
         (snapshot,) = tmp_path.glob("*.tar")
         last = snapshot.read_bytes()
-        await sh(session, "truncate -s 1T holes")
+        await sh(session, "head -c 2M /dev/zero >big")
         with pytest.raises(errors.WorkspaceArchiveReadError, match="max_input_bytes"):
             await session.stop()
         await session.write(Path("forged"), archive(("../up", {})))
@@ -384,7 +445,9 @@ async def test_a_snapshot_that_is_too_large_or_forged_leaves_the_last_one(tmp_pa
         )
         with pytest.raises(errors.WorkspaceArchiveReadError, match="parent traversal"):
             await session.stop()
+        name = session.state.sandbox_name
     assert snapshot.read_bytes() == last
+    assert not lives(name)
 
 
 CRASHING_WORKER = """

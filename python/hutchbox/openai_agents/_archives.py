@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
+import re
 import tarfile
 import tempfile
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from pathlib import Path
 from typing import IO, cast
 
@@ -25,10 +27,14 @@ _SECONDS = 600
 _HEADER_BYTES = 16 << 10
 # The Agents SDK's archives have no FIFOs and no hard links.
 _PACK = (
-    "find . -type p | tar --create --file=- --hard-dereference "
+    "find . -type p | tar --create --file=- --format=gnu --sparse --hard-dereference "
     '--anchored --no-wildcards --exclude-from=- "$@" .'
 )
 _CHANGED_WHILE_READ = 1
+_UNLOCK = (
+    r"find . ! -type l \( ! -readable -o -type d ! -executable \) "
+    r"-printf '%m %p\0' -exec chmod u+rX {} \;"
+)
 
 
 class ArchiveError(Exception):
@@ -41,18 +47,54 @@ async def pack(
     with contextlib.ExitStack() as on_error:
         archive = on_error.enter_context(tempfile.TemporaryFile())
         command = ["/bin/sh", "-c", _PACK, "sh", *(f"--exclude=./{path}" for path in skip)]
-        done = await box.run(
-            command,
-            cwd=root,
-            timeout=_SECONDS,
-            on_stdout_bytes=lambda data: _append(archive, data, limits),
-            output_limit=4096,
-        )
+        async with _unlocked(box, root) as modes:
+            done = await box.run(
+                command,
+                cwd=root,
+                timeout=_SECONDS,
+                on_stdout_bytes=lambda data: _append(archive, data, limits),
+                output_limit=4096,
+            )
         if done.exit_code not in (0, _CHANGED_WHILE_READ):
             raise _failure(done)
-        await in_thread(lambda: _check(archive, limits))
+        members = await in_thread(lambda: _check(archive, limits))
+        if modes:
+            await in_thread(lambda: _set_modes(archive, members, modes))
+            await in_thread(lambda: _check(archive, limits))
         on_error.pop_all()
         return cast(io.IOBase, archive)
+
+
+@contextlib.asynccontextmanager
+async def _unlocked(box: AsyncSandbox, root: str) -> AsyncIterator[dict[str, int]]:
+    """Meanwhile `tar` can read what its owner has locked. Gives the real modes of those entries."""
+    found = await box.run(["/bin/sh", "-c", _UNLOCK], cwd=root, timeout=_SECONDS)
+    locked = re.findall(rb"(?:^|(?<=\0))([0-7]{1,4}) (\./[^\0]+)\0", found.stdout_bytes)
+    try:
+        yield {_for_the_sdk(os.fsdecode(path)): int(mode, 8) for mode, path in locked}
+    finally:
+        if locked:
+            pairs = b"".join(b"%b\0%b\0" % it for it in reversed(locked))
+            await box.run(["xargs", "-0n2", "chmod"], cwd=root, timeout=_SECONDS, stdin=pairs)
+
+
+def _set_modes(
+    archive: IO[bytes], members: Iterable[tarfile.TarInfo], modes: Mapping[str, int]
+) -> None:
+    for member in (it for it in members if it.name in modes):
+        # Its own header comes after that of a long name.
+        at = member.offset + len(member.tobuf(tarfile.GNU_FORMAT)) - tarfile.BLOCKSIZE
+        archive.seek(at)
+        header = bytearray(archive.read(tarfile.BLOCKSIZE))
+        header[100:108], header[148:156] = b"%07o\0" % modes[member.name], b" " * 8
+        header[148:155] = b"%06o\0" % sum(header)
+        archive.seek(at)
+        archive.write(header)
+
+
+def _for_the_sdk(name: str) -> str:
+    """Its check takes a backslash for Windows's separator. No real name has a zero byte."""
+    return name.replace("\\", "\0")
 
 
 async def unpack(
@@ -86,7 +128,7 @@ def _at_most(amount: int, limit: int | None, name: str) -> None:
         raise ArchiveError(f"it exceeds {name}={limit}; raise that in archive_limits=")
 
 
-def _check(archive: IO[bytes], limits: SandboxArchiveLimits) -> None:
+def _check(archive: IO[bytes], limits: SandboxArchiveLimits) -> list[tarfile.TarInfo]:
     archive.seek(0)
     try:
         with tarfile.open(fileobj=cast(IO[bytes], _SmallReads(archive)), mode="r:") as tar:
@@ -94,11 +136,15 @@ def _check(archive: IO[bytes], limits: SandboxArchiveLimits) -> None:
             for count, member in enumerate(tar, 1):
                 if member.size < 0:  # It would send `tarfile` back to an earlier header.
                     raise ValueError("a negative size")
+                if "\0" in member.name:  # `tar` would end the name there.
+                    raise ValueError("a zero byte in a name")
+                member.name = _for_the_sdk(member.name)
                 size, end = size + member.size, tar.offset
                 _at_most(count, limits.max_members, "max_members")
                 _at_most(size, limits.max_extracted_bytes, "max_extracted_bytes")
             # Links may lead anywhere, as a venv's do: they are only ever followed inside.
             validate_tarfile(tar)
+            members = tar.getmembers()
     except (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError) as error:
         raise ArchiveError(f"it is not a plain, safe tar archive: {error}") from error
     # `tarfile` takes a bad header for the end, where `tar` would go on to unchecked members.
@@ -107,6 +153,7 @@ def _check(archive: IO[bytes], limits: SandboxArchiveLimits) -> None:
         if rest.strip(b"\0"):
             raise ArchiveError("it has a bad header, or data after its end")
     archive.seek(0)
+    return members
 
 
 class _SmallReads:

@@ -126,7 +126,7 @@ class HutchSandboxClient(BaseSandboxClient[HutchSandboxClientOptions | None]):
         """Ends the sandbox, without a snapshot. Earlier snapshots and a kept home stay."""
         if not isinstance(session._inner, HutchSandboxSession):
             raise TypeError(f"expected a session of hutch's, not {type(session._inner).__name__}")
-        await session._inner.shutdown()
+        await session._inner.discard()
         return session
 
     def deserialize_session_state(self, payload: dict[str, object]) -> SandboxSessionState:

@@ -44,13 +44,15 @@ class HutchSandboxSession(BaseSandboxSession):
         self._terminals = Terminals()
         self._in_a_grant = False
         self._has_files = False
+        self._is_kept = False
+        self._is_unsaved = False
 
     async def attach(self) -> None:
         """Joins the state's sandbox, if it still lives."""
         if box := await _launch.attach(self.state, self._options):
             self._box = box
             self._env = await self.state.manifest.environment.resolve()
-            await self._place_workspace(box)
+            self._is_kept = await self._place_workspace(box)
 
     async def start(self) -> None:
         check_manifest(self.state.manifest)
@@ -78,7 +80,7 @@ class HutchSandboxSession(BaseSandboxSession):
             return
         await self.shutdown()
         self._box = box = await _launch.launch(self.state, self._options)
-        is_kept = await self._place_workspace(box)
+        self._is_kept = await self._place_workspace(box)
         root = self.state.manifest.root
         try:
             await box.files.mkdir(root)
@@ -87,7 +89,7 @@ class HutchSandboxSession(BaseSandboxSession):
                 f"{error}; the manifest's root must lie in the sandbox's home folder, in /tmp, or "
                 "in a folder that rw= or cow= grants"
             ) from error
-        self._has_files = is_kept and bool(await box.files.list(root))
+        self._has_files = self._is_kept and bool(await box.files.list(root))
 
     async def _place_workspace(self, box: AsyncSandbox) -> bool:
         """Settles the root, and returns whether its files outlast the sandbox."""
@@ -149,15 +151,34 @@ class HutchSandboxSession(BaseSandboxSession):
 
     async def _persist_snapshot(self) -> None:
         if self._box and not self._in_a_grant:
+            self._is_unsaved = not self._is_kept
             await super()._persist_snapshot()
+            self._is_unsaved = False
 
     def _should_compute_snapshot_fingerprint_on_persist(self) -> bool:
         return False
 
+    async def discard(self) -> None:
+        """Ends the sandbox, even if its last snapshot failed."""
+        self._is_unsaved = False
+        await self.shutdown()
+
     async def _shutdown_backend(self) -> None:
-        if self._box:
-            await self._box.close()
-        self._box = self.state.sandbox_name = None
+        box, is_unsaved, self._is_unsaved = self._box, self._is_unsaved, False
+        # `Runner` shuts down whatever became of the snapshot.
+        if box and is_unsaved and not box.closed and self._options.get("detached", True):
+            self._box = None
+            await box.detach()
+            warnings.warn(
+                "the session's snapshot failed, so its sandbox runs on until its idle_timeout; "
+                f"save the files with `hutch exec {box.name} -- tar -cC "
+                f"{self.state.manifest.root} . > files.tar`, and end it with `hutch stop`",
+                SandboxWarning,
+                stacklevel=2,
+            )
+        elif box:
+            await box.close()
+            self._box = self.state.sandbox_name = None
 
     def _prepare_exec_command(
         self, *command: str | Path, shell: bool | list[str], user: str | User | None
