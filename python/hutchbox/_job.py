@@ -24,6 +24,7 @@ COLLECT_BYTES = 16 << 20
 SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])i?b?|b)", re.IGNORECASE)
 # A script may end with `sys.exit(0)`, and `unittest.main()` ends with `sys.exit(False)`.
 _CLEAN_EXITS = ("", "0", "None", "False")
+_NO_LIMIT = ("ok", "error", "crash")
 
 JobStatus = Literal[
     "ok",
@@ -178,7 +179,7 @@ def run(box: Sandbox, job: Job) -> JobResult:
     except (SandboxError, OSError, ValueError) as error:  # The last: text that is not Unicode.
         result = sandbox_failure(error)
     result = replace(result, seconds=time.monotonic() - began)
-    return _with_files(box, job.collect, _with_usage(meter, result) if meter else result)
+    return _with_files(box, job.collect, _with_usage(meter, job, result) if meter else result)
 
 
 def _start_meter(box: Sandbox, job: Job) -> Connection:
@@ -189,7 +190,7 @@ def _start_meter(box: Sandbox, job: Job) -> Connection:
     return meter
 
 
-def _with_usage(meter: Connection, result: JobResult) -> JobResult:
+def _with_usage(meter: Connection, job: Job, result: JobResult) -> JobResult:
     with contextlib.closing(meter):
         with contextlib.suppress(SandboxError):  # A sandbox that has ended has answered already.
             meter.send("usage")
@@ -197,9 +198,17 @@ def _with_usage(meter: Connection, result: JobResult) -> JobResult:
             usage = meter.expect("usage")
         except SandboxError:
             return result
-    return replace(
-        result, cpu_seconds=usage["cpu_ms"] / 1000, peak_memory_bytes=usage["peak_memory_bytes"]
-    )
+    seconds = usage["cpu_ms"] / 1000
+    result = replace(result, cpu_seconds=seconds, peak_memory_bytes=usage["peak_memory_bytes"])
+    # The kill can hit a child, or the idle interpreter, and the job then goes on in their room.
+    if job.memory and usage["memory_kills"] and result.status in _NO_LIMIT:
+        why = CellError("MemoryError", f"the job needed more than its memory of {job.memory}")
+        return replace(result, status="memory", error=why)
+    # It can end between two looks at the clock.
+    if job.cpu_time and seconds > job.cpu_time and result.status in _NO_LIMIT:
+        why = CellError("SandboxError", f"the job passed its cpu_time of {job.cpu_time} s")
+        return replace(result, status="cpu_time", error=why)
+    return result
 
 
 def _of_cell(cell: Cell) -> JobResult:

@@ -30,6 +30,8 @@ pub(crate) struct JobLimits {
 pub(crate) struct Usage {
     cpu_ms: f64,
     peak_memory_bytes: u64,
+    /// How many processes were killed for lack of memory. They need not be the job's.
+    memory_kills: u64,
 }
 
 /// The kernel's figures for single processes, which catch what falls between two looks.
@@ -46,6 +48,7 @@ pub(crate) struct Meter<'a> {
     /// The use at the job's start.
     cpu_time: Duration,
     memory: u64,
+    memory_kills: u64,
     /// The cgroup's peak, which is the job's once it is at least this figure.
     counter: Option<(File, u64)>,
     most_seen: u64,
@@ -89,6 +92,7 @@ impl<'a> Meter<'a> {
         let meter = Self {
             live,
             memory: live.memory(),
+            memory_kills: live.oom_kills(),
             cpu_time: live.cpu_time(),
             counter,
             most_seen: 0,
@@ -96,7 +100,8 @@ impl<'a> Meter<'a> {
             own_memory: memory.map(|_| own.memory),
             own_cpu_end: cpu_time.map(|_| own_cpu_end),
         };
-        let whole = |job: ByteSize| (meter.memory + job.0).min(own.memory.unwrap_or(u64::MAX));
+        let most = own.memory.unwrap_or(u64::MAX);
+        let whole = |job: ByteSize| meter.memory.saturating_add(job.0).min(most);
         spec.memory = memory.map(|job| Limit(Some(ByteSize(whole(job)))));
         spec.cpu_time = cpu_time.map(|time| Limit(Some(time)));
         meter.change_limits(&spec).map(|()| meter)
@@ -137,6 +142,7 @@ impl<'a> Meter<'a> {
         Usage {
             cpu_ms: milliseconds(self.live.cpu_time().saturating_sub(self.cpu_time)),
             peak_memory_bytes,
+            memory_kills: self.live.oom_kills().saturating_sub(self.memory_kills),
         }
     }
 }

@@ -65,6 +65,50 @@ def test_a_limit_ends_only_its_own_job_which_still_has_figures(options):
     assert None not in [(it.cpu_seconds, it.peak_memory_bytes)[n] for it in results for n in (0, 1)]
 
 
+@pytest.mark.slow
+def test_a_job_that_outlives_a_kill_for_its_memory_is_not_ok(hutch, options):
+    modules = hutch.write("modules/large.py", "kept = b'x' * (150 << 20)").parent
+    options |= {"ro": modules, "env": {"PYTHONPATH": str(modules)}, "preload": "large"}
+    # The idle interpreter is the largest process, and so the one that is killed.
+    hog = """
+import os, time
+hog = b'x' * (100 << 20)
+sizes = lambda: [open(f'/proc/{it}/statm').read() for it in os.listdir('/proc') if it.isdigit()]
+while True:
+    try:
+        if all(int(it.split()[1]) * os.sysconf('SC_PAGESIZE') < 150 << 20 for it in sizes()): break
+    except OSError:
+        pass
+    time.sleep(0.05)
+"""
+    jobs = [Job(command=[PYTHON, "-ISc", code], memory="50M") for code in (hog, "pass")]
+    with Pool(**options) as pool:
+        results = pool.map(jobs, timeout=PATIENCE_SECONDS)
+    assert [it.status for it in results] == ["memory", "ok"], results
+
+
+def test_a_job_that_ends_before_its_cpu_time_is_looked_at_is_not_ok(options):
+    with Pool(**options) as pool:
+        results = pool.map([Job(command=["true"], cpu_time=0.001)] * 5)
+    assert all(it.status == "cpu_time" for it in results if it.cpu_seconds > 0.001), results
+
+
+@pytest.mark.slow
+def test_a_peak_is_the_jobs_own_below_and_above_an_earlier_one(hutch):
+    """cgroup v2 resets its peak only since Linux 6.12."""
+    modules = hutch.write("modules/spike.py", "len(b'x' * (32 << 20))").parent
+    options = {"ro": modules, "env": {"PYTHONPATH": str(modules)}, "preload": "spike"}
+    take = "len(b'x' * ({} << 20))".format
+    jobs = [Job(take(12)), Job(take(40)), Job(take(40), memory="8M")]
+    with Pool(size=1, python=PYTHON, quiet=True, **options) as pool:
+        below, above, ended = results = pool.map(jobs, timeout=PATIENCE_SECONDS)
+    assert [it.status for it in results] == ["ok", "ok", "memory"], results
+    assert 8 * MIB < below.peak_memory_bytes < 28 * MIB
+    assert 35 * MIB < above.peak_memory_bytes < 60 * MIB
+    assert ended.peak_memory_bytes > 4 * MIB
+    assert all(it.cpu_seconds > 0 for it in (below, above))
+
+
 def test_the_pools_limits_are_the_ceiling():
     asked = [{"memory": "257M"}, {"cpu_time": 61}, {"memory": "256M", "cpu_time": 60}]
     with Pool(size=1, python=PYTHON, quiet=True, memory="256M", cpu_time=60) as pool:
