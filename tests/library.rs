@@ -1,9 +1,9 @@
 //! `hutchbox::Command`, as a threaded program uses it.
 
 use std::{
-    fs,
+    env, fs,
     io::{BufRead, BufReader, Read, Write},
-    thread,
+    process, thread,
     time::Duration,
 };
 
@@ -61,6 +61,25 @@ fn dropping_the_handle_ends_every_process() {
     drop(child);
     // The pipe only ends when its last writer is gone.
     assert_eq!(stdout.read(&mut [0]).unwrap(), 0);
+}
+
+#[test]
+fn a_home_keeps_its_files_under_its_name_and_within_its_quota() {
+    // The store's place comes from the environment, which all the tests here share.
+    if env::var_os("HAS_OWN_STORE").is_none() {
+        let store = tempfile::tempdir_in("/var/tmp").unwrap();
+        let mut again = process::Command::new(env::current_exe().unwrap());
+        again.arg("a_home_keeps").env("HAS_OWN_STORE", "1");
+        let done = again.env("XDG_STATE_HOME", store.path()).output().unwrap();
+        assert!(store.path().join("hutch/homes/first/files/note").exists());
+        return assert!(done.status.success(), "{done:?}");
+    }
+    let run = |name, script| shell(script).home(name).output().unwrap().stdout;
+    run("first", "echo kept > note; head -c 2M /dev/zero > big");
+    assert_eq!(run("first", "cat note"), b"kept\n");
+    assert_eq!(run("second", "ls"), b"");
+    let refused = shell("true").home("first").disk(1 << 20).output();
+    assert!(refused.unwrap_err().to_string().contains("--disk 1M"));
 }
 
 #[test]

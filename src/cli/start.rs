@@ -230,8 +230,13 @@ fn announce(server: &Server, id: &str, json: bool) -> Result<()> {
 fn for_live_use(mut spec: Spec) -> Spec {
     if let Some(Limit(Some(ByteSize(memory @ ..0x8000_0000)))) = spec.memory
         && spec.uses(Layer::Namespaces)
+        && spec.disk.is_none()
     {
-        spec.disk.get_or_insert(Limit(Some(ByteSize(memory / 2))));
+        // What is kept on disk takes no memory, and must still fit as it did in other sandboxes.
+        match spec.home.is_some() || spec.workspace.is_some() {
+            true => spec.scratch_limit = Some(memory / 2),
+            false => spec.disk = Some(Limit(Some(ByteSize(memory / 2)))),
+        }
     }
     spec.has_handle = true;
     spec

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 from audit_log import records
 from harness import PYTHON
 from hutchbox import Pool, Sandbox, SandboxError
-from live import ask, refusal, started
+from live import ask, connect, eventually, post, refusal, started
 from outer import with_mount
 from wheels import add_wheel
 
@@ -53,6 +54,37 @@ def test_a_rollback_never_undoes_another_sandboxs_work(hutch):
         assert box.exec("touch", "ours").code == 0
         assert ask(box, "rollback", mark=mark)["event"] == "rolled_back"
         assert box.exec("ls").out == "theirs"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("end", ["stop", "kill"])
+def test_an_end_during_a_rollback_leaves_the_home_whole_or_is_told(hutch, end):
+    folder = hutch.folder / ".local/state/hutch/homes/h/files/d"
+    with started(hutch, *HOME) as box, connect(box) as client:
+        assert box.sh("mkdir d; cd d; seq 5000 | xargs touch").code == 0
+        mark, pid = ask(box, "snapshot")["mark"], box.info()["pid"]
+        assert box.sh("rm -r d").code == 0
+        post(client, "rollback", mark=mark)
+        eventually(folder.exists)
+        if end == "kill":
+            os.kill(pid, signal.SIGKILL)
+        else:
+            assert hutch.call("stop", box.id).code == 0
+    after = hutch.sh("ls d | wc -l", *HOME)
+    is_told = bool(after.messages("rollback of the home h was cut short"))
+    assert (after.out == "5000" and not is_told) or (is_told and end == "kill"), after
+    assert hutch.sh("true", *HOME).stderr == ""
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("kept", ["home", "workspace"])
+def test_little_memory_shrinks_scratch_space_and_not_what_is_kept(hutch, kept):
+    project = hutch.mkdir("project")
+    options = HOME if kept == "home" else ("--cow", project, "--cwd", project, "--workspace", "w")
+    assert hutch.sh("fallocate -l 40M big", *options).code == 0
+    with started(hutch, *options, "--memory", "64M") as box:
+        assert box.info()["enforced"]["limits"]["disk"] == 1 << 30
+        assert box.sh("ls; df -BM --output=size /tmp").out.split() == ["big", "1M-blocks", "32M"]
 
 
 def test_the_quota_covers_the_home_and_a_workspace_together(hutch):
@@ -124,6 +156,21 @@ def test_packages_last_and_a_snapshot_has_both_variables_and_files(hutch):
         assert box.run_python("x").text == "1"
     with Sandbox(home="h", quiet=True) as box:
         assert box.run_python("import lasting; open('note').read()").text == "'first'"
+
+
+@pytest.mark.once
+@pytest.mark.slow
+@pytest.mark.usefixtures("state")
+def test_pips_helpers_are_renewed_and_also_work_in_a_plain_run(hutch):
+    ours = ".local/bin/pip .local/lib/*/site-packages/sitecustomize.py"
+    with Sandbox(home="h", python=PYTHON, quiet=True) as box:
+        current = box.run(f"cat {ours}").stdout
+    older = f"echo 'exit(3) # HUTCH_PYTHON' | tee {ours}; echo own > .local/bin/pip3"
+    assert hutch.sh(older, *HOME).code == 0
+    with Sandbox(home="h", python=PYTHON, quiet=True) as box:
+        assert box.run(f"cat {ours} .local/bin/pip3").stdout == f"{current}own\n"
+    stand_in = "echo 'print(42)' > pip.py"
+    assert hutch.sh(f"{stand_in}; .local/bin/pip", *HOME).out == "42"
 
 
 @pytest.mark.once

@@ -7,7 +7,8 @@ Run as a program, with its own text as the argument, it installs itself.
 import os
 import sys
 
-LAUNCHER = '#!/bin/sh\nexec "$HUTCH_PYTHON" -m pip "$@"\n'
+# In a kept home, it is also run by commands that have none of the layer's variables.
+LAUNCHER = '#!/bin/sh\nexec "${HUTCH_PYTHON:-python3}" -m pip "$@"\n'
 
 
 def install(text: str) -> None:
@@ -23,8 +24,17 @@ def install(text: str) -> None:
         write(f"{layer}/bin/{name}", LAUNCHER, 0o755)
 
 
+def is_outdated(path: str, text: str) -> bool:
+    """Whether another version of hutch wrote it. What pip or the user put there stays."""
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        found = file.read(1 << 16)
+    return b"HUTCH_PYTHON" in found and found != text.encode()
+
+
 def write(path: str, text: str, mode: int) -> None:
-    if not os.path.lexists(path):
+    if not os.path.lexists(path) or is_outdated(path, text):
         draft = f"{path}.{os.getpid()}"
         with open(draft, "w", encoding="utf-8") as file:
             file.write(text)

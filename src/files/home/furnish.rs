@@ -36,6 +36,7 @@ impl KeptHome {
     /// Takes the steps that make entries in the home out of `steps`, and does them.
     pub(crate) fn furnish(&self, steps: &mut Vec<Step>, plan: &mut Plan) -> Result<()> {
         let _turn = Turn::take(&self.name, &self.path, false)?;
+        plan.warnings.extend(self.cut_rollback());
         let place = |step: &Step| Path::new("/").join(OsStr::from_bytes(step.path.to_bytes()));
         let makes_entry = |step: &mut Step| {
             use Action::{File, Folder, Link, Placeholder};

@@ -5,7 +5,7 @@ mod furnish;
 mod store;
 
 use std::{
-    fs::File,
+    fs::{self, File},
     io,
     os::{fd::OwnedFd, unix::fs::FileExt},
     path::{Path, PathBuf},
@@ -23,6 +23,9 @@ use self::store::{FILES, place_of};
 pub(crate) use self::store::{Listed, Turn, discard, list, prune};
 use super::workspace::lock;
 use crate::git::portable;
+
+/// This file exists while a rollback changes the home.
+const ROLLING_BACK: &str = "rolling-back";
 
 /// One sandbox's use of a kept home, which can't be discarded while this lives.
 pub(crate) struct KeptHome {
@@ -119,6 +122,23 @@ impl KeptHome {
                 self.name
             ))),
         }
+    }
+
+    /// Leaves word for the next sandbox, unless `restore` comes to its end.
+    pub(crate) fn roll_back<T>(&self, restore: impl FnOnce() -> Result<T>) -> Result<T> {
+        let word = self.path.join(ROLLING_BACK);
+        File::create(&word).cannot(self.action("note a rollback in"))?;
+        restore().inspect(|_| _ = fs::remove_file(word))
+    }
+
+    /// Says so once. The caller has the turn, so no rollback is under way.
+    fn cut_rollback(&self) -> Option<String> {
+        fs::remove_file(self.path.join(ROLLING_BACK)).ok()?;
+        Some(format!(
+            "a rollback of the home {} was cut short, so its files are of both times, and some \
+             may be missing or incomplete; check them",
+            self.name
+        ))
     }
 
     /// It changes whenever a sandbox starts on this home.

@@ -54,6 +54,7 @@ pub struct Plan {
     profile: Option<(String, Filter)>,
     /// The limits that were asked for, and the defaults.
     limits: Limits,
+    pub(crate) scratch_limit: Option<u64>,
     pub home: PathBuf,
     /// The home's share of the scratch space. It lies at `home`, unless that is kept on disk.
     pub scratch_home: PathBuf,
@@ -76,6 +77,7 @@ impl Plan {
         let mut plan = Self {
             id,
             limits: limits::wanted(spec)?,
+            scratch_limit: spec.scratch_limit,
             profile: choose_filter(spec)?,
             rootfs: rootfs::resolve(spec)?,
             grants: grants::resolve(spec)?,

@@ -37,7 +37,7 @@ impl Root {
         let (mut layout, mut maps) = (Layout::default(), OwnerMaps::default());
         let mut tree = |part: &Granted| part.tree(&plan.identity, &mut maps, &mut plan.warnings);
         let homes = [&*plan.home, &plan.scratch_home];
-        let disk = resources.enforced.limits.disk;
+        let disk = plan.scratch_limit.or(resources.enforced.limits.disk);
         system::furnish(&mut layout, homes, disk, layer_homes)?;
         match &plan.rootfs {
             Some(root) => rootfs::show(&mut layout, root, &mut tree)?,

@@ -74,6 +74,9 @@ macro_rules! options {
             /// Whether the caller keeps a handle on the sandbox.
             #[serde(skip)]
             pub has_handle: bool,
+            /// A lower limit than `--disk` for the scratch space alone.
+            #[serde(skip)]
+            pub scratch_limit: Option<u64>,
             /// Where `hutch-services` is, which only a Rust program can say.
             #[serde(skip)]
             pub services: Option<PathBuf>,
@@ -112,6 +115,7 @@ macro_rules! options {
                 Self {
                     version: base.version,
                     has_handle: self.has_handle,
+                    scratch_limit: self.scratch_limit,
                     services: self.services.or(base.services),
                     $($($key: self.$key.over(base.$key),)*)*
                 }

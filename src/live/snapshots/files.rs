@@ -228,8 +228,11 @@ impl Files {
         let restore = |part, method| self.restore_part(snapshot, part, method, &aliases, wanted);
         let restore_own = || {
             let mut warnings = restore(Part::Scratch, Method::InPlace)?;
-            if snapshot.parts.contains_key(&Part::KeptHome) {
-                warnings.extend(restore(Part::KeptHome, Method::InPlace)?);
+            if let Some(home) = &self.sandbox.features.home {
+                // It outlasts the sandbox, so not even that one's end stops this.
+                let (part, method) = (Part::KeptHome, Method::InPlace);
+                let restore = || self.restore_part(snapshot, part, method, &aliases, &|| Ok(()));
+                warnings.extend(home.roll_back(restore)?);
             }
             Ok(warnings)
         };
@@ -265,7 +268,13 @@ impl Files {
         aliases: &[Bytes],
         wanted: Wanted,
     ) -> Result<Vec<String>> {
-        let (home, entrances) = (self.home(part)?, entrances(self.sandbox.init.cgroup())?);
+        // In the cgroup, the worker would end with the sandbox. A kept home is not its memory.
+        let cgroup = self
+            .sandbox
+            .init
+            .cgroup()
+            .filter(|_| part != Part::KeptHome);
+        let (home, entrances) = (self.home(part)?, entrances(cgroup)?);
         let (mut call, trees) = self.worker_call(part, home.as_ref());
         let captured = snapshot.parts.get(&part).into_iter().flatten();
         let listings = captured.map(|it| it.listing);

@@ -58,7 +58,7 @@ impl<H: Hooks> Run<H> {
                 "the task limit refused a new process or thread (--pids {pids})"
             ));
         }
-        if let Some(disk) = limits.disk.map(ByteSize)
+        if let Some(disk) = self.init.plan.scratch_limit.or(limits.disk).map(ByteSize)
             && ending.is_some_and(|ending| ending.scratch_is_full)
         {
             strikes.push(("disk", disk.to_string()));
