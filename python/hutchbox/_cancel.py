@@ -5,7 +5,7 @@ from __future__ import annotations
 import _thread
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 
 
@@ -42,14 +42,10 @@ class Cancellation:
 current: ContextVar[Cancellation | None] = ContextVar("cancellation", default=None)
 
 
-@contextmanager
-def ended_by(action: Callable[[], object]) -> Iterator[None]:
+def ended_by(action: Callable[[], object]) -> AbstractContextManager[None]:
     """Names the action that makes the block end soon."""
-    if cancellation := current.get():
-        with cancellation.by(action):
-            yield
-    else:
-        yield
+    cancellation = current.get()
+    return cancellation.by(action) if cancellation else nullcontext()
 
 
 def check() -> None:

@@ -156,12 +156,18 @@ class Connection:
         return messages
 
     def _read_soon(self, awake_until: float) -> bytes:
-        while time.monotonic() < awake_until:
-            with contextlib.suppress(OSError):
-                if data := self._socket.recv(1 << 16, socket.MSG_DONTWAIT):
-                    return data
-            os.sched_yield()
-        return self._read(1 << 16, 0, None)
+        if time.monotonic() < awake_until:
+            poller = select.poll()
+            poller.register(self._socket, select.POLLIN)
+            while not poller.poll(0) and time.monotonic() < awake_until:
+                os.sched_yield()
+        try:
+            data = self._socket.recv(1 << 16)
+        except ConnectionError as error:
+            raise _ended() from error
+        if not data:
+            raise _ended()
+        return data
 
     def _read(self, size: int, flags: int, deadline: float | None) -> bytes:
         """Empty at the deadline."""
@@ -227,7 +233,7 @@ class Connection:
 
 def parse(line: bytes) -> dict[str, Any]:
     try:
-        message = json.loads(line)
+        message = json.loads(line.decode())
     except ValueError:
         message = None
     if not isinstance(message, dict):

@@ -93,11 +93,12 @@ class Control:
 
     def borrow(self) -> Connection:
         """A connection for a cell. A new one would take longer than a small cell does."""
-        with contextlib.suppress(IndexError):
-            # One that was inherited through a fork is still in the parent's use.
-            if (connection := self._spare.pop()).is_own and not self.refusing:
-                return connection
-        return self._connect()
+        try:
+            connection = self._spare.pop()
+        except IndexError:
+            return self._connect()
+        # One that was inherited through a fork is still in the parent's use.
+        return connection if connection.is_own and not self.refusing else self._connect()
 
     def give_back(self, connection: Connection) -> None:
         if not self.refusing:
