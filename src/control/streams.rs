@@ -127,8 +127,9 @@ impl Streams {
         }
     }
 
+    /// Whether the client's next request can be read. A closed input can't grow.
     pub(super) fn has_room(&self) -> bool {
-        self.unfed.len() <= WINDOW
+        self.unfed.len() <= WINDOW || !self.takes_input
     }
 
     /// Writes as much input as the command has room for.

@@ -94,6 +94,32 @@ def test_a_client_may_send_all_of_its_input_before_it_reads(client):
     assert feed("yes", timeout=0.3)[0][-1]["status"] == "timeout"
 
 
+def test_a_kill_does_not_wait_behind_an_input_that_came_whole(client):
+    client.post("exec", bytes(4 << 20), argv=["sleep", "600"])
+    client.until("started")
+    client.post("kill")
+    assert client.until("ended")[0][-1]["signal"] == 9
+
+
+def test_a_move_keeps_what_two_mounts_both_show(hutch):
+    inner = hutch.mkdir("top/folder/inner")
+    hutch.write("top/folder/file", "data")
+    options = "--rw=top:/a", "--rw=top:/b", "--rw=top/folder/inner:/c"
+    with started(hutch, *options) as box, client_of(box) as client:
+        assert client.file("move", "/a/folder/file", to="/b/folder/file") == "EINVAL"
+        for place in ("/b/folder/new", "/c/new"):
+            assert client.file("move", "/a/folder", to=place) == "EINVAL"
+        assert client.file("move", "/a/folder/file", to="/c/file") == b""
+    assert (inner / "file").read_text() == "data"
+
+
+def test_a_small_limit_on_file_sizes_refuses_a_file_call_and_keeps_the_sandbox(live):
+    limit = ["prlimit", "--fsize=1000000", f"--pid={live.info()['pid']}"]
+    assert live.hutch.outside(*limit).code == 0
+    assert "ulimit -f" in refusal(live, "file", call="stat", path="/")
+    assert live.exec("true").code == 0
+
+
 def test_leaving_ends_a_command_whose_input_is_stuck(live):
     with client_of(live) as client:
         client.post("exec", bytes(4 << 20), argv=["sleep", "600"], more=True)

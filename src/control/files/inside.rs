@@ -7,7 +7,7 @@ use std::{
     io::{self, Read, Seek, SeekFrom, Write},
     os::{
         fd::AsFd,
-        unix::{ffi::OsStrExt, net::UnixStream},
+        unix::{ffi::OsStrExt, fs::MetadataExt, net::UnixStream},
     },
     path::{Path, PathBuf},
 };
@@ -170,8 +170,18 @@ fn rename(from: &Path, to: &Path) -> Result<()> {
         return Err(Errno::EEXIST).at(to);
     }
     let holder = std::path::absolute(to)?.with_file_name("");
-    if is_folder && holder.canonicalize()?.starts_with(from.canonicalize()?) {
-        let message = "A folder can't be moved into itself";
+    // Two mounts can show the same files, and the copy would then be removed with its source.
+    let place = match is_folder {
+        true => fs::metadata(&holder),
+        false => fs::symlink_metadata(to),
+    };
+    if let Ok(place) = place
+        && trees::holds(from, (place.dev(), place.ino()))?
+    {
+        let message = match is_folder {
+            true => "A folder can't be moved into itself",
+            false => "Both are the same file",
+        };
         return Err(FileError::new(Errno::EINVAL, message));
     }
     // The copy keeps its modes.

@@ -21,7 +21,11 @@ use std::{
 use launch::{
     Cannot, Error, GRACE, Result, Status, has_passed, lock, readable, supervisor::HOSTS_MEMFD, text,
 };
-use nix::{errno::Errno, poll::PollFlags};
+use nix::{
+    errno::Errno,
+    poll::PollFlags,
+    sys::resource::{Resource, getrlimit},
+};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use serde_json::json;
 
@@ -47,7 +51,12 @@ fn program(server: &Server) -> io::Result<File> {
         Err(rustix::io::Errno::INVAL) => memfd_create(c"hutch", flags),
         made => made,
     }?);
-    io::copy(&mut File::open(OWN_PROGRAM)?, &mut copy)?;
+    let mut own = File::open(OWN_PROGRAM)?;
+    // To write past that limit would end this process, and with it the sandbox.
+    if own.metadata()?.len() > getrlimit(Resource::RLIMIT_FSIZE)?.0 {
+        return Err(io::Error::other("it is larger than \"ulimit -f\" allows"));
+    }
+    io::copy(&mut own, &mut copy)?;
     let seals = SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL;
     fcntl_add_seals(&copy, seals)?;
     HOSTS_MEMFD.store(copy.metadata()?.ino(), Relaxed);

@@ -163,6 +163,25 @@ pub(super) fn send(path: &Path, follow: bool, sink: &mut impl Sink) -> Result<()
     Ok(())
 }
 
+/// Whether the file with this identity is at `path`, or below it.
+pub(super) fn holds(path: &Path, identity: (u64, u64)) -> Result<bool> {
+    let top = fs::lstat(path)?;
+    if tree::identity(&top) == identity || !tree::is_folder(&top) {
+        return Ok(tree::identity(&top) == identity);
+    }
+    let mut walk = Walk::of(open_top(path)?)?;
+    while let Some((name, status)) = walk.next_entry().at(&walk.path)? {
+        if tree::identity(&status) == identity {
+            return Ok(true);
+        }
+        if tree::is_folder(&status) {
+            let place = &walk.path.clone();
+            (tree::open_folder(&walk.folder, name).and_then(|it| walk.enter(it))).at(place)?;
+        }
+    }
+    Ok(false)
+}
+
 /// Unlike `tree::remove_tree`, it changes no mode and moves nothing, as it may fail half way.
 pub(super) fn remove(path: &Path, recursive: bool) -> Result<()> {
     // With a slash at its end, a link would stand for the folder that it leads to.
