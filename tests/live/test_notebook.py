@@ -2,11 +2,12 @@
 
 import json
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 
-from live import connect, eventually, post, started
+from live import Live, connect, eventually, post, started
+from policies import ANY_GRANT, policy
 
 NAP = "import time; print('in'); time.sleep(600)"
 
@@ -109,6 +110,7 @@ def test_a_stray_request_during_a_cell_costs_no_variable(clients):
     confused.begin(f"x = 42; {NAP}")
     confused.post("info")
     assert "a running cell takes only" in confused.finish()["message"]
+    assert confused.replies.read() == b""
     assert client().run("x")["value"] == "42"
 
 
@@ -180,3 +182,36 @@ def test_what_a_cell_left_unflushed_is_written_at_an_orderly_end(hutch, clients,
         user.ask("stop", at_once=end == "at_once")
     eventually(lambda: client.box.info() is None)
     assert (out / "kept").read_text() == ("" if end == "at_once" else "all")
+
+
+@pytest.mark.parametrize("first", ["stop", "apply"])
+def test_a_stop_lets_the_interpreter_exit_while_another_client_has_the_turn(hutch, clients, first):
+    out, project = hutch.mkdir("out"), hutch.mkdir("project")
+    rules = policy(hutch, ANY_GRANT, 'ask if input.action == "apply_change"')
+    client = clients("--rw=out", "--cow=project", *rules)
+    user, stopper = client(), client()
+    user.run(
+        f"import atexit, time; open('{project}/new', 'w').close()\n"
+        f"atexit.register(lambda: open('{out}/kept', 'w').close())\n"
+        f"atexit.register(lambda: (open('{out}/exiting', 'w').close(), time.sleep(0.2)))"
+    )
+    user.post(first)
+    if first == "stop":
+        eventually((out / "exiting").exists)
+    else:
+        eventually(lambda: stopper.ask("pending")["requests"])
+    with suppress(ConnectionError):  # The first stop may be over.
+        stopper.post("stop")
+    eventually(lambda: client.box.info() is None)
+    assert (out / "kept").exists()
+
+
+@pytest.mark.ordinary
+def test_a_cell_is_not_told_of_a_restart_when_its_sandbox_has_ended(hutch):
+    with (
+        hutch.running("echo ready; read line", "--name=short") as run,
+        closing(Client(Live(hutch, "name/short"))) as user,
+    ):
+        user.begin(NAP)
+        print(file=run.stdin, flush=True)
+        assert user.finish()["message"] == "the sandbox has ended"

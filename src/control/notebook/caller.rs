@@ -35,6 +35,8 @@ pub(super) struct Caller<'a> {
     client: Option<&'a mut Connection>,
     /// Whether it has stopped sending, or can't be written to.
     pub(super) has_left: bool,
+    /// It must not cost the variables, so it is told once the cell has been stopped.
+    pub(super) mistake: Option<Error>,
     is_cancelled: bool,
     /// Set once it has the turn. Until then, an interrupt is for another's cell.
     heeds_interrupts: bool,
@@ -59,6 +61,7 @@ impl<'a> Caller<'a> {
             notebook,
             client,
             has_left: false,
+            mistake: None,
             is_cancelled: false,
             heeds_interrupts: false,
             deadline: None,
@@ -88,9 +91,8 @@ impl<'a> Caller<'a> {
 
     /// For a cell that has not begun: whether it is no longer wanted.
     pub(super) fn gives_up(&mut self) -> Result<bool> {
-        self.server.check_alive()?;
-        let [has_spoken] = wait_for([self.socket().map(readable)], Some(Instant::now()))?;
-        self.obey(has_spoken)?;
+        self.server.check_open()?;
+        self.obey()?;
         Ok(self.is_interrupted())
     }
 
@@ -100,7 +102,8 @@ impl<'a> Caller<'a> {
             || self.heeds_interrupts && self.notebook.is_interrupted.load(Relaxed)
     }
 
-    fn obey(&mut self, has_spoken: bool) -> Result<()> {
+    fn obey(&mut self) -> Result<()> {
+        let [has_spoken] = wait_for([self.socket().map(readable)], Some(Instant::now()))?;
         let Some(client) = &mut self.client else {
             return Ok(());
         };
@@ -198,10 +201,8 @@ impl<'a> Caller<'a> {
         for shown in std::mem::take(&mut response.shown) {
             self.show(shown);
         }
-        if has_stirred && let Err(error) = self.gives_up() {
-            // A client's mistake must not cost the variables, so the cell is stopped first.
-            self.tell(&error.into(), &[]);
-            self.has_left = true;
+        if has_stirred && let Err(error) = self.obey() {
+            (self.mistake, self.has_left) = (Some(error), true);
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! One cell, from its request to its last reply. However it ends, the next one can run.
 
-use std::{collections::BTreeMap, time::Instant};
+use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed, time::Instant};
 
 use launch::{Error, Result, Status, spec::Variable};
 use serde::{Deserialize, Serialize};
@@ -179,6 +179,7 @@ pub(in crate::control) fn run_cell(
         None => Ok(Reply::CellDone(CellDone::withdrawn())),
         Some(mut turn) => {
             let done = run(server, &notebook, &mut turn, &mut caller, &cell, &code);
+            notebook.runs_cell.store(false, Relaxed);
             match (
                 done,
                 turn.struck_limit.or(server.live().time_limit_struck()),
@@ -188,6 +189,7 @@ pub(in crate::control) fn run_cell(
             }
         }
     };
+    let last = caller.mistake.map_or(last, Err);
     drop(busy);
     last.iter().for_each(|reply| client.queue(reply, &[]));
     client.drain(Some(server.closing()))?;
@@ -287,6 +289,7 @@ fn execute(
             earlier = Some(loss);
         }
         (interpreter.early_output.drain(..)).for_each(|it| caller.show(it));
+        notebook.runs_cell.store(true, Relaxed);
         let mut end = caller.attend(&mut kernel, &mut response)?;
         let was_missed = end.0 == CellStatus::Ok && kernel.missed_request();
         if cell.exit && matches!(end, (CellStatus::Ok, None)) {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use launch::{Error, Result, Status, has_passed};
+use launch::{Error, GRACE, Result, Status, has_passed, readable, wait_for};
 
 use super::{
     Notebook, TICK,
@@ -97,6 +97,11 @@ impl Interpreter {
         self.struck_limit = kernel.struck_limit();
         if self.struck_limit.is_some() {
             return Err(Error::setup("the sandbox has ended, by one of its limits"));
+        }
+        if kernel.has_vanished() {
+            // So has the sandbox, most likely, and that news is slower.
+            let deadline = Some(Instant::now() + GRACE);
+            wait_for([Some(readable(server.closing()))], deadline)?;
         }
         server.check_alive()?;
         Ok(kernel.loss().unwrap_or_else(uninterruptible))

@@ -91,6 +91,7 @@ pub(super) struct Kernel {
     /// Whether it may hold a cell's work, such as an open file.
     pub(super) is_used: bool,
     was_signalled: bool,
+    was_killed: bool,
     last_request: usize,
 }
 
@@ -131,6 +132,7 @@ impl Kernel {
             shares_tree: false,
             is_used: false,
             was_signalled: false,
+            was_killed: false,
             last_request: 0,
         }
     }
@@ -214,6 +216,7 @@ impl Kernel {
 
     pub(super) fn end(&mut self) {
         if !self.has_ended() {
+            self.was_killed = true;
             match self.shares_tree {
                 true => self.process.signal(libc::SIGKILL, Target::ItsGroup),
                 false => self.process.kill(),
@@ -221,6 +224,12 @@ impl Kernel {
             // If the sandbox has gone, so has the kernel.
             let _ = self.await_end(Instant::now() + ENDING_TIME);
         }
+    }
+
+    /// Whether it went unasked, and with the exec parent that counts its CPU time.
+    pub(super) fn has_vanished(&self) -> bool {
+        let ending = self.process.ending.as_ref().filter(|_| !self.was_killed);
+        ending.is_some_and(|it| it.status == Status::Signaled && it.cpu_ms.is_none())
     }
 
     /// The limit of the whole sandbox that has ended it, if one has.

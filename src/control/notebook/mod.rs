@@ -23,7 +23,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::{Error, ErrorKind, Result, lock, plan::Environment, readable, spec::Spec, wait_for};
+use launch::{
+    Error, ErrorKind, Result, has_passed, lock, plan::Environment, readable, spec::Spec, wait_for,
+};
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::cell::run_cell;
@@ -42,6 +44,8 @@ use super::{Connection, Exec, Reply, Server};
 
 /// How soon a wait notices an interrupt, or that it is no longer wanted.
 const TICK: Duration = Duration::from_millis(25);
+/// How long a stop waits for a request that has the turn and runs no cell, such as another stop.
+const STOP_PATIENCE: Duration = Duration::from_secs(5);
 const MAX_NOTEBOOKS: usize = 256;
 const MAX_NAME: usize = 256;
 const USUAL_PYTHON: &str = "python3";
@@ -74,6 +78,8 @@ struct Notebook {
     setup: Mutex<Setup>,
     turns: Turns<Interpreter>,
     is_interrupted: AtomicBool,
+    /// Whether its kernel is at work on a cell.
+    runs_cell: AtomicBool,
 }
 
 pub(super) struct Notebooks {
@@ -276,7 +282,11 @@ impl Notebooks {
     pub(super) fn let_exit(&self, server: &Server) -> Option<String> {
         let (all, mut is_late) = (lock(&self.by_name).clone(), false);
         for notebook in all.values() {
-            if let Some(mut turn) = notebook.turns.try_take().filter(|it| it.kernel.is_some()) {
+            let deadline = Some(Instant::now() + STOP_PATIENCE);
+            // An idle end waits for nobody, as any request calls it off.
+            let waits = || server.check_open().is_err() && !notebook.runs_cell.load(Relaxed);
+            let turn = (notebook.turns).take(|| (!waits() || has_passed(deadline)).then_some(()));
+            if let Some(mut turn) = turn.ok().filter(|it| it.kernel.is_some()) {
                 is_late |= notebook.let_exit(server, &mut turn, false) == Ok(false);
                 // An idle end can still be called off.
                 turn.unreported = Some(Loss {

@@ -6,9 +6,10 @@ use std::{
     fs::File,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::PathBuf,
+    time::Instant,
 };
 
-use launch::{Cannot, Error, ErrorKind, Result, spec::ByteSize};
+use launch::{Cannot, Error, ErrorKind, Result, has_passed, spec::ByteSize};
 use rustix::fs::{
     FileType, MemfdFlags, Mode, OFlags, SeekFrom, fstat, ftruncate, memfd_create, open, seek, tell,
 };
@@ -26,7 +27,7 @@ use crate::{
     },
     live::{
         Access,
-        gate::Wanted,
+        gate::{TICK, Wanted},
         pause::{Pause, Work},
     },
     namespaces::Namespaces,
@@ -190,7 +191,17 @@ pub(super) fn judge(
     let changed = changed.into_iter().map(by_path).collect();
     let file = sandbox.features.policy_file.as_ref();
     let verdicts = judge_changes(authorizer, file, changed, |_, ticket| {
-        ticket.wait(Some(client))
+        loop {
+            // A stop waits for this request, which has the notebook's turn.
+            wanted().map_err(|why| why.to_string())?;
+            let soon = Some(Instant::now() + TICK);
+            match ticket.wait_unless([Some(client), None], soon) {
+                Some(verdict) => return verdict,
+                None if has_passed(soon) => {}
+                // The client has withdrawn it.
+                None => return ticket.wait(Some(client)),
+            }
+        }
     });
     Ok(Some(verdicts))
 }
