@@ -9,6 +9,7 @@ import contextlib
 import io
 import math
 import os
+import select
 import signal
 import socket
 import threading
@@ -18,7 +19,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 from . import _cancel, _tracing
-from ._connection import TICK_SECONDS, Connection, deadline_after
+from ._connection import TICK_SECONDS, Connection, deadline_after, poll
 from ._control import Control
 from ._errors import SandboxError
 
@@ -209,6 +210,10 @@ class _Execution:
     def _has_room(self) -> bool:
         return self._untaken < _WINDOW
 
+    def _can_send(self) -> bool:
+        assert self._connection
+        return bool(poll({self._connection.fileno(): select.POLLOUT}, deadline_after(TICK_SECONDS)))
+
     def send(self, op: str, **fields: object) -> None:
         """Does nothing once the command has ended."""
         if self._connection:
@@ -227,13 +232,14 @@ class _Execution:
         deadline = deadline_after(timeout)
         # A callback can't wait for news that its own thread would have to read.
         is_callback = threading.current_thread() is self._serving
+        has_room = self._can_send if is_callback else self._has_room
         rest = memoryview(data).cast("B")
         while rest:
             _cancel.check()
             with self._room:
                 if not self._takes_input:
                     raise SandboxError("the command's input is closed, or it has ended", "ended")
-                if is_callback or self._has_room():
+                if has_room():
                     piece, rest = bytes(rest[:_CHUNK]), rest[_CHUNK:]
                     self._untaken += len(piece)
                     self.send("input", bytes=piece)

@@ -239,10 +239,11 @@ def parse(line: bytes) -> dict[str, Any]:
     if not isinstance(message, dict):
         raise SandboxError(f"the supervisor sent {line[:80]!r}, which is no message", "protocol")
     if message.get("event") == "error":
-        kind = str(message.get("kind"))
-        raise (RefusedError if kind == "refused" else SandboxError)(
-            str(message.get("message")), kind
-        )
+        kind, text = str(message.get("kind")), str(message.get("message"))
+        # The protocol has no kind of its own for this.
+        if text.startswith(("the sandbox has ended", "the sandbox is ending")):
+            kind = "ended"
+        raise (RefusedError if kind == "refused" else SandboxError)(text, kind)
     return message
 
 

@@ -173,7 +173,7 @@ class Notebook:
             raise SandboxError("a cell's code exceeds 64 MiB; put data in a file", "invalid_input")
         seconds = math.inf if timeout is None else float(timeout)
         fields: dict[str, Any] = {**self._fields, **_tracing.request_fields(), "bytes": source}
-        if seconds < math.inf:
+        if seconds < sys.maxsize:
             fields["timeout"] = seconds
         if env:
             fields["env"] = dict(env)

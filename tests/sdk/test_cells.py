@@ -204,8 +204,7 @@ def test_closing_ends_a_cell_in_another_thread(box):
         )
         begun.wait()
         box.close()
-        with pytest.raises(SandboxError):
-            cell.result()
+        assert cell.exception().kind == "ended"
 
 
 @in_a_sandbox()
@@ -217,7 +216,7 @@ def test_bad_calls_are_refused(box):
             box.run_python("1", timeout=timeout)
     with pytest.raises(SandboxError, match="callback"):
         box.run_python("print()", on_stdout=lambda _: box.run_python("1"))
-    assert value(box, "1") == "1"
+    assert box.run_python("1", timeout=1e300).text == "1"
 
 
 @in_a_sandbox(python="/usr/bin/false")

@@ -134,6 +134,16 @@ def test_a_callback_may_write_more_than_is_ever_on_its_way(box):
 
 
 @in_a_sandbox()
+def test_a_callbacks_write_has_its_timeout(box):
+    def flood(_):
+        process.write(bytes(8 << 20), timeout=0.1)
+
+    process = box.run("read line; echo; sleep 600", background=True, on_stdout=flood)
+    process.write("\n")
+    with pytest.raises(TimeoutError, match="did not read"):
+        process.wait(60)
+
+
 def test_the_standard_streams_can_be_opened_by_name(box):
     done = box.run("cat /dev/stdin > /dev/stdout; echo b > /dev/stderr", stdin="a")
     assert done[:3] == ("a", "b\n", 0)
