@@ -275,6 +275,12 @@ impl Access {
         self.shared.paths.lock().revokes
     }
 
+    /// Differs once a path has been granted or revoked. It waits for one that is under way.
+    pub(super) fn path_changes(&self) -> (usize, u64) {
+        let paths = self.shared.paths.lock();
+        (paths.made, paths.revokes)
+    }
+
     /// The places that have written straight to the host since there had been so many `revokes`.
     pub(super) fn writable_since(&self, revokes: u64) -> BTreeSet<PathBuf> {
         self.shared.paths.lock().writable_since(revokes)

@@ -57,7 +57,7 @@ impl<'a> Work<'a> {
         let (live, mut attempt) = (self.access.live(), 1);
         loop {
             (self.wanted)()?;
-            let revokes = self.access.revokes();
+            let changes = self.access.path_changes();
             let freezer = freezer_for(live, |_| true)?;
             let freezer = freezer.or_else(|| (attempt > 1).then(|| new_freezer(live).ok())?);
             let mut pause = Pause {
@@ -67,9 +67,9 @@ impl<'a> Work<'a> {
                 is_broken: false.into(),
             };
             let result = pause.begin(freezer).and_then(|()| work(&mut pause));
-            // What a revoke has ended is not the workload's doing.
+            // What a grant or a revoke has done is not the workload's doing.
             let is_broken = result.is_err() && pause.is_broken.get();
-            attempt += usize::from(is_broken && self.access.revokes() == revokes);
+            attempt += usize::from(is_broken && self.access.path_changes() == changes);
             if !is_broken || attempt > ATTEMPTS {
                 return result;
             }

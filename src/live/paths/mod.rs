@@ -57,7 +57,8 @@ pub(super) struct Paths {
     /// In the order of mounting.
     pub(super) grants: Vec<PathGrant>,
     tools: Option<Tools>,
-    made: usize,
+    /// How many have been mounted since the launch.
+    pub(super) made: usize,
     /// How many paths have been revoked.
     pub(super) revokes: u64,
     /// The places of the revoked `--rw` grants, each with the count after its last revoke.

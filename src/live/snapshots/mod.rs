@@ -92,10 +92,11 @@ impl Snapshots {
         files.check()?;
         let _home = files.hold_home(None)?;
         let snapshot = work.paused(|pause| {
-            let (earlier, revokes) = (nearest.or(snapshots().last()), access.revokes());
+            let (earlier, changes @ (_, revokes)) =
+                (nearest.or(snapshots().last()), access.path_changes());
             let snapshot = files.capture(earlier, revokes, &|| pause.check());
-            // A revoke takes its names out of the scratch folders.
-            let held = match access.revokes() == revokes {
+            // A grant mounts over a name in the scratch folders, and a revoke takes names out.
+            let held = match access.path_changes() == changes {
                 true => pause.check(),
                 false => Err(pause.broken_by("the grants")),
             };
