@@ -21,6 +21,7 @@ SECTIONS: dict[str, Callable[..., sections.Table]] = {
     "overhead": sections.overhead,
     "memory": sections.memory,
     "sdk": sections.sdk,
+    "pools": sections.pools,
     "grants": sections.grants,
     "masks": sections.masks,
     "network": sections.network,

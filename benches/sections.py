@@ -156,6 +156,11 @@ def sdk(_launchers: Sequence[Launcher], rounds: int = 31) -> Table:
     return table_from("cells.py", rounds, "python3", "python")
 
 
+def pools(_launchers: Sequence[Launcher], rounds: int = 2000) -> Table:
+    """Forked pools beside plain processes, sustained over `rounds` jobs with every core busy."""
+    return table_from("pools.py", rounds, "python3", "python")
+
+
 def grants(_launchers: Sequence[Launcher], rounds: int = 31) -> Table:
     """Changes to a running sandbox. Its first grant of a host also starts the relay."""
     return table_from("grants.py", rounds, sys.executable, "python")

@@ -44,6 +44,18 @@ impl Namespaces {
     }
 }
 
+/// Every namespace, the user and pid ones first, and last the sandbox's `/proc`.
+pub(crate) fn all(init: &Init) -> Result<[OwnedFd; 8]> {
+    match query(init, Request::AllNamespaces)? {
+        Some((Notice::Failed(failure), _)) => {
+            Err(failure.errno).cannot("open the sandbox's namespaces")
+        }
+        answer => Vec::from_iter(answer.into_iter().flat_map(|it| it.1).flatten())
+            .try_into()
+            .map_err(|_| Error::setup(ENDED)),
+    }
+}
+
 /// The id of the mount that the launch made at `dest`.
 pub(crate) fn mount_id(init: &Init, dest: &Path) -> Result<u64> {
     let is_it = |step: &Step| {

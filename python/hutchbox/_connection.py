@@ -18,6 +18,8 @@ from . import _cancel
 from ._errors import RefusedError, SandboxError
 
 _VERSION = 1
+# As a plain number: to combine two members of the enum takes longer than the system call.
+_DONT_WAIT, _PEEK = int(socket.MSG_DONTWAIT), int(socket.MSG_PEEK)
 MAX_MESSAGE = 4 << 20
 # A reply may list every path of an apply, or hold a cell's error.
 _MAX_REPLY = 256 << 20
@@ -114,7 +116,7 @@ class Connection:
         It reads nothing past that message, so the socket stays readable if another follows.
         """
         while self._awaited is None:
-            if not (waiting := self._read(1 << 12, socket.MSG_PEEK, deadline)):
+            if not (waiting := self._read(1 << 12, _PEEK, deadline)):
                 return None
             self._partial += self._read(waiting.find(b"\n") + 1 or len(waiting), 0, None)
             if len(self._partial) > _MAX_REPLY:
@@ -173,7 +175,7 @@ class Connection:
         """Empty at the deadline."""
         while True:
             try:
-                data = self._socket.recv(size, flags | socket.MSG_DONTWAIT)
+                data = self._socket.recv(size, flags | _DONT_WAIT)
             except BlockingIOError:
                 if not poll({self.fileno(): select.POLLIN}, deadline):
                     return b""

@@ -82,8 +82,8 @@ class RunningCell:
         with contextlib.suppress(SandboxError):
             self._connection.send("cancel")
 
-    def finish(self) -> Cell:
-        awake_until = time.monotonic() + _STAY_AWAKE_SECONDS
+    def finish(self, may_be_quick: bool) -> Cell:
+        awake_until = time.monotonic() + _STAY_AWAKE_SECONDS * may_be_quick
         while True:
             # Joined, so that a slow listener falls behind by one call and not by one for each line.
             output: dict[str, list[bytes]] = {}
@@ -191,7 +191,7 @@ class Notebook:
                 connection.send("notebook", (), **self._fields, **self._bytecode_fields())
             connection.send("run_cell", (), **fields)
             with _cancel.ended_by(running.cancel):
-                cell = running.finish()
+                cell = running.finish(may_be_quick=not exit)
         except BaseException as error:
             connection.give_up()
             if type(error) is SandboxError and error.kind == "ended":

@@ -19,6 +19,8 @@ class Options(NamedTuple):
     python: str | None
     on_approval: OnApproval | None = None
     detached: bool = False
+    # In a forked pool: "template", or "forked" for a supervisor of jobs.
+    role: str | None = None
 
 
 def resolve(

@@ -6,6 +6,7 @@ Threads of the pool's own start them, and stop those whose end nobody needs to w
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 import time
@@ -20,6 +21,7 @@ from ._batch import Batches
 from ._commands import StrPath
 from ._connection import deadline_after
 from ._errors import SandboxError, SandboxWarning
+from ._fork import Forker
 from ._options import Options, resolve
 from ._pool_jobs import PoolWorkers
 from ._sandbox import Sandbox
@@ -33,12 +35,24 @@ _HEAD_START_SECONDS = 0.05
 _CLOCKS = ("timeout", "cpu_time")
 
 
+def _set_up(setup: str | None, box: Sandbox) -> None:
+    if setup and (error := box._notebook.run(setup).error):
+        raise SandboxError(f"setup= failed: {(error.traceback or str(error)).strip()}")
+
+
 class _Stock:
     """The pool's state. Its threads hold this and not the pool, which can thus be collected."""
 
-    def __init__(self, options: Options, preload: Sequence[str], size: int) -> None:
+    def __init__(
+        self, options: Options, preload: Sequence[str], setup: str | None, fork: bool, size: int
+    ) -> None:
         self._options = options
         self._preload = preload
+        self._setup = setup
+        set_up = functools.partial(_set_up, setup)
+        self.forker = Forker(options, preload, set_up, size) if fork else None
+        # Leases would use up a forked pool's sandboxes faster than that.
+        self._head_start = 0 if fork else _HEAD_START_SECONDS
         self._clocks = {key: options.config[key] for key in _CLOCKS if key in options.config}
         self._owner = os.getpid()
         self._changed = threading.Condition()
@@ -73,11 +87,16 @@ class _Stock:
         if self._closed:
             raise SandboxError("the pool is closed", "ended")
 
-    def take(self, timeout: float | None) -> Sandbox:
+    def take(self, timeout: float | None, for_batch: bool = False) -> Sandbox:
         self.check_open()
         deadline = deadline_after(timeout)
         while True:
-            box = self._next_ready(deadline, timeout)
+            # A batch keeps the cores busy, so to hand a fork from thread to thread would only cost.
+            box = (
+                self._start() if for_batch and self.forker else self._next_ready(deadline, timeout)
+            )
+            if isinstance(box, Exception):
+                raise box
             try:
                 if self._clocks:
                     box._control.request("limit", "info", **self._clocks)
@@ -98,7 +117,7 @@ class _Stock:
                     self._changed.wait(0.05)
                     continue
                 item = self.ready.popleft()
-                self._orders.append(time.monotonic() + (_HEAD_START_SECONDS if self.ready else 0))
+                self._orders.append(time.monotonic() + (self._head_start if self.ready else 0))
                 self._changed.notify_all()
                 if isinstance(item, Exception):
                     raise item
@@ -115,6 +134,11 @@ class _Stock:
                 self._used.append(box)
                 self._changed.notify_all()
 
+    def forget(self, box: Sandbox) -> None:
+        """For one that has been closed."""
+        with self._changed:
+            self._live.discard(box)
+
     def close(self) -> None:
         if os.getpid() != self._owner:
             return
@@ -126,6 +150,8 @@ class _Stock:
             self._changed.notify_all()
         for box in boxes:
             box._end()
+        if self.forker:
+            self.forker.close()
         # The collector can call this from a pool thread, with the lock that the others need.
         if threading.current_thread() not in self._threads:
             for thread in self._threads:
@@ -154,20 +180,28 @@ class _Stock:
     def _start(self) -> Sandbox | Exception:
         box = None
         try:
-            box = Sandbox._from_options(self._options, self._preload)
+            if self.forker:
+                box = self.forker.start(self._lift_clocks)
+            else:
+                box = Sandbox._from_options(self._options, self._preload)
             with self._changed:
                 if self._closed:
                     raise SandboxError("the pool is closed", "ended")
                 self._live.add(box)
-            if self._clocks:  # The launch has checked them, and the lease sets them again.
-                box._control.request("limit", "info", **dict.fromkeys(self._clocks, "none"))
-            if self._preload or "rootfs" not in self._options.config or box._python:
-                box._notebook.start()
+            if not self.forker:
+                self._lift_clocks(box)
+                if self._preload or "rootfs" not in self._options.config or box._python:
+                    box._notebook.start()
+                _set_up(self._setup, box)
         except Exception as error:
             if box:
                 self._stop(box)
             return error
         return box
+
+    def _lift_clocks(self, box: Sandbox) -> None:
+        if self._clocks:  # The launch has checked them, and the lease sets them again.
+            box._control.request("limit", "info", **dict.fromkeys(self._clocks, "none"))
 
     def _stop_used(self) -> None:
         while True:
@@ -181,8 +215,7 @@ class _Stock:
     def _stop(self, box: Sandbox) -> None:
         with contextlib.suppress(SandboxWarning):  # The caller's filter makes it an error.
             box.close()
-        with self._changed:
-            self._live.discard(box)
+        self.forget(box)
 
 
 class Lease:
@@ -226,6 +259,9 @@ class Lease:
 class Pool(Batches):
     """Keeps `size` fresh sandboxes ready, each with the modules of `preload` imported inside.
 
+    `setup` is code of your own that runs after the imports. With `fork`, both are done once, in a
+    template, and each sandbox's interpreter is a fork of that.
+
     It returns once they are ready. The other keywords are those of `Sandbox`. A batch runs `size`
     jobs at a time.
     """
@@ -234,6 +270,8 @@ class Pool(Batches):
         self,
         *,
         preload: Sequence[str] = (),
+        setup: str | None = None,
+        fork: bool = False,
         size: int = 4,
         python: StrPath | None = None,
         on_approval: OnApproval | None = None,
@@ -241,6 +279,10 @@ class Pool(Batches):
     ) -> None:
         if size < 1:
             raise ValueError(f"a pool's size is at least 1, not {size}")
+        if not isinstance(setup, str | None):
+            raise TypeError(f"setup takes Python source as a str, not {type(setup).__name__}")
+        if not isinstance(fork, bool):
+            raise TypeError(f"fork takes True or False, not {fork!r}")
         if options.get("workspace") is not None:
             raise SandboxError(
                 "a workspace serves one sandbox at a time, so a pool can't have one; "
@@ -262,7 +304,7 @@ class Pool(Batches):
         resolved = resolve(python, options, on_approval)
         modules = (preload,) if isinstance(preload, str) else tuple(preload)
         self._size = size
-        self._stock = _Stock(resolved, modules, size)
+        self._stock = _Stock(resolved, modules, setup, fork, size)
         self._close = weakref.finalize(self, self._stock.close)
         try:
             self._stock.await_full(size)._warn(resolved)

@@ -1,4 +1,4 @@
-"""Runs a batch's jobs in the sandboxes of a pool on this machine, each from a thread of its own."""
+"""Runs a batch's jobs in the sandboxes of a pool on this machine, from a few threads."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ class PoolWorkers:
         self._pool = pool
         self._lock = threading.Lock()
         self._cancellation = _cancel.Cancellation()
-        self._threads: dict[int, threading.Thread] = {}
+        self._threads: list[threading.Thread] = []
+        self._unfinished = 0
+        self._jobs: queue.SimpleQueue[tuple[contextvars.Context, int, Job] | None]
+        self._jobs = queue.SimpleQueue()
         self._boxes: set[Sandbox] = set()
         self._outcomes: queue.SimpleQueue[tuple[int, JobResult | BaseException]]
         self._outcomes = queue.SimpleQueue()
@@ -37,17 +40,20 @@ class PoolWorkers:
 
     def submit(self, index: int, job: Job) -> None:
         # The caller's context holds the span that the job's cell belongs under.
-        arguments = (contextvars.copy_context(), index, job)
-        thread = threading.Thread(target=self._work, args=arguments, name="hutch-job", daemon=True)
-        self._threads[index] = thread
-        thread.start()
+        self._jobs.put((contextvars.copy_context(), index, job))
+        self._unfinished += 1
+        if len(self._threads) < self._unfinished:
+            self._threads.append(
+                threading.Thread(target=self._serve, name="hutch-job", daemon=True)
+            )
+            self._threads[-1].start()
 
     def finished(self) -> list[tuple[int, JobResult]]:
         try:
             index, outcome = self._outcomes.get(timeout=TICK_SECONDS)
         except queue.Empty:
             return []
-        del self._threads[index]
+        self._unfinished -= 1
         if isinstance(outcome, BaseException):
             raise outcome
         return [(index, outcome)]
@@ -56,9 +62,11 @@ class PoolWorkers:
         with self._lock:
             self._cancellation.requested = True
             boxes = list(self._boxes)
+        for _ in self._threads:
+            self._jobs.put(None)
         for box in boxes:
             box.close()
-        for thread in self._threads.values():
+        for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join()
 
@@ -78,13 +86,17 @@ class PoolWorkers:
         finally:
             # Here and not in the background: what the job left running must not outlast it.
             box.close()
-            self._pool._stock.discard(box)
+            self._pool._stock.forget(box)
             with self._lock:
                 self._boxes.discard(box)
         self._pool._stock.check_open()
         if result.ok and (loss := box._control.report.get("error")):
             return replace(result, status="sandbox_error", error=CellError("SandboxError", loss))
         return result
+
+    def _serve(self) -> None:
+        while order := self._jobs.get():
+            self._work(*order)
 
     def _work(self, context: contextvars.Context, index: int, job: Job) -> None:
         context.run(_cancel.current.set, self._cancellation)
@@ -96,7 +108,7 @@ class PoolWorkers:
     def _take(self) -> Sandbox | Exception:
         for _ in range(_TRIES_TO_START):
             try:
-                box = self._pool._stock.take(None)
+                box = self._pool._stock.take(None, for_batch=True)
             except (SandboxError, OSError) as error:
                 self._pool._stock.check_open()
                 failure = error

@@ -101,6 +101,11 @@ class Sandbox:
             weakref.finalize(control, approver.stop)
         self.files = Files(control)
 
+    def _note_grants(self, options: Options) -> None:
+        has_grants_to_watch = any(map(options.config.get, ("allow_net", "policy", "ask")))
+        self._has_grants_to_watch = has_grants_to_watch or options.detached
+        self._has_outlet = has_grants_to_watch or any(map(_is_outlet, self._control.info["grants"]))
+
     def _launch(self, options: Options, preload: Sequence[str]) -> None:
         config = options.config
         approver = None if options.on_approval is None else Approver(options.on_approval)
@@ -109,9 +114,7 @@ class Sandbox:
         try:
             notebook = Notebook(control, shares_bytecode=options.python == sys.executable)
             self._adopt(control, approver, notebook)
-            has_grants_to_watch = any(map(config.get, ("allow_net", "policy", "ask")))
-            self._has_grants_to_watch = has_grants_to_watch or options.detached
-            self._has_outlet = has_grants_to_watch or any(map(_is_outlet, info["grants"]))
+            self._note_grants(options)
             if preload:
                 notebook.describe(preload=list(preload))
             # A root without Python still runs commands, unless `python=` asked for one.

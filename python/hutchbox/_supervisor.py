@@ -10,7 +10,7 @@ import select
 import subprocess
 import time
 from collections.abc import Callable, Sequence
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 from . import _cancel, _tracing
 from ._binary import find_services
@@ -33,7 +33,16 @@ _DEADLINES = ("timeout", "cpu_time", "idle_timeout")
 Info = dict[str, Any]
 
 
-class Supervisor:
+class Supervisor(Protocol):
+    """What serves a sandbox that belongs to this process."""
+
+    @property
+    def running(self) -> bool: ...
+
+    def stop(self, at_once: bool = False) -> dict[str, Any]: ...
+
+
+class _Child:
     """A child of this process, which ends with it. A forked child's exit leaves it alone."""
 
     def __init__(self, process: subprocess.Popen[bytes], info: Info, report_file: Any) -> None:
@@ -61,7 +70,7 @@ class Supervisor:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._process.wait(5)
         finally:
-            _end(self._process)
+            end(self._process)
         file = self._report_file
         return _read_report(file, self._info["id"]) | report if file else report
 
@@ -82,44 +91,53 @@ def launch(
     """
     config, own_report = options.config, None
     if not options.detached and "report" not in config and any(it in config for it in _DEADLINES):
-        own_report = _memory_file()
+        own_report = memory_file()
         config = {**config, "report": f"/proc/self/fd/{own_report.fileno()}"}
     # With a line for each keyword, the place of a mistake tells which one has it.
     lines = (json.dumps({key: value})[1:-1] for key, value in config.items())
     text = ("{" + ",\n".join(lines) + "}").encode()
-    argv = [find_services(), "start", "--json", "--config", "/dev/stdin"]
-    argv.append(f"--config-folder={options.folder}")
-    if options.python:
-        argv.append(f"--python={options.python}")
-    if not options.detached:
-        argv.append(f"--owner={os.getpid()}")
-    span = _tracing.variables()
-    try:
-        process = subprocess.Popen(
-            argv,
-            env={**os.environ, **span} if span else None,
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            pass_fds=[own_report.fileno()] if own_report else [],
-            start_new_session=True,
-        )
-    except OSError as error:
-        raise SandboxError(f"cannot run {argv[0]}: {error}") from error
+    process = spawn(options, "/dev/stdin", [own_report.fileno()] if own_report else [])
     try:
         info = _greet(process, text, options, on_socket)
         if options.detached:
             process.wait()
             return info, None
-        return info, Supervisor(process, info, own_report or config.get("report"))
+        return info, _Child(process, info, own_report or config.get("report"))
     except BaseException as error:
-        _end(process)
+        end(process)
         if own_report:
             own_report.close()
         if isinstance(error, SandboxError):
             error.args = (_naming_keyword(str(error), list(config)), *error.args[1:])
         raise
+
+
+def spawn(
+    options: Options, config: str, fds: Sequence[int], stderr: int = subprocess.PIPE
+) -> subprocess.Popen[bytes]:
+    """`config` is the path from which it reads the options."""
+    argv = [find_services(), "start", "--json", "--config", config]
+    argv.append(f"--config-folder={options.folder}")
+    if options.python:
+        argv.append(f"--python={options.python}")
+    if options.role:
+        argv.append(f"--{options.role}")
+    if not options.detached:
+        argv.append(f"--owner={os.getpid()}")
+    span = _tracing.variables()
+    try:
+        return subprocess.Popen(
+            argv,
+            env={**os.environ, **span} if span else None,
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            pass_fds=fds,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise SandboxError(f"cannot run {argv[0]}: {error}") from error
 
 
 def _greet(
@@ -229,7 +247,7 @@ def _naming_keyword(message: str, keywords: Sequence[str]) -> str:
     return start + why
 
 
-def _memory_file() -> IO[bytes]:
+def memory_file() -> IO[bytes]:
     try:
         return open(os.memfd_create("hutch-report"), "rb")
     except OSError as error:
@@ -248,7 +266,7 @@ def _read_report(file: IO[bytes] | str, sandbox: str) -> dict[str, Any]:
     return report if report.get("id") == sandbox else {}
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
+def end(process: subprocess.Popen[bytes]) -> None:
     """SIGTERM comes first, because it lets the supervisor remove its cgroup."""
     process.terminate()
     try:

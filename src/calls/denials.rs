@@ -45,6 +45,25 @@ pub(crate) fn joined(profile: &Filter, held: &Filter) -> Filter {
     Filter(continued(profile.program(), ALLOW, held.program()).into())
 }
 
+/// A template's filter, which its forks inherit: `profile`, and the calls that take a fork into a
+/// sandbox. The fork's own filter then denies those too.
+pub(crate) fn for_template(profile: &Filter) -> Result<Filter, String> {
+    let sorter = from_tables(&[&[("setns seccomp", &[], ASK)]])?;
+    Ok(Filter(excepting(&sorter, profile.program()).into()))
+}
+
+/// Allows the calls that `sorter` marks with `ASK`, and leaves the rest to `program`.
+fn excepting(sorter: &Filter, program: &[sock_filter]) -> Vec<sock_filter> {
+    // No call is ever answered with this, so it can stand in while two verdicts trade places.
+    let spare = libc::SECCOMP_RET_LOG;
+    let swapped = returning(sorter.program(), |verdict| match verdict {
+        ASK => ALLOW,
+        ALLOW => spare,
+        other => other,
+    });
+    continued(&swapped, spare, program)
+}
+
 /// One program with the verdict that a sandbox's filters give together.
 pub(crate) struct Denials(Vec<sock_filter>);
 
@@ -72,14 +91,7 @@ impl Denials {
     /// The filter with the listener, and the one to install in the profile's place.
     pub(crate) fn split(&self) -> Result<(Filter, Filter), String> {
         let sorter = from_tables(&[UNSEEN])?;
-        // No call is ever answered with this, so it can stand in while two verdicts trade places.
-        let spare = libc::SECCOMP_RET_LOG;
-        let swapped = returning(sorter.program(), |verdict| match verdict {
-            ASK => ALLOW,
-            ALLOW => spare,
-            other => other,
-        });
-        let first = continued(&swapped, spare, &self.notifying());
+        let first = excepting(&sorter, &self.notifying());
         let last = continued(sorter.program(), ASK, &self.0);
         if first.len() > MAX_INSTRUCTIONS {
             return Err(format!(

@@ -201,6 +201,7 @@ fn describe(arguments: &Arguments, has_terminal: bool) -> Result<Exec> {
         cwd: arguments.cwd.clone(),
         traceparent: env::var("TRACEPARENT").ok(),
         pip_layer: false,
+        interpreter: false,
         timeout: arguments.timeout.map(|span| span.0.as_secs_f64()),
         ..Exec::default()
     })

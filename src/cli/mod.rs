@@ -8,6 +8,7 @@ mod bench;
 mod connect;
 mod doctor;
 mod exec;
+mod forked;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod grant;

@@ -20,7 +20,7 @@ use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 
 use super::{
     admission::{ApprovalNotices, await_approval},
-    hand_over, print, print_json,
+    forked, hand_over, print, print_json,
     run::{recorded, warn},
     say,
     signals::Signals,
@@ -28,7 +28,7 @@ use super::{
 use crate::{
     control::{Connection, Info, Listeners, Reply, Server, leave_cause},
     events::bus::EventBus,
-    live::Live,
+    live::{Live, Template},
     policy::Authorizer,
     sandbox::Prepared,
 };
@@ -62,6 +62,12 @@ pub(super) struct Arguments {
     #[arg(long, hide = true)]
     detached: bool,
 
+    /// The parts of the SDK's forked pool: its template, and a supervisor of its jobs.
+    #[arg(long, hide = true, requires = "owner")]
+    template: bool,
+    #[arg(long, hide = true, requires = "owner")]
+    forked: bool,
+
     #[command(flatten)]
     spec: Spec,
 }
@@ -71,7 +77,18 @@ pub(super) fn main(mut arguments: Arguments, command_line: &[OsString]) -> Resul
         return detach(command_line);
     }
     (arguments.spec).complete(arguments.config_folder.as_deref())?;
-    let spec = for_live_use(std::mem::take(&mut arguments.spec));
+    let mut spec = for_live_use(std::mem::take(&mut arguments.spec));
+    if let Some(owner) = arguments.owner.filter(|_| arguments.forked) {
+        spec.is_forked = true;
+        return forked::main(
+            &spec,
+            arguments.python.as_deref(),
+            watch_owner(owner)?.as_fd(),
+        );
+    }
+    if arguments.template {
+        Template::adapt(&mut spec)?;
+    }
     let id = plan::new_id()?;
     if spec.dry_run {
         let prepared = Prepared::new(id, &spec, &[], &EventBus::default())?;
@@ -144,7 +161,10 @@ fn supervise(
 ) -> Result<(Outcome, Vec<Connection>)> {
     let owner = arguments.owner.map(watch_owner).transpose()?;
     let mut listeners = Listeners::bind(id, spec.name.as_deref())?;
-    let prepared = Prepared::new(id.into(), spec, &[], bus)?;
+    let mut prepared = Prepared::new(id.into(), spec, &[], bus)?;
+    if arguments.template {
+        prepared.make_template(spec)?;
+    }
     warn(spec, &prepared.plan.warnings);
     let signals = Signals::catch()?;
     if (prepared.features.authorizer.as_deref()).is_some_and(Authorizer::holds_launch) {
@@ -167,7 +187,11 @@ fn supervise(
     let mut run = prepared.launch_idle()?;
     let default = Limit(owner.is_none().then_some(Span(DEFAULT_IDLE_TIMEOUT)));
     let idle_timeout = spec.idle_timeout.unwrap_or(default).0.map(|span| span.0);
-    let mut server = Server::new(Live::of(&run)?, spec, idle_timeout)?;
+    let mut live = Live::of(&run)?;
+    if arguments.template {
+        live.become_template()?;
+    }
+    let mut server = Server::new(live, spec, idle_timeout)?;
     if let Some(name) = &arguments.python {
         server.use_python(name);
     }

@@ -14,6 +14,7 @@ use std::{
         },
     },
     path::{Path, PathBuf},
+    sync::OnceLock,
     thread,
     thread::Scope,
     time::Duration,
@@ -137,8 +138,15 @@ fn is_owner(peer: &UnixStream) -> bool {
         let ids = kernel_file::field(Path::new("/proc").join(process).join("status"), "NSpid:")?;
         Some(ids.split_whitespace().count())
     };
+    static OUR_DEPTH: OnceLock<usize> = OnceLock::new();
+    let ours = || {
+        OUR_DEPTH
+            .get()
+            .or_else(|| depth("self").map(|it| OUR_DEPTH.get_or_init(|| it)))
+    };
+    let is_beside_us = |pid: i32| ours().is_some_and(|&ours| Some(ours) == depth(&pid.to_string()));
     credentials.uid() == geteuid().as_raw()
-        && depth("self").is_some_and(|ours| Some(ours) == depth(&credentials.pid().to_string()))
+        && (credentials.pid() as u32 == std::process::id() || is_beside_us(credentials.pid()))
 }
 
 fn dial(address: &str) -> nix::Result<UnixStream> {

@@ -55,7 +55,7 @@ pub(super) fn execute<'a>(
         Err(end) => return never_started(client, end?),
     };
     if exec_parent.is_none() {
-        exec_parent = ExecParent::new(server.live(), deadline)?;
+        exec_parent = ExecParent::of(server.live(), &exec, deadline)?;
     }
     let Some(mut exec_parent) = exec_parent else {
         return never_started(client, (Status::Timeout, None));

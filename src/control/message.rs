@@ -33,6 +33,8 @@ pub(super) const VERSION: u64 = 1;
 pub(crate) enum Request {
     Info,
     Terminal,
+    /// Between the supervisors of a forked pool.
+    Template,
     Exec(Exec),
     Signal {
         signal: i32,

@@ -87,6 +87,11 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
                 drain(server, client)?;
                 continue;
             }
+            Request::Template => {
+                let fds = live.offer_template()?;
+                client.reply(&Reply::Noted, &fds.each_ref().map(AsFd::as_fd))?;
+                continue;
+            }
             Request::Grant(grant) => {
                 let warnings = access.grant(&grant.try_into()?, Some(client.as_fd()), wanted)?;
                 Reply::Granted { warnings }

@@ -6,11 +6,12 @@ use std::{
     env, fs,
     io::{self, Read},
     path::{Path, PathBuf},
+    sync::Mutex,
 };
 
 use isolate::Action;
 use launch::{
-    Result, cause,
+    Result, cause, lock,
     plan::{Environment, Layout},
 };
 
@@ -45,16 +46,20 @@ const VARIABLES: [&str; 19] = [
     "REQUESTS_CA_BUNDLE",
 ];
 
-/// Sets each variable that the caller has and `--env` left alone.
+/// Sets each variable that the caller has and `--env` left alone. If it `remembers`, it looks
+/// only once in this process at whether the system shows a file.
 pub(crate) fn carry_in(
     layout: &mut Layout,
     environment: &mut Environment,
     has_hosts_system: bool,
     warnings: &mut Vec<String>,
+    remembers: bool,
 ) -> Result<()> {
     let mut copied: Vec<PathBuf> = Vec::new();
     // Most of the variables name one file, and a look at it takes dozens of system calls.
-    let mut shown = BTreeMap::new();
+    static KEPT: Mutex<BTreeMap<PathBuf, bool>> = Mutex::new(BTreeMap::new());
+    let (mut kept, mut own) = (remembers.then(|| lock(&KEPT)), BTreeMap::new());
+    let shown = kept.as_deref_mut().unwrap_or(&mut own);
     for name in VARIABLES {
         let Some(value) = env::var_os(name).filter(|_| environment.get(name).is_none()) else {
             continue;

@@ -39,6 +39,7 @@ stages! {
     Step => "build the new root",
     Pivot => "detach the host's files",
     UserNamespaces => "forbid further user namespaces",
+    Pids => "set the template's process ids apart from its jobs'",
     Privileges => "drop privileges",
     Landlock => "enforce the Landlock ruleset",
     Channel => "hear from the supervisor",

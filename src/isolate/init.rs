@@ -3,7 +3,7 @@
 
 use std::{
     ffi::CStr,
-    os::fd::{AsFd, BorrowedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::atomic::Ordering::Relaxed,
 };
 
@@ -17,14 +17,14 @@ use nix::{
         stat::Mode,
         statfs::statfs,
     },
-    unistd::write,
+    unistd::{Pid, write},
 };
 
 use crate::{
     Ending, Notice, Request, Setup, Stage, Target, exec_parent,
     failure::{During, Result},
     overlay,
-    parent::{self, Turn},
+    parent::{self, Command, Turn},
     processes,
     step::{Action, Step},
     sys::{self, cores::Pinned},
@@ -33,6 +33,17 @@ use crate::{
 
 /// How long init stays on the core where the command started. One that ends sooner wakes it there.
 const STAY_MILLISECONDS: u8 = 10;
+
+const ALL_NAMESPACES: [&CStr; 8] = [
+    c"/proc/self/ns/user",
+    c"/proc/self/ns/pid",
+    c"/proc/self/ns/mnt",
+    c"/proc/self/ns/net",
+    c"/proc/self/ns/ipc",
+    c"/proc/self/ns/uts",
+    c"/proc/self/ns/cgroup",
+    c"/proc",
+];
 
 pub(crate) struct Ready {
     children: SignalFd,
@@ -74,9 +85,18 @@ pub(crate) fn serve(
         pinned.release().during(Stage::Cores)?;
     }
 
-    let mut wait_status = None;
+    // An adopted command ends as an exec parent's does, and the sandbox goes on.
+    let (mut wait_status, mut adopter) = (None, None::<OwnedFd>);
     loop {
         match parent::next_turn(channel, &children, command)? {
+            Turn::Exited { wait_status, .. } if adopter.is_some() => {
+                let ended = Notice::Ended(Ending {
+                    largest_process: largest_process(),
+                    ..Ending::of(wait_status)
+                });
+                (adopter.take()).inspect(|it| _ = ended.send(it.as_fd(), &[]));
+                command = None;
+            }
             Turn::Exited {
                 wait_status: status,
                 lingers,
@@ -101,6 +121,16 @@ pub(crate) fn serve(
                 exec_parent::spawn(setup, its_channel, channel, &children)
             }
             Turn::Asked(Request::Namespaces, [Some(asker), ..]) => send_namespaces(asker.as_fd()),
+            Turn::Asked(Request::AllNamespaces, [Some(asker), ..]) => {
+                send_opened(asker.as_fd(), ALL_NAMESPACES)
+            }
+            Turn::Asked(Request::Adopt(pid), [Some(asker), ..]) if command.is_none() => {
+                let (pid, on_terminal) = (Pid::from_raw(pid), false);
+                if sys::process::has_child(Some(pid)) {
+                    let _ = Notice::Started.send(asker.as_fd(), &[]);
+                    (command, adopter) = (Some(Command { pid, on_terminal }), Some(asker));
+                }
+            }
             Turn::Asked(Request::MountId(step), [Some(asker), ..]) => {
                 let step = setup.steps.get(step);
                 if let Some(tree) = step.and_then(|it| it.action.trees().next()) {
@@ -113,10 +143,11 @@ pub(crate) fn serve(
     }
 
     processes::end_all(setup, |pid, status| {
-        if command.is_some_and(|command| command.pid == pid) {
+        if adopter.is_none() && command.is_some_and(|command| command.pid == pid) {
             wait_status.get_or_insert(status);
         }
     });
+    drop(adopter);
     let new_entries = |(folder, planned)| visible_entries(folder).saturating_sub(planned);
     let ending = Ending {
         dropped_entries: setup.disposable_cwd.map_or(0, new_entries),
@@ -135,19 +166,19 @@ pub(crate) fn serve(
     Ok(())
 }
 
-/// init is out of ptrace's reach, so not even the supervisor can open these by itself.
 fn send_namespaces(asker: BorrowedFd) {
-    let paths = [
-        c"/proc/self/ns/user",
-        c"/proc/self/ns/mnt",
-        c"/proc/self/ns/net",
-    ];
-    let _ = match paths.map(|path| open(path, OFlag::O_CLOEXEC, Mode::empty())) {
-        [Ok(user), Ok(mount), Ok(net)] => {
-            Notice::Namespaces.send(asker, &[user.as_fd(), mount.as_fd(), net.as_fd()])
-        }
-        [Err(errno), ..] | [_, Err(errno), _] | [.., Err(errno)] => {
-            Notice::Failed(Stage::Namespaces.failed()(errno)).send(asker, &[])
+    let [user, _, mount, net, ..] = ALL_NAMESPACES;
+    send_opened(asker, [user, mount, net]);
+}
+
+/// init is out of ptrace's reach, so not even the supervisor can open its namespaces by itself.
+fn send_opened<const N: usize>(asker: BorrowedFd, paths: [&CStr; N]) {
+    let opened = paths.map(|path| open(path, OFlag::O_CLOEXEC, Mode::empty()));
+    let _ = match opened.iter().find_map(|it| it.as_ref().err()) {
+        Some(&errno) => Notice::Failed(Stage::Namespaces.failed()(errno)).send(asker, &[]),
+        None => {
+            let fds = (opened.each_ref()).map(|it| it.as_ref().map_or(asker, AsFd::as_fd));
+            Notice::Namespaces.send(asker, &fds)
         }
     };
 }

@@ -14,10 +14,12 @@ mod cover;
 mod disk_meter;
 mod exec_parent;
 mod failure;
+mod fork_order;
 mod init;
 mod message;
 mod mount_helper;
 mod namespaces;
+mod nested;
 mod overlay;
 mod parent;
 mod processes;
@@ -30,19 +32,20 @@ mod step;
 pub mod sys;
 mod workload;
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, RawFd};
 
 use self::sys::{cores::Cores, process::Forked};
 pub use self::{
     disk_meter::measure_disk,
     failure::{Failure, Stage},
+    fork_order::ForkOrder,
     message::{Ending, Notice, Request, Target},
     mount_helper::{MountTask, start_mount_helper},
     parent::{EXEC_PARENT_EXIT_SIGNAL, INTERRUPTS, is_kill},
     reaper::END_SIGNAL,
     ruleset::{Rights, Ruleset},
     scratch::Scratch,
-    setup::{CgroupFiles, HOSTNAME, Listener, Setup, USER_ID},
+    setup::{CgroupFiles, HOSTNAME, Listener, Nest, Setup, USER_ID},
     step::{Action, Cover, Covered, Home, Overlay, StandIn, Step, Tree},
 };
 
@@ -60,24 +63,31 @@ pub fn spawn(setup: &Setup, channel: BorrowedFd) -> nix::Result<Forked> {
     let (cores, ours) = (Cores::allowed(), nix::sched::sched_getcpu());
     // The caller's signal handlers must never run in init.
     let _blocked = sys::signal::AllBlocked::new()?;
+    if let Some(nest) = &setup.nest {
+        // A pool keeps every core busy, so there is none to steer to.
+        return nested::spawn(setup, nest, || be_init(setup, channel, &keep, None));
+    }
     // SAFETY: the child only runs this crate's code, and ends in `exit` even if that panics.
     if let Some(init) = unsafe { sys::process::fork(namespaces, cgroup) }? {
         // The supervisor has work left on this core.
         cores.inspect(|cores| cores.send_elsewhere(init.pid));
         return Ok(init);
     }
-    let _never_unwind = ExitOnDrop;
     cores.inspect(|cores| cores.make_way(ours));
+    be_init(setup, channel, &keep, cores.as_ref())
+}
+
+fn be_init(setup: &Setup, channel: BorrowedFd, keep: &[RawFd], cores: Option<&Cores>) -> ! {
+    let _never_unwind = ExitOnDrop;
     // This comes first: while init holds the supervisor's end, it can't notice its death.
     // SAFETY: init uses only the kept descriptors, and never returns to the others' owners.
-    let outcome = unsafe { sys::fd::close_all_except(&keep) }
+    let outcome = unsafe { sys::fd::close_all_except(keep) }
         .map_err(Stage::Descriptors.failed())
         .and_then(|()| match setup.scratch {
             Some(scratch) => reaper::keep(setup, scratch, channel),
             None => {
                 let prepare = || init::prepare(channel);
-                let (prepared, pinned) =
-                    namespaces::isolate(setup, channel, cores.as_ref(), prepare)?;
+                let (prepared, pinned) = namespaces::isolate(setup, channel, cores, prepare)?;
                 init::serve(setup, channel, prepared, pinned)
             }
         });

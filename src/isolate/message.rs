@@ -58,6 +58,10 @@ pub enum Request {
     ExecParent,
     /// Send the namespaces down the attached channel.
     Namespaces,
+    /// Send every namespace, the user and pid ones first, and `/proc` down the attached channel.
+    AllNamespaces,
+    /// Take this child, a template's fork, for the command. Its end goes down the attached channel.
+    Adopt(i32),
     /// Send the id of the mount that this step made down the attached channel.
     MountId(usize),
     /// Send what shows the memory that no process holds.
@@ -88,6 +92,8 @@ impl Request {
             Self::ExecParent => &[6],
             Self::MountId(step) => &[8, step as i64],
             Self::Gauges => &[9],
+            Self::AllNamespaces => &[10],
+            Self::Adopt(pid) => &[11, pid.into()],
             Self::Signal(signal, target) => &[2, signal.into(), target as i64],
             Self::Finish => &[3],
         };
@@ -107,6 +113,8 @@ impl Request {
             },
             [7, ..] => Self::Namespaces,
             [9, ..] => Self::Gauges,
+            [10, ..] => Self::AllNamespaces,
+            [11, pid, ..] => Self::Adopt(pid as i32),
             [8, step, ..] => Self::MountId(step as usize),
             [4, ..] => Self::Terminal,
             [5, ..] => Self::Idle,
@@ -128,7 +136,7 @@ pub enum Notice {
     Terminal,
     /// A new exec parent's pidfd is attached.
     ExecParent,
-    /// The user, mount and network namespaces are attached.
+    /// The namespaces that were asked for are attached.
     Namespaces,
     /// The id of a mount.
     Mounted(u64),

@@ -128,7 +128,10 @@ fn confine_init(setup: &Setup, capabilities: usize) -> Result<()> {
 
 fn make_root(setup: &Setup) -> Result<()> {
     root::build(setup)?;
-    forbid_user_namespaces().during(Stage::UserNamespaces)?;
+    match setup.is_template {
+        true => skip_low_pids().during(Stage::Pids)?,
+        false => forbid_user_namespaces().during(Stage::UserNamespaces)?,
+    }
     root::enter().during(Stage::Pivot)
 }
 
@@ -175,6 +178,14 @@ fn forbid_user_namespaces() -> nix::Result<()> {
     let path = c"proc/sys/user/max_user_namespaces";
     let limit = open(path, OFlag::O_WRONLY, Mode::empty())?;
     write(limit, b"0").map(drop)
+}
+
+/// OpenSSL, `tempfile` and others reseed when their pid has changed. So a template must not have
+/// one of the low numbers that its forks get in their own namespaces.
+fn skip_low_pids() -> nix::Result<()> {
+    let path = c"proc/sys/kernel/ns_last_pid";
+    let last = open(path, OFlag::O_WRONLY, Mode::empty())?;
+    write(last, b"30000").map(drop)
 }
 
 /// Any socket leads to the new network's interfaces.

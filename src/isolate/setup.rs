@@ -18,6 +18,10 @@ pub struct Setup<'a> {
     pub steps: &'a [Step],
     /// A sandbox that has this gets no namespaces, and no root of its own.
     pub scratch: Option<&'a Scratch>,
+    /// Where its namespaces are made, for a sandbox that a template forks into.
+    pub nest: Option<Nest<'a>>,
+    /// Whether other sandboxes are nested in it.
+    pub is_template: bool,
     /// Only a caller who maps another user's ids may drop the groups.
     pub clears_groups: bool,
     pub cgroup: CgroupFiles<'a>,
@@ -38,11 +42,19 @@ pub struct Setup<'a> {
     pub reports_memory: bool,
 }
 
+/// A template's user and pid namespaces, and its `/proc`.
+pub struct Nest<'a> {
+    pub user: BorrowedFd<'a>,
+    pub pid: BorrowedFd<'a>,
+    pub proc: BorrowedFd<'a>,
+}
+
 #[derive(Default)]
 pub struct CgroupFiles<'a> {
     /// The v2 folder, for `CLONE_INTO_CGROUP`.
     pub folder: Option<BorrowedFd<'a>>,
-    /// The v1 `tasks` files that init writes "0" to, first to enter and in the end to leave.
+    /// The files that init writes "0" to, first to enter and in the end to leave. On v2 only a
+    /// nested sandbox has one.
     pub entrances: Vec<BorrowedFd<'a>>,
     pub exits: Vec<BorrowedFd<'a>>,
 }

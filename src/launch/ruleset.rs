@@ -22,6 +22,14 @@ pub fn with_namespaces() -> Result<Ruleset> {
     handling(kernel_abi()?, false)
 }
 
+/// Like `with_namespaces`, for a sandbox whose processes enforce it apart from each other. The scopes
+/// would part them too, and the namespaces do their job.
+pub fn without_scopes(abi: i32) -> Result<Ruleset> {
+    let made = landlock::Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
+    let made = made.handle_access(AccessFs::from_all(abi.into()));
+    finish(made.and_then(|it| Ok(it.create()?.into())), abi)
+}
+
 /// For a sandbox without namespaces. It denies TCP too, and needs the scope on signals.
 pub(crate) fn standing_alone() -> Result<Ruleset> {
     let found = match sys::landlock::abi() {
@@ -39,15 +47,18 @@ pub(crate) fn standing_alone() -> Result<Ruleset> {
 }
 
 fn handling(abi: i32, network: bool) -> Result<Ruleset> {
-    let made = match create(ABI::from(abi), network) {
+    match create(ABI::from(abi), network) {
         // Some kernels of RHEL 9 claim the scopes and reject one. The namespaces do the same job.
         Err(RulesetError::CreateRuleset(CreateRulesetError::CreateRulesetCall {
             source, ..
         })) if abi == SCOPES && source.raw_os_error() == Some(libc::EINVAL) => {
-            return handling(SCOPES - 1, network);
+            handling(SCOPES - 1, network)
         }
-        made => made,
-    };
+        made => finish(made, abi),
+    }
+}
+
+fn finish(made: Result<Option<OwnedFd>, RulesetError>, abi: i32) -> Result<Ruleset> {
     let fd = (made.map_err(std::io::Error::other))
         .and_then(|fd| fd.ok_or(Errno::ENOSYS.into()))
         .cannot("make the Landlock ruleset")?;

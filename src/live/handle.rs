@@ -13,10 +13,12 @@ use isolate::Request;
 use launch::{
     Error, Result, Status,
     cgroup::Cgroup,
+    lock,
     supervisor::{Clocks, Init, Process, Watch},
 };
 
 use super::{
+    fork::Forking,
     sweep::{kill_strays, signal_descendants},
     usage::ProcessPeaks,
 };
@@ -35,6 +37,7 @@ pub(crate) struct Live {
     /// Whether init runs a command of its own, whose processes are then no strays.
     pub(super) has_own_command: bool,
     pub(super) cwd_is_revoked: AtomicBool,
+    pub(super) forking: Forking,
     /// Set while a job is measured.
     pub(super) process_peaks: Mutex<Option<ProcessPeaks>>,
 }
@@ -58,6 +61,7 @@ impl Live {
             watch: Arc::clone(&run.watch),
             has_own_command: run.has_command(),
             cwd_is_revoked: false.into(),
+            forking: Forking::default(),
             process_peaks: Mutex::default(),
         })
     }
@@ -114,13 +118,16 @@ impl Live {
 
     /// Ends the sandbox. init may be queued behind its busy processes, so those go first.
     pub(crate) fn kill(&self) {
-        self.sweep(|init| signal_descendants(init, libc::SIGKILL));
+        if !self.process.is_alone() {
+            self.sweep(|init| signal_descendants(init, libc::SIGKILL));
+        }
         // If this fails, init has gone.
         let _ = self.sandbox.init.ask(Request::Finish, &[]);
     }
 
     pub(super) fn kill_strays(&self) -> Option<usize> {
-        self.sweep(kill_strays)
+        let fork = *lock(&self.forking.fork);
+        self.sweep(|init| kill_strays(init, fork))
     }
 
     /// Returns how many processes `kill` found alive below init. Its own command's are left alone.

@@ -16,7 +16,7 @@ use isolate::{
     sys::{self, fd::Passed},
 };
 use launch::{
-    Cannot, Error, GRACE, Result, Source, Status, has_passed, milliseconds,
+    Cannot, Error, GRACE, Result, Source, Status, has_passed, lock, milliseconds,
     plan::Program,
     readable,
     spec::Variable,
@@ -29,6 +29,7 @@ use launch::{
 use serde::{Deserialize, Serialize};
 
 use super::{
+    fork::Template,
     handle::Live,
     sweep::{offer_descendants_to_oom_killer, signal_descendants},
 };
@@ -56,6 +57,9 @@ pub(crate) struct Exec {
     /// It shares what pip installs with the cells.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) pip_layer: bool,
+    /// It is a notebook's, which in a forked pool is a template or its fork.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) interpreter: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) traceparent: Option<String>,
     /// Whether `input` requests follow.
@@ -138,6 +142,10 @@ pub(crate) struct ExecParent<'a> {
     process: Process,
     /// The terminal that it made.
     terminal: Option<FileId>,
+    /// For a template's fork init stands in, and gets this end of the channel once there is one.
+    /// `process` is then the fork itself.
+    adoption: Option<(Template, OwnedFd)>,
+    is_init: bool,
 }
 
 fn sandbox_gone() -> Error {
@@ -177,11 +185,36 @@ impl<'a> ExecParent<'a> {
             channel,
             process,
             terminal: None,
+            adoption: None,
+            is_init: false,
+        }))
+    }
+
+    /// Like `new`, unless `exec` is the interpreter that a template is to fork.
+    pub(crate) fn of(
+        live: &'a Live,
+        exec: &Exec,
+        deadline: Option<Instant>,
+    ) -> Result<Option<Self>> {
+        let Some(template) = lock(&live.forking.source).take_if(|_| exec.interpreter) else {
+            return Self::new(live, deadline);
+        };
+        let (channel, inits_end) = channel_pair()?;
+        Ok(Some(Self {
+            live,
+            channel,
+            process: Process::of_init(live.init()).ok_or_else(sandbox_gone)?,
+            terminal: None,
+            adoption: Some((template, inits_end)),
+            is_init: true,
         }))
     }
 
     fn ask(&self, request: Request, fds: &[BorrowedFd]) -> Result<()> {
-        (request.send(self.channel.as_fd(), fds)).cannot("reach the sandbox")
+        match self.is_init {
+            true => self.live.init().ask(request, fds),
+            false => (request.send(self.channel.as_fd(), fds)).cannot("reach the sandbox"),
+        }
     }
 
     /// The master of a new pseudo-terminal.
@@ -240,12 +273,15 @@ impl<'a> ExecParent<'a> {
 
         let image = program.image()?;
         let files = [&image].into_iter().chain(&inside).chain(&extras);
-        let fds: Vec<_> = files.map(AsFd::as_fd).collect();
+        let orders = lock(&self.live.forking.inside).take_if(|_| exec.interpreter);
+        let fds: Vec<_> = (files.map(AsFd::as_fd))
+            .chain(orders.as_ref().map(AsFd::as_fd))
+            .collect();
         let work = Work {
             parent: Some(self.process.pid()),
             is_busy: !exec.internal,
         };
-        let job = Job {
+        let mut job = Job {
             attended: self.live.sandbox.mask_watcher.attend(init, work)?,
             number: bus.next_number(),
             oom_kills_before: self.live.oom_kills(),
@@ -267,6 +303,12 @@ impl<'a> ExecParent<'a> {
             internal: exec.internal,
             caller: exec.traceparent.as_deref().and_then(Context::parse),
         })?;
+        if let Some((template, inits_end)) = job.exec_parent.adoption.take() {
+            let (live, streams) = (job.exec_parent.live, [0, 1, 2].map(|at| inside[at].as_fd()));
+            // After a failure the process is still init, so dropping the job ends the sandbox.
+            job.exec_parent.process = template.fork_into(live, streams, inits_end.as_fd())?;
+            return Ok(job);
+        }
         job.exec_parent
             .ask(Request::Start { on_terminal, held }, &fds)?;
         Ok(job)
@@ -408,6 +450,10 @@ impl Job<'_> {
     /// and only waits for CPU time to exit.
     fn kill_tree(&self) {
         let (exec_parent, give_up_at) = (&self.exec_parent.process, Some(Instant::now() + GRACE));
+        if self.exec_parent.is_init {
+            // From now on the fork is a stray, like all that it has left to init.
+            lock(&self.exec_parent.live.forking.fork).take();
+        }
         // An exec parent that has not reported the start could still start the command after a
         // sweep.
         if !self.has_started {
@@ -447,6 +493,7 @@ impl Job<'_> {
         self.has_ended = true;
         let wall_ms = milliseconds(self.asked_at.elapsed());
         self.attended.end();
+        lock(&self.exec_parent.live.forking.fork).take_if(|_| self.exec_parent.is_init);
         if let Some(transfers) = &self.transfers {
             transfers.drain(Some(Instant::now() + GRACE), [None; 2])?;
         }

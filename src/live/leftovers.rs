@@ -107,6 +107,9 @@ impl Helpers {
 
     /// Lists all other processes, if there are any.
     pub(crate) fn name_others(&self, live: &Live) -> Option<String> {
+        if live.process.is_alone() {
+            return None;
+        }
         // Without namespaces, init and the exec parents are among them, and are forks of this
         // process.
         let own = arguments_of(Path::new("/proc/self"));

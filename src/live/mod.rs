@@ -2,6 +2,7 @@
 
 mod access;
 mod expiry;
+mod fork;
 mod freezer;
 mod frozen;
 mod gate;
@@ -19,6 +20,7 @@ mod usage;
 pub use self::{access::Revoked, frozen::EndedProcess};
 pub(crate) use self::{
     access::{Access, Listed, NewGrant, Resource},
+    fork::Template,
     handle::Live,
     job::{Exec, ExecParent, Job, JobEvent, JobOutcome, Size, duration},
     leftovers::{Helpers, Pulse},

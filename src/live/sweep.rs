@@ -13,10 +13,11 @@ pub(super) fn signal_descendants(top: &Process, signal: i32) -> Option<usize> {
     is_whole.then_some(alive)
 }
 
-/// Kills what init has adopted from exec parents that were killed.
-pub(super) fn kill_strays(init: &Process) -> Option<usize> {
+/// Kills what init has adopted from exec parents that were killed, and from a template's `fork`.
+pub(super) fn kill_strays(init: &Process, fork: Option<i32>) -> Option<usize> {
     let before = child_ids(init.pid());
-    let strays = init.children().filter(|(_, it)| !it.exits_as_exec_parent());
+    let strays = (init.children())
+        .filter(|(it, stat)| !stat.exits_as_exec_parent() && Some(it.pid()) != fork);
     let kill = |(stray, stat): (Process, Stat)| {
         let own = usize::from(!stat.is_dead() && stray.signal(libc::SIGKILL));
         Some(own + signal_descendants(&stray, libc::SIGKILL)?)

@@ -5,6 +5,7 @@ mod acquire;
 mod describe;
 mod hooks;
 mod prepare;
+mod template;
 
 use std::{
     ffi::OsString,

@@ -159,6 +159,7 @@ impl Features {
                 &mut plan.environment,
                 has_hosts_system,
                 &mut plan.warnings,
+                spec.is_forked,
             )?;
         }
         if spec.is_changeable() {
@@ -213,7 +214,8 @@ impl Features {
             layout.make(path, Action::File(text))?;
         }
         let earlier = layout.mounts().count();
-        self.settings.fill(layout, spec.is_changeable())?;
+        self.settings
+            .fill(layout, spec.is_changeable() && !spec.is_forked)?;
         if spec.is_changeable() {
             (self.live_paths.own_mounts).extend(layout.mounts().skip(earlier));
         }

@@ -16,6 +16,7 @@ use std::{
     fs,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
+    sync::OnceLock,
 };
 
 use launch::{
@@ -37,7 +38,7 @@ const MAX_BYTES: u64 = 64 << 10;
 const MAX_NAMES: usize = 20_000;
 
 /// What the search has found.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Toolchains {
     /// Real paths to show, each with the reason.
     trees: Vec<(PathBuf, String)>,
@@ -88,19 +89,12 @@ impl Toolchains {
                 )),
             };
         }
-        let mut search = ToolSearch::new(spec, plan);
-        for program in &spec.toolchain {
-            search.toolchain(program)?;
-        }
-        let mut asked = search.found.bins.len();
-        search.command(argv)?;
-        let command = argv.first().map(OsString::as_os_str);
-        if command.is_some_and(|name| has_slash(name.as_ref())) {
-            asked = search.found.bins.len();
-        }
-        search.surroundings(command, asked);
-        search.left_out.dedup();
-        let (mut found, left_out) = (search.found, search.left_out);
+        static KEPT: OnceLock<Result<(Toolchains, Vec<String>)>> = OnceLock::new();
+        let search = || Self::search(spec, argv, plan);
+        let (mut found, left_out) = match spec.is_forked {
+            true => KEPT.get_or_init(search).clone()?,
+            false => search()?,
+        };
         let left_out = left_out.iter().take(MAX_WARNINGS);
         (plan.warnings).extend(left_out.map(|why| format!("left out a toolchain: {why}")));
         found.drop_nested();
@@ -115,6 +109,23 @@ impl Toolchains {
             }
         }
         Ok(found)
+    }
+
+    /// Also says why any was left out.
+    fn search(spec: &Spec, argv: &[OsString], plan: &Plan) -> Result<(Self, Vec<String>)> {
+        let mut search = ToolSearch::new(spec, plan);
+        for program in &spec.toolchain {
+            search.toolchain(program)?;
+        }
+        let mut asked = search.found.bins.len();
+        search.command(argv)?;
+        let command = argv.first().map(OsString::as_os_str);
+        if command.is_some_and(|name| has_slash(name.as_ref())) {
+            asked = search.found.bins.len();
+        }
+        search.surroundings(command, asked);
+        search.left_out.dedup();
+        Ok((search.found, search.left_out))
     }
 
     /// A tree that was found later may hold earlier finds.

@@ -139,6 +139,14 @@ def test_a_job_brings_its_own_limits_and_takes_its_figures_back(cluster):
     assert endless.cpu_seconds > 0.25
 
 
+def test_each_worker_forks_its_jobs_from_a_template_of_its_own(cluster):
+    with Pool(size=1, memory=MEMORY, setup="import os; token = os.urandom(8)", fork=True) as pool:
+        results = pool.map(["token"] * 3 + ["os.abort()", "token"], timeout=PATIENCE_SECONDS)
+    assert [it.status for it in results] == ["ok"] * 3 + ["crash", "ok"]
+    assert len({it.text for it in results if it.ok}) == 1
+    assert host.eventually(lambda: not running("hutch"))
+
+
 def test_the_default_reservation_is_the_default_limit(cluster, box):
     with Pool(size=1, quiet=True) as pool:
         assert pool.map(["1"])[0].ok

@@ -88,6 +88,8 @@ class Settings:
 
 def park(link: Link, address: str) -> "dict[str, bytes]":
     global places
+    if KEEPER == 1:  # What init adopts is ended along with any command that is killed.
+        raise Refusal("a forked pool's interpreter can't be saved, so drop fork=True")
     holdings = Holdings()
     settings = Settings()
     try:

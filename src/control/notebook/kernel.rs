@@ -100,10 +100,19 @@ impl Kernel {
         let random: FrameMark = sys::random().cannot("start Python")?;
         let mut mark = random.map(|byte| byte & 0x7f);
         mark[0] = 0xff;
-        let boot = wire::boot(&mark, &setup.preload, &setup.bytecode);
+        let is_fork = server.live().awaits_fork();
+        let boot = match is_fork {
+            true => mark.into(),
+            false => wire::boot(&mark, &setup.preload, &setup.bytecode),
+        };
         // -u also takes the buffer from C's stdout, which keeps all output in order.
         let argv = [&python.path, "-uc", BOOT, &boot.len().to_string()];
         let mut process = Process::start(server, &argv, python.env.clone(), setup.cwd.as_deref())?;
+        if is_fork {
+            // It has only started once it is known to be confined.
+            process.await_start()?;
+            process.stays_awake = false;
+        }
         process.send(&boot);
         Ok(Self::new(process, mark))
     }

@@ -20,6 +20,7 @@ pub(super) const MODULES: &[(&str, &str)] = &[
     ("_hutch.kernel_e2b", inside!("kernel_e2b.py")),
     ("_hutch.kernel_errors", inside!("kernel_errors.py")),
     ("_hutch.kernel_fallback", inside!("kernel_fallback.py")),
+    ("_hutch.kernel_fork", inside!("kernel_fork.py")),
     ("_hutch.kernel_holdings", inside!("kernel_holdings.py")),
     ("_hutch.kernel_ipython", inside!("kernel_ipython.py")),
     ("_hutch.kernel_libraries", inside!("kernel_libraries.py")),

@@ -17,6 +17,7 @@ use nix::{
     poll::PollFlags,
 };
 
+use super::modules::BOOT;
 use crate::{
     control::{Connection, Exec, Reply, Request, Server, connect},
     live::JobOutcome,
@@ -39,9 +40,12 @@ pub(super) struct Process {
     input: PipeWriter,
     unsent: VecDeque<u8>,
     is_deaf: bool,
+    has_started: bool,
     outputs: [Option<PipeReader>; 2],
     chunk: Vec<u8>,
     sent_at: Instant,
+    /// Not for a pool's job, whose neighbours can use the core.
+    pub(super) stays_awake: bool,
     pub(super) ending: Option<JobOutcome>,
 }
 
@@ -61,6 +65,7 @@ impl Process {
             env: Some(env),
             cwd: cwd.map(Into::into),
             internal: true,
+            interpreter: argv.contains(&BOOT),
             ..Exec::default()
         };
         let control = connect(&server.live().init().plan.id);
@@ -72,11 +77,21 @@ impl Process {
             input,
             unsent: VecDeque::new(),
             is_deaf: false,
+            has_started: false,
             outputs: [Some(output), Some(errors)],
             chunk: vec![0; CHUNK],
             sent_at: Instant::now(),
+            stays_awake: true,
             ending: None,
         })
+    }
+
+    /// Waits until it has been started, before anything is sent to it.
+    pub(super) fn await_start(&mut self) -> Result<()> {
+        while !self.has_started && self.ending.is_none() {
+            self.hear(&mut |_, _| {})?;
+        }
+        Ok(())
     }
 
     /// Runs it to its end, and returns the start of its output and of its errors.
@@ -134,7 +149,7 @@ impl Process {
         let sources = [output, errors, input, control, other];
         let ready = loop {
             let now = Instant::now();
-            let is_awake = now < until.min(self.sent_at + STAY_AWAKE);
+            let is_awake = self.stays_awake && now < until.min(self.sent_at + STAY_AWAKE);
             match wait_for(sources, Some(if is_awake { now } else { until }))? {
                 ready if is_awake && !ready.contains(&true) => thread::yield_now(),
                 ready => break ready,
@@ -185,11 +200,15 @@ impl Process {
             return Err(Error::setup(ENDED));
         }
         while let Some(reply) = self.control.take_reply()? {
+            self.has_started |= matches!(reply, Reply::Started);
             if let Reply::Ended(outcome) = reply {
                 self.ending = Some(outcome);
                 // What it left running may write on, so there is no waiting for the end of file.
                 for _ in 0..LAST_CHUNKS {
                     let ready = wait_for(self.sources([true; 2]), Some(Instant::now()))?;
+                    if ready == [false; 2] {
+                        break;
+                    }
                     self.read(ready, reader);
                 }
             }

@@ -13,6 +13,7 @@ const WAIT_KILLABLE_RECV: libc::c_ulong = libc::SECCOMP_FILTER_FLAG_WAIT_KILLABL
 /// Without it, a signal that comes before a call is received can make the call fail with EINTR.
 /// Linux 7.3 does not have it yet.
 const RESTART_BEFORE_RECV: libc::c_ulong = 1 << 6;
+const WISHES: [libc::c_ulong; 2] = [WAIT_KILLABLE_RECV | RESTART_BEFORE_RECV, WAIT_KILLABLE_RECV];
 
 /// A system call that waits for its answer.
 pub type Call = libc::seccomp_notif;
@@ -33,22 +34,31 @@ pub fn install(program: &[sock_filter]) -> Result<OwnedFd> {
         // SAFETY: with this flag the call returns a new descriptor.
         unsafe { new_fd(made) }
     };
-    [WAIT_KILLABLE_RECV | RESTART_BEFORE_RECV, WAIT_KILLABLE_RECV]
+    WISHES
         .into_iter()
         .map(install)
         .find(|result| !matches!(result, Err(Errno::EINVAL)))
         .unwrap_or_else(|| install(0))
 }
 
+/// The flags that `install` ends up with, for a process that gets one try.
+pub(crate) fn best_flags() -> libc::c_ulong {
+    let listener = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
+    let mut choices = WISHES.into_iter().map(|wishes| listener | wishes);
+    choices.find(|&flags| are_known(flags)).unwrap_or(listener)
+}
+
+fn are_known(flags: libc::c_ulong) -> bool {
+    let mode = libc::SECCOMP_SET_MODE_FILTER;
+    // SAFETY: no memory is passed. The kernel checks the flags before it misses the program.
+    done(unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, 0usize) }) == Err(Errno::EFAULT)
+}
+
 /// Whether the kernel has listeners, and this thread no filter that could have taken the only one.
 pub fn is_surely_available() -> bool {
-    let mode = libc::SECCOMP_SET_MODE_FILTER;
-    let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
-    // SAFETY: no memory is passed. The kernel checks the flags before it misses the program.
-    unsafe {
-        libc::prctl(libc::PR_GET_SECCOMP) == 0
-            && done(libc::syscall(libc::SYS_seccomp, mode, flags, 0usize)) == Err(Errno::EFAULT)
-    }
+    // SAFETY: no memory is passed.
+    let is_unfiltered = unsafe { libc::prctl(libc::PR_GET_SECCOMP) } == 0;
+    is_unfiltered && are_known(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)
 }
 
 /// Gives the calling thread a filter that holds nothing, and closes its listener.

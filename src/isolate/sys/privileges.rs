@@ -56,10 +56,11 @@ pub(crate) fn clear_bounding_set(capability_count: usize) -> Result<()> {
     })
 }
 
+pub(crate) const CAPABILITY_VERSION: u32 = 0x2008_0522;
+
 /// Empties the effective, permitted and inheritable sets, and with them the ambient one.
 pub fn clear_capabilities() -> Result<()> {
-    const VERSION_3: u32 = 0x2008_0522;
-    let (mut header, sets) = ([VERSION_3, 0], [0u32; 6]);
+    let (mut header, sets) = ([CAPABILITY_VERSION, 0], [0u32; 6]);
     // SAFETY: version 3 takes a two-word header and two three-word sets.
     done(unsafe { libc::syscall(libc::SYS_capset, &mut header, &sets) })
 }

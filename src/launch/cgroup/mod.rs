@@ -39,6 +39,8 @@ use crate::{
 /// The cgroup of one sandbox. Dropping it removes it, so reap its processes first.
 pub struct Cgroup {
     version: Version,
+    /// Whether init is cloned into it, and need not enter.
+    is_birthplace: bool,
     oom: Option<OomWatch>,
     /// One for each v1 hierarchy in use, or the only one of v2.
     members: Vec<Member>,
@@ -86,6 +88,7 @@ impl Cgroup {
         }
         let mut cgroup = Self {
             version,
+            is_birthplace: version == Version::V2,
             oom: None,
             members,
         };
@@ -140,12 +143,19 @@ impl Cgroup {
         let mut entrances = self.members.iter().map(|member| member.entrance.as_fd());
         let exits = self.members.iter().flat_map(|member| &member.exit);
         CgroupFiles {
-            folder: (self.version == Version::V2)
-                .then(|| entrances.next())
-                .flatten(),
+            folder: self.is_birthplace.then(|| entrances.next()).flatten(),
             entrances: entrances.collect(),
             exits: exits.map(AsFd::as_fd).collect(),
         }
+    }
+
+    /// Has processes enter through a file on v2 too, for those that may not clone into it.
+    pub fn enter_by_file(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.is_birthplace) {
+            let only = &mut self.members[0];
+            only.entrance = only.folder.open("cgroup.procs", OFlag::O_WRONLY)?;
+        }
+        Ok(())
     }
 
     /// Whether init has a way out of every hierarchy.

@@ -132,7 +132,7 @@ impl Resources {
 fn create_whole(id: &str, spec: &Spec, wanted: Limits) -> Result<Cgroup> {
     // A controller can only be used later if it is there from the start.
     let roomy = Limits {
-        cpus: wanted.cpus.or(Some(f64::INFINITY)),
+        cpus: wanted.cpus.or((!spec.is_forked).then_some(f64::INFINITY)),
         cpu_time: Some(Duration::MAX),
         ..wanted
     };

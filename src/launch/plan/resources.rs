@@ -3,9 +3,10 @@
 use std::{
     ffi::CString,
     os::fd::{AsFd, OwnedFd},
+    sync::Arc,
 };
 
-use isolate::{Ruleset, Scratch, Setup, Step};
+use isolate::{Nest, Ruleset, Scratch, Setup, Step};
 
 use super::{
     Plan,
@@ -24,6 +25,8 @@ use crate::{
 pub struct Resources {
     pub steps: Vec<Step>,
     pub scratch: Option<Scratch>,
+    pub nest: Option<Arc<[OwnedFd; 3]>>,
+    pub is_template: bool,
     pub ruleset: Option<Ruleset>,
     pub listener: Option<Listener>,
     pub ceiling: Option<Filter>,
@@ -76,6 +79,8 @@ impl Plan {
             },
             steps: Vec::new(),
             scratch: None,
+            nest: None,
+            is_template: false,
             ruleset,
             listener: None,
             ceiling: None,
@@ -93,7 +98,10 @@ impl Resources {
         // A listener must come before the profile, and other profiles may deny what init needs.
         let is_for_init = self.listener.is_none()
             && matches!(self.enforced.seccomp.as_deref(), Some("default" | "debug"));
+        let nest = (self.nest.as_deref()).map(|it| it.each_ref().map(AsFd::as_fd));
         Setup {
+            nest: nest.map(|[user, pid, proc]| Nest { user, pid, proc }),
+            is_template: self.is_template,
             steps: &self.steps,
             scratch: self.scratch.as_ref(),
             clears_groups: plan.identity.is_stand_in,

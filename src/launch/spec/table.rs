@@ -77,6 +77,10 @@ macro_rules! options {
             /// A lower limit than `--disk` for the scratch space alone.
             #[serde(skip)]
             pub scratch_limit: Option<u64>,
+            /// Whether it is one of a forked pool's many. Those make less room for later changes, and
+            /// their supervisor serves no other `Spec`, so it keeps what it has found for the next.
+            #[serde(skip)]
+            pub is_forked: bool,
             /// Where `hutch-services` is, which only a Rust program can say.
             #[serde(skip)]
             pub services: Option<PathBuf>,
@@ -116,6 +120,7 @@ macro_rules! options {
                     version: base.version,
                     has_handle: self.has_handle,
                     scratch_limit: self.scratch_limit,
+                    is_forked: self.is_forked,
                     services: self.services.or(base.services),
                     $($($key: self.$key.over(base.$key),)*)*
                 }

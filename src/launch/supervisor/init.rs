@@ -71,7 +71,10 @@ impl Init {
         };
         // init waits for this, and no command runs before the rest is done too.
         if init.plan.has_namespaces {
-            let mapped = init.plan.identity.map_into(init.process.pid);
+            let mapped = match init.resources.nest {
+                Some(_) => Ok(()),
+                None => init.plan.identity.map_into(init.process.pid),
+            };
             mapped.map_err(|error| {
                 let errno = Errno::try_from(error).unwrap_or(Errno::EIO);
                 host::set_up_refused("map the sandbox's user", errno)

@@ -143,6 +143,12 @@ impl Process {
         fs::read(format!("/proc/{0}/task/{0}/children", self.pid)).is_ok() || !self.signal(0)
     }
 
+    /// For init, which has one thread: a quicker way to learn that a walk would meet nothing.
+    pub fn is_alone(&self) -> bool {
+        let children = format!("/proc/{0}/task/{0}/children", self.pid);
+        kernel_file::read_text(children).is_ok_and(|list| list.is_empty())
+    }
+
     pub fn pid(&self) -> i32 {
         self.pid
     }
