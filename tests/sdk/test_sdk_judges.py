@@ -93,9 +93,12 @@ def test_a_job_that_ends_before_its_cpu_time_is_looked_at_is_not_ok(options):
     assert all(it.status == "cpu_time" for it in results if it.cpu_seconds > 0.001), results
 
 
+@pytest.mark.guest
 @pytest.mark.slow
 def test_a_peak_is_the_jobs_own_below_and_above_an_earlier_one(hutch):
     """cgroup v2 resets its peak only since Linux 6.12."""
+    # A guest's first launch fills the system cache, for longer than the SDK would wait.
+    assert hutch.run("true").code == 0
     modules = hutch.write("modules/spike.py", "len(b'x' * (32 << 20))").parent
     options = {"ro": modules, "env": {"PYTHONPATH": str(modules)}, "preload": "spike"}
     take = "len(b'x' * ({} << 20))".format
