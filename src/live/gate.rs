@@ -37,6 +37,9 @@ struct Counts {
 /// Held by a command until it has started.
 pub(crate) struct Pass<'a>(&'a Gate);
 
+/// Keeps further work on the files from beginning. A revoke does not wait for it.
+pub(crate) struct Respite<'a>(&'a Gate);
+
 /// Keeps the gate closed.
 pub(super) struct Turn<'a>(&'a Gate);
 
@@ -76,13 +79,21 @@ impl Gate {
     /// Waits until no path is being revoked and no files are worked on, and keeps either from
     /// beginning until a command has started. Meanwhile it keeps asking whether to `give_up`.
     pub(crate) fn pass<E>(&self, give_up: impl FnMut() -> Option<E>) -> Result<Pass<'_>, E> {
+        let _place = self.line_up();
+        self.wait(|it| it.closers == 0, give_up)?.starting += 1;
+        Ok(Pass(self))
+    }
+
+    /// Waits until the workload runs, for one that is given a time to do something in.
+    pub(crate) fn respite(&self, wanted: Wanted) -> Result<Respite<'_>> {
+        let place = self.line_up();
+        drop(self.wait(|it| it.closers == 0, || wanted().err())?);
+        Ok(place)
+    }
+
+    fn line_up(&self) -> Respite<'_> {
         lock(&self.counts).waiting += 1;
-        let passed = self.wait(|it| it.closers == 0, give_up).map(|mut counts| {
-            counts.starting += 1;
-            Pass(self)
-        });
-        self.change(|counts| counts.waiting -= 1);
-        passed
+        Respite(self)
     }
 
     /// For a revoke. The workload can stop a command before its exec, so the wait has an end.
@@ -118,6 +129,12 @@ impl Gate {
 impl Drop for Pass<'_> {
     fn drop(&mut self) {
         self.0.change(|counts| counts.starting -= 1);
+    }
+}
+
+impl Drop for Respite<'_> {
+    fn drop(&mut self) {
+        self.0.change(|counts| counts.waiting -= 1);
     }
 }
 

@@ -94,6 +94,19 @@ def test_an_interrupt_stops_the_running_cell_and_none_that_waits(clients):
     assert second.finish()["value"] == "42"
 
 
+def test_another_clients_diff_takes_none_of_the_time_that_a_cell_has_to_stop(hutch, clients):
+    client = clients(f"--cow={hutch.mkdir('project')}:/project")
+    user, reviewer = client(), client()
+    assert client.box.sh("cd /project; truncate -s 500M $(seq 1000)").code == 0
+    nap = "os.write(1, b'.'); time.sleep(600)"
+    user.begin(f"import os, time\ntry: {nap}\nfinally: {nap}")
+    user.post("cancel")
+    assert user.receive()["event"] == "output"
+    reviewer.post("diff", format="patch")  # It has 500 GB of holes to read.
+    done = user.finish()
+    assert (done["status"], done["restarted"]) == ("interrupted", None)
+
+
 def test_a_client_that_does_not_read_holds_up_neither_its_timeout_nor_the_others(clients):
     client = clients()
     deaf = client()

@@ -246,9 +246,10 @@ impl<'a> Caller<'a> {
 
     /// False if the cell runs on.
     fn interrupt(&mut self, kernel: &mut Kernel, response: &mut Response) -> Result<bool> {
+        // While another client has the files worked on, the kernel is paused, and not to blame.
+        let server = self.server;
+        let _running = server.access.gate().respite(&|| server.check_alive())?;
         for _ in 0..INTERRUPTS {
-            // While another client has the files worked on, the kernel is paused, and not to blame.
-            drop((self.server.access.gate()).pass(|| self.server.check_alive().err())?);
             kernel.interrupt();
             let deadline = Some(Instant::now() + INTERRUPT_TIME);
             while !has_passed(deadline) {

@@ -138,6 +138,7 @@ impl Notebook {
         let Some(mut kernel) = interpreter.kernel.take().filter(|it| it.is_used) else {
             return Ok(true);
         };
+        let _running = server.access.gate().respite(&|| server.check_alive())?;
         let mut caller = Caller::new(server, self, None);
         caller.start_clock(Some(EXIT_TIME));
         let (status, _) = caller.attend_exit(&mut kernel)?;
