@@ -87,6 +87,16 @@ while True:
     assert [it.status for it in results] == ["memory", "ok"], results
 
 
+@pytest.mark.slow
+def test_a_templates_memory_is_not_the_jobs(options):
+    take = "import time; held = b'x' * ({} << 20); time.sleep({})".format
+    jobs = [*both(take(20, 0.2), memory="50M"), Job(take(90, PATIENCE_SECONDS), memory="50M")]
+    with Pool(fork=True, setup="kept = b'x' * (150 << 20)", **options) as pool:
+        results = pool.map(jobs, timeout=PATIENCE_SECONDS)
+    assert [it.status for it in results] == ["ok", "ok", "memory"], results
+    assert all(16 * MIB < it.peak_memory_bytes < 45 * MIB for it in results[:2]), results
+
+
 def test_a_job_that_ends_before_its_cpu_time_is_looked_at_is_not_ok(options):
     with Pool(**options) as pool:
         results = pool.map([Job(command=["true"], cpu_time=0.001)] * 5)

@@ -194,7 +194,9 @@ impl Watch {
 
     pub fn memory(&self, init: &Init) -> u64 {
         let deadline = Some(Instant::now() + ANSWER_TIME);
-        (self.root(init)).map_or(0, |root| self.census(root).exactly(deadline))
+        let census = self.root(init).map(|root| self.census(root));
+        // The limit holds a fork to all its pages, also those that a template outside shares.
+        census.map_or(0, |it| it.exactly(deadline).max(it.at_least()))
     }
 
     /// The most memory that any look found.
