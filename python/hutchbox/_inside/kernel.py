@@ -192,7 +192,7 @@ class Kernel:
         sys.meta_path.insert(0, self.imports)
 
     def serve(self, preload: "list[str]") -> None:
-        self.reply(self.attempt(import_all, preload) or {"keeper": b"%d" % os.getppid()})
+        self.reply(self.attempt(import_all, preload) or {"parent": b"%d" % os.getppid()})
         while True:
             header = self.link.read(wire.REQUEST_HEADER)
             source = self.link.read(int.from_bytes(header[1:], "little"))
@@ -200,9 +200,7 @@ class Kernel:
                 self.variables = {}  # This reference could keep them from being finalized.
                 return
             if header[:1] == wire.MARKS:
-                modules, *call = load("marshal").loads(source)
-                sys.modules[__name__].__loader__.served.update(modules)  # type: ignore[union-attr]
-                self.reply(part("marks").answer(self.link, *call))
+                self.reply(part("marks").answer(self.link, *load("marshal").loads(source)))
                 continue
             if header[:1] == wire.VARIABLES:
                 self.given = load("marshal").loads(source)

@@ -1,10 +1,10 @@
 """Saves the interpreter as a parked fork, which only ever forks again, and so never changes.
 
-    parked fork ── warden ── resumed interpreter
+    parked fork ── waiter ── resumed interpreter
                      └─ socket ─ stand-in (stand_in.py), a command that the host started
 
 The host can signal and wait for commands alone. So a stand-in brings each resumed interpreter its
-pipes, and the warden passes the stand-in's signals one way and the exit status the other.
+pipes, and the waiter passes the stand-in's signals one way and the exit status the other.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -20,10 +20,10 @@ from .kernel import REQUESTS, STDERR, STDOUT, Link, encoded, identities
 from .kernel_holdings import Holdings, Places, Refusal
 
 # It adopts every orphan of the first interpreter, so all of its forks stay below it.
-KEEPER = os.getppid()
+EXEC_PARENT = os.getppid()
 TIMERS = (_signal.ITIMER_REAL, _signal.ITIMER_VIRTUAL, _signal.ITIMER_PROF)
 
-# The warden and the stand-in, if this interpreter was resumed.
+# The waiter and the stand-in, if this interpreter was resumed.
 attendants: "list[int]" = []
 places: "Places | None" = None
 
@@ -42,7 +42,7 @@ def answer(link: Link, request: str, address: str) -> "dict[str, bytes]":
     except Exception as error:
         return {"refusal": encoded(reason(error))}
     pids = " ".join(map(str, [os.getpid(), *attendants]))
-    return {**fields, "pids": pids.encode(), "keeper": b"%d" % KEEPER}
+    return {**fields, "pids": pids.encode(), "parent": b"%d" % EXEC_PARENT}
 
 
 def reason(error: BaseException) -> str:
@@ -60,7 +60,7 @@ def fork() -> int:
 
 
 class Settings:
-    """What forking, parking or the warden would alter. Creating it stills the interpreter."""
+    """What forking, parking or the waiter would alter. Creating it stills the interpreter."""
 
     def __init__(self) -> None:
         self.mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
@@ -88,7 +88,7 @@ class Settings:
 
 def park(link: Link, address: str) -> "dict[str, bytes]":
     global places
-    if KEEPER == 1:  # What init adopts is ended along with any command that is killed.
+    if EXEC_PARENT == 1:  # What init adopts is ended along with any command that is killed.
         raise Refusal("a forked pool's interpreter can't be saved, so drop fork=True")
     holdings = Holdings()
     settings = Settings()
@@ -185,7 +185,7 @@ def complain(pipes: "list[int]", error: Exception) -> None:
 
 
 def attend(interpreter: int, stand_in: _socket.socket) -> None:
-    """The warden's life. The interpreter ends with its stand-in."""
+    """The waiter's life. The interpreter ends with its stand-in."""
     woken, waker = os.pipe2(os.O_NONBLOCK)
     _signal.set_wakeup_fd(waker)
     _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGCHLD])

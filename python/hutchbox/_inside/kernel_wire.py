@@ -2,13 +2,13 @@
 
 Requests arrive on a pipe of their own. Replies travel within the output streams, as frames that
 start with a random mark: so output and replies keep their order, garbage is only output, and an
-interpreter costs the host no further descriptor. A frame fits one atomic write to a pipe.
+interpreter costs the server no further descriptor. A frame fits one atomic write to a pipe.
 """
 
-# A request is a kind, a 4-byte size and the code. After a cell that it signalled, the host sends
+# A request is a kind, a 4-byte size and the code. After a cell that it signalled, the server sends
 # SIGURG and then FENCED_CELL, so that the kernel can let late interrupts pass before it starts.
 CELL, FENCED_CELL = b"c", b"f"
-# In place of code, this has the marshalled modules that deal with marks, and a call for them.
+# In place of code, this has a step of a snapshot or a rollback and its address, marshalled.
 MARKS = b"m"
 # The marshalled environment variables of the cell that follows. It has no reply.
 VARIABLES = b"e"
@@ -34,20 +34,6 @@ def pack(fields: "dict[str, bytes]") -> bytes:
         for piece in (name.encode(), value):
             pieces += [len(piece).to_bytes(4, "little"), piece]
     return b"".join(pieces)
-
-
-def unpack(message: bytes) -> "dict[str, bytes]":
-    """Makes a bounded number of fields of any bytes."""
-    pieces: list[bytes] = []
-    at = 0
-    while at < len(message) and len(pieces) < 2 * MAX_FIELDS:
-        end = at + 4 + int.from_bytes(message[at : at + 4], "little")
-        pieces.append(message[at + 4 : end])
-        at = end
-    return {
-        pieces[index - 1][:100].decode(errors="replace"): pieces[index]
-        for index in range(1, len(pieces), 2)
-    }
 
 
 def frames(mark: bytes, kind: int, message: bytes) -> "list[bytes]":

@@ -21,16 +21,16 @@ def call(address: str) -> _socket.socket:
 
 def resume(address: str) -> None:
     """Hands over its pipes, passes signals on, and ends as the resumed interpreter does."""
-    warden = call(address)
+    waiter = call(address)
     for number in (_signal.SIGINT, _signal.SIGURG):
         _signal.signal(number, lambda *_: None)
     pipes = b"".join(fd.to_bytes(4, sys.byteorder) for fd in range(3))
-    warden.sendmsg([b"r"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, pipes)])
-    warden.setblocking(False)
-    _signal.set_wakeup_fd(warden.fileno())  # Python writes each signal's number to it.
-    select.select([warden], [], [])
+    waiter.sendmsg([b"r"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, pipes)])
+    waiter.setblocking(False)
+    _signal.set_wakeup_fd(waiter.fileno())  # Python writes each signal's number to it.
+    select.select([waiter], [], [])
     try:
-        status = int(warden.recv(16))
+        status = int(waiter.recv(16))
     except (OSError, ValueError):
         status = -_signal.SIGKILL
     if status < 0:

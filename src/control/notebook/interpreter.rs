@@ -205,7 +205,7 @@ pub(super) fn said(response: &Response) -> String {
 }
 
 pub(super) fn exec_parent(fields: &Fields) -> Option<u32> {
-    fields.text("keeper")?.parse().ok()
+    fields.text("parent")?.parse().ok()
 }
 
 /// How long an idle interpreter may take to exit before it is interrupted.

@@ -24,7 +24,7 @@ use crate::{
 
 const MAX_TEXT: usize = 2000;
 const MAX_LOSSES: usize = 20;
-/// The kernel, and for a resumed one its warden and its stand-in.
+/// The kernel, and for a resumed one its waiter and its stand-in.
 const MAX_PIDS: usize = 3;
 
 #[derive(Clone)]

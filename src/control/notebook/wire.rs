@@ -76,10 +76,7 @@ pub(super) fn exit() -> Vec<u8> {
 
 /// Has the kernel do its part of a snapshot or a rollback.
 pub(super) fn snapshot_step(step: &str, address: &str) -> Vec<u8> {
-    sized(
-        b'm',
-        &tuple(&[dict([].into_iter()), text(step), text(address)]),
-    )
+    sized(b'm', &tuple(&[text(step), text(address)]))
 }
 
 /// A message's named parts, in the order in which they came.
