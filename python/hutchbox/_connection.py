@@ -68,7 +68,10 @@ class Connection:
             credentials = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         except OSError as error:
             self._socket.close()
-            raise _ended() from error
+            # Any other failure may pass, and must not be taken for the sandbox's end.
+            if isinstance(error, ConnectionError):
+                raise _ended() from error
+            raise SandboxError(f"cannot connect to the sandbox: {error}") from error
         if struct.unpack("iII", credentials)[1] != os.geteuid():
             self._socket.close()
             raise SandboxError("the sandbox has ended, and another user holds its socket", "ended")
