@@ -32,7 +32,7 @@ class _Template:
 
     def __init__(self, options: Options, preload: Sequence[str]) -> None:
         quiet = options._replace(config={**options.config, "quiet": True}, role="template")
-        self.box = Sandbox._from_options(quiet, preload)
+        self.box = Sandbox._from_options(quiet, ("_hutch.kernel_seeds", *preload))
         self.box._skip_grace()
         self.is_lost = False
 

@@ -21,7 +21,8 @@ use launch::{
     Cannot, Error, Result,
     kernel_file::read_text,
     lock,
-    spec::{Count, Layer, Limit, Spec},
+    plan::{Environment, limits::MAX_PIDS, runtimes},
+    spec::{Count, Layer, Limit, Spec, Variable},
     supervisor::{Init, Process, channel_pair},
     wait_for,
 };
@@ -75,11 +76,19 @@ impl Template {
                 "fork=True can't be combined with {option}, as {why}; drop one of them"
             )));
         }
+        // The jobs get its variables and its libraries' threads, so those must suit their limits.
+        let mut advice = Environment::default();
+        runtimes::advise(&mut advice, spec);
+        let advice = advice.iter().map(|(name, value)| Variable {
+            name: name.into(),
+            value: Some(value.into()),
+        });
+        spec.env.splice(..0, advice);
         (spec.cpus, spec.cpu_time, spec.timeout) = (None, None, None);
         (spec.max_output, spec.report) = (None, None);
         // Without a cgroup, every job's tasks count against the template's limit too.
         if !matches!(spec.pids, Some(Limit(None))) {
-            spec.pids = Some(Limit(Some(Count((1 << 22) - 1))));
+            spec.pids = Some(Limit(Some(Count(MAX_PIDS))));
         }
         Ok(())
     }

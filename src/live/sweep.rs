@@ -13,11 +13,12 @@ pub(super) fn signal_descendants(top: &Process, signal: i32) -> Option<usize> {
     is_whole.then_some(alive)
 }
 
-/// Kills what init has adopted from exec parents that were killed, and from a template's `fork`.
+/// Kills what init has adopted from exec parents that were killed. A template's `fork` leaves its
+/// orphans to init too, and those in its session are spared: no command can join that.
 pub(super) fn kill_strays(init: &Process, fork: Option<i32>) -> Option<usize> {
     let before = child_ids(init.pid());
     let strays = (init.children())
-        .filter(|(it, stat)| !stat.exits_as_exec_parent() && Some(it.pid()) != fork);
+        .filter(|(_, stat)| !stat.exits_as_exec_parent() && Some(stat.session()) != fork);
     let kill = |(stray, stat): (Process, Stat)| {
         let own = usize::from(!stat.is_dead() && stray.signal(libc::SIGKILL));
         Some(own + signal_descendants(&stray, libc::SIGKILL)?)

@@ -1,6 +1,7 @@
 """`Pool(fork=True)` and `setup=`: with the other options, and when a part of the pool dies."""
 
 import asyncio
+import bz2
 import gc
 import gzip
 import os
@@ -58,6 +59,7 @@ def test_a_setup_that_fails_raises_and_leaves_nothing(fork):
             r"threads are running \(waiter\)",
         ),
         ("import subprocess; p = subprocess.Popen(['sleep', '600'])", "child processes.*sleep"),
+        ("import signal; signal.alarm(600)", "an alarm or timer is set"),
         ("import os; os.mkdir('own'); os.chdir('own')", "No such file.*/home/user/own"),
     ],
 )
@@ -178,6 +180,63 @@ plain = open("plain", "w"); plain.write("text")
     assert 'File "<cell 1>", line 1' in failed.error.traceback
     assert "1 / 0" in failed.error.traceback
     assert recursed.status == "ok"
+
+
+LATE_OUTPUT = """
+import atexit, sys
+sys.stdout = open(1, "w", closefd=False)
+atexit.register(print, "late")
+"""
+FINALIZER = """
+class Last:
+    def __del__(self): print(word)
+last = Last()
+word = "last"
+"""
+DAEMON = """
+import threading, time
+class Slow:
+    def __del__(self, sleep=time.sleep): sleep(0.1)
+slow = Slow()
+def count():
+    global n
+    while True: n += 1; time.sleep(0.001)
+n = 0
+threading.Thread(target=count, daemon=True).start()
+"""
+DEPTH = """
+def depth(n):
+    try: return depth(n + 1)
+    except RecursionError: return n
+print(depth(0) > 985)
+"""
+
+
+@pytest.mark.parametrize("fork", [False, True])
+def test_a_job_gives_the_same_result_forked_or_not(fork):
+    solution = "import bz2; packed = bz2.open('packed', 'wb'); packed.write(b'text')"
+    importer = Job("import solution", files={"solution.py": solution}, collect=["packed"])
+    with Pool(fork=fork, size=1) as pool:
+        *results, imported = pool.map([LATE_OUTPUT, FINALIZER, DAEMON, DEPTH, importer])
+    assert [it.stdout + it.stderr for it in results] == ["late\n", "last\n", "", "True\n"]
+    assert bz2.decompress(imported.files["packed"]) == b"text"
+
+
+@pytest.mark.parametrize(
+    ("options", "threads"),
+    [({}, None), ({"pids": 7}, "1"), ({"pids": 7, "env": {"OMP_NUM_THREADS": "5"}}, "5")],
+)
+def test_the_templates_libraries_size_their_threads_for_a_jobs_limits(options, threads):
+    setup = "import os; threads = os.environ.get('OMP_NUM_THREADS')"
+    with Pool(fork=True, size=1, setup=setup, **options) as pool:
+        assert pool.map(["print(threads)"])[0].stdout == f"{threads}\n"
+
+
+def test_what_a_cell_left_in_the_background_outlasts_a_command_that_is_killed():
+    with Pool(fork=True, size=1, quiet=True) as pool, pool.sandbox() as box:
+        box.run_python("import subprocess as s; pid = s.getoutput('sleep 600 >&- 2>&- & echo $!')")
+        assert box.run("sleep 600", timeout=0.1).status == "timeout"
+        assert box.run_python("open(f'/proc/{pid}/stat').read().split()[2] != 'Z'").text == "True"
 
 
 @pytest.mark.slow

@@ -163,22 +163,27 @@ def traces():
 
 
 def test_jobs_share_no_random_sequence(hutch, venv):
-    """Each generator has been used before the fork. One of the setup's own is the control."""
+    """Each generator has been used before the fork. Those that got a seed are the control."""
     setup = """
-import random, ssl, tempfile, uuid, numpy
+import copy, random, ssl, tempfile, uuid
+import numpy.random as np
+own = random.Random(), np.default_rng(), np.Generator(np.MT19937())
+legacy = np.RandomState()
+seeded = [random.Random(1), np.default_rng(1), np.RandomState(1)]
+seeded += [*copy.deepcopy(seeded), np.Generator(np.PCG64(1).jumped())]
 def draw():
-    name = tempfile.mktemp()
-    return [random.random(), numpy.random.randn(), ssl.RAND_bytes(8), name, str(uuid.uuid4())]
-random.seed(0); numpy.random.seed(0); draw()
-own = random.Random()
+    values = [random.random(), np.randn(), ssl.RAND_bytes(8), tempfile.mktemp(), str(uuid.uuid4())]
+    return [*values, *(it.random() for it in own), own[1].spawn(1)[0].random(), legacy.randn()]
+random.seed(0); np.seed(0); draw(); own[2].random(5000)
 """
+    job = "[it.random() for it in seeded], draw()"
     script = f"""
         with Pool(fork=True, size=2, python={str(venv / "bin/python")!r}, setup={setup!r}) as pool:
-            print([eval(it.text) for it in pool.map(["own.random(), draw()"] * 4)])
+            print([eval(it.text) for it in pool.map([{job!r}] * 4)])
     """
     controls, draws = zip(*ast.literal_eval(run_script(hutch, script).out), strict=True)
-    assert len(set(controls)) == 1
-    assert len({value for draw in draws for value in draw}) == 20
+    assert controls == (controls[0],) * 4
+    assert len({value for draw in draws for value in draw}) == 40
 
 
 @pytest.mark.guest

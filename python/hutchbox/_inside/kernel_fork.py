@@ -10,6 +10,7 @@ so a job costs one copy. The system calls that confine them come ready-made with
 
 import _signal  # type: ignore[import-not-found]
 import _socket
+import _thread
 import builtins
 import ctypes
 import gc
@@ -39,7 +40,8 @@ REPORT = 32
 MAX_ORDER, MAX_FDS = 1 << 18, 24
 CLONE_VM, CLONE_VFORK, WAIT_FOR_ALL = 0x100, 0x4000, 0x40000000
 MADV_COLLAPSE = 25
-TWISTER_BYTES = 624 * 4
+# A job runs about this many calls deeper than it would in an interpreter of its own.
+OUR_DEPTH = 20
 # The go-betweens' stacks lie on the main one, this far apart, so a job's can grow as usual.
 STACK_GAP = 1 << 15
 
@@ -71,6 +73,14 @@ def refuse_shared_maps() -> None:
         elif line.startswith("VmFlags:") and "sh" in line.split():
             what = "memory" if name.startswith("/dev/zero") or not name else repr(name)
             raise Refusal(f"{what} is mapped shared, so close the map, or read it into memory")
+
+
+def refuse_timers() -> None:
+    for timer in (_signal.ITIMER_REAL, _signal.ITIMER_VIRTUAL, _signal.ITIMER_PROF):
+        if _signal.getitimer(timer)[0]:
+            raise Refusal(
+                "an alarm or timer is set, which no fork would have, so set it in the job"
+            )
 
 
 def put_down_devices() -> "list[tuple[int, str, int]]":
@@ -124,6 +134,7 @@ class Template:
         refuse_threads()
         refuse_children()
         refuse_shared_maps()
+        refuse_timers()
         mapped_files()  # This also rests OpenMP's threads.
         # Libraries put down at a fork what they can take up again: threads, and open fonts.
         with kernel.load("warnings").catch_warnings():
@@ -131,7 +142,7 @@ class Template:
             os.waitpid(os.fork() or os._exit(0), 0)
         gc.collect()
         self.devices = put_down_devices()
-        self.reseeders = reseeders()
+        self.reseeders = kernel.part("seeds").reseeders()
         self.folder = os.getcwd()
         self.order = b""
         self.calls: list[list[list[Any]]] = []
@@ -145,7 +156,8 @@ class Template:
         self.stack = stack_pointer()
         self.kernel.count -= 2  # The pool's own cells.
         # A job that exits lets go of its variables, and need not free these.
-        self.variables = dict(self.kernel.variables)
+        self.variables, self.modules = dict(self.kernel.variables), set(sys.modules)
+        sys.setrecursionlimit(sys.getrecursionlimit() + OUR_DEPTH)
         orders = _socket.socket(fileno=ORDERS)
         orders.settimeout(None)
         self.orders, inbox = orders, bytearray(MAX_ORDER)
@@ -236,29 +248,47 @@ class Template:
         variables = self.kernel.variables
         _signal.pthread_sigmask(_signal.SIG_SETMASK, self.mask)
         self.kernel.serve([])
-        exit_as_script(variables)
+        exit_as_script(variables, self.modules)
 
 
-def reseeders() -> "list[Callable[[], object]]":
-    """`random` reseeds at each fork. OpenSSL and `tempfile` do when their pid has changed."""
-    found = []
-    if numpy := sys.modules.get("numpy.random"):
-        numpy.seed()  # This also drops what it has drawn ahead.
-        source = numpy.mtrand._rand._bit_generator
-        # Its own way copies 150 pages, which is a twentieth of a small job.
-        key = source.ctypes.state if isinstance(source, numpy.MT19937) else None
-        found.append(
-            (lambda: ctypes.memmove(key, os.urandom(TWISTER_BYTES), TWISTER_BYTES))
-            if key
-            else numpy.seed
-        )
-    if torch := sys.modules.get("torch"):
-        found.append(torch.default_generator.seed)
-    return found
+def flush_streams() -> None:
+    for name in ("stdout", "stderr"):
+        try:
+            getattr(sys, name).flush()
+        except Exception:
+            continue
 
 
-def exit_as_script(variables: "dict[str, Any]") -> "NoReturn":
-    """Python's exit, but for taking the modules apart, which would copy them all."""
+def is_running_in(variables: "dict[str, Any]") -> bool:
+    """Whether a daemon thread is. Python then leaves those variables alone too."""
+    frames: dict[int, Any] = sys._current_frames()
+    del frames[_thread.get_ident()]
+    for frame in frames.values():
+        while frame:
+            if frame.f_globals is variables:
+                return True
+            frame = frame.f_back
+    return False
+
+
+def finalize(variables: "dict[str, Any]", modules: "set[str]") -> None:
+    """The collector lists only what the job has made. `modules` are the template's."""
+    kinds = {it for it in set(map(type, gc.get_objects())) if hasattr(it, "__del__")}
+    if any(it.__module__ not in ("_io", "builtins") for it in kinds):
+        # The template's frames keep the variables from being collected whole, and these need them.
+        own = {it for it in kinds if getattr(it.__del__, "__globals__", None) is variables}
+        for value in [it for it in gc.get_objects() if type(it) in own]:
+            ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(value))
+        for name in sys.modules.keys() - modules:
+            del sys.modules[name]
+    for name in reversed(list(variables)):
+        variables[name] = variables[name] if name == "__builtins__" else None
+    # A full collection also empties the free lists, and so copies their pages.
+    gc.collect(2 if gc.get_objects(2) else 1)
+
+
+def exit_as_script(variables: "dict[str, Any]", modules: "set[str]") -> "NoReturn":
+    """Python's exit, but for taking the template's modules apart, which would copy them all."""
     kernel.flush_files()
     _signal.signal(_signal.SIGINT, _signal.default_int_handler)
     try:
@@ -266,9 +296,10 @@ def exit_as_script(variables: "dict[str, Any]") -> "NoReturn":
             threading._shutdown()
     finally:
         sys.modules["atexit"]._run_exitfuncs()
-        for name in reversed(list(variables)):
-            variables[name] = variables[name] if name == "__builtins__" else None
-        gc.collect()
+        flush_streams()
+        if not (_thread._count() and is_running_in(variables)):
+            finalize(variables, modules)
+        flush_streams()
         kernel.flush_files()
         libc.fflush(None)
         os._exit(0)

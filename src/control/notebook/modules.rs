@@ -29,5 +29,6 @@ pub(super) const MODULES: &[(&str, &str)] = &[
     ("_hutch.kernel_marks", inside!("kernel_marks.py")),
     ("_hutch.kernel_pyplot", inside!("kernel_pyplot.py")),
     ("_hutch.kernel_rich", inside!("kernel_rich.py")),
+    ("_hutch.kernel_seeds", inside!("kernel_seeds.py")),
     ("_hutch.kernel_wire", inside!("kernel_wire.py")),
 ];

@@ -16,7 +16,7 @@ const DEFAULT_PIDS: u64 = 1024;
 const DEFAULT_DISK: u64 = 1 << 30;
 
 /// The kernel's most, less one for init.
-const MAX_PIDS: u64 = (1 << 22) - 1;
+pub const MAX_PIDS: u64 = (1 << 22) - 1;
 
 pub(crate) struct Enforcement {
     pub(crate) limits: Limits,

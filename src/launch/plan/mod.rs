@@ -11,7 +11,7 @@ mod program;
 mod resources;
 mod root;
 pub mod rootfs;
-mod runtimes;
+pub mod runtimes;
 pub mod system;
 
 use std::{

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 
 use isolate::sys::cores::Cores;
 
-use super::Environment;
+use super::{Environment, limits::MAX_PIDS};
 use crate::spec::Spec;
 
 /// A pool leaves room for the runtime's other threads, and for a second pool.
@@ -15,7 +15,7 @@ const TASKS_PER_WORKER: u64 = 4;
 const JAVA_WORDS: [&str; 7] = ["java", "jshell", "mvn", "gradle", "kotlin", "scala", "sbt"];
 
 /// Go before 1.25 reads no cgroup, and neither do OpenMP, OpenBLAS and MKL.
-pub(crate) fn advise(environment: &mut Environment, spec: &Spec) {
+pub fn advise(environment: &mut Environment, spec: &Spec) {
     let mut suggest = |name, value: u64| {
         if environment.get(name).is_none() {
             environment.set(name, value.to_string());
@@ -26,7 +26,8 @@ pub(crate) fn advise(environment: &mut Environment, spec: &Spec) {
         suggest("GOMEMLIMIT", bytes.0 / 10 * 9);
     }
     let by_quota = (spec.cpus.and_then(|limit| limit.0)).map(|cores| cores.0.ceil() as u64);
-    let by_tasks = (spec.pids.and_then(|limit| limit.0)).map(|tasks| tasks.0 / TASKS_PER_WORKER);
+    let tasks = (spec.pids.and_then(|limit| limit.0)).filter(|tasks| tasks.0 < MAX_PIDS);
+    let by_tasks = tasks.map(|tasks| tasks.0 / TASKS_PER_WORKER);
     if let Some(workers) = by_quota.into_iter().chain(by_tasks).min() {
         let cores = Cores::allowed().map_or(usize::MAX, |it| it.count().max(1));
         for name in ["GOMAXPROCS", "OMP_NUM_THREADS"] {

@@ -53,6 +53,10 @@ impl Stat {
         self.field(4) as i32
     }
 
+    pub fn session(&self) -> i32 {
+        self.field(6) as i32
+    }
+
     /// The CPU time of the descendants that it has reaped.
     pub(crate) fn childrens_time(&self) -> Duration {
         let ticks_a_second = sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100);
