@@ -15,6 +15,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextvars import Context
 from typing import Any
 
 from . import _supervisor
@@ -24,7 +25,7 @@ from ._errors import SandboxError
 from ._options import Options
 from ._sandbox import Sandbox
 
-_CALL = '__import__("_hutch.kernel_fork").kernel_fork.{}()'
+_CALL = '__import__("_hutch.kernel_fork").kernel_fork.{}({})'
 
 
 class _Template:
@@ -35,15 +36,17 @@ class _Template:
         self.box = Sandbox._from_options(quiet, ("_hutch.kernel_seeds", *preload))
         self.box._skip_grace()
         self.is_lost = False
+        grants = self.box._control.info["grants"]
+        self.writable = [it.get("dest", it["path"]) for it in grants if it["kind"] == "rw"]
 
     def serve(self) -> None:
-        if error := self.box.run_python(_CALL.format("prepare")).error:
+        if error := self.box.run_python(_CALL.format("prepare", self.writable)).error:
             raise SandboxError(
                 f"cannot fork after the preload and the setup: {error.value}, or drop fork=True",
                 "unsupported",
             )
         self._cell = self.box._control._connect()
-        self._cell.send("run_cell", code=_CALL.format("serve"))
+        self._cell.send("run_cell", code=_CALL.format("serve", ""))
 
     def has_ended(self) -> bool:
         try:
@@ -158,8 +161,13 @@ class Forker:
     def _living_template(self) -> _Template:
         with self._making:
             if self._template is None or self._template.has_ended():
-                self._template = None
                 self._check_open()
+                if self._template and self._template.writable:
+                    raise SandboxError(
+                        "the pool's template has ended, and another could load what jobs have "
+                        "written through rw=; check those files, and make a new pool"
+                    )
+                self._template = None
                 template = _Template(self._options, self._preload)
                 self._templates.add(template)
                 try:
@@ -178,7 +186,8 @@ class Forker:
 
     def _fork(self, template: _Template, before_fork: Callable[[Sandbox], None]) -> Sandbox:
         self._check_open()
-        supervisor = self._idle_supervisor() or _Supervisor(self._options)
+        # It outlasts this job, so it must not start under this job's span.
+        supervisor = self._idle_supervisor() or Context().run(_Supervisor, self._options)
         try:
             supervisor.tell(template.box.id)
             info = supervisor.hear()

@@ -1,10 +1,12 @@
 """`Pool(fork=True)` and `setup=`: with the other options, and when a part of the pool dies."""
 
+import _ctypes
 import asyncio
 import bz2
 import gc
 import gzip
 import os
+import shutil
 import signal
 import subprocess
 import threading
@@ -114,6 +116,21 @@ def test_grants_and_masks_hold_for_the_template_and_its_jobs(hutch):
     assert run_script(hutch, script).out.splitlines() == lines
     assert (hutch.folder / "rw/made").read_text() == "++"
     assert sorted(os.listdir(hutch.folder / "cow")) == ["folder", "new"]
+
+
+def test_no_job_can_change_a_template_through_a_writable_grant(tmp_path):
+    (tmp_path / "lib").mkdir()
+    shutil.copy(_ctypes.__file__, tmp_path / "lib/native.so")
+    setup = "import ctypes; ctypes.CDLL('/shared/lib/native.so')"
+    options = {"rw": f"{tmp_path}:/shared", "setup": setup, "fork": True, "size": 1}
+    with pytest.raises(SandboxError, match=r"writing to '/shared/lib/native\.so'"):
+        Pool(**options)
+    with Pool(ro=f"{tmp_path}/lib:/shared/lib", **options) as pool:
+        assert pool.map(["1"])[0].ok
+        _, interpreter = template_of(pool)
+        os.kill(interpreter, signal.SIGKILL)
+        assert host.eventually(lambda: not host.status(interpreter))
+        assert "what jobs have written through rw=" in pool.map(["1"])[0].error.value
 
 
 def test_the_allowlist_holds_for_the_template_and_its_jobs(hutch):

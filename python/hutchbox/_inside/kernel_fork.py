@@ -53,11 +53,11 @@ libc.syscall.restype = ctypes.c_long
 template: "Template"
 
 
-def prepare() -> None:
-    """Raises a Refusal that names what the jobs would share, or would miss."""
+def prepare(writable: "list[str]") -> None:
+    """Raises a Refusal that names what the jobs would share or miss. They can write those paths."""
     global template
     os.set_inheritable(ORDERS, False)
-    template = Template()
+    template = Template(writable)
 
 
 def serve() -> "NoReturn":
@@ -123,7 +123,7 @@ def stack_pointer() -> int:
 
 
 class Template:
-    def __init__(self) -> None:
+    def __init__(self, writable: "list[str]") -> None:
         self.kernel: Any = builtins.__hutch__  # type: ignore[attr-defined]
         # Else each job that fails, or shows a value, would compile these.
         for name in ("errors", "display", "rich"):
@@ -135,7 +135,12 @@ class Template:
         refuse_children()
         refuse_shared_maps()
         refuse_timers()
-        mapped_files()  # This also rests OpenMP's threads.
+        for path in mapped_files():  # This also rests OpenMP's threads.
+            if any(os.path.commonpath([path, grant]) == grant for grant in writable):
+                raise Refusal(
+                    f"a job could change the template by writing to {path!r}, which is mapped, so "
+                    "add its folder to ro="
+                )
         # Libraries put down at a fork what they can take up again: threads, and open fonts.
         with kernel.load("warnings").catch_warnings():
             kernel.load("warnings").simplefilter("ignore")
