@@ -10,6 +10,7 @@ use std::{
     os::fd::{AsFd, BorrowedFd},
 };
 
+use isolate::sys;
 use launch::{
     Cannot, Outcome, Result, Status, plan, readable, spec::Spec, supervisor::RunEvent, wait_for,
 };
@@ -33,6 +34,7 @@ struct Supervisor<'a> {
 }
 
 pub(super) fn main(spec: &Spec, python: Option<&str>, owner: BorrowedFd) -> Result<u8> {
+    sys::process::use_one_heap();
     let orders = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).cannot("wait for orders")?;
     for source in [io::stdin().as_fd(), owner] {
         (orders.add(source, EpollEvent::new(EpollFlags::EPOLLIN, 0))).cannot("wait for orders")?;

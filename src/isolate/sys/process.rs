@@ -171,6 +171,15 @@ pub fn exit(status: i32) -> ! {
     unsafe { libc::_exit(status) }
 }
 
+/// Has all threads allocate from one heap. Each further heap is more for a fork to copy.
+pub fn use_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: no memory is passed.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}
+
 /// The CPU time of all of a process's threads, those that have exited too.
 pub fn cpu_time(pid: i32) -> Result<Duration> {
     let clock = clock_getcpuclockid(Pid::from_raw(pid))?;

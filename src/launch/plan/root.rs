@@ -4,6 +4,7 @@
 use std::{
     ffi::OsString,
     path::{Path, PathBuf},
+    sync::Mutex,
 };
 
 use isolate::{Action, Tree};
@@ -15,11 +16,15 @@ use super::{
     layout::{Layout, c_path},
     rootfs, runtimes, system,
 };
-use crate::{error::Result, spec::Spec};
+use crate::{error::Result, mutex::lock, spec::Spec};
+
+/// Those of a forked pool's last sandbox, as each map takes a process to make.
+static KEPT_MAPS: Mutex<Option<OwnerMaps>> = Mutex::new(None);
 
 pub struct Root {
     pub layout: Layout,
     maps: OwnerMaps,
+    keeps_maps: bool,
     /// The granted folders that are ready to be mounted.
     trees: Vec<(Granted, Tree)>,
 }
@@ -34,7 +39,8 @@ impl Root {
         argv: &[OsString],
         layer_homes: &[(PathBuf, u32)],
     ) -> Result<Self> {
-        let (mut layout, mut maps) = (Layout::default(), OwnerMaps::default());
+        let kept = spec.is_forked.then(|| lock(&KEPT_MAPS).take()).flatten();
+        let (mut layout, mut maps) = (Layout::default(), kept.unwrap_or_default());
         let mut tree = |part: &Granted| part.tree(&plan.identity, &mut maps, &mut plan.warnings);
         let homes = [&*plan.home, &plan.scratch_home];
         let disk = plan.scratch_limit.or(resources.enforced.limits.disk);
@@ -53,6 +59,7 @@ impl Root {
         Ok(Self {
             layout,
             maps,
+            keeps_maps: spec.is_forked,
             trees,
         })
     }
@@ -94,6 +101,9 @@ impl Root {
     pub fn finish(self, Plan { cwd, .. }: &Plan, resources: &mut Resources) -> Result<()> {
         if self.layout.is_scratch(cwd) {
             resources.disposable_cwd = Some((c_path(cwd)?, self.layout.visible_entries(cwd)));
+        }
+        if self.keeps_maps {
+            *lock(&KEPT_MAPS) = Some(self.maps);
         }
         resources.steps = self.layout.into_steps();
         Ok(())
