@@ -212,11 +212,11 @@ def test_control_socket_serves_only_its_owner(hutch, box):
         (b"garbage\n", "malformed"),
         (b'{"version": 2, "op": "info"}\n', "version 1"),
         (b'{"version": 1, "op": "dance"}\n', "dance"),
-        (b'{"version": 1, "op": "exec", "argv": ["true"]}\n', "three standard streams"),
+        (b'{"version": 1, "op": "info", "bytes": 67108865}\n', "64 MiB"),
         (b'{"version": 1, "op": "exec", "argv": ["true"], "timeout": -1}\n', "timeout"),
         (b"x" * (5 << 20), "4 MiB"),
     ],
-    ids=["garbage", "version", "op", "streams", "timeout", "endless"],
+    ids=["garbage", "version", "op", "bytes", "timeout", "endless"],
 )
 def test_bad_request_gets_an_error_and_harms_nothing(box, line, complaint):
     with box.connect() as client:

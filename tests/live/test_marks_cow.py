@@ -164,7 +164,7 @@ def test_a_conflict_applies_nothing_and_keeps_the_marks(hutch, project, keeping)
         reply = ask(box, "apply")
         assert (reply["applied"], [note["path"] for note in reply["conflicts"]]) == ([], ["a"])
         assert not (project / "new").exists()
-        assert "one descriptor" in refusal(box, "diff", format="json")
+        assert "one descriptor" in refusal(box, "diff", [1, 2], format="json")
         rollback(box, mark)
         assert changed(box) == []
 
