@@ -25,7 +25,7 @@ use nix::{
     unistd::{Pid, UnlinkatFlags, unlinkat},
 };
 
-use super::{Guard, Guards, Role, is_granted, is_written};
+use super::{Guard, Guards, Role, grants::outermost_first, is_granted, is_written};
 use crate::{
     git::{
         config::{self, MAX_BYTES, Setting},
@@ -76,9 +76,7 @@ impl Drafts {
                 && !grants.iter().any(|grant| grant.source == it.entry)
         };
         let configs = guards.found.iter().filter(is_config);
-        let mut configs: Vec<_> = configs.map(|it| it.entry.clone()).collect();
-        configs.sort_unstable_by_key(|it| it.iter().count());
-        for config in configs {
+        for config in outermost_first(configs) {
             let Some(draft) = self.draft_of(&config) else {
                 continue;
             };

@@ -212,17 +212,22 @@ pub(crate) fn kept_back(spec: &Spec) -> Result<(Vec<Granted>, KeptBack)> {
     Ok((grants, kept_back))
 }
 
+pub(super) fn outermost_first<'a>(guards: impl Iterator<Item = &'a Guard>) -> Vec<PathBuf> {
+    let mut entries = Vec::from_iter(guards.map(|it| (it.entry.iter().count(), it.entry.clone())));
+    entries.sort_unstable();
+    entries.into_iter().map(|(_, entry)| entry).collect()
+}
+
 /// The line that keeps a mask from changing a result in silence.
 pub(crate) fn announce<'a>(
     secrets: impl Iterator<Item = &'a Guard>,
     grants: &[Granted],
 ) -> Option<String> {
-    let mut entries: Vec<_> = secrets.map(|it| &*it.entry).collect();
-    entries.sort_unstable_by_key(|it| (it.iter().count(), *it));
+    let mut entries = outermost_first(secrets);
     entries.dedup();
     let here = std::env::current_dir().ok();
     let here = here.filter(|here| is_granted(here, grants));
-    let short = |entry: &&Path| {
+    let short = |entry: &PathBuf| {
         let below = here.as_ref().and_then(|it| entry.strip_prefix(it).ok());
         quoted(below.unwrap_or(entry))
     };

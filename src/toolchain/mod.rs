@@ -66,15 +66,14 @@ pub(crate) fn read(path: &Path) -> Option<String> {
 
 /// The names in a folder, in order. A huge one gives only some.
 fn names(folder: &Path) -> Vec<String> {
-    let (mut names, mut count) = (Vec::<String>::new(), 0);
+    let mut names = Vec::<OsString>::new();
     let note = |name: &OsStr, _, _| {
-        names.extend(name.to_str().map(Into::into));
-        count += 1;
-        count < MAX_NAMES
+        names.push(name.into());
+        names.len() < MAX_NAMES
     };
     let _ = tree::open_folder(CWD, folder.join(".")).and_then(|it| tree::list(it, note));
     names.sort_unstable();
-    names
+    names.into_iter().flat_map(OsString::into_string).collect()
 }
 
 impl Toolchains {
