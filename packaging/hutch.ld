@@ -110,13 +110,14 @@ SECTIONS {
 	.text._ZN16hutchbox_isolate3sys8landlock7enforce*
 	.text._ZN16hutchbox_isolate3sys8listener*
 	.text._ZN16hutchbox_isolate4init15send_namespaces*
-	.text._ZN16hutchbox_isolate4init5serve*
+	.text._ZN16hutchbox_isolate4init5serve17h*
 	.text._ZN16hutchbox_isolate4init7prepare*
 	.text._ZN16hutchbox_isolate4root*
 	.text._ZN16hutchbox_isolate4step*
 	.text._ZN16hutchbox_isolate5cover*
 	.text._ZN16hutchbox_isolate6parent7sources*
 	.text._ZN16hutchbox_isolate6parent9next_turn*
+	.text._ZN16hutchbox_isolate7be_init*
 	.text._ZN16hutchbox_isolate7message4send*
 	.text._ZN16hutchbox_isolate7message6Ending*
 	.text._ZN16hutchbox_isolate7message6Notice4send*
@@ -161,10 +162,11 @@ SECTIONS {
 	.text._ZN4core5array40_$LT$impl*
 	.text._ZN4core5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$12strip_prefix*
 	.text._ZN4core5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$8contains*
+	.text._ZN4core6option15Option$LT$T$GT$7inspect*
 	.text._ZN4core6result19Result$LT$T$C$E$GT$7map_err*
 	.text._ZN67_$LT$landlock..fs..AccessFs$u20$as$u20$landlock..access..Access*
 	.text._ZN6rustix2fs3abs*
-	.text._ZN6rustix2fs5statx5statx*
+	.text._ZN6rustix2fs5statx5statx17h*
 	.text._ZN6rustix2fs5statx6compat10statx_init*
 	.text._ZN6rustix2fs7raw_dir16RawDir$LT$Fd$GT$4next*
 	.text._ZN6rustix7backend4conv*
@@ -457,6 +459,7 @@ SECTIONS {
 	.text._ZN15hutchbox_launch4plan11environment*
 	.text._ZN15hutchbox_launch4plan4Plan*
 	.text._ZN15hutchbox_launch4plan6grants6inside17h*
+	.text._ZN15hutchbox_launch4plan6layout6Layout10into_steps*
 	.text._ZN15hutchbox_launch4plan6layout6Layout10is_scratch*
 	.text._ZN15hutchbox_launch4plan6layout6Layout10link_above*
 	.text._ZN15hutchbox_launch4plan6layout6Layout11allow_entry*
@@ -510,7 +513,7 @@ SECTIONS {
 	.text._ZN3nix3sys4time*
 	.text._ZN3nix3sys6signal*
 	.text._ZN3nix3sys6socket10socketpair*
-	.text._ZN3nix3sys6statfs*
+	.text._ZN3nix3sys6statfs7fstatfs*
 	.text._ZN3nix3sys7eventfd7EventFd10from_flags*
 	.text._ZN3nix3sys7eventfd7EventFd4read*
 	.text._ZN3nix4poll*
@@ -550,6 +553,7 @@ SECTIONS {
 	.text._ZN4core3ptr42drop_in_place$LT$std..io..error..Error*
 	.text._ZN4core3ptr44drop_in_place$LT$$u5b$std..fs..File*
 	.text._ZN4core3ptr44drop_in_place$LT$hutchbox..masks..Guards*
+	.text._ZN4core3ptr47drop_in_place$LT$alloc..vec..Vec$LT$i32$GT$$GT$17h*
 	.text._ZN4core3ptr47drop_in_place$LT$alloc..vec..Vec$LT$i64$GT$$GT$17h*
 	.text._ZN4core3ptr48drop_in_place$LT$hutchbox_launch..spec..Spec*
 	.text._ZN4core3ptr49drop_in_place$LT$$u5b$std..path..PathBuf$u5d$$GT$17h*
@@ -571,6 +575,7 @@ SECTIONS {
 	.text._ZN4core3ptr62drop_in_place$LT$alloc..vec..Vec$LT$std..path..PathBuf$GT$$GT$17h*
 	.text._ZN4core3ptr62drop_in_place$LT$clap_builder..parser..parser..ParseResult*
 	.text._ZN4core3ptr63drop_in_place$LT$hutchbox_launch..plan..identity..OwnerMaps*
+	.text._ZN4core3ptr65drop_in_place$LT$$u5b$$LP$usize*
 	.text._ZN4core3ptr65drop_in_place$LT$alloc..vec..Vec$LT$alloc..string..String*
 	.text._ZN4core3ptr66drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..masks..Guard*
 	.text._ZN4core3ptr67drop_in_place$LT$core..option..Option$LT$std..path..PathBuf$GT$$GT$17h*
@@ -591,6 +596,7 @@ SECTIONS {
 	.text._ZN4core3ptr78drop_in_place$LT$core..option..Option$LT$hutchbox_launch..error..Error*
 	.text._ZN4core3ptr79drop_in_place$LT$alloc..vec..Vec$LT$hutchbox_launch..spec..grant..Grant*
 	.text._ZN4core3ptr79drop_in_place$LT$core..option..Option$LT$hutchbox..events..trace..Trace*
+	.text._ZN4core3ptr80drop_in_place$LT$core..option..Option$LT$hutchbox..files..home..KeptHome*
 	.text._ZN4core3ptr80drop_in_place$LT$core..option..Option$LT$hutchbox..net..network..Uploads*
 	.text._ZN4core3ptr81drop_in_place$LT$$u5b$$LP$std..path..PathBuf$C$alloc..string..String*
 	.text._ZN4core3ptr81drop_in_place$LT$alloc..vec..Vec$LT$hutchbox_launch..spec..host..HostRule*
@@ -663,6 +669,7 @@ SECTIONS {
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$7reserve*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$8dedup_by17h*
 	.text._ZN5alloc3vec9from_elem*
+	.text._ZN5alloc3vec9into_iter*
 	.text._ZN5alloc4sync16Arc$LT$T$C$A$GT$9drop_slow*
 	.text._ZN5alloc5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$6concat*
 	.text._ZN5alloc6borrow12Cow$LT$B$GT$10into_owned*
@@ -723,7 +730,7 @@ SECTIONS {
 	.text._ZN8hutchbox5masks5state13from_variable*
 	.text._ZN8hutchbox5masks6Finder4find*
 	.text._ZN8hutchbox5masks6Finder9cut_short*
-	.text._ZN8hutchbox5masks6drafts6Drafts5adopt17h*
+	.text._ZN8hutchbox5masks6drafts6Drafts*
 	.text._ZN8hutchbox5masks6grants7Guarded*
 	.text._ZN8hutchbox5masks6ignore*
 	.text._ZN8hutchbox5masks6places41_$LT$impl*
@@ -737,6 +744,7 @@ SECTIONS {
 	.text._ZN8hutchbox7sandbox7acquire*
 	.text._ZN8hutchbox7sandbox7prepare*
 	.text._ZN8hutchbox9toolchain10Toolchains6expose*
+	.text._ZN8hutchbox9toolchain10Toolchains6search*
 	.text._ZN8hutchbox9toolchain10Toolchains7command*
 	.text._ZN8landlock*
 	.text._ZN90_$LT$core..str..iter..Split*
@@ -759,7 +767,6 @@ SECTIONS {
 	.text.unlikely._RNvMs4_Nt*5alloc7raw_vecNt*11RawVecInner11finish_grow*
 	.text.unlikely._RNvMs4_Nt*5alloc7raw_vecNt*11RawVecInner11finish_grow*3std*
 	.text.unlikely._RNvMs4_Nt*5alloc7raw_vecNt*11RawVecInner11finish_grow*5gimli*
-	.text.unlikely._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$11finish_grow*
 	)
   }
 
@@ -820,7 +827,6 @@ SECTIONS {
 	*.a:getpid.o(.text*)
 	*.a:libc_dlerror_result.o(.text*)
 	*.a:libc_sigaction.o(.text*)
-	*.a:lowlevellock.o(.text*)
 	*.a:madvise.o(.text*)
 	*.a:nptl-stack.o(.text*)
 	*.a:nptl_deallocate_tsd.o(.text*)
@@ -851,7 +857,9 @@ SECTIONS {
 	.text._RNvMNt*3std4timeNt*7Instant25saturating_duration_since*
 	.text._RNvMNt*4core3stre20eq_ignore_ascii_case*
 	.text._RNvMNt*4core4timeNt*8Duration13from_secs_f64*
+	.text._RNvMNt*5alloc5allocNt*6Global19shrink_impl_runtime*
 	.text._RNvMNt*5alloc6stringNt*6String4push*
+	.text._RNvMNt*5alloc6stringNt*6String9from_utf8*
 	.text._RNvMNtNt*3std6thread2idNt*8ThreadId3new*
 	.text._RNvMNtNt*4core4char7methodsc15is_alphanumeric*
 	.text._RNvMNtNt*4core4char7methodsc8to_digit*
@@ -912,6 +920,7 @@ SECTIONS {
 	.text._RNvXsB_Nt*3std2fsNt*7ReadDirNtNtNtNt*4core4iter6traits8iterator8Iterator4next*
 	.text._RNvXsL_NtNt*4core5slice3cmpcNt*13SliceContains14slice_contains*
 	.text._RNvXsW_Nt*3std4pathNt*7PathBufNtNt*4core3cmp9PartialEq2eq*
+	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write10write_char*
 	.text._RNvXs_Nt*3std4timeNt*7InstantINtNtNt*4core3ops5arith3AddNtNt*4time8DurationE3add*
 	.text._RNvXsc_NtNtNt*3std3sys2fs4unixNt*9DirStreamNtNtNt*4core3ops4drop4Drop4drop*
 	.text._RNvXsi_NtNt*3std3ffi6os_strNt*8OsStringNtNt*4core3cmp3Ord3cmp*
@@ -995,9 +1004,8 @@ SECTIONS {
 	.text._ZN3std6thread5local*
 	.text._ZN4core10intrinsics*
 	.text._ZN4core3cmp9PartialEq2ne17h*
-	.text._ZN4core3ops8function2Fn4call*
-	.text._ZN4core3ops8function5impls*
-	.text._ZN4core3ops8function6FnOnce*
+	.text._ZN4core3ops8function*
+	.text._ZN4core3ptr100drop_in_place$LT$core..option..Option$LT$core..result..IntoIter*
 	.text._ZN4core3ptr100drop_in_place$LT$core..result..Result$LT$hutchbox..plain_file..Stamp*
 	.text._ZN4core3ptr100drop_in_place$LT$core..result..Result$LT$std..os..fd..owned..OwnedFd$C$std..io..error..Error*
 	.text._ZN4core3ptr102drop_in_place$LT$core..option..Option$LT$alloc..vec..Vec$LT$hutchbox..git..config..Setting*
@@ -1070,6 +1078,7 @@ SECTIONS {
 	.text._ZN4core4hash*
 	.text._ZN4core4iter5range110_$LT$impl*
 	.text._ZN4core4iter6traits8iterator8Iterator4fold*
+	.text._ZN4core4iter6traits8iterator8Iterator5count*
 	.text._ZN4core4iter6traits8iterator8Iterator7collect*
 	.text._ZN4core4iter6traits8iterator8Iterator8try_fold*
 	.text._ZN4core4iter8adapters3map*
@@ -1140,7 +1149,6 @@ SECTIONS {
 	.text._ZN8hutchbox10plain_file4read*
 	.text._ZN8hutchbox10plain_file5Stamp*
 	.text._ZN8hutchbox10plain_file9read_from*
-	.text._ZN8hutchbox3cli3say*
 	.text._ZN8hutchbox3cli6report*
 	.text._ZN8hutchbox3git10Repository2at17h*
 	.text._ZN8hutchbox3git10Repository5index*
@@ -1180,6 +1188,7 @@ SECTIONS {
 	.text._ZN8hutchbox5masks6Guards*
 	.text._ZN8hutchbox5masks6drafts4fill*
 	.text._ZN8hutchbox5masks6drafts5Draft*
+	.text._ZN8hutchbox5masks6drafts6create*
 	.text._ZN8hutchbox5masks6drafts7without*
 	.text._ZN8hutchbox5masks6grants40_$LT$impl*
 	.text._ZN8hutchbox5masks6grants8announce*
@@ -1230,7 +1239,6 @@ SECTIONS {
 
   /* The line --cow */
   .text.4 : {
-	*.a:futex-internal.o(.text*)
 	*.a:pthread_detach.o(.text*)
 	*(
 	.text._RNvMNtNtNt*3std4sync4mpmc5wakerNt*5Waker10try_select*
@@ -1380,7 +1388,6 @@ SECTIONS {
 	.text._ZN16hutchbox_isolate3sys3net*
 	.text._ZN3std3env*
 	.text._ZN4core3ops5range*
-	.text._ZN4core3ops8function*
 	.text._ZN4core3ptr101drop_in_place$LT$core..option..Option$LT$std..thread..join_handle..JoinHandle*
 	.text._ZN4core3ptr101drop_in_place$LT$std..sync..poison..mutex..MutexGuard*
 	.text._ZN4core3ptr102drop_in_place$LT$core..option..Option*
@@ -1416,7 +1423,8 @@ SECTIONS {
 	.text._ZN76_$LT$hutchbox_launch..spec..host..HostRule$u20$as$u20$core..clone..Clone*
 	.text._ZN82_$LT$core..char..ToLowercase*
 	.text._ZN84_$LT$hutchbox_launch..spec..host..HostRule*
-	.text._ZN8hutchbox10namespaces*
+	.text._ZN8hutchbox10namespaces10Namespaces*
+	.text._ZN8hutchbox10namespaces5query*
 	.text._ZN8hutchbox3net14relay_warnings13RelayWarnings*
 	.text._ZN8hutchbox3net5proxy*
 	.text._ZN8hutchbox3net6divert5value*
@@ -1440,18 +1448,17 @@ SECTIONS {
   /* A script, with toolchains and a log */
   .text.7 : {
 	*.a:clock_getcpuclockid.o(.text*)
+	*.a:futex-internal.o(.text*)
 	*.a:pipe2.o(.text*)
 	*(
 	.text._RINvNt*4core3ptr13drop_in_placeNtNtNt*3std2io5error5ErrorE*
 	.text._RNvMNt*4core3stre8split_at*
 	.text._RNvMNt*4core4timeNt*8Duration11checked_sub*
-	.text._RNvMNt*5alloc6stringNt*6String9from_utf8*
 	.text._RNvMs2_Nt*3std2fsNt*4File9try_clone*
 	.text._RNvNtNtNt*3std3sys4pipe4unix4pipe*
 	.text._RNvNvNt*3std2fs4read5inner*
 	.text._RNvXs3_Nt*4core4timeNt*8DurationINtNtNt*3ops5arith3MulmE3mul*
 	.text._RNvXsP_Nt*5alloc6stringNt*6StringINtNt*4core7convert4FromINtNt*6borrow3CoweEE4from*
-	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write10write_char*
 	.text._RNvXs_Nt*5alloc5allocNt*6GlobalNtNt*4core5alloc9Allocator10deallocate*
 	.text._RNvXs_NtNt*4core3str6traitseNtNt*3cmp9PartialEq2eq*
 	.text._RNvXsg_NtNt*3std3ffi6os_strNt*8OsStringNtNt*4core3cmp10PartialOrd2lt*
@@ -1501,7 +1508,6 @@ SECTIONS {
 	.text._ZN3std2fs14read_to_string*
 	.text._ZN3std2fs4read*
 	.text._ZN4core3cmp10PartialOrd2lt17h*
-	.text._ZN4core3ptr100drop_in_place$LT$core..option..Option$LT$core..result..IntoIter*
 	.text._ZN4core3ptr101drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr108drop_in_place$LT$alloc..sync..Arc$LT$std..thread..lifecycle..Packet*
 	.text._ZN4core3ptr109drop_in_place$LT$$u5b$core..result..Result*
@@ -1515,6 +1521,7 @@ SECTIONS {
 	.text._ZN4core3ptr154drop_in_place*
 	.text._ZN4core3ptr175drop_in_place*
 	.text._ZN4core3ptr201drop_in_place*
+	.text._ZN4core3ptr255drop_in_place*
 	.text._ZN4core3ptr45drop_in_place$LT$hutchbox..mounts..Mounts*
 	.text._ZN4core3ptr52drop_in_place$LT$hutchbox_launch..resolver..Link*
 	.text._ZN4core3ptr55drop_in_place$LT$hutchbox..terminal..screen..Screen*
@@ -1543,7 +1550,7 @@ SECTIONS {
 	.text._ZN4core4iter6traits8iterator8Iterator8for_each*
 	.text._ZN4core4iter8adapters6filter15filter_try_fold*
 	.text._ZN4core4sync*
-	.text._ZN4core5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$15partition_point*
+	.text._ZN4core5slice29_$LT$impl*
 	.text._ZN4toml2de12deserializer*
 	.text._ZN4toml2de6parser3key*
 	.text._ZN4toml2de6parser5value*
@@ -1568,6 +1575,7 @@ SECTIONS {
 	.text._ZN84_$LT$serde_json..value..de..MapDeserializer*
 	.text._ZN85_$LT$alloc..borrow..Cow$LT$str$GT$$u20$as$u20$toml_parser..decoder..StringBuilder$GT$8push_str*
 	.text._ZN89_$LT$$LP$F1$C$F2$C$F3$C$F4$C$F5$RP$$u20$as$u20$winnow..stream..ContainsToken*
+	.text._ZN8hutchbox10namespaces*
 	.text._ZN8hutchbox10plain_file*
 	.text._ZN8hutchbox3git6config*
 	.text._ZN8hutchbox4view4View5holds*
@@ -1618,7 +1626,6 @@ SECTIONS {
 	.text._ZN97_$LT$toml..de..deserializer..value..ValueDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_any*
 	.text._ZN98_$LT$hutchbox..terminal..screen..Screen*
 	.text._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$6insert*
-	.text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$25find_or_find_insert_index*
 	.text.unlikely._ZN4core3str*
 	)
   }
@@ -1644,5 +1651,5 @@ SECTIONS {
 
 SECTIONS {
   /* These would spread the small variables over more pages. */
-  .bss.large : { *(.bss._ZN16hutchbox_isolate10namespaces14BUILDERS_STACK17h*) *(.bss._ZN16hutchbox_isolate8workload5STACK17h*) *.a:pthread_keys.o(.bss) }
+  .bss.large : { *(.bss._ZN16hutchbox_isolate10namespaces14BUILDERS_STACK17h*) *(.bss._ZN16hutchbox_isolate6nested6STACKS17h*) *(.bss._ZN16hutchbox_isolate8workload5STACK17h*) *.a:pthread_keys.o(.bss) }
 } INSERT AFTER .bss;
