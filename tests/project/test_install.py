@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -45,6 +46,9 @@ def build(*argv, cwd):
 
 @pytest.fixture(scope="module")
 def repository(public_folder):
+    # Cargo can take a crate that it built from an earlier clone for fresh.
+    for record in list(TARGET.glob("**/.fingerprint/hutchbox*")):
+        shutil.rmtree(record)
     clone = public_folder / "repository"
     clone.mkdir()
     # One commit of its own, because cargo can't fetch from a checkout that is shallow.

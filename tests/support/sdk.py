@@ -1,5 +1,6 @@
 """Helps tests of the Python package to run it in another process, and to look inside a sandbox."""
 
+import compileall
 import shutil
 import textwrap
 from pathlib import Path
@@ -13,7 +14,11 @@ def script_environment(hutch: Hutch) -> dict[str, str]:
     """Lets any caller import a copy of the package."""
     library = hutch.binary.parent.parent / "python"
     if not library.exists():
-        shutil.copytree(Path(hutchbox.__file__).parent, library / "hutchbox")
+        # Other lanes replace the checkout's bytecode, which a guest then can't open.
+        sources = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(Path(hutchbox.__file__).parent, library / "hutchbox", ignore=sources)
+        for folder in (library / "hutchbox", library / "hutchbox/_inside"):
+            compileall.compile_dir(folder, maxlevels=0, quiet=1)
     return {"PYTHONPATH": str(library), "HUTCH": str(hutch.binary)}
 
 
