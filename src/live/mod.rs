@@ -1,6 +1,7 @@
 //! A running sandbox's further commands, and changes to its grants, its limits and its files.
 
 mod access;
+mod exec;
 mod expiry;
 mod fork;
 mod freezer;
@@ -20,9 +21,10 @@ mod usage;
 pub use self::{access::Revoked, frozen::EndedProcess};
 pub(crate) use self::{
     access::{Access, Listed, NewGrant, Resource},
+    exec::{Exec, JobOutcome, Size, duration},
     fork::Template,
     handle::Live,
-    job::{Exec, ExecParent, Job, JobEvent, JobOutcome, Size, duration},
+    job::{ExecParent, Job, JobEvent},
     leftovers::{Helpers, Pulse},
     snapshots::{
         ApplyOptions, DiffOptions, RolledBack, Snapshots, correct_report, diff, keep_changes,
