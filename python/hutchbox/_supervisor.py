@@ -228,12 +228,17 @@ def find_all() -> list[Info]:
     return list(json.loads(done.stdout))
 
 
-def cause_of_end(name: str) -> str | None:
-    """What a detached supervisor has left to be told: a failure, or where its changes are kept."""
+def state_folder() -> str:
+    """Where hutch keeps what lasts. No grant shows it to a sandbox."""
     states = os.environ.get("XDG_STATE_HOME", "")
     states = states if os.path.isabs(states) else os.path.expanduser("~/.local/state")
+    return os.path.join(states, "hutch")
+
+
+def cause_of_end(name: str) -> str | None:
+    """What a detached supervisor has left to be told: a failure, or where its changes are kept."""
     try:
-        with open(os.path.join(states, "hutch", "ended", name), encoding="utf-8") as file:
+        with open(os.path.join(state_folder(), "ended", name), encoding="utf-8") as file:
             return file.read()
     except OSError:
         return None

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import io
 import json
 import os
@@ -387,6 +388,66 @@ async def test_a_sandbox_whose_last_snapshot_failed_outlives_the_runner():
     with pytest.warns(SandboxWarning, match="snapshot failed") as told:
         await run(coder(shell("echo edited >file; head -c 2M /dev/zero >big")), client)
     name = re.search(r"hutch exec (\S+)", str(told.pop(SandboxWarning).message))[1]
+    box = await AsyncSandbox.connect(name)
+    try:
+        assert await box.files.read_bytes("workspace/file") == b"edited\n"
+    finally:
+        await box.close()
+
+
+EDITS = "echo edited >file; head -c 2M /dev/zero >big; ln -s /usr out"
+WITH_A_SECRET = Manifest(entries={"secret": File(content=b"key", ephemeral=True)})
+
+
+def owned_client(**options):
+    limits = SandboxArchiveLimits(max_input_bytes=1 << 20)
+    return Client(detached=False, archive_limits=limits, **options)
+
+
+def rescued(told):
+    return Path(re.search(r"saved in (\S+)", str(told.pop(SandboxWarning).message))[1])
+
+
+@pytest.mark.parametrize("end", ["runner", "aclose"])
+@in_a_loop
+async def test_the_files_of_an_owned_sandbox_are_saved_when_its_snapshot_fails(tmp_path, end):
+    client, snapshot = owned_client(), LocalSnapshotSpec(base_path=tmp_path / "snapshots")
+
+    async def edit_and_end():
+        if end == "runner":
+            return await run(coder(shell(EDITS), default_manifest=WITH_A_SECRET), client)
+        session = await client.create(manifest=WITH_A_SECRET, snapshot=snapshot)
+        await session.start()
+        await sh(session, EDITS)
+        with pytest.raises(errors.WorkspaceArchiveReadError, match="max_input_bytes"):
+            await session.aclose()
+        return await client.delete(session)
+
+    with pytest.warns(SandboxWarning, match="snapshot failed") as told:
+        await edit_and_end()
+    with tarfile.open(rescued(told)) as saved:
+        assert sorted(saved.getnames()) == [".", "./big", "./file", "./out"]
+        assert saved.extractfile("./file").read() == b"edited\n"
+        assert saved.getmember("./out").linkname == "/usr"
+
+
+@in_a_loop
+async def test_the_files_of_an_owned_sandbox_are_saved_without_a_working_tar():
+    client = owned_client(env={"PATH": "/tmp/bin:/usr/bin:/bin"})
+    edits = "echo edited >file; mkdir /tmp/bin; ln -s /bin/false /tmp/bin/tar"
+    with pytest.warns(SandboxWarning, match="snapshot failed") as told:
+        await run(coder(shell(edits), default_manifest=WITH_A_SECRET), client)
+    assert {it.name: it.read_text() for it in rescued(told).iterdir()} == {"file": "edited\n"}
+
+
+@in_a_loop
+async def test_an_owned_sandbox_runs_on_if_its_files_cannot_be_saved(tmp_path):
+    (tmp_path / "state/hutch").mkdir(0o700, parents=True)
+    (tmp_path / "state/hutch/rescued").touch()
+    with pytest.warns(SandboxWarning, match="can't be saved either") as told:
+        await run(coder(shell(EDITS)), owned_client())
+    name = re.search(r"in the sandbox (\S+),", str(told.pop(SandboxWarning).message))[1]
+    gc.collect()
     box = await AsyncSandbox.connect(name)
     try:
         assert await box.files.read_bytes("workspace/file") == b"edited\n"

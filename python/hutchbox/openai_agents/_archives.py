@@ -30,6 +30,7 @@ _PACK = (
     "find . -type p | tar --create --file=- --format=gnu --sparse --hard-dereference "
     '--anchored --no-wildcards --exclude-from=- "$@" .'
 )
+_PACK_AS_IT_IS = 'tar --create --file=- --format=gnu --sparse --anchored --no-wildcards "$@" .'
 _CHANGED_WHILE_READ = 1
 _UNLOCK = (
     r"find . ! -type l \( ! -readable -o -type d ! -executable \) "
@@ -46,23 +47,45 @@ async def pack(
 ) -> io.IOBase:
     with contextlib.ExitStack() as on_error:
         archive = on_error.enter_context(tempfile.TemporaryFile())
-        command = ["/bin/sh", "-c", _PACK, "sh", *(f"--exclude=./{path}" for path in skip)]
-        async with _unlocked(box, root) as modes:
-            done = await box.run(
-                command,
-                cwd=root,
-                timeout=_SECONDS,
-                on_stdout_bytes=lambda data: _append(archive, data, limits),
-                output_limit=4096,
-            )
-        if done.exit_code not in (0, _CHANGED_WHILE_READ):
-            raise _failure(done)
+        modes = await _run_tar(box, _PACK, root, skip, archive, limits)
         members = await in_thread(lambda: _check(archive, limits))
         if modes:
             await in_thread(lambda: _set_modes(archive, members, modes))
             await in_thread(lambda: _check(archive, limits))
         on_error.pop_all()
         return cast(io.IOBase, archive)
+
+
+async def pack_unchecked(
+    box: AsyncSandbox, root: str, skip: Iterable[Path], archive: IO[bytes], max_bytes: int
+) -> None:
+    """For a person to unpack. Hard links stay links, so it is about as large as the files."""
+    limits = SandboxArchiveLimits(max_input_bytes=max_bytes)
+    await _run_tar(box, _PACK_AS_IT_IS, root, skip, archive, limits)
+
+
+async def _run_tar(
+    box: AsyncSandbox,
+    script: str,
+    root: str,
+    skip: Iterable[Path],
+    archive: IO[bytes],
+    limits: SandboxArchiveLimits,
+) -> dict[str, int]:
+    """Returns the real modes of the entries that it had to unlock."""
+    command = ["/bin/sh", "-c", script, "sh", *(f"--exclude=./{path}" for path in skip)]
+    async with _unlocked(box, root) as modes:
+        done = await box.run(
+            command,
+            cwd=root,
+            timeout=_SECONDS,
+            on_stdout_bytes=lambda data: _append(archive, data, limits),
+            output_limit=4096,
+        )
+    # A `tar` that is not GNU's has the second status for an option that it does not know.
+    if done.exit_code not in (0, _CHANGED_WHILE_READ) or not archive.tell():
+        raise _failure(done)
+    return modes
 
 
 @contextlib.asynccontextmanager

@@ -20,6 +20,7 @@ from .._async import AsyncSandbox
 from .._errors import SandboxError, SandboxWarning
 from . import _archives, _launch
 from ._refusals import check_manifest, check_user, refusal
+from ._rescue import rescue
 from ._state import HutchSandboxSessionState, require_manifest
 from ._terminals import Terminals
 
@@ -152,8 +153,22 @@ class HutchSandboxSession(BaseSandboxSession):
     async def _persist_snapshot(self) -> None:
         if self._box and not self._in_a_grant:
             self._is_unsaved = not self._is_kept
-            await super()._persist_snapshot()
+            try:
+                await super()._persist_snapshot()
+            except Exception:
+                # Now, since `aclose` does not shut down after this.
+                await self._rescue()
+                raise
             self._is_unsaved = False
+
+    async def _rescue(self) -> None:
+        """A detached sandbox keeps its unsaved files itself. Any other's go to the host."""
+        box, is_detached = self._box, self._options.get("detached", True)
+        if box and self._is_unsaved and not box.closed and not is_detached:
+            skip = self._persist_workspace_skip_relpaths()
+            is_saved, news = await rescue(box, self.state.manifest.root, skip)
+            self._is_unsaved = not is_saved
+            warnings.warn(f"the session's snapshot failed; {news}", SandboxWarning, stacklevel=2)
 
     def _should_compute_snapshot_fingerprint_on_persist(self) -> bool:
         return False
@@ -164,10 +179,13 @@ class HutchSandboxSession(BaseSandboxSession):
         await self.shutdown()
 
     async def _shutdown_backend(self) -> None:
+        # `Runner` shuts down whatever became of the snapshot, which may have been cancelled.
+        await self._rescue()
         box, is_unsaved, self._is_unsaved = self._box, self._is_unsaved, False
-        # `Runner` shuts down whatever became of the snapshot.
-        if box and is_unsaved and not box.closed and self._options.get("detached", True):
+        if box and is_unsaved and not box.closed:
             self._box = None
+            if not self._options.get("detached", True):
+                return
             await box.detach()
             warnings.warn(
                 "the session's snapshot failed, so its sandbox runs on until its idle_timeout; "
