@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from audit_log import records
 from harness import PYTHON
 from hutchbox import Pool, Sandbox, SandboxError
 from live import ask, connect, eventually, post, refusal, started
+from marks import workers
 from outer import with_mount
 from wheels import add_wheel
 
@@ -57,8 +59,8 @@ def test_a_rollback_never_undoes_another_sandboxs_work(hutch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("end", ["stop", "kill"])
-def test_an_end_during_a_rollback_leaves_the_home_whole_or_is_told(hutch, end):
+@pytest.mark.parametrize("end", ["stop", "kill", "kill_with_worker"])
+def test_an_end_during_a_rollback_leaves_the_home_whole(hutch, end):
     folder = hutch.folder / ".local/state/hutch/homes/h/files/d"
     with started(hutch, *HOME) as box, connect(box) as client:
         assert box.sh("mkdir d; cd d; seq 5000 | xargs touch").code == 0
@@ -66,13 +68,15 @@ def test_an_end_during_a_rollback_leaves_the_home_whole_or_is_told(hutch, end):
         assert box.sh("rm -r d").code == 0
         post(client, "rollback", mark=mark)
         eventually(folder.exists)
-        if end == "kill":
-            os.kill(pid, signal.SIGKILL)
-        else:
+        if end == "stop":
             assert hutch.call("stop", box.id).code == 0
+        else:
+            for process in [pid, *(workers(pid) if end == "kill_with_worker" else [])]:
+                with suppress(ProcessLookupError):
+                    os.kill(process, signal.SIGKILL)
     after = hutch.sh("ls d | wc -l", *HOME)
     is_told = bool(after.messages("rollback of the home h was cut short"))
-    assert (after.out == "5000" and not is_told) or (is_told and end == "kill"), after
+    assert (after.out == "5000" and not is_told) or (is_told and end == "kill_with_worker"), after
     assert hutch.sh("true", *HOME).stderr == ""
 
 

@@ -24,7 +24,7 @@ pub(crate) use self::store::{Listed, Turn, discard, list, prune};
 use super::workspace::lock;
 use crate::git::portable;
 
-/// This file exists while a rollback changes the home.
+/// This file is not empty while a rollback has changed a part of the home.
 const ROLLING_BACK: &str = "rolling-back";
 
 /// One sandbox's use of a kept home, which can't be discarded while this lives.
@@ -124,16 +124,19 @@ impl KeptHome {
         }
     }
 
-    /// Leaves word for the next sandbox, unless `restore` comes to its end.
-    pub(crate) fn roll_back<T>(&self, restore: impl FnOnce() -> Result<T>) -> Result<T> {
-        let word = self.path.join(ROLLING_BACK);
-        File::create(&word).cannot(self.action("note a rollback in"))?;
-        restore().inspect(|_| _ = fs::remove_file(word))
+    /// `restore` gets the file in which to leave word for the next sandbox.
+    pub(crate) fn roll_back<T>(&self, restore: impl FnOnce(&File) -> Result<T>) -> Result<T> {
+        let path = self.path.join(ROLLING_BACK);
+        let word = File::options().append(true).create(true).open(&path);
+        restore(&word.cannot(self.action("note a rollback in"))?)
+            .inspect(|_| _ = fs::remove_file(path))
     }
 
     /// Says so once. The caller has the turn, so no rollback is under way.
     fn cut_rollback(&self) -> Option<String> {
-        fs::remove_file(self.path.join(ROLLING_BACK)).ok()?;
+        let path = self.path.join(ROLLING_BACK);
+        let word = path.metadata().ok()?;
+        fs::remove_file(path).ok().filter(|()| word.len() > 0)?;
         Some(format!(
             "a rollback of the home {} was cut short, so its files are of both times, and some \
              may be missing or incomplete; check them",

@@ -41,7 +41,8 @@ pub(super) fn place_of(name: &str) -> Result<PathBuf> {
 
 /// The right to set a home up, to start using it, or to remove it. Others wait for theirs.
 pub(crate) struct Turn {
-    pub(super) folder: OwnedFd,
+    /// If this process is killed, the turn lasts for as long as another has a copy of this.
+    pub(crate) folder: OwnedFd,
 }
 
 impl Turn {

@@ -22,7 +22,7 @@ use nix::{
     sys::{prctl, signal::Signal},
     unistd::{getppid, write},
 };
-use rustix::fs::{CWD, Mode, OFlags, RenameFlags, mkdirat, renameat_with};
+use rustix::fs::{CWD, Mode, OFlags, RenameFlags, ftruncate, mkdirat, renameat_with};
 use serde::Serialize;
 
 use self::{
@@ -65,10 +65,12 @@ pub(crate) fn main() -> Result<u8> {
         Some(Err(error)) => return worker.answer::<()>(Err(error)),
         started => started,
     };
+    let outlasts = matches!(&order.task, Task::Restore(task) if task.word.is_some());
+    let signal = (!outlasts).then_some(Signal::SIGKILL);
     // A change of user clears the signal, so that comes first.
     let settled = worker
         .enter(order.namespaces)
-        .and_then(|()| prctl::set_pdeathsig(Signal::SIGKILL).cannot("follow the supervisor"));
+        .and_then(|()| prctl::set_pdeathsig(signal).cannot("follow the supervisor"));
     if getppid() != supervisor {
         return Ok(125);
     }
@@ -180,6 +182,11 @@ impl Worker {
         let layer = if replaced.is_empty() { UPPER } else { &aside };
         let roots = trees.iter().map(|(tree, _)| self.root(tree, layer));
         let roots = roots.collect::<Result<Vec<_>>>()?;
+        let word = task.word.map(|word| self.fd(word)).transpose()?;
+        let set_half_done = |is_so: bool| {
+            (word.map_or(Ok(()), |word| ftruncate(word, is_so.into()))).cannot("note the rollback")
+        };
+        set_half_done(true)?;
         // The trees share one limit, so all are pruned before any is filled.
         let mut pruned = Vec::new();
         for ((tree, listing), root) in trees.iter().zip(&roots) {
@@ -216,6 +223,6 @@ impl Worker {
             renameat_with(home, &aside, home, UPPER, RenameFlags::EXCHANGE)
                 .cannot(restoring(tree))?;
         }
-        Ok(warnings)
+        set_half_done(false).map(|()| warnings)
     }
 }

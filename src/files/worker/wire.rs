@@ -79,6 +79,9 @@ pub(crate) struct RestoreTask {
     pub(crate) method: Method,
     /// The files that take a process into the sandbox's cgroup.
     pub(crate) cgroup: Vec<Slot>,
+    /// For a kept home, the file that is not empty while the work is half done. Such work is seen
+    /// through even if the supervisor is killed.
+    pub(crate) word: Option<Slot>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 
 use std::{
     collections::BTreeMap,
+    fs::File,
     io,
     os::fd::{BorrowedFd, OwnedFd},
     path::PathBuf,
@@ -216,23 +217,26 @@ impl Files {
         })
     }
 
-    /// Returns warnings. An error leaves the files half restored.
+    /// Returns warnings. An error leaves the files half restored. `turn` is from `hold_home`.
     pub(super) fn restore(
         &self,
-
         snapshot: &Snapshot,
+        turn: Option<&Turn>,
         aliases: &[PathBuf],
         wanted: Wanted,
     ) -> Result<Vec<String>> {
         let aliases: Vec<_> = aliases.iter().map(|alias| Bytes::of(alias)).collect();
-        let restore = |part, method| self.restore_part(snapshot, part, method, &aliases, wanted);
+        let restore =
+            |part, method| self.restore_part(snapshot, part, method, &aliases, None, wanted);
         let restore_own = || {
             let mut warnings = restore(Part::Scratch, Method::InPlace)?;
-            if let Some(home) = &self.sandbox.features.home {
+            if let Some((home, turn)) = self.sandbox.features.home.as_ref().zip(turn) {
                 // It outlasts the sandbox, so not even that one's end stops this.
                 let (part, method) = (Part::KeptHome, Method::InPlace);
-                let restore = || self.restore_part(snapshot, part, method, &aliases, &|| Ok(()));
-                warnings.extend(home.roll_back(restore)?);
+                warnings.extend(home.roll_back(|word| {
+                    let kept_home = Some((turn, word));
+                    self.restore_part(snapshot, part, method, &aliases, kept_home, &|| Ok(()))
+                })?);
             }
             Ok(warnings)
         };
@@ -266,6 +270,7 @@ impl Files {
         part: Part,
         method: Method,
         aliases: &[Bytes],
+        kept_home: Option<(&Turn, &File)>,
         wanted: Wanted,
     ) -> Result<Vec<String>> {
         // In the cgroup, the worker would end with the sandbox. A kept home is not its memory.
@@ -289,6 +294,11 @@ impl Files {
             .into(),
             method,
             cgroup: entrances.iter().map(|file| call.pass(file)).collect(),
+            word: kept_home.map(|(turn, word)| {
+                // So the next sandbox waits for a worker that has outlasted us.
+                call.pass(&turn.folder);
+                call.pass(word)
+            }),
         };
         call.run(Task::Restore(task), wanted)
     }

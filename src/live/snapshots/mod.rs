@@ -8,7 +8,7 @@ mod store;
 mod unapplied;
 mod worker_call;
 
-use std::{cell::Cell, collections::BTreeMap, os::fd::BorrowedFd, sync::Mutex};
+use std::{cell::Cell, collections::BTreeMap, os::fd::BorrowedFd, path::PathBuf, sync::Mutex};
 
 use launch::{Error, Result, lock, quoted, supervisor::Process};
 use serde::{Deserialize, Serialize};
@@ -140,13 +140,15 @@ impl Snapshots {
         bus.record(|| Event::Rollback { mark: number })?;
         let restore = || {
             files.check()?;
-            let _home = files.hold_home(Some(snapshot))?;
+            let turn = files.hold_home(Some(snapshot))?;
             work.check_pausable(|process| is_among(process, spared))?;
             wanted()?;
             has_begun.set(true);
             let mut ended = end_all_but(live, spared)?;
             let warnings = work.paused(|pause| {
-                let warnings = restore_whole(access, files, snapshot, pause, &mut ended, alive);
+                let restore =
+                    |links: &[PathBuf]| files.restore(snapshot, turn.as_ref(), links, alive);
+                let warnings = restore_whole(access, restore, pause, &mut ended);
                 // Nothing may run again on files that are half restored.
                 Ok(warnings.inspect_err(|_| live.init().kill()))
             })?;
@@ -213,16 +215,14 @@ impl Snapshots {
 /// Restores the files, and again if a revoke or a process that left the pause got in the way.
 fn restore_whole(
     access: &Access,
-    files: &Files,
-    snapshot: &Snapshot,
+    restore: impl Fn(&[PathBuf]) -> Result<Vec<String>>,
     pause: &mut Pause,
     ended: &mut Vec<EndedProcess>,
-    alive: Wanted,
 ) -> Result<Vec<String>> {
     let (mut first_error, mut attempt) = (None, 1);
     while attempt <= ATTEMPTS {
         let (revokes, (_held, links)) = (access.revokes(), access.hold_grants());
-        let restored = files.restore(snapshot, &links, alive);
+        let restored = restore(&links);
         let is_revoked = access.revokes() != revokes;
         match restored {
             Ok(warnings) if !is_revoked && pause.has_held() => return Ok(warnings),

@@ -118,6 +118,7 @@ fn copy_layer(
         kept: Vec::new(),
         method: Method::Replace,
         cgroup: Vec::new(),
+        word: None,
     };
     call.run::<Vec<String>>(Task::Restore(task), wanted)
         .map(drop)
