@@ -34,9 +34,26 @@ def test_cells_commands_and_files_share_one_sandbox(hutch):
 
 def test_interpreter_is_the_callers_unless_another_is_named():
     with Sandbox() as own, Sandbox(python=PYTHON) as other:
-        assert own.run_python("import sys, pytest; sys.prefix").text == repr(sys.prefix)
-        assert own.run("python -c 'import sys; print(sys.prefix)'").stdout == sys.prefix + "\n"
+        prefix = os.path.realpath(sys.prefix)
+        assert own.run_python("import sys, pytest; sys.prefix").text == repr(prefix)
+        assert own.run("python -c 'import sys; print(sys.prefix)'").stdout == prefix + "\n"
         assert other.run_python("import sys; sys.prefix").text == "'/usr'"
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("way", ["other/../real/venv", "link/../venv", "winding", "link"])
+def test_an_interpreter_is_found_through_dots_and_links(hutch, monkeypatch, way):
+    venv = hutch.folder / "real/venv"
+    assert hutch.outside(PYTHON, "-m", "venv", "--without-pip", venv).code == 0
+    monkeypatch.chdir(hutch.mkdir("other").parent)
+    os.symlink("real/venv", "link")
+    os.symlink("other/../real/venv", "winding")
+    # Inside, the folders on the way to this grant take the place of the link.
+    [packages] = Path("link").glob("lib/*/site-packages")
+    (packages / "mine.py").write_text("n = 42")
+    with Sandbox(python=f"{way}/bin/python", ro=packages) as box:
+        assert box.run_python("import mine, sys; mine.n, sys.prefix").text == repr((42, str(venv)))
+        assert box.run("python -c 'import mine; print(mine.n)'").stdout == "42\n"
 
 
 def test_search_paths_in_env_are_kept():

@@ -90,6 +90,8 @@ pub(super) struct Notebooks {
     /// What `--env` has set.
     chosen: Environment,
     has_rootfs: bool,
+    /// The host's programs that `--toolchain` names.
+    toolchains: Vec<PathBuf>,
     /// Whether a policy or a log takes each cell's code.
     keeps_code: bool,
 }
@@ -159,6 +161,7 @@ impl Notebooks {
             usual_python: USUAL_PYTHON.into(),
             chosen,
             has_rootfs: spec.rootfs.is_some(),
+            toolchains: spec.toolchain.clone(),
             keeps_code: spec.policy.is_some() || spec.audit.is_some(),
         })
     }

@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, ffi::OsStr, fs, path::Path};
 
-use launch::{Error, ErrorKind, Result, plan::SYSTEM_PATH};
+use launch::{Error, ErrorKind, Result, plan::SYSTEM_PATH, resolver::real_path};
 
 use super::{modules::PIP_HOOK, process::Process};
 use crate::control::Server;
@@ -23,6 +23,9 @@ pub(super) struct Python {
 impl Python {
     /// The inner error says why there is none of this name or path.
     pub(super) fn find(server: &Server, name: &str) -> Result<Result<Self, String>> {
+        let is_toolchain = (server.notebooks.toolchains.iter()).any(|it| it == Path::new(name));
+        let real = is_toolchain.then(|| in_real_folder(name)).flatten();
+        let name = real.as_deref().unwrap_or(name);
         // To ask it would double the time to a first result.
         let is_hosts = name.starts_with('/') && !server.notebooks.has_rootfs;
         if is_hosts && let Some(version) = version_in_name(name) {
@@ -148,6 +151,14 @@ pub(super) fn missing(why: &str) -> Error {
 
 fn joined<'a>(folders: impl IntoIterator<Item = &'a str>) -> String {
     Vec::from_iter(folders.into_iter().filter(|it| !it.is_empty())).join(":")
+}
+
+/// A toolchain shows at its real path, and the folders on another way to it may not. The last link
+/// stays, as that makes it a venv's.
+fn in_real_folder(path: &str) -> Option<String> {
+    let path = Some(Path::new(path)).filter(|it| it.is_absolute())?;
+    let folder = real_path(path.parent()?).ok()?;
+    Some(folder.join(path.file_name()?).to_str()?.into())
 }
 
 fn version_in_name(path: &str) -> Option<String> {
