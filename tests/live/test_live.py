@@ -12,7 +12,7 @@ from contextlib import suppress
 import pytest
 
 from harness import ATTEMPT, PYTHON, Caller
-from live import Live, eventually, started
+from live import Live, connect, eventually, held_up, post, started
 from terminal import PROMPT, shell_on_terminal
 
 SLEEPERS = (
@@ -156,8 +156,13 @@ def test_named_run_is_reachable_while_it_lasts(hutch):
 
 @pytest.mark.slow
 def test_idle_sandbox_ends_but_a_busy_one_does_not(hutch):
-    box = Live(hutch, hutch.call("start", "--idle-timeout", "3").out)
-    assert box.exec("sleep", "4").code == 0
+    box, hold = held_up(hutch, lambda: Live(hutch, hutch.call("start", "--idle-timeout", "3").out))
+    with hold, connect(box) as client, open(os.devnull) as null:
+        post(client, "exec", [null.fileno()] * 3, argv=["sleep", "4"])
+        replies = map(json.loads, client.makefile())
+        assert next(replies)["event"] == "started"
+        hold.close()
+        assert next(replies)["exit_code"] == 0
     eventually(lambda: box.info() is None)
 
 

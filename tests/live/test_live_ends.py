@@ -9,7 +9,7 @@ import pytest
 
 from harness import PYTHON
 from host import eventually as comes_to_hold
-from live import Live, ask, connect, eventually, post, send, started
+from live import Live, ask, connect, eventually, held_up, post, send, started
 from marks import background, rollback, snapshot, survey
 
 IDLE = ("--idle-timeout", "1s")
@@ -22,21 +22,9 @@ def project(hutch):
     return hutch.folder / "project"
 
 
-def hold_up(box):
-    """A connection with a cell under way, which keeps the sandbox up until it is closed."""
-    client = connect(box)
-    assert send(client, "cell", code="")["event"] == "cell"
-    return client
-
-
 def start(hutch, *options):
-    """A sandbox with a short idle timeout, and what holds it up. A busy machine may lose it."""
-    while True:
-        box = Live(hutch, hutch.call("start", *IDLE, *options).out)
-        try:
-            return box, hold_up(box)
-        except (AssertionError, OSError, ValueError):
-            assert box.info() is None
+    """A sandbox with a short idle timeout, and what holds it up."""
+    return held_up(hutch, lambda: Live(hutch, hutch.call("start", *IDLE, *options).out))
 
 
 def final_warnings(box, report):
@@ -73,6 +61,21 @@ def test_a_cell_is_activity_but_a_waiting_helper_or_server_is_not(hutch):
             assert not comes_to_hold(lambda: box.info() is None, seconds=2)
         warnings = final_warnings(box, report)
     assert warnings.endswith(f'ended what was still running: "python3" (pid {server})')
+
+
+@pytest.mark.slow
+def test_a_test_that_comes_too_late_for_its_sandbox_gets_another(hutch):
+    boxes = []
+
+    def late_at_first():
+        boxes.append(Live(hutch, hutch.call("start", *IDLE).out))
+        eventually(lambda: boxes[0].info() is None)
+        return boxes[-1]
+
+    box, hold = held_up(hutch, late_at_first)
+    with hold:
+        assert (box.exec("true").code, box.has_ended(), boxes[0].has_ended()) == (0, False, True)
+    eventually(box.has_ended)
 
 
 def test_an_idle_end_keeps_the_changes_as_a_workspace(hutch, project):

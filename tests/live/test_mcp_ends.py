@@ -3,7 +3,7 @@
 import json
 import re
 import subprocess
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -106,8 +106,15 @@ def test_the_exit_cancels_a_diff_and_names_what_was_running(hutch):
 
 def test_after_an_idle_end_the_model_and_the_user_hear_of_the_workspace(hutch):
     project = hutch.mkdir("project")
-    with served(hutch, "--cow", "project:/project", "--idle-timeout", "2s") as server:
-        server.call("run_python", code="open('/project/new', 'w').write('work')")
+    options = ("--cow", "project:/project", "--idle-timeout", "2s")
+    with ExitStack() as stack:
+        # On a busy machine, a sandbox can end before its first cell.
+        for _ in range(10):
+            server = stack.enter_context(served(hutch, *options))
+            if server.call("run_python", code="open('/project/new', 'w').write('work')") == "4":
+                break
+        else:
+            pytest.fail("no sandbox ran the cell")
         name = next(found for line in server.process.stderr if (found := KEPT.search(line)))[1]
         eventually(lambda: name in server.call("run_python", code="1"))
     assert hutch.call("workspace", "apply", name).code == 0

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, suppress
 
 import pytest
 
-from live import Live, connect, eventually, post, started
+from live import Live, connect, eventually, held_up, post, started
 from policies import ANY_GRANT, policy
 
 NAP = "import time; print('in'); time.sleep(600)"
@@ -188,12 +188,14 @@ def test_the_policy_and_the_log_see_the_cells_of_a_client_that_asks_neither(hutc
 @pytest.mark.parametrize("end", ["stop", "at_once", pytest.param("idle", marks=pytest.mark.slow)])
 def test_what_a_cell_left_unflushed_is_written_at_an_orderly_end(hutch, clients, end):
     out = hutch.mkdir("out")
-    client = clients("--rw=out", *["--idle-timeout=4s"] * (end == "idle"))
-    user = client()
-    user.run(f"file = open('{out}/kept', 'w'); file.write('all')")
-    if end != "idle":
-        user.ask("stop", at_once=end == "at_once")
-    eventually(lambda: client.box.info() is None)
+    idle_timeout = f"--idle-timeout={'1s' if end == 'idle' else '10m'}"
+    box, hold = held_up(hutch, lambda: clients("--rw=out", idle_timeout).box)
+    with hold, closing(Client(box)) as user:
+        user.run(f"file = open('{out}/kept', 'w'); file.write('all')")
+        if end != "idle":
+            hold.close()
+            user.ask("stop", at_once=end == "at_once")
+    eventually(lambda: box.info() is None)
     assert (out / "kept").read_text() == ("" if end == "at_once" else "all")
 
 

@@ -15,6 +15,7 @@ from batches import PATIENCE_SECONDS
 from cell_users import as_caller, in_a_sandbox, value
 from harness import PYTHON
 from hutchbox import AsyncSandbox, Job, Pool, Sandbox, SandboxError, SandboxWarning
+from live import held_up
 from marks import workers
 from sdk import programs, run_script
 
@@ -256,10 +257,11 @@ def test_a_diff_is_not_made_past_max_bytes(hutch, out):
 def test_an_idle_end_waits_for_a_cell_and_names_the_workspace_that_it_kept(hutch, out):
     def check(_):
         os.environ["HOME"] = str(hutch.folder)
-        box = Sandbox(cow="out:/out", idle_timeout=2, python=PYTHON)
+        box, hold = held_up(hutch, lambda: Sandbox(cow="out:/out", idle_timeout=2, python=PYTHON))
         value(box, "open('/out/new', 'w').write('work')")
         box.rollback(box.snapshot())
-        value(box, "import select; select.select([], [], [], 2.5)")
+        code = "import select; print(flush=True); select.select([], [], [], 2.5)"
+        assert box.run_python(code, on_stdout=lambda _: hold.close()).status == "ok"
         assert host.eventually(lambda: box.closed)
         named = f"hutch workspace diff idle-{box.id}"
         with pytest.raises(SandboxError, match=named):

@@ -16,7 +16,7 @@ import host
 from cell_users import as_caller, in_a_sandbox, value
 from harness import PYTHON
 from hutchbox import AsyncSandbox, NameTakenError, Pool, Sandbox, SandboxError, SandboxWarning
-from live import started
+from live import held_up, started
 from sdk import programs, run_script
 
 
@@ -211,8 +211,10 @@ def test_an_idle_end_comes_after_a_cell_and_tells_later_clients_what_it_kept(
 ):
     monkeypatch.setenv("XDG_STATE_HOME", str(hutch.folder / "state"))
     project = hutch.mkdir("project")
-    box = Sandbox(name=name, detached=True, cow=f"{project}:/project", idle_timeout=2, quiet=True)
-    value(box, "left_open = open('/project/new', 'w'); left_open.write('work')")
+    how = {"detached": True, "cow": f"{project}:/project", "idle_timeout": 2, "quiet": True}
+    box, hold = held_up(hutch, lambda: Sandbox(name=name, **how))
+    with hold:
+        value(box, "left_open = open('/project/new', 'w'); left_open.write('work')")
     assert host.eventually(lambda: box.closed)
     named = f"hutch workspace diff idle-{box.id}"
     assert_gone(name, named)

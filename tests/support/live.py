@@ -5,11 +5,14 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from harness import PATIENCE_SECONDS, PYTHON, Arg, Hutch, Result
+
+SOCKETS = Path("/proc/net/unix")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,10 @@ class Live:
     def info(self) -> dict[str, Any] | None:
         listed = json.loads(self.hutch.call("ps", "--json").out)
         return next((info for info in listed if info["id"] == self.id), None)
+
+    def has_ended(self) -> bool:
+        """Unlike `info`, it runs no program, so it serves a test that has changed its user."""
+        return f"@hutch/{self.hutch.caller.uid}/{self.id}\n" not in SOCKETS.read_text("latin-1")
 
     def connect(self) -> socket.socket:
         client = socket.socket(socket.AF_UNIX)
@@ -82,6 +89,25 @@ def send(client: socket.socket, op: str, fds: Iterable[int] = (), **fields: obje
 def ask(box: Live, op: str, fds: Iterable[int] = (), **fields: object) -> Any:
     with connect(box) as client:
         return send(client, op, fds, **fields)
+
+
+def held_up(hutch: Hutch, start: Callable[[], Any]) -> tuple[Any, socket.socket]:
+    """What `start` gives, which has a sandbox's `id`, and a connection that keeps that from being
+    idle until it is closed. If a short idle timeout comes first, it starts another."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        box = start()
+        live = Live(hutch, box.id)
+        try:
+            with ExitStack() as on_error:
+                hold = on_error.enter_context(connect(live))
+                assert send(hold, "cell", code="")["event"] == "cell"
+                on_error.pop_all()
+            return box, hold
+        except (AssertionError, OSError, ValueError):
+            if time.monotonic() > deadline:
+                raise
+        eventually(live.has_ended)
 
 
 def refusal(box: Live, op: str, fds: Iterable[int] = (), **fields: object) -> Any:
