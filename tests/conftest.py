@@ -24,6 +24,7 @@ from typing import TypeVar
 import pytest
 
 import host
+import images
 from harness import PYTHON, Caller, Hutch
 from hutchbox import Sandbox
 from lab import Lab, missing_programs, opened
@@ -214,3 +215,25 @@ def lab(shared_lab: Lab) -> Lab:
 def online(hutch: Hutch, lab: Lab) -> Hutch:
     """`hutch`, for a caller inside the lab who trusts its authority."""
     return lab.admit(hutch)
+
+
+@pytest.fixture
+def contained(hutch: Hutch, public_folder: Path) -> Iterator[Hutch]:
+    """`hutch`, for a caller with subordinate ids and a store that the other tests share."""
+    store = hutch.mkdir(public_folder / f"state-{hutch.caller.name}")
+    with images.subordinate_ids(hutch.caller, hutch.reports):
+        yield hutch.within("env", f"XDG_STATE_HOME={store}")
+
+
+@pytest.fixture(scope="session")
+def busybox(public_folder: Path) -> str:
+    """The name of a tiny image."""
+    return images.layout(public_folder / "busybox", [images.busybox_layer()], Cmd=["sh"])
+
+
+@pytest.fixture(scope="session")
+def debian() -> str:
+    """The name of an image with apt and Python. A test that takes it is `slow`."""
+    if not shutil.which("mmdebstrap"):
+        pytest.skip("needs mmdebstrap")
+    return f"oci:{images.debian()}/image:latest"
