@@ -137,7 +137,7 @@ def make_debian(folder: Path, release: str) -> None:
 
 @contextmanager
 def subordinate_ids(caller: Caller, folder: Path) -> Iterator[None]:
-    """Gives an ordinary caller a name and ids, as useradd would, in a mount namespace of our own."""
+    """Gives an ordinary caller a name and ids, as useradd would, in a private mount namespace."""
     if caller.uid == os.geteuid():
         yield
         return
