@@ -166,6 +166,24 @@ impl Command {
         self.with(|spec| spec.rootfs = Some(folder.as_ref().into()))
     }
 
+    /// Runs in a container image, which is the root: writable, and dropped at the end. `reference`
+    /// is a name as Docker spells it, `oci:DIR[:TAG]`, `oci-archive:FILE` or `docker-archive:FILE`.
+    /// Storing a missing image needs the [services](Self::services) program.
+    pub fn image(&mut self, reference: impl AsRef<str>) -> &mut Self {
+        self.with(|spec| spec.image = Some(reference.as_ref().into()))
+    }
+
+    /// Chooses who runs the command in an [image](Self::image), as `NAME_OR_UID[:GROUP]`.
+    pub fn user(&mut self, user: impl AsRef<str>) -> &mut Self {
+        self.with(|spec| spec.user = Some(user.as_ref().into()))
+    }
+
+    /// Runs an [image](Self::image) without subordinate ids: every file is root's, and a change of
+    /// user fails.
+    pub fn single_user(&mut self, wanted: bool) -> &mut Self {
+        self.with(|spec| spec.single_user = wanted)
+    }
+
     /// Shows the installation of `program` read-only and puts it on `PATH`, as is done for the
     /// command's own. `program` is a name on the caller's `PATH`, or a path.
     pub fn toolchain(&mut self, program: impl AsRef<Path>) -> &mut Self {

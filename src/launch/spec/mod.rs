@@ -87,6 +87,14 @@ table::options! {
         /// Start in this folder [default: yours if it is granted, else /home/user]
         cwd: Option<PathBuf> = "--cwd" "DIR", Core;
     }
+    Some("Images") => {
+        /// Run in a container image: a name, oci:DIR[:TAG], oci-archive:FILE or docker-archive:FILE
+        image: Option<String> = "--image" "REF", Image;
+        /// Who runs the command in the image [default: the image's USER, else root]
+        user: Option<String> = "--user" "NAME_OR_UID[:GROUP]", Image;
+        /// For a host with no subordinate ids: every file is root's, and a change of user fails
+        single_user: bool = "--single-user", Image;
+    }
     Some("Network") => {
         /// Allow TCP to a name, *.name, *, an address or a range (ports 80 and 443), or localhost:PORT
         allow_net: Vec<HostRule> = "--allow-net" "HOST[:PORT]", Net, most: MAX_HOSTS;

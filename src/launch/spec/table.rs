@@ -19,6 +19,7 @@ pub enum Feature {
     Toolchains,
     Masks,
     Files,
+    Image,
     Net,
     Policy,
     Events,
