@@ -3,7 +3,7 @@
 //! have passed the limit, and otherwise now and then.
 
 use std::{
-    collections::BTreeMap,
+    collections::HashMap,
     fs,
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
@@ -254,7 +254,7 @@ fn held_after_deletion(init: &Init, home: Option<u64>) -> u64 {
             || statfs(link).is_ok_and(|it| it.filesystem_type() == OVERLAYFS_SUPER_MAGIC)
     };
     let pidfd = init.pidfd().try_clone_to_owned().ok();
-    let (mut files, mut budget) = (BTreeMap::new(), MAX_DESCRIPTORS);
+    let (mut files, mut budget) = (HashMap::new(), MAX_DESCRIPTORS);
     let note = |process: &Process| {
         let open = fs::read_dir(process.folder().join("fd")).into_iter();
         for link in open.flatten().flatten().take(budget).map(|it| it.path()) {

@@ -5,7 +5,7 @@
 //! that a copy of the folder is still a repository.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{HashMap, HashSet},
     fs::{File, Metadata, Permissions},
     io,
     os::{
@@ -43,7 +43,7 @@ const MAX_DRAFTS: usize = 32;
 
 /// By the folder of each.
 #[derive(Default)]
-pub(crate) struct Drafts(BTreeMap<FileId, Draft>);
+pub(crate) struct Drafts(HashMap<FileId, Draft>);
 
 struct Draft {
     folder: OwnedFd,

@@ -1,7 +1,7 @@
 //! Finds the files that decide what git later runs on the host, and the logins in its configs.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, HashSet},
     fs,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
@@ -72,7 +72,7 @@ impl Scan<'_> {
         paths.extend(self.finder.linked.iter().cloned());
         // Those that a `.git` names come first, as only that tells where their checkout is.
         let (named, bare): (Vec<_>, Vec<_>) = paths.iter().partition(|it| it.ends_with(".git"));
-        let mut seen = BTreeSet::new();
+        let mut seen = HashSet::new();
         for path in named.into_iter().chain(bare) {
             let is_named = path.ends_with(".git");
             if is_named && self.is_written(path) {

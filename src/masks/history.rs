@@ -2,7 +2,7 @@
 //! no secret from it, and a stand-in that differs from the index would be committed as a change.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, HashMap, HashSet},
     ffi::OsStr,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
@@ -28,7 +28,7 @@ pub(super) enum GitStatus {
 /// The repositories that one scan of the grants has needed.
 pub(super) struct History<'a> {
     /// The names of all the files that it will be asked about, so that one pass over an index does.
-    names: BTreeSet<&'a [u8]>,
+    names: HashSet<&'a [u8]>,
     /// By the top of the checkout. `None` if the sandbox can't read it.
     checkouts: BTreeMap<PathBuf, Option<Checkout>>,
 }
@@ -36,7 +36,7 @@ pub(super) struct History<'a> {
 pub(super) struct Checkout {
     pub(super) repository: Repository,
     index: Option<Index>,
-    named: BTreeMap<PathBuf, Vec<Tracked>>,
+    named: HashMap<PathBuf, Vec<Tracked>>,
     pub(super) index_stamp: Option<Stamp>,
 }
 
@@ -72,9 +72,9 @@ impl<'a> History<'a> {
 }
 
 impl Checkout {
-    fn read(repository: Repository, names: &BTreeSet<&[u8]>) -> Self {
+    fn read(repository: Repository, names: &HashSet<&[u8]>) -> Self {
         let index_stamp = Stamp::of(&repository.folder.join("index")).ok();
-        let (index, mut named) = (repository.index(), BTreeMap::<_, Vec<_>>::new());
+        let (index, mut named) = (repository.index(), HashMap::<_, Vec<_>>::new());
         let is_named = |path: &[u8], _| {
             let name = path.rsplit(|&byte| byte == b'/').next();
             name.is_some_and(|name| names.contains(name))

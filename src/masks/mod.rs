@@ -17,7 +17,7 @@ mod state;
 pub(crate) mod watcher;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeSet, HashMap},
     ffi::OsString,
     io,
     path::{Path, PathBuf},
@@ -174,7 +174,7 @@ pub(crate) struct Finder {
     /// The folders with secrets that are not pinned.
     movable: BTreeSet<PathBuf>,
     /// What else the last scan depended on.
-    dependencies: BTreeMap<OsString, Option<Stamp>>,
+    dependencies: HashMap<OsString, Option<Stamp>>,
     needs_rescan: bool,
 }
 
@@ -230,7 +230,7 @@ impl Finder {
 
     /// `new` are those of `grants` that no sandbox has had yet.
     pub(crate) fn find(&mut self, grants: &[Granted], new: &[Granted]) -> Result<Guards> {
-        (self.dependencies, self.needs_rescan) = (BTreeMap::new(), false);
+        (self.dependencies, self.needs_rescan) = (HashMap::new(), false);
         let mut scan = Scan {
             finder: self,
             grants,

@@ -2,7 +2,7 @@
 //! It follows no link, and is bounded. A repeated search lists only the folders that have changed.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{HashMap, VecDeque},
     ffi::{OsStr, OsString},
     fs::File,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
@@ -150,7 +150,7 @@ pub(super) struct Finding {
 #[derive(Default)]
 pub(super) struct NameSearch {
     /// Keyed by text, which compares much faster than a path does.
-    folders: BTreeMap<OsString, ListedFolder>,
+    folders: HashMap<OsString, ListedFolder>,
     /// The first folder that a bound kept from being listed whole.
     pub(super) cut_at: Option<PathBuf>,
     /// Those of the entries that were listed when a grant was new, and the folders as `placed`.

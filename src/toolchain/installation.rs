@@ -2,7 +2,7 @@
 //! The proof always lies in the folder itself, so only someone who could write there can forge it.
 
 use std::{
-    collections::BTreeMap,
+    collections::HashMap,
     ffi::OsString,
     path::{Path, PathBuf},
 };
@@ -56,7 +56,7 @@ pub(super) struct Installation {
 
 /// What each prefix has proved to be. One search comes to the same ones many times.
 #[derive(Default)]
-pub(super) struct Prefixes(BTreeMap<OsString, Option<Installation>>);
+pub(super) struct Prefixes(HashMap<OsString, Option<Installation>>);
 
 impl Prefixes {
     /// The installation that `file` is part of. Its folders must be real.

@@ -22,7 +22,7 @@ pub struct Process {
 }
 
 /// A process, by what tells it from a later one of its number. Unlike a descriptor, this is free.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Known {
     pub(crate) pid: i32,
     start_time: u64,

@@ -2,7 +2,7 @@
 //! file, so this is what tells the sandbox's new files from the host's.
 
 use std::{
-    collections::BTreeMap,
+    collections::HashMap,
     fs,
     path::Path,
     time::{Duration, SystemTime},
@@ -35,7 +35,7 @@ struct ProcessCounters {
 
 pub(super) struct Counters {
     at: SystemTime,
-    processes: BTreeMap<Known, ProcessCounters>,
+    processes: HashMap<Known, ProcessCounters>,
     /// Whether a process may have come and gone uncounted.
     is_blind: bool,
     is_over: bool,
@@ -57,7 +57,7 @@ impl Default for Counters {
     fn default() -> Self {
         Self {
             at: plain_file::clock(),
-            processes: BTreeMap::new(),
+            processes: HashMap::new(),
             is_blind: false,
             is_over: false,
         }

@@ -4,7 +4,7 @@
 //! process inside has run meanwhile. In doubt, a file that the host would run counts as planted.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque},
     ffi::OsString,
     mem::take,
     os::fd::OwnedFd,
@@ -39,7 +39,7 @@ const MAX_WINDOWS: usize = 4096;
 pub(super) type Key = (FileId, OsString);
 
 /// With when each was first missed, if it has gone.
-type HostEntries = BTreeMap<Key, Option<SystemTime>>;
+type HostEntries = HashMap<Key, Option<SystemTime>>;
 
 pub(super) struct Authors {
     pub(super) began: SystemTime,
@@ -50,10 +50,10 @@ pub(super) struct Authors {
     own: BTreeMap<Key, (Stamp, Option<PathBuf>)>,
     /// What it has made that the host would run. `None` for a copy of one of the host's.
     pub(super) planted: BTreeMap<Key, Option<Guard>>,
-    pub(super) configs: BTreeMap<Key, KnownConfig>,
+    pub(super) configs: HashMap<Key, KnownConfig>,
     /// The folders of the host's movable secrets, held open to be found again wherever they are
     /// moved, and where each secret belongs.
-    pub(super) held: BTreeMap<FileId, (OwnedFd, BTreeSet<PathBuf>)>,
+    pub(super) held: HashMap<FileId, (OwnedFd, BTreeSet<PathBuf>)>,
     /// Those of the secrets that the last search did not find.
     pub(super) strayed: Vec<(FileId, PathBuf)>,
     /// The past windows in which the sandbox ran, oldest first.
@@ -84,11 +84,11 @@ impl Authors {
         Self {
             began: plain_file::clock(),
             has_mounts,
-            hosts: BTreeMap::new(),
+            hosts: HashMap::new(),
             own: BTreeMap::new(),
             planted: BTreeMap::new(),
-            configs: BTreeMap::new(),
-            held: BTreeMap::new(),
+            configs: HashMap::new(),
+            held: HashMap::new(),
             strayed: Vec::new(),
             windows: VecDeque::new(),
             was_cut: false,
@@ -226,7 +226,7 @@ impl Authors {
         (hosts, new_secrets)
     }
 
-    fn note_absences(&mut self, known: HostEntries, present: &BTreeSet<&Key>, window: &Window) {
+    fn note_absences(&mut self, known: HostEntries, present: &HashSet<&Key>, window: &Window) {
         for (key, missed) in known.into_iter().filter(|it| !present.contains(&it.0)) {
             let missed = missed.unwrap_or(window.end);
             // The search began after the window did.

@@ -1,7 +1,7 @@
 //! Adds up the CPU time of a tree of processes, with those that have exited. It never counts more
 //! than was used.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::HashMap, time::Duration};
 
 use isolate::sys;
 
@@ -10,7 +10,7 @@ use crate::supervisor::tree::{Known, Process, Stat};
 #[derive(Default)]
 pub(super) struct CpuMeter {
     /// Each living process's own time at the last reading.
-    living: BTreeMap<Known, Duration>,
+    living: HashMap<Known, Duration>,
     /// The sum of the last readings of those that have gone.
     gone: Duration,
     pub(super) total: Duration,

@@ -3,7 +3,7 @@
 //! of every page table.
 
 use std::{
-    collections::BTreeMap,
+    collections::HashMap,
     fs::{self, File},
     io::{self, BufRead, BufReader, ErrorKind, Seek},
     os::{
@@ -116,13 +116,13 @@ struct Member {
 pub(super) struct Census {
     members: Vec<Member>,
     /// The bytes in each memfd that is open, by inode.
-    memfds: BTreeMap<u64, u64>,
+    memfds: HashMap<u64, u64>,
     gauged: u64,
 }
 
 impl Census {
     pub(super) fn take(init: &Process, gauged: u64) -> Self {
-        let (mut members, mut memfds) = (BTreeMap::new(), BTreeMap::new());
+        let (mut members, mut memfds) = (HashMap::new(), HashMap::new());
         init.each_with_stat(|process, stat| {
             let mut tasks = tasks(process.pid());
             if let Some((resident, task)) = tasks.find_map(|it| Some((Resident::of(&it)?, it))) {
@@ -213,7 +213,7 @@ impl Census {
 }
 
 /// What is written to a memfd is in no process's counters.
-fn note_memfds(process: &Process, task: &Path, memfds: &mut BTreeMap<u64, u64>) {
+fn note_memfds(process: &Process, task: &Path, memfds: &mut HashMap<u64, u64>) {
     let mut note = |link: PathBuf| {
         let is_memfd = |name: PathBuf| name.as_os_str().as_encoded_bytes().starts_with(b"/memfd:");
         if fs::read_link(&link).is_ok_and(is_memfd)
