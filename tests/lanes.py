@@ -203,6 +203,8 @@ def main() -> int:
         print("hutch does not build\n0 passed, 1 failed")
         return 1
     os.environ["HUTCH"] = str(hutch)
+    # The guests then find the tests compiled.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
     began = time.monotonic()
     # Apart, since a launch beside a slow test's crowd of cgroups may put off clearing stale ones.
