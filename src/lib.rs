@@ -17,6 +17,7 @@ pub mod fuzz;
 mod git;
 mod helper;
 mod hint;
+mod image;
 mod learn;
 mod listener;
 mod live;

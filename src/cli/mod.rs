@@ -15,6 +15,8 @@ mod grant;
 mod habits;
 mod hand_over;
 mod home;
+#[cfg(feature = "services")]
+mod image;
 mod manual;
 #[cfg(feature = "services")]
 mod mcp;
@@ -86,6 +88,10 @@ enum Job {
     /// List or delete the home folders that --home kept
     #[command(subcommand)]
     Home(home::Job),
+    /// Pull, build, list or delete the images that --image runs
+    #[cfg(feature = "services")]
+    #[command(subcommand)]
+    Image(image::Job),
     /// Check a policy, or write the least config that a run needed
     #[command(subcommand)]
     Policy(policy::Job),
@@ -157,6 +163,8 @@ pub fn services_main(arguments: Vec<OsString>) -> u8 {
         Job::Stop(stop) => stop::main(&stop),
         Job::Workspace(job) => workspace::main(job),
         Job::Home(job) => home::main(job),
+        #[cfg(feature = "services")]
+        Job::Image(job) => image::main(job),
         Job::Policy(job) => policy::main(job),
         Job::Audit(job) => audit::main(job),
         #[cfg(feature = "services")]

@@ -4,7 +4,7 @@
 
 pub(crate) mod config;
 mod index;
-mod objects;
+pub(crate) mod objects;
 pub(crate) mod portable;
 pub(crate) mod settings;
 #[cfg(test)]

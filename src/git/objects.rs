@@ -17,7 +17,7 @@ const MAX_DELTAS: usize = 256;
 /// Enough for the longest header of an entry in a pack.
 const HEADER: usize = 48;
 
-pub(super) fn hex(id: &[u8]) -> String {
+pub(crate) fn hex(id: &[u8]) -> String {
     id.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 

@@ -4,4 +4,5 @@
 pub(crate) mod engine;
 pub(crate) mod export;
 mod http;
+pub(crate) mod image;
 pub(crate) mod mcp;

@@ -13,7 +13,7 @@ mod indexes;
 pub(crate) mod layer;
 pub(super) mod listing;
 pub(super) mod lock;
-pub(super) mod manifest;
+pub(crate) mod manifest;
 mod snapshots;
 pub(crate) mod store;
 mod stored;

@@ -60,7 +60,7 @@ pub(crate) fn caller_lingers() -> bool {
 
 /// A field of the caller's entry. The standard library's way would link libc's name services,
 /// which load shared libraries into a static program.
-fn from_passwd(index: usize) -> Option<OsString> {
+pub fn from_passwd(index: usize) -> Option<OsString> {
     let (users, uid) = (fs::read("/etc/passwd").ok()?, geteuid().to_string());
     users.split(|&byte| byte == b'\n').find_map(|line| {
         let field = |index| line.split(|&byte| byte == b':').nth(index);

@@ -40,7 +40,7 @@ impl Identity {
         }
     }
 
-    pub(crate) fn of_caller() -> Result<Self> {
+    pub fn of_caller() -> Result<Self> {
         let caller = Self::unchanged();
         // The real root owns /proc, under whatever uid our own user namespace shows it.
         let real_root = fs::metadata("/proc/version").cannot("inspect /proc, which hutch needs")?;

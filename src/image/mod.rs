@@ -1,0 +1,6 @@
+//! What a launch needs of a container image. All that fills the store is in `services::image`.
+
+pub(crate) mod ids;
+pub(crate) mod name;
+pub(crate) mod reference;
+pub(crate) mod store;

@@ -1,0 +1,10 @@
+//! All that fills the store of images, and takes images out of it.
+
+pub(crate) mod archive;
+mod compression;
+mod entries;
+pub(crate) mod oci;
+mod pack;
+pub(crate) mod store;
+mod unpack;
+pub(crate) mod worker;
