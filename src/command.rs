@@ -19,6 +19,7 @@ use launch::{
 
 use crate::{
     events::bus::EventBus,
+    image::root::default_command,
     policy::{Answer, Callback, HeldRequest},
     running::{Child, Output},
     sandbox::Prepared,
@@ -83,6 +84,14 @@ impl Command {
             mistake: None,
             callback: None,
         }
+    }
+
+    /// A command that runs the `ENTRYPOINT` and `CMD` of an [image](Self::image). Arguments take the
+    /// place of both.
+    pub fn from_image(reference: impl AsRef<str>) -> Self {
+        let mut command = Self::new("");
+        command.image(reference).argv.clear();
+        command
     }
 
     fn with(&mut self, change: impl FnOnce(&mut Spec)) -> &mut Self {
@@ -388,16 +397,20 @@ impl Command {
         let [(stdin, ours_in), (stdout, ours_out), (stderr, ours_err)] =
             [open(0)?, open(1)?, open(2)?];
         let id = plan::new_id()?;
-        let bus = EventBus::open(&id, spec, &self.argv)?;
+        let argv = match self.argv.is_empty() {
+            true => &default_command(spec)?,
+            false => &self.argv,
+        };
+        let bus = EventBus::open(&id, spec, argv)?;
         let launch = || {
-            let prepared = Prepared::new(id.clone(), spec, &self.argv, &bus)?;
+            let prepared = Prepared::new(id.clone(), spec, argv, &bus)?;
             match (prepared.features.authorizer.as_deref(), &self.callback) {
                 (Some(authorizer), Some(callback)) => callback.attend(&authorizer.approvals)?,
                 (Some(authorizer), None) => (authorizer.approvals)
                     .close("it needs approval, and no Command::on_request is set to give it"),
                 (None, _) => {}
             }
-            let mut run = prepared.launch(&self.argv, [stdin, stdout, stderr], Keyboard::Lines)?;
+            let mut run = prepared.launch(argv, [stdin, stdout, stderr], Keyboard::Lines)?;
             Ok((run.next_event(None)?, run))
         };
         let (first, run) = launch().inspect_err(|error| drop(bus.fail(&id, error)))?;

@@ -19,6 +19,7 @@ use super::{hand_over, print, report::Report, say, signals::Signals};
 use crate::{
     events::bus::EventBus,
     hint,
+    image::root::default_command,
     sandbox::{Prepared, Run},
     stdio::Stdio,
     terminal::{Keyboard, screen::is_full_screen},
@@ -30,6 +31,7 @@ Examples:
   hutch run -- python3 -c 'print(6*7)'
   hutch run --ro . --rw out -- python3 plot.py
   hutch run --rw . --memory 512M --timeout 30s -- make test
+  hutch run --image debian:13 --allow-net deb.debian.org -- apt-get update
   hutch run --config sandbox.toml --report outcome.json -- ./job
 
 Exit status: the command's own, or 128 + signal; 137 for the memory, CPU, output or disk limit;
@@ -39,8 +41,8 @@ Exit status: the command's own, or 128 + signal; 137 for the memory, CPU, output
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Arguments {
-    /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true)]
+    /// The program and its arguments [default with --image: its ENTRYPOINT and CMD]
+    #[arg(required_unless_present_any = ["image", "config"], trailing_var_arg = true)]
     pub(super) command: Vec<OsString>,
 
     #[command(flatten)]
@@ -89,14 +91,18 @@ pub(super) fn main(arguments: Arguments, line: &[OsString], serve: Option<Launch
         true => serve.ok_or_else(|| hand_over::to_services(line))?,
     };
     let id = plan::new_id()?;
-    if spec.dry_run && config_error.is_none() {
-        let prepared = Prepared::new(id, &spec, &arguments.command, &EventBus::default())?;
+    let command = match arguments.command.is_empty() && config_error.is_none() {
+        true => default_command(&spec),
+        false => Ok(arguments.command),
+    };
+    let argv = command.as_deref().unwrap_or_default();
+    if spec.dry_run && config_error.is_none() && command.is_ok() {
+        let prepared = Prepared::new(id, &spec, argv, &EventBus::default())?;
         warn(&spec, &prepared.plan.warnings);
-        return print(&prepared.describe(&spec, &arguments.command)).map(|()| 0);
+        return print(&prepared.describe(&spec, argv)).map(|()| 0);
     }
-    let argv = &arguments.command;
     let result = recorded(&id, &spec, argv, |bus| match config_error {
-        None => run(&id, &spec, argv, bus, launch),
+        None => run(&id, &spec, &command.clone()?, bus, launch),
         Some(error) => {
             // The message may quote the value of a variable.
             bus.fail(&id, &Error::invalid("the config file can't be used"));

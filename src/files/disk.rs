@@ -1,5 +1,5 @@
-//! Holds a kept home and the `--cow` changes on disk to `--disk`. No quota can be set there without
-//! privileges, so they are measured: at once when the file system's free space says that they may
+//! Holds a kept home, an image's root and the `--cow` changes on disk to `--disk`. No quota can be set
+//! without privileges, so they are measured: at once when the file system's free space says that they may
 //! have passed the limit, and otherwise now and then.
 
 use std::{
@@ -52,6 +52,8 @@ pub(crate) struct DiskLimit {
     /// The files of a kept home, and the id of their mount once that is known.
     home: Option<OwnedFd>,
     home_mount: Option<u64>,
+    /// The changes to an image.
+    root: Option<OwnedFd>,
     /// What the last measurement found, and the free bytes as it began.
     used: u64,
     free: u64,
@@ -84,10 +86,12 @@ impl DiskLimit {
     pub(crate) fn of(
         cows: &Cows,
         home: Option<&KeptHome>,
+        root: Option<&OwnedFd>,
         limit: Option<u64>,
     ) -> Result<Option<Self>> {
         let (home, workspace) = (home.map(|it| &it.files), cows.workspace.as_ref());
-        let (Some(folder), Some(limit)) = (home.or(workspace.map(|it| &it.folder)), limit) else {
+        let (Some(folder), Some(limit)) = (root.or(home).or(workspace.map(|it| &it.folder)), limit)
+        else {
             return Ok(None);
         };
         let file_system = copy(folder)?;
@@ -99,6 +103,7 @@ impl DiskLimit {
             file_system,
             home: home.map(copy).transpose()?,
             home_mount: None,
+            root: root.map(copy).transpose()?,
             look_at: now,
             // Earlier runs may have used most of the limit.
             routine_at: now + FIRST_PAUSE,
@@ -194,7 +199,7 @@ impl DiskLimit {
         let on_disk = cows.workspace.as_ref().map_or(0, |_| cows.folders.len());
         let uppers = (0..on_disk).map(|index| cows.upper(index));
         let folders = uppers
-            .chain(self.home.iter().map(copy))
+            .chain(self.home.iter().chain(&self.root).map(copy))
             .collect::<Result<Vec<_>>>()?;
         let (channel, theirs) = channel_pair()?;
         let user = self.user.as_ref().map(AsFd::as_fd);

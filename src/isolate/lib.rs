@@ -15,6 +15,7 @@ mod disk_meter;
 mod exec_parent;
 mod failure;
 mod fork_order;
+mod image_root;
 mod init;
 mod message;
 mod mount_helper;
@@ -29,6 +30,7 @@ mod ruleset;
 mod scratch;
 mod setup;
 mod step;
+mod sweeper;
 pub mod sys;
 mod workload;
 
@@ -39,6 +41,7 @@ pub use self::{
     disk_meter::measure_disk,
     failure::{Failure, Stage},
     fork_order::ForkOrder,
+    image_root::ImageLayers,
     message::{Ending, Notice, Request, Target},
     mount_helper::{MountTask, start_mount_helper},
     parent::{EXEC_PARENT_EXIT_SIGNAL, INTERRUPTS, is_kill},
@@ -47,6 +50,7 @@ pub use self::{
     scratch::Scratch,
     setup::{CgroupFiles, HOSTNAME, Listener, Nest, Setup, USER_ID},
     step::{Action, Cover, Covered, Home, Overlay, StandIn, Step, Tree},
+    sweeper::Sweep,
 };
 
 /// The others follow in `namespaces`.

@@ -25,9 +25,9 @@ use nix::{
 };
 
 use crate::{
-    HOSTNAME, Request, Setup, Stage, USER_ID,
+    HOSTNAME, Request, Setup, Stage,
     failure::{During, Result},
-    root,
+    image_root, root,
     sys::{
         self,
         cores::{Cores, Pinned},
@@ -39,6 +39,10 @@ use crate::{
 /// It is static because a large stack frame is probed page by page, and each of those page faults
 /// shows in the launch time.
 static BUILDERS_STACK: Stack<{ 64 * 1024 }> = Stack::new();
+
+/// Those of root in an image: CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID and
+/// NET_BIND_SERVICE. They only reach what belongs to the sandbox's own ids.
+const ROOTS_CAPABILITIES: u32 = 1 | 1 << 1 | 1 << 3 | 1 << 4 | 1 << 5 | 1 << 6 | 1 << 7 | 1 << 10;
 
 /// `meanwhile` is for work that needs no protection in place. It runs in the root builder.
 /// init comes out of this pinned to its core, where the host allows that.
@@ -60,12 +64,20 @@ pub(crate) fn isolate<'a, T>(
     let (network, builder_is_user) = (OnceLock::new(), AtomicBool::new(false));
     // Whoever has the smaller share raises the loopback interface.
     let has_grants = (setup.steps.iter()).any(|it| it.action.trees().next().is_some());
+    // The builder is about to cover it.
+    let hosts_proc = setup.image.map(|_| root::locate(root::SITE)).transpose();
+    let hosts_proc = hosts_proc.during(Stage::Root)?;
     let build = || {
+        let layers = setup
+            .image
+            .map(|it| open(&*it.folder, OFlag::O_PATH, Mode::empty()))
+            .transpose();
+        let layers = layers.during(Stage::Layers)?;
         // Files can only be created by a mapped user.
         await_id_maps(channel).during(Stage::Channel)?;
         become_user(setup).during(Stage::Identity)?;
         builder_is_user.store(true, Release);
-        make_root(setup)?;
+        make_root(setup, layers)?;
         let prepared = meanwhile()?;
         if !has_grants {
             let socket: &Result<OwnedFd> = network.wait();
@@ -87,6 +99,13 @@ pub(crate) fn isolate<'a, T>(
     } else {
         Ok(())
     };
+    let raised = raised.and_then(|()| match hosts_proc {
+        Some(proc) if socket.is_ok() => {
+            image_root::open_low_ports(&proc).during(Stage::Network)?;
+            image_root::wipe_command_line(&proc).during(Stage::CommandLine)
+        }
+        _ => Ok(()),
+    });
     let is_made = socket.is_ok() && raised.is_ok();
     // This needs the id maps, and the builder's change of user could undo it by making the shared
     // memory dumpable. On a busy host the builder may not be that far, and then it is done last.
@@ -119,15 +138,16 @@ fn confine_init(setup: &Setup, capabilities: usize) -> Result<()> {
     // A signal that the caller ignores would stay ignored across exec.
     sys::signal::reset_dispositions().during(Stage::Session)?;
     become_user(setup).during(Stage::Identity)?;
-    drop_privileges(capabilities).during(Stage::Privileges)?;
+    let kept = setup.image.map_or(0, |_| ROOTS_CAPABILITIES);
+    drop_privileges(capabilities, kept).during(Stage::Privileges)?;
     match setup.inits_filter {
         Some(filter) => privileges::install_filter(filter).during(Stage::Seccomp),
         None => Ok(()),
     }
 }
 
-fn make_root(setup: &Setup) -> Result<()> {
-    root::build(setup)?;
+fn make_root(setup: &Setup, layers: Option<OwnedFd>) -> Result<()> {
+    root::build(setup, layers)?;
     match setup.is_template {
         true => skip_low_pids().during(Stage::Pids)?,
         false => forbid_user_namespaces().during(Stage::UserNamespaces)?,
@@ -150,20 +170,20 @@ fn make_namespaces(task_files: &[BorrowedFd]) -> Result<OwnedFd> {
     socket(family, kind, SockFlag::SOCK_CLOEXEC, None).during(Stage::Network)
 }
 
-fn drop_privileges(capabilities: usize) -> nix::Result<()> {
+fn drop_privileges(capabilities: usize, kept: u32) -> nix::Result<()> {
     // init's memory is a copy of the caller's. This puts it out of reach of ptrace and /proc.
     prctl::set_dumpable(false)?;
-    privileges::clear_bounding_set(capabilities)?;
-    privileges::clear_capabilities()?;
+    privileges::narrow_bounding_set(capabilities, kept)?;
+    privileges::set_capabilities(kept)?;
     prctl::set_no_new_privs()
 }
 
-/// Capabilities survive this, because no uid is root in the sandbox's namespace.
+/// Capabilities survive this, because nobody stops being root of the sandbox's namespace.
 pub(crate) fn become_user(setup: &Setup) -> nix::Result<()> {
     if setup.clears_groups {
         privileges::clear_groups()?;
     }
-    privileges::become_user(USER_ID, USER_ID)
+    privileges::become_user(setup.user_id(), setup.user_id())
 }
 
 fn await_id_maps(channel: BorrowedFd) -> nix::Result<()> {

@@ -53,7 +53,7 @@ pub(crate) fn make(overlay: &Overlay) -> Result<OwnedFd> {
         }
     };
     let (root, stage) = (locate(c".")?, sys::mount::empty_folder()?);
-    sys::mount::attach(stage.as_fd(), locate(c"etc")?.as_fd())?;
+    sys::mount::attach(stage.as_fd(), locate(c"sys")?.as_fd())?;
     fchdir(&stage)?;
     for (name, layer) in [(c"lower", lower), (c"home", home)] {
         mkdirat(&stage, name, Mode::S_IRWXU)?;

@@ -70,7 +70,8 @@ fn become_init(task_files: &[BorrowedFd]) -> Result<()> {
 
 fn drop_privileges() -> nix::Result<()> {
     prctl::set_dumpable(false)?;
-    match privileges::capability_count().and_then(privileges::clear_bounding_set) {
+    match privileges::capability_count().and_then(|count| privileges::narrow_bounding_set(count, 0))
+    {
         // That takes a capability. With no_new_privs not even uid 0 regains one by exec.
         Err(Errno::EPERM) => {}
         result => result?,

@@ -22,7 +22,7 @@ use crate::{
     Failure, Setup, Stage,
     cover::{HOSTS_SPARE, StandIns},
     failure::{During, Result},
-    overlay,
+    image_root, overlay,
     step::{Action, Cover, Covered, Step, Tree},
     sys,
 };
@@ -31,7 +31,8 @@ use crate::{
 pub(crate) const SITE: &CStr = c"/proc";
 const NONE: Option<&CStr> = None;
 
-pub(crate) fn build(setup: &Setup) -> Result<()> {
+/// `layers` is the folder of an image's.
+pub(crate) fn build(setup: &Setup, layers: Option<OwnedFd>) -> Result<()> {
     // Later mounts on the host must not show up here.
     let private = MsFlags::MS_REC | MsFlags::MS_PRIVATE;
     mount(NONE, c"/", NONE, private, NONE).during(Stage::Namespaces)?;
@@ -41,13 +42,18 @@ pub(crate) fn build(setup: &Setup) -> Result<()> {
     let (callers_umask, mut stand_ins) = (umask(Mode::empty()), StandIns::at(HOSTS_SPARE));
     for (index, step) in setup.steps.iter().enumerate() {
         let stage = Stage::Step;
-        take(step, setup, &mut stand_ins).map_err(|errno| Failure {
+        let taken = match (&step.action, setup.image.zip(layers.as_ref())) {
+            (Action::Image, Some((image, folder))) => image.mount(folder.as_fd()),
+            _ => take(step, setup, &mut stand_ins),
+        };
+        taken.map_err(|errno| Failure {
             stage,
             index,
             errno,
         })?;
     }
-    umask(callers_umask);
+    // An image's programs install files for its other users.
+    umask((setup.image).map_or(callers_umask, |_| Mode::S_IWGRP | Mode::S_IWOTH));
     Ok(())
 }
 
@@ -79,6 +85,8 @@ pub(crate) fn take(step: &Step, setup: &Setup, stand_ins: &mut StandIns) -> nix:
             let flags = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
             sys::mount::restrict(AT_FDCWD, flags)
         }
+        Action::Image => Err(Errno::EINVAL),
+        Action::Ensure(entry) => image_root::ensure(path, entry),
         Action::Mount {
             kind,
             flags,

@@ -7,15 +7,17 @@ use std::{
 
 use seccompiler::sock_filter;
 
-use crate::{ruleset::Ruleset, scratch::Scratch, step::Step};
+use crate::{image_root::ImageLayers, ruleset::Ruleset, scratch::Scratch, step::Step};
 
-/// The uid and gid inside every sandbox.
+/// The uid and gid inside a sandbox, unless it has an image.
 pub const USER_ID: u32 = 1000;
 pub const HOSTNAME: &str = "hutch";
 
 pub struct Setup<'a> {
     /// How to build the root, in order.
     pub steps: &'a [Step],
+    /// With this, init is root inside, and keeps the capabilities that an image's programs need.
+    pub image: Option<&'a ImageLayers>,
     /// A sandbox that has this gets no namespaces, and no root of its own.
     pub scratch: Option<&'a Scratch>,
     /// Where its namespaces are made, for a sandbox that a template forks into.
@@ -69,6 +71,11 @@ pub struct Listener<'a> {
 }
 
 impl Setup<'_> {
+    /// init's uid and gid.
+    pub(crate) fn user_id(&self) -> u32 {
+        self.image.map_or(USER_ID, |_| 0)
+    }
+
     pub(crate) fn has_namespaces(&self) -> bool {
         self.scratch.is_none()
     }

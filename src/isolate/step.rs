@@ -28,6 +28,10 @@ pub enum Action {
     Bind(CString),
     /// Makes all that is mounted so far read-only.
     Seal,
+    /// Lays that over the layers of `Setup::image`. Later steps are in the result.
+    Image,
+    /// Makes an entry in the image, where it may exist already.
+    Ensure(Box<Action>),
     Mount {
         kind: &'static CStr,
         flags: MsFlags,

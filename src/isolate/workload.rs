@@ -2,6 +2,7 @@
 
 use std::{
     convert::Infallible,
+    io::IsTerminal,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
 };
 
@@ -9,10 +10,11 @@ use nix::{
     errno::Errno,
     fcntl::{OFlag, open},
     sys::{
+        prctl,
         resource::{Resource, getrlimit, setrlimit},
         stat::Mode,
     },
-    unistd::{chdir, getpid, setpgid, setsid, tcsetpgrp},
+    unistd::{chdir, fchown, getpid, setpgid, setsid, tcsetpgrp},
 };
 
 use crate::{
@@ -108,6 +110,12 @@ fn become_command(
         None => setsid().map(drop),
     }
     .during(Stage::Session)?;
+    if let Some(&uid @ 1..) = image.ids().first() {
+        // Any terminal here is the sandbox's own, and programs open theirs anew.
+        let mut terminals = fds.iter().flatten().filter(|it| it.is_terminal());
+        (terminals.try_for_each(|it| fchown(it, Some(uid.into()), None)))
+            .during(Stage::Terminal)?;
+    }
     let kept = setup
         .scratch
         .map(|_| crate::reaper::confine(setup))
@@ -121,6 +129,13 @@ fn become_command(
     // SAFETY: this process has its own descriptor table, and drops nothing before exec.
     unsafe { sys::fd::renumber(fds) }.during(Stage::Streams)?;
     chdir(image.working_folder()).during(Stage::WorkingFolder)?;
+    if let [uid, gid, groups @ ..] = image.ids() {
+        (sys::privileges::set_groups(groups))
+            .and_then(|()| sys::privileges::become_user(*uid, *gid))
+            // That leaves it to the host's settings whether init's memory can be traced.
+            .and_then(|()| prctl::set_dumpable(false))
+            .during(Stage::User)?;
+    }
     // At exactly 1 the kernel also withholds a dump from the host's crash handler.
     lower(Resource::RLIMIT_CORE, 1).during(Stage::Rlimits)?;
     if let Some(tasks) = setup.task_rlimit {

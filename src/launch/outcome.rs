@@ -90,6 +90,10 @@ pub struct Enforced {
     /// The policy's file or URL.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub policy: Option<String>,
+    /// The digest of the container image that was the root.
+    pub image: Option<String>,
+    /// What ran a virtual machine around the command. No sandbox has one yet.
+    pub vm: Option<&'static str>,
     /// The resource limits.
     pub limits: Limits,
     /// What enforced each of them.

@@ -155,6 +155,12 @@ impl<'a> ExecParent<'a> {
         let (init, bus) = (self.live.init(), self.live.bus());
         let max_output = init.resources.enforced.limits.max_output;
         let mut environment = init.plan.environment.clone();
+        let mut ids = Vec::new();
+        if let Some(image) = &self.live.sandbox.features.image {
+            let user = image.resolve_user(None)?;
+            image.set_user_variables(&user, &mut environment);
+            ids = image.ids_of(&user);
+        }
         if exec.terminal.is_some() && environment.get("TERM").is_none() {
             environment.set("TERM", "xterm-256color");
         }
@@ -168,7 +174,7 @@ impl<'a> ExecParent<'a> {
         let argv: Vec<_> = exec.argv.into_iter().map(OsString::from).collect();
         let below = exec.cwd.iter().flatten();
         let cwd: PathBuf = self.live.cwd().iter().chain(below).collect();
-        let program = Program::new(&argv, &environment, &cwd)?;
+        let program = Program::new(&argv, &environment, &cwd, &ids)?;
 
         let extras = fds.split_off(fds.len().min(3));
         let missing = |_| Error::invalid("attach the three standard streams");

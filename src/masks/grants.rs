@@ -79,7 +79,9 @@ impl Guarded {
         finder.has_ignore_file =
             !plan.environment.iter().any(is_elsewhere) && !grants.iter().any(is_in_the_way);
         if !(spec.hide.is_empty() && denied.is_empty()) {
-            finder.system = system_views(plan.rootfs.as_deref());
+            if !plan.is_image {
+                finder.system = system_views(plan.rootfs.as_deref());
+            }
             let views = finder.views(&grants);
             finder.hidden = Hidden::new([&spec.hide, denied], &views, &grants, warnings)?;
         }

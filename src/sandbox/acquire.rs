@@ -28,7 +28,10 @@ pub(super) fn acquire(plan: &mut Plan, spec: &Spec, argv: &[OsString]) -> Result
     let mut resources = plan.acquire(spec)?;
     let policy = spec.policy.as_deref().map(engine::shown);
     let held_calls = HeldCalls::plan(spec, &mut resources, &mut plan.warnings)?;
-    let settings = Settings::of(plan.rootfs.as_deref())?;
+    let settings = match plan.is_image {
+        true => Settings::Loose(Default::default()),
+        false => Settings::of(plan.rootfs.as_deref())?,
+    };
     let cows = Cows::new(&plan.id, spec, &plan.grants, policy.as_deref())?;
     resources.enforced.policy = policy;
     let layer_homes = cows.scratch_folders(&plan.grants);

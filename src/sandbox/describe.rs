@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, fmt::Display, path::Path};
 
-use isolate::{Action, USER_ID};
+use isolate::Action;
 use launch::{
     escaped,
     plan::describe,
@@ -37,9 +37,13 @@ impl Prepared {
             (
                 "user",
                 match self.features.no_namespaces {
+                    None if self.plan.is_image => match self.plan.ids[..] {
+                        [uid, gid, ..] => format!("uid {uid} and gid {gid} of the image"),
+                        _ => "root, the image's only user".into(),
+                    },
                     None => format!(
-                        "uid {USER_ID}, which is {} on the host",
-                        self.plan.identity.host_uid
+                        "uid {}, which is {} on the host",
+                        self.plan.identity.inner_id, self.plan.identity.host_uid
                     ),
                     Some(_) => format!("uid {}", self.plan.identity.host_uid),
                 },
@@ -75,6 +79,10 @@ impl Prepared {
             .iter()
             .map(|(name, fact)| format!("{name:<12}{}\n", escaped(fact)))
             .collect();
+        if let Some(image) = &self.features.image {
+            let (name, digest) = (escaped(&image.stored.name), &image.stored.digest);
+            text.push_str(&format!("image       {name} ({digest})\n"));
+        }
         text.push_str(&self.toolchains.describe());
         if let Some(no_namespaces) = &self.features.no_namespaces {
             return text + "\nOn the host's own files:\n" + &no_namespaces.describe();
@@ -83,6 +91,9 @@ impl Prepared {
         for step in &self.resources.steps {
             let is_shown = match &step.action {
                 Action::Folder(_) | Action::Placeholder => false,
+                Action::Ensure(entry) => {
+                    !matches!(**entry, Action::Folder(_) | Action::Placeholder)
+                }
                 Action::Allow { .. } => self.resources.ruleset.is_some(),
                 _ => true,
             };

@@ -193,6 +193,11 @@ impl Hooks for FeatureHooks {
         drop(sandbox.calls.as_ref().map(Dispatcher::pause));
         cows.workspace = None;
         sandbox.features.home = None;
+        sandbox
+            .features
+            .image
+            .as_ref()
+            .inspect(|it| it.changes.release());
         // Dropping it would wait for init.
         std::mem::forget(Arc::clone(&self.sandbox));
         true

@@ -52,6 +52,11 @@ impl Sandbox {
         Error::setup(format!("the sandbox was ended, because {reason}: {error}"))
     }
 
+    fn start_sweeper(&self) -> Result<()> {
+        (self.features.image.iter())
+            .try_for_each(|it| it.changes.start_sweeper(Some(self.init.pidfd())))
+    }
+
     pub(crate) fn cows(&self) -> &[Cow] {
         &self.features.cows.folders
     }
@@ -95,6 +100,7 @@ impl Prepared {
         )?;
         streams.transfers.extend(transfers);
         run.start(program, streams, is_terminal(0), is_held)?;
+        run.hooks.sandbox.start_sweeper()?;
         let is_admitted = is_held && run.hooks.admit_home()?;
         let Sandbox { init, features, .. } = &*run.hooks.sandbox;
         if is_admitted && (!has_network || features.network.open(init)?) {
@@ -108,6 +114,7 @@ impl Prepared {
     pub(crate) fn launch_idle(self) -> Result<Run> {
         let mut run = self.clone_init()?;
         run.idle()?;
+        run.hooks.sandbox.start_sweeper()?;
         run.hooks.admit_home()?;
         let Sandbox { init, features, .. } = &*run.hooks.sandbox;
         if features.network.plan.starts_at_launch() {
@@ -119,13 +126,24 @@ impl Prepared {
 
     fn clone_init(self) -> Result<Run> {
         let launched = Instant::now();
-        let Features { cows, home, .. } = &self.features;
-        let disk = disk::DiskLimit::of(cows, home.as_ref(), self.resources.enforced.limits.disk)?;
+        let Features {
+            cows, home, image, ..
+        } = &self.features;
+        let root = image.as_ref().map(|it| &it.changes.folder);
+        let disk = disk::DiskLimit::of(
+            cows,
+            home.as_ref(),
+            root,
+            self.resources.enforced.limits.disk,
+        )?;
         (self.features.bus).begin(&self.plan.cwd, &self.resources.enforced)?;
         self.await_approval()?;
         let timed_from = self.timed_from(launched);
         let mask_watcher = MaskWatcher::new(self.guarded, self.plan.has_namespaces);
-        let init = Arc::new(Init::launch(self.plan, self.resources)?);
+        let init = Arc::new(match image {
+            Some(image) => image.launch(self.plan, self.resources)?,
+            None => Init::launch(self.plan, self.resources)?,
+        });
         let mut sandbox = Sandbox {
             init: Arc::clone(&init),
             mask_watcher: mask_watcher.into(),

@@ -16,6 +16,7 @@ use crate::{
     etc::{Settings, certificates},
     events::{bus::EventBus, labels},
     files::{cow::Cows, home::KeptHome},
+    image::root::ImageRoot,
     masks::{Guarded, MAX_HIDDEN},
     net::{network::Network, plan::NetworkPlan},
     no_namespaces::NoNamespaces,
@@ -43,6 +44,7 @@ pub(crate) struct Features {
     pub(crate) network: Network,
     pub(crate) cows: Cows,
     pub(crate) home: Option<KeptHome>,
+    pub(crate) image: Option<ImageRoot>,
     /// Empty unless the sandbox can be changed while it runs.
     pub(crate) live_paths: LivePaths,
     pub(super) no_namespaces: Option<NoNamespaces>,
@@ -62,6 +64,7 @@ impl Prepared {
         labels(spec)?;
         let mut plan = Plan::new(id, spec)?;
         plan.warnings.clone_from(&bus.warnings);
+        let image = ImageRoot::of(spec, &mut plan)?;
 
         let authorizer = Authorizer::new(&plan.id, spec, bus)?;
         let network = NetworkPlan::new(spec, bus, authorizer.clone())?;
@@ -95,6 +98,7 @@ impl Prepared {
             network: Network::new(network),
             cows,
             home,
+            image,
             live_paths: LivePaths::default(),
             no_namespaces,
             settings,
@@ -118,12 +122,14 @@ impl Prepared {
             }
         }
         if let Some(mut root) = root {
+            (features.image.iter_mut()).try_for_each(|it| it.furnish(&mut root.layout))?;
             KeptHome::mount(features.home.as_ref(), spec, &mut plan, &mut root)?;
             features.before_grants(&mut root.layout, &mut plan, spec, &read_only)?;
             features.mount_grants(&mut root, &mut plan, &mut guarded)?;
             toolchains.link(&mut root.layout)?;
             features.after_grants(&mut root.layout, &plan, spec, &guarded)?;
             root.finish(&plan, &mut resources)?;
+            (features.image.iter_mut()).try_for_each(|it| it.finish(&plan, &mut resources))?;
         }
         if let Some(home) = &features.home {
             home.furnish(&mut resources.steps, &mut plan)?;
@@ -153,7 +159,7 @@ impl Features {
         read_only: &[PathBuf],
     ) -> Result<()> {
         if spec.is_changeable() || self.network.plan.starts_at_launch() {
-            let has_hosts_system = plan.rootfs.is_none();
+            let has_hosts_system = plan.rootfs.is_none() && !plan.is_image;
             certificates::carry_in(
                 layout,
                 &mut plan.environment,
@@ -213,6 +219,7 @@ impl Features {
         for (path, text) in guarded.git_files(&plan.scratch_home) {
             layout.make(path, Action::File(text))?;
         }
+        (self.image.iter()).try_for_each(|it| it.make_working_folder(layout, plan))?;
         let earlier = layout.mounts().count();
         self.settings
             .fill(layout, spec.is_changeable() && !spec.is_forked)?;

@@ -80,7 +80,7 @@ impl Toolchains {
     /// Adds the installations of `--toolchain`, of the command and of its surroundings to the
     /// grants and the environment. `argv` is empty for a sandbox with no first command.
     pub(crate) fn expose(spec: &Spec, argv: &[OsString], plan: &mut Plan) -> Result<Self> {
-        if spec.rootfs.is_some() {
+        if spec.rootfs.is_some() || plan.is_image {
             return match spec.toolchain.is_empty() {
                 true => Ok(Self::default()),
                 false => Err(Error::invalid(

@@ -2,7 +2,7 @@
 //!
 //! The file starts with a table of words: its own length, then the offset of the working
 //! folder, then the offsets of the paths to try, of the arguments and of the variables, each
-//! list closed by a zero. The strings follow.
+//! list closed by a zero. The ids to run with follow, as 32-bit numbers, and then the strings.
 
 use std::{
     ffi::{CStr, c_char},
@@ -73,6 +73,15 @@ impl Image {
     pub(crate) fn working_folder(&self) -> &CStr {
         // SAFETY: `map` checked that this points into the mapping, which ends with a zero byte.
         unsafe { CStr::from_ptr(self.table()[0]) }
+    }
+
+    /// The uid, the gid and the groups, or nothing for those of init.
+    pub(crate) fn ids(&self) -> &[u32] {
+        // SAFETY: `map` checked that the first string lies in the mapping, and after the table.
+        unsafe {
+            let first = self.start.as_ptr().add(self.words).cast::<u32>();
+            std::slice::from_raw_parts(first, (self.table()[0].addr() - first.addr()) / 4)
+        }
     }
 
     fn paths(&self) -> impl Iterator<Item = *const c_char> {

@@ -19,6 +19,9 @@ use super::{done, for_nix};
 /// The source of every `--cow` overlay in the mount table, which tells it from one of the host.
 pub const OVERLAY_SOURCE: &CStr = c"hutch-cow";
 
+/// The same for the root of a sandbox in an image.
+pub const IMAGE_SOURCE: &CStr = c"hutch-image";
+
 /// A detached copy of the mounts at and below `source`.
 pub fn clone_tree(source: BorrowedFd) -> Result<OwnedFd> {
     copy_of(source, OpenTreeFlags::AT_RECURSIVE)

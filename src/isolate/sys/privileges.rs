@@ -7,8 +7,12 @@ use seccompiler::sock_filter;
 use super::done;
 
 pub fn clear_groups() -> Result<()> {
-    // SAFETY: an empty list is not read.
-    done(unsafe { libc::syscall(libc::SYS_setgroups, 0usize, 0usize) })
+    set_groups(&[])
+}
+
+pub fn set_groups(groups: &[u32]) -> Result<()> {
+    // SAFETY: the list is passed with its length.
+    done(unsafe { libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()) })
 }
 
 pub fn become_user(uid: u32, gid: u32) -> Result<()> {
@@ -49,8 +53,10 @@ pub(crate) fn capability_count() -> Result<usize> {
     Ok(64)
 }
 
-pub(crate) fn clear_bounding_set(capability_count: usize) -> Result<()> {
-    (0..capability_count).try_for_each(|capability| {
+/// `kept` has a bit for each capability that stays.
+pub(crate) fn narrow_bounding_set(capability_count: usize, kept: u32) -> Result<()> {
+    let mut dropped = (0..capability_count).filter(|it| u64::from(kept) >> it & 1 == 0);
+    dropped.try_for_each(|capability| {
         // SAFETY: no memory is passed.
         done(unsafe { libc::prctl(libc::PR_CAPBSET_DROP, capability, 0usize, 0usize, 0usize) })
     })
@@ -60,7 +66,12 @@ pub(crate) const CAPABILITY_VERSION: u32 = 0x2008_0522;
 
 /// Empties the effective, permitted and inheritable sets, and with them the ambient one.
 pub fn clear_capabilities() -> Result<()> {
-    let (mut header, sets) = ([CAPABILITY_VERSION, 0], [0u32; 6]);
+    set_capabilities(0)
+}
+
+/// Leaves only `kept`, in the effective and permitted sets.
+pub(crate) fn set_capabilities(kept: u32) -> Result<()> {
+    let (mut header, sets) = ([CAPABILITY_VERSION, 0], [kept, kept, 0, 0, 0, 0]);
     // SAFETY: version 3 takes a two-word header and two three-word sets.
     done(unsafe { libc::syscall(libc::SYS_capset, &mut header, &sets) })
 }

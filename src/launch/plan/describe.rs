@@ -11,8 +11,16 @@ pub const HIDDEN: &str = "--hide";
 
 pub fn describe(step: &Step) -> String {
     let path = step.path.to_string_lossy();
-    let path = format!("/{}", if path == "." { "" } else { &path });
-    match &step.action {
+    in_words(
+        &step.action,
+        &format!("/{}", if path == "." { "" } else { &path }),
+    )
+}
+
+fn in_words(action: &Action, path: &str) -> String {
+    match action {
+        Action::Image => "lay that over the image, with changes on disk, as the root".into(),
+        Action::Ensure(entry) => in_words(entry, path) + " in the image",
         Action::Folder(_) => format!("make the folder {path}"),
         Action::File(_) | Action::Placeholder => format!("make the file {path}"),
         Action::Link(target) => format!("link {path} to {}", target.to_string_lossy()),
@@ -31,7 +39,7 @@ pub fn describe(step: &Step) -> String {
         Action::HoldHomes => "set scratch space aside for --cow changes".into(),
         Action::Guard(Covered { cover, why, .. }) => {
             // The name may be one that a sandbox chose.
-            let place = quoted(Path::new(&path));
+            let place = quoted(Path::new(path));
             match cover {
                 Cover::Pin => format!("keep {place} from being moved"),
                 Cover::ReadOnly => format!("make {place} read-only ({why})"),

@@ -286,11 +286,7 @@ fn inside(host: &Path, grants: &[Granted]) -> Option<PathBuf> {
 }
 
 /// `asked` may be a path inside the sandbox, or a granted path of the host.
-pub(crate) fn working_folder(
-    asked: Option<&Path>,
-    grants: &[Granted],
-    home: &Path,
-) -> Result<PathBuf> {
+pub fn working_folder(asked: Option<&Path>, grants: &[Granted], home: &Path) -> Result<PathBuf> {
     let Some(asked) = asked else {
         let callers = env::current_dir().ok().and_then(|cwd| inside(&cwd, grants));
         return Ok(callers.unwrap_or_else(|| home.into()));

@@ -28,6 +28,8 @@ pub struct Identity {
     pub host_uid: u32,
     pub host_gid: u32,
     pub is_stand_in: bool,
+    /// The uid and gid that these are inside.
+    pub inner_id: u32,
 }
 
 impl Identity {
@@ -37,6 +39,7 @@ impl Identity {
             host_uid: geteuid().as_raw(),
             host_gid: getegid().as_raw(),
             is_stand_in: false,
+            inner_id: USER_ID,
         }
     }
 
@@ -52,6 +55,7 @@ impl Identity {
             host_uid: id,
             host_gid: id,
             is_stand_in: true,
+            ..caller
         })
     }
 
@@ -66,7 +70,7 @@ impl Identity {
             // The kernel's condition for an unprivileged gid map.
             write_proc(process, "setgroups", "deny")?;
         }
-        self.write_maps(process, USER_ID, USER_ID)
+        self.write_maps(process, self.inner_id, self.inner_id)
     }
 
     fn write_maps(&self, process: Pid, uid: u32, gid: u32) -> io::Result<()> {

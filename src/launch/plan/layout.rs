@@ -12,13 +12,24 @@ use nix::mount::MsFlags;
 
 use crate::error::{Error, Result};
 
+/// What is hutch's own in a root that is an image.
+pub const OWN_FOLDERS: [&str; 4] = ["/dev", "/proc", "/sys", "/.hutch"];
+
 #[derive(Clone, Copy, PartialEq)]
 enum Ground {
     /// The root's own tmpfs, which is read-only once sealed.
     Root,
     Scratch,
+    /// A writable root that has entries already.
+    Image,
     /// A host folder or a kernel file system, where nothing may be created.
     Foreign,
+}
+
+impl Ground {
+    fn is_scratch(self) -> bool {
+        matches!(self, Self::Scratch | Self::Image)
+    }
 }
 
 #[derive(Default)]
@@ -34,6 +45,28 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// For a root that is an image. Only a few folders stay those of the tmpfs.
+    pub(crate) fn in_image() -> Self {
+        let own = OWN_FOLDERS.map(|path| (path.into(), Ground::Root));
+        Self {
+            mounts: [("/".into(), Ground::Image)]
+                .into_iter()
+                .chain(own)
+                .collect(),
+            after_seal: vec![Step {
+                path: c".".into(),
+                action: Action::Image,
+            }],
+            ..Self::default()
+        }
+    }
+
+    /// Makes an entry in the tmpfs, where it hides an image's own.
+    pub fn overlie(&mut self, path: &str, action: Action) -> Result<()> {
+        self.made.push(path.into());
+        step_at(path.as_ref(), action).map(|step| self.before_seal.push(step))
+    }
+
     /// The last mount at or above a path hides the earlier ones.
     fn ground(&self, path: &Path) -> Ground {
         let mut mounts = self.mounts.iter().rev();
@@ -46,7 +79,7 @@ impl Layout {
     }
 
     pub fn is_scratch(&self, path: &Path) -> bool {
-        self.ground(path) == Ground::Scratch
+        self.ground(path).is_scratch()
     }
 
     /// Whether an entry can be made at `path`.
@@ -58,7 +91,7 @@ impl Layout {
     pub fn mounts(&self) -> impl Iterator<Item = (PathBuf, bool)> {
         self.mounts
             .iter()
-            .map(|(path, ground)| (path.clone(), *ground == Ground::Scratch))
+            .map(|(path, ground)| (path.clone(), ground.is_scratch()))
     }
 
     /// How many entries the steps make in `folder`, apart from those that start with a dot.
@@ -87,7 +120,7 @@ impl Layout {
         if path.as_os_str() == "/" || self.is_made(path) {
             return Ok(());
         }
-        let (Some(parent), ground @ (Ground::Root | Ground::Scratch)) =
+        let (Some(parent), ground @ (Ground::Root | Ground::Scratch | Ground::Image)) =
             (path.parent(), self.ground(path))
         else {
             return Ok(());
@@ -97,9 +130,10 @@ impl Layout {
         if matches!(action, Action::Link(_)) {
             self.links.push(path.into());
         }
-        let steps = match ground {
-            Ground::Root => &mut self.before_seal,
-            _ => &mut self.after_seal,
+        let (steps, action) = match ground {
+            Ground::Root => (&mut self.before_seal, action),
+            Ground::Image => (&mut self.after_seal, Action::Ensure(action.into())),
+            _ => (&mut self.after_seal, action),
         };
         steps.push(step_at(path, action)?);
         Ok(())
@@ -293,7 +327,10 @@ impl Layout {
 fn is_within(path: &Path, folder: &Path) -> bool {
     let path = path.as_os_str().as_encoded_bytes();
     let rest = path.strip_prefix(folder.as_os_str().as_encoded_bytes());
-    rest.is_some_and(|rest| matches!(rest.first(), None | Some(b'/')))
+    // The second case is the root.
+    rest.is_some_and(|rest| {
+        matches!(rest.first(), None | Some(b'/')) || rest.len() + 1 == path.len()
+    })
 }
 
 pub fn c_path(path: impl AsRef<Path>) -> Result<CString> {

@@ -14,6 +14,7 @@ use crate::{
 const DEFAULT_MEMORY: u64 = 2 << 30;
 const DEFAULT_PIDS: u64 = 1024;
 const DEFAULT_DISK: u64 = 1 << 30;
+const DEFAULT_DISK_IN_IMAGE: u64 = 10 << 30;
 
 /// The kernel's most, less one for init.
 pub const MAX_PIDS: u64 = (1 << 22) - 1;
@@ -66,7 +67,8 @@ pub fn wanted(spec: &Spec) -> Result<Limits> {
             "{rule}; write \"none\" to lift the limit"
         )));
     }
-    let default_disk = spec.uses(Layer::Namespaces).then_some(DEFAULT_DISK);
+    let default_disk = (spec.image.as_ref()).map_or(DEFAULT_DISK, |_| DEFAULT_DISK_IN_IMAGE);
+    let default_disk = spec.uses(Layer::Namespaces).then_some(default_disk);
     Ok(Limits {
         memory: spec.memory.map_or(Some(DEFAULT_MEMORY), |_| set.memory),
         pids: spec.pids.map_or(Some(DEFAULT_PIDS), |_| set.pids),
@@ -123,8 +125,12 @@ impl Resources {
     }
 
     /// What enforces each of `limits` on this sandbox.
-    pub(crate) fn means(&self, limits: &Limits) -> LimitedBy {
-        means(limits, self.cgroup.as_ref(), self.task_rlimit)
+    pub fn means(&self, limits: &Limits) -> LimitedBy {
+        let mut means = means(limits, self.cgroup.as_ref(), self.task_rlimit);
+        if self.image.is_some() {
+            means.disk = limits.disk.map(|_| Means::Supervisor);
+        }
+        means
     }
 }
 

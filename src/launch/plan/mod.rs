@@ -28,7 +28,7 @@ pub use self::{
     environment::{Environment, SYSTEM_PATH},
     grants::{Granted, MAX_GRANTS},
     identity::{Identity, OwnerMaps},
-    layout::{Layout, c_path, step_at},
+    layout::{Layout, OWN_FOLDERS, c_path, step_at},
     program::Program,
     resources::{Listener, Resources},
     root::Root,
@@ -50,6 +50,10 @@ pub struct Plan {
     pub grants: Vec<Granted>,
     /// `None` if the system is the host's.
     pub rootfs: Option<PathBuf>,
+    /// Whether the root is a container image, for which a feature must give the layers.
+    pub is_image: bool,
+    /// Those of the sandbox's own command, as [`Program::new`] takes them.
+    pub ids: Vec<u32>,
     /// The seccomp profile's name, and its filter.
     profile: Option<(String, Filter)>,
     /// The limits that were asked for, and the defaults.
@@ -86,6 +90,8 @@ impl Plan {
                 false => Identity::unchanged(),
             },
             has_namespaces,
+            is_image: spec.image.is_some(),
+            ids: Vec::new(),
             home: PathBuf::new(),
             scratch_home: PathBuf::new(),
             cwd: PathBuf::new(),
@@ -93,6 +99,9 @@ impl Plan {
             execute_advice: "",
             warnings: Vec::new(),
         };
+        if plan.is_image {
+            plan.identity.inner_id = 0;
+        }
         plan.set_home(spec, system::home(&plan.grants), None)?;
         Ok(plan)
     }
@@ -110,7 +119,8 @@ impl Plan {
     /// The sandbox's own command, which will get these standard `streams`.
     pub fn program(&self, argv: &[OsString], streams: &[OwnedFd; 3]) -> Result<Program> {
         let has_terminal = streams.iter().any(OwnedFd::is_terminal);
-        Program::new(argv, &self.environment.for_command(has_terminal), &self.cwd)
+        let environment = self.environment.for_command(has_terminal);
+        Program::new(argv, &environment, &self.cwd, &self.ids)
     }
 }
 

@@ -22,7 +22,13 @@ pub struct Program {
 }
 
 impl Program {
-    pub fn new(argv: &[OsString], environment: &Environment, cwd: &Path) -> Result<Self> {
+    /// `ids` are the uid, the gid and the groups of a command in an image. Without any, it has init's.
+    pub fn new(
+        argv: &[OsString],
+        environment: &Environment,
+        cwd: &Path,
+        ids: &[u32],
+    ) -> Result<Self> {
         let name = argv.first().filter(|name| !name.is_empty());
         let name =
             name.ok_or_else(|| Error::invalid("the command is empty; name a program to run"))?;
@@ -34,6 +40,7 @@ impl Program {
         let words = 5 + paths.len() + argv.len() + variables.len();
         let mut bytes = vec![0; words * WORD];
         bytes[..WORD].copy_from_slice(&words.to_ne_bytes());
+        bytes.extend(ids.iter().flat_map(|id| id.to_ne_bytes()));
         let lists = [&paths[..], argv, &variables];
         let entries = (lists.into_iter())
             .flat_map(|list| list.iter().map(|text| Some(&**text)).chain([None]));

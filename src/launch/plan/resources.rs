@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use isolate::{Nest, Ruleset, Scratch, Setup, Step};
+use isolate::{ImageLayers, Nest, Ruleset, Scratch, Setup, Step};
 
 use super::{
     Plan,
@@ -24,6 +24,7 @@ use crate::{
 /// Apart from `enforced`, [`Setup`] describes the fields.
 pub struct Resources {
     pub steps: Vec<Step>,
+    pub image: Option<ImageLayers>,
     pub scratch: Option<Scratch>,
     pub nest: Option<Arc<[OwnedFd; 3]>>,
     pub is_template: bool,
@@ -78,6 +79,7 @@ impl Plan {
                 ..Enforced::default()
             },
             steps: Vec::new(),
+            image: None,
             scratch: None,
             nest: None,
             is_template: false,
@@ -103,6 +105,7 @@ impl Resources {
             nest: nest.map(|[user, pid, proc]| Nest { user, pid, proc }),
             is_template: self.is_template,
             steps: &self.steps,
+            image: self.image.as_ref(),
             scratch: self.scratch.as_ref(),
             clears_groups: plan.identity.is_stand_in,
             cgroup: self.cgroup.as_ref().map(Cgroup::files).unwrap_or_default(),

@@ -44,10 +44,14 @@ impl Root {
         let mut tree = |part: &Granted| part.tree(&plan.identity, &mut maps, &mut plan.warnings);
         let homes = [&*plan.home, &plan.scratch_home];
         let disk = plan.scratch_limit.or(resources.enforced.limits.disk);
-        system::furnish(&mut layout, homes, disk, layer_homes)?;
-        match &plan.rootfs {
-            Some(root) => rootfs::show(&mut layout, root, &mut tree)?,
-            None => system::show_hosts(&mut layout)?,
+        if plan.is_image {
+            layout = system::furnish_image(disk, layer_homes)?;
+        } else {
+            system::furnish(&mut layout, homes, disk, layer_homes)?;
+            match &plan.rootfs {
+                Some(root) => rootfs::show(&mut layout, root, &mut tree)?,
+                None => system::show_hosts(&mut layout)?,
+            }
         }
         if let Some(cgroup) = &resources.cgroup {
             system::show_cgroup(&mut layout, cgroup, runtimes::caters_for_java(spec, argv))?;
@@ -98,8 +102,12 @@ impl Root {
             })
     }
 
-    pub fn finish(self, Plan { cwd, .. }: &Plan, resources: &mut Resources) -> Result<()> {
-        if self.layout.is_scratch(cwd) {
+    pub fn finish(
+        self,
+        Plan { cwd, is_image, .. }: &Plan,
+        resources: &mut Resources,
+    ) -> Result<()> {
+        if !is_image && self.layout.is_scratch(cwd) {
             resources.disposable_cwd = Some((c_path(cwd)?, self.layout.visible_entries(cwd)));
         }
         if self.keeps_maps {

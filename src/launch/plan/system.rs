@@ -1,6 +1,7 @@
 //! What every sandbox holds: the system's programs, a small `/dev`, and scratch space.
 
 use std::{
+    ffi::CStr,
     fs,
     fs::FileType,
     io::ErrorKind,
@@ -72,8 +73,29 @@ pub(crate) fn furnish(
     }
     layout.allow("/etc", Rights::ReadAndRun)?;
     devices(layout)?;
-    kernel_views(layout)?;
-    scratch(layout, scratch_home, disk, layer_homes)
+    // init is a copy of the caller. Hiding it also hides the caller's command line.
+    kernel_views(layout, c"hidepid=ptraceable")?;
+    let folders = [
+        (scratch_home, 0o755),
+        shared("/dev/shm"),
+        shared("/var/tmp"),
+        shared("/tmp"),
+    ];
+    scratch(layout, &folders, disk, layer_homes)
+}
+
+/// What a root that is an image has besides. Its `/tmp` and home folders are its own.
+pub(crate) fn furnish_image(disk: Option<u64>, layer_homes: &[(PathBuf, u32)]) -> Result<Layout> {
+    let mut layout = Layout::in_image();
+    layout.allow("/", Rights::Own)?;
+    devices(&mut layout)?;
+    kernel_views(&mut layout, c"hidepid=off")?;
+    scratch(&mut layout, &[shared("/dev/shm")], disk, layer_homes)?;
+    Ok(layout)
+}
+
+fn shared(path: &str) -> (&Path, u32) {
+    (Path::new(path), 0o1777)
 }
 
 /// Shows `path` as the host has it, and says whether that took a mount.
@@ -145,10 +167,9 @@ fn devices(layout: &mut Layout) -> Result<()> {
     layout.allow("/dev", Rights::Operate)
 }
 
-fn kernel_views(layout: &mut Layout) -> Result<()> {
+fn kernel_views(layout: &mut Layout, proc_options: &CStr) -> Result<()> {
     let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
-    // init is a copy of the caller. Hiding it also hides the caller's command line.
-    layout.kernel("/proc", c"proc", flags, c"hidepid=ptraceable")?;
+    layout.kernel("/proc", c"proc", flags, proc_options)?;
     layout.allow("/proc", Rights::Update)?;
     layout.make("/sys", Action::Folder(0o755))?;
     mirror(layout, Path::new("/sys/devices/system/cpu"))?;
@@ -177,21 +198,14 @@ pub(crate) fn show_cgroup(layout: &mut Layout, cgroup: &Cgroup, for_java: bool) 
 
 fn scratch(
     layout: &mut Layout,
-    home: &Path,
+    folders: &[(&Path, u32)],
     disk: Option<u64>,
     layer_homes: &[(PathBuf, u32)],
 ) -> Result<()> {
     // Empty files cost the kernel memory too, so their number is capped. Zero means no cap.
     let (bytes, inodes) = disk.map_or((0, 0), |bytes| (bytes, 1024 + bytes / 4096));
-    let shared = |path| (Path::new(path), 0o1777);
-    let folders = [
-        (home, 0o755),
-        shared("/dev/shm"),
-        shared("/var/tmp"),
-        shared("/tmp"),
-    ];
     let options = format!("size={bytes},nr_inodes={inodes}");
-    layout.scratch(&folders, layer_homes, &options)
+    layout.scratch(folders, layer_homes, &options)
 }
 
 /// Every host user but the caller appears as nobody.

@@ -110,7 +110,7 @@ table::options! {
         memory: Option<Limit<ByteSize>> = "--memory" "SIZE", Core;
         /// Processes and threads [default: 1024]
         pids: Option<Limit<Count>> = "--pids" "N", Core;
-        /// Space for /tmp, /dev/shm, the home folder and --cow changes [default: 1G]
+        /// Space for /tmp, /dev/shm, the home folder and --cow changes, or for an image's [default: 1G; 10G]
         disk: Option<Limit<ByteSize>> = "--disk" "SIZE", Core;
         /// CPU quota, such as 0.5 for half a core
         cpus: Option<Limit<Cores>> = "--cpus" "N", Core;
@@ -166,7 +166,7 @@ fn without_credentials(source: Value) -> Value {
 
 impl Spec {
     /// Refuses slips, and lists that would slow a launch, before any work is spent on them.
-    pub(crate) fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         for (option, field) in self.fields() {
             let (flag, count, limit) = (option.flag, field.count(), option.settings.most);
             if count > limit {
@@ -180,7 +180,23 @@ impl Spec {
                 "--idle-timeout must be more than zero; write \"none\" to lift the limit",
             ));
         }
+        self.check_image()?;
         self.allow_net.iter().try_for_each(HostRule::check)
+    }
+
+    fn check_image(&self) -> Result<()> {
+        Err(Error::invalid(match self.image.is_some() {
+            false if self.user.is_some() => "--user names a user of an image; add --image REF",
+            false if self.single_user => "--single-user is for an image; add --image REF",
+            true if self.rootfs.is_some() => "--image and --rootfs both give the system; drop one",
+            true if !self.toolchain.is_empty() => {
+                "--toolchain shows the host's programs, and --image replaces them; drop one"
+            }
+            true if !self.uses(Layer::Namespaces) => {
+                "--image needs a mount, which --without namespaces rules out; drop one"
+            }
+            _ => return Ok(()),
+        }))
     }
 
     pub fn uses(&self, layer: Layer) -> bool {

@@ -175,6 +175,12 @@ impl Spec {
                 }
             }
         }
+        let source = self.image.as_ref().and_then(|it| it.split_once(':'));
+        if let Some((kind @ ("oci" | "oci-archive" | "docker-archive"), path)) = source
+            && !path.is_empty()
+        {
+            self.image = Some(format!("{kind}:{}", change(path.as_ref()).display()));
+        }
     }
 
     /// The options that are set, as a config file would spell them, with absolute paths and no

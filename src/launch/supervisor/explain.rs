@@ -7,7 +7,7 @@ use nix::errno::Errno;
 
 use super::init::Init;
 use crate::{
-    error::{Error, ErrorKind, cause},
+    error::{Error, ErrorKind, cause, quoted},
     host,
     plan::describe,
     words::is_among,
@@ -28,6 +28,10 @@ pub fn failure(failure: Failure, init: &Init, program: Option<(&OsStr, &Path)>) 
         (Stage::Process, _) if errno == Errno::EAGAIN => Error::setup(
             "cannot start a process: the task limit is reached; end some, or raise --pids",
         ),
+        (Stage::WorkingFolder, _) if init.plan.is_image => Error::invalid(format!(
+            "cannot start in {}: {why}; choose another --cwd",
+            quoted(cwd)
+        )),
         (Stage::WorkingFolder, _) => Error::invalid(format!(
             "cannot start in {}: {why}; grant it with --ro or --rw, or choose another --cwd",
             cwd.display()
@@ -45,7 +49,15 @@ fn step_failure(step: &Step, errno: Errno, init: &Init) -> Error {
         (Action::Mount { kind, .. }, Errno::EPERM) if *kind == c"proc" => {
             return host::proc_refused(errno);
         }
-        (Action::Overlay(_), Errno::ENODEV) => "; this kernel has no overlay module loaded",
+        (Action::Overlay(_) | Action::Image, Errno::ENODEV) => {
+            "; this kernel has no overlay module loaded"
+        }
+        (Action::Image, Errno::EINVAL | Errno::EROFS | Errno::ENOSPC) => {
+            "; that takes free space on ext4, XFS or Btrfs, so set XDG_STATE_HOME to such a folder"
+        }
+        (Action::Ensure(_), Errno::ELOOP | Errno::ENOTDIR) => {
+            "; the image has a link or a file on the way, so name the real path or choose another"
+        }
         (Action::Overlay(_), Errno::EROFS) => {
             "; the place for its changes is full or read-only, so free space in the state folder, \
              or raise --disk"
@@ -83,7 +95,7 @@ fn execute_failure(name: &OsStr, errno: Errno, init: &Init) -> Error {
     let name = name.display();
     let advice = match errno {
         Errno::ENOENT => {
-            let advice = not_found(&name.to_string());
+            let advice = not_found(&name.to_string(), init.plan.is_image);
             let message = format!("{name}: not found in the sandbox; {advice}");
             return Error::new(ErrorKind::NotFound, message);
         }
@@ -101,7 +113,7 @@ fn execute_failure(name: &OsStr, errno: Errno, init: &Init) -> Error {
 }
 
 /// What to do about a program that the sandbox does not have.
-fn not_found(name: &str) -> &'static str {
+fn not_found(name: &str, is_image: bool) -> &'static str {
     let first = name.split(' ').next().unwrap_or(name);
     if first.contains('=') && !first.contains('/') {
         "set a variable with --env NAME=VALUE"
@@ -110,8 +122,10 @@ fn not_found(name: &str) -> &'static str {
          sh -c 'SCRIPT'"
     } else if is_among("cd source export exit set ulimit umask", name.as_bytes()) {
         "it is built into the shell, so run it with sh -c 'SCRIPT'"
+    } else if is_image {
+        "the image lacks it or its interpreter, so install it there, or grant it with --ro"
     } else if name.contains(':') && !Path::new(name).exists() {
-        "hutch runs the host's programs and takes no image, so leave that out, or use --rootfs DIR"
+        "if that names an image, put --image before it"
     } else {
         "if it is on the host, grant it and its interpreter with --ro"
     }

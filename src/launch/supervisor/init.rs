@@ -47,7 +47,21 @@ pub fn channel_pair() -> Result<(OwnedFd, OwnedFd)> {
 }
 
 impl Init {
-    pub fn launch(plan: Plan, mut resources: Resources) -> Result<Self> {
+    pub fn launch(plan: Plan, resources: Resources) -> Result<Self> {
+        Self::launch_with(plan, resources, &|init| {
+            (init.plan.identity.map_into(init.pid())).map_err(|error| {
+                let errno = Errno::try_from(error).unwrap_or(Errno::EIO);
+                host::set_up_refused("map the sandbox's user", errno)
+            })
+        })
+    }
+
+    /// `map_ids` writes the id maps of init's user namespace.
+    pub fn launch_with(
+        plan: Plan,
+        mut resources: Resources,
+        map_ids: &dyn Fn(&Self) -> Result<()>,
+    ) -> Result<Self> {
         // What a plan without namespaces lacks, a feature must have put in their place.
         if plan.has_namespaces == resources.scratch.is_some() {
             return Err(Error::unsupported("nothing stands in for the namespaces"));
@@ -71,14 +85,9 @@ impl Init {
         };
         // init waits for this, and no command runs before the rest is done too.
         if init.plan.has_namespaces {
-            let mapped = match init.resources.nest {
-                Some(_) => Ok(()),
-                None => init.plan.identity.map_into(init.process.pid),
-            };
-            mapped.map_err(|error| {
-                let errno = Errno::try_from(error).unwrap_or(Errno::EIO);
-                host::set_up_refused("map the sandbox's user", errno)
-            })?;
+            if init.resources.nest.is_none() {
+                map_ids(&init)?;
+            }
             init.ask(Request::Proceed, &[])?;
         }
         Ok(init)
