@@ -219,6 +219,7 @@ class AsyncSandbox:
     notes = mirror(Sandbox.notes)
     rollback = mirror(Sandbox.rollback)
     forget = mirror(Sandbox.forget)
+    commit = mirror(Sandbox.commit)
     diff = mirror(Sandbox.diff)
     apply = mirror(Sandbox.apply)
     detach = mirror(Sandbox.detach)

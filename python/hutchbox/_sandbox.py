@@ -205,7 +205,8 @@ class Sandbox:
     def snapshot(self, *, variables: bool = True) -> Mark:
         """Saves the variables, and the files of the home folder, `/tmp` and the `cow` folders.
 
-        What could not be brought back, such as a thread, makes it raise and say so.
+        In an image it saves the whole root too. What could not be brought back, such as a thread,
+        makes it raise and say so.
         """
         return self._notebook.snapshot(variables)
 
@@ -218,6 +219,11 @@ class Sandbox:
     def forget(self, mark: Mark | str) -> None:
         """Frees the memory and the disk space that a mark holds."""
         self._notebook.forget(mark)
+
+    def commit(self, ref: str) -> str:
+        """Saves the root of a sandbox in an image as the image `ref`, and returns its digest."""
+        digest: str = self._control.work("commit", "committed", image=ref)["digest"]
+        return digest
 
     def diff(
         self, *, patch: bool = True, max_bytes: int = DIFF_BYTES, skip_ignored: bool = False

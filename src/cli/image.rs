@@ -2,11 +2,12 @@
 
 use std::path::PathBuf;
 
-use launch::{Result, escaped};
+use launch::{Error, Result, escaped};
 
 use super::{print, print_json, say};
 use crate::{
-    image::{ids::IdMap, reference::Reference, store::FETCH},
+    control::{self, Reply, Request},
+    image::{commit, ids::IdMap, reference::Reference, store::FETCH},
     services::image::{
         archive,
         store::{
@@ -34,6 +35,14 @@ pub(super) enum Job {
         #[arg(long)]
         json: bool,
     },
+    /// Save a live sandbox's root as an image, and print its digest
+    Commit {
+        /// The sandbox's name or id
+        name: String,
+        /// The new image's name, such as task:v1
+        #[arg(value_name = "REF")]
+        image: String,
+    },
     /// Write an image as an OCI archive
     Export {
         /// The image
@@ -54,6 +63,8 @@ pub(super) enum Job {
         #[arg(long)]
         json: bool,
     },
+    #[command(name = commit::SUBCOMMAND, hide = true)]
+    Committer,
     #[command(name = FETCH, hide = true)]
     Fetch,
     #[command(name = worker::SUBCOMMAND, hide = true)]
@@ -68,6 +79,10 @@ pub(super) fn main(job: Job) -> Result<u8> {
         }
         Job::List { json: true } => print_json(&clean::list()?),
         Job::List { json: false } => print(&table(&clean::list()?)),
+        Job::Commit { name, image } => match control::call(&name, &Request::Commit { image })? {
+            Reply::Committed { digest } => print(&(digest + "\n")),
+            _ => Err(Error::setup("the sandbox did not confirm the commit")),
+        },
         Job::Export { image, file } => {
             archive::export(&Store::open()?, &Reference::parse(&image)?, &file)
         }
@@ -76,6 +91,7 @@ pub(super) fn main(job: Job) -> Result<u8> {
             digests if json => print_json(&digests),
             digests => print(&String::from_iter(digests.into_iter().map(|it| it + "\n"))),
         },
+        Job::Committer => return store::serve_commit(),
         Job::Fetch => return store::serve_fetch(),
         Job::Worker => return worker::main(),
     }

@@ -67,6 +67,9 @@ pub(crate) enum Request {
         mark: Option<u64>,
         key: Option<String>,
     },
+    Commit {
+        image: String,
+    },
     Diff(DiffOptions),
     Apply(ApplyOptions),
     Pending(Pending),
@@ -209,6 +212,9 @@ pub(crate) enum Reply {
     },
     RolledBack(RolledBack),
     Forgotten,
+    Committed {
+        digest: String,
+    },
     Diffed {
         #[serde(serialize_with = "launch::as_escaped")]
         warnings: Vec<String>,

@@ -126,6 +126,9 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
                 }
                 Reply::Forgotten
             }
+            Request::Commit { image } => Reply::Committed {
+                digest: server.while_busy(|| live::commit(access, &image, wanted))?,
+            },
             Request::Diff(options) => server.while_busy(|| diff(server, client, &options))?,
             Request::File(call) => {
                 files::serve(server, client, &call)?;

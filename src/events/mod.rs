@@ -106,6 +106,11 @@ pub(crate) enum Event {
     Rollback {
         mark: u64,
     },
+    /// The root was saved as an image.
+    Commit {
+        image: String,
+        digest: String,
+    },
     /// Changes are about to be written to the host: those at and below `paths`, or all.
     Applying {
         paths: Vec<String>,

@@ -78,6 +78,12 @@ impl Changes {
         })
     }
 
+    /// It is known once the sandbox has started, and its top may be closed to the caller.
+    pub(crate) fn upper(&self) -> Result<OwnedFd> {
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        fs::openat(&self.folder, c"upper", flags, Mode::empty()).cannot("open the root's changes")
+    }
+
     /// It must come before init goes on, and puts itself out of reach.
     pub(super) fn note_namespace(&self, init: &Init) -> Result<()> {
         let opened = File::open(format!("/proc/{}/ns/user", init.pid()));

@@ -185,6 +185,11 @@ impl ImageRoot {
         }
     }
 
+    /// Whether the image is known to have nothing at `path`.
+    pub(crate) fn lacks(&self, path: &Path) -> bool {
+        self.view(None).lacks(path)
+    }
+
     fn fit(&mut self, spec: &Spec, plan: &mut Plan) -> Result<()> {
         let view = self.view(None);
         let user = self.find_user(&view, &self.default_user)?;

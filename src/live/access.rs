@@ -286,6 +286,22 @@ impl Access {
         self.shared.paths.lock().writable_since(revokes)
     }
 
+    /// Where the grants were mounted.
+    pub(super) fn grant_places(&self) -> Vec<PathBuf> {
+        let paths = self.shared.paths.lock();
+        paths.grants.iter().map(|it| it.place().into()).collect()
+    }
+
+    /// The paths inside that lead to the grants.
+    pub(super) fn grant_names(&self) -> Vec<PathBuf> {
+        let paths = self.shared.paths.lock();
+        let shown = paths.grants.iter().map(|grant| &grant.shown);
+        shown
+            .flat_map(|it| it.alias.iter().chain([&it.dest]))
+            .cloned()
+            .collect()
+    }
+
     /// Holds new grants of paths back, and returns the links that lead to the present ones.
     pub(super) fn hold_grants(&self) -> (MutexGuard<'_, ()>, Vec<PathBuf>) {
         let (held, paths) = (lock(&self.restoring), self.shared.paths.lock());

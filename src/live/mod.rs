@@ -27,7 +27,8 @@ pub(crate) use self::{
     job::{ExecParent, Job, JobEvent},
     leftovers::{Helpers, Pulse},
     snapshots::{
-        ApplyOptions, DiffOptions, RolledBack, Snapshots, correct_report, diff, keep_changes,
+        ApplyOptions, DiffOptions, RolledBack, Snapshots, commit, correct_report, diff,
+        keep_changes,
     },
     usage::{JobLimits, Meter, Usage},
 };

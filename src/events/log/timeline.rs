@@ -116,6 +116,7 @@ fn summary(event: &Event) -> String {
         } => format!("{kind} {}{}", word(target), lasting(seconds)),
         Event::Revoke { target, expired } => word(target) + if *expired { " expired" } else { "" },
         Event::Snapshot { mark } | Event::Rollback { mark } => format!("mark {mark}"),
+        Event::Commit { image, digest } => format!("{} {}", word(image), word(digest)),
         Event::Applying { paths } if paths.is_empty() => "all changes".into(),
         Event::Apply { paths, error } if paths.is_empty() => format!("nothing{}", because(error)),
         Event::Applying { paths } | Event::Apply { paths, .. } => words(paths),

@@ -75,6 +75,7 @@ pub(super) fn digest(event: &Event) -> Option<Message> {
         | Event::Revoke { .. }
         | Event::Snapshot { .. }
         | Event::Rollback { .. }
+        | Event::Commit { .. }
         | Event::Apply { .. }
         | Event::Limit { .. }
         | Event::Dropped { .. } => {

@@ -6,7 +6,7 @@ use std::{
     fs::{File, Metadata},
     io,
     os::{
-        fd::AsFd,
+        fd::{AsFd, OwnedFd},
         unix::fs::{FileExt, FileTypeExt, MetadataExt},
     },
     path::Path,
@@ -19,7 +19,7 @@ use super::wire::{Bytes, Span};
 use crate::tree::{self, Mounts, Walk};
 
 /// Whole blocks can be shared with a reflink, and freed with a hole.
-const BLOCK: u64 = 4096;
+pub(super) const BLOCK: u64 = 4096;
 const CHUNK: u64 = 128 << 10;
 
 /// A tree's entries by path, so each folder comes before what it holds. The root's path is empty.
@@ -35,6 +35,12 @@ pub(super) struct Saved {
     pub(super) accessed: (i64, i64),
     pub(super) modified: (i64, i64),
     pub(super) attributes: Xattrs,
+    /// Its user and group, in a tree that can have several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) owner: Option<(u32, u32)>,
+    /// In the root of an image: whether nothing of the image shows at this path or below it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) hides_image: bool,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -58,6 +64,24 @@ pub(super) struct Extents {
     pub(super) extents: Vec<Span>,
     /// Where those lie in the archive, one after the other.
     pub(super) stored: Span,
+    /// The image's file that has them instead.
+    #[serde(skip)]
+    original: Option<Bytes>,
+}
+
+impl Saved {
+    /// The contents and the attributes are left empty.
+    pub(super) fn of(entry: &File, status: &Metadata, has_owners: bool) -> io::Result<Self> {
+        Ok(Self {
+            kind: SavedKind::of(entry, status)?,
+            inode: status.ino(),
+            mode: status.mode() & 0o7777,
+            accessed: (status.atime(), status.atime_nsec()),
+            modified: (status.mtime(), status.mtime_nsec()),
+            owner: has_owners.then(|| (status.uid(), status.gid())),
+            ..Self::default()
+        })
+    }
 }
 
 impl SavedKind {
@@ -127,11 +151,24 @@ fn extents(file: &File, size: u64) -> io::Result<Vec<Span>> {
 }
 
 impl Extents {
-    /// Each extent, with its place in the archive.
+    pub(super) fn in_image(file: &File, path: &Bytes) -> io::Result<Self> {
+        let size = file.metadata()?.len();
+        Ok(Self {
+            size,
+            extents: extents(file, size)?,
+            stored: Span::default(),
+            original: Some(path.clone()),
+        })
+    }
+
+    /// Each extent, with its place in the archive or in the original.
     fn pieces(&self) -> impl Iterator<Item = (Span, u64)> {
         self.extents.iter().scan(self.stored.start, |next, extent| {
             *next += extent.length;
-            Some((*extent, *next - extent.length))
+            match self.original {
+                Some(_) => Some((*extent, extent.start)),
+                None => Some((*extent, *next - extent.length)),
+            }
         })
     }
 }
@@ -160,9 +197,17 @@ pub(super) struct Archive {
     pub(super) file: File,
     /// The part that may still be written.
     pub(super) free: Span,
+    /// The sandbox's image as it was at the launch, for a rollback of its root.
+    pub(super) image: Option<OwnedFd>,
 }
 
 impl Archive {
+    fn original(&self, contents: &Extents) -> io::Result<Option<File>> {
+        let original = self.image.as_ref().zip(contents.original.as_ref());
+        (original.map(|(image, path)| open_entry(image, path.as_path(), OFlags::RDONLY)))
+            .transpose()
+    }
+
     fn reserve(&mut self, length: u64) -> io::Result<Span> {
         let (start, length) = (self.free.start, length.next_multiple_of(BLOCK));
         let left = self.free.length.checked_sub(length);
@@ -178,6 +223,7 @@ impl Archive {
             stored: self.reserve(extents.iter().map(|extent| extent.length).sum())?,
             size,
             extents,
+            original: None,
         };
         for (extent, place) in contents.pieces() {
             copy(file, extent.start, &self.file, place, extent.length)?;
@@ -187,8 +233,10 @@ impl Archive {
 
     /// `file` must be empty.
     pub(super) fn fetch(&self, contents: &Extents, file: &File) -> io::Result<()> {
+        let original = self.original(contents)?;
+        let source = original.as_ref().unwrap_or(&self.file);
         for (extent, place) in contents.pieces() {
-            copy(&self.file, place, file, extent.start, extent.length)?;
+            copy(source, place, file, extent.start, extent.length)?;
         }
         file.set_len(contents.size)
     }
@@ -199,11 +247,13 @@ impl Archive {
         if size != contents.size || extents(file, size)? != contents.extents {
             return Ok(false);
         }
+        let original = self.original(contents)?;
+        let source = original.as_ref().unwrap_or(&self.file);
         let [mut ours, mut theirs] = [(); 2].map(|()| vec![0; CHUNK.min(size) as usize]);
         for (extent, place) in contents.pieces() {
             for done in (0..extent.length).step_by(CHUNK as usize) {
                 let length = CHUNK.min(extent.length - done) as usize;
-                self.file.read_exact_at(&mut ours[..length], place + done)?;
+                source.read_exact_at(&mut ours[..length], place + done)?;
                 file.read_exact_at(&mut theirs[..length], extent.start + done)?;
                 if ours[..length] != theirs[..length] {
                     return Ok(false);

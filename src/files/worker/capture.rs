@@ -14,6 +14,7 @@ use rustix::fs::OFlags;
 
 use super::{
     archive::{Archive, Listing, Saved, SavedKind, attributes, enter, locate, open_entry, walking},
+    image::Touched,
     wire::{Bytes, Captured, Span},
 };
 
@@ -24,32 +25,36 @@ const MAX_LISTING: usize = 256 << 20;
 struct Capture<'a> {
     archive: &'a mut Archive,
     earlier: Listing,
+    has_owners: bool,
     /// The entries that have further names, by inode.
     linked: HashMap<u64, Saved>,
 }
 
-/// Files that are as in the `earlier` listing take no more room.
+/// Files that are as in the `earlier` listing take no more room. Of an image's root, only what is
+/// `touched` is copied.
 pub(super) fn capture(
     archive: &mut Archive,
     root: &OwnedFd,
     earlier: Option<Span>,
+    has_owners: bool,
+    touched: Option<&Touched>,
 ) -> io::Result<Captured> {
     let mut capture = Capture {
         earlier: earlier.map_or(Ok(Listing::new()), |span| archive.listing(span))?,
         archive,
+        has_owners,
         linked: HashMap::new(),
     };
     let top = capture.entry(root.as_fd(), ".".as_ref(), &Bytes::default())?;
     let (mut listing, mut weight) = (Listing::from([(Bytes::default(), top)]), 0);
     walking(root, |walk| {
         while let Some(name) = walk.next_name()? {
+            if touched.is_some_and(|it| !it.contains(&walk.path)) {
+                continue;
+            }
             let path = Bytes::of(&walk.path);
             let entry = capture.entry(walk.folder.as_fd(), name.as_ref(), &path)?;
-            weight += path.0.len() + entry.weight();
-            if path.0.len() > MAX_PATH || weight > MAX_LISTING {
-                let why = "there are too many files, or they are nested too deeply";
-                return Err(io::Error::other(why));
-            }
+            weight = add_weight(weight, &path, &entry)?;
             if entry.kind == SavedKind::Folder {
                 enter(walk, name.as_ref())?;
             }
@@ -57,6 +62,7 @@ pub(super) fn capture(
         }
         Ok(())
     })?;
+    touched.inspect(|it| it.annotate(&mut listing));
     let contents = listing.values().filter_map(|entry| match &entry.kind {
         SavedKind::File(contents) if contents.stored.length > 0 => Some(contents.stored),
         _ => None,
@@ -65,6 +71,16 @@ pub(super) fn capture(
         contents: contents.collect(),
         listing: archive.store_listing(&listing)?,
     })
+}
+
+/// The weight of a listing with one entry more, if that is within the bounds.
+pub(super) fn add_weight(weight: usize, path: &Bytes, entry: &Saved) -> io::Result<usize> {
+    let weight = weight + path.0.len() + entry.weight();
+    if path.0.len() > MAX_PATH || weight > MAX_LISTING {
+        let why = "there are too many files, or they are nested too deeply";
+        return Err(io::Error::other(why));
+    }
+    Ok(weight)
 }
 
 impl Saved {
@@ -90,14 +106,7 @@ impl Capture<'_> {
         if let Some(entry) = self.linked.get(&status.ino()) {
             return Ok(entry.clone());
         }
-        let mut entry = Saved {
-            kind: SavedKind::of(&handle, &status)?,
-            inode: status.ino(),
-            mode: status.mode() & 0o7777,
-            accessed: (status.atime(), status.atime_nsec()),
-            modified: (status.mtime(), status.mtime_nsec()),
-            ..Saved::default()
-        };
+        let mut entry = Saved::of(&handle, &status, self.has_owners)?;
         if status.is_dir() || status.is_file() {
             let file = open_entry(folder, name, OFlags::RDONLY)?;
             entry.attributes = attributes(&file)?;

@@ -3,19 +3,21 @@
 
 mod archive;
 mod capture;
+mod image;
 mod layers;
 mod restore;
 pub(crate) mod wire;
 
 use std::{
     cell::RefCell,
+    env,
     fs::File,
     io,
     os::fd::{AsFd, OwnedFd},
     path::Path,
 };
 
-use isolate::{USER_ID, sys};
+use isolate::sys;
 use launch::{Cannot, Error, Result, cause};
 use nix::{
     sched::{CloneFlags, setns},
@@ -26,10 +28,12 @@ use rustix::fs::{CWD, Mode, OFlags, RenameFlags, ftruncate, mkdirat, renameat_wi
 use serde::Serialize;
 
 use self::{
-    archive::Archive,
+    archive::{Archive, Listing},
+    image::Touched,
     restore::Restoration,
     wire::{
-        Bytes, CaptureTask, Captured, Method, Order, Progress, RestoreTask, Slot, Span, Task, Tree,
+        Bytes, CaptureTask, Captured, Method, Order, Progress, RestoreTask, Root, Slot, Span, Task,
+        Tree,
     },
 };
 use super::workspace::{UPPER, WORK, access, gain_rights};
@@ -49,16 +53,21 @@ struct Worker {
     layers: Vec<(Bytes, Slot)>,
     /// `/proc/self/fd`, which the sandbox's own `/proc` does not show for this process.
     own_fds: File,
+    /// If the task is on an image's root, that, and the image as it was at the launch.
+    root: Option<Root>,
+    image: Option<OwnedFd>,
 }
 
 pub(crate) fn main() -> Result<u8> {
     let supervisor = getppid();
     let (mut channel, order) = wire::WORKER.take_up::<Order>()?;
-    let worker = Worker {
+    let mut worker = Worker {
         fds: std::mem::take(&mut channel.fds),
         channel: channel.into(),
         layers: order.layers,
         own_fds: File::open("/proc/self/fd").cannot("open /proc/self/fd")?,
+        root: order.root,
+        image: None,
     };
     let applies = matches!(order.task, Task::Apply(..));
     let _helper = match applies.then(access::Helper::start) {
@@ -80,6 +89,7 @@ pub(crate) fn main() -> Result<u8> {
     match order.task {
         Task::Capture(task) => worker.answer(worker.capture(&task)),
         Task::Restore(task) => worker.answer(worker.restore(&task)),
+        Task::Weigh { archive, listing } => worker.answer(worker.weigh(archive, listing)),
         Task::Diff(task) => worker.answer(worker.diff(&task)),
         Task::Compare => worker.answer(Ok(worker.compare())),
         Task::Pour { from, to } => worker.answer(worker.pour(from, to)),
@@ -120,27 +130,63 @@ impl Worker {
         (asked.and_then(|()| channel.receive(None))).cannot("ask the supervisor")
     }
 
-    /// Becomes the sandbox's user, with capabilities over that user's files alone. In the sandbox's
-    /// mount namespace, the kernel also refuses to remove what a grant is mounted on.
-    fn enter(&self, namespaces: Option<[Slot; 2]>) -> Result<()> {
-        let Some([user, mount]) = namespaces else {
+    /// Becomes the sandbox's user, with capabilities over the files of its users alone. In the
+    /// sandbox's mount namespace, the kernel also refuses to remove what a grant is mounted on.
+    fn enter(&mut self, namespaces: Option<([Slot; 2], u32)>) -> Result<()> {
+        let Some(([user, mount], id)) = namespaces else {
             return gain_rights();
         };
         let entering = "enter the sandbox";
         // Only root may, and only root's groups are more than the sandbox has.
         let _ = sys::privileges::clear_groups();
+        if let Some(root) = &self.root {
+            // The sandbox's user may not be able to get there.
+            env::set_current_dir(root.folder.as_path()).cannot("open the image")?;
+        }
         setns(self.fd(user)?, CloneFlags::CLONE_NEWUSER).cannot(entering)?;
+        if let Some(root) = &self.root {
+            self.image = image::open_image(&root.layers).cannot("open the image")?;
+        }
         setns(self.fd(mount)?, CloneFlags::CLONE_NEWNS).cannot(entering)?;
-        sys::privileges::become_user(USER_ID, USER_ID).cannot(entering)
+        sys::privileges::become_user(id, id).cannot(entering)
     }
 
     fn archive(&self, slot: Slot, free: Span) -> Result<Archive> {
         let file = self.fd(slot)?.try_clone().cannot("open the marks")?.into();
-        Ok(Archive { file, free })
+        let image = self.image.as_ref().map(OwnedFd::try_clone);
+        let image = image.transpose().cannot("open the image")?;
+        Ok(Archive { file, free, image })
+    }
+
+    fn touched(&self) -> Result<Option<Touched>> {
+        let list = |root: &Root| {
+            Touched::in_layer(self.fd(root.upper)?, &root.made).cannot("list the root's changes")
+        };
+        self.root.as_ref().map(list).transpose()
+    }
+
+    /// All that a rollback to the listing at `span` has to see to.
+    fn wanted(archive: &Archive, span: Span, touched: Option<&Touched>) -> Result<Listing> {
+        let mut listing = archive.listing(span).cannot("read the mark")?;
+        if let Some(touched) = touched {
+            (touched.complete(&mut listing, archive.image.as_ref())).cannot("read the image")?;
+        }
+        Ok(listing)
+    }
+
+    fn weigh(&self, archive: Slot, listing: Span) -> Result<Option<u64>> {
+        let Ok(touched) = self.touched() else {
+            return Ok(None);
+        };
+        let archive = self.archive(archive, Span::default())?;
+        Self::wanted(&archive, listing, touched.as_ref()).map(|it| Some(image::size(&it)))
     }
 
     /// `layer` is where an upper layer lies in its home.
     fn root(&self, tree: &Tree, layer: &str) -> Result<OwnedFd> {
+        if self.root.is_some() {
+            return image::bare_root().cannot("open the sandbox's root");
+        }
         let (folder, path) = match tree.home {
             Some(home) => (self.fd(home)?.as_fd(), layer.as_ref()),
             None => (CWD, tree.path.as_path()),
@@ -151,9 +197,16 @@ impl Worker {
 
     fn capture(&self, task: &CaptureTask) -> Result<Option<Vec<Captured>>> {
         let (mut archive, mut all) = (self.archive(task.archive, task.free)?, Vec::new());
+        let touched = self.touched()?;
         for (tree, earlier) in &task.trees {
-            let path = tree.path.as_path().display();
-            match capture::capture(&mut archive, &self.root(tree, UPPER)?, *earlier) {
+            let (path, root) = (tree.path.as_path().display(), self.root(tree, UPPER)?);
+            match capture::capture(
+                &mut archive,
+                &root,
+                *earlier,
+                task.has_owners,
+                touched.as_ref(),
+            ) {
                 Err(error) if error.kind() == io::ErrorKind::FileTooLarge => return Ok(None),
                 result => all.push(result.cannot(format_args!("copy {path}"))?),
             }
@@ -188,7 +241,7 @@ impl Worker {
         };
         set_half_done(true)?;
         // The trees share one limit, so all are pruned before any is filled.
-        let mut pruned = Vec::new();
+        let (mut pruned, touched) = (Vec::new(), self.touched()?);
         for ((tree, listing), root) in trees.iter().zip(&roots) {
             let inside = |link: &Bytes| {
                 link.as_path()
@@ -196,8 +249,8 @@ impl Worker {
                     .map(Bytes::of)
             };
             let kept: Vec<_> = task.kept.iter().flat_map(inside).collect();
-            let listing = archive.listing(*listing).cannot("read the mark")?;
-            let restoration = Restoration::prune(&archive, root, listing, &kept);
+            let listing = Self::wanted(&archive, *listing, touched.as_ref())?;
+            let restoration = Restoration::prune(&archive, root, listing, &kept, touched.as_ref());
             pruned.push(restoration.cannot(restoring(tree))?);
         }
         let mut warnings = Vec::new();

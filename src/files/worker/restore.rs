@@ -12,14 +12,18 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use rustix::fs::{
-    AtFlags, FileType, Mode, OFlags, Timespec, Timestamps, XattrFlags, chmodat, fremovexattr,
-    fsetxattr, linkat, mkdirat, mknodat, symlinkat, unlinkat, utimensat,
+use rustix::{
+    fs::{
+        AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid, XattrFlags, chmodat,
+        chownat, fremovexattr, fsetxattr, linkat, mkdirat, mknodat, symlinkat, unlinkat, utimensat,
+    },
+    io::Errno,
 };
 
 use super::{
     archive::{Archive, Listing, Saved, SavedKind, attributes, enter, locate, open_entry, walking},
     at,
+    image::Touched,
     wire::Bytes,
 };
 use crate::tree::{Walk, WalkStep};
@@ -41,12 +45,14 @@ pub(super) struct Restoration<'a> {
 }
 
 impl<'a> Restoration<'a> {
-    /// Removes what differs from `listing`, except mounts and the links in `kept`.
+    /// Removes what differs from `listing`, except mounts and the links in `kept`. Of an image's
+    /// root, it looks only at what is `touched`.
     pub(super) fn prune(
         archive: &'a Archive,
         root: &'a OwnedFd,
         listing: Listing,
         kept: &[Bytes],
+        touched: Option<&Touched>,
     ) -> io::Result<Self> {
         let mut this = Self {
             archive,
@@ -60,6 +66,9 @@ impl<'a> Restoration<'a> {
         };
         walking(root, |walk| {
             while let Some(name) = walk.next_name()? {
+                if touched.is_some_and(|it| !it.contains(&walk.path)) {
+                    continue;
+                }
                 let (name, path) = (Path::new(&name), walk.path.clone());
                 if this.adopt(walk, name)? {
                     if this.listing[&Bytes::of(&path)].kind == SavedKind::Folder {
@@ -187,14 +196,14 @@ pub(super) fn remove(walk: &mut Walk, name: &Path, kept: &[Bytes]) -> io::Result
                 match locate(&walk.folder, name.as_ref())?.filter(|_| !is_kept) {
                     None => staying = Some(depth),
                     Some(entry) if entry.metadata()?.is_dir() => enter(walk, name.as_ref())?,
-                    Some(_) => unlinkat(&walk.folder, name, AtFlags::empty())?,
+                    Some(_) if unlink(walk, AtFlags::empty())? => {}
+                    Some(_) => staying = Some(depth),
                 }
             }
             _ => {
                 walk.folder.leave()?;
-                match staying > Some(depth) {
-                    true => staying = Some(depth),
-                    false => unlinkat(&walk.folder, split(&walk.path).1, AtFlags::REMOVEDIR)?,
+                if staying > Some(depth) || !unlink(walk, AtFlags::REMOVEDIR)? {
+                    staying = Some(depth);
                 }
             }
         }
@@ -202,6 +211,14 @@ pub(super) fn remove(walk: &mut Walk, name: &Path, kept: &[Bytes]) -> io::Result
             return Ok(staying.is_none());
         }
         step = walk.step();
+    }
+}
+
+/// Removes the walk's entry. False if it is a mount point, which a bare root does not show.
+fn unlink(walk: &Walk, flags: AtFlags) -> io::Result<bool> {
+    match unlinkat(&walk.folder, split(&walk.path).1, flags) {
+        Err(Errno::BUSY) => Ok(false),
+        result => Ok(result.map(|()| true)?),
     }
 }
 
@@ -220,7 +237,7 @@ impl<'a> Folders<'a> {
     }
 }
 
-/// Sets an entry's extended attributes, mode and times, where they differ.
+/// Sets an entry's extended attributes, owner, mode and times, where they differ.
 fn label(folder: &File, path: &Path, entry: &Saved, own_fds: &File) -> io::Result<()> {
     let name = split(path).1;
     if matches!(entry.kind, SavedKind::Folder | SavedKind::File(_)) {
@@ -238,7 +255,13 @@ fn label(folder: &File, path: &Path, entry: &Saved, own_fds: &File) -> io::Resul
     }
     let handle = locate(folder, name)?.ok_or(io::ErrorKind::CrossesDevices)?;
     let status = handle.metadata()?;
-    if status.mode() & 0o7777 != entry.mode && !status.is_symlink() {
+    let owner = (entry.owner).filter(|&owner| owner != (status.uid(), status.gid()));
+    if let Some((user, group)) = owner {
+        let (user, group) = (Uid::from_raw(user), Gid::from_raw(group));
+        chownat(&handle, c"", Some(user), Some(group), AtFlags::EMPTY_PATH)?;
+    }
+    // A change of owner clears the setuid and setgid bits.
+    if (owner.is_some() || status.mode() & 0o7777 != entry.mode) && !status.is_symlink() {
         // By name, this would follow a link that had just been put there.
         let (number, mode) = (handle.as_raw_fd(), Mode::from_raw_mode(entry.mode));
         chmodat(own_fds, number.to_string(), mode, AtFlags::empty())?;

@@ -33,11 +33,23 @@ pub(crate) struct Slot(pub(crate) usize);
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Order {
-    /// The sandbox's user and mount namespaces, if the work is on files of its user.
-    pub(crate) namespaces: Option<[Slot; 2]>,
+    /// The sandbox's user and mount namespaces and its user's id, if the work is on that one's files.
+    pub(crate) namespaces: Option<([Slot; 2], u32)>,
     /// For a task on `--cow` changes, each host folder with its layer home.
     pub(crate) layers: Vec<(Bytes, Slot)>,
+    /// For a task on the root of a sandbox in an image.
+    pub(crate) root: Option<Root>,
     pub(crate) task: Task,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Root {
+    pub(crate) upper: Slot,
+    /// The host's folder of the image's layers, and their names from the lowest up.
+    pub(crate) folder: Bytes,
+    pub(crate) layers: Vec<String>,
+    /// What the launch has added to the image, by its paths in the sandbox.
+    pub(crate) made: Vec<Bytes>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -46,6 +58,9 @@ pub(crate) enum Task {
     Capture(CaptureTask),
     /// Answers with warnings.
     Restore(RestoreTask),
+    /// Answers with the bytes that the root's changes would take after a rollback to this listing,
+    /// or with none if its files do not stand still.
+    Weigh { archive: Slot, listing: Span },
     /// Answers with warnings, or with none if it stopped at `max_bytes`.
     Diff(DiffTask),
     /// Answers with the indexes of the layers that change anything.
@@ -66,6 +81,8 @@ pub(crate) enum Task {
 pub(crate) struct CaptureTask {
     pub(crate) archive: Slot,
     pub(crate) free: Span,
+    /// Whether the files can belong to several users.
+    pub(crate) has_owners: bool,
     /// Each with the listing that it is likeliest to resemble.
     pub(crate) trees: Vec<(Tree, Option<Span>)>,
 }

@@ -41,7 +41,7 @@ pub(super) struct PathGrant {
 }
 
 impl PathGrant {
-    fn place(&self) -> &Path {
+    pub(super) fn place(&self) -> &Path {
         self.shelved.as_ref().unwrap_or(&self.shown.dest)
     }
 

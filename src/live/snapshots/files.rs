@@ -1,5 +1,5 @@
 //! Copies a sandbox's own files into archives, and back. What lies in memory is kept in memory,
-//! and a layer on disk beside itself, where reflinks can reach.
+//! and what lies on disk beside itself, where reflinks can reach.
 
 use std::{
     collections::BTreeMap,
@@ -38,6 +38,8 @@ const LEAST_ROOM: u64 = 16 << 20;
 enum Part {
     Scratch,
     KeptHome,
+    /// The changes to an image.
+    Root,
     /// The upper layer of the `--cow` folder with this index.
     Layer(usize),
 }
@@ -56,7 +58,7 @@ pub(super) struct Files {
     folders: Vec<PathBuf>,
     /// A way of its own to the overlays, so that a rollback keeps no revoke waiting.
     overlays: Option<Tools>,
-    /// The one in memory, and then the one on disk if a layer or the home lies there.
+    /// The one in memory, and then the one on disk if a layer, the home or the root lies there.
     stores: Vec<SnapshotStore>,
 }
 
@@ -81,7 +83,8 @@ impl Files {
         let home = sandbox.features.home.as_ref();
         let is_kept = |path: &PathBuf| home.is_some() && *path == sandbox.init.plan.home;
         let folders = (paths.own_mounts.iter())
-            .filter(|(path, is_scratch)| *is_scratch && !is_granted(path) && !is_kept(path));
+            .filter(|(path, is_scratch)| *is_scratch && !is_granted(path) && !is_kept(path))
+            .filter(|(path, _)| path.parent().is_some());
 
         let making = "make room for marks";
         let room = room(sandbox);
@@ -93,6 +96,9 @@ impl Files {
             stores.push(SnapshotStore::new(file.cannot(making)?, room));
         } else if let Some(home) = home {
             let file = nameless_file(&home.folder);
+            stores.push(SnapshotStore::new(file.cannot(making)?, room));
+        } else if let Some(image) = &sandbox.features.image {
+            let file = nameless_file(&image.changes.folder);
             stores.push(SnapshotStore::new(file.cannot(making)?, room));
         }
         let overlays = (!cows.is_empty()).then(|| Tools::open(sandbox));
@@ -111,6 +117,29 @@ impl Files {
             return Ok(());
         };
         (self.sandbox.cows().iter()).try_for_each(|cow| overlays.overlay_id(cow).map(drop))
+    }
+
+    /// Fails if the root's changes would pass `--disk` after a rollback to `snapshot`. They can be
+    /// larger than they were, by the copies of what comes back from the image.
+    pub(super) fn check_room(&self, snapshot: &Snapshot, wanted: Wanted) -> Result<()> {
+        let limit = self.sandbox.init.resources.enforced.limits.disk;
+        let saved = snapshot.parts.get(&Part::Root).and_then(|it| it.first());
+        let Some((limit, &Captured { listing, .. })) = limit.zip(saved) else {
+            return Ok(());
+        };
+        let upper = self.home(Part::Root)?;
+        let (mut call, _) = self.worker_call(Part::Root, upper.as_ref());
+        let archive = call.pass(&self.stores[self.store_of(Part::Root)]);
+        match call.run::<Option<u64>>(Task::Weigh { archive, listing }, wanted)? {
+            Some(size) if size > limit => Err(Error::invalid(format!(
+                "cannot roll back, and nothing has changed: with copies of the image's files that \
+                 were since changed or removed, the root would take {}M, which is more than --disk \
+                 {}; start a sandbox with a larger --disk",
+                size.div_ceil(1 << 20),
+                ByteSize(limit)
+            ))),
+            _ => Ok(()),
+        }
     }
 
     /// Keeps other sandboxes off a kept home, whose work a rollback to `snapshot` would undo.
@@ -134,12 +163,16 @@ impl Files {
     }
 
     fn store_of(&self, part: Part) -> usize {
-        (part == Part::KeptHome || self.is_layer_on_disk(part)).into()
+        (matches!(part, Part::KeptHome | Part::Root) || self.is_layer_on_disk(part)).into()
     }
 
+    /// The layer home, or for the root its upper layer.
     fn home(&self, part: Part) -> Result<Option<OwnedFd>> {
         match part {
             Part::Scratch | Part::KeptHome => Ok(None),
+            Part::Root => (self.sandbox.features.image.as_ref())
+                .map(|it| it.changes.upper())
+                .transpose(),
             Part::Layer(index) => self.sandbox.layer_home(index).map(Some),
         }
     }
@@ -154,11 +187,18 @@ impl Files {
         let mut call =
             match self.is_layer_on_disk(part) && self.sandbox.init.plan.identity.is_stand_in {
                 true => WorkerCall::default(),
-                false => WorkerCall::inside(&self.namespaces),
+                false => WorkerCall::inside(&self.sandbox.init, &self.namespaces),
             };
-        let home = home.map(|home| call.pass(home));
+        let home = match (part, self.sandbox.features.image.as_ref().zip(home)) {
+            (Part::Root, Some((image, upper))) => {
+                call.on_root(image, upper);
+                None
+            }
+            _ => home.map(|home| call.pass(home)),
+        };
         let paths = match part {
             Part::Scratch => &self.folders[..],
+            Part::Root => &["/".into()],
             Part::KeptHome => std::slice::from_ref(&self.sandbox.init.plan.home),
             Part::Layer(index) => std::slice::from_ref(&self.sandbox.cows()[index].dest),
         };
@@ -182,7 +222,8 @@ impl Files {
         };
         let home = home.map(|_| Part::KeptHome);
         let layers = (0..self.sandbox.cows().len()).map(Part::Layer);
-        for part in layers.chain(home).chain([Part::Scratch]) {
+        let root = self.sandbox.features.image.as_ref().map(|_| Part::Root);
+        for part in layers.chain(home).chain(root).chain([Part::Scratch]) {
             let earlier = earlier.and_then(|snapshot| snapshot.parts.get(&part));
             let trees = self.capture_part(part, earlier.map_or(&[], Vec::as_slice), wanted);
             let trees = trees.inspect_err(|_| self.release(&snapshot))?;
@@ -206,6 +247,8 @@ impl Files {
         let task = CaptureTask {
             archive: call.pass(store),
             free: store.free(),
+            has_owners: self.sandbox.init.plan.is_image
+                && matches!(part, Part::Scratch | Part::Root),
             trees: trees.into_iter().zip(earlier).collect(),
         };
         let captured: Option<_> = call.run(Task::Capture(task), wanted)?;
@@ -230,6 +273,9 @@ impl Files {
             |part, method| self.restore_part(snapshot, part, method, &aliases, None, wanted);
         let restore_own = || {
             let mut warnings = restore(Part::Scratch, Method::InPlace)?;
+            if self.sandbox.features.image.is_some() {
+                warnings.extend(restore(Part::Root, Method::InPlace)?);
+            }
             if let Some((home, turn)) = self.sandbox.features.home.as_ref().zip(turn) {
                 // It outlasts the sandbox, so not even that one's end stops this.
                 let (part, method) = (Part::KeptHome, Method::InPlace);
@@ -273,12 +319,13 @@ impl Files {
         kept_home: Option<(&Turn, &File)>,
         wanted: Wanted,
     ) -> Result<Vec<String>> {
-        // In the cgroup, the worker would end with the sandbox. A kept home is not its memory.
+        // In the cgroup, the worker would end with the sandbox. A kept home or a root is not its
+        // memory.
         let cgroup = self
             .sandbox
             .init
             .cgroup()
-            .filter(|_| part != Part::KeptHome);
+            .filter(|_| !matches!(part, Part::KeptHome | Part::Root));
         let (home, entrances) = (self.home(part)?, entrances(cgroup)?);
         let (mut call, trees) = self.worker_call(part, home.as_ref());
         let captured = snapshot.parts.get(&part).into_iter().flatten();

@@ -1,7 +1,8 @@
-//! Snapshots, rollbacks, diffs and applies of a live sandbox's files. The workload stands still
-//! meanwhile. Work that is no longer wanted stops and leaves nothing behind, except a rollback that
-//! has begun: that is seen through, and if it fails half way, the sandbox ends.
+//! Snapshots, rollbacks, commits, diffs and applies of a live sandbox's files. The workload stands
+//! still meanwhile. Work that is no longer wanted stops and leaves nothing behind, except a rollback
+//! that has begun: that is seen through, and if it fails half way, the sandbox ends.
 
+mod commit;
 mod files;
 mod review;
 mod store;
@@ -10,11 +11,12 @@ mod worker_call;
 
 use std::{cell::Cell, collections::BTreeMap, os::fd::BorrowedFd, path::PathBuf, sync::Mutex};
 
-use launch::{Error, Result, lock, quoted, supervisor::Process};
+use launch::{Error, Result, kernel_file, lock, quoted, supervisor::Process};
 use serde::{Deserialize, Serialize};
 
 use self::files::{Files, Snapshot};
 pub(crate) use self::{
+    commit::commit,
     review::{ApplyOptions, DiffOptions, diff},
     unapplied::{correct_report, keep_changes},
 };
@@ -140,6 +142,7 @@ impl Snapshots {
         bus.record(|| Event::Rollback { mark: number })?;
         let restore = || {
             files.check()?;
+            files.check_room(snapshot, &wanted)?;
             let turn = files.hold_home(Some(snapshot))?;
             work.check_pausable(|process| is_among(process, spared))?;
             wanted()?;
@@ -157,7 +160,10 @@ impl Snapshots {
         let (ended, warnings) = restore().map_err(|error| bus.failed("rollback", error))?;
         let end = |error| access.end_because("a rollback failed half way", &error);
         let warnings = warnings.map_err(|error| bus.failed("rollback", end(error)))?;
-        let warnings = not_restored(access, snapshot).into_iter().chain(warnings);
+        let warnings = not_restored(access, snapshot)
+            .into_iter()
+            .chain(moved_grants(access))
+            .chain(warnings);
         let warnings = warnings.take(MAX_WARNINGS).collect();
         state.nearest = number;
         Ok(RolledBack {
@@ -251,6 +257,31 @@ fn not_restored(access: &Access, snapshot: &Snapshot) -> Option<String> {
             names.join(", ")
         )
     })
+}
+
+/// Warnings about the grants in an image's root that went along with a folder that was renamed.
+fn moved_grants(access: &Access) -> Vec<String> {
+    let init = access.live().init();
+    if !init.plan.is_image {
+        return Vec::new();
+    }
+    // If it can't be read, the sandbox has ended.
+    let Ok(table) = kernel_file::read(format!("/proc/{}/mountinfo", init.pid())) else {
+        return Vec::new();
+    };
+    let points = kernel_file::mounts(&table).map(|mount| mount.point());
+    let points = Vec::from_iter(points.filter(|point| point.parent().is_some()));
+    let is_moved = |place: &PathBuf| !points.iter().any(|point| place.starts_with(point));
+    let warning = |place: PathBuf| {
+        let place = quoted(&place);
+        format!("{place} was a grant, which has moved with a folder above it and is not moved back")
+    };
+    (access
+        .grant_places()
+        .into_iter()
+        .filter(is_moved)
+        .map(warning))
+    .collect()
 }
 
 fn is_among(process: &Process, pids: &[u32]) -> bool {

@@ -235,7 +235,8 @@ pub(super) fn apply(
 /// Has the overlays look at the host's folders anew, and drop the files that were replaced.
 pub(super) fn refresh(sandbox: &Sandbox) -> Result<()> {
     let places = (sandbox.cows().iter().map(|cow| Bytes::of(&cow.place))).collect();
-    WorkerCall::inside(&Namespaces::of(&sandbox.init)?).run(Task::Refresh { places }, &|| Ok(()))
+    WorkerCall::inside(&sandbox.init, &Namespaces::of(&sandbox.init)?)
+        .run(Task::Refresh { places }, &|| Ok(()))
 }
 
 fn homes(sandbox: &Sandbox) -> Result<Vec<OwnedFd>> {

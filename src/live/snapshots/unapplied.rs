@@ -101,6 +101,7 @@ fn copy_layer(
 
     let mut call = WorkerCall::default();
     let task = CaptureTask {
+        has_owners: false,
         archive: call.pass(&archive),
         free: Span {
             start: 0,

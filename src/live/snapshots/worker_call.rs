@@ -8,15 +8,16 @@ use std::{
     time::Instant,
 };
 
-use launch::{Error, Result};
+use launch::{Error, Result, supervisor::Init};
 use serde::de::DeserializeOwned;
 
 use crate::{
     files::{
         cow::Cow,
-        worker::wire::{Bytes, Order, Progress, Slot, Task, WORKER},
+        worker::wire::{Bytes, Order, Progress, Root, Slot, Task, WORKER},
     },
     helper,
+    image::{root::ImageRoot, store::LAYERS},
     live::gate::{TICK, Wanted},
     namespaces::Namespaces,
 };
@@ -24,16 +25,18 @@ use crate::{
 #[derive(Default)]
 pub(super) struct WorkerCall<'a> {
     fds: Vec<BorrowedFd<'a>>,
-    namespaces: Option<[Slot; 2]>,
+    namespaces: Option<([Slot; 2], u32)>,
     layers: Vec<(Bytes, Slot)>,
+    root: Option<Root>,
     has_committed: Option<&'a Cell<bool>>,
 }
 
 impl<'a> WorkerCall<'a> {
     /// For work as the sandbox's user, among its mounts.
-    pub(super) fn inside(namespaces: &'a Namespaces) -> Self {
+    pub(super) fn inside(init: &Init, namespaces: &'a Namespaces) -> Self {
         let mut call = Self::default();
-        call.namespaces = Some([call.pass(&namespaces.user), call.pass(&namespaces.mount)]);
+        let slots = [call.pass(&namespaces.user), call.pass(&namespaces.mount)];
+        call.namespaces = Some((slots, init.plan.identity.inner_id));
         call
     }
 
@@ -43,6 +46,16 @@ impl<'a> WorkerCall<'a> {
         let layer = |(cow, home): (&Cow, _)| (Bytes::of(&cow.source), call.pass(home));
         call.layers = cows.iter().zip(homes).map(layer).collect();
         call
+    }
+
+    /// For work on the root of a sandbox in `image`, whose changes are in `upper`.
+    pub(super) fn on_root(&mut self, image: &ImageRoot, upper: &'a OwnedFd) {
+        self.root = Some(Root {
+            upper: self.pass(upper),
+            folder: Bytes::of(&image.stored.folder.join(LAYERS)),
+            layers: image.stored.layers.clone(),
+            made: image.made.iter().map(|path| Bytes::of(path)).collect(),
+        });
     }
 
     /// For work that asks before it commits. The cell is set when it is told to.
@@ -63,6 +76,7 @@ impl<'a> WorkerCall<'a> {
         let order = Order {
             namespaces: self.namespaces,
             layers: self.layers,
+            root: self.root,
             task,
         };
         let (mut sent, mut is_committed) = (worker.channel.send(&order, &self.fds, None), false);

@@ -92,12 +92,22 @@ impl Store {
     /// The layer is packed and unpacked again, so what runs here is what an export gives others.
     pub(crate) fn commit(
         &self,
-        mut image: Image,
+        image: Image,
         changes: Option<Changes>,
         made_by: &str,
         ids: &IdMap,
     ) -> Result<Stored> {
         let packed = changes.map(|it| self.pack(it, ids)).transpose()?;
+        self.commit_packed(image, packed, made_by, ids)
+    }
+
+    pub(super) fn commit_packed(
+        &self,
+        mut image: Image,
+        packed: Option<Packed>,
+        made_by: &str,
+        ids: &IdMap,
+    ) -> Result<Stored> {
         let packed = packed.filter(|it| !it.is_empty);
         let now = jiff::Timestamp::now().to_string();
         let mut step = json!({"created": now, "created_by": made_by});
@@ -127,7 +137,7 @@ impl Store {
         self.add(&self.put(MANIFEST, &manifest[..])?, ids, |_| Ok(()))
     }
 
-    fn pack(&self, changes: Changes, ids: &IdMap) -> Result<Packed> {
+    pub(super) fn pack(&self, changes: Changes, ids: &IdMap) -> Result<Packed> {
         let (file, path) = self.scratch_file().cannot("store a layer")?;
         let (draft, task) = (
             self.draft(ids)?,

@@ -8,6 +8,7 @@ mod add;
 mod blobs;
 pub(crate) mod clean;
 mod commit;
+mod committer;
 mod draft;
 mod fetch;
 
@@ -27,6 +28,7 @@ use rustix::{
 
 pub(crate) use self::{
     commit::{Changes, Image},
+    committer::serve_commit,
     draft::Draft,
     fetch::{not_stored, serve_fetch},
 };
