@@ -4,6 +4,7 @@
 use std::{
     fs,
     path::{Path, PathBuf},
+    sync::Mutex,
 };
 
 use isolate::{Action, Rights, Tree};
@@ -30,6 +31,8 @@ pub(crate) struct LivePaths {
     pub(crate) hidden: Vec<PathBuf>,
     /// The real paths that are masked by default, or would be if they were not granted by name.
     pub(crate) secrets: Vec<PathBuf>,
+    /// The entries that later grants have added to an image, for their revokes to remove.
+    pub(crate) made: Mutex<Vec<PathBuf>>,
 }
 
 /// Resolves a later grant. A link may be planted in those of the `others` that are writable.

@@ -92,6 +92,7 @@ class Request(NamedTuple):
     on_stderr_bytes: BytesListener | None = None
     pip_layer: bool = False
     shared: str | None = None
+    user: str | None = None
 
 
 class _Capture:
@@ -361,7 +362,7 @@ def _size(rows: int, columns: int) -> dict[str, int]:
 def _start(control: Control, request: Request, has_input: bool) -> Connection:
     cwd = None if request.cwd is None else os.fspath(request.cwd)
     if cwd and cwd.partition("/")[0] == "~":
-        cwd = control.info["home"] + cwd[1:]
+        cwd = control.home(request.user) + cwd[1:]
     size = _TERMINAL_SIZE if request.pty is True else request.pty
     given: dict[str, object] = {
         "env": dict(request.env) or None,
@@ -372,6 +373,7 @@ def _start(control: Control, request: Request, has_input: bool) -> Connection:
         "internal": request.internal or None,
         "pip_layer": request.pip_layer or None,
         "shared": request.shared,
+        "user": request.user,
     }
     fields = {key: value for key, value in given.items() if value is not None}
     if control.watched:

@@ -70,6 +70,10 @@ class Control:
             can_be_held = op == "grant" and self.watched
             return connection.expect_verdict(reply) if can_be_held else connection.expect(reply)
 
+    def home(self, user: str | None = None) -> str:
+        """The home folder of a user of the image, or else the sandbox's."""
+        return str((self.info if user is None else self.request("user", "user", user=user))["home"])
+
     def work(self, op: str, reply: str, **fields: object) -> dict[str, Any]:
         """A request that takes as long as its files are large."""
         with contextlib.closing(self._connect()) as connection:

@@ -51,7 +51,10 @@ class Transfer(NamedTuple):
 
 
 class Files:
-    """The sandbox's files. A relative path starts at its starting folder, and `~` at its home."""
+    """The sandbox's files. A relative path starts at its starting folder, and `~` at its home.
+
+    In an image, `user` is who makes a call, as "NAME_OR_UID[:GROUP]". What it creates is theirs.
+    """
 
     def __init__(self, control: Control) -> None:
         self._control = control
@@ -63,15 +66,22 @@ class Files:
         encoding: str = "utf-8",
         errors: str = "strict",
         max_bytes: int = READ_BYTES,
+        user: str | None = None,
         timeout: float | None = CALL_SECONDS,
     ) -> str:
-        return self.read_bytes(path, max_bytes=max_bytes, timeout=timeout).decode(encoding, errors)
+        content = self.read_bytes(path, max_bytes=max_bytes, user=user, timeout=timeout)
+        return content.decode(encoding, errors)
 
     def read_bytes(
-        self, path: StrPath, *, max_bytes: int = READ_BYTES, timeout: float | None = CALL_SECONDS
+        self,
+        path: StrPath,
+        *,
+        max_bytes: int = READ_BYTES,
+        user: str | None = None,
+        timeout: float | None = CALL_SECONDS,
     ) -> bytes:
         content = io.BytesIO()
-        with self._call("read", path, timeout, max_bytes=sys.maxsize) as call:
+        with self._call("read", path, user, timeout, max_bytes=sys.maxsize) as call:
             for message in call.replies:
                 if content.tell() + len(message["bytes"]) > max_bytes:
                     raise OSError(errno.EFBIG, f"Larger than max_bytes={max_bytes}; download it")
@@ -79,7 +89,12 @@ class Files:
         return content.getvalue()
 
     def write(
-        self, path: StrPath, data: str | bytes | IO[bytes], *, timeout: float | None = CALL_SECONDS
+        self,
+        path: StrPath,
+        data: str | bytes | IO[bytes],
+        *,
+        user: str | None = None,
+        timeout: float | None = CALL_SECONDS,
     ) -> None:
         """Writes text as UTF-8, bytes, or what a binary file holds. Missing folders are made."""
         if isinstance(data, str):
@@ -87,17 +102,18 @@ class Files:
         source = io.BytesIO(data) if isinstance(data, bytes | bytearray | memoryview) else data
         if isinstance(source, io.TextIOBase) or not hasattr(source, "read"):
             raise TypeError(f"write takes text, bytes or a binary file, not {type(data).__name__}")
-        with self._call("write", path, timeout, more=True, bytes=bytes(source.read(CHUNK))) as call:
+        first = bytes(source.read(CHUNK))
+        with self._call("write", path, user, timeout, more=True, bytes=first) as call:
             while piece := source.read(CHUNK):
                 call.post("input", bytes=bytes(piece))
             call.post("close_input")
 
     def list(
-        self, path: StrPath = ".", *, timeout: float | None = CALL_SECONDS
+        self, path: StrPath = ".", *, user: str | None = None, timeout: float | None = CALL_SECONDS
     ) -> builtins.list[FileInfo]:
         """A folder's entries, by name."""
         entries = []
-        with self._call("list", path, timeout, max_bytes=_LISTING_BYTES) as call:
+        with self._call("list", path, user, timeout, max_bytes=_LISTING_BYTES) as call:
             for entry in call.replies:
                 name = os.fsdecode(unspell(entry["path"]))
                 # An entry's name is never the home folder, whatever it starts with.
@@ -105,38 +121,54 @@ class Files:
                 entries.append(_file_info(entry, name, os.path.join(parent, name)))
         return entries
 
-    def stat(self, path: StrPath, *, timeout: float | None = CALL_SECONDS) -> FileInfo:
+    def stat(
+        self, path: StrPath, *, user: str | None = None, timeout: float | None = CALL_SECONDS
+    ) -> FileInfo:
         """Describes a link itself, not what it leads to."""
-        with self._call("stat", path, timeout) as call:
+        with self._call("stat", path, user, timeout) as call:
             [entry] = call.replies
         name = os.fspath(path).rstrip("/")
-        name = os.path.basename(self._control.info["home"] if name == "~" else name)
+        name = os.path.basename(self._control.home(user) if name == "~" else name)
         return _file_info(entry, name or "/", os.fspath(path))
 
-    def exists(self, path: StrPath, *, timeout: float | None = CALL_SECONDS) -> bool:
+    def exists(
+        self, path: StrPath, *, user: str | None = None, timeout: float | None = CALL_SECONDS
+    ) -> bool:
         try:
-            self.stat(path, timeout=timeout)
+            self.stat(path, user=user, timeout=timeout)
         except (FileNotFoundError, NotADirectoryError):
             return False
         return True
 
-    def mkdir(self, path: StrPath, *, timeout: float | None = CALL_SECONDS) -> None:
+    def mkdir(
+        self, path: StrPath, *, user: str | None = None, timeout: float | None = CALL_SECONDS
+    ) -> None:
         """Makes a folder and its parents, unless it is there."""
-        with self._call("mkdir", path, timeout):
+        with self._call("mkdir", path, user, timeout):
             pass
 
     def move(
-        self, source: StrPath, target: StrPath, *, timeout: float | None = TRANSFER_SECONDS
+        self,
+        source: StrPath,
+        target: StrPath,
+        *,
+        user: str | None = None,
+        timeout: float | None = TRANSFER_SECONDS,
     ) -> None:
         """`target` is the new path. A file that has it is replaced."""
-        with self._call("move", source, timeout, to=_spell(target)):
+        with self._call("move", source, user, timeout, to=_spell(target)):
             pass
 
     def remove(
-        self, path: StrPath, *, recursive: bool = False, timeout: float | None = CALL_SECONDS
+        self,
+        path: StrPath,
+        *,
+        recursive: bool = False,
+        user: str | None = None,
+        timeout: float | None = CALL_SECONDS,
     ) -> None:
         """Removes a file, a link or an empty folder; with `recursive`, any folder."""
-        with self._call("remove", path, timeout, recursive=bool(recursive)):
+        with self._call("remove", path, user, timeout, recursive=bool(recursive)):
             pass
 
     def upload(
@@ -144,12 +176,13 @@ class Files:
         local: StrPath,
         remote: StrPath | None = None,
         *,
+        user: str | None = None,
         timeout: float | None = TRANSFER_SECONDS,
     ) -> Transfer:
         """Copies a host file or folder to the path `remote`, by default under its own name."""
         local = os.path.expanduser(local)
         remote = f"./{os.path.basename(os.path.abspath(local))}" if remote is None else remote
-        with self._call("upload", remote, timeout) as call:
+        with self._call("upload", remote, user, timeout) as call:
             tally = _trees.send_tree(call.post, os.fsencode(local))
             call.post("close_input")
         return _report(tally, "special files")
@@ -161,6 +194,7 @@ class Files:
         *,
         max_bytes: int = DOWNLOAD_BYTES,
         max_files: int = DOWNLOAD_FILES,
+        user: str | None = None,
         timeout: float | None = TRANSFER_SECONDS,
     ) -> Transfer:
         """Copies a file or folder to the host path `local`, and touches nothing outside it."""
@@ -168,7 +202,7 @@ class Files:
             raise ValueError('the local path is empty; "." is the current folder')
         local = os.path.expanduser(local)
         with self._call(
-            "download", remote, timeout, max_bytes=sys.maxsize, max_entries=sys.maxsize
+            "download", remote, user, timeout, max_bytes=sys.maxsize, max_entries=sys.maxsize
         ) as call:
             tally = _trees.Receiver(
                 call.replies, os.fsencode(local), max_bytes=max_bytes, max_files=max_files
@@ -177,9 +211,11 @@ class Files:
 
     @contextlib.contextmanager
     def _call(
-        self, name: str, path: StrPath, timeout: float | None, **fields: object
+        self, name: str, path: StrPath, user: str | None, timeout: float | None, **fields: object
     ) -> Iterator[_Call]:
         fields |= {"call": name, "path": _spell(path)}
+        if user is not None:
+            fields["user"] = user
         if timeout is not None and timeout != math.inf:
             fields["timeout"] = max(timeout, 1e-6)
         failed = f"cannot {name} {os.fspath(path)!r}"

@@ -15,7 +15,7 @@ class Options(NamedTuple):
     config: dict[str, Any]
     # Where the relative paths in `config` start.
     folder: str
-    # With `rootfs`, a name or a path inside, or None for the root's own.
+    # With `rootfs` or `image`, a name or a path inside, or None for the root's own.
     python: str | None
     on_approval: OnApproval | None = None
     detached: bool = False
@@ -37,7 +37,7 @@ def resolve(
             "invalid_input",
         )
     interpreter = None if python is None else os.fspath(python)
-    if "rootfs" not in config:
+    if not own_root(config):
         interpreter = _interpreter(sys.executable if interpreter is None else interpreter)
         named = config.get("toolchain", [])
         config["toolchain"] = [*(named if isinstance(named, list) else [named]), interpreter]
@@ -51,6 +51,11 @@ def resolve(
     if not isinstance(detached, bool):
         raise TypeError(f"detached takes True or False, not {detached!r}")
     return Options(config, _current_folder(), interpreter, on_approval, detached)
+
+
+def own_root(config: Mapping[str, object]) -> str | None:
+    """The keyword that replaces the host's programs, and so its Python, if one does."""
+    return next((key for key in ("image", "rootfs") if key in config), None)
 
 
 def check_callback(on_approval: OnApproval | None) -> None:

@@ -22,7 +22,7 @@ from ._commands import StrPath
 from ._connection import deadline_after
 from ._errors import SandboxError, SandboxWarning
 from ._fork import Forker
-from ._options import Options, resolve
+from ._options import Options, own_root, resolve
 from ._pool_jobs import PoolWorkers
 from ._sandbox import Sandbox
 
@@ -190,7 +190,7 @@ class _Stock:
                 self._live.add(box)
             if not self.forker:
                 self._lift_clocks(box)
-                if self._preload or "rootfs" not in self._options.config or box._python:
+                if self._preload or not own_root(self._options.config) or box._python:
                     box._notebook.start()
                 _set_up(self._setup, box)
         except Exception as error:

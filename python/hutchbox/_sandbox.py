@@ -30,7 +30,7 @@ from ._errors import SandboxError, SandboxWarning
 from ._files import Files
 from ._marks import Mark
 from ._notebook import Notebook
-from ._options import Options, check_callback, resolve
+from ._options import Options, check_callback, own_root, resolve
 from ._revoked import Revoked
 
 
@@ -38,7 +38,8 @@ class Sandbox:
     """A running sandbox. It ends on `close`, when it is collected, or with this process.
 
     The keywords are the keys of hutch's config file, such as `ro=["data"]` and `memory="512M"`.
-    `python` names the interpreter for cells; the default is this one, with its packages.
+    `python` names the interpreter for cells; the default is this one, with its packages, or
+    with `image` that image's `python3`.
     `on_approval` answers the requests that `policy` or `ask` holds. A `detached` sandbox outlives
     this object and this process: it ends on `close`, or after `idle_timeout` (an hour).
     """
@@ -118,8 +119,8 @@ class Sandbox:
             if preload:
                 notebook.describe(preload=list(preload))
             # A root without Python still runs commands, unless `python=` asked for one.
-            if "rootfs" in config and options.python and not self._python:
-                why = f"cells need Python in rootfs=, and {options.python} is not there"
+            if (root := own_root(config)) and options.python and not self._python:
+                why = f"cells need Python in {root}=, and {options.python} is not there"
                 raise SandboxError(f"{why}; python= takes a name or a path inside it", "not_found")
             _cancel.check()
         except BaseException:
@@ -258,6 +259,7 @@ class Sandbox:
         stdin: Input | None = None,
         env: Mapping[str, str] | None = None,
         cwd: StrPath | None = None,
+        user: str | None = None,
         timeout: float | None = None,
         on_stdout: Listener | None = None,
         on_stderr: Listener | None = None,
@@ -276,6 +278,7 @@ class Sandbox:
         stdin: Input | None = None,
         env: Mapping[str, str] | None = None,
         cwd: StrPath | None = None,
+        user: str | None = None,
         timeout: float | None = None,
         on_stdout: Listener | None = None,
         on_stderr: Listener | None = None,
@@ -293,6 +296,7 @@ class Sandbox:
         stdin: Input | None = None,
         env: Mapping[str, str] | None = None,
         cwd: StrPath | None = None,
+        user: str | None = None,
         timeout: float | None = None,
         on_stdout: Listener | None = None,
         on_stderr: Listener | None = None,
@@ -305,6 +309,7 @@ class Sandbox:
 
         The callbacks get all output as it comes. The result keeps `output_limit` bytes of each
         stream, from its start and its end. `pty` is True, or a terminal's rows and columns.
+        In an image, `user` is who runs it, as "NAME_OR_UID[:GROUP]".
         """
         request = _commands.Request(
             command, stdin, env or {}, cwd, timeout, on_stdout, on_stderr, output_limit
@@ -313,6 +318,7 @@ class Sandbox:
             on_stdout_bytes=on_stdout_bytes,
             on_stderr_bytes=on_stderr_bytes,
             pip_layer=True,
+            user=user,
         )
         if background:
             return Process(self._control, request)

@@ -157,7 +157,9 @@ def _greet(
         stdin.close()
         said = {stdout.fileno(): b"", stderr.fileno(): b""}
         events = dict.fromkeys(said, select.POLLIN)
-        deadline, held_at = deadline_after(PATIENCE_SECONDS), None
+        # An image may have to be pulled first, which takes as long as it is large.
+        deadline = None if "image" in options.config else deadline_after(PATIENCE_SECONDS)
+        held_at = None
         while events:
             while not (ready := poll(events, deadline_after(TICK_SECONDS))):
                 _check_wanted(options.detached, held_at, deadline)

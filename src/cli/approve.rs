@@ -88,7 +88,10 @@ fn table(requests: &[HeldRequest]) -> String {
     for request in requests {
         let expires = (request.expires_in_ms).map_or("-".into(), |ms| format!("{:.0}s", ms / 1e3));
         let what = match Action::deserialize(&request.input) {
-            Ok(Action::RunCommand { argv }) => format!("run {argv:?}"),
+            Ok(Action::RunCommand { argv, user }) => {
+                let user = user.map(|it| format!(" as {it:?}"));
+                format!("run {argv:?}{}", user.unwrap_or_default())
+            }
             Ok(Action::RunCode { code }) => format!("run the cell {code:?}"),
             Ok(action) => action.to_string(),
             Err(_) => ascii_json(&request.input),

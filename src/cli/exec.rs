@@ -34,6 +34,10 @@ pub(super) struct Arguments {
     #[arg(long, value_name = "DIR")]
     cwd: Option<PathBuf>,
 
+    /// In an image, run as this user
+    #[arg(long, value_name = "NAME_OR_UID[:GROUP]")]
+    user: Option<String>,
+
     /// End the command's whole tree after this time; the sandbox goes on
     #[arg(long, value_name = "DURATION")]
     timeout: Option<Span>,
@@ -132,8 +136,8 @@ fn await_permit(
     asked_at: Instant,
 ) -> Result<bool> {
     let deadline = (arguments.timeout).and_then(|span| asked_at.checked_add(span.0));
-    let argv = exec.argv.clone();
-    sandbox.ask(&Request::Permit { argv }, &[])?;
+    let (argv, user) = (exec.argv.clone(), exec.user.clone());
+    sandbox.ask(&Request::Permit { argv, user }, &[])?;
     loop {
         match sandbox.take_reply()? {
             Some(Reply::Held { request }) => say(approve::announcement(&arguments.name, &request)),
@@ -199,6 +203,7 @@ fn describe(arguments: &Arguments, has_terminal: bool) -> Result<Exec> {
         argv: argv.collect::<Result<_>>()?,
         env: Some(variables.collect::<Result<_>>()?),
         cwd: arguments.cwd.clone(),
+        user: arguments.user.clone(),
         traceparent: env::var("TRACEPARENT").ok(),
         pip_layer: false,
         interpreter: false,

@@ -28,13 +28,14 @@ The options are the ceiling: no tool can widen them.
 Examples:
   hutch mcp --ro data --python .venv/bin/python
   hutch mcp --cow . --workspace agent --allow-net pypi.org --allow-net files.pythonhosted.org
+  hutch mcp --image python:3.13 --allow-net deb.debian.org
   hutch mcp --connect work")]
 pub(super) struct Arguments {
     /// Serve this live sandbox, with the options that it has, and leave it running
     #[arg(long, value_name = "NAME_OR_ID")]
     connect: Option<String>,
 
-    /// The interpreter for cells, which is shown read-only with its packages [default: python3]
+    /// The interpreter for cells, which is shown read-only with its packages, or is the image's [default: python3]
     #[arg(long, value_name = "PROGRAM")]
     python: Option<String>,
 
@@ -70,7 +71,7 @@ pub(super) fn main(arguments: Arguments, command_line: &[OsString]) -> Result<u8
         let mut spec = arguments.spec;
         spec.complete(None)?;
         // Another root file system brings its own.
-        if spec.rootfs.is_none() {
+        if spec.rootfs.is_none() && spec.image.is_none() {
             spec.toolchain
                 .extend(python.or_else(usual_python).map(Into::into));
         }

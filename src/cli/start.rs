@@ -257,7 +257,7 @@ fn for_live_use(mut spec: Spec) -> Spec {
         && spec.disk.is_none()
     {
         // What is kept on disk takes no memory, and must still fit as it did in other sandboxes.
-        match spec.home.is_some() || spec.workspace.is_some() {
+        match spec.home.is_some() || spec.workspace.is_some() || spec.image.is_some() {
             true => spec.scratch_limit = Some(memory / 2),
             false => spec.disk = Some(Limit(Some(ByteSize(memory / 2)))),
         }

@@ -6,10 +6,7 @@ use launch::{Error, Result, Status, readable, wait_for};
 use nix::poll::PollFlags;
 
 use super::{Connection, Exec, Reply, Request, Server, answers, streams::Streams};
-use crate::{
-    live::{ExecParent, Job, JobEvent, JobOutcome, duration},
-    policy::Action,
-};
+use crate::live::{ExecParent, Job, JobEvent, JobOutcome, duration};
 
 /// Leaves its last replies in the outbox. `permit` is when this command was asked about, if it has been cleared already.
 pub(super) fn execute<'a>(
@@ -43,9 +40,7 @@ pub(super) fn execute<'a>(
         ))
     };
     let authorizer = server.live().authorizer().filter(|_| !is_cleared);
-    let action = || Action::RunCommand {
-        argv: exec.argv.clone(),
-    };
+    let action = || server.live().action(&exec.argv, exec.user.as_deref());
     if let Some(end) = answers::clear(authorizer, action, client, deadline, false)? {
         return never_started(client, end);
     }

@@ -76,6 +76,11 @@ pub(crate) enum Request {
     Answer(AnswerRequest),
     Permit {
         argv: Vec<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        user: Option<String>,
+    },
+    User {
+        user: Option<String>,
     },
     Cell {
         code: String,
@@ -228,6 +233,11 @@ pub(crate) enum Reply {
         request: HeldRequest,
     },
     Permitted,
+    User {
+        uid: u32,
+        gid: u32,
+        home: String,
+    },
     Cell {
         number: u64,
     },
@@ -273,6 +283,8 @@ pub(crate) struct Info {
     /// The name under which it is kept.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) kept_home: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) image: Option<ImageInfo>,
     pub(crate) tmp: String,
     pub(crate) cwd: String,
     pub(crate) path: String,
@@ -293,6 +305,16 @@ pub(crate) struct Info {
     #[serde(default)]
     pub(crate) holds_requests: bool,
     pub(crate) workspace: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct ImageInfo {
+    pub(crate) name: String,
+    pub(crate) digest: String,
+    /// Who runs a command that names no user.
+    pub(crate) user: String,
+    pub(crate) entrypoint: Vec<String>,
+    pub(crate) cmd: Vec<String>,
 }
 
 pub(super) type Fields = serde_json::Map<String, Value>;

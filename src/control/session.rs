@@ -73,8 +73,10 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
                 if exec.pip_layer {
                     server.while_busy(|| notebooks.add_pip_layer(server, &mut exec))?;
                 }
-                let permit = permitted.take().filter(|(argv, _)| *argv == exec.argv);
-                let permit = permit.map(|(_, asked_at)| asked_at);
+                let permit = permitted
+                    .take()
+                    .filter(|(argv, user, _)| (argv, user) == (&exec.argv, &exec.user));
+                let permit = permit.map(|(.., asked_at)| asked_at);
                 let mut kind = Kind::Command;
                 if exec.internal {
                     lock(&server.helpers).add(&exec.argv);
@@ -142,12 +144,22 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
             }
             Request::Pending(it) => answers::list(live.authorizer(), it, client, server.closing())?,
             Request::Answer(it) => answers::answer(live.authorizer(), it, client)?,
-            Request::Permit { argv } => {
-                let action = || Action::RunCommand { argv: argv.clone() };
+            Request::Permit { argv, user } => {
+                let action = || live.action(&argv, user.as_deref());
                 let asked_at = Instant::now();
                 require(server, action, client, true)?;
-                permitted = Some((argv, asked_at));
+                permitted = Some((argv, user, asked_at));
                 Reply::Permitted
+            }
+            Request::User { user } => {
+                let (user, environment) = live.user(user.as_deref())?;
+                let user = user.ok_or_else(|| Error::invalid("this sandbox has no image"))?;
+                let home = environment.get("HOME").unwrap_or_default();
+                Reply::User {
+                    uid: user.uid,
+                    gid: user.gid,
+                    home: home.to_string_lossy().into(),
+                }
             }
             Request::Cell { code, traceparent } => {
                 let action = || Action::RunCode { code: code.clone() };

@@ -12,12 +12,14 @@ use std::{
 use isolate::Action;
 use launch::{
     Result, cause, lock,
-    plan::{Environment, Layout},
+    plan::{Layout, Plan},
 };
 
 use crate::{etc, view};
 
 const COPIES: &str = "/etc/hutch/certificates";
+/// There, they are no change to the image.
+const COPIES_IN_IMAGE: &str = "/.hutch/certificates";
 const SYSTEM_FOLDERS: [&str; 3] = ["/etc/ssl", "/etc/pki", "/var/lib/ca-certificates"];
 /// For one setting. A public bundle has about 150 certificates, in a quarter of a megabyte.
 const MOST_BYTES: u64 = 8 << 20;
@@ -46,15 +48,16 @@ const VARIABLES: [&str; 19] = [
     "REQUESTS_CA_BUNDLE",
 ];
 
-/// Sets each variable that the caller has and `--env` left alone. If it `remembers`, it looks
+/// Sets each variable that the caller has and `--env` and an image left alone. If it `remembers`, it looks
 /// only once in this process at whether the system shows a file.
-pub(crate) fn carry_in(
-    layout: &mut Layout,
-    environment: &mut Environment,
-    has_hosts_system: bool,
-    warnings: &mut Vec<String>,
-    remembers: bool,
-) -> Result<()> {
+pub(crate) fn carry_in(layout: &mut Layout, plan: &mut Plan, remembers: bool) -> Result<()> {
+    let has_hosts_system = plan.rootfs.is_none() && !plan.is_image;
+    let folder = Path::new(if plan.is_image {
+        COPIES_IN_IMAGE
+    } else {
+        COPIES
+    });
+    let (environment, warnings) = (&mut plan.environment, &mut plan.warnings);
     let mut copied: Vec<PathBuf> = Vec::new();
     // Most of the variables name one file, and a look at it takes dozens of system calls.
     static KEPT: Mutex<BTreeMap<PathBuf, bool>> = Mutex::new(BTreeMap::new());
@@ -78,7 +81,7 @@ pub(crate) fn carry_in(
                 continue;
             }
             let index = copied.iter().position(|known| *known == source);
-            let place = Path::new(COPIES).join(index.unwrap_or(copied.len()).to_string());
+            let place = folder.join(index.unwrap_or(copied.len()).to_string());
             if index.is_none() {
                 match copies(&source, &place) {
                     Ok(files) => files
@@ -98,9 +101,16 @@ pub(crate) fn carry_in(
             places.push(place);
         }
         let value = env::join_paths(places).unwrap_or_default();
-        if !value.is_empty() {
-            environment.set(name, value);
+        if value.is_empty() {
+            continue;
         }
+        // With GnuTLS, apt knows none of the variables. It reads its usual settings after these.
+        if plan.is_image && name == "SSL_CERT_FILE" && environment.get("APT_CONFIG").is_none() {
+            let text = format!("Acquire::https::CAInfo \"{}\";\n", value.display());
+            layout.make(folder.join("apt.conf"), Action::File(text.into()))?;
+            environment.set("APT_CONFIG", folder.join("apt.conf"));
+        }
+        environment.set(name, value);
     }
     Ok(())
 }

@@ -36,6 +36,9 @@ pub(crate) enum Event {
     Command {
         number: u64,
         argv: Vec<String>,
+        /// Only if the client has named one.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        user: Option<String>,
         /// A helper of the client's own, such as the SDK's interpreter.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         internal: bool,

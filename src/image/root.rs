@@ -331,6 +331,14 @@ impl ImageRoot {
         })
     }
 
+    /// As the caller or the image spells it.
+    pub(crate) fn default_user(&self) -> &str {
+        match &*self.default_user {
+            "" => "root",
+            named => named,
+        }
+    }
+
     /// Who `NAME_OR_UID[:GROUP]` is in the running sandbox now. `None` is the sandbox's own user.
     pub(crate) fn resolve_user(&self, asked: Option<&str>) -> Result<User> {
         let view = self.view(Some(self.changes.folder.as_fd()));

@@ -24,8 +24,8 @@ use crate::{
 };
 
 pub enum MountTask<'a> {
-    /// Fetch the root, and a writable view of its tmpfs.
-    Roots,
+    /// Fetch a folder of the sandbox, and a writable view of its mount.
+    Folder(&'a CStr),
     /// Mount a tree with its guards on an entry of the sandbox, and fetch its mount's id.
     Attach(&'a Setup<'a>, &'a Tree, &'a [Step], BorrowedFd<'a>),
     /// Mount a cover on each of these entries of the sandbox that is still there.
@@ -74,11 +74,11 @@ fn run(
     setns(user, CloneFlags::CLONE_NEWUSER)?;
     let enter = || setns(mount, CloneFlags::CLONE_NEWNS);
     match *task {
-        MountTask::Roots => {
+        MountTask::Folder(path) => {
             enter()?;
-            let root = open(c"/", OFlag::O_PATH, Mode::empty())?;
-            let writable = sys::mount::writable_view(root.as_fd())?;
-            Notice::Mounted(0).send(channel, &[root.as_fd(), writable.as_fd()])
+            let folder = root::locate(path)?;
+            let writable = sys::mount::writable_view(folder.as_fd())?;
+            Notice::Mounted(0).send(channel, &[folder.as_fd(), writable.as_fd()])
         }
         MountTask::Attach(setup, tree, guards, target) => {
             let copy;

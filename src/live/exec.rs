@@ -12,6 +12,9 @@ pub(crate) struct Exec {
     pub(crate) argv: Vec<String>,
     pub(crate) env: Option<BTreeMap<String, String>>,
     pub(crate) cwd: Option<PathBuf>,
+    /// Who runs it in an image, if not the sandbox's own user.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) user: Option<String>,
     /// In seconds.
     pub(crate) timeout: Option<f64>,
     /// A helper of the client's own, which is not put to the policy.

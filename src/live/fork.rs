@@ -64,6 +64,11 @@ impl Template {
             ("policy=", spec.policy.is_some(), unseen),
             ("ask=", spec.ask, "nobody could answer for the template"),
             ("audit=", spec.audit.is_some(), unseen),
+            (
+                "image=",
+                spec.image.is_some(),
+                "a fork can't move into a root of its own with the image's users",
+            ),
             ("name=", spec.name.is_some(), "it names one sandbox"),
             (
                 "without=\"namespaces\"",

@@ -1,6 +1,10 @@
 //! A running sandbox as other threads see it: they can start commands in it and measure it.
 
 use std::{
+    ffi::CStr,
+    fs::File,
+    io::{self, Write},
+    os::fd::AsFd,
     path::Path,
     sync::{
         Arc, Mutex,
@@ -9,12 +13,17 @@ use std::{
     time::Duration,
 };
 
-use isolate::Request;
+use isolate::{Request, sys::errand::Errand};
 use launch::{
     Error, Result, Status,
     cgroup::Cgroup,
     lock,
+    plan::Environment,
     supervisor::{Clocks, Init, Process, Watch},
+};
+use nix::{
+    errno::Errno,
+    fcntl::{OFlag, OpenHow},
 };
 
 use super::{
@@ -24,8 +33,9 @@ use super::{
 };
 use crate::{
     events::bus::EventBus,
+    image::root::User,
     masks::watcher::{Attended, Work},
-    policy::Authorizer,
+    policy::{Action, Authorizer},
     sandbox::{Run, Sandbox},
 };
 
@@ -81,9 +91,60 @@ impl Live {
     /// Where a command starts unless it says otherwise.
     pub(crate) fn cwd(&self) -> &Path {
         match self.cwd_is_revoked.load(Relaxed) {
+            // An image's home folder need not exist.
+            true if self.init().plan.is_image => "/".as_ref(),
             true => &self.init().plan.home,
             false => &self.init().plan.cwd,
         }
+    }
+
+    /// Who `asked` is now, and the variables of their commands. `None` is the sandbox's own user,
+    /// and outside an image there is no other.
+    pub(crate) fn user(&self, asked: Option<&str>) -> Result<(Option<User>, Environment)> {
+        let mut environment = self.init().plan.environment.clone();
+        let user = match (&self.sandbox.features.image, asked) {
+            (None, None) => None,
+            (None, Some(_)) => {
+                return Err(Error::invalid(
+                    "only a sandbox in an image has users to choose from; leave the user out, or \
+                     start the sandbox with --image",
+                ));
+            }
+            // It would pass for root.
+            (_, Some(name)) if name.is_empty() || name.starts_with(':') => {
+                return Err(Error::invalid(
+                    "the user's name is empty; give NAME_OR_UID[:GROUP]",
+                ));
+            }
+            (Some(image), _) => {
+                let user = image.resolve_user(asked)?;
+                image.set_user_variables(&user, &mut environment);
+                Some(user)
+            }
+        };
+        Ok((user, environment))
+    }
+
+    /// What a policy is asked about a command.
+    pub(crate) fn action(&self, argv: &[String], user: Option<&str>) -> Action {
+        let image = self.sandbox.features.image.as_ref();
+        Action::RunCommand {
+            argv: argv.into(),
+            user: image.map(|it| user.unwrap_or(it.default_user()).into()),
+        }
+    }
+
+    /// Writes a setting of a process in `/proc`, whichever user's it is.
+    pub(super) fn adjust(&self, process: &Process, name: &CStr, value: &str) -> io::Result<()> {
+        let folder = File::open(process.folder())?;
+        let open = Errand::Open(OpenHow::new().flags(OFlag::O_WRONLY | OFlag::O_CLOEXEC));
+        let image = self.sandbox.features.image.as_ref();
+        let user = image.and_then(|it| it.changes.user_namespace().ok());
+        let file = match (open.run(folder.as_fd(), name), user) {
+            (Err(Errno::EACCES), Some(user)) => open.run_as_root(user, folder.as_fd(), name),
+            (opened, _) => opened,
+        };
+        File::from(file?.ok_or(Errno::EPROTO)?).write_all(value.as_bytes())
     }
 
     /// Why the sandbox was ended, if its masks could not be kept up.

@@ -154,13 +154,9 @@ impl<'a> ExecParent<'a> {
     ) -> Result<Job<'a>> {
         let (init, bus) = (self.live.init(), self.live.bus());
         let max_output = init.resources.enforced.limits.max_output;
-        let mut environment = init.plan.environment.clone();
-        let mut ids = Vec::new();
-        if let Some(image) = &self.live.sandbox.features.image {
-            let user = image.resolve_user(None)?;
-            image.set_user_variables(&user, &mut environment);
-            ids = image.ids_of(&user);
-        }
+        let (user, mut environment) = self.live.user(exec.user.as_deref())?;
+        let image = self.live.sandbox.features.image.as_ref();
+        let ids = (image.zip(user)).map_or(Vec::new(), |(image, user)| image.ids_of(&user));
         if exec.terminal.is_some() && environment.get("TERM").is_none() {
             environment.set("TERM", "xterm-256color");
         }
@@ -222,6 +218,7 @@ impl<'a> ExecParent<'a> {
         bus.record(|| Event::Command {
             number: job.number,
             argv: exec.logged_as.unwrap_or_else(|| events::words(&argv)),
+            user: exec.user,
             internal: exec.internal,
             caller: exec.traceparent.as_deref().and_then(Context::parse),
         })?;
@@ -302,7 +299,7 @@ impl Job<'_> {
         let event = match hear(&self.exec_parent.channel)?.map(|(notice, _)| notice) {
             Some(Notice::Started) => {
                 self.has_started = true;
-                offer_descendants_to_oom_killer(&self.exec_parent.process);
+                offer_descendants_to_oom_killer(self.exec_parent.live, &self.exec_parent.process);
                 Ok(JobEvent::Started)
             }
             Some(Notice::Stopped) => Ok(JobEvent::Stopped),

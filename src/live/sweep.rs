@@ -1,8 +1,8 @@
 //! Signals a whole tree of processes while the sandbox around it goes on.
 
-use std::fs;
-
 use launch::supervisor::{Process, Stat, child_ids};
+
+use super::Live;
 
 /// Returns how many were alive. `None` if it may have missed one.
 pub(super) fn signal_descendants(top: &Process, signal: i32) -> Option<usize> {
@@ -28,9 +28,9 @@ pub(super) fn kill_strays(init: &Process, fork: Option<i32>) -> Option<usize> {
 }
 
 /// Has the kernel take these, and not init or an exec parent, when memory runs out.
-pub(super) fn offer_descendants_to_oom_killer(top: &Process) {
+pub(super) fn offer_descendants_to_oom_killer(live: &Live, top: &Process) {
     top.walk(&mut |process, _| {
         // This is a preference, and a process that has already exited needs none.
-        let _ = fs::write(process.folder().join("oom_score_adj"), "1000");
+        let _ = live.adjust(process, c"oom_score_adj", "1000");
     });
 }

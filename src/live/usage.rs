@@ -1,7 +1,7 @@
 //! Limits and measures one job: what it adds to a sandbox that may have prepared for it and waited.
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io::Write,
     os::unix::fs::FileExt,
     time::{Duration, Instant},
@@ -207,7 +207,7 @@ fn reset_peaks(live: &Live) -> u64 {
     let mut largest = 0;
     live.process.each_of_workload(|process| {
         // If this fails, the earlier peak is what gets subtracted.
-        let _ = fs::write(process.folder().join("clear_refs"), "5");
+        let _ = live.adjust(process, c"clear_refs", "5");
         let peak = kernel_file::field(process.folder().join("status"), "VmHWM:");
         let kilobytes = peak.and_then(|it| it.split_whitespace().next()?.parse::<u64>().ok());
         largest = largest.max(kilobytes.unwrap_or(0) << 10);

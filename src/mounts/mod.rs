@@ -3,8 +3,7 @@
 pub(crate) mod names;
 
 use std::{
-    ffi::{CString, OsStr},
-    fs,
+    fs, io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::{Path, PathBuf},
 };
@@ -19,6 +18,7 @@ use launch::{
 };
 use nix::errno::Errno;
 
+use self::names::{Names, c_string};
 use crate::namespaces::Namespaces;
 
 pub(crate) struct Mounts {
@@ -53,11 +53,26 @@ impl Mounts {
         }
     }
 
-    /// The sandbox's root, and a writable view of its tmpfs.
-    pub(crate) fn roots(&self) -> Result<(OwnedFd, OwnedFd)> {
-        let roots = self.run(&MountTask::Roots);
-        let roots = roots.and_then(|(_, [root, tmpfs, ..])| root.zip(tmpfs).ok_or(Errno::EPROTO));
-        roots.cannot("reach the sandbox's root")
+    /// The sandbox's tree as the workload sees it, and a writable view of the tmpfs at `top`.
+    pub(crate) fn names(&self, init: &Init, top: &'static str) -> Result<[Names; 2]> {
+        let (top, identity) = (Path::new(top), &init.plan.identity);
+        let fetch = || -> io::Result<_> {
+            let (_, fds) = self.run(&MountTask::Folder(&c_string(top.as_os_str())?))?;
+            let [Some(seen), Some(writable), ..] = fds else {
+                return Err(Errno::EPROTO.into());
+            };
+            let names = |root| -> io::Result<_> {
+                let user = init.plan.is_image.then(|| self.namespaces.user.try_clone());
+                Ok(Names {
+                    root,
+                    top,
+                    owner: (identity.host_uid.into(), identity.host_gid.into()),
+                    user_namespace: user.transpose()?,
+                })
+            };
+            Ok([names(seen)?, names(writable)?])
+        };
+        fetch().cannot("reach the sandbox's root")
     }
 
     pub(crate) fn attach(
@@ -83,7 +98,6 @@ impl Mounts {
     }
 
     pub(crate) fn detach(&self, id: u64, path: &Path, lazily: bool) -> nix::Result<()> {
-        let c_string = |part: &OsStr| CString::new(part.as_encoded_bytes()).or(Err(Errno::EINVAL));
         let (folder, name) = path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)?;
         let (folder, name) = (&c_string(folder.as_os_str())?, &c_string(name)?);
         let task = MountTask::Detach {
@@ -93,6 +107,13 @@ impl Mounts {
             lazily,
         };
         self.run(&task).map(drop)
+    }
+
+    /// The ids of the mounts at and below a path, as `/proc` spells them.
+    pub(crate) fn ids_below(&self, path: &Path) -> Result<Vec<Vec<u8>>> {
+        let table = fs::read(&self.table).cannot("read the sandbox's mounts")?;
+        let below = kernel_file::mounts(&table).filter(|it| it.point().starts_with(path));
+        Ok(below.map(|it| it.id.into()).collect())
     }
 
     pub(crate) fn locate(&self, id: u64) -> Result<Option<Location>> {

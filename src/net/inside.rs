@@ -13,7 +13,7 @@ use std::{
 };
 
 use isolate::sys;
-use launch::{Cannot, Result};
+use launch::{Cannot, Error, Result};
 use libc::{AF_INET, AF_INET6, AF_NETLINK, IPPROTO_TCP, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM};
 use nix::{
     errno::Errno,
@@ -26,7 +26,7 @@ use super::{
     netlink::{Attrs, Requests},
 };
 
-/// The workload can't bind a port this low, so the relay is never in its way.
+/// No server uses this port, and outside an image the workload can't even bind it.
 const PORT: u16 = 1;
 const LISTENERS: [IpAddr; 2] = [IpAddr::V4(names::FIRST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 /// Where resolvers ask when there is no `resolv.conf`.
@@ -88,7 +88,14 @@ impl Inside {
                 Err(errno) => Err(errno.into()),
             }
         };
-        let inside = open().cannot("set up the sandbox's network")?;
+        let inside = match open() {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => Err(Error::invalid(format!(
+                "a program in the sandbox listens on port {PORT} or {}, which the network needs; \
+                 end it first",
+                RESOLVER.1
+            ))),
+            opened => opened.cannot("set up the sandbox's network"),
+        }?;
         Ok((inside, netfilter))
     }
 
@@ -157,7 +164,10 @@ fn make_all_local(routes: BorrowedFd, like: IpAddr) -> nix::Result<()> {
 fn create(routes: BorrowedFd, kind: u16, head: &[u8], fields: Attrs) -> nix::Result<()> {
     let mut request = Requests::default();
     request.add(kind.into(), libc::NLM_F_CREATE, head, fields);
-    request.send(routes)
+    // An earlier try may have come this far.
+    request
+        .send(routes)
+        .or_else(|errno| (errno == Errno::EEXIST).then_some(()).ok_or(errno))
 }
 
 /// Overhears the resets with which the kernel turns down a connection that no rule diverts. That

@@ -7,12 +7,29 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(tag = "action", rename_all = "snake_case")]
 pub(crate) enum Action {
-    ReadFile { path: String },
-    Grant { path: String, access: String },
-    ApplyChange { path: String },
-    Connect { host: String, port: u16 },
-    RunCommand { argv: Vec<String> },
-    RunCode { code: String },
+    ReadFile {
+        path: String,
+    },
+    Grant {
+        path: String,
+        access: String,
+    },
+    ApplyChange {
+        path: String,
+    },
+    Connect {
+        host: String,
+        port: u16,
+    },
+    RunCommand {
+        argv: Vec<String>,
+        /// Only in an image, and spelled as the caller or the image has it.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        user: Option<String>,
+    },
+    RunCode {
+        code: String,
+    },
 }
 
 /// The most characters of a command or cell that a message quotes.
@@ -30,7 +47,11 @@ impl fmt::Display for Action {
             Self::Grant { path, access } => write!(f, "grant {path:?} ({access})"),
             Self::ApplyChange { path } => write!(f, "apply the change to {path:?}"),
             Self::Connect { host, port } => write!(f, "connect to {}:{port}", host.escape_debug()),
-            Self::RunCommand { argv } => write!(f, "run {}", quote(&argv.join(" "))),
+            Self::RunCommand { argv, user } => {
+                write!(f, "run {}", quote(&argv.join(" ")))?;
+                user.iter()
+                    .try_for_each(|it| write!(f, " as {}", quote(it)))
+            }
             Self::RunCode { code } => write!(f, "run the cell {}", quote(code)),
         }
     }

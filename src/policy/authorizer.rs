@@ -126,12 +126,17 @@ impl Authorizer {
     }
 
     /// Like `require_for_launch`, for the first command if there is one.
-    pub(crate) fn require_first_command(&self, argv: &[OsString]) -> Result<()> {
+    pub(crate) fn require_first_command(
+        &self,
+        argv: &[OsString],
+        user: Option<&str>,
+    ) -> Result<()> {
         if argv.is_empty() {
             return Ok(());
         }
         let argv = argv.iter().map(|it| it.to_string_lossy().into()).collect();
-        self.require_for_launch(&Action::RunCommand { argv })
+        let user = user.map(Into::into);
+        self.require_for_launch(&Action::RunCommand { argv, user })
     }
 
     pub(crate) fn holds_launch(&self) -> bool {

@@ -42,7 +42,7 @@ pub(super) fn of(action: &Action) -> Risk {
             let is_web = lists(WEB_PORTS, &port.to_string());
             (is_address || host == "localhost" || !is_web, false)
         }
-        Action::RunCommand { argv } => (
+        Action::RunCommand { argv, .. } => (
             (argv.iter()).any(|argument| mentions(RISKY_PROGRAMS, argument, "-_.")),
             (argv.first()).is_some_and(|program| lists(READING_PROGRAMS, program)),
         ),
@@ -155,6 +155,7 @@ mod tests {
                     }
                     "run_command" => Action::RunCommand {
                         argv: example.splitn(3, ' ').map(Into::into).collect(),
+                        user: None,
                     },
                     _ => Action::RunCode { code },
                 };

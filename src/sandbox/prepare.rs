@@ -136,7 +136,8 @@ impl Prepared {
             (resources.disposable_cwd).take_if(|_| plan.cwd.starts_with(&plan.home));
         }
         if let Some(authorizer) = &features.authorizer {
-            authorizer.require_first_command(argv)?;
+            let user = features.image.as_ref().map(ImageRoot::default_user);
+            authorizer.require_first_command(argv, user)?;
         }
         Ok(Self {
             plan,
@@ -159,14 +160,7 @@ impl Features {
         read_only: &[PathBuf],
     ) -> Result<()> {
         if spec.is_changeable() || self.network.plan.starts_at_launch() {
-            let has_hosts_system = plan.rootfs.is_none() && !plan.is_image;
-            certificates::carry_in(
-                layout,
-                &mut plan.environment,
-                has_hosts_system,
-                &mut plan.warnings,
-                spec.is_forked,
-            )?;
+            certificates::carry_in(layout, plan, spec.is_forked)?;
         }
         if spec.is_changeable() {
             self.live_paths.prepare(layout)?;

@@ -33,6 +33,7 @@ def cluster(binary):
             "HUTCH": binary,
             "PYTHONPATH": ROOT / "python",
             "RAY_TMPDIR": folder,
+            "XDG_STATE_HOME": folder,
             "RAY_USAGE_STATS_ENABLED": 0,
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,  # Use loopback, and seek no other address.
             "RAY_AUTH_MODE": "disabled",
@@ -106,6 +107,12 @@ def test_a_batch_is_whole_though_a_node_is_killed_half_way(hutch, cluster, count
     assert host.eventually(lambda: not running("hutch"))
     assert cgroups
     assert not cgroups & host.sandbox_cgroups()
+
+
+def test_each_job_gets_a_fresh_root_from_the_image(cluster, busybox):
+    with Pool(size=1, image=busybox, single_user=True) as pool:
+        results = pool.map([Job(command="id -un >>/etc/seen; cat /etc/seen")] * 2)
+    assert [result.stdout for result in results] == ["root\n"] * 2
 
 
 @pytest.mark.cgroup

@@ -2,56 +2,16 @@
 
 import json
 import re
-import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from harness import PATIENCE_SECONDS, PYTHON
 from live import Live, eventually
 from marks import endless_diff
+from mcp_client import served
 
 KEPT = re.compile(r"hutch workspace diff (idle-\w+)")
-
-
-class Server:
-    """A bare client, which any caller can be."""
-
-    def __init__(self, process):
-        self.process = process
-        client = {"name": "test", "version": "1"}
-        hello = self.ask(
-            "initialize", protocolVersion="2025-06-18", capabilities={}, clientInfo=client
-        )
-        self.instructions = hello["instructions"]
-        self.send(method="notifications/initialized")
-
-    def send(self, **message):
-        print(json.dumps({"jsonrpc": "2.0", **message}), file=self.process.stdin, flush=True)
-
-    def ask(self, method, **params):
-        self.send(id=1, method=method, params=params)
-        return json.loads(self.process.stdout.readline())["result"]
-
-    def call(self, tool, **arguments):
-        return self.ask("tools/call", name=tool, arguments=arguments)["content"][0]["text"].strip()
-
-    def leave(self):
-        """Returns what the server logged."""
-        said, log = self.process.communicate(timeout=PATIENCE_SECONDS)
-        assert (self.process.returncode, said) == (0, "")
-        return log
-
-
-@contextmanager
-def served(hutch, *options, python=PYTHON):
-    argv = (hutch.binary, "mcp", *(["--python", python] if python else []), *options)
-    with subprocess.Popen(**hutch._popen_options(argv, {"stdin": subprocess.PIPE})) as process:
-        try:
-            yield Server(process)
-        finally:
-            process.kill()
 
 
 def test_a_cells_open_file_is_written_when_the_client_leaves(hutch):

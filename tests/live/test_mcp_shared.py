@@ -3,12 +3,12 @@
 import json
 
 import pytest
-from test_mcp_ends import served
 
 from audit_log import records
 from harness import PYTHON
 from hutchbox import Sandbox
 from live import Live, eventually, refusal, started
+from mcp_client import served
 
 
 def connected(hutch, name):

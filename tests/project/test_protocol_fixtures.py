@@ -41,9 +41,17 @@ def receive(replies, size):
 @pytest.mark.parametrize("name", ["protocol.jsonl", "protocol-stream.jsonl"])
 def test_a_conversation_goes_as_it_did(hutch, name):
     project = hutch.write("project/note", "old\n").parent
+    options = "--cow", f"{project}:/project", "--cwd", "/project", "--audit", "log.jsonl"
+    converse(hutch, name, options)
+
+
+def test_a_conversation_in_an_image_goes_as_it_did(contained, busybox):
+    converse(contained, "protocol-image.jsonl", ("--image", busybox))
+
+
+def converse(hutch, name, options):
     steps = lines((FIXTURES / name).read_text().replace("$DATA", str(hutch.mkdir("data"))))
     reading, writing = os.pipe()
-    options = "--cow", f"{project}:/project", "--cwd", "/project", "--audit", "log.jsonl"
     with (
         started(hutch, *options) as box,
         connect(box) as client,

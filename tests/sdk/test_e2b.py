@@ -256,7 +256,7 @@ def test_a_sandbox_ends_at_its_timeout_even_within_a_call(sandbox):
         (lambda s: s.commands.run("id", timeout=-1), e2b.InvalidArgumentException),
         (lambda s: s.files.read("x", format="lines"), e2b.InvalidArgumentException),
         (lambda s: s.files.remove(""), e2b.InvalidArgumentException),
-        (lambda _: Sandbox.create("my-template"), e2b.NotSupportedException),
+        (lambda _: Sandbox.create("oci:/a", image="oci:/b"), e2b.InvalidArgumentException),
         (lambda _: Sandbox.create(network={"deny_out": ["x"]}), e2b.NotSupportedException),
         (lambda _: Sandbox.create(memroy="1G"), e2b.SandboxException),
         (lambda _: Sandbox(), TypeError),

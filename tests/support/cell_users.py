@@ -8,6 +8,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 from harness import PATIENCE_SECONDS, PYTHON, Hutch
 from hutchbox import Sandbox, SandboxWarning, _notebook
@@ -49,6 +50,13 @@ def as_caller(hutch: Hutch, test: Test, **options: Any) -> None:
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         failure.seek(0)
         assert status == 0, failure.read() or f"the caller ended with status {status}"
+
+
+def in_image(contained: Hutch, test: Test, **options: Any) -> None:
+    """`as_caller` for the fixture of that name, with the image's own Python."""
+    store = dict(str(it).split("=", 1) for it in contained.wrapper[1:])
+    with mock.patch.dict(os.environ, store):
+        as_caller(contained, test, **{"python": None, **options})
 
 
 def _run(hutch: Hutch, test: Test, options: dict[str, Any]) -> None:

@@ -29,6 +29,7 @@ CO_COROUTINE = 0x80
 CO_FUTURE_ANNOTATIONS = 0x1000000
 PLAIN_TYPES = (int, float, bool, str, bytes, complex)
 CHANGING_FOLDERS = [os.getcwd(), *os.environ.get("PYTHONPATH", "").split(":")]
+HAS_LAYER = "HUTCH_PYTHON" in os.environ
 FIRST_PATH = [entry for entry in sys.path if entry]
 # The modules that kernel_libraries adapts.
 LIBRARIES = "IPython PIL.ImageShow plotly.io._renderers rich.console tqdm.notebook webbrowser"
@@ -396,6 +397,15 @@ def forget_folders() -> None:
             load("site").addsitedir(folder)
 
 
+def expect_packages() -> None:
+    """Without a layer, pip installs to Python's own folders, which it skips if they are missing."""
+    site = load("site")
+    own = [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages()
+    first = min((sys.path.index(it) for it in own if it in sys.path), default=len(sys.path))
+    sys.path[first:first] = [it for it in own if it not in sys.path]
+    CHANGING_FOLDERS.extend(own)
+
+
 def import_all(names: "list[str]") -> None:
     for name in names:
         __import__(name)
@@ -429,6 +439,8 @@ def flush_files() -> None:
 
 def main(mark: bytes, preload: "list[str]") -> None:
     """Returns for Python's own exit, which joins threads, runs `atexit` and closes files."""
+    if not HAS_LAYER:
+        expect_packages()
     Kernel(Link(mark)).serve(preload)
     flush_files()
     _signal.signal(_signal.SIGINT, _signal.default_int_handler)

@@ -14,7 +14,7 @@ import textwrap
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-from .kernel import forget_folders, part, split_lines
+from .kernel import HAS_LAYER, forget_folders, load, part, split_lines
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -155,7 +155,7 @@ def perform(line: str, body: "str | None", caller: FrameType) -> object:
         caller.f_globals["_exit_code"] = run([SHELL, "-c", line[1:]]).returncode
     elif name == "%pip":
         words = QUOTE_OR_BOUND.sub(lambda found: found[1] or "\\" + found[0], rest)
-        require(name, run([SHELL, "-c", f"{shlex.quote(sys.executable)} -m pip {words}"]))
+        require(name, run([SHELL, "-c", f"{shlex.join(pip_command())} {words}"]))
     elif name in SCRIPTS:
         run_script(name, rest, body or "", caller.f_globals)
     elif name in ("%%writefile", "%%file"):
@@ -173,6 +173,18 @@ def perform(line: str, body: "str | None", caller: FrameType) -> object:
     elif not FIGURE_SETTING.match(line):
         return part("ipython").other_magic(name, rest, body)
     return None
+
+
+def pip_command() -> "list[str]":
+    """An image that has no pip often has the wheel that `venv` installs it from."""
+    if not HAS_LAYER and load("importlib.util").find_spec("pip") is None:
+        for folder in (
+            f"{os.path.dirname(os.__file__)}/ensurepip/_bundled",
+            "/usr/share/python-wheels",
+        ):
+            for wheel in load("glob").glob(f"{folder}/pip-*.whl"):
+                return [sys.executable, f"{wheel}/pip"]
+    return [sys.executable, "-m", "pip"]
 
 
 def run_script(name: str, line: str, body: str, variables: "dict[str, Any]") -> None:

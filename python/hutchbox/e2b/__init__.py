@@ -60,7 +60,9 @@ from ._sandbox import Sandbox
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name.removeprefix("Async") in ("E2B", "Git", "Secret", "Template", "Volume"):
+        if name.removeprefix("Async") == "Template":
+            _refuse(f"`{name}`", "run `hutch image build -t NAME DIR`, and pass template=NAME")
+        if name.removeprefix("Async") in ("E2B", "Git", "Secret", "Volume"):
             _refuse(f"`{name}`", "use the keywords of Sandbox.create(), and commands.run()")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -22,7 +22,6 @@ from ._errors import (
     SandboxException,
     TimeoutException,
     Unsupported,
-    check_user,
     seconds,
     variables,
 )
@@ -140,11 +139,10 @@ class Commands:
         shell: Sequence[str] | None = None,
     ) -> CommandResult[Any] | CommandHandle:
         """Runs a line in bash. `timeout` ends it and all that it started; 0 is no limit."""
-        check_user(user)
         if shell is not None and (isinstance(shell, str) or not shell or not shell[0]):
             raise InvalidArgumentException('shell is a list such as ["/bin/sh", "-c"]')
         command, env = [*shell, cmd] if shell else cmd, variables(envs)
-        handle = self._start(command, env, cwd, timeout, bool(stdin), False, retain_output)
+        handle = self._start(command, env, user, cwd, timeout, bool(stdin), False, retain_output)
         handle._listeners = on_stdout, on_stderr
         if background:
             return handle
@@ -160,6 +158,7 @@ class Commands:
         self,
         command: CommandLine,
         env: dict[str, str],
+        user: str | None,
         cwd: str | None,
         timeout: float | None,
         takes_input: bool,
@@ -167,9 +166,10 @@ class Commands:
         retain_output: bool = True,
     ) -> CommandHandle:
         pid = random.SystemRandom().randrange(*_PIDS)
-        folder = self._session.absolute(cwd) if cwd else None
+        user = self._session.user(user)
+        folder = self._session.absolute(cwd, user) if cwd else None
         request = _commands.Request(command, None, env, folder, seconds(timeout), None, None, 0)
-        request = request._replace(pty=pty, pip_layer=True, shared=f"{_PREFIX}{pid}")
+        request = request._replace(pty=pty, pip_layer=True, shared=f"{_PREFIX}{pid}", user=user)
         with self._session.call() as box:
             try:
                 connection = _commands._start(box._control, request, takes_input)

@@ -126,11 +126,6 @@ class UnsupportedProperty(Unsupported):
         return self if instance is None else self()
 
 
-def check_user(user: str | None) -> None:
-    if user not in (None, "user"):
-        refuse(f"user {user!r}", "everything runs as `user`, so leave out user=")
-
-
 def seconds(timeout: float | None) -> float | None:
     """To E2B, a timeout of 0 is none."""
     if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):

@@ -9,10 +9,10 @@ import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime, timezone
-from typing import IO, Any
+from typing import IO, Any, TypedDict
 
 from .._files import CALL_SECONDS, FileInfo, Files
-from ._errors import InvalidArgumentException, Unsupported, check_user, refuse, seconds
+from ._errors import InvalidArgumentException, Unsupported, refuse, seconds
 from ._models import EntryInfo, FileType, WriteInfo
 from ._session import Session
 
@@ -21,6 +21,11 @@ _CHUNK = 1 << 16
 _MOST_ENTRIES = 200_000
 _TYPES = {"file": FileType.FILE, "folder": FileType.DIR, "link": FileType.SYMLINK}
 _MODES = {"folder": stat.S_IFDIR, "link": stat.S_IFLNK}
+
+
+class _How(TypedDict):
+    user: str | None
+    timeout: float | None
 
 
 class FileStream:
@@ -75,13 +80,13 @@ class Filesystem:
     @contextlib.contextmanager
     def _call(
         self, path: str, user: str | None, timeout: float | None
-    ) -> Iterator[tuple[Files, str, float | None]]:
-        check_user(user)
+    ) -> Iterator[tuple[Files, str, _How]]:
+        user = self._session.user(user)
         if not os.fspath(path):
             raise InvalidArgumentException("the path is empty")
         limit = CALL_SECONDS if timeout is None else seconds(timeout)
         with self._session.call() as box:
-            yield box.files, self._session.absolute(path), limit
+            yield box.files, self._session.absolute(path, user), _How(user=user, timeout=limit)
 
     def read(
         self,
@@ -95,8 +100,8 @@ class Filesystem:
         """A `str` for the format "text", a `bytearray` for "bytes", and pieces for "stream"."""
         if format not in ("text", "bytes", "stream"):
             raise InvalidArgumentException(f"format is text, bytes or stream, not {format!r}")
-        with self._call(path, user, request_timeout) as (files, path, limit):
-            content = files.read_bytes(path, timeout=limit)
+        with self._call(path, user, request_timeout) as (files, path, how):
+            content = files.read_bytes(path, **how)
         if format == "text":
             return content.decode()
         return bytearray(content) if format == "bytes" else FileStream(content)
@@ -114,8 +119,8 @@ class Filesystem:
         """Makes missing folders, and replaces a file that is there."""
         if metadata:
             refuse("metadata for files", "keep it in a file of its own")
-        with self._call(path, user, request_timeout) as (files, path, limit):
-            files.write(path, _content(data), timeout=limit)
+        with self._call(path, user, request_timeout) as (files, path, how):
+            files.write(path, _content(data), **how)
         return WriteInfo(os.path.basename(path), FileType.FILE, path)
 
     def write_files(
@@ -144,13 +149,13 @@ class Filesystem:
         if depth is not None and depth < 1:
             raise InvalidArgumentException(f"depth is at least 1, not {depth}")
         found: builtins.list[EntryInfo] = []
-        with self._call(path, user, request_timeout) as (files, path, limit):
-            waiting = [(entry, 1) for entry in reversed(files.list(path, timeout=limit))]
+        with self._call(path, user, request_timeout) as (files, path, how):
+            waiting = [(entry, 1) for entry in reversed(files.list(path, **how))]
             while waiting:
                 entry, level = waiting.pop()
                 found.append(_entry(entry))
                 if entry.kind == "folder" and level < (depth or 1):
-                    below = files.list(entry.path, timeout=limit)
+                    below = files.list(entry.path, **how)
                     waiting.extend((each, level + 1) for each in reversed(below))
                     if len(found) + len(waiting) > _MOST_ENTRIES:
                         raise InvalidArgumentException("too many entries; ask for less depth")
@@ -159,22 +164,22 @@ class Filesystem:
     def exists(
         self, path: str, user: str | None = None, request_timeout: float | None = None
     ) -> bool:
-        with self._call(path, user, request_timeout) as (files, path, limit):
-            return files.exists(path, timeout=limit)
+        with self._call(path, user, request_timeout) as (files, path, how):
+            return files.exists(path, **how)
 
     def get_info(
         self, path: str, user: str | None = None, request_timeout: float | None = None
     ) -> EntryInfo:
-        with self._call(path, user, request_timeout) as (files, path, limit):
-            return _entry(files.stat(path, timeout=limit))
+        with self._call(path, user, request_timeout) as (files, path, how):
+            return _entry(files.stat(path, **how))
 
     def remove(
         self, path: str, user: str | None = None, request_timeout: float | None = None
     ) -> None:
         """Removes a file or a whole folder, if it is there."""
-        with self._call(path, user, request_timeout) as (files, path, limit):
-            if files.exists(path, timeout=limit):
-                files.remove(path, recursive=True, timeout=limit)
+        with self._call(path, user, request_timeout) as (files, path, how):
+            if files.exists(path, **how):
+                files.remove(path, recursive=True, **how)
 
     def rename(
         self,
@@ -183,20 +188,20 @@ class Filesystem:
         user: str | None = None,
         request_timeout: float | None = None,
     ) -> EntryInfo:
-        with self._call(old_path, user, request_timeout) as (files, source, limit):
-            target = self._session.absolute(new_path)
-            files.stat(source, timeout=limit)
-            files.mkdir(os.path.dirname(target), timeout=limit)
-            files.move(source, target, timeout=limit)
-            return _entry(files.stat(target, timeout=limit))
+        with self._call(old_path, user, request_timeout) as (files, source, how):
+            target = self._session.absolute(new_path, how["user"])
+            files.stat(source, **how)
+            files.mkdir(os.path.dirname(target), **how)
+            files.move(source, target, **how)
+            return _entry(files.stat(target, **how))
 
     def make_dir(
         self, path: str, user: str | None = None, request_timeout: float | None = None
     ) -> bool:
         """False if the folder was there already."""
-        with self._call(path, user, request_timeout) as (files, path, limit):
-            existed = files.exists(path, timeout=limit)
-            files.mkdir(path, timeout=limit)
+        with self._call(path, user, request_timeout) as (files, path, how):
+            existed = files.exists(path, **how)
+            files.mkdir(path, **how)
         return not existed
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ._commands import CommandHandle, Commands
-from ._errors import InvalidArgumentException, Unsupported, check_user, variables
+from ._errors import InvalidArgumentException, Unsupported, variables
 from ._models import PtySize
 
 _VARIABLES = {"TERM": "xterm-256color", "LANG": "C.UTF-8", "LC_ALL": "C.UTF-8"}
@@ -24,10 +24,12 @@ class Pty:
         timeout: float | None = 60,
         request_timeout: float | None = None,
     ) -> CommandHandle:
-        """Starts an interactive bash. `timeout` ends it and all that it started; 0 is no limit."""
-        check_user(user)
+        """Starts an interactive shell. `timeout` ends it and all that it started; 0 is no limit."""
         env = _VARIABLES | variables(envs)
-        return self._commands._start(["/bin/bash", "-i"], env, cwd, timeout, True, _checked(size))
+        with self._commands._session.call() as box:
+            has_bash = "image" not in box._control.info or box.files.exists("/bin/bash")
+        shell = "/bin/bash" if has_bash else "/bin/sh"
+        return self._commands._start([shell, "-i"], env, user, cwd, timeout, True, _checked(size))
 
     def connect(
         self, pid: int, timeout: float | None = 60, request_timeout: float | None = None

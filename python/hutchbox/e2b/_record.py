@@ -23,7 +23,13 @@ class ContextRecord(TypedDict):
     count: int
 
 
-class Record(TypedDict):
+class _Additions(TypedDict, total=False):
+    """What the record of an earlier release lacks."""
+
+    template: str
+
+
+class Record(_Additions):
     """Times are seconds since the epoch."""
 
     metadata: dict[str, str]

@@ -140,11 +140,11 @@ class Sandbox(Base):
     ) -> _S:
         """Starts a sandbox that lives for `timeout` seconds. `opts` takes hutch's own keywords.
 
-        It has no network unless `allow_net` names hosts. It outlives this process, unless it is
-        given `detached=False` or holds something of the host's, such as an `rw` folder.
+        `template` names an image. The sandbox has no network unless `allow_net` names hosts. It
+        outlives this process, unless it is given `detached=False` or holds something of the
+        host's, such as an `rw` folder.
         """
         for name, given, instead in (
-            ("template", template != TEMPLATE and template, "use python=, toolchain= or rootfs="),
             ("mcp", mcp, _NO_GATEWAY),
             ("network", network, "name the hosts to reach in allow_net="),
             ("iam", iam, "pass a token in envs="),
@@ -153,7 +153,9 @@ class Sandbox(Base):
         ):
             if given:
                 refuse(f"`{name}=`", instead)
-        options = hutch_options(opts, variables(envs), allow_internet_access, cpu_count, memory_mb)
+        options = hutch_options(
+            opts, template, variables(envs), allow_internet_access, cpu_count, memory_mb
+        )
         life = timeout or cls.default_sandbox_timeout
         return cls(_held=Session.start(options, dict(metadata or {}), life))
 

@@ -19,6 +19,7 @@ from ._errors import (
     InvalidArgumentException,
     SandboxNotFoundException,
     SandboxNotRunningException,
+    refuse,
     seconds,
     translated,
 )
@@ -26,6 +27,8 @@ from ._models import SandboxInfo, SandboxState
 from ._record import Record, SharedRecord
 
 TEMPLATE = "code-interpreter-v1"
+# E2B's own, for which the host's programs stand in. Any other is the name of an image.
+_STOCK_TEMPLATES = (TEMPLATE, "base")
 # How to reach the cloud. They ask for nothing that a local sandbox lacks.
 _CONNECTION_OPTIONS = (
     *("api_headers", "api_key", "api_url", "debug", "domain", "headers", "http_version"),
@@ -70,6 +73,7 @@ class Session:
             try:
                 now = time.time()
                 record = Record(
+                    template=options.get("image") or TEMPLATE,
                     metadata=metadata,
                     online=bool(options.get("allow_net")),
                     started_at=now,
@@ -117,11 +121,20 @@ class Session:
     def _is_overdue(self) -> bool:
         return time.time() >= self.record.last_seen["end_at"]
 
-    def absolute(self, path: str) -> str:
-        info, given = self.box._control.info, PurePosixPath(path)
+    def user(self, name: str | None) -> str | None:
+        """E2B's `user=` as the SDK takes it."""
+        if "image" in self.box._control.info:
+            return name
+        if name not in (None, "user"):
+            refuse(f"user {name!r} without an image", "name one in template=, or leave out user=")
+        return None
+
+    def absolute(self, path: str, user: str | None = None) -> str:
+        control, given = self.box._control, PurePosixPath(path)
         if given.parts[:1] == ("~",):
-            return str(PurePosixPath(info["home"], *given.parts[1:]))
-        return str(info["cwd"] / given)
+            with self.call():
+                return str(PurePosixPath(control.home(user), *given.parts[1:]))
+        return str(control.info["cwd"] / given)
 
     def set_timeout(self, timeout: float, *, only_longer: bool = False) -> None:
         end_at = time.time() + min(seconds(timeout) or 0, _LONGEST_SECONDS)
@@ -169,7 +182,7 @@ def describe(info: Mapping[str, Any], record: Record) -> SandboxInfo:
     return SandboxInfo(
         sandbox_id=info["id"],
         sandbox_domain=None,
-        template_id=TEMPLATE,
+        template_id=record.get("template", TEMPLATE),
         name=info.get("name"),
         metadata=record["metadata"],
         started_at=datetime.fromtimestamp(record["started_at"], timezone.utc),
@@ -189,6 +202,7 @@ def ignore_connection_options(opts: Mapping[str, object]) -> None:
 
 def hutch_options(
     opts: Mapping[str, Any],
+    template: str | None,
     envs: dict[str, str],
     internet: bool | None,
     cpu_count: int | None,
@@ -197,7 +211,12 @@ def hutch_options(
     """The keywords of `hutchbox.Sandbox` for those of `create`."""
     options = {name: value for name, value in opts.items() if name not in _CONNECTION_OPTIONS}
     memory = None if memory_mb is None else f"{memory_mb}M"
-    for theirs, ours, value in (("cpu_count", "cpus", cpu_count), ("memory_mb", "memory", memory)):
+    image = template if template and template not in _STOCK_TEMPLATES else None
+    for theirs, ours, value in (
+        ("template", "image", image),
+        ("cpu_count", "cpus", cpu_count),
+        ("memory_mb", "memory", memory),
+    ):
         if value is not None and options.setdefault(ours, value) is not value:
             raise InvalidArgumentException(f"give {theirs}= or {ours}=, but not both")
     if envs:

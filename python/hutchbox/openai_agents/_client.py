@@ -83,7 +83,7 @@ class HutchSandboxClient(BaseSandboxClient[HutchSandboxClientOptions | None]):
             manifest=manifest or Manifest(),
             option_names=tuple(sorted(own)),
         )
-        check_manifest(state.manifest)
+        check_manifest(state.manifest, self._options | own)
         session = HutchSandboxSession(state, self._options | own, self._archive_limits)
         return self._wrap_session(session, instrumentation=self._instrumentation)
 
@@ -97,7 +97,7 @@ class HutchSandboxClient(BaseSandboxClient[HutchSandboxClientOptions | None]):
         if not isinstance(state, HutchSandboxSessionState):
             raise TypeError(f"expected a state of hutch's, not {type(state).__name__}")
         state = state.model_copy() if manifest is None else with_manifest(state, manifest)
-        check_manifest(state.manifest)
+        check_manifest(state.manifest, self._options)
         require_manifest(state, every_entry=False)
         if missing := [name for name in state.option_names if name not in self._options]:
             raise refusal(

@@ -18,8 +18,9 @@ from agents.sandbox.util.parse_utils import parse_ls_la
 
 from .._async import AsyncSandbox
 from .._errors import SandboxError, SandboxWarning
+from .._threads import in_thread
 from . import _archives, _launch
-from ._refusals import check_manifest, check_user, refusal
+from ._refusals import check_manifest, refusal, user_name
 from ._rescue import rescue
 from ._state import HutchSandboxSessionState, require_manifest
 from ._terminals import Terminals
@@ -46,6 +47,7 @@ class HutchSandboxSession(BaseSandboxSession):
         self._in_a_grant = False
         self._has_files = False
         self._is_kept = False
+        self._lacks_accounts = False
         self._is_unsaved = False
 
     async def attach(self) -> None:
@@ -56,7 +58,7 @@ class HutchSandboxSession(BaseSandboxSession):
             self._is_kept = await self._place_workspace(box)
 
     async def start(self) -> None:
-        check_manifest(self.state.manifest)
+        check_manifest(self.state.manifest, self._options)
         was_running = await self.running()
         if self._box and not was_running:
             warnings.warn(
@@ -81,6 +83,7 @@ class HutchSandboxSession(BaseSandboxSession):
             return
         await self.shutdown()
         self._box = box = await _launch.launch(self.state, self._options)
+        self._lacks_accounts = True
         self._is_kept = await self._place_workspace(box)
         root = self.state.manifest.root
         try:
@@ -104,8 +107,10 @@ class HutchSandboxSession(BaseSandboxSession):
         if around:
             return True
         roots = [root]
-        if manifest.root == _DEFAULT_ROOT and not self.state.workspace_root_ready:
-            # The sandbox's / is read-only. The SDK's own local client moves this root too.
+        # In an image, root can write there, but only the home folder can be kept.
+        stays = "image" in info and "home" not in self._options and await _is_root(box)
+        if manifest.root == _DEFAULT_ROOT and not (stays or self.state.workspace_root_ready):
+            # The SDK's own local client moves this root too.
             roots.append(root := Path(info["home"], "workspace"))
             self.state.manifest = manifest.model_copy(update={"root": str(root)})
         if inside := [dest for dest in grants for it in roots if dest.is_relative_to(it)]:
@@ -120,12 +125,18 @@ class HutchSandboxSession(BaseSandboxSession):
         # than any snapshot, and may be the host's.
         snapshot, dependencies = self.state.snapshot, self.dependencies
         filled = self._has_files and self.state.workspace_root_ready
+        # They come first, as an archive names its files' owners.
+        if self._lacks_accounts:
+            await self.provision_manifest_accounts()
+            self._lacks_accounts = False
         if not self._has_files and await snapshot.restorable(dependencies=dependencies):
+            if "image" in self._options and not self._is_kept:
+                await self._clear_workspace_root_on_resume()  # The image may have files there.
             with contextlib.closing(await snapshot.restore(dependencies=dependencies)) as archive:
                 await self.hydrate_workspace(archive)
             filled = True
         require_manifest(self.state, every_entry=not filled)
-        await self.apply_manifest(only_ephemeral=filled)
+        await self._apply_manifest(only_ephemeral=filled, provision_accounts=False)
 
     async def _validate_manifest_application(
         self,
@@ -134,7 +145,7 @@ class HutchSandboxSession(BaseSandboxSession):
         manifest: Manifest | None = None,
         session_running: bool | None = None,
     ) -> None:
-        check_manifest(manifest or self.state.manifest)
+        check_manifest(manifest or self.state.manifest, self._options)
 
     def _wrap_start_error(self, error: Exception) -> Exception:
         if not isinstance(error, SandboxError):
@@ -198,20 +209,28 @@ class HutchSandboxSession(BaseSandboxSession):
             await box.close()
             self._box = self.state.sandbox_name = None
 
-    def _prepare_exec_command(
-        self, *command: str | Path, shell: bool | list[str], user: str | User | None
-    ) -> list[str]:
-        check_user(user)
-        return super()._prepare_exec_command(*command, shell=shell, user=None)
+    async def exec(
+        self,
+        *command: str | Path,
+        timeout: float | None = None,
+        shell: bool | list[str] = True,
+        user: str | User | None = None,
+    ) -> ExecResult:
+        """The inherited one changes the user with `sudo`, which an image need not have."""
+        argv = self._prepare_exec_command(*command, shell=shell, user=None)
+        return await self._exec_internal(
+            *argv, timeout=timeout, user=user_name(user, self._options)
+        )
 
     async def _exec_internal(
-        self, *command: str | Path, timeout: float | None = None
+        self, *command: str | Path, timeout: float | None = None, user: str | None = None
     ) -> ExecResult:
         with _as_transport_error(command):
             done = await self._running_box().run(
                 command,
                 env=self._env,
                 cwd=self.state.manifest.root,
+                user=user,
                 timeout=timeout,
                 output_limit=_OUTPUT_LIMIT,
             )
@@ -234,8 +253,9 @@ class HutchSandboxSession(BaseSandboxSession):
         yield_time_s: float | None = None,
         max_output_tokens: int | None = None,
     ) -> PtyExecUpdate:
-        argv = self._prepare_exec_command(*command, shell=shell, user=user)
+        argv = self._prepare_exec_command(*command, shell=shell, user=None)
         how = {"env": self._env, "cwd": self.state.manifest.root, "timeout": timeout}
+        how["user"] = user_name(user, self._options)
         with _as_transport_error(command):
             return await self._terminals.start(
                 self._running_box(), argv, tty, yield_time_s, max_output_tokens, **how
@@ -262,17 +282,16 @@ class HutchSandboxSession(BaseSandboxSession):
         if self.normalize_path(path) != (root := self._workspace_root_path()):
             return await super().ls(path, user=user)
         # The root of a cow folder can be a link, which the SDK would list in place of the folder.
-        check_user(user)
-        listing = await self._exec_checked_nonzero(
-            "env", "TIME_STYLE=locale", "LC_ALL=C", "ls", "-la"
-        )
+        command = ("env", "TIME_STYLE=locale", "LC_ALL=C", "ls", "-la")
+        if not (listing := await self.exec(*command, shell=False, user=user)).ok():
+            raise errors.ExecNonZeroError(listing, command=command)
         return parse_ls_la(listing.stdout.decode(errors="replace"), base=str(root))
 
     async def read(self, path: Path, *, user: str | User | None = None) -> io.IOBase:
-        check_user(user)
+        user = user_name(user, self._options)
         target = await self._validate_path_access(path)
         try:
-            return io.BytesIO(await self._running_box().files.read_bytes(target))
+            return io.BytesIO(await self._running_box().files.read_bytes(target, user=user))
         except (FileNotFoundError, NotADirectoryError) as error:
             raise errors.WorkspaceReadNotFoundError(path=path, cause=error) from error
         except SandboxError as error:
@@ -289,11 +308,11 @@ class HutchSandboxSession(BaseSandboxSession):
         )
 
     async def write(self, path: Path, data: io.IOBase, *, user: str | User | None = None) -> None:
-        check_user(user)
+        user = user_name(user, self._options)
         content = _binary(path, data)
         target = await self._validate_path_access(path, for_write=True)
         try:
-            await self._running_box().files.write(target, content)
+            await self._running_box().files.write(target, content, user=user)
         except SandboxError as error:
             raise _write_error(path, error) from error
 
@@ -310,12 +329,12 @@ class HutchSandboxSession(BaseSandboxSession):
         await self.mkdir(target.parent, parents=True, user=user)
         script = '[ -e "$1" ] || [ -L "$1" ] && exit 17; umask "$2"; set -C; : >"$1"'
         command = ("sh", "-c", script, "sh", str(target), "077" if owner_only else "022")
-        created = await self.exec(*command, shell=False)
+        created = await self.exec(*command, shell=False, user=user)
         if created.exit_code == 17:
             raise FileExistsError(target)
         if not created.ok():
             raise _write_error(path, errors.ExecNonZeroError(created, command=command))
-        await self.write(target, data)
+        await self.write(target, data, user=user)
 
     async def persist_workspace(self) -> io.IOBase:
         root, skip = self.state.manifest.root, self._persist_workspace_skip_relpaths()
@@ -333,6 +352,11 @@ class HutchSandboxSession(BaseSandboxSession):
             await _archives.unpack(self._running_box(), root, archive, limits)
         except (_archives.ArchiveError, SandboxError, OSError) as error:
             raise _write_error(Path(root), error) from error
+
+
+async def _is_root(box: AsyncSandbox) -> bool:
+    control = box._started()._control
+    return bool((await in_thread(lambda: control.request("user", "user")))["uid"] == 0)
 
 
 @contextlib.contextmanager

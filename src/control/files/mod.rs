@@ -120,6 +120,7 @@ fn relay(server: &Server, client: &mut Connection, call: &FileCall) -> Result<Ve
         .map(|it| text(&it.0));
     let exec = Exec {
         argv: vec!["/proc/self/fd/3".into(), inside::SUBCOMMAND.into()],
+        user: call.user.clone(),
         internal: true,
         has_own_streams: true,
         logged_as: Some(["file".into(), name].into_iter().chain(paths).collect()),

@@ -19,6 +19,9 @@ pub(crate) struct FileCall {
     pub(crate) call: Call,
     pub(crate) path: Name,
     pub(crate) to: Option<Name>,
+    /// Who makes the call in an image, if not the sandbox's own user.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) user: Option<String>,
     #[serde(default)]
     pub(crate) offset: u64,
     pub(crate) length: Option<u64>,

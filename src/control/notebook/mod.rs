@@ -89,7 +89,9 @@ pub(super) struct Notebooks {
     usual_python: String,
     /// What `--env` has set.
     chosen: Environment,
-    has_rootfs: bool,
+    has_hosts_system: bool,
+    /// An image has none: pip installs into it, as it would in a container.
+    has_pip_layer: bool,
     /// The host's programs that `--toolchain` names.
     toolchains: Vec<PathBuf>,
     /// Whether a policy or a log takes each cell's code.
@@ -160,7 +162,8 @@ impl Notebooks {
             saved: Mutex::default(),
             usual_python: USUAL_PYTHON.into(),
             chosen,
-            has_rootfs: spec.rootfs.is_some(),
+            has_hosts_system: spec.rootfs.is_none() && spec.image.is_none(),
+            has_pip_layer: spec.image.is_none(),
             toolchains: spec.toolchain.clone(),
             keeps_code: spec.policy.is_some() || spec.audit.is_some(),
         })
@@ -310,7 +313,9 @@ impl Notebooks {
 
     /// Lets a command share what pip installs with the cells. Without Python it runs as it is.
     pub(super) fn add_pip_layer(&self, server: &Server, exec: &mut Exec) -> Result<()> {
-        if let Ok(python) = self.get("")?.python(server)? {
+        if self.has_pip_layer
+            && let Ok(python) = self.get("")?.python(server)?
+        {
             python.prepare_pip(server, &exec.argv.join(" "));
             exec.env = Some(python.with(exec.env.take().unwrap_or_default()));
         }

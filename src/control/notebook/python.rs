@@ -12,6 +12,13 @@ const PROBE: &str = "\
 import os,sys
 os.write(1,os.fsencode('%d.%d'%sys.version_info[:2]+sys.abiflags.strip('dm')+' '+sys.executable))";
 
+/// For cells. The root is disposable, so pip need not guard the system's packages, nor warn root.
+const PIP_IN_AN_IMAGE: [(&str, &str); 3] = [
+    ("PIP_BREAK_SYSTEM_PACKAGES", "1"),
+    ("PIP_DISABLE_PIP_VERSION_CHECK", "1"),
+    ("PIP_ROOT_USER_ACTION", "ignore"),
+];
+
 pub(super) struct Python {
     pub(super) path: String,
     /// The variables that cells and commands need to share the layer.
@@ -27,7 +34,7 @@ impl Python {
         let real = is_toolchain.then(|| in_real_folder(name)).flatten();
         let name = real.as_deref().unwrap_or(name);
         // To ask it would double the time to a first result.
-        let is_hosts = name.starts_with('/') && !server.notebooks.has_rootfs;
+        let is_hosts = name.starts_with('/') && server.notebooks.has_hosts_system;
         if is_hosts && let Some(version) = version_in_name(name) {
             return Ok(Ok(Self::new(server, name, &version)));
         }
@@ -62,6 +69,18 @@ impl Python {
     /// The layer's variables give way to the caller's. A search path has the entries of both.
     fn new(server: &Server, path: &str, version: &str) -> Self {
         let plan = &server.live().init().plan;
+        if !server.notebooks.has_pip_layer {
+            let names = PIP_IN_AN_IMAGE
+                .into_iter()
+                .filter(|it| plan.environment.get(it.0).is_none());
+            return Self {
+                path: path.into(),
+                env: names
+                    .map(|(name, value)| (name.into(), value.into()))
+                    .collect(),
+                modules: String::new(),
+            };
+        }
         let chosen = |name| {
             server
                 .notebooks
@@ -132,7 +151,7 @@ impl Python {
             let rest = rest.strip_prefix('3').unwrap_or(rest);
             !rest.starts_with(|it: char| it.is_alphanumeric() || it == '_')
         });
-        if mentions_pip {
+        if mentions_pip && server.notebooks.has_pip_layer {
             let mut env = self.env.clone();
             let layer = format!("{}/.local", server.live().init().plan.home.display());
             env.insert("PIP_PREFIX".into(), layer);

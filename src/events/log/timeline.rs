@@ -52,7 +52,9 @@ fn summary(event: &Event) -> String {
         Event::Start { name, argv, .. } => {
             words(argv) + &after(" named ", name.as_deref().map(word))
         }
-        Event::Command { number, argv, .. } => format!("#{number} {}", words(argv)),
+        Event::Command {
+            number, argv, user, ..
+        } => format!("#{number} {}", words(argv)) + &after(" as ", user.as_deref().map(word)),
         Event::Cell { number, code, .. } => {
             let start = &code[..code.floor_char_boundary(MAX_CODE)];
             let rest = if start.len() < code.len() { "…" } else { "" };

@@ -27,10 +27,14 @@ pub(super) fn digest(event: &Event) -> Option<Message> {
         Event::Command {
             number,
             argv,
+            user,
             internal: false,
             caller,
         } => {
-            let facts = json!({"process.command_line": command_line(argv), "hutch.number": number});
+            let facts = json!({
+                "process.command_line": command_line(argv),
+                "hutch": {"number": number, "user": user},
+            });
             (begin(*number, "command", *caller), facts, None)
         }
         Event::Cell {
@@ -134,7 +138,9 @@ fn command_line(argv: &[String]) -> Option<String> {
 }
 
 fn request(input: &Value) -> Value {
-    let shown = ["action", "risk", "path", "access", "host", "port", "argv"];
+    let shown = [
+        "action", "risk", "path", "access", "host", "port", "argv", "user",
+    ];
     let field = |name: &str| Some((name.to_owned(), input.get(name)?.clone()));
     let mut fields = serde_json::Map::new();
     fields.extend(shown.into_iter().filter_map(field));

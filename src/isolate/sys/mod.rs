@@ -3,6 +3,7 @@
 
 pub mod cores;
 mod entry;
+pub mod errand;
 pub mod fd;
 pub mod folder;
 pub mod image;

@@ -3,12 +3,11 @@
 //! such a process from a daemon, except that it is at work.
 
 use std::{
-    fs::{self, File, Metadata},
+    fs::{File, Metadata},
     os::{
         fd::AsRawFd,
         unix::fs::{MetadataExt, OpenOptionsExt},
     },
-    path::Path,
     time::{Duration, Instant},
 };
 
@@ -102,8 +101,8 @@ impl Linger {
     }
 
     fn writes_to_outputs(&self, process: &Process) -> bool {
-        ["fd/1", "fd/2"].into_iter().any(|stream| {
-            match fs::metadata(process.folder().join(stream)) {
+        [1, 2].into_iter().any(|stream| {
+            match process.file(stream).and_then(|it| it.metadata()) {
                 Ok(file) => self
                     .outputs
                     .is_some_and(|it| it.contains(&Some(file_id(file)))),
@@ -121,9 +120,9 @@ fn is_at_work(process: &Process) -> bool {
         }
         let is_writing = current_call(&task).is_some_and(|number| WRITING_CALLS.contains(&number));
         if is_writing {
-            for stream in ["fd/1", "fd/2"] {
+            for stream in [1, 2] {
                 // Whatever can't be widened has until the end of the grace.
-                let _ = widen(&task.join(stream));
+                let _ = process.file(stream).and_then(widen);
             }
         }
         is_writing
@@ -131,12 +130,13 @@ fn is_at_work(process: &Process) -> bool {
 }
 
 /// Makes room in a pipe for the rest of the output, which can then wait for its reader for ever.
-fn widen(link: &Path) -> std::io::Result<()> {
-    let open = |path: &Path, flags| File::options().read(true).custom_flags(flags).open(path);
-    let place = open(link, libc::O_PATH)?;
+fn widen(place: File) -> std::io::Result<()> {
     if is_anonymous_pipe(&place) {
         let own = format!("/proc/self/fd/{}", place.as_raw_fd());
-        let pipe = open(Path::new(&own), libc::O_NONBLOCK)?;
+        let pipe = File::options()
+            .read(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(own)?;
         fcntl(pipe, FcntlArg::F_SETPIPE_SZ(LARGEST_PIPE as i32))?;
     }
     Ok(())

@@ -3,8 +3,12 @@
 
 use std::{
     collections::HashSet,
-    fs,
-    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+    fs::{self, File},
+    io,
+    os::{
+        fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+        unix::fs::OpenOptionsExt,
+    },
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -92,8 +96,19 @@ pub fn tasks(pid: i32) -> impl Iterator<Item = PathBuf> {
 
 /// The system call that a thread sleeps in.
 pub fn current_call(task: &Path) -> Option<libc::c_long> {
-    let call = fs::read_to_string(task.join("syscall")).ok()?;
-    call.split(' ').next()?.parse().ok()
+    if let Ok(call) = fs::read_to_string(task.join("syscall")) {
+        return call.split(' ').next()?.parse().ok();
+    }
+    // That file is closed for another user's thread, and this one tells the calls that matter.
+    let place = fs::read_to_string(task.join("wchan")).ok()?;
+    let calls = [
+        ("restart", libc::SYS_restart_syscall),
+        ("nanosleep", libc::SYS_nanosleep),
+        ("pipe_write", libc::SYS_write),
+        ("clone", libc::SYS_clone),
+        ("vfork", libc::SYS_clone),
+    ];
+    Some(calls.iter().find(|it| place.contains(it.0))?.1)
 }
 
 pub fn child_ids(pid: i32) -> Vec<i32> {
@@ -155,6 +170,21 @@ impl Process {
 
     pub fn pid(&self) -> i32 {
         self.pid
+    }
+
+    /// What its descriptor stands for. Those of another user's process can only be borrowed.
+    pub(crate) fn file(&self, number: i32) -> io::Result<File> {
+        let link = self.folder().join(format!("fd/{number}"));
+        match File::options()
+            .read(true)
+            .custom_flags(libc::O_PATH)
+            .open(link)
+        {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                Ok(sys::process::copy_fd(self.as_fd(), number)?.into())
+            }
+            opened => opened,
+        }
     }
 
     pub fn folder(&self) -> PathBuf {

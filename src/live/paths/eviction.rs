@@ -51,7 +51,9 @@ pub(super) fn evict(
         return Ok(ended);
     };
     let detach = || mounts.detach(id, &place.path, true).cannot("unmount it");
-    let mut end_from = |least| end_each(init, &mut ended, |it| hold(it, &place.path) >= least);
+    let ids = mounts.ids_below(&place.path)?;
+    let mut end_from =
+        |least| end_each(init, &mut ended, |it| hold(it, &place.path, &ids) >= least);
     let outrun = || Error::setup("a process kept forking, and could not be stopped");
     if place.has_submounts {
         // Mounts below make the kernel refuse in any case, and removing a mask first would bare
@@ -101,7 +103,7 @@ fn unmount_within(time: Duration, mounts: &Mounts, id: u64) -> Result<bool> {
     }
 }
 
-fn hold(process: &Process, mount: &Path) -> Hold {
+fn hold(process: &Process, mount: &Path, ids: &[Vec<u8>]) -> Hold {
     let mount = mount.as_os_str().as_encoded_bytes();
     let is_below = |path: &[u8]| {
         matches!(
@@ -117,7 +119,11 @@ fn hold(process: &Process, mount: &Path) -> Hold {
             .as_ref()
             .is_err_and(|it| it.kind() != ErrorKind::NotFound)
         {
-            hold = Hold::Possible;
+            match hold_of_closed(&task, ids) {
+                Hold::Certain => return Hold::Certain,
+                Hold::Possible => hold = Hold::Possible,
+                Hold::Unlikely => {}
+            }
         }
         let fds = fds.into_iter().flatten().flatten().map(|fd| fd.path());
         for link in [task.join("cwd"), task.join("exe")].into_iter().chain(fds) {
@@ -142,9 +148,35 @@ fn hold(process: &Process, mount: &Path) -> Hold {
     hold
 }
 
+/// For a thread whose `fd` is closed to us, as another user's is. `fdinfo` still names the mounts.
+fn hold_of_closed(task: &Path, ids: &[Vec<u8>]) -> Hold {
+    let Ok(entries) = fs::read_dir(task.join("fdinfo")) else {
+        return Hold::Possible;
+    };
+    let mut hold = Hold::Unlikely;
+    for entry in entries {
+        match entry.and_then(|it| fs::read_to_string(it.path())) {
+            Ok(info) => {
+                let id = info.lines().find_map(|it| it.strip_prefix("mnt_id:"));
+                if id.is_some_and(|id| ids.iter().any(|it| it == id.trim().as_bytes())) {
+                    return Hold::Certain;
+                } else if counts_parked(&info) {
+                    hold = Hold::Possible;
+                }
+            }
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(_) => hold = Hold::Possible,
+        }
+    }
+    hold
+}
+
 fn has_parked(task: &Path, fd: &Path) -> bool {
     let info = task.join("fdinfo").join(fd.file_name().unwrap_or_default());
-    let info = fs::read_to_string(info).unwrap_or_default();
+    counts_parked(&fs::read_to_string(info).unwrap_or_default())
+}
+
+fn counts_parked(info: &str) -> bool {
     let mut counts = info.lines().filter_map(|it| it.strip_prefix("scm_fds:"));
     counts.any(|count| count.trim() != "0")
 }

@@ -180,17 +180,26 @@ impl Paths {
             warnings.push(format!("the toolchain in {part} is now writable too"));
         }
 
+        let image = sandbox.features.image.as_ref().filter(|_| writable);
+        if image.is_some_and(|it| it.resolve_user(None).is_ok_and(|user| !user.is_root())) {
+            warnings.push(format!(
+                "in an image only root can write {}; run such commands with --user root",
+                path.display()
+            ));
+        }
         if let Some(home) = &sandbox.features.home {
             home.expect(&shown, &sandbox.init.plan.home)?;
         }
         self.made += 1;
         let number = self.made.to_string();
         let tools = self.tools()?;
-        if shown.is_judged && tools.is_scratch(&shown.dest) && !tools.vacate(&shown.dest) {
+        let is_linked = tools.shelf_of(&shown).is_some() && tools.is_scratch(&shown.dest);
+        if is_linked && !tools.vacate(&shown.dest) {
             return Err(refuse(
                 "the sandbox has something at that name; remove or revoke it first".into(),
             ));
         }
+        tools.expect(&shown).map_err(refuse)?;
         let grant = tools.show(shown, &tree, &guards, &number);
         let mut grant = grant.cannot(format_args!("mount {}", path.display()))?;
         if let Some(judged) = &sandbox.features.judged {

@@ -1,9 +1,13 @@
 //! Puts a grant that has been decided on into a running sandbox's tree, and takes its names out.
 
-use std::{os::fd::AsFd, path::Path, sync::Arc};
+use std::{
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use isolate::{Step, Tree};
-use launch::{Error, Result, plan::Granted};
+use launch::{Error, Result, lock, plan::Granted};
 use nix::{
     errno::Errno,
     sys::stat::{FileStat, fstat},
@@ -13,7 +17,7 @@ use super::PathGrant;
 use crate::{
     mounts::{Mounts, names::Names},
     policy::reads::judged_shelf,
-    sandbox::Sandbox,
+    sandbox::{Features, Sandbox},
     shown::{SHELF, shelf_for},
 };
 
@@ -23,7 +27,7 @@ pub(crate) struct Tools {
     pub(super) mounts: Mounts,
     /// As the workload sees it.
     pub(super) tree: Names,
-    /// The root's own tmpfs, writable.
+    /// The root's own tmpfs, writable. In an image, that is only the shelves.
     skeleton: Names,
 }
 
@@ -35,13 +39,15 @@ impl Tools {
             ));
         }
         let mounts = Mounts::of(&sandbox.init)?;
-        let (tree, skeleton) = mounts.roots()?;
-        let names = |root| Names::new(root, &sandbox.init.plan.identity);
+        let [tree, mut skeleton] = mounts.names(&sandbox.init, "/")?;
+        if sandbox.init.plan.is_image {
+            [_, skeleton] = mounts.names(&sandbox.init, SHELF)?;
+        }
         Ok(Self {
             sandbox: Arc::clone(sandbox),
             mounts,
-            tree: names(tree),
-            skeleton: names(skeleton),
+            tree,
+            skeleton,
         })
     }
 
@@ -63,28 +69,57 @@ impl Tools {
             // A rollback can bring back the link to a grant that has been revoked since.
             Err(Errno::ELOOP) => {
                 (self.tree.target_of(path)).is_ok_and(|target| {
-                    target.starts_with(judged_shelf()) && self.tree.open(&target).is_err()
+                    target.starts_with(SHELF) && self.tree.open(&target).is_err()
                 }) && self.tree.remove(path).is_ok()
             }
             Err(errno) => errno == Errno::ENOENT,
         }
     }
 
+    /// The folder that it is mounted in, unless it can be mounted at its own name.
+    pub(super) fn shelf_of(&self, shown: &Granted) -> Option<PathBuf> {
+        let Features { image, judged, .. } = &self.sandbox.features;
+        // Scratch space has a Landlock rule already, which a judged grant must stay clear of. For
+        // their sake, a new place in an image has none.
+        let has_rule = self.is_scratch(&shown.dest) && !(image.is_some() && judged.is_some());
+        match shown.is_judged {
+            true => Some(judged_shelf()),
+            false => (!has_rule).then(|| shelf_for(shown.writable)),
+        }
+    }
+
+    /// In an image, refuses a place that lies behind a link, and notes what has to be made for it.
+    pub(super) fn expect(&self, shown: &Granted) -> Result<(), String> {
+        if !self.sandbox.init.plan.is_image {
+            return Ok(());
+        }
+        if self
+            .tree
+            .open(&shown.dest)
+            .is_err_and(|it| it == Errno::ELOOP)
+        {
+            return Err("the way there has a link inside the sandbox; grant it at launch, or with another DEST".into());
+        }
+        let is_missing = |path: &&Path| {
+            self.tree
+                .open_entry(path)
+                .is_err_and(|it| it == Errno::ENOENT)
+        };
+        let places = shown.alias.iter().chain([&shown.dest]);
+        let missing = places.flat_map(|it| it.ancestors().take_while(is_missing));
+        lock(&self.sandbox.features.live_paths.made).extend(missing.map(Into::into));
+        Ok(())
+    }
+
     pub(super) fn show(
         &self,
-
         shown: Granted,
         tree: &Tree,
         guards: &[Step],
         number: &str,
     ) -> nix::Result<PathGrant> {
         let dest = &shown.dest.clone();
-        // Scratch space has a Landlock rule already, which a judged grant must stay clear of.
-        let in_scratch = self.is_scratch(dest);
-        let shelf = match shown.is_judged {
-            true => Some(judged_shelf()),
-            false => (!in_scratch).then(|| shelf_for(shown.writable)),
-        };
+        let (in_scratch, shelf) = (self.is_scratch(dest), self.shelf_of(&shown));
         // The last name stays, for its extension.
         let shelved = shelf.map(|it| it.join(number).join(dest.file_name().unwrap_or_default()));
         let place = shelved.as_deref().unwrap_or(dest);
@@ -141,18 +176,33 @@ impl Tools {
             for made in shelved.ancestors().take(2) {
                 let _ = self.skeleton.remove(made);
             }
-        } else {
-            // In scratch space, a file that the grant only covered is the workload's.
-            let names = self.names(dest);
-            let is_placeholder = |it: FileStat| it.st_size == 0 || is_folder(it);
-            if names.open(dest).and_then(fstat).is_ok_and(is_placeholder) {
-                let _ = names.remove(dest);
+        }
+        if let Some(image) = &self.sandbox.features.image {
+            // An image has empty entries of its own.
+            let mut made = lock(&self.sandbox.features.live_paths.made);
+            let places = grant.shown.alias.iter().chain([dest]);
+            for path in places.flat_map(|it| it.ancestors()) {
+                let is_ours = made.iter().chain(&image.made).any(|it| it == path);
+                if is_ours && self.remove_placeholder(path) {
+                    made.retain(|it| it != path);
+                }
             }
+        } else if grant.shelved.is_none() {
+            self.remove_placeholder(dest);
         }
         if !self.is_scratch(dest) {
             let exists = |path: &&Path| self.skeleton.open(path).is_ok();
             let mut above = dest.ancestors().skip(1).filter(exists);
             let _ = above.try_for_each(|folder| self.skeleton.remove(folder));
+        }
+    }
+
+    /// Says whether it is gone. In scratch space, a file that a grant only covered is the workload's.
+    fn remove_placeholder(&self, path: &Path) -> bool {
+        let names = self.names(path);
+        match names.open(path).and_then(fstat) {
+            Ok(it) => (it.st_size == 0 || is_folder(it)) && names.remove(path).is_ok(),
+            Err(errno) => errno == Errno::ENOENT,
         }
     }
 }

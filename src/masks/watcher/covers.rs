@@ -163,7 +163,7 @@ impl GrantMounts {
         }
         if self.handles.is_none() {
             let mounts = Mounts::of(init)?;
-            let names = Names::new(mounts.roots()?.0, &init.plan.identity);
+            let [names, _] = mounts.names(init, "/")?;
             self.handles = Some(Handles { mounts, names });
         }
         for it in self.mounted.iter_mut().filter(|it| it.id.is_none()) {

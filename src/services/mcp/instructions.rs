@@ -34,9 +34,22 @@ pub(super) fn write(info: &Info, python: Option<&str>, is_shared: bool) -> Strin
         );
     }
     let (home, tmp) = (&info.home, &info.tmp);
-    lines.push(match info.kept_home {
-        None => format!("Scratch folders, lost when {end}: {home}, {tmp}"),
-        Some(_) => format!(
+    lines.push(match (&info.image, &info.kept_home) {
+        (Some(image), kept_home) => {
+            let kept = kept_home
+                .as_ref()
+                .map(|_| format!(", but for those in {home}"));
+            format!(
+                "Its system is the container image {}, and commands run as {}. Changes to the \
+                 image's files are in snapshots, and are lost when {end}{}. sudo does not work \
+                 for a user other than root.",
+                image.name,
+                image.user,
+                kept.unwrap_or_default()
+            )
+        }
+        (None, None) => format!("Scratch folders, lost when {end}: {home}, {tmp}"),
+        (None, Some(_)) => format!(
             "Scratch folders: {home} is kept for later sandboxes, with what pip installs, and may \
              hold earlier work.\n{tmp} and the variables are lost when {end}."
         ),

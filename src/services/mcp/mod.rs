@@ -77,7 +77,8 @@ pub(crate) fn serve(info: Info, settings: &Settings, last_warnings: LastWarnings
         longest_call: settings.longest_call,
         instructions: instructions::write(info, python.as_deref(), settings.is_shared),
         shell: commands::find_shell(&sandbox, &call),
-        has_python: python.is_some(),
+        // In an image the model can install one.
+        has_python: python.is_some() || info.image.is_some(),
         // Another client may grant a host.
         is_online: settings.is_shared || info.holds_requests || instructions::has_hosts(info),
         last_warnings,
