@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use launch::{Error, Result, escaped};
 
-use super::{print, print_json, say};
+use super::{build, print, print_json, say};
 use crate::{
     control::{self, Reply, Request},
     image::{commit, ids::IdMap, reference::Reference, store::FETCH},
@@ -29,6 +29,8 @@ pub(super) enum Job {
         #[arg(long)]
         single_user: bool,
     },
+    /// Build an image from a Dockerfile, and print its digest
+    Build(Box<build::Arguments>),
     /// List your images
     List {
         /// Print JSON
@@ -77,6 +79,7 @@ pub(super) fn main(job: Job) -> Result<u8> {
             let ids = IdMap::of_caller(single_user)?;
             print(&(Store::open()?.refresh(&image, &ids)?.digest + "\n"))
         }
+        Job::Build(arguments) => return build::main(*arguments),
         Job::List { json: true } => print_json(&clean::list()?),
         Job::List { json: false } => print(&table(&clean::list()?)),
         Job::Commit { name, image } => match control::call(&name, &Request::Commit { image })? {

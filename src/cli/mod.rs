@@ -5,6 +5,8 @@ mod apply;
 mod approve;
 mod audit;
 mod bench;
+#[cfg(feature = "services")]
+mod build;
 mod connect;
 mod doctor;
 mod exec;

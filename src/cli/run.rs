@@ -132,7 +132,7 @@ pub(super) fn recorded<T>(
     result
 }
 
-fn conclude(spec: &Spec, result: Result<(Outcome, usize)>) -> Result<u8> {
+pub(super) fn conclude(spec: &Spec, result: Result<(Outcome, usize)>) -> Result<u8> {
     // Standard error may block, so signals act again, and a timeout does not wait for it.
     Signals::release()?;
     let put_off = std::mem::take(&mut *lock(&PUT_OFF));

@@ -7,5 +7,5 @@ pub(crate) mod name;
 pub(crate) mod reference;
 pub(crate) mod root;
 pub(crate) mod store;
-mod user;
+pub(crate) mod user;
 mod view;

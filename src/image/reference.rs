@@ -63,6 +63,17 @@ impl Reference {
         }
     }
 
+    /// A name that an image which is made here can be given.
+    #[cfg(feature = "services")]
+    pub(crate) fn new_name(text: &str) -> Result<Name> {
+        match Self::parse(text)? {
+            Self::Registry(name) if name.digest().is_none() => Ok(name),
+            _ => Err(Error::invalid(format!(
+                "cannot name an image '{text}'; choose a name with a tag, such as task:v1"
+            ))),
+        }
+    }
+
     /// What changes whenever a local source does. Any other reference has an empty one.
     pub(crate) fn stamp(&self) -> Result<String> {
         let Self::Local(Source { format, path, .. }) = self else {

@@ -24,7 +24,7 @@ fn entries(table: &str) -> impl Iterator<Item = (&str, u32, std::str::Split<'_, 
 
 impl User {
     /// `asked` is `NAME_OR_UID[:GROUP]`. The error says what is wrong with it.
-    pub(super) fn find(asked: &str, passwd: &str, group: &str) -> Result<Self, String> {
+    pub(crate) fn find(asked: &str, passwd: &str, group: &str) -> Result<Self, String> {
         let (name, group_name) = asked.split_once(':').unwrap_or((asked, ""));
         let name = if name.is_empty() { "0" } else { name };
         let number = name.parse().ok();

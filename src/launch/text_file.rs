@@ -1,6 +1,10 @@
 //! Reads the text files that people write for hutch, however their editor saved them.
 
-use std::{fs::File, io::Read, path::Path};
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::Path,
+};
 
 use crate::error::{Error, Result, cause};
 
@@ -9,10 +13,13 @@ pub const MAX_BYTES: u64 = 1 << 20;
 
 /// Returns the file as UTF-8 with Unix line ends. `role` names it in errors.
 pub fn read(role: &str, path: &Path) -> Result<String> {
+    read_from(role, path, File::open(path))
+}
+
+pub fn read_from(role: &str, path: &Path, file: io::Result<impl Read>) -> Result<String> {
     let refuse = |why: &str| Error::invalid(format!("{role} {}: {why}", path.display()));
     let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
+    file.and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
         .map_err(|error| refuse(&format!("{}; check the path", cause(error))))?;
     if bytes.len() as u64 > MAX_BYTES {
         return Err(refuse("it is larger than the limit of 1 MiB"));

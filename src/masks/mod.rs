@@ -31,6 +31,8 @@ use launch::{
     resolver::real_path,
 };
 
+#[cfg(feature = "services")]
+pub(crate) use self::names::is_secret;
 pub(crate) use self::{
     drafts::Drafts,
     grants::{Guarded, announce, kept_back},

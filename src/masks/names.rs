@@ -185,6 +185,15 @@ pub(super) fn suspect(name: &[u8]) -> Option<Suspect> {
     Some(suspect)
 }
 
+/// Whether the name alone says so.
+#[cfg(feature = "services")]
+pub(crate) fn is_secret(name: &[u8], is_folder: bool) -> bool {
+    match is_folder {
+        true => is_among(CREDENTIAL_FOLDERS, name),
+        false => matches!(suspect(name), Some(Suspect::Secret(_) | Suspect::KeyStore)),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeSet;

@@ -1,6 +1,7 @@
 //! All that fills the store of images, and takes images out of it.
 
 pub(crate) mod archive;
+pub(crate) mod build;
 mod compression;
 mod entries;
 pub(crate) mod oci;

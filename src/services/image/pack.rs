@@ -43,19 +43,11 @@ pub(crate) struct Packed {
 /// that folder.
 pub(crate) fn layer(upper: BorrowedFd, left_out: &[PathBuf], to: File) -> io::Result<Packed> {
     let to = BufWriter::with_capacity(PIECE, Hashed::new(Gzip::new(Hashed::new(to))));
-    let mut packer = Packer {
-        to,
-        linked: HashMap::new(),
-        waiting: Vec::new(),
-        budget: Budget::WHOLE,
-    };
+    let mut packer = Packer::new(to);
     let mut walk = Walk::of(upper)?;
     while let Some((name, status)) = walk.next_entry()? {
         let path = walk.path.clone();
         let is_left_out = left_out.iter().any(|it| it.strip_prefix("/") == Ok(&path));
-        packer
-            .waiting
-            .retain(|(folder, _)| path.starts_with(folder));
         let at = |error| io::Error::other(format!("/{}: {}", tree::abridged(&path), cause(error)));
         packer
             .take(&mut walk, &name, &status, is_left_out)
@@ -73,7 +65,7 @@ pub(crate) fn layer(upper: BorrowedFd, left_out: &[PathBuf], to: File) -> io::Re
     })
 }
 
-struct Packer<W> {
+pub(super) struct Packer<W> {
     to: W,
     /// The first name of each file that has several.
     linked: HashMap<(u64, u64), PathBuf>,
@@ -83,7 +75,17 @@ struct Packer<W> {
 }
 
 impl<W: Write> Packer<W> {
-    fn take(
+    pub(super) fn new(to: W) -> Self {
+        Self {
+            to,
+            linked: HashMap::new(),
+            waiting: Vec::new(),
+            budget: Budget::WHOLE,
+        }
+    }
+
+    /// Writes the entry that `walk` is at under the walk's path, and enters it if it is a folder.
+    pub(super) fn take(
         &mut self,
         walk: &mut Walk,
         name: &OsStr,
@@ -95,6 +97,7 @@ impl<W: Write> Packer<W> {
             walk.folder.as_fd(),
             tree::file_type(status),
         );
+        self.waiting.retain(|(folder, _)| path.starts_with(folder));
         if is_left_out && kind != FileType::Directory {
             return Ok(());
         } else if name.as_bytes().starts_with(WHITEOUT.as_bytes()) {

@@ -29,7 +29,7 @@ use rustix::fs::{CWD, StatVfsMountFlags};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{pack, unpack, unpack::Budget};
+use super::{build::FileTask, pack, unpack, unpack::Budget};
 use crate::{
     helper::{self, Channel, HelperProcess, HelperRole},
     image::ids::IdMap,
@@ -62,6 +62,8 @@ pub(crate) enum Task {
     Pack { left_out: Vec<PathBuf> },
     /// Removes these trees from the folder of the map.
     Remove(Vec<PathBuf>),
+    /// Answers with `Placed`.
+    Build(FileTask),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -222,6 +224,7 @@ fn perform(order: Order, fds: Vec<OwnedFd>) -> Result<Value> {
             let packed = pack::layer(upper.as_fd(), &left_out, to);
             answer(packed.map_err(|why| Error::invalid(format!("cannot save the layer: {why}")))?)
         }
+        Task::Build(task) => answer(task.perform(next_fd().ok(), order.has_owners)?),
         Task::Remove(paths) => answer(paths.iter().try_for_each(|path| {
             tree::remove_tree(CWD, path).cannot(format_args!("remove {}", path.display()))
         })?),

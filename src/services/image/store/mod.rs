@@ -29,7 +29,6 @@ use rustix::{
 pub(crate) use self::{
     commit::{Changes, Image},
     committer::serve_commit,
-    draft::Draft,
     fetch::{not_stored, serve_fetch},
 };
 use crate::{

@@ -103,13 +103,7 @@ pub(crate) fn apply(
     has_owners: bool,
     budget: &mut Budget,
 ) -> io::Result<()> {
-    let (place, written) = (Place::new(root), Written::default());
-    let mut unpacker = Unpacker {
-        place,
-        written,
-        has_owners,
-        budget,
-    };
+    let mut unpacker = Unpacker::new(root, has_owners, budget);
     let mut entries = Entries::new(tar);
     while let Some(entry) = entries.next_entry()? {
         let at =
@@ -122,7 +116,7 @@ pub(crate) fn apply(
             remove(root, &name)?;
         }
     }
-    unpacker.place.leave()
+    unpacker.finish()
 }
 
 /// The absolute path that a name in an archive stands for.
@@ -164,15 +158,28 @@ impl Written {
     }
 }
 
-struct Unpacker<'a> {
+pub(super) struct Unpacker<'a> {
     place: Place<'a>,
     written: Written,
     has_owners: bool,
     budget: &'a mut Budget,
 }
 
-impl Unpacker<'_> {
-    fn take(&mut self, entry: &Entry, bytes: &mut impl BufRead) -> io::Result<()> {
+impl<'a> Unpacker<'a> {
+    pub(super) fn new(root: BorrowedFd<'a>, has_owners: bool, budget: &'a mut Budget) -> Self {
+        Self {
+            place: Place::new(root),
+            written: Written::default(),
+            has_owners,
+            budget,
+        }
+    }
+
+    pub(super) fn finish(mut self) -> io::Result<()> {
+        self.place.leave()
+    }
+
+    pub(super) fn take(&mut self, entry: &Entry, bytes: &mut impl BufRead) -> io::Result<()> {
         self.budget.spend(1, entry.size)?;
         let path = cleaned(&entry.path)?;
         let Some((parent, name)) = path.parent().zip(path.file_name()) else {

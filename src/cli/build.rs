@@ -1,0 +1,151 @@
+//! `hutch image build`: an image from a Dockerfile.
+
+use std::{
+    collections::VecDeque,
+    env,
+    ffi::OsString,
+    io::{self, Read, Write},
+    os::fd::OwnedFd,
+    path::PathBuf,
+};
+
+use clap::Arg;
+use launch::{Cannot, Error, Outcome, Result, escaped_but, plan, spawn_thread, spec::Spec};
+
+use super::{print, run, say, signals::Signals};
+use crate::{
+    image::reference::Reference,
+    sandbox::{Prepared, Run},
+    services::image::build::Build,
+    stdio::Stdio,
+    terminal::Keyboard,
+};
+
+/// A sandbox's options that a build takes. The rest are the Dockerfile's to say, or would make an
+/// image that depends on this host.
+const OPTIONS: &str = "config quiet single-user allow-net allow-private max-connections \
+    max-net-bytes memory pids disk cpus cpu-time timeout max-output seccomp without policy audit \
+    audit-files";
+/// How much of a failed step's output `--quiet` shows.
+const TAIL: usize = 64 << 10;
+
+#[derive(clap::Args)]
+#[command(mut_args = hide_unless_taken)]
+pub(super) struct Arguments {
+    /// The folder that COPY and ADD take files from
+    #[arg(value_name = "DIR")]
+    context: PathBuf,
+    /// The image's name
+    #[arg(short, long, value_name = "REF")]
+    tag: String,
+    /// The Dockerfile, or - for standard input [default: DIR/Dockerfile]
+    #[arg(short, long)]
+    file: Option<PathBuf>,
+    /// Give an ARG a value, or that of your variable
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    build_arg: Vec<String>,
+    /// Stop after this stage
+    #[arg(long, value_name = "STAGE")]
+    target: Option<String>,
+    /// Take every step again
+    #[arg(long)]
+    no_cache: bool,
+
+    #[command(flatten)]
+    spec: Spec,
+}
+
+fn is_taken(option: &str) -> bool {
+    OPTIONS.split(' ').any(|it| it == option)
+}
+
+fn hide_unless_taken(flag: Arg) -> Arg {
+    let is_own = ["tag", "file", "build-arg", "target", "no-cache"];
+    match flag.get_long() {
+        Some("quiet") => flag.help("Print no progress, and only the output of a step that fails"),
+        Some(name) if !is_taken(name) && !is_own.contains(&name) => flag.hide(true),
+        _ => flag,
+    }
+}
+
+pub(super) fn main(arguments: Arguments) -> Result<u8> {
+    let mut spec = arguments.spec;
+    spec.complete(None)?;
+    if let Some((flag, _)) = spec.flags_set().find(|it| !is_taken(&it.0[2..])) {
+        return Err(Error::invalid(format!(
+            "{flag} is not for a build, which takes the network's options and limits; see \"hutch \
+             image build --help\""
+        )));
+    }
+    let value = |text: &String| match text.split_once('=') {
+        Some((name, value)) => Some((name.into(), value.into())),
+        None => Some((text.clone(), env::var(text).ok()?)),
+    };
+    let build = Build {
+        context: &arguments.context,
+        file: arguments.file.as_deref(),
+        name: Reference::new_name(&arguments.tag)?,
+        target: arguments.target.as_deref(),
+        arguments: arguments.build_arg.iter().filter_map(value).collect(),
+        uses_cache: !arguments.no_cache,
+        spec: &spec,
+        run: &run_step,
+        say: &|line| run::warn(&spec, &[line.into()]),
+    };
+    match build.finish() {
+        Ok(image) => print(&(image.digest + "\n")).map(|()| 0),
+        Err(failure) => {
+            say(failure.error);
+            Ok(failure.status)
+        }
+    }
+}
+
+fn run_step(spec: &Spec, argv: &[OsString]) -> Result<(Outcome, Run)> {
+    let signals = Signals::catch()?;
+    let output = if spec.quiet {
+        Stdio::piped()
+    } else {
+        Stdio::inherit()
+    };
+    let (output, ours) = output.open(2).cannot("open the step's output")?;
+    let errors = output.try_clone().cannot("open the step's output")?;
+    let (input, _) = Stdio::null().open(0).cannot("open /dev/null")?;
+    let reader = ours
+        .map(|it| spawn_thread(move || tail(it)))
+        .transpose()
+        .cannot("start a thread")?;
+    let id = plan::new_id()?;
+    let result = run::recorded(&id, spec, argv, |bus| {
+        let mut prepared = Prepared::new(id.clone(), spec, argv, bus)?;
+        if let Some(authorizer) = &prepared.features.authorizer {
+            authorizer
+                .approvals
+                .close("it needs approval, which nobody can give in a build");
+        }
+        prepared.features.network.plan.echo = (!spec.quiet).then_some(run::say_meanwhile);
+        run::warn(spec, &std::mem::take(&mut prepared.plan.warnings));
+        let mut sandbox = prepared.launch(argv, [input, output, errors], Keyboard::Lines)?;
+        let mut outcome = run::attend(&mut sandbox, &signals)?;
+        bus.end(&mut outcome);
+        Ok((outcome, sandbox))
+    });
+    Signals::release()?;
+    let (outcome, sandbox) = result?;
+    if outcome.exit_status() != 0 {
+        let tail = reader.and_then(|it| it.join().ok()).unwrap_or_default();
+        let _ = io::stderr().write_all(escaped_but("\n\t", &tail).as_bytes());
+    }
+    run::conclude(spec, Ok((outcome.clone(), outcome.echoed)))?;
+    Ok((outcome, sandbox))
+}
+
+fn tail(output: OwnedFd) -> Vec<u8> {
+    let (mut output, mut piece, mut tail) =
+        (io::PipeReader::from(output), [0; 4096], VecDeque::new());
+    while let Ok(length @ 1..) = output.read(&mut piece) {
+        tail.extend(&piece[..length]);
+        tail.drain(..tail.len().saturating_sub(TAIL));
+    }
+    tail.into()
+}
