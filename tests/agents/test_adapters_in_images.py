@@ -45,7 +45,7 @@ def test_autogen_saves_to_its_work_folder_from_the_image(debian, tmp_path):
 
 def test_smolagents_runs_code_in_the_image(debian):
     with HutchExecutor(image=debian, quiet=True) as executor:
-        assert executor("import os; os.getuid()").output == 0
+        assert executor("import os; os.getuid()").output == "0"
 
 
 def test_openai_agents_has_its_users_and_groups_and_resumes_with_them(debian, tmp_path):
