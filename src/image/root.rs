@@ -57,7 +57,7 @@ pub(crate) struct ImageRoot {
 fn stored(spec: &Spec, name: &str) -> Result<(Stored, IdMap)> {
     let ids = IdMap::of_caller(spec.single_user)?;
     let stored = match spec.dry_run {
-        false => Stored::fetch(name, &ids, spec.services.as_deref())?,
+        false => Stored::fetch(name, &ids, spec)?,
         true => Stored::find(name, &ids)?.ok_or_else(|| {
             Error::invalid(format!(
                 "--dry-run stores nothing, and the image {name} is not stored yet; run \"hutch \

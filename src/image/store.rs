@@ -9,7 +9,7 @@ use std::{
     process::{self, Stdio},
 };
 
-use launch::{Cannot, Error, ErrorKind, Result};
+use launch::{Cannot, Error, ErrorKind, Result, spec::Spec};
 use nix::unistd::geteuid;
 use rustix::{
     fs::{FlockOperation, flock},
@@ -54,6 +54,9 @@ pub(crate) struct Stored {
     pub(crate) digest: String,
     /// Of a local source, from before it was read.
     pub(crate) stamp: String,
+    /// What a registry gave for the name: the digest of its index, or else of the manifest.
+    #[serde(default)]
+    pub(crate) pulled: String,
     pub(crate) env: Vec<String>,
     pub(crate) entrypoint: Vec<String>,
     pub(crate) cmd: Vec<String>,
@@ -96,13 +99,20 @@ impl Stored {
     }
 
     /// As [`find`](Self::find), but `hutch-services` loads, pulls or unpacks what is missing. That
-    /// shows its progress on our standard error.
-    pub(crate) fn fetch(name: &str, ids: &IdMap, services: Option<&Path>) -> Result<Self> {
+    /// shows its progress on our standard error, unless the run is quiet.
+    pub(crate) fn fetch(name: &str, ids: &IdMap, spec: &Spec) -> Result<Self> {
         if let Some(found) = Self::find(name, ids)? {
             return Ok(found);
         }
-        let program = helper::find(services, "an image that is not yet stored")?;
-        let mut fetcher = FETCHER.start(&program, Stdio::inherit())?;
+        let program = helper::find(spec.services.as_deref(), "an image that is not yet stored")?;
+        let mut fetcher = FETCHER.start(
+            &program,
+            if spec.quiet {
+                Stdio::null()
+            } else {
+                Stdio::inherit()
+            },
+        )?;
         let order = [name.into(), ids.key(), process::id().to_string()];
         let sent = fetcher.channel.send(&&order[..], &[], None);
         let answer = sent.and_then(|()| fetcher.channel.receive(None));

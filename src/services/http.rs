@@ -1,12 +1,14 @@
-//! The HTTP client of the exporter and the policy engine, with the relay's rules on proxies and on
-//! sources of names.
+//! The HTTP client of the exporter, the policy engine and image pulls, with the relay's rules on
+//! proxies and on sources of names.
 
 use std::{
     io::{self, Read, Write},
     net::TcpStream,
+    time::Duration,
 };
 
 use isolate::sys;
+use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
 use ureq::{
     Agent, Error,
     config::{Config, ConfigBuilder},
@@ -54,6 +56,15 @@ pub(super) fn through_proxy(config: Config, url: &Uri) -> Agent {
     };
     let connector = ThroughProxy { proxy, host, port }.chain(RustlsConnector::default());
     Agent::with_parts(config, connector, LeftToProxy)
+}
+
+/// `Retry-After` is a number of seconds or a date.
+pub(super) fn pause_in(retry_after: &str) -> Option<Duration> {
+    if let Ok(seconds) = retry_after.parse() {
+        return Some(Duration::from_secs(seconds));
+    }
+    let date = DateTimeParser::new().parse_timestamp(retry_after).ok()?;
+    date.duration_since(Timestamp::now()).try_into().ok()
 }
 
 #[derive(Debug)]
@@ -104,7 +115,7 @@ impl Transport for ProxyTransport {
     }
 
     fn transmit_output(&mut self, amount: usize, timeout: NextTimeout) -> Result<(), Error> {
-        (self.stream).set_write_timeout(timeout.not_zero().map(|it| *it))?;
+        (self.stream).set_write_timeout(timeout.for_write().not_zero().map(|it| *it))?;
         let bytes = &self.buffers.output()[..amount];
         let rewritten = self.rewriter.as_mut().map(|it| it.rewrite(bytes));
         let rewritten = rewritten.transpose().map_err(io::Error::other)?;
@@ -112,8 +123,14 @@ impl Transport for ProxyTransport {
     }
 
     fn await_input(&mut self, timeout: NextTimeout) -> Result<bool, Error> {
+        let timeout = timeout.for_read();
         (self.stream).set_read_timeout(timeout.not_zero().map(|it| *it))?;
-        let count = self.stream.read(self.buffers.input_append_buf())?;
+        let count = match self.stream.read(self.buffers.input_append_buf()) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                Err(Error::Timeout(timeout.reason))
+            }
+            read => Ok(read?),
+        }?;
         self.buffers.input_appended(count);
         Ok(count > 0)
     }

@@ -10,7 +10,6 @@ use std::{
 
 use flate2::{Compression, write::GzEncoder};
 use isolate::sys;
-use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
 use launch::{Cannot, Error, Result, lock};
 use opentelemetry_proto::tonic::{
     collector::trace::v1::{ExportTraceServiceRequest, ExportTraceServiceResponse},
@@ -157,7 +156,7 @@ impl Collector {
             }
             429 | 502..=504 => {
                 let asked = response.headers().get("retry-after");
-                if let Some(pause) = asked.and_then(|value| pause_in(value.to_str().ok()?)) {
+                if let Some(pause) = asked.and_then(|it| http::pause_in(it.to_str().ok()?)) {
                     *lock(&self.not_before) = Instant::now() + pause.min(LONGEST_PAUSE);
                 }
                 Err(PostFailure::Passing(why))
@@ -165,15 +164,6 @@ impl Collector {
             _ => Err(PostFailure::Lasting(why)),
         }
     }
-}
-
-/// `Retry-After` is a number of seconds or a date.
-fn pause_in(retry_after: &str) -> Option<Duration> {
-    if let Ok(seconds) = retry_after.parse() {
-        return Some(Duration::from_secs(seconds));
-    }
-    let date = DateTimeParser::new().parse_timestamp(retry_after).ok()?;
-    date.duration_since(Timestamp::now()).try_into().ok()
 }
 
 fn roots(settings: &OtlpSettings) -> Result<RootCerts> {

@@ -6,6 +6,7 @@ mod compression;
 mod entries;
 pub(crate) mod oci;
 mod pack;
+mod registry;
 pub(crate) mod store;
 mod unpack;
 pub(crate) mod worker;

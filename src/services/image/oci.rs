@@ -23,6 +23,8 @@ pub(crate) const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") {
 };
 /// As many as Docker allows. Their folders' names fit the page that mount(2) takes.
 pub(crate) const MAX_LAYERS: usize = 127;
+/// How many indexes may lie on the way to a manifest.
+pub(crate) const MAX_INDEXES: usize = 4;
 /// For an index, a manifest or a config.
 pub(crate) const MAX_DOCUMENT: u64 = 8 << 20;
 /// For an image's layers together, packed or unpacked.

@@ -11,7 +11,10 @@ use serde::Deserialize;
 pub(crate) use self::export::export;
 use self::files::Files;
 use super::{
-    oci::{self, CONFIG, Descriptor, Digest, Index, LAYER, MANIFEST, MAX_LAYERS, Manifest, TAG},
+    oci::{
+        self, CONFIG, Descriptor, Digest, Index, LAYER, MANIFEST, MAX_INDEXES, MAX_LAYERS,
+        Manifest, TAG,
+    },
     store::Store,
 };
 use crate::image::{
@@ -23,8 +26,6 @@ use crate::image::{
 
 /// Where Docker and containerd keep the whole name, beside the bare tag.
 const FULL_NAME: &str = "io.containerd.image.name";
-/// How many indexes may lie on the way to a manifest.
-const MAX_INDEXES: usize = 4;
 
 pub(crate) fn load(store: &Store, source: &Source, ids: &IdMap) -> Result<Stored> {
     let files = match source.format {

@@ -104,6 +104,7 @@ impl Store {
             name: String::new(),
             digest: digest.clone(),
             stamp: String::new(),
+            pulled: String::new(),
             env: settings.env.unwrap_or_default(),
             entrypoint: settings.entrypoint.unwrap_or_default(),
             cmd: settings.cmd.unwrap_or_default(),

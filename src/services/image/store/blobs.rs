@@ -50,7 +50,7 @@ impl Store {
     }
 
     /// The manifest of a stored image.
-    pub(super) fn describe(&self, digest: &str) -> Result<Descriptor> {
+    pub(crate) fn describe(&self, digest: &str) -> Result<Descriptor> {
         let status = fs::metadata(blob_path(&self.top, digest));
         let size = status.cannot(format_args!("open the blob {digest}"))?.len();
         let digest = Digest::try_from(digest.to_owned()).map_err(Error::invalid)?;

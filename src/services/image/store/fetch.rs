@@ -16,7 +16,7 @@ use crate::{
         reference::Reference,
         store::{FETCHER, Stored, record_path, sha256},
     },
-    services::image::archive,
+    services::image::{archive, registry},
 };
 
 impl Store {
@@ -65,7 +65,10 @@ impl Store {
     fn receive_image(&self, reference: &Reference, ids: &IdMap) -> Result<Stored> {
         let stamp = reference.stamp()?;
         let image = match reference {
-            Reference::Registry(name) => Err(Error::unsupported(format!("cannot pull {name} yet"))),
+            Reference::Registry(name) => {
+                let known = self.current(reference)?.filter(|it| self.has_blobs(it));
+                registry::pull(self, name, known, ids)
+            }
             Reference::Digest(digest) => Err(not_stored(digest)),
             Reference::Local(source) => archive::load(self, source, ids)
                 .map_err(|why| Error::new(why.kind(), format!("cannot load {reference}: {why}"))),
