@@ -25,7 +25,7 @@ def assert_limits_hold(hutch):
 def layers_that_work(hutch):
     result = hutch.call("doctor", "--json")
     works = {check["name"] for check in json.loads(result.stdout)["checks"] if check["works"]}
-    works -= {"cow", "network", "held calls"}
+    works -= {"cow", "network", "held calls", "images", "single user"}
     assert result.code == ("default run" not in works)
     return works
 

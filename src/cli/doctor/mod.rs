@@ -1,6 +1,8 @@
 //! `hutch doctor`: which layers and features work here. Each row is a real attempt, and a failed
 //! one carries the error that a run would print, with its fix.
 
+#[cfg(feature = "services")]
+mod image;
 mod trial;
 
 use std::{env, fs, os::unix::fs::DirBuilderExt, path::Path};
@@ -9,7 +11,7 @@ use launch::{Cannot, Error, Limits, Means, Outcome, Result, cgroup::Cgroup, plan
 use serde::Serialize;
 
 use super::{print, print_json};
-use crate::command::Command;
+use crate::{command::Command, tree};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -65,12 +67,22 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
         .map(|(_, layer)| layer)
         .chain([Layer::Cgroup])
         .collect();
-    let held_calls = |folder: &Path| held_calls(&missing, folder);
+    let in_tmp = |attempt: fn(&[Layer], &Path) -> Result<String>| {
+        in_new_folder(&env::temp_dir(), "TMPDIR", |folder| {
+            attempt(&missing, folder)
+        })
+    };
     checks.extend([
-        check("cow", in_new_folder(|folder| cow(&missing, folder))),
+        check("cow", in_tmp(cow)),
         check("network", network(&missing)),
-        check("held calls", in_new_folder(held_calls)),
+        check("held calls", in_tmp(held_calls)),
     ]);
+    #[cfg(feature = "services")]
+    {
+        let images = check("images", image::attempt(&missing, false));
+        let single = (!images.works).then(|| check("single user", image::attempt(&missing, true)));
+        checks.extend([images].into_iter().chain(single));
+    }
     if !can_launch {
         let weaker = launch(&[Layer::Namespaces], |_| {});
         let weaker = weaker.map(|_| "--without namespaces works here".into());
@@ -108,12 +120,17 @@ fn run_script(
     }
 }
 
-fn in_new_folder(attempt: impl FnOnce(&Path) -> Result<String>) -> Result<String> {
-    let folder = env::temp_dir().join(format!("hutch-doctor-{}", plan::new_id()?));
+/// `variable` is what leads to `parent`.
+fn in_new_folder(
+    parent: &Path,
+    variable: &str,
+    attempt: impl FnOnce(&Path) -> Result<String>,
+) -> Result<String> {
+    let folder = parent.join(format!("hutch-doctor-{}", plan::new_id()?));
     let made = fs::DirBuilder::new().mode(0o700).create(&folder);
-    made.cannot(format_args!("make {} (see TMPDIR)", folder.display()))?;
+    made.cannot(format_args!("make {} (see {variable})", folder.display()))?;
     let result = attempt(&folder);
-    let _ = fs::remove_dir_all(&folder);
+    let _ = tree::remove_tree(rustix::fs::CWD, &folder);
     result
 }
 
