@@ -142,14 +142,18 @@ def kern(program: str, folder: Path) -> Launcher:
     )
 
 
-def oci_runtime(program: str, folder: Path, has_cgroups: bool) -> Launcher:
-    """runc or crun, with the configuration that its own `spec` writes."""
+def oci_runtime(
+    program: str, folder: Path, has_cgroups: bool, root: Path | None = None
+) -> Launcher:
+    """runc or crun, with the configuration that its own `spec` writes. `root` is a whole system."""
     name, state = Path(program).name, Path(tempfile.mkdtemp(dir=folder))
     rootless = ["--rootless"] if os.geteuid() else []
     subprocess.run([program, "spec", *rootless], cwd=state, check=True)
     config = json.loads((state / "config.json").read_text())
-    config["root"]["path"] = str(empty_root(folder))
-    config["mounts"].append({"destination": "/usr", "source": "/usr", "options": ["rbind", "ro"]})
+    config["root"]["path"] = str(root or empty_root(folder))
+    if not root:
+        usr = {"destination": "/usr", "source": "/usr", "options": ["rbind", "ro"]}
+        config["mounts"].append(usr)
     options = ["--root", str(state / "root")]
     if not has_cgroups:
         options.append("--cgroup-manager=disabled")

@@ -28,6 +28,7 @@ SECTIONS: dict[str, Callable[..., sections.Table]] = {
     "workspaces": sections.workspaces,
     "policy": sections.policy,
     "audit": sections.audit,
+    "images": sections.images,
 }
 # These also take the program and the folder that its lines work in.
 LAUNCH_SECTIONS = {"launch": launch.idle, "loaded": launch.loaded}

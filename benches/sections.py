@@ -189,3 +189,8 @@ def policy(_launchers: Sequence[Launcher], rounds: int = 2001) -> Table:
 def audit(_launchers: Sequence[Launcher], rounds: int = 21) -> Table:
     """A pytest run with and without the audit log. The ratio is the median over the rounds."""
     return table_from("audit.py", rounds, "python3", "benches")
+
+
+def images(_launchers: Sequence[Launcher], rounds: int = 100) -> Table:
+    """A pull of Debian over TLS on loopback, and /bin/true run from it, from spawn to exit."""
+    return table_from("containers.py", rounds, sys.executable, "tests/support")
