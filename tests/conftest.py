@@ -27,6 +27,7 @@ import host
 import images
 from harness import PYTHON, Caller, Hutch
 from hutchbox import Sandbox
+from in_image import InImage, with_python
 from lab import Lab, missing_programs, opened
 
 CHECKOUT = Path(__file__).resolve().parent.parent
@@ -223,6 +224,12 @@ def contained(hutch: Hutch, public_folder: Path) -> Iterator[Hutch]:
     store = hutch.mkdir(public_folder / f"state-{hutch.caller.name}")
     with images.subordinate_ids(hutch.caller, hutch.reports):
         yield hutch.within("env", f"XDG_STATE_HOME={store}")
+
+
+@pytest.fixture
+def in_image(contained: Hutch, public_folder: Path) -> InImage:
+    """`contained`, with each run in a small image where `python` and `attempt` work."""
+    return InImage(**vars(contained), image=with_python(public_folder))
 
 
 @pytest.fixture(scope="session")

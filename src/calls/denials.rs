@@ -2,17 +2,16 @@
 //! moves into the listener's filter with each errno turned into one. The supervisor then runs the
 //! unchanged program to learn the errno. With no supervisor, the kernel answers ENOSYS.
 
-use std::{borrow::Cow, env};
+use std::borrow::Cow;
 
 use launch::seccomp::{
     Filter,
     assembler::{AND, JUMP, LOAD, MAX_INSTRUCTIONS, RETURN, Test},
-    syscall::{Arch, Syscall},
 };
 use libc::{SECCOMP_RET_ACTION_FULL, SECCOMP_RET_DATA, SECCOMP_RET_ERRNO, seccomp_data};
 use seccompiler::sock_filter;
 
-use super::filter::{ALLOW, ASK, Rules, WHOLE, fail, from_tables};
+use super::filter::{ALLOW, ASK, Rules, SET_IDS, WHOLE, fail, from_tables, name_of};
 
 /// The calls whose verdict stays in the kernel, in a filter that is installed last. `ASK` only
 /// marks them.
@@ -50,6 +49,23 @@ pub(crate) fn joined(profile: &Filter, held: &Filter) -> Filter {
 pub(crate) fn for_template(profile: &Filter) -> Result<Filter, String> {
     let sorter = from_tables(&[&[("setns seccomp", &[], ASK)]])?;
     Ok(Filter(excepting(&sorter, profile.program()).into()))
+}
+
+/// `profile`, but with no say on the calls that set a setuid or setgid bit. They must be held.
+pub(crate) fn for_image(profile: &Filter) -> Result<Filter, String> {
+    let program = excepting(&from_tables(&[SET_IDS])?, profile.program());
+    match program.len() <= MAX_INSTRUCTIONS {
+        true => Ok(Filter(program.into())),
+        false => Err(too_long("--image", &program)),
+    }
+}
+
+fn too_long(option: &str, program: &[sock_filter]) -> String {
+    format!(
+        "with {option} the seccomp profile compiles to {} instructions and the kernel takes \
+         {MAX_INSTRUCTIONS}; merge conditions into ranges or masks",
+        program.len()
+    )
 }
 
 /// Allows the calls that `sorter` marks with `ASK`, and leaves the rest to `program`.
@@ -94,11 +110,7 @@ impl Denials {
         let first = excepting(&sorter, &self.notifying());
         let last = continued(sorter.program(), ASK, &self.0);
         if first.len() > MAX_INSTRUCTIONS {
-            return Err(format!(
-                "with --audit the seccomp profile compiles to {} instructions and the kernel \
-                 takes {MAX_INSTRUCTIONS}; merge conditions into ranges or masks",
-                first.len()
-            ));
+            return Err(too_long("--audit", &first));
         }
         Ok((Filter(Cow::Owned(first)), Filter(Cow::Owned(last))))
     }
@@ -113,13 +125,10 @@ impl Denials {
 }
 
 pub(crate) fn call_name(number: i32) -> String {
-    let arch = Arch::named(env::consts::ARCH).ok();
-    let call =
-        Syscall::all().find(|call| arch.and_then(|it| call.number(it)) == Some(number as u32));
-    call.map_or_else(|| number.to_string(), |call| call.name.into())
+    name_of(number).map_or_else(|| number.to_string(), Into::into)
 }
 
-fn errno_in(verdict: u32) -> Option<i32> {
+pub(super) fn errno_in(verdict: u32) -> Option<i32> {
     let is_errno = verdict & SECCOMP_RET_ACTION_FULL == SECCOMP_RET_ERRNO;
     is_errno.then_some((verdict & SECCOMP_RET_DATA) as i32)
 }
@@ -174,7 +183,9 @@ mod interpreter;
 
 #[cfg(test)]
 mod tests {
-    use launch::seccomp::SHIPPED;
+    use std::env;
+
+    use launch::seccomp::{SHIPPED, syscall::Arch};
 
     use super::{interpreter::Call, *};
     use crate::calls::filter::{Hold, holding};

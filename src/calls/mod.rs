@@ -3,8 +3,10 @@
 
 mod caller;
 pub(crate) mod denials;
+pub(crate) mod deputy;
 pub(crate) mod filter;
 mod no_namespaces;
+mod owners;
 pub(crate) mod plan;
 mod reads;
 mod renames;
@@ -13,8 +15,12 @@ mod watch;
 use std::{
     collections::VecDeque,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
-    path::PathBuf,
-    sync::{Arc, Mutex, MutexGuard, mpsc},
+    path::{Path, PathBuf},
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicBool, Ordering::SeqCst},
+        mpsc,
+    },
 };
 
 use isolate::sys::{
@@ -23,7 +29,7 @@ use isolate::sys::{
     listener::{self, Call, Response},
     privileges,
 };
-use launch::{Cannot, Result, lock, plan::Identity, spawn_thread};
+use launch::{Cannot, Result, cause, lock, spawn_thread, supervisor::Init};
 use nix::{
     errno::Errno,
     poll::{PollFd, PollFlags, PollTimeout, poll},
@@ -33,8 +39,10 @@ use nix::{
 pub(crate) use self::reads::Reads;
 use self::{
     caller::Caller,
+    deputy::{Brief, Deputy},
     filter::Hold,
     no_namespaces::HostCalls,
+    owners::Owners,
     plan::HeldCalls,
     renames::Renames,
     watch::{Launch, Recorder},
@@ -47,24 +55,49 @@ const MAX_RECEIVED: usize = 1024;
 pub(crate) struct Dispatcher {
     /// Locked while a handler is part way through a change to the sandbox's files.
     at_work: Arc<Mutex<()>>,
+    /// `None` without an image.
+    deputy: Option<Arc<Deputy>>,
+    judges_creations: Arc<AtomicBool>,
 }
 
 impl Dispatcher {
     /// The thread ends when the sandbox and its resources have gone.
     pub(crate) fn start(
         calls: HeldCalls,
-        identity: &Identity,
+        init: &Init,
         no_namespaces: Option<&NoNamespaces>,
         reads: Option<Reads>,
         bus: &EventBus,
     ) -> Result<Self> {
         const ACTION: &str = "start the thread that answers held system calls";
-        let arrivals = calls.arrivals;
+        let (arrivals, identity) = (calls.arrivals, &init.plan.identity);
         let user = (identity.host_uid, identity.host_gid);
         let stand_in = identity.is_stand_in.then_some(user);
         let at_work = Arc::default();
         let no_namespaces = no_namespaces.map(HostCalls::new);
+        let judges_creations = calls.image.as_ref().is_some_and(|it| it.judges_creations);
+        let judges_creations = Arc::new(AtomicBool::new(judges_creations));
+        let mut owners = None;
+        if let Some(image) = calls.image {
+            let brief = Brief {
+                services: image.services,
+                own_mounts: image.own_mounts,
+                init: init.pidfd().try_clone_to_owned().cannot(ACTION)?,
+                is_stand_in: identity.is_stand_in,
+                bus: bus.clone(),
+                written: Mutex::default(),
+            };
+            owners = Some(Owners {
+                deputy: Deputy::new(brief.into()).into(),
+                root: user,
+                profile: image.profile,
+                judges_creations: Arc::clone(&judges_creations),
+                queue: None,
+            });
+        }
+        let deputy = owners.as_ref().map(|it| Arc::clone(&it.deputy));
         let handlers = Handlers {
+            owners,
             routes: (calls.holds.iter())
                 .flat_map(|&hold| hold.calls().map(move |(number, name)| (number, name, hold)))
                 .collect(),
@@ -79,7 +112,7 @@ impl Dispatcher {
         let serve = move || {
             // The sooner a call is received, the less likely a signal is to interrupt it.
             let _ = listener::ask_for_short_turns();
-            let lowered = lower_rights(stand_in);
+            let lowered = lower_rights(stand_in, handlers.owners.is_some());
             let _ = report.send(lowered);
             // If it fails later, its listeners close, and every held call fails with ENOSYS.
             if lowered.is_ok()
@@ -90,7 +123,33 @@ impl Dispatcher {
         };
         spawn_thread(serve).cannot(ACTION)?;
         (readiness.recv().unwrap_or(Err(Errno::ECHILD))).cannot(ACTION)?;
-        Ok(Self { at_work })
+        Ok(Self {
+            at_work,
+            deputy,
+            judges_creations,
+        })
+    }
+
+    /// Keeps an image's other users from owning anything in `folder` of the host. It must come
+    /// before the sandbox can write there.
+    pub(crate) fn expect_writes(&self, folder: &Path) {
+        if let Some(deputy) = self.deputy.as_ref().filter(|it| !it.brief.is_stand_in) {
+            let mut written = lock(&deputy.brief.written);
+            if !written.iter().any(|it| it == folder) {
+                written.push(folder.into());
+            }
+            self.judges_creations.store(true, SeqCst);
+        }
+    }
+
+    /// For when no process is left inside. It gives a warning, if there is cause for one.
+    pub(crate) fn hand_back(&self) -> Option<String> {
+        const STRAYS: &str = "that other users of the image had created in writable folders";
+        match self.deputy.as_ref()?.dismiss() {
+            Ok(0) => None,
+            Ok(count) => Some(format!("made you the owner of the files {STRAYS}: {count}")),
+            Err(error) => Some(format!("cannot look for files {STRAYS}: {}", cause(error))),
+        }
     }
 
     /// Waits until no change to the files is half made, and holds back the next one. Work for a
@@ -102,17 +161,25 @@ impl Dispatcher {
 
 /// Applies to the calling thread and to those that it starts. The effective user stays, because as
 /// the owner of the sandbox's user namespace it may inspect the processes in there.
-fn lower_rights(stand_in: Option<(u32, u32)>) -> nix::Result<()> {
-    if let Some((uid, gid)) = stand_in {
-        // A change of ids makes the whole process undumpable, and with it all that it forks.
-        static DUMPABILITY: Mutex<()> = Mutex::new(());
-        let _alone = lock(&DUMPABILITY);
-        let was_dumpable = prctl::get_dumpable()?;
-        privileges::clear_groups()?;
-        privileges::use_files_as(uid, gid)?;
-        prctl::set_dumpable(was_dumpable)?;
+fn lower_rights(stand_in: Option<(u32, u32)>, has_deputy: bool) -> nix::Result<()> {
+    if let Some(user) = stand_in {
+        use_files_as(user)?;
     }
-    privileges::clear_capabilities()
+    match has_deputy {
+        // The thread that starts the deputy takes them up again.
+        true => privileges::use_capabilities(0),
+        false => privileges::clear_capabilities(),
+    }
+}
+
+fn use_files_as((uid, gid): (u32, u32)) -> nix::Result<()> {
+    // A change of ids makes the whole process undumpable, and with it all that it forks.
+    static DUMPABILITY: Mutex<()> = Mutex::new(());
+    let _alone = lock(&DUMPABILITY);
+    let was_dumpable = prctl::get_dumpable()?;
+    privileges::clear_groups()?;
+    privileges::use_files_as(uid, gid)?;
+    prctl::set_dumpable(was_dumpable)
 }
 
 /// A call that waits for its answer, which any thread may give.
@@ -121,11 +188,13 @@ struct Held {
     listener: Arc<OwnedFd>,
     call: Call,
     name: &'static str,
+    /// `None` without an image, and in the deputy itself.
+    deputy: Option<Arc<Deputy>>,
 }
 
 impl Held {
-    fn caller(&self) -> Caller {
-        Caller(self.call.pid)
+    fn caller(&self) -> Caller<'_> {
+        Caller(self)
     }
 
     fn arguments(&self) -> [u64; 6] {
@@ -147,6 +216,8 @@ struct Handlers {
     /// Each held call's number and name, and why it is held.
     routes: Vec<(u32, &'static str, Hold)>,
     no_namespaces: Option<HostCalls>,
+    /// In an image, it sees each call before the other handlers.
+    owners: Option<Owners>,
     reads: Option<Reads>,
     renames: Renames,
     /// Sees each call first, for the audit log.
@@ -229,10 +300,16 @@ impl Handlers {
             listener,
             call,
             name: route.map_or("", |route| route.1),
+            deputy: self.owners.as_ref().map(|it| Arc::clone(&it.deputy)),
         };
         if let Some(errno) = self.watch.as_mut().and_then(|it| it.see(&held, launch)) {
             return held.answer(Response::Deny(errno));
         }
+        let unclaimed = match &mut self.owners {
+            Some(owners) => owners.handle(held),
+            None => Some(held),
+        };
+        let Some(held) = unclaimed else { return };
         match (route.map(|route| route.2), &self.no_namespaces) {
             (Some(Hold::NoNamespaces), Some(no_namespaces)) => no_namespaces.handle(held),
             (Some(Hold::Renames), _) => self.renames.handle(held),
@@ -240,7 +317,9 @@ impl Handlers {
                 Some(reads) => reads.handle(held),
                 None => held.answer(Response::Proceed),
             },
-            (Some(Hold::Execs | Hold::Changes), _) => held.answer(Response::Proceed),
+            (Some(Hold::Execs | Hold::Changes | Hold::SetIds | Hold::Creations), _) => {
+                held.answer(Response::Proceed)
+            }
             _ => held.answer(Response::Return(Err(Errno::ENOSYS))),
         }
     }

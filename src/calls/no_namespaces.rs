@@ -109,10 +109,8 @@ impl HostCalls {
 
 /// Any other id could pass to a process of the host before the kernel uses it.
 fn only_itself(caller: Caller, target: u64) -> Result<Response> {
-    let status = caller.facts("status")?;
-    let as_leader = format!("Tgid:\t{}", target as u32);
-    let mut lines = status.split(|&byte| byte == b'\n');
-    match target as u32 == caller.0 || lines.any(|line| line == as_leader.as_bytes()) {
+    let target = target as u32;
+    match target == caller.id() || caller.status()?.last("Tgid:") == Some(target) {
         true => Ok(Response::Proceed),
         false => Err(Errno::EPERM),
     }

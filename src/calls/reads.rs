@@ -7,7 +7,7 @@ use std::{
         fd::{AsFd, OwnedFd},
         unix::ffi::OsStrExt,
     },
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{
         Arc,
         mpsc::{self, SyncSender},
@@ -28,7 +28,8 @@ use nix::{
 
 use super::{
     Held, by_descriptor,
-    caller::{HERE, open_plain},
+    caller::{Caller, HERE},
+    deputy::Task,
 };
 use crate::policy::{Action, Authorizer, Ruling, reads::Judged};
 
@@ -52,6 +53,8 @@ pub(crate) struct Reads {
 struct Decider {
     judged: Arc<Judged>,
     authorizer: Arc<Authorizer>,
+    /// The workload's uid and gid on the host. In an image they are root's.
+    user: (u32, u32),
 }
 
 /// A file that the policy is asked about. Nothing is held open, which would hold up a revoke.
@@ -60,12 +63,23 @@ struct WantedRead {
     real: PathBuf,
     name: PathBuf,
     flags: OFlag,
+    /// Whether the reader is a user of an image whose rights are not the dispatcher's.
+    is_other_user: bool,
 }
 
 impl Reads {
-    pub(crate) fn new(judged: Arc<Judged>, authorizer: Arc<Authorizer>, asks_server: bool) -> Self {
+    pub(crate) fn new(
+        judged: Arc<Judged>,
+        authorizer: Arc<Authorizer>,
+        asks_server: bool,
+        user: (u32, u32),
+    ) -> Self {
         Self {
-            decider: Decider { judged, authorizer },
+            decider: Decider {
+                judged,
+                authorizer,
+                user,
+            },
             asks_server,
             queue: None,
         }
@@ -138,7 +152,13 @@ impl Decider {
             _ => PathBuf::from(shown),
         };
         let name = self.judged.mounts().name_of(&real)?;
-        (is_plain(&file) && held.confirm().is_ok()).then_some(WantedRead { real, name, flags })
+        let is_other_user = held.deputy.is_some() && !caller.acts_as(self.user);
+        (is_plain(&file) && held.confirm().is_ok()).then_some(WantedRead {
+            real,
+            name,
+            flags,
+            is_other_user,
+        })
     }
 }
 
@@ -157,18 +177,32 @@ impl WantedRead {
         }
     }
 
-    /// Follows no link, so the file is the one that has the judged name.
     fn open(&self, held: &Held) -> Result<OwnedFd> {
-        let found = open_plain(&held.caller().entry("root")?, &self.real, OFlag::empty())?;
-        if !is_plain(&found) {
-            return Err(Errno::EACCES);
+        let (caller, path) = (held.caller(), self.real.as_os_str().as_bytes());
+        match held.deputy.as_ref().filter(|_| self.is_other_user) {
+            Some(deputy) => (deputy.ask(held, Task::Read(path.into(), self.flags.bits()), None)?)
+                .ok_or(Errno::EACCES),
+            None => open_for(caller, &caller.entry("root")?, &self.real, self.flags),
         }
-        // The workload can take a lease on a file, for which an open would wait.
-        let flags = self.flags & KEPT;
-        let at_once = flags | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
-        let file = open(&by_descriptor(found.as_fd()), at_once, Mode::empty())?;
-        fcntl(&file, FcntlArg::F_SETFL(flags)).map(|_| file)
     }
+}
+
+/// Follows no link, so the file is the one that has the judged name.
+pub(super) fn open_for(
+    caller: Caller,
+    root: &OwnedFd,
+    real: &Path,
+    flags: OFlag,
+) -> Result<OwnedFd> {
+    let found = caller.open_plain(root, real, OFlag::empty())?;
+    if !is_plain(&found) {
+        return Err(Errno::EACCES);
+    }
+    // The workload can take a lease on a file, for which an open would wait.
+    let flags = flags & KEPT;
+    let at_once = flags | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
+    let file = open(&by_descriptor(found.as_fd()), at_once, Mode::empty())?;
+    fcntl(&file, FcntlArg::F_SETFL(flags)).map(|_| file)
 }
 
 fn refuse(held: Held) {

@@ -49,7 +49,7 @@ use nix::{
     },
 };
 
-use crate::{control::files::inside, files::worker, net};
+use crate::{calls::deputy, control::files::inside, files::worker, net};
 
 /// A sandbox for code that AI agents write
 #[derive(Parser)]
@@ -117,6 +117,8 @@ enum Job {
     Relay,
     #[command(name = worker::wire::SUBCOMMAND, hide = true)]
     Worker,
+    #[command(name = deputy::SUBCOMMAND, hide = true)]
+    Deputy,
     #[cfg(feature = "services")]
     #[command(name = crate::policy::engine::wire::SUBCOMMAND, hide = true)]
     PolicyEngine,
@@ -176,6 +178,7 @@ pub fn services_main(arguments: Vec<OsString>) -> u8 {
         Job::Completions { shell } => manual::completions(shell),
         Job::Manual => manual::page(),
         Job::Relay => net::relay::main(),
+        Job::Deputy => deputy::serve::main(),
         Job::Worker => worker::main(),
         #[cfg(feature = "services")]
         Job::PolicyEngine => crate::services::engine::main(),

@@ -11,7 +11,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use isolate::{Action, HOSTNAME, ImageLayers};
+use isolate::{Action, HOSTNAME, ImageLayers, Step};
 use launch::{
     Cannot, Error, Result, cause, escaped,
     plan::{
@@ -150,7 +150,6 @@ impl ImageRoot {
         let Some(name) = &spec.image else {
             return Ok(None);
         };
-        refuse_pairs(spec)?;
         let (stored, ids) = stored(spec, name)?;
         let layers = File::open(stored.folder.join(LAYERS)).cannot("open the image's layers")?;
         let is_set = |name: &str| {
@@ -205,6 +204,14 @@ impl ImageRoot {
                 "in an image only root can write what {flag} gives, and the command would run as \
                  {}; add --user root",
                 escaped(&self.default_user)
+            )));
+        }
+        // Neither the mount nor Landlock, with its rule on the root, would refuse a write.
+        if let Some(grant) = (plan.grants.iter()).find(|it| !it.writable && it.is_special()) {
+            return Err(Error::invalid(format!(
+                "--ro {}: in an image a device, socket or pipe can't be kept read-only; grant it \
+                 with --rw",
+                quoted(&grant.source)
             )));
         }
         plan.ids = self.ids_of(&user);
@@ -304,6 +311,25 @@ impl ImageRoot {
     /// Gives init the layers, once the steps are complete.
     pub(crate) fn finish(&mut self, plan: &Plan, resources: &mut Resources) -> Result<()> {
         let view = self.view(None);
+        let is_link = |step: &&Step| match &step.action {
+            Action::Ensure(entry) => matches!(**entry, Action::Link(_)),
+            _ => false,
+        };
+        for link in resources.steps.iter().filter(is_link) {
+            let dest = Path::new("/").join(OsStr::from_bytes(link.path.to_bytes()));
+            let grant = plan
+                .grants
+                .iter()
+                .find(|it| it.is_judged && it.dest == dest);
+            if let Some(grant) = grant.filter(|_| !view.lacks(&dest)) {
+                return Err(Error::invalid(format!(
+                    "--ro {}: the policy could not be enforced at {}, which the image has; \
+                     give it a DEST that is new, or directly in /",
+                    quoted(&grant.source),
+                    quoted(&dest)
+                )));
+            }
+        }
         let steps = resources.steps.iter();
         let ensured = steps.filter(|it| matches!(it.action, Action::Ensure(_)));
         let ensured = ensured.map(|it| Path::new("/").join(OsStr::from_bytes(it.path.to_bytes())));
@@ -390,15 +416,5 @@ impl ImageRoot {
         for ((name, value), _) in variables.into_iter().zip(self.has_set).filter(|it| !it.1) {
             environment.set(name, value);
         }
-    }
-}
-
-fn refuse_pairs(spec: &Spec) -> Result<()> {
-    match spec.policy.is_some() && !spec.ro.is_empty() {
-        // Landlock's rule on the root would let its files be read unasked.
-        true => Err(Error::invalid(
-            "--policy can't judge the reads of --ro in an image; grant the folder with --cow",
-        )),
-        false => Ok(()),
     }
 }

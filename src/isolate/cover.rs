@@ -17,7 +17,7 @@ use nix::{
         },
         time::TimeSpec,
     },
-    unistd::{fchdir, symlinkat},
+    unistd::{fchdir, geteuid, symlinkat},
 };
 
 use crate::{
@@ -70,6 +70,9 @@ impl StandIns {
             mkdirat(folder, name, Mode::S_IRWXU)?;
         } else if stand_in.mode & libc::S_IFMT == libc::S_IFSOCK {
             mknodat(folder, name, SFlag::S_IFSOCK, Mode::S_IRWXU, 0)?;
+        } else if stand_in.is_closed() && geteuid().is_root() {
+            // No mode stops root of an image, but a device on this mount opens for nobody.
+            mknodat(folder, name, SFlag::S_IFCHR, Mode::S_IRWXU, 0)?;
         } else {
             let flags = OFlag::O_WRONLY | OFlag::O_CREAT;
             let file = openat(folder, name, flags, Mode::S_IRWXU)?;

@@ -11,7 +11,7 @@ use std::{
 
 use nix::{
     errno::Errno,
-    fcntl::{AT_FDCWD, OFlag, open},
+    fcntl::{AT_FDCWD, OFlag, open, openat},
     mount::{MntFlags, MsFlags, mount, umount2},
     sys::stat::{FileStat, Mode, SFlag, fstat, mknod, umask},
     unistd::{chdir, mkdir, pivot_root, symlinkat, write},
@@ -19,7 +19,7 @@ use nix::{
 use rustix::fs::{OFlags, ResolveFlags, openat2};
 
 use crate::{
-    Failure, Setup, Stage,
+    Failure, Rights, Ruleset, Setup, Stage,
     cover::{HOSTS_SPARE, StandIns},
     failure::{During, Result},
     image_root, overlay,
@@ -97,11 +97,34 @@ pub(crate) fn take(step: &Step, setup: &Setup, stand_ins: &mut StandIns) -> nix:
         Action::HoldHomes => overlay::hold_homes(path),
         Action::Guard(covered) if is_gone_from_overlay(path, covered, setup) => Ok(()),
         Action::Guard(covered) => stand_ins.cover(path, covered),
+        Action::AllowEntries => (setup.ruleset).map_or(Ok(()), |it| allow_entries(it, path)),
         Action::Allow { rights, is_folder } => match &setup.ruleset {
             Some(ruleset) => ruleset.allow(locate(path)?.as_fd(), *is_folder, *rights),
             None => Ok(()),
         },
     }
+}
+
+#[inline(never)] // Its large frame would cost every launch a page fault.
+fn allow_entries(ruleset: &Ruleset, path: &CStr) -> nix::Result<()> {
+    let folder = open(path, OFlag::O_DIRECTORY, Mode::empty())?;
+    let allow = |name: &CStr| {
+        let entry = openat(
+            &folder,
+            name,
+            OFlag::O_PATH | OFlag::O_NOFOLLOW,
+            Mode::empty(),
+        )?;
+        match (
+            fstat(&entry)?.st_mode & libc::S_IFMT,
+            sys::mount::is_root(entry.as_fd())?,
+        ) {
+            (libc::S_IFLNK, _) | (_, true) => Ok(()),
+            (kind, _) => ruleset.allow(entry.as_fd(), kind == libc::S_IFDIR, Rights::Own),
+        }
+    };
+    let failure = sys::folder::find(folder.as_fd(), |entry| allow(entry.file_name()).err());
+    failure.map_err(sys::for_nix)?.map_or(Ok(()), Err)
 }
 
 pub(crate) fn fill(file: OwnedFd, contents: &[u8]) -> nix::Result<()> {

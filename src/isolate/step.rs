@@ -43,6 +43,8 @@ pub enum Action {
     HoldHomes,
     /// A mask, or another cover on an entry of the host.
     Guard(Covered),
+    /// Allows all below each entry of a folder, but for links and mounts.
+    AllowEntries,
     Allow {
         rights: Rights,
         is_folder: bool,

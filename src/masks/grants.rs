@@ -62,7 +62,8 @@ impl Guarded {
         let is_writable_file = |it: &Granted| it.writable && it.metadata.is_file();
         let mut finder = Finder {
             log: (spec.audit.as_ref()).and_then(|it| std::path::absolute(it).ok()),
-            masks_pipes: grants.iter().any(is_writable_file),
+            masks_pipes: spec.image.is_some() || grants.iter().any(is_writable_file),
+            overrides_modes: spec.image.is_some(),
             masks_sockets: has_mounts
                 && !(spec.uses(Layer::Landlock) && ruleset::governs_sockets()),
             stranded: toolchains.stranded.clone(),

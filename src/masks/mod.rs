@@ -165,6 +165,8 @@ pub(crate) struct Finder {
     /// Whether Landlock leaves sockets, and pipes in read-only grants, within reach.
     masks_sockets: bool,
     masks_pipes: bool,
+    /// Whether the command can be root of an image, whom no mode keeps out of the caller's files.
+    overrides_modes: bool,
     /// Whether git inside reads the ignore file in the sandbox's own home.
     pub(crate) has_ignore_file: bool,
     /// Venvs whose Python is not in the sandbox.

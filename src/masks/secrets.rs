@@ -135,8 +135,10 @@ impl Scan<'_> {
     /// One that it closes meanwhile has its masks already.
     fn lock(&mut self, guard: Guard) -> Result<()> {
         let folder = &guard.entry;
-        let is_ours = fs::metadata(folder).is_ok_and(|it| it.uid() == geteuid().as_raw());
-        let can_open = |it: &Granted| it.writable && folder.starts_with(&it.source);
+        let overrides = self.is_open_to_root(folder);
+        let is_ours =
+            overrides || fs::metadata(folder).is_ok_and(|it| it.uid() == geteuid().as_raw());
+        let can_open = |it: &Granted| (it.writable || overrides) && folder.starts_with(&it.source);
         if !(is_ours && self.new.iter().any(can_open)) {
             return Ok(());
         }
@@ -149,6 +151,13 @@ impl Scan<'_> {
         let stand_in = Stamp::of(folder).map(|it| stand_in::closed(&it));
         (self.guards.found).extend(stand_in.map(|stand_in| Guard { stand_in, ..guard }));
         Ok(())
+    }
+
+    /// Whether root of an image may get into what the caller can't read. Any owner but the host's
+    /// root may be the caller, or one of the caller's subordinate ids.
+    fn is_open_to_root(&self, entry: &Path) -> bool {
+        let may_be_mapped = |owner| owner != 0 || geteuid().is_root();
+        self.finder.overrides_modes && fs::metadata(entry).is_ok_and(|it| may_be_mapped(it.uid()))
     }
 
     /// A socket that a past run left in a writable folder must stay free to be removed.
@@ -188,13 +197,16 @@ impl Scan<'_> {
             }
         }
         let start = |limit| if_there(path, plain_file::read_start(&guard.entry, limit));
+        let is_key = |start: Option<Vec<u8>>, test: fn(&[u8]) -> bool| {
+            start.map_or_else(|| self.is_open_to_root(&guard.entry), |it| test(&it))
+        };
         guard.why = match suspect {
             // A copy of a stand-in must stay free to be removed.
             _ if stamp.is(libc::S_IFREG) && stamp.size == 0 => return Ok(()),
             Suspect::Secret(why) => why,
             Suspect::KeyStore => "a store of keys",
-            Suspect::Key if start(MAX_READ)?.is_some_and(|it| has_key(&it)) => "a private key",
-            Suspect::Unmarked if start(64)?.is_some_and(|it| starts_as_key(&it)) => "a private key",
+            Suspect::Key if is_key(start(MAX_READ)?, has_key) => "a private key",
+            Suspect::Unmarked if is_key(start(64)?, starts_as_key) => "a private key",
             Suspect::Settings if stamp.size > MAX_READ => "credentials",
             Suspect::Settings if !start(MAX_READ)?.is_some_and(|it| is_plain(&it)) => "credentials",
             _ => return Ok(()),

@@ -26,6 +26,7 @@ pub(crate) fn judged_shelf() -> PathBuf {
 pub(crate) struct Judged {
     /// Why this sandbox can judge no reads, to follow "because".
     missing: Option<String>,
+    in_image: bool,
     /// The host's trees that can be read as the system or as a toolchain.
     public: Vec<PathBuf>,
     /// The host's trees that got a rule of their own at launch, which outlasts a revoke.
@@ -148,6 +149,11 @@ impl Judged {
             }
             grant.is_judged = !writable.iter().any(|it| grant.source.starts_with(it));
         }
+        if plan.closes_top() {
+            let warning = "so that the policy can judge --ro, nothing can be created or removed \
+                           directly in the image's /";
+            plan.warnings.push(warning.into());
+        }
         let layers = [
             (Layer::Namespaces, "namespaces"),
             (Layer::Landlock, "landlock"),
@@ -158,15 +164,21 @@ impl Judged {
             Some((_, layer)) => Some(format!(
                 "of --without {layer}; drop that, the grant or the policy"
             )),
+            None if plan.is_image && !plan.closes_top() => Some(
+                "in an image that takes a --ro grant at launch, which keeps new entries out of /; \
+                 start a new sandbox with one"
+                    .into(),
+            ),
             None => listener::obstacle().map(|it| format!("{it}, or grant it with --cow")),
         };
         Ok(Some(Self {
             missing,
-            public: plan
-                .rootfs
-                .clone()
-                .map_or(programs.into(), |root| vec![root]),
-            ruled: (grants.iter().filter(|it| !it.is_judged && !it.is_cow))
+            in_image: plan.is_image,
+            public: plan.rootfs.clone().map_or(
+                programs.into_iter().filter(|_| !plan.is_image).collect(),
+                |root| vec![root],
+            ),
+            ruled: (plan.grants.iter().filter(|it| !it.is_judged && !it.is_cow))
                 .map(|it| it.source.clone())
                 .collect(),
             mounts: RwLock::default(),
@@ -181,7 +193,7 @@ impl Judged {
         for grant in grants.iter().filter(|it| it.is_judged) {
             self.check_source(&grant.source)?;
             // At its own path, a grant takes the copy's place.
-            if grant.dest != grant.source && crate::etc::has_copy(&grant.source) {
+            if !self.in_image && grant.dest != grant.source && crate::etc::has_copy(&grant.source) {
                 let why = "it can be read as part of the system; drop DEST";
                 return Err(cannot_judge(&grant.source, why));
             }
@@ -214,8 +226,12 @@ impl Judged {
     /// Finds `grant` a place that no rule reaches. It must come just before the grant's own steps.
     pub(crate) fn make_room(&self, layout: &mut Layout, grant: &Granted) -> Result<()> {
         let dest = &grant.dest;
+        // Each entry of an image's `/` is yet to get its rule, unless it is a grant.
+        let in_top =
+            (self.in_image && layout.is_scratch(dest)).then(|| dest.iter().take(2).collect());
+        let in_top = in_top.filter(|it: &PathBuf| it != dest);
         if grant.is_judged
-            && let Some(ruled) = layout.rule_above(&layout.place_of(dest))
+            && let Some(ruled) = layout.rule_above(&layout.place_of(dest)).or(in_top)
             && !(layout.is_own(dest)
                 && ruled != *dest
                 && layout.shelve(dest, &mirrored(dest), grant.metadata.is_dir())?)

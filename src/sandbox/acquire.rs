@@ -27,7 +27,7 @@ pub(super) struct Acquired {
 pub(super) fn acquire(plan: &mut Plan, spec: &Spec, argv: &[OsString]) -> Result<Acquired> {
     let mut resources = plan.acquire(spec)?;
     let policy = spec.policy.as_deref().map(engine::shown);
-    let held_calls = HeldCalls::plan(spec, &mut resources, &mut plan.warnings)?;
+    let held_calls = HeldCalls::plan(spec, &mut resources, plan)?;
     let settings = match plan.is_image {
         true => Settings::Loose(Default::default()),
         false => Settings::of(plan.rootfs.as_deref())?,

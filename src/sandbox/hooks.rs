@@ -158,6 +158,7 @@ impl Hooks for FeatureHooks {
         let Sandbox {
             mask_watcher,
             features,
+            calls,
             ..
         } = &*self.sandbox;
         outcome.error = (mask_watcher.fault().or(self.fault.take()))
@@ -169,6 +170,7 @@ impl Hooks for FeatureHooks {
         outcome.echoed = echoed_notes.len() + echoed;
         let earlier = [echoed_notes, refusals, notes, mask_watcher.take_notes()];
         outcome.warnings.splice(..0, earlier.concat());
+        (outcome.warnings).extend(calls.as_ref().and_then(Dispatcher::hand_back));
         outcome.warnings.extend(features.cows.dropped_changes());
         for (limit, value) in strikes {
             // A failure shows when the exit is recorded.

@@ -161,18 +161,21 @@ impl Prepared {
                 judged,
                 authorizer,
                 policy_file,
+                cows,
+                home,
                 ..
             } = &sandbox.features;
-            let reads = (judged.clone().zip(authorizer.clone()))
-                .map(|(judged, authorizer)| Reads::new(judged, authorizer, policy_file.is_none()));
-            let identity = &init.plan.identity;
-            sandbox.calls = Some(Dispatcher::start(
-                calls,
-                identity,
-                no_namespaces.as_ref(),
-                reads,
-                bus,
-            )?);
+            let user = (init.plan.identity.host_uid, init.plan.identity.host_gid);
+            let reads = (judged.clone().zip(authorizer.clone())).map(|(judged, authorizer)| {
+                Reads::new(judged, authorizer, policy_file.is_none(), user)
+            });
+            let calls = Dispatcher::start(calls, &init, no_namespaces.as_ref(), reads, bus)?;
+            let grants = init.plan.grants.iter().filter(|it| it.writes_host());
+            (grants.map(|it| &it.source))
+                .chain(cows.folders.iter().flat_map(|it| &it.home))
+                .chain(home.iter().map(|it| &it.path))
+                .for_each(|folder| calls.expect_writes(folder));
+            sandbox.calls = Some(calls);
         }
         let hooks = FeatureHooks::new(sandbox.into(), disk);
         Ok(Run::new(init, hooks, launched, timed_from))
@@ -207,6 +210,7 @@ impl Drop for Sandbox {
         self.init.kill();
         self.features.authorizer.as_ref().inspect(|it| it.close());
         self.init.kill_and_reap();
+        self.calls.as_ref().and_then(Dispatcher::hand_back);
         drop(self.calls.as_ref().map(Dispatcher::pause));
         self.mask_watcher.close(&self.init, true);
     }

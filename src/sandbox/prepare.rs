@@ -214,6 +214,16 @@ impl Features {
             layout.make(path, Action::File(text))?;
         }
         (self.image.iter()).try_for_each(|it| it.make_working_folder(layout, plan))?;
+        if plan.closes_top() {
+            layout.then("/".as_ref(), Action::AllowEntries)?;
+            // A new overlay there would have no rule.
+            let in_top = self
+                .cows
+                .folders
+                .iter_mut()
+                .filter(|it| it.place.iter().count() == 2);
+            in_top.for_each(|it| it.is_swappable = false);
+        }
         let earlier = layout.mounts().count();
         self.settings
             .fill(layout, spec.is_changeable() && !spec.is_forked)?;

@@ -19,6 +19,7 @@ use nix::{
         stat::{FchmodatFlags, FileStat, Mode, UtimensatFlags, fchmodat, fstat, utimensat},
         time::TimeSpec,
     },
+    unistd::fchownat,
 };
 use rustix::fs::{Access, AtFlags, CWD, OFlags, RenameFlags};
 
@@ -28,7 +29,7 @@ use crate::{
 };
 
 /// A name in a folder.
-pub(super) struct Operand {
+pub(in crate::calls) struct Operand {
     pub(super) folder: OwnedFd,
     pub(super) name: OsString,
 }
@@ -117,6 +118,11 @@ impl Inode {
     pub(super) fn set_mode(&self, mode: u32) -> Result<()> {
         let mode = Mode::from_bits_truncate(mode);
         fchmodat(AT_FDCWD, &self.handle(), mode, FchmodatFlags::FollowSymlink)
+    }
+
+    pub(super) fn set_owner(&self, like: &FileStat) -> Result<()> {
+        let (uid, gid) = (Some(like.st_uid.into()), Some(like.st_gid.into()));
+        fchownat(&self.fd, "", uid, gid, nix::fcntl::AtFlags::AT_EMPTY_PATH)
     }
 
     pub(super) fn set_times(&self, like: &FileStat) -> Result<()> {

@@ -1,6 +1,6 @@
-//! Lets a folder of the host be renamed in a `--cow` folder, where the overlay would say EXDEV.
-//! The folder is rebuilt in the upper layer, and then the kernel makes the caller's own call. So a
-//! path that changes in the caller's memory gains it nothing.
+//! Lets a folder of the host be renamed in a `--cow` folder, and one of an image in the root, where
+//! the overlay would say EXDEV. The folder is rebuilt in the upper layer, and then the kernel makes
+//! the caller's own call. So a path that changes in the caller's memory gains it nothing.
 
 mod entry;
 mod rebuild;
@@ -20,14 +20,18 @@ use launch::{kernel_file, lock};
 use nix::{
     Result,
     errno::Errno,
-    fcntl::readlink,
-    sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs},
+    fcntl::{OFlag, readlink},
+    sys::{
+        stat::fstat,
+        statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs},
+    },
 };
 
 use self::entry::{Inode, Operand};
 use super::{
     Held, by_descriptor,
     caller::{Caller, HERE},
+    deputy::{Deputy, Task},
 };
 
 /// How many renames may wait for the one that is being prepared.
@@ -51,11 +55,15 @@ impl Renames {
     }
 
     pub(super) fn handle(&mut self, held: Held) {
-        if !Rename::of(&held).is_ok_and(|rename| rename.is_some()) {
+        let may_need_help = match held.deputy {
+            Some(_) => may_move_folder(&held),
+            None => Rename::of(&held, false).map(|rename| rename.is_some()),
+        };
+        if may_need_help != Ok(true) {
             return held.answer(Response::Proceed);
         }
         if self.queue.is_none() {
-            self.queue = self.start_worker();
+            self.queue = self.start_worker(held.deputy.as_deref());
         }
         let unsent = match &self.queue {
             Some(queue) => queue.try_send(held),
@@ -66,15 +74,20 @@ impl Renames {
         }
     }
 
-    fn start_worker(&self) -> Option<SyncSender<Held>> {
+    fn start_worker(&self, deputy: Option<&Deputy>) -> Option<SyncSender<Held>> {
         let (queue, waiting) = mpsc::sync_channel::<Held>(QUEUE);
         let (user, at_work) = (self.user, Arc::clone(&self.at_work));
+        // A rebuild would hold up all else that the first deputy does.
+        let deputy = deputy.map(|first| Deputy::new(Arc::clone(&first.brief)));
         let work = move || {
             for held in waiting {
                 let _at_work = lock(&at_work);
                 // The tree may have changed while the call waited, so it is looked up again.
-                let prepared = Rename::of(&held)
-                    .and_then(|rename| rename.map_or(Ok(()), |rename| rename.prepare(&held, user)));
+                let prepare = |rename: Rename| rename.prepare(&rename.folders()?, &held, user);
+                let prepared = match &deputy {
+                    Some(deputy) => deputy.ask(&held, Task::Rename, None).map(drop),
+                    None => Rename::of(&held, false).and_then(|it| it.map_or(Ok(()), prepare)),
+                };
                 held.answer(match prepared {
                     Err(Errno::ENOSPC | Errno::EDQUOT | Errno::ENOTEMPTY) => {
                         Response::Return(prepared)
@@ -88,22 +101,35 @@ impl Renames {
     }
 }
 
-/// A rename within a `--cow` folder.
-struct Rename {
+/// The source and the target, each as a folder and the address of a path, and the flags.
+fn operands(held: &Held) -> ((u64, u64), (u64, u64), u32) {
+    let [a, b, c, d, e, _] = held.arguments();
+    match held.name {
+        "rename" => ((HERE, a), (HERE, b), 0),
+        "renameat" => ((a, b), (c, d), 0),
+        _ => ((a, b), (c, d), e as u32),
+    }
+}
+
+/// All that the supervisor can tell in an image, whose folders it may be unable to touch.
+fn may_move_folder(held: &Held) -> Result<bool> {
+    let (caller, ((start, address), _, flags)) = (held.caller(), operands(held));
+    let source = caller.find(start, &caller.path(address)?, OFlag::O_NOFOLLOW)?;
+    Ok(flags == libc::RENAME_EXCHANGE || fstat(source)?.st_mode & libc::S_IFMT == libc::S_IFDIR)
+}
+
+/// A rename within a `--cow` folder, or within the root of an image.
+pub(super) struct Rename {
     from: Operand,
     to: Operand,
     flags: u32,
+    is_in_root: bool,
 }
 
 impl Rename {
     /// `None` if the kernel is sure to need no help.
-    fn of(held: &Held) -> Result<Option<Self>> {
-        let (caller, [a, b, c, d, e, _]) = (held.caller(), held.arguments());
-        let (from, to, flags) = match held.name {
-            "rename" => ((HERE, a), (HERE, b), 0),
-            "renameat" => ((a, b), (c, d), 0),
-            _ => ((a, b), (c, d), e as u32),
-        };
+    pub(super) fn of(held: &Held, has_image: bool) -> Result<Option<Self>> {
+        let (caller, (from, to, flags)) = (held.caller(), operands(held));
         let is_exchange = flags == libc::RENAME_EXCHANGE;
         let from = Operand::named(caller, from)?;
         let source = from.open()?;
@@ -114,17 +140,28 @@ impl Rename {
         }
         let to = Operand::named(caller, to)?;
         let mount = sys::mount::id_of(from.folder.as_fd(), c"")?;
-        if mount != sys::mount::id_of(to.folder.as_fd(), c"")? || !is_cow(caller, mount)? {
+        let is_in_root =
+            has_image && mount == sys::mount::id_of(caller.entry("root")?.as_fd(), c"")?;
+        if mount != sys::mount::id_of(to.folder.as_fd(), c"")?
+            || !(is_in_root || is_cow(caller, mount)?)
+        {
             return Ok(None);
         }
         held.confirm()?;
         let needs_help = source.may_be_merged()? || (is_exchange && to.open()?.may_be_merged()?);
-        Ok(needs_help.then_some(Self { from, to, flags }))
+        Ok(needs_help.then_some(Self {
+            from,
+            to,
+            flags,
+            is_in_root,
+        }))
     }
 
-    /// Copies nothing for a rename that would fail anyway.
-    fn prepare(&self, held: &Held, user: (u32, u32)) -> Result<()> {
-        let Self { from, to, flags } = self;
+    /// The folders that it moves. Nothing is copied for a rename that would fail anyway.
+    pub(super) fn folders(&self) -> Result<Vec<&Operand>> {
+        let Self {
+            from, to, flags, ..
+        } = self;
         let source = from.open()?;
         let target = match to.open() {
             Err(Errno::ENOENT) => None,
@@ -133,8 +170,10 @@ impl Rename {
         let mut moves = vec![(from, &source, to)];
         match (&target, *flags) {
             (Some(target), libc::RENAME_EXCHANGE) => moves.push((to, target, from)),
-            (None, libc::RENAME_EXCHANGE) | (Some(_), libc::RENAME_NOREPLACE) => return Ok(()),
-            (Some(target), _) if !target.is_folder() => return Ok(()),
+            (None, libc::RENAME_EXCHANGE) | (Some(_), libc::RENAME_NOREPLACE) => {
+                return Ok(Vec::new());
+            }
+            (Some(target), _) if !target.is_folder() => return Ok(Vec::new()),
             _ => {}
         }
         moves.retain(|(_, entry, _)| entry.is_folder());
@@ -143,15 +182,25 @@ impl Rename {
         }
         if let Some(target) = target.as_ref().filter(|_| *flags == 0) {
             if target.path()? == source.path()? {
-                return Ok(());
+                return Ok(Vec::new());
             }
             // The overlay would say EXDEV first, and make the caller try a copy.
             if !target.names()?.is_empty() {
                 return Err(Errno::ENOTEMPTY);
             }
         }
-        let is_wanted = || held.confirm();
-        (moves.iter()).try_for_each(|(place, ..)| rebuild::make_movable(place, user, &is_wanted))
+        Ok(moves.into_iter().map(|(place, ..)| place).collect())
+    }
+
+    /// `user` is the only owner whose files a `--cow` folder can copy.
+    pub(super) fn prepare(
+        &self,
+        folders: &[&Operand],
+        held: &Held,
+        user: (u32, u32),
+    ) -> Result<()> {
+        let (user, is_wanted) = ((!self.is_in_root).then_some(user), || held.confirm());
+        (folders.iter()).try_for_each(|place| rebuild::make_movable(place, user, &is_wanted))
     }
 }
 

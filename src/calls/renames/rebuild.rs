@@ -38,7 +38,7 @@ fn id_of(it: &FileStat) -> FileKey {
 /// `is_wanted` fails when the work should stop. After any failure the tree holds what it held.
 pub(super) fn make_movable(
     place: &Operand,
-    user: (u32, u32),
+    user: Option<(u32, u32)>,
     is_wanted: &dyn Fn() -> Result<()>,
 ) -> Result<()> {
     let top = place.open()?;
@@ -106,7 +106,8 @@ impl Drop for Twin<'_> {
 
 struct Rebuild<'a> {
     top: &'a Inode,
-    user: (u32, u32),
+    /// The only owner whose files can be copied up, if there is such a limit.
+    user: Option<(u32, u32)>,
     is_wanted: &'a dyn Fn() -> Result<()>,
     /// For each lower file with several names, its copy and that copy's path below `top`.
     copies: HashMap<FileKey, (FileKey, PathBuf)>,
@@ -117,7 +118,10 @@ impl Rebuild<'_> {
     fn survey(&self, entry: &Inode, depth: usize) -> Result<u64> {
         (self.is_wanted)()?;
         let status = &entry.status;
-        if (status.st_uid, status.st_gid) != self.user {
+        if self
+            .user
+            .is_some_and(|user| user != (status.st_uid, status.st_gid))
+        {
             return Err(Errno::EPERM);
         }
         if !entry.is_folder() {
@@ -191,6 +195,7 @@ impl Rebuild<'_> {
 fn replace(parent: &OwnedFd, name: &OsStr, old: &Inode) -> Result<()> {
     let twin = Twin::beside(parent, name)?;
     let new = &twin.entry;
+    new.set_owner(&old.status)?;
     old.copy_attributes(new)?;
     let moved = (old.names()?.iter())
         .try_for_each(|name| old.hand_over(name, new))

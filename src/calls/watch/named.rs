@@ -14,10 +14,7 @@ use nix::{
 };
 
 use crate::{
-    calls::{
-        Held, by_descriptor,
-        caller::{Caller, open_plain},
-    },
+    calls::{Held, by_descriptor, caller::Caller},
     events::FileUse,
 };
 
@@ -82,7 +79,7 @@ fn resolve(
     follows: bool,
 ) -> (Option<PathBuf>, Result<()>) {
     if !path.components().any(|part| part == Component::ParentDir) {
-        match open_plain(root, path, OFlag::empty()) {
+        match caller.open_plain(root, path, OFlag::empty()) {
             Err(Errno::ELOOP) => {}
             result => return (None, result.map(drop)),
         }
@@ -92,7 +89,7 @@ fn resolve(
         if entry == Path::new("/proc") {
             return Err(Errno::EXDEV.into());
         }
-        let link = readlinkat(open_plain(root, entry, OFlag::O_NOFOLLOW)?, "").ok();
+        let link = readlinkat(caller.open_plain(root, entry, OFlag::O_NOFOLLOW)?, "").ok();
         Ok(link.filter(|_| follows || !is_last).map(PathBuf::from))
     };
     let stop = match resolver::resolve(Path::new("/"), PathBuf::new(), path, read_link) {

@@ -31,7 +31,7 @@ const ROLLING_BACK: &str = "rolling-back";
 pub(crate) struct KeptHome {
     pub(crate) name: String,
     /// Its real path in the store.
-    path: PathBuf,
+    pub(crate) path: PathBuf,
     pub(crate) folder: OwnedFd,
     /// What the sandbox sees.
     pub(crate) files: OwnedFd,

@@ -76,6 +76,17 @@ pub(crate) fn set_capabilities(kept: u32) -> Result<()> {
     done(unsafe { libc::syscall(libc::SYS_capset, &mut header, &sets) })
 }
 
+/// Makes effective those of the permitted capabilities whose bits are in `mask`, and no others.
+pub fn use_capabilities(mask: u64) -> Result<()> {
+    let (mut header, mut sets) = ([CAPABILITY_VERSION, 0], [0u32; 6]);
+    // SAFETY: both calls take a two-word header and two three-word sets.
+    unsafe {
+        done(libc::syscall(libc::SYS_capget, &mut header, &mut sets))?;
+        (sets[0], sets[3]) = (sets[1] & mask as u32, sets[4] & (mask >> 32) as u32);
+        done(libc::syscall(libc::SYS_capset, &mut header, &sets))
+    }
+}
+
 pub fn install_filter(program: &[sock_filter]) -> Result<()> {
     install_filter_with(0, program).map(drop)
 }

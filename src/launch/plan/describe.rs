@@ -36,6 +36,7 @@ fn in_words(action: &Action, path: &str) -> String {
             };
             format!("mount {source} copy-on-write at {path}, with changes in {home}")
         }
+        Action::AllowEntries => format!("allow full use of what the image has in {path}"),
         Action::HoldHomes => "set scratch space aside for --cow changes".into(),
         Action::Guard(Covered { cover, why, .. }) => {
             // The name may be one that a sandbox chose.

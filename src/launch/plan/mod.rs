@@ -75,6 +75,12 @@ pub fn new_id() -> Result<String> {
 }
 
 impl Plan {
+    /// Whether an image's `/` takes no new entry. A Landlock rule there would reach the judged
+    /// grants, so each of its entries gets one instead.
+    pub fn closes_top(&self) -> bool {
+        self.is_image && self.grants.iter().any(|it| it.is_judged)
+    }
+
     pub fn new(id: String, spec: &Spec) -> Result<Self> {
         spec.check()?;
         let has_namespaces = spec.uses(Layer::Namespaces);

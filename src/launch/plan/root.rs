@@ -39,13 +39,14 @@ impl Root {
         argv: &[OsString],
         layer_homes: &[(PathBuf, u32)],
     ) -> Result<Self> {
+        let closes_top = plan.closes_top();
         let kept = spec.is_forked.then(|| lock(&KEPT_MAPS).take()).flatten();
         let (mut layout, mut maps) = (Layout::default(), kept.unwrap_or_default());
         let mut tree = |part: &Granted| part.tree(&plan.identity, &mut maps, &mut plan.warnings);
         let homes = [&*plan.home, &plan.scratch_home];
         let disk = plan.scratch_limit.or(resources.enforced.limits.disk);
         if plan.is_image {
-            layout = system::furnish_image(disk, layer_homes)?;
+            layout = system::furnish_image(closes_top, disk, layer_homes)?;
         } else {
             system::furnish(&mut layout, homes, disk, layer_homes)?;
             match &plan.rootfs {

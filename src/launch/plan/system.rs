@@ -85,9 +85,20 @@ pub(crate) fn furnish(
 }
 
 /// What a root that is an image has besides. Its `/tmp` and home folders are its own.
-pub(crate) fn furnish_image(disk: Option<u64>, layer_homes: &[(PathBuf, u32)]) -> Result<Layout> {
+pub(crate) fn furnish_image(
+    closes_top: bool,
+    disk: Option<u64>,
+    layer_homes: &[(PathBuf, u32)],
+) -> Result<Layout> {
     let mut layout = Layout::in_image();
-    layout.allow("/", Rights::Own)?;
+    layout.allow(
+        "/",
+        if closes_top {
+            Rights::List
+        } else {
+            Rights::Own
+        },
+    )?;
     devices(&mut layout)?;
     kernel_views(&mut layout, c"hidepid=off")?;
     scratch(&mut layout, &[shared("/dev/shm")], disk, layer_homes)?;

@@ -190,6 +190,9 @@ impl Paths {
         if let Some(home) = &sandbox.features.home {
             home.expect(&shown, &sandbox.init.plan.home)?;
         }
+        if let Some(calls) = sandbox.calls.as_ref().filter(|_| writable) {
+            calls.expect_writes(&shown.source);
+        }
         self.made += 1;
         let number = self.made.to_string();
         let tools = self.tools()?;
