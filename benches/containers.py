@@ -58,7 +58,8 @@ def opened_podman(folder: Path, env: dict[str, str]) -> Iterator[Launcher]:
         places = [f"--root={folder}/podman", f"--runroot={runtime}/run", f"--tmpdir={runtime}/tmp"]
         env = env | {"XDG_RUNTIME_DIR": runtime, "TMPDIR": str(folder)}
         podman = tool("podman", shutil.which("podman") or "", *PODMAN.split(), *places, env=env)
-        podman = replace(podman, mounts=launchers.private_mounts())
+        # conmon starts another podman to clean up, which must not slow the next rival.
+        podman = replace(podman, mounts=launchers.private_mounts(), lingers=0.2)
         if podman.mounts is not None:
             # Root's podman keeps locks and caches in these, whatever it is told.
             with podman.in_its_mounts():

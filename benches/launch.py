@@ -28,7 +28,9 @@ def milliseconds(launcher: Launcher, argv: Argv) -> float:
         time.sleep(0.02)
         began = time.perf_counter()
         launcher.launch(argv)
-        return (time.perf_counter() - began) * 1e3
+        elapsed = time.perf_counter() - began
+    time.sleep(launcher.lingers)
+    return elapsed * 1e3
 
 
 def sample(launchers: Sequence[Launcher], rounds: int) -> Samples:

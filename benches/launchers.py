@@ -61,6 +61,8 @@ class Launcher:
     env: Mapping[str, str] = field(default_factory=small_environment)
     # The descriptor of a mount namespace to start it in.
     mounts: int | None = None
+    # Seconds for which its helpers may work on after it has exited.
+    lingers: float = 0
 
     @contextmanager
     def in_its_mounts(self) -> Iterator[None]:
