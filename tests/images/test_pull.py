@@ -357,6 +357,21 @@ def test_a_failure_that_lasts_is_told_in_the_registrys_words(
     assert len(registry.gets(registry.layers[1])) == tries
 
 
+def test_a_pull_that_has_failed_does_not_wait_to_try_its_other_layers_again(puller, registry):
+    busy, absent = registry.layers[:2]
+    has_asked = threading.Event()
+
+    def answer(request):
+        if busy in request.path:
+            has_asked.set()
+            return Reply(503, headers={"retry-after": "60"})
+        return Reply(404) if absent in request.path and has_asked.wait(PATIENCE_SECONDS) else None
+
+    registry.script = answer
+    assert_refused(puller, registry.name, absent, "404")
+    assert len(registry.gets(busy)) == 1
+
+
 @pytest.mark.parametrize("takes_ranges", [True, False])
 def test_a_download_goes_on_where_it_broke(puller, registry, takes_ranges):
     broken = registry.layers[2]
@@ -442,3 +457,25 @@ def test_a_quiet_run_shows_no_progress_but_says_why_a_pull_failed(puller, regist
     result = puller.sh("echo ran", "--quiet", "--image", registry.name)
     assert (result.out, result.stderr) == ("ran", "")
     puller.sh(":", "--quiet", "--image", f"{registry.name}:absent").assert_refused("404")
+
+
+def test_a_build_pulls_its_base(puller, registry):
+    puller.write("context/Dockerfile", f"FROM {registry.name}\nCOPY Dockerfile /\n")
+    assert puller.call("image", "build", "-t", "built", "context").out
+    assert all(registry.gets(it) for it in registry.layers)
+
+
+def test_a_pull_replaces_a_build_of_the_same_name(puller, registry):
+    assert pull(puller, registry.name).out == registry.digest
+    puller.write("context/Dockerfile", f"FROM {registry.name}\nENV A=1\n")
+    assert puller.call("image", "build", "-t", registry.name, "context").out != registry.digest
+    assert pull(puller, registry.name).out == registry.digest
+
+
+def test_a_pulled_image_is_unpacked_for_a_single_user_with_no_registry(puller, registry, tmp_path):
+    layout(tmp_path / "system", [busybox_layer()])
+    registry.hold_layout(tmp_path / "system")
+    assert pull(puller, registry.name).out
+    registry.seen.clear()
+    assert puller.sh("stat -c %u /home/app", "--single-user", "--image", registry.name).out == "0"
+    assert registry.seen == []

@@ -1,10 +1,7 @@
 //! One repository of a registry, spoken to as the OCI distribution specification says. An error is
 //! the end of a sentence for the user.
 
-use std::{
-    sync::{Mutex, OnceLock, atomic::Ordering::Relaxed},
-    thread,
-};
+use std::sync::{Mutex, OnceLock, atomic::Ordering::Relaxed};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use docker_credential::DockerCredential::{IdentityToken, UsernamePassword};
@@ -16,7 +13,7 @@ use ureq::http::{Method, StatusCode};
 use super::{
     challenge::Challenge,
     login::Login,
-    web::{self, ATTEMPTS, Answer, Failure, Request, Response, Web},
+    web::{self, Answer, Failure, Request, Response, Web},
 };
 use crate::{
     image::name::{DOCKER_HUB, Name, is_digest},
@@ -35,7 +32,7 @@ const MAX_ANSWER: u64 = 1 << 20;
 
 pub(super) struct Client<'a> {
     pub(super) name: &'a Name,
-    web: Web,
+    pub(super) web: Web,
     /// Looked up only when the registry asks, as a credential helper may ask the user in turn.
     login: OnceLock<Login>,
     authorization: Mutex<Option<String>>,
@@ -69,9 +66,7 @@ impl<'a> Client<'a> {
                 .to_owned();
             failures += 1;
             match web::read(response, MAX_DOCUMENT, "its manifest") {
-                Err(Failure::Passing(_)) if failures < ATTEMPTS => {
-                    thread::sleep(web::pause_after(failures))
-                }
+                Err(Failure::Passing(_)) if self.web.pause(failures, None) => {}
                 read => break (read?, claimed),
             }
         };

@@ -1,19 +1,11 @@
 //! Reads a blob from a registry, and takes it up again where a connection broke.
 
-use std::{
-    io::{self, ErrorKind, Read},
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
-    thread,
-};
+use std::io::{self, ErrorKind, Read};
 
-use launch::{Error, Result, cause};
+use launch::{Error, Result};
 use ureq::{BodyReader, http::StatusCode};
 
-use super::{
-    client::Client,
-    progress::Progress,
-    web::{self, ATTEMPTS},
-};
+use super::{client::Client, progress::Progress, web::cause};
 use crate::services::image::{
     oci::{Descriptor, Digest},
     store::Store,
@@ -23,8 +15,6 @@ use crate::services::image::{
 pub(super) struct Downloads<'a> {
     client: &'a Client<'a>,
     progress: Progress,
-    /// Stops those that still run.
-    pub(super) is_over: AtomicBool,
 }
 
 /// Its bytes are unchecked, and it may give more than `size`: the store sees to both.
@@ -40,11 +30,7 @@ struct Download<'a> {
 
 impl<'a> Downloads<'a> {
     pub(super) fn new(client: &'a Client<'a>, progress: Progress) -> Self {
-        Self {
-            client,
-            progress,
-            is_over: false.into(),
-        }
+        Self { client, progress }
     }
 
     pub(super) fn put(&self, blob: &Descriptor, store: &Store) -> Result<()> {
@@ -98,9 +84,9 @@ impl Download<'_> {
     }
 
     fn read_or_resume(&mut self, buffer: &mut [u8]) -> Result<usize, String> {
-        let mut failures = 0;
+        let (web, mut failures) = (&self.shared.client.web, 0);
         loop {
-            if self.shared.is_over.load(Relaxed) {
+            if web.is_closed() {
                 return Err("the pull has failed".into());
             }
             let error = match self.attempt(buffer)? {
@@ -108,13 +94,12 @@ impl Download<'_> {
                 Err(error) => error,
             };
             failures += 1;
-            if failures == ATTEMPTS {
+            if !web.pause(failures, None) {
                 let (position, size, why) = (self.position, self.size, cause(error));
                 return Err(format!(
                     "it broke off after {position} of {size} bytes: {why}; try again later"
                 ));
             }
-            thread::sleep(web::pause_after(failures));
         }
     }
 }

@@ -10,7 +10,7 @@ mod web;
 
 use std::{
     collections::HashSet,
-    sync::{Mutex, atomic::Ordering::Relaxed, mpsc},
+    sync::{Mutex, mpsc},
     thread,
 };
 
@@ -118,7 +118,7 @@ fn receive(
         let image = started
             .cannot("start a download")
             .and_then(|()| store.add(manifest, ids, wait_for));
-        downloads.is_over.store(true, Relaxed);
+        client.web.close();
         image
     })
 }

@@ -2,18 +2,17 @@
 
 use std::{
     collections::HashMap,
-    io::{ErrorKind, Read},
+    io::{self, ErrorKind, Read},
     net::IpAddr,
     sync::{
-        Mutex,
+        Condvar, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    thread,
     time::Duration,
 };
 
 use isolate::sys;
-use launch::{cause, lock};
+use launch::lock;
 use ureq::{
     Agent, Body,
     http::{self, Method, Uri},
@@ -22,7 +21,7 @@ use ureq::{
 
 use crate::services::http::{config, pause_in, through_proxy};
 
-pub(super) const ATTEMPTS: u32 = 5;
+const ATTEMPTS: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// A server that asks for more has a quota, and nobody wants to wait for that in silence.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -68,6 +67,8 @@ pub(super) struct Web {
     pub(super) allows_plain: AtomicBool,
     /// Until then a host that is not there is a mistake in the name, and is not tried again.
     pub(super) has_answered: AtomicBool,
+    is_closed: Mutex<bool>,
+    closing: Condvar,
 }
 
 impl Web {
@@ -87,11 +88,32 @@ impl Web {
                 Err(_) => return outcome,
             };
             failures += 1;
-            if failures == ATTEMPTS || asked.is_some_and(|it| it > LONGEST_PAUSE) {
+            if !self.pause(failures, asked) {
                 return outcome;
             }
-            thread::sleep(asked.unwrap_or_else(|| pause_after(failures)));
         }
+    }
+
+    /// Waits for the next attempt, as long as the server has `asked`. False if there is to be none.
+    pub(super) fn pause(&self, failures: u32, asked: Option<Duration>) -> bool {
+        let pause = asked.unwrap_or_else(|| pause_after(failures));
+        let wait = || {
+            self.closing
+                .wait_timeout_while(lock(&self.is_closed), pause, |it| !*it)
+        };
+        failures < ATTEMPTS
+            && pause <= LONGEST_PAUSE
+            && wait().is_ok_and(|(is_closed, _)| !*is_closed)
+    }
+
+    /// Ends the pauses and the downloads, so that a pull that has failed says so soon.
+    pub(super) fn close(&self) {
+        *lock(&self.is_closed) = true;
+        self.closing.notify_all();
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        *lock(&self.is_closed)
     }
 
     fn follow(&self, request: &Request) -> Result<Answer, Failure> {
@@ -217,9 +239,17 @@ fn agent(url: &Uri) -> Agent {
 }
 
 /// Doubles each time, and varies so that machines that failed together don't return together.
-pub(super) fn pause_after(failures: u32) -> Duration {
+fn pause_after(failures: u32) -> Duration {
     let [jitter] = sys::random().unwrap_or([0]);
     (FIRST_PAUSE * (1 << (failures - 1))).mul_f64(0.75 + f64::from(jitter) / 512.0)
+}
+
+pub(super) fn cause(error: io::Error) -> String {
+    match error.kind() {
+        // rustls would send the user to its manual.
+        ErrorKind::UnexpectedEof => "the connection was closed".into(),
+        _ => launch::cause(error),
+    }
 }
 
 pub(super) fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
