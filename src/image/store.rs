@@ -9,7 +9,7 @@ use std::{
     process::{self, Stdio},
 };
 
-use launch::{Cannot, Error, ErrorKind, Result, spec::Spec};
+use launch::{Cannot, Error, ErrorKind, Result, kernel_file, spec::Spec};
 use nix::unistd::geteuid;
 use rustix::{
     fs::{FlockOperation, flock},
@@ -29,9 +29,12 @@ pub(crate) const VERSION: u64 = 1;
 /// In the store.
 pub(crate) const NAMES: &str = "names";
 pub(crate) const TREES: &str = "trees";
-/// In the folder of a map. Both belong to root of that map.
+/// In the folder of a map. They belong to root of that map.
 pub(crate) const LAYERS: &str = "layers";
 pub(crate) const ROOTS: &str = "roots";
+pub(crate) const SEALS: &str = "seals";
+/// In a seal, for the boot id of a layer that has outlasted a restart.
+pub(crate) const PROVEN: &str = "proven";
 
 /// Under `hutch image`.
 pub(crate) const FETCH: &str = helper::subcommand!("fetch");
@@ -87,6 +90,18 @@ pub(crate) fn record_path(top: &Path, full_name: &str) -> PathBuf {
 
 pub(crate) fn blob_path(top: &Path, digest: &str) -> PathBuf {
     top.join("blobs").join(digest.replace(':', "/"))
+}
+
+pub(crate) fn boot_id() -> Result<String> {
+    let id = kernel_file::read_text("/proc/sys/kernel/random/boot_id");
+    Ok(id.cannot("read the boot id")?.trim_ascii().into())
+}
+
+/// Whether a layer is in the `folder` of a map, and no loss of power can have harmed it.
+pub(crate) fn is_trusted(folder: &Path, layer: &str, boot_id: &str) -> bool {
+    let seal = fs::read_link(folder.join(SEALS).join(layer));
+    seal.is_ok_and(|it| it.starts_with(PROVEN) || it.starts_with(boot_id))
+        && folder.join(LAYERS).join(layer).exists()
 }
 
 impl Stored {
@@ -146,18 +161,22 @@ impl Stored {
         };
         retry_on_intr(|| flock(&manifest, FlockOperation::LockShared)).cannot("lock the image")?;
         found.folder = top.join(TREES).join(ids.key());
-        let layers = found.folder.join(LAYERS);
+        let (folder, boot) = (&found.folder, boot_id()?);
         // A removal takes the manifest first, under the lock.
         let is_whole = manifest.metadata().is_ok_and(|it| it.nlink() > 0)
-            && layers.exists()
-            && found.layers.iter().all(|id| layers.join(id).exists());
+            && folder.join(LAYERS).exists()
+            && found.layers.iter().all(|id| is_trusted(folder, id, &boot));
         found.held = Some(manifest);
         Ok(is_whole.then_some(found))
     }
 
     /// A record alone, which holds nothing.
     pub(crate) fn read(path: &Path) -> Option<Self> {
-        let record: Self = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
+        Self::parse(&fs::read(path).ok()?)
+    }
+
+    pub(crate) fn parse(bytes: &[u8]) -> Option<Self> {
+        let record: Self = serde_json::from_slice(bytes).ok()?;
         (record.version == VERSION && is_digest(&record.digest)).then_some(record)
     }
 }

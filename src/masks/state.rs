@@ -87,7 +87,7 @@ impl Scan<'_> {
         };
         self.close(Guard::new(state, Cover::Mask, Role::Fixed, STATE))?;
         // These are large, so their owner may have moved them to another disk.
-        for store in ["workspaces", "homes"].map(|name| real.join(name)) {
+        for store in ["workspaces", "homes", "images"].map(|name| real.join(name)) {
             if state.ends_with("hutch") && store.is_symlink() {
                 self.hide_store(&store)?;
             }

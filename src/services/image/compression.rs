@@ -2,11 +2,11 @@
 
 use std::io::{self, BufRead, BufReader, Cursor, ErrorKind, Read, Write};
 
+use ring::digest::{Context, SHA256};
 use ruzstd::decoding::{
     BlockDecodingStrategy, FrameDecoder,
     errors::{FrameDecoderError, ReadFrameHeaderError},
 };
-use sha2::{Digest as _, Sha256};
 use zlib_rs::{Deflate, DeflateFlush, Inflate, InflateFlush, Status};
 
 use super::oci::Digest;
@@ -184,7 +184,7 @@ impl<W: Write> Write for Gzip<W> {
 /// Takes the digest and the size of what is read or written through it.
 pub(crate) struct Hashed<T> {
     inner: T,
-    hasher: Sha256,
+    hasher: Context,
     size: u64,
 }
 
@@ -192,7 +192,7 @@ impl<T> Hashed<T> {
     pub(crate) fn new(inner: T) -> Self {
         Self {
             inner,
-            hasher: Sha256::new(),
+            hasher: Context::new(&SHA256),
             size: 0,
         }
     }

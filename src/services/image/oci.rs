@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use launch::{Error, Result};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::image::{name::is_digest, store::sha256};
+use crate::{
+    git::objects::hex,
+    image::{name::is_digest, store::sha256},
+};
 
 pub(crate) const INDEX: &str = "application/vnd.oci.image.index.v1+json";
 pub(crate) const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
@@ -51,9 +54,8 @@ impl Digest {
         Self(format!("sha256:{}", sha256(bytes)))
     }
 
-    pub(crate) fn from_hasher(hasher: sha2::Sha256) -> Self {
-        let sum = sha2::Digest::finalize(hasher);
-        Self(format!("sha256:{}", crate::git::objects::hex(&sum)))
+    pub(crate) fn from_hasher(hasher: ring::digest::Context) -> Self {
+        Self(format!("sha256:{}", hex(hasher.finish().as_ref())))
     }
 
     pub(crate) fn as_str(&self) -> &str {

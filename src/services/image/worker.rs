@@ -29,7 +29,7 @@ use rustix::fs::{CWD, StatVfsMountFlags};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{build::FileTask, pack, unpack, unpack::Budget};
+use super::{build::FileTask, pack, store::seals::fingerprint, unpack, unpack::Budget};
 use crate::{
     helper::{self, Channel, HelperProcess, HelperRole},
     image::ids::IdMap,
@@ -56,8 +56,11 @@ pub(crate) struct Root {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Task {
-    /// Applies the layer in the descriptor to the root. Answers with its diff id, and what is left.
+    /// Applies the layer in the first descriptor to the root, whose upper folder is the second.
+    /// Answers with the layer's diff id, that folder's fingerprint, and what is left.
     Unpack(Budget),
+    /// Answers with that of the folder in the descriptor.
+    Fingerprint,
     /// Writes the upper folder in the first descriptor to the second. Answers with `Packed`.
     Pack { left_out: Vec<PathBuf> },
     /// Removes these trees from the folder of the map.
@@ -169,9 +172,8 @@ fn merge(root: &Root) -> io::Result<PathBuf> {
     }
     // A volatile overlay leaves its work folder unfit for another.
     let id = launch::plan::new_id().map_err(io::Error::other)?;
-    let [work, merged] =
-        ["work", "merged"].map(|it| root.upper.with_extension(format!("{id}.{it}")));
-    [&work, &merged].into_iter().try_for_each(fs::create_dir)?;
+    let (work, merged) = (root.upper.with_extension(id), root.upper.clone());
+    fs::create_dir(&work)?;
     // By descriptor, the most layers fit the page that mount(2) takes.
     let lowers = root
         .lowers
@@ -214,11 +216,14 @@ fn perform(order: Order, fds: Vec<OwnedFd>) -> Result<Value> {
         Task::Unpack(mut budget) => {
             let root = tree::open_folder(CWD, "/").cannot("open the image")?;
             let unpacked = unpack::layer(next_fd()?, root.as_fd(), order.has_owners, &mut budget);
+            let diff_id = unpacked.map_err(|why| Error::invalid(why.to_string()))?;
             answer((
-                unpacked.map_err(|why| Error::invalid(why.to_string()))?,
+                diff_id,
+                fingerprint(next_fd()?.as_fd()).cannot("read a layer")?,
                 budget,
             ))
         }
+        Task::Fingerprint => answer(fingerprint(next_fd()?.as_fd()).cannot("read a layer")?),
         Task::Pack { left_out } => {
             let (upper, to) = (next_fd()?, next_fd()?);
             let packed = pack::layer(upper.as_fd(), &left_out, to);

@@ -7,10 +7,6 @@ use std::{
 };
 
 use launch::{Cannot, Error, Result};
-use rustix::{
-    fs::{CWD, RenameFlags, renameat_with},
-    io::Errno,
-};
 
 use super::Store;
 use crate::{
@@ -39,18 +35,24 @@ impl Store {
         let parts = Manifest::parse(&self.document(manifest)?)?;
         let config = Config::parse(&self.document(&parts.config)?, &parts)?;
         let (draft, layers) = (self.draft(ids)?, config.layer_ids());
-        let (mut lowers, mut budget) = (Vec::<PathBuf>::new(), Budget::WHOLE);
+        let (mut lowers, mut new, mut budget) = (Vec::new(), Vec::new(), Budget::WHOLE);
         for (index, (blob, diff_id)) in parts.layers.iter().zip(config.diff_ids()).enumerate() {
             wait_for(blob)?;
-            let mut path = Path::new(LAYERS).join(&layers[index]);
+            let (id, mut path) = (&layers[index], Path::new(LAYERS).join(&layers[index]));
             let mut unpack = || {
                 let file = self.blob(blob)?;
                 let found: Digest;
-                if !draft.folder.join(&path).exists() {
+                if !self.has_layer(&draft, id)? {
                     let root = draft.root(lowers.clone())?;
-                    let worker = draft.start(Some(&root), Task::Unpack(budget), &[file.as_fd()])?;
-                    (found, budget) = worker.finish()?;
+                    let upper = draft.upper(&root)?;
+                    let fds = [file.as_fd(), upper.as_fd()];
+                    let worker = draft.start(Some(&root), Task::Unpack(budget), &fds)?;
+                    // While we have to wait anyway.
+                    file.sync_data().cannot("store it")?;
+                    let fingerprint: Digest;
+                    (found, fingerprint, budget) = worker.finish()?;
                     path = root.upper;
+                    new.push((path.clone(), id, fingerprint));
                 } else if !blob_path(&self.top, blob.digest.as_str()).exists() {
                     // The same files, packed in another way.
                     found = unpack::diff_id(file).map_err(|why| Error::invalid(why.to_string()))?;
@@ -76,10 +78,7 @@ impl Store {
 
         let action = "store the image";
         let blobs = || parts.layers.iter().chain([&parts.config, manifest]);
-        // Or else a loss of power could leave a layer in place whose files are empty.
-        if lowers.iter().any(|it| !it.starts_with(LAYERS)) {
-            rustix::fs::syncfs(&self.lock).cannot(action)?;
-        }
+        // A lost layer can be unpacked again, but a blob that was built here has no other copy.
         for blob in blobs() {
             if let Ok(file) = fs::File::open(self.incoming_path(&blob.digest)) {
                 file.sync_data().cannot(action)?;
@@ -88,12 +87,8 @@ impl Store {
         blobs()
             .try_for_each(|blob| self.publish(blob))
             .cannot(action)?;
-        for (path, id) in lowers.iter().zip(&layers) {
-            let (from, to) = (draft.folder.join(path), draft.folder.join(LAYERS).join(id));
-            match renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE) {
-                Ok(()) | Err(Errno::EXIST) => {}
-                Err(errno) => return Err(errno).cannot(action),
-            }
+        for (path, id, fingerprint) in new {
+            self.place_layer(&draft, &path, id, &fingerprint)?;
         }
         let (settings, digest) = (
             config.config.unwrap_or_default(),

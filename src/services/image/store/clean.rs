@@ -11,7 +11,10 @@ use launch::{Cannot, Error, Result};
 use rustix::fs::FlockOperation;
 use serde::Serialize;
 
-use super::{BLOBS, DRAFTS, INCOMING, STEP, Store, draft::remove_trees, names_in, not_stored};
+use super::{
+    BLOBS, DRAFTS, INCOMING, STEP, Store, draft::remove_trees, names_in, not_stored,
+    seals::set_aside,
+};
 use crate::image::{
     ids::IdMap,
     name::is_digest,
@@ -33,7 +36,7 @@ fn is_named(record: &Stored) -> bool {
     !is_digest(&record.name) && !record.name.starts_with(STEP)
 }
 
-/// It takes no lock on the store, and makes none.
+/// It takes no lock on the store, so that it never waits.
 pub(crate) fn list() -> Result<Vec<Listed>> {
     if !store::top()?.exists() {
         return Ok(Vec::new());
@@ -114,10 +117,18 @@ impl Store {
         Ok(store)
     }
 
+    /// Those that are not damaged. One that can't be read is an error, or its image would seem unused.
     fn records(&self) -> Result<Vec<Stored>> {
-        let folder = self.top.join(NAMES);
-        let read = |key: &String| Stored::read(&folder.join(key));
-        Ok(names_in(&folder)?.iter().filter_map(read).collect())
+        let (folder, mut records) = (self.top.join(NAMES), Vec::new());
+        for path in names_in(&folder)?.iter().map(|key| folder.join(key)) {
+            match fs::read(&path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                read => records.extend(Stored::parse(
+                    &read.cannot(format_args!("read {}", path.display()))?,
+                )),
+            }
+        }
+        Ok(records)
     }
 
     /// Takes an image's manifest away, unless a sandbox holds it. Says whether it did.
@@ -133,16 +144,16 @@ impl Store {
     /// Removes what no manifest leads to.
     fn collect(&self) -> Result<()> {
         let (mut blobs, mut layers) = (HashSet::new(), HashSet::new());
-        let names = self.top.join(NAMES);
-        for key in names_in(&names)? {
-            let record = Stored::read(&names.join(&key));
-            let Some(record) = record.filter(|it| blob_path(&self.top, &it.digest).exists()) else {
-                remove_file(&names.join(key))?;
+        for record in self.records()? {
+            if let Ok(false) = fs::exists(blob_path(&self.top, &record.digest)) {
+                remove_file(&record_path(&self.top, &record.name))?;
                 continue;
-            };
-            if blobs.insert(record.digest.clone())
-                && let Ok((manifest, _)) = self.manifest(&record.digest)
-            {
+            }
+            if blobs.insert(record.digest.clone()) {
+                let (manifest, _) = self.manifest(&record.digest).map_err(|why| {
+                    let digest = &record.digest;
+                    Error::setup(format!("{why}; run \"hutch image remove {digest}\""))
+                })?;
                 let parts = manifest.layers.iter().chain([&manifest.config]);
                 blobs.extend(parts.map(|it| it.digest.to_string()));
             }
@@ -160,7 +171,7 @@ impl Store {
                 .filter(|it| !layers.contains(*it))
             {
                 let aside = folder.join(DRAFTS).join(launch::plan::new_id()?);
-                fs::rename(folder.join(LAYERS).join(id), aside).cannot("remove a layer")?;
+                set_aside(folder, id, &aside)?;
             }
             Ok(())
         });

@@ -13,7 +13,7 @@ use super::{DRAFTS, Store, make_folder};
 use crate::{
     image::{
         ids::IdMap,
-        store::{LAYERS, ROOTS, Stored, TREES},
+        store::{LAYERS, ROOTS, SEALS, Stored, TREES},
     },
     services::image::worker::{Root, Task, Worker},
     tree,
@@ -38,6 +38,7 @@ impl Store {
             DRAFTS.as_ref(),
             path.as_path(),
             ROOTS.as_ref(),
+            SEALS.as_ref(),
             LAYERS.as_ref(),
         ] {
             make_folder(&folder.join(part), Some(ids)).cannot(&action)?;

@@ -23,7 +23,7 @@ impl Store {
     /// The image, which is first loaded, pulled or unpacked for `ids` if it has to be.
     pub(crate) fn fetch(&self, name: &str, ids: &IdMap) -> Result<Stored> {
         let reference = Reference::parse(name)?;
-        let _turn = self.take_turn(&reference)?;
+        let _turn = self.take_turn(&reference.to_string())?;
         if let Some(found) = Stored::find(name, ids)? {
             return Ok(found);
         }
@@ -45,7 +45,7 @@ impl Store {
         if !matches!(reference, Reference::Registry(_)) {
             return self.fetch(name, ids);
         }
-        let _turn = self.take_turn(&reference)?;
+        let _turn = self.take_turn(&reference.to_string())?;
         self.receive_image(&reference, ids)
     }
 
@@ -77,8 +77,8 @@ impl Store {
     }
 
     /// Of many sandboxes that lack the same image, one fetches it while the others wait. Each name
-    /// has a byte to lock, so no file has to be cleaned up.
-    fn take_turn(&self, reference: &Reference) -> Result<File> {
+    /// and each layer has a byte to lock, so no file has to be cleaned up.
+    pub(super) fn take_turn(&self, name: &str) -> Result<File> {
         let action = "wait for another fetch of the image";
         let mut options = File::options();
         let file = options
@@ -89,7 +89,7 @@ impl Store {
         let byte = libc::flock {
             l_type: libc::F_WRLCK as i16,
             l_whence: libc::SEEK_SET as i16,
-            l_start: i64::from_str_radix(&sha256(reference.to_string())[..15], 16).unwrap_or(0),
+            l_start: i64::from_str_radix(&sha256(name)[..15], 16).unwrap_or(0),
             l_len: 1,
             l_pid: 0,
         };

@@ -11,6 +11,7 @@ mod commit;
 mod committer;
 mod draft;
 mod fetch;
+pub(super) mod seals;
 
 use std::{
     fs::{self, DirBuilder, File},

@@ -6,7 +6,7 @@ use std::{
     thread,
 };
 
-use sha2::{Digest as _, Sha256};
+use ring::digest::{Context, SHA256};
 
 use super::too_large;
 use crate::services::image::{
@@ -23,7 +23,7 @@ pub(super) struct Stream {
     emptied: Sender<Vec<u8>>,
     piece: Vec<u8>,
     taken: usize,
-    hasher: Sha256,
+    hasher: Context,
     room: u64,
 }
 
@@ -51,7 +51,7 @@ pub(super) fn read_ahead(
     };
     thread::scope(|scope| {
         let producer = thread::Builder::new().spawn_scoped(scope, produce)?;
-        let (piece, hasher) = (Vec::new(), Sha256::new());
+        let (piece, hasher) = (Vec::new(), Context::new(&SHA256));
         let mut stream = Stream {
             filled,
             emptied,
