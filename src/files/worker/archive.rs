@@ -38,9 +38,9 @@ pub(super) struct Saved {
     /// Its user and group, in a tree that can have several.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) owner: Option<(u32, u32)>,
-    /// In the root of an image: whether nothing of the image shows at this path or below it.
+    /// In the root of an image: whether this folder shows nothing of the image's.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub(super) hides_image: bool,
+    pub(super) is_opaque: bool,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -49,7 +49,7 @@ pub(super) fn capture(
     let (mut listing, mut weight) = (Listing::from([(Bytes::default(), top)]), 0);
     walking(root, |walk| {
         while let Some(name) = walk.next_name()? {
-            if touched.is_some_and(|it| !it.contains(&walk.path)) {
+            if Touched::spares(touched, &walk.path)? {
                 continue;
             }
             let path = Bytes::of(&walk.path);
@@ -62,7 +62,7 @@ pub(super) fn capture(
         }
         Ok(())
     })?;
-    touched.inspect(|it| it.annotate(&mut listing));
+    touched.map_or(Ok(()), |it| it.annotate(&mut listing, weight))?;
     let contents = listing.values().filter_map(|entry| match &entry.kind {
         SavedKind::File(contents) if contents.stored.length > 0 => Some(contents.stored),
         _ => None,

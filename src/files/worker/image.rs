@@ -6,18 +6,21 @@
 //! layer need a look. What a rollback brings back of the image becomes a copy there.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::HashSet,
+    fs::File,
     io,
     os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
 };
 
+use isolate::sys::folder::ENTRY_BYTES;
 use nix::{
     mount::{MsFlags, mount},
     sched::{CloneFlags, unshare},
 };
 use rustix::{
     fs::{CWD, OFlags},
+    io::Errno,
     mount::{OpenTreeFlags, open_tree},
 };
 
@@ -28,51 +31,76 @@ use super::{
     capture::add_weight,
     wire::Bytes,
 };
-use crate::{files::workspace::layer::is_opaque, tree};
+use crate::{
+    files::workspace::layer::is_opaque,
+    tree::{self, Mounts},
+};
 
-/// The paths in an upper layer, and whether each hides all that the image has there and below.
-pub(super) struct Touched(BTreeMap<Bytes, bool>);
-
-impl Touched {
-    /// What the launch `made` counts too. Some of it lies in a layer that only the sandbox has, so
+/// The changes to a root. They are looked up one by one, since a rollback must cope with any number.
+pub(super) struct Touched<'a> {
+    pub(super) upper: &'a OwnedFd,
+    /// What the launch made counts too. Some of it lies in a layer that only the sandbox has, so
     /// every snapshot must hold it.
-    pub(super) fn in_layer(upper: impl AsFd, made: &[Bytes]) -> io::Result<Self> {
-        let (mut found, mut weight) = (BTreeMap::new(), 0);
-        walking(upper, |walk| {
-            while let Some((name, status)) = walk.next_entry()? {
-                let (path, mut hides) = (Bytes::of(&walk.path), true);
-                if tree::is_folder(&status) {
-                    let folder = open_entry(&walk.folder, name.as_ref(), OFlags::DIRECTORY)?;
-                    hides = is_opaque(folder.as_fd())?;
-                    walk.enter(folder.into())?;
-                }
-                weight = add_weight(weight, &path, &Saved::default())?;
-                found.insert(path, hides);
+    pub(super) made: &'a [Bytes],
+}
+
+impl Touched<'_> {
+    /// `None` if `path` is as in the image. Else, whether all that the image has below it is hidden.
+    fn look(&self, path: &Path) -> io::Result<Option<bool>> {
+        let is_on_way = |made: &Bytes| {
+            (made.as_path().strip_prefix("/")).is_ok_and(|made| made.starts_with(path))
+        };
+        let handle = tree::open(
+            self.upper,
+            path,
+            OFlags::PATH | OFlags::NOFOLLOW,
+            Mounts::Refuse,
+        );
+        match handle.map(File::from) {
+            Ok(entry) if entry.metadata()?.is_dir() => {
+                is_opaque(tree::open_folder(entry, ".")?.as_fd()).map(Some)
             }
-            Ok(())
-        })?;
-        for path in made.iter().flat_map(|it| it.as_path().strip_prefix("/")) {
-            for way in path.ancestors().filter(|it| it.parent().is_some()) {
-                found.entry(Bytes::of(way)).or_insert(way == path);
+            Ok(_) => Ok(Some(true)),
+            Err(error)
+                if matches!(
+                    Errno::from_io_error(&error),
+                    Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP)
+                ) =>
+            {
+                Ok(self.made.iter().any(is_on_way).then_some(false))
             }
+            Err(error) => Err(error),
         }
-        Ok(Self(found))
     }
 
-    pub(super) fn contains(&self, path: &Path) -> bool {
-        self.0.contains_key(&Bytes::of(path))
+    /// Whether a walk of a tree can pass over `path`, which it can only in a root.
+    pub(super) fn spares(touched: Option<&Self>, path: &Path) -> io::Result<bool> {
+        touched.map_or(Ok(false), |it| Ok(it.look(path)?.is_none()))
     }
 
-    /// Adds what only the upper layer tells to a listing of the merged tree.
-    pub(super) fn annotate(&self, listing: &mut Listing) {
+    /// Adds what only the upper layer tells to a listing of the merged tree, which has this `weight`.
+    pub(super) fn annotate(&self, listing: &mut Listing, mut weight: usize) -> io::Result<()> {
         let removed = Saved {
             kind: SavedKind::Whiteout,
             ..Saved::default()
         };
-        for (path, &hides) in &self.0 {
-            let entry = listing.entry(path.clone());
-            entry.or_insert_with(|| removed.clone()).hides_image = hides;
-        }
+        walking(self.upper, |walk| {
+            while let Some(name) = walk.next_name()? {
+                let path = Bytes::of(&walk.path);
+                match listing.get_mut(&path) {
+                    Some(entry) if entry.kind == SavedKind::Folder => {
+                        enter(walk, name.as_ref())?;
+                        entry.is_opaque = is_opaque(walk.folder.as_fd())?;
+                    }
+                    Some(_) => {}
+                    None => {
+                        weight = add_weight(weight, &path, &removed)?;
+                        listing.insert(path, removed.clone());
+                    }
+                }
+            }
+            Ok(())
+        })
     }
 
     /// Turns a snapshot's listing into all that a rollback has to see to, by adding the entries of
@@ -93,13 +121,15 @@ impl Touched {
         walking(image, |walk| {
             while let Some(name) = walk.next_name()? {
                 let (name, path) = (Path::new(&name), Bytes::of(&walk.path));
-                let is_lost = walk.path.parent().is_some_and(|it| hidden.contains(it));
-                let Some(hides) = is_lost.then_some(true).or(self.0.get(&path).copied()) else {
+                let hid = |saved: &Saved| saved.kind != SavedKind::Folder || saved.is_opaque;
+                let found = match walk.path.parent() {
+                    _ if listing.get(&path).is_some_and(hid) => continue,
+                    Some(folder) if hidden.contains(folder) => Some(true),
+                    _ => self.look(&walk.path)?,
+                };
+                let Some(hides) = found else {
                     continue;
                 };
-                if listing.get(&path).is_some_and(|saved| saved.hides_image) {
-                    continue;
-                }
                 let entry = original(&walk.folder, name, &path)?;
                 if entry.kind == SavedKind::Folder {
                     hidden.extend(hides.then(|| walk.path.clone()));
@@ -128,17 +158,18 @@ fn original(folder: impl AsFd, name: &Path, path: &Bytes) -> io::Result<Saved> {
     Ok(entry)
 }
 
-/// The least room that these entries take on disk.
+/// About what these entries count against `--disk`.
 pub(super) fn size(listing: &Listing) -> u64 {
-    let mut counted = HashSet::new();
     let size = |entry: &Saved| match &entry.kind {
-        SavedKind::File(contents) if counted.insert(entry.inode) => {
-            let lengths = contents.extents.iter().map(|extent| extent.length);
-            lengths.sum::<u64>().next_multiple_of(BLOCK)
-        }
+        SavedKind::File(contents) => contents.extents.iter().map(|it| it.length).sum(),
+        SavedKind::Folder => BLOCK,
         _ => 0,
     };
-    listing.values().map(size).sum()
+    let mut counted = HashSet::new();
+    let entries = listing.values().filter(|it| counted.insert(it.inode));
+    entries
+        .map(|it| size(it).next_multiple_of(BLOCK).max(ENTRY_BYTES))
+        .sum()
 }
 
 /// The sandbox's root with nothing mounted on it, so that what a grant covers is seen to as well.

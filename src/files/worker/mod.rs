@@ -158,11 +158,11 @@ impl Worker {
         Ok(Archive { file, free, image })
     }
 
-    fn touched(&self) -> Result<Option<Touched>> {
-        let list = |root: &Root| {
-            Touched::in_layer(self.fd(root.upper)?, &root.made).cannot("list the root's changes")
+    fn touched(&self) -> Result<Option<Touched<'_>>> {
+        let Some(Root { upper, made, .. }) = &self.root else {
+            return Ok(None);
         };
-        self.root.as_ref().map(list).transpose()
+        self.fd(*upper).map(|upper| Some(Touched { upper, made }))
     }
 
     /// All that a rollback to the listing at `span` has to see to.
@@ -174,12 +174,9 @@ impl Worker {
         Ok(listing)
     }
 
-    fn weigh(&self, archive: Slot, listing: Span) -> Result<Option<u64>> {
-        let Ok(touched) = self.touched() else {
-            return Ok(None);
-        };
+    fn weigh(&self, archive: Slot, listing: Span) -> Result<u64> {
         let archive = self.archive(archive, Span::default())?;
-        Self::wanted(&archive, listing, touched.as_ref()).map(|it| Some(image::size(&it)))
+        Self::wanted(&archive, listing, self.touched()?.as_ref()).map(|it| image::size(&it))
     }
 
     /// `layer` is where an upper layer lies in its home.

@@ -66,7 +66,7 @@ impl<'a> Restoration<'a> {
         };
         walking(root, |walk| {
             while let Some(name) = walk.next_name()? {
-                if touched.is_some_and(|it| !it.contains(&walk.path)) {
+                if Touched::spares(touched, &walk.path)? {
                     continue;
                 }
                 let (name, path) = (Path::new(&name), walk.path.clone());

@@ -58,8 +58,7 @@ pub(crate) enum Task {
     Capture(CaptureTask),
     /// Answers with warnings.
     Restore(RestoreTask),
-    /// Answers with the bytes that the root's changes would take after a rollback to this listing,
-    /// or with none if its files do not stand still.
+    /// Answers with the bytes that the root's changes would take after a rollback to this listing.
     Weigh { archive: Slot, listing: Span },
     /// Answers with warnings, or with none if it stopped at `max_bytes`.
     Diff(DiffTask),

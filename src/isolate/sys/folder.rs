@@ -17,7 +17,7 @@ use super::for_nix;
 
 const MAX_DEPTH: usize = 1 << 16;
 /// What an entry costs at least, so that empty files are not free.
-const ENTRY_BYTES: u64 = 512;
+pub const ENTRY_BYTES: u64 = 512;
 
 /// Formats a short path without allocating.
 pub(crate) fn short_path<'a>(buffer: &'a mut [u8; 48], path: std::fmt::Arguments) -> &'a [u8] {

@@ -130,8 +130,8 @@ impl Files {
         let upper = self.home(Part::Root)?;
         let (mut call, _) = self.worker_call(Part::Root, upper.as_ref());
         let archive = call.pass(&self.stores[self.store_of(Part::Root)]);
-        match call.run::<Option<u64>>(Task::Weigh { archive, listing }, wanted)? {
-            Some(size) if size > limit => Err(Error::invalid(format!(
+        match call.run::<u64>(Task::Weigh { archive, listing }, wanted)? {
+            size if size > limit => Err(Error::invalid(format!(
                 "cannot roll back, and nothing has changed: with copies of the image's files that \
                  were since changed or removed, the root would take {}M, which is more than --disk \
                  {}; start a sandbox with a larger --disk",

@@ -38,15 +38,7 @@ fn answer<T: Serialize>(channel: &Channel, result: Result<T>) -> Result<()> {
 }
 
 fn commit(channel: &mut Channel, order: &Order) -> Result<String> {
-    let name = match Reference::parse(&order.name)? {
-        Reference::Registry(name) if name.digest().is_none() => name,
-        _ => {
-            return Err(Error::invalid(format!(
-                "cannot name an image '{}'; choose a name with a tag, such as task:v1",
-                order.name
-            )));
-        }
-    };
+    let name = Reference::new_name(&order.name)?;
     let (upper, ids) = (channel.fds.pop().zip(IdMap::from_key(&order.ids)))
         .ok_or_else(|| Error::setup("the order is incomplete"))?;
     let store = Store::open()?;
