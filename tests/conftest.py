@@ -108,6 +108,10 @@ def public_folder() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="sandbox-tests-", dir=parent) as folder:
         os.chmod(folder, 0o755)
         yield Path(folder).resolve()
+        if os.geteuid() != 0:
+            # Only a user namespace can remove what an image's users own.
+            remove = ["unshare", "--map-root-user", "--map-auto", "rm", "-rf", folder]
+            subprocess.run(remove, stderr=subprocess.DEVNULL)
 
 
 @pytest.fixture(scope="session")

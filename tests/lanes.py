@@ -77,7 +77,8 @@ def slow_lanes(hutch: Path) -> list[Lane]:
         files = [
             str(it) for it in Path("tests").glob("*/test_*.py") if "mark.guest" in it.read_text()
         ]
-        command = [*boot, *in_guest, *pytest("-m", "guest", *sorted(files))]
+        make_images = ["sh", "-c", '.venv/bin/python tests/support/images.py && exec "$@"', "-"]
+        command = [*make_images, *boot, *in_guest, *pytest("-m", "guest", *sorted(files))]
         return Lane(f"guest-{kernel}", about, command, no_guest)
 
     def odd_host(name: str, about: str, tests: str, *options: str) -> Lane:

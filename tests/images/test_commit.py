@@ -9,12 +9,13 @@ import pytest
 import images
 from live import started
 from marks import rollback, snapshot
+from sdk import run_script
 
 CHANGES = """
     set -e
     rm /bin/yes; rm -r /home; mkdir /home /srv
     echo made > /srv/file; ln /srv/file /srv/twin; ln -s file /srv/link
-    chown app:staff /srv/file; chmod 750 /srv/file
+    chown app:staff /srv/file; chmod 4750 /srv/file
     su app -c 'umask 77; mkdir /tmp/own; echo mine > /tmp/own/secret'
 """
 LOOK = """
@@ -51,7 +52,7 @@ def test_a_commit_has_the_files_of_that_moment_and_the_sandbox_goes_on(contained
         seen = box.sh(f"{CHANGES}{LOOK} sleep 600 > /dev/null 2>&1 &").out
         digest = commit(box, name).out
         assert box.sh("echo later > /srv/file; grep State:.[RS] /proc/$(pidof sleep)/status").out
-    assert "/srv/twin 750 app:staff 2" in seen
+    assert "/srv/twin 4750 app:staff 2" in seen
     assert "/bin/yes" not in seen
     result = contained.sh(LOOK, "--image", name)
     assert (result.out, result.report["enforced"]["image"]) == (seen, digest)
@@ -113,3 +114,18 @@ def test_a_commit_that_is_refused_names_no_image_and_leaves_the_sandbox(containe
         box.sh("rm /.wh.bin")
         assert commit(box, name).code == 0
         assert name in contained.call("image", "list").out
+
+
+def test_the_sdk_commits_and_the_audit_log_says_so(contained, busybox, name):
+    script = f"""
+        with Sandbox(image={busybox!r}, single_user=True, audit="log.jsonl") as box:
+            box.run("echo saved > /note")
+            print(box.commit({name!r}))
+        with Sandbox(image={name!r}) as box:
+            print(box.run("cat /note").stdout)
+    """
+    digest, note = run_script(contained, script).out.split()
+    assert note == "saved"
+    records = map(json.loads, (contained.folder / "log.jsonl").read_text().splitlines())
+    [record] = (it for it in records if it["event"] == "commit")
+    assert (record["image"], record["digest"]) == (name, digest)

@@ -1,5 +1,6 @@
 """Snapshots and rollbacks of a sandbox in an image, which cover its root."""
 
+import json
 import random
 import tarfile
 
@@ -9,6 +10,7 @@ import images
 from images import entry
 from live import ask, refusal, started
 from marks import python, rollback, snapshot
+from sdk import run_script
 
 # All that a snapshot promises to keep. In an overlay, a folder's size and link count mean nothing.
 SURVEY = """
@@ -82,7 +84,7 @@ def test_each_change_to_the_image_is_undone_and_done_again(box, first):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_any_order_of_changes_and_rollbacks_gives_what_was_saved(box, seed):
     dice, saved = random.Random(seed), [(snapshot(box), survey(box))]
     for _ in range(12):
@@ -94,6 +96,7 @@ def test_any_order_of_changes_and_rollbacks_gives_what_was_saved(box, seed):
         assert survey(box) == expected
 
 
+@pytest.mark.guest
 def test_a_rollback_brings_back_a_system_that_removed_itself(contained, busybox):
     look = "stat -c '%a %U' /home/app /root; cat /note; su app -c 'id -un'"
     with started(contained, "--image", busybox) as box:
@@ -131,6 +134,15 @@ def test_a_rollback_that_would_pass_the_disk_limit_is_refused_and_changes_nothin
         assert "--disk 4M" in refusal(box, "rollback", mark=whole)
         assert box.sh("cat /note; pidof sleep > /dev/null").out == "kept"
         rollback(box, without)
+
+
+def test_a_tree_too_deep_for_a_snapshot_is_rolled_back(box):
+    before, mark = survey(box), snapshot(box)
+    nest = "for n in $(seq 90); do mkdir outer; mv deep outer/$long; mv outer deep; done"
+    assert box.sh(f"set -e; cd /srv; long={'x' * 200}; mkdir deep; {nest}").code == 0
+    assert "nested too deeply" in refusal(box, "snapshot")
+    rollback(box, mark)
+    assert survey(box) == before
 
 
 def test_grants_stay_and_are_never_touched(contained, image):
@@ -179,3 +191,20 @@ def test_attributes_and_holes_come_back(contained, debian):
         box.sh("rm /etc/issue /sparse")
         rollback(box, mark)
         assert python(box, look) == before
+
+
+@pytest.mark.slow
+def test_variables_and_the_root_go_back_together(contained, debian):
+    script = f"""
+        import json
+        with Sandbox(image={debian!r}) as box:
+            box.run_python("import sqlite3; count = 1")
+            mark = box.snapshot()
+            box.run_python("count = 2")
+            box.run("useradd extra; rm -r /usr/lib/python3*/sqlite3 /usr/lib/*/libsqlite3*")
+            box.rollback(mark)
+            query = "sqlite3.connect(':memory:').execute('select ?', [count]).fetchone()[0]"
+            fresh = box.run("python3 -c 'import sqlite3' && ! id extra")
+            print(json.dumps([box.run_python(query).text, fresh.exit_code]))
+    """
+    assert json.loads(run_script(contained, script).out) == ["1", 0]

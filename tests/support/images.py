@@ -11,6 +11,7 @@ import io
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 import tarfile
@@ -25,6 +26,8 @@ ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
 OCI = "application/vnd.oci.image"
 IN_DEBIAN = "adduser,ca-certificates,curl,procps,python3,python3-venv"
 IN_MIRROR = "busybox hello nginx openssh-client postgresql sudo"
+# What apt can do without. An emulated guest takes long over each byte.
+NOT_IN_SLIM = re.compile(r"python|perl|gconv|/man/|debconf|ssl|libcrypto|sqlite|\.md5sums")
 PASSWD = "root:x:0:0:root:/root:/bin/sh\napp:x:1000:1000::/home/app:/bin/sh\n"
 GROUP = "root:x:0:\napp:x:1000:\nstaff:x:50:app\n"
 CLONE_NEWNS = 0x20000
@@ -100,17 +103,23 @@ def busybox_layer() -> bytes:
 
 
 def debian() -> Path:
-    """A folder with the layout `image`, and `mirror`, a flat repository that the image lacks."""
+    """A folder with the layouts `image` and `slim`, and `mirror`, a flat repository for them."""
     release = platform.freedesktop_os_release()["VERSION_CODENAME"]
     recipe = hashlib.sha256(f"{release} {IN_DEBIAN} {IN_MIRROR}".encode()).hexdigest()[:8]
-    parent = Path(os.environ.get("HUTCH_TEST_DIR", "/var/tmp"))
-    folder = parent / f"sandbox-tests-debian-{os.geteuid()}-{recipe}"
+    roots, folder = (
+        Path(f"/var/tmp/sandbox-tests-debian-{uid}-{recipe}") for uid in (0, os.geteuid())
+    )
+    # A guest has no network, and finds what root has made on its host.
+    if (roots / "slim/oci-layout").exists() and roots.lstat().st_uid == 0:
+        return roots
     folder.mkdir(exist_ok=True)
     assert folder.lstat().st_uid == os.geteuid()
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "image/oci-layout").exists():
             make_debian(folder, release)
+        if not (folder / "slim/oci-layout").exists():
+            make_slim(folder)
     return folder
 
 
@@ -135,6 +144,16 @@ def make_debian(folder: Path, release: str) -> None:
     layout(folder / "image", [root], Cmd=["bash"])
 
 
+def make_slim(folder: Path) -> None:
+    shutil.rmtree(folder / "slim", ignore_errors=True)
+    whole = max((folder / "image/blobs/sha256").iterdir(), key=lambda it: it.stat().st_size)
+    with tarfile.open(whole, "r|gz") as archive:
+        kept = (it for it in archive if not NOT_IN_SLIM.search(it.name + it.linkname))
+        files = ((it, archive.extractfile(it) if it.isfile() else None) for it in kept)
+        slim = layer((it, file.read() if file else b"") for it, file in files)
+    layout(folder / "slim", [slim])
+
+
 @contextmanager
 def subordinate_ids(caller: Caller, folder: Path) -> Iterator[None]:
     """Gives an ordinary caller a name and ids, as useradd would, in a private mount namespace."""
@@ -152,3 +171,7 @@ def subordinate_ids(caller: Caller, folder: Path) -> Iterator[None]:
             subprocess.run(["mount", "--bind", folder / name, f"/etc/{name}"], check=True)
             mounts.callback(subprocess.run, ["umount", "--lazy", f"/etc/{name}"], check=True)
         yield
+
+
+if __name__ == "__main__":
+    debian()
