@@ -105,7 +105,10 @@ def public_folder() -> Iterator[Path]:
     """A folder that every caller can reach, gone after the last test."""
     os.umask(0o022)
     parent = os.environ.get("HUTCH_TEST_DIR", "/var/tmp")
-    with tempfile.TemporaryDirectory(prefix="sandbox-tests-", dir=parent) as folder:
+    # The root of the last sandbox in an image may still be on its way out.
+    with tempfile.TemporaryDirectory(
+        prefix="sandbox-tests-", dir=parent, ignore_cleanup_errors=True
+    ) as folder:
         os.chmod(folder, 0o755)
         yield Path(folder).resolve()
         if os.geteuid() != 0:

@@ -3,7 +3,7 @@
 use clap::error::{ContextKind, ErrorKind};
 use launch::is_among;
 
-const FLAGS: [(&str, &str); 10] = [
+const FLAGS: [(&str, &str); 12] = [
     (
         "-v --volume --mount --bind --ro-bind",
         "share a folder with --ro PATH[:DEST] or --rw PATH[:DEST], where DEST is absolute",
@@ -30,9 +30,14 @@ const FLAGS: [(&str, &str); 10] = [
         "-d --detach",
         "\"hutch start\" starts a sandbox in the background",
     ),
+    ("-u", "choose a user of an --image with --user NAME"),
     (
-        "-u --user --privileged --cap-add",
+        "--privileged --cap-add",
         "a command always runs with no privileges",
+    ),
+    (
+        "--entrypoint",
+        "a command after -- takes the place of an image's ENTRYPOINT and CMD",
     ),
     ("-c", "run a script with -- sh -c 'SCRIPT'"),
 ];

@@ -261,8 +261,7 @@ fn held_after_deletion(init: &Init, home: Option<u64>) -> u64 {
     let pidfd = init.pidfd().try_clone_to_owned().ok();
     let (mut files, mut budget) = (HashMap::new(), MAX_DESCRIPTORS);
     let note = |process: &Process| {
-        let open = fs::read_dir(process.folder().join("fd")).into_iter();
-        for link in open.flatten().flatten().take(budget).map(|it| it.path()) {
+        process.each_open(&process.folder(), budget, &mut |link| {
             budget -= 1;
             if let Ok(file) = fs::metadata(&link)
                 && file.nlink() == 0
@@ -270,7 +269,7 @@ fn held_after_deletion(init: &Init, home: Option<u64>) -> u64 {
             {
                 files.insert((file.dev(), file.ino()), file.blocks() * 512);
             }
-        }
+        })
     };
     if let Some(init) = pidfd.and_then(Process::from_pidfd) {
         init.each_of_workload(note);

@@ -54,7 +54,8 @@ impl Failure<'_> {
         let in_scripts = commands[1..].iter().flatten();
         let mut in_scripts = in_scripts.filter(|it| it.contains(char::is_alphanumeric));
         let mut written = commands.iter().flat_map(|command| words::written(command));
-        (refused::call(self, &commands))
+        (self.in_image(&commands))
+            .or_else(|| refused::call(self, &commands))
             .or_else(|| self.hidden_program(&commands))
             .or_else(|| written.find_map(|path| self.unwritable(path.as_ref())))
             .or_else(|| self.missing_grant())
@@ -62,6 +63,29 @@ impl Failure<'_> {
             .or_else(|| self.hidden_project(&commands))
             .or_else(|| self.read_only())
             .or_else(|| refused::network(self, &commands))
+    }
+
+    fn in_image(&self, commands: &[Vec<&str>]) -> Option<String> {
+        self.spec.image.as_ref()?;
+        let runs = |names| {
+            let mut programs = commands.iter().filter_map(|it| words::program(it));
+            programs.any(|it| is_among(names, it.0.as_bytes()))
+        };
+        let hint = if self.spec.single_user
+            && (runs("su runuser chown useradd adduser") || self.said(&["setgroups", "seteuid"]))
+        {
+            "under --single-user, a change of user or of owner fails; \"hutch doctor\" says what \
+             it takes to run without that"
+        } else if self.said(&[
+            "\"no new privileges\"",
+            "must be suid",
+            "effective uid is not 0",
+        ]) {
+            "no program gains rights in a sandbox, so sudo and su only work for root; add --user root"
+        } else {
+            return None;
+        };
+        Some(hint.into())
     }
 
     fn said(&self, phrases: &[&str]) -> bool {
@@ -79,7 +103,8 @@ impl Failure<'_> {
             });
         }
         let folder = path.parent().filter(|it| it.is_absolute() && it.is_dir())?;
-        let is_hidden = !self.view.holds(folder)
+        let is_hidden = self.may_mean_host(folder)
+            && !self.view.holds(folder)
             && !crate::etc::has_own(folder)
             && !folder.starts_with("/home/user");
         is_hidden.then(|| {
@@ -87,12 +112,18 @@ impl Failure<'_> {
         })
     }
 
+    /// An image may have any path of its own, but hardly one below the caller's folder.
+    fn may_mean_host(&self, path: &Path) -> bool {
+        let is_below = |here: PathBuf| here.parent().is_some() && path.starts_with(here);
+        self.spec.image.is_none() || env::current_dir().is_ok_and(is_below)
+    }
+
     fn read_only(&self) -> Option<String> {
         let is_said = self.said(&["ead-only file system"]) && self.spec.uses(Layer::Namespaces);
         // In a writable folder it is a guard that refuses, and that has its own line.
         let is_writable =
             self.view.on_host(self.cwd).is_some() && !self.view.is_read_only(self.cwd);
-        (is_said && !is_writable).then(|| {
+        (is_said && !is_writable && self.spec.image.is_none()).then(|| {
             "only /tmp, the home folder and the --rw and --cow grants are writable; grant the \
              folder that the command writes with one of those"
                 .into()
@@ -101,7 +132,8 @@ impl Failure<'_> {
 
     /// A program of a script that the caller's shell would find, and the sandbox's did not.
     fn hidden_program(&self, commands: &[Vec<&str>]) -> Option<String> {
-        let can_help = self.exit_status == NOT_FOUND && self.spec.rootfs.is_none();
+        let Spec { rootfs, image, .. } = self.spec;
+        let can_help = self.exit_status == NOT_FOUND && rootfs.is_none() && image.is_none();
         let callers = env::var_os("PATH").filter(|_| can_help)?;
         let mut programs = commands[1..].iter().filter_map(|it| words::program(it));
         let (name, _) = programs.find(|(name, _)| {
@@ -124,7 +156,9 @@ impl Failure<'_> {
             projects
                 .any(|(names, mark)| is_among(names, name.as_bytes()) && here.join(mark).exists())
         });
-        (is_wanted && self.spec.cwd.is_none() && !self.view.holds(&here)).then(|| {
+        // An image with a working folder has its own project.
+        let is_lost = self.spec.cwd.is_none() && (self.spec.image.is_none() || self.cwd == "/");
+        (is_wanted && is_lost && !self.view.holds(&here)).then(|| {
             format!(
                 "your folder is not in the sandbox, so the command started in {}; to work on it, \
                  add --rw . or --cow .",
@@ -155,7 +189,7 @@ impl Failure<'_> {
         // planted.
         let inside = cwd.join(path);
         let is_in_grant = view.on_host(&inside).is_some() && !path.iter().any(|part| part == "..");
-        if is_in_grant || crate::etc::has_own(&spelled) {
+        if is_in_grant || crate::etc::has_own(&spelled) || !self.may_mean_host(&spelled) {
             return None;
         }
         let (shown, here) = (quoted(path), env::current_dir().ok()?);

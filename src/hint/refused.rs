@@ -90,6 +90,9 @@ pub(super) fn network(failure: &Failure, commands: &[Vec<&str>]) -> Option<Strin
             |word: &&str| is_among("install ci add sync download fetch", word.as_bytes());
         match name {
             "curl" | "wget" => true,
+            "apt" | "apt-get" | "apk" | "dnf" | "yum" if failure.spec.image.is_some() => {
+                arguments.iter().any(|it| installs(it) || *it == "update")
+            }
             "git" => arguments.iter().any(is_remote),
             "pip" | "pip3" | "uv" | "npm" | "pnpm" | "yarn" | "cargo" => {
                 arguments.iter().take(2).any(installs)
@@ -102,6 +105,7 @@ pub(super) fn network(failure: &Failure, commands: &[Vec<&str>]) -> Option<Strin
         "not resolve host",
         "Network is unreachable",
         "EAI_AGAIN",
+        "Temporary failure resolving",
     ];
     let is_wanted = || failure.said(&signs) || commands.iter().any(fetches);
     (allow_net.is_empty() && !ask && is_wanted())

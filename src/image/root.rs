@@ -19,7 +19,7 @@ use launch::{
         runtimes, system,
     },
     quoted,
-    spec::{Spec, Variable},
+    spec::Spec,
     supervisor::Init,
 };
 
@@ -175,13 +175,13 @@ impl ImageRoot {
     fn view<'a>(&'a self, changes: Option<BorrowedFd<'a>>) -> View<'a> {
         let layers = self.stored.layers.iter().rev();
         let layers = layers.map(|id| (self.layers.as_fd(), id.as_str()));
-        View {
-            layers: changes
+        View::new(
+            changes
                 .map(|it| (it, "upper"))
                 .into_iter()
                 .chain(layers)
                 .collect(),
-        }
+        )
     }
 
     /// Whether the image is known to have nothing at `path`.
@@ -222,11 +222,9 @@ impl ImageRoot {
         plan.environment.set("HOME", &user.home);
         self.set_user_variables(&user, &mut plan.environment);
         let settings = self.stored.env.iter().filter_map(|it| it.split_once('='));
-        let settings = settings.map(|(name, value)| Variable {
-            name: name.into(),
-            value: Some(value.into()),
-        });
-        (plan.environment).apply(&Vec::from_iter(settings.chain(spec.env.iter().cloned())))?;
+        let settings = settings.map(|(name, value)| (name.into(), value.into()));
+        plan.environment.extend(settings.collect());
+        plan.environment.apply(&spec.env)?;
         runtimes::advise(&mut plan.environment, spec);
 
         let folder = Path::new("/").join(&self.stored.working_dir);

@@ -2,6 +2,7 @@
 //! untrusted and the top one may be changing, so the kernel is never left to follow a link.
 
 use std::{
+    cell::Cell,
     fs::{File, Metadata},
     io::{self, ErrorKind},
     os::{
@@ -22,46 +23,68 @@ use rustix::{
 
 use crate::plain_file;
 
+/// A folder, and the layer's name in it.
+type Layer<'a> = (BorrowedFd<'a>, &'a str);
+
+/// What all lookups may cost together, in bytes of paths. Links and depth could make it hours.
+const BUDGET: usize = 64 << 20;
+const COST_OF_A_CALL: usize = 64;
+
 pub(super) struct View<'a> {
-    /// From the top down, each as a folder and a name in it.
-    pub(super) layers: Vec<(BorrowedFd<'a>, &'a str)>,
+    layers: Vec<Layer<'a>>,
+    budget: Cell<usize>,
 }
 
-fn open((folder, layer): (BorrowedFd, &str), path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
-    let path = Path::new(layer).join(path.strip_prefix("/").unwrap_or(path));
-    let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    openat2(
-        folder,
-        path,
-        flags,
-        Mode::empty(),
-        ResolveFlags::NO_SYMLINKS,
-    )
-}
-
-/// Whether a folder on the way to `path` takes the place of those in lower layers.
-fn hides_lower(layer: (BorrowedFd, &str), path: &Path) -> io::Result<bool> {
-    for folder in path.ancestors().skip(1).filter(|it| it.parent().is_some()) {
-        let folder = match open(layer, folder, OFlags::DIRECTORY) {
-            Err(Errno::NOENT) => continue,
-            folder => folder?,
-        };
-        let mut mark = [0];
-        if fgetxattr(folder, c"user.overlay.opaque", &mut mark[..]).is_ok() && mark == *b"y" {
-            return Ok(true);
-        }
+impl<'a> View<'a> {
+    /// `layers` go from the top down.
+    pub(super) fn new(layers: Vec<Layer<'a>>) -> Self {
+        let budget = BUDGET.into();
+        Self { layers, budget }
     }
-    Ok(false)
-}
 
-impl View<'_> {
+    fn open(&self, (folder, layer): Layer, path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
+        let cost = COST_OF_A_CALL + path.as_os_str().len();
+        (self.budget).set(
+            self.budget
+                .get()
+                .checked_sub(cost)
+                .ok_or(Errno::NAMETOOLONG)?,
+        );
+        let path = Path::new(layer).join(path.strip_prefix("/").unwrap_or(path));
+        let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        openat2(
+            folder,
+            path,
+            flags,
+            Mode::empty(),
+            ResolveFlags::NO_SYMLINKS,
+        )
+    }
+
+    /// Whether a folder on the way to `path` takes the place of those in lower layers.
+    fn hides_lower(&self, layer: Layer, path: &Path) -> io::Result<bool> {
+        let mut way = PathBuf::new();
+        for name in path.parent().into_iter().flatten().skip(1) {
+            way.push(name);
+            let folder = match self.open(layer, &way, OFlags::DIRECTORY) {
+                Err(Errno::NOENT) => break,
+                folder => folder?,
+            };
+            let mut mark = [0];
+            if fgetxattr(folder, c"user.overlay.opaque", &mut mark[..]).is_ok() && mark == *b"y" {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// The entry at a path whose folders are real. The caller can't see into a closed folder of
     /// another user, which gives `PermissionDenied`.
     pub(super) fn look(&self, path: &Path) -> io::Result<(File, Metadata)> {
         for (index, &layer) in self.layers.iter().enumerate() {
-            let entry = match open(layer, path, OFlags::PATH) {
+            let entry = match self.open(layer, path, OFlags::PATH) {
                 Err(Errno::NOENT)
-                    if index + 1 < self.layers.len() && !hides_lower(layer, path)? =>
+                    if index + 1 < self.layers.len() && !self.hides_lower(layer, path)? =>
                 {
                     continue;
                 }

@@ -142,6 +142,14 @@ pub(crate) fn open_low_ports(proc: &OwnedFd) -> Result<()> {
     write(openat(proc, path, OFlag::O_WRONLY, Mode::empty())?, b"0").map(drop)
 }
 
+/// Root of a namespace may change its settings with no capability, and some of those are limits.
+pub(crate) fn lock_kernel_settings() -> Result<()> {
+    let settings = locate(c"proc/sys")?;
+    let copy = sys::mount::clone_tree(settings.as_fd())?;
+    sys::mount::make_top_read_only(copy.as_fd())?;
+    sys::mount::attach(copy.as_fd(), settings.as_fd())
+}
+
 /// Root must see every user's processes, so an image's `/proc` hides none. Of init it then shows
 /// the command line, which is a copy of the caller's.
 pub(crate) fn wipe_command_line(proc: &OwnedFd) -> Result<()> {

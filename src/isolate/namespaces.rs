@@ -152,6 +152,9 @@ fn make_root(setup: &Setup, layers: Option<OwnedFd>) -> Result<()> {
         true => skip_low_pids().during(Stage::Pids)?,
         false => forbid_user_namespaces().during(Stage::UserNamespaces)?,
     }
+    if setup.image.is_some() {
+        image_root::lock_kernel_settings().during(Stage::Root)?;
+    }
     root::enter().during(Stage::Pivot)
 }
 

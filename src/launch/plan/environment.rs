@@ -52,19 +52,25 @@ impl Environment {
         if variables.is_empty() {
             return Ok(());
         }
+        let mut set = Vec::new();
         for variable @ Variable { name, value } in variables {
             variable.check()?;
             // Passing on a variable that the caller lacks leaves it unset, as it is outside.
             if let Some(value) = value.clone().or_else(|| env::var_os(name)) {
-                self.0.push((name.clone(), value));
+                set.push((name.clone(), value));
             }
         }
-        // The last of each name counts. `set` would go through all of them for each one.
+        self.extend(set);
+        Ok(())
+    }
+
+    /// The last of each name counts. `set` would go through all of them for each one.
+    pub fn extend(&mut self, variables: Vec<(OsString, OsString)>) {
+        self.0.extend(variables);
         let mut seen = BTreeSet::new();
         self.0.reverse();
         self.0.retain(|(name, _)| seen.insert(name.clone()));
         self.0.reverse();
-        Ok(())
     }
 
     pub fn set(&mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) {

@@ -78,7 +78,7 @@ pub fn wanted(spec: &Spec) -> Result<Limits> {
 }
 
 /// Whether `/proc` shows the processes that the supervisor has to watch without a cgroup.
-fn can_watch() -> bool {
+pub(crate) fn can_watch() -> bool {
     // The kernel may lack these lists, and hidepid hides init as it does another user's process.
     Path::new("/proc/1/task/1/children").exists()
 }

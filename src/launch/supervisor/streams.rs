@@ -149,7 +149,7 @@ fn allow_reopening(
     let metadata = stream.metadata()?;
     if metadata.file_type().is_fifo() {
         // Only a holder of an anonymous pipe can reach it, so this opens it to nobody new.
-        let bit = if is_input { 0o004 } else { 0o002 };
+        let bit = if is_input { 0o044 } else { 0o022 };
         if init.plan.identity.is_stand_in || metadata.uid() == init.plan.identity.host_uid {
             let _ = stream.set_permissions(Permissions::from_mode(metadata.mode() | bit));
         }

@@ -191,6 +191,24 @@ impl Process {
         format!("/proc/{}", self.pid).into()
     }
 
+    /// Shows `visit` a link in `/proc` for each of the first `most` descriptors of its thread `task`.
+    pub fn each_open(&self, task: &Path, most: usize, visit: &mut dyn FnMut(PathBuf)) {
+        match fs::read_dir(task.join("fd")) {
+            Ok(links) => links.flatten().take(most).for_each(|it| visit(it.path())),
+            // That folder is closed if the process is undumpable, or another user's. The owner of
+            // its user namespace may still borrow its descriptors.
+            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
+                let open = fs::read_dir(task.join("fdinfo")).into_iter();
+                let numbers = (open.flatten().flatten().take(most))
+                    .flat_map(|it| it.file_name().to_str()?.parse().ok());
+                for copy in numbers.flat_map(|it| sys::process::copy_fd(self.as_fd(), it)) {
+                    visit(format!("/proc/self/fd/{}", copy.as_raw_fd()).into());
+                }
+            }
+            Err(_) => {}
+        }
+    }
+
     /// For init: visits every living process but the exec parents. False if it may have missed one.
     pub fn each_of_workload(&self, mut visit: impl FnMut(&Self)) -> bool {
         self.each_with_stat(|process, _| visit(process))

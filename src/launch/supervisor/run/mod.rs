@@ -23,7 +23,7 @@ use super::{
 use crate::{
     error::{Error, Result},
     outcome::{Means, Outcome, Status},
-    plan::Program,
+    plan::{Program, limits::can_watch},
     waiting::{GRACE, has_passed, readable, wait_for},
 };
 
@@ -151,6 +151,12 @@ impl<H: Hooks> Run<H> {
             if rung {
                 self.clocks.acknowledge();
                 self.take_up_limits();
+                if self.watch.is_crowded() && self.verdict().is_none() {
+                    self.end_on_error(Err(Error::setup(
+                        "the sandbox was ended, because its users together had more than twice the \
+                         tasks of --pids; raise that",
+                    )));
+                }
             }
             if let Some(verdict) = self.hooks.woken(others) {
                 self.end(verdict);
@@ -347,6 +353,9 @@ impl<H: Hooks> Run<H> {
         let watched = Watched {
             memory: limits.memory.filter(|_| is_ours(means.memory)),
             cpu_time: cpu_time.filter(|_| is_ours(means.cpu_time)),
+            // With this room, one user who reaches the limit only sees forks fail.
+            tasks: (self.init.resources.task_rlimit.map(|tasks| tasks * 2))
+                .filter(|_| self.init.plan.is_image && can_watch()),
         };
         self.cpu_check_at = cpu_time.map(|_| Instant::now());
         if watched != Watched::default() || self.watch_start != WatchStart::Unneeded {

@@ -14,6 +14,8 @@ pub(super) struct CpuMeter {
     /// The sum of the last readings of those that have gone.
     gone: Duration,
     pub(super) total: Duration,
+    /// How many processes and threads the last reading met.
+    pub(super) tasks: u64,
     /// Whether the last reading met every process.
     is_whole: bool,
     /// Whether a process went between the last two readings.
@@ -23,7 +25,7 @@ pub(super) struct CpuMeter {
 impl CpuMeter {
     pub(super) fn read(&mut self, init: &Process) -> Duration {
         let mut before = std::mem::take(&mut self.living);
-        let mut reaped = Duration::ZERO;
+        let (mut reaped, mut tasks) = (Duration::ZERO, 0);
         // Parents come first, so time that passes to one meanwhile is not counted twice.
         let mut add = |process: &Process, stat: &Stat| {
             let known = process.known_by(stat);
@@ -31,11 +33,12 @@ impl CpuMeter {
             let own = sys::process::cpu_time(known.pid).unwrap_or(earlier);
             if self.living.insert(known, own).is_none() {
                 reaped += stat.childrens_time();
+                tasks += stat.field(20);
             }
         };
         Stat::of(&init.folder()).inspect(|stat| add(init, stat));
         self.is_whole = init.walk_whole(&mut add);
-        self.has_turnover = false;
+        (self.tasks, self.has_turnover) = (tasks, false);
         for (known, own) in before {
             if known.open().is_some() {
                 self.living.insert(known, own);

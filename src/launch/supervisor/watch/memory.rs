@@ -5,11 +5,8 @@
 use std::{
     collections::HashMap,
     fs::{self, File},
-    io::{self, BufRead, BufReader, ErrorKind, Seek},
-    os::{
-        fd::{AsFd, AsRawFd, OwnedFd},
-        unix::fs::MetadataExt,
-    },
+    io::{self, BufRead, BufReader, Seek},
+    os::{fd::OwnedFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Instant,
@@ -223,18 +220,5 @@ fn note_memfds(process: &Process, task: &Path, memfds: &mut HashMap<u64, u64>) {
             memfds.insert(file.ino(), file.blocks() * 512);
         }
     };
-    match fs::read_dir(task.join("fd")) {
-        Ok(links) => links.flatten().for_each(|link| note(link.path())),
-        // That folder is root's if the process is undumpable. The owner of its user namespace
-        // may still borrow its descriptors.
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-            let open = fs::read_dir(task.join("fdinfo")).into_iter();
-            let numbers =
-                (open.flatten().flatten()).flat_map(|it| it.file_name().to_str()?.parse().ok());
-            for copy in numbers.flat_map(|number| sys::process::copy_fd(process.as_fd(), number)) {
-                note(format!("/proc/self/fd/{}", copy.as_raw_fd()).into());
-            }
-        }
-        Err(_) => {}
-    }
+    process.each_open(task, usize::MAX, &mut note);
 }

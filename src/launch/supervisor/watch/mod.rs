@@ -8,7 +8,7 @@ mod memory;
 use std::{
     sync::{
         Arc, Condvar, Mutex, OnceLock, PoisonError,
-        atomic::{AtomicU64, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
     },
     time::{Duration, Instant},
 };
@@ -36,6 +36,7 @@ use crate::{
 const BYTES_A_SECOND: f64 = 8e9;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const TASKS_PAUSE: Duration = Duration::from_millis(200);
 /// A pause lasts at least this many times as long as the look before it.
 const REST: u32 = 4;
 /// The same for a measurement that only serves the report's peak.
@@ -49,6 +50,8 @@ pub(crate) struct Watched {
     pub(crate) memory: Option<u64>,
     /// Since the launch.
     pub(crate) cpu_time: Option<Duration>,
+    /// Of all users together, since `RLIMIT_NPROC` counts for each.
+    pub(crate) tasks: Option<u64>,
 }
 
 impl Watched {
@@ -58,6 +61,7 @@ impl Watched {
         let pauses = [
             self.memory.map(fill).map(Duration::from_secs_f64),
             (self.cpu_time).map(|limit| time_to_spend(limit.saturating_sub(cpu_time))),
+            self.tasks.map(|_| TASKS_PAUSE),
         ];
         let pause = pauses.into_iter().flatten().min()?;
         Some(pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE))
@@ -79,6 +83,7 @@ pub struct Watch {
     new_orders: Condvar,
     peak: AtomicU64,
     kills: AtomicU64,
+    is_crowded: AtomicBool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -151,8 +156,10 @@ impl Watch {
             cpu_time = cpu.read(init);
             // Children that come and go between two looks may leave no trace of their time.
             let is_hurried = cpu.has_turnover && limits.cpu_time.is_some();
+            let is_crowded = limits.tasks.is_some_and(|limit| cpu.tasks > limit);
             drop(cpu);
-            if limits.cpu_time.is_some_and(|limit| cpu_time > limit) {
+            self.is_crowded.fetch_or(is_crowded, SeqCst);
+            if is_crowded || limits.cpu_time.is_some_and(|limit| cpu_time > limit) {
                 clocks.ring();
             }
             let census = limits.memory.map(|limit| (self.census(init), limit));
@@ -197,6 +204,11 @@ impl Watch {
         let census = self.root(init).map(|root| self.census(root));
         // The limit holds a fork to all its pages, also those that a template outside shares.
         census.map_or(0, |it| it.exactly(deadline).max(it.at_least()))
+    }
+
+    /// Whether a look has found more tasks than the limit.
+    pub(crate) fn is_crowded(&self) -> bool {
+        self.is_crowded.load(SeqCst)
     }
 
     /// The most memory that any look found.
