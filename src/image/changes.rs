@@ -5,7 +5,7 @@ use std::{
     ffi::CString,
     fs::File,
     io,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
     path::{Path, PathBuf},
     sync::OnceLock,
 };
@@ -96,8 +96,8 @@ impl Changes {
         (self.user_namespace.get().map(AsFd::as_fd)).ok_or_else(|| Error::setup(ENDED))
     }
 
-    /// It is best called while the supervisor would only wait for init. `init` is its pidfd, or
-    /// `None` once it has exited.
+    /// It is best called while init builds the root. `init` is its pidfd, or `None` once it has
+    /// exited.
     pub(crate) fn start_sweeper(&self, init: Option<BorrowedFd>) -> Result<()> {
         let (ours, theirs) = channel_pair()?;
         let sweep = Sweep {
@@ -130,7 +130,7 @@ impl Drop for Changes {
             let _ = self.start_sweeper(None);
         }
         if let Some((sweeper, channel)) = self.sweeper.get() {
-            let _ = shutdown(std::os::fd::AsRawFd::as_raw_fd(channel), Shutdown::Write);
+            let _ = shutdown(channel.as_raw_fd(), Shutdown::Write);
             let _ = sys::process::reap(Some(sweeper.pid), true);
         }
     }

@@ -9,7 +9,7 @@ use std::{
 use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
     sched::{CloneFlags, setns},
-    unistd::setsid,
+    unistd::setpgid,
 };
 use rustix::fs::{self, AtFlags, FlockOperation, Mode, OFlags};
 
@@ -40,13 +40,13 @@ impl Sweep<'_> {
         let _blocked = sys::signal::AllBlocked::new()?;
         // SAFETY: the child only runs this module's code, and ends in `exit` even if that panics.
         if let Some(child) = unsafe { sys::process::fork(0, None) }? {
+            // Whoever kills the caller's job must miss it. That only fails if it has gone.
+            let _ = setpgid(child.pid, child.pid);
             return Ok(child);
         }
         let _never_return = ExitOnDrop;
         // SAFETY: it uses only the kept descriptors, and never returns to the others' owners.
         unsafe { sys::fd::close_all_except(&keep) }.unwrap_or_else(|_| sys::process::exit(1));
-        // Whoever kills the caller's job must miss us.
-        let _ = setsid();
         let _ = sys::fd::send(self.channel, b".", &[]);
         for event in [self.channel, self.init] {
             while poll(

@@ -52,11 +52,6 @@ impl Sandbox {
         Error::setup(format!("the sandbox was ended, because {reason}: {error}"))
     }
 
-    fn start_sweeper(&self) -> Result<()> {
-        (self.features.image.iter())
-            .try_for_each(|it| it.changes.start_sweeper(Some(self.init.pidfd())))
-    }
-
     pub(crate) fn cows(&self) -> &[Cow] {
         &self.features.cows.folders
     }
@@ -100,7 +95,6 @@ impl Prepared {
         )?;
         streams.transfers.extend(transfers);
         run.start(program, streams, is_terminal(0), is_held)?;
-        run.hooks.sandbox.start_sweeper()?;
         let is_admitted = is_held && run.hooks.admit_home()?;
         let Sandbox { init, features, .. } = &*run.hooks.sandbox;
         if is_admitted && (!has_network || features.network.open(init)?) {
@@ -114,7 +108,6 @@ impl Prepared {
     pub(crate) fn launch_idle(self) -> Result<Run> {
         let mut run = self.clone_init()?;
         run.idle()?;
-        run.hooks.sandbox.start_sweeper()?;
         run.hooks.admit_home()?;
         let Sandbox { init, features, .. } = &*run.hooks.sandbox;
         if features.network.plan.starts_at_launch() {
@@ -151,6 +144,9 @@ impl Prepared {
             is_over_disk: false.into(),
             features: self.features,
         };
+        if let Some(image) = &sandbox.features.image {
+            image.changes.start_sweeper(Some(init.pidfd()))?;
+        }
         if let Some(workspace) = &sandbox.features.cows.workspace {
             workspace.note_sandbox(init.pid())?;
         }

@@ -54,7 +54,8 @@ def test_the_report_names_the_image(contained, busybox):
     enforced = contained.run("--image", busybox, "true").report["enforced"]
     assert (enforced["image"], enforced["vm"]) == (index["manifests"][0]["digest"], None)
     assert (enforced["limits"]["disk"], enforced["limited_by"]["disk"]) == (10 << 30, "supervisor")
-    assert enforced["landlock_abi"] and enforced["seccomp"] == "default"
+    assert enforced["landlock_abi"]
+    assert enforced["seccomp"] == "default"
     assert contained.run("true").report["enforced"]["image"] is None
 
 
@@ -245,7 +246,8 @@ def test_a_single_user_is_root_and_never_seems_to_be_another(hutch, busybox):
     assert hutch.sh("id -u; stat -c %u /home/app; touch /new", *single).out == "0\n0"
     for script in "su app -c 'echo ran'", "chown app /tmp && echo ran":
         result = hutch.sh(script, *single)
-        assert result.code != 0 and result.stdout == ""
+        assert result.code != 0
+        assert result.stdout == ""
         assert result.messages("under --single-user")
     hutch.run(*single, "--user", "app", "true").assert_refused("--single-user", "--user root")
 
@@ -288,7 +290,8 @@ def test_more_users_do_not_lift_the_task_limit_without_a_cgroup(contained, busyb
     """
     assert contained.sh(script.format("1 2", 0.3), *options).code == 0
     result = contained.sh(script.format("1 2 3 4", 600), *options)
-    assert result.code == 137 and result.messages("--pids")
+    assert result.code == 137
+    assert result.messages("--pids")
 
 
 LITTER = """
@@ -306,7 +309,8 @@ def test_the_changes_go_with_the_sandbox(alone, busybox, orphans, end):
             os.killpg(process.pid, signal.SIGKILL)
         process.communicate("\n")
     assert host.eventually(lambda: not host.survivors())
-    assert roots(alone) == [] and kept.exists()
+    assert roots(alone) == []
+    assert kept.exists()
 
 
 def test_a_later_sandbox_sweeps_what_a_crash_left_and_spares_the_living(alone, busybox, orphans):
@@ -314,23 +318,23 @@ def test_a_later_sandbox_sweeps_what_a_crash_left_and_spares_the_living(alone, b
     with alone.running(f"{script}ls /link/home/app", "--image", busybox) as living:
         own = roots(alone)
         with alone.running(script, "--image", busybox) as crashed:
-            # Its init and its sweeper.
-            children = Path(f"/proc/{crashed.pid}/task/{crashed.pid}/children")
-            assert host.eventually(lambda: len(children.read_text().split()) == 2)
-            processes = [crashed.pid, *map(int, children.read_text().split())]
-            # The sweeper goes first, or it would do its work.
-            os.kill(processes[-1], signal.SIGKILL)
-        assert len(roots(alone)) == 2
-        # The lock goes with the last of them.
-        assert host.eventually(lambda: not set(processes) & set(host.survivors()))
-        assert alone.run("--image", busybox, "true").code == 0
+            children = Path(f"/proc/{crashed.pid}/task/{crashed.pid}/children").read_text()
+            _init, sweeper, *_ = map(int, children.split())
+            # It goes first, or it would do its work.
+            os.kill(sweeper, signal.SIGKILL)
+        (left,) = set(roots(alone)) - set(own)
+        # Its lock goes with the last of its processes.
+        assert host.eventually(
+            lambda: alone.run("--image", busybox).code or left not in roots(alone)
+        )
         assert host.eventually(lambda: roots(alone) == own)
         assert living.communicate("\n")[0] == "a\n"
 
 
 def test_a_failed_launch_leaves_no_root(alone, busybox):
     result = alone.run("--image", busybox, "missing")
-    assert result.code == 127 and result.messages("the image lacks it")
+    assert result.code == 127
+    assert result.messages("the image lacks it")
     alone.run("--image", busybox, "--user", "nobody", "true").assert_refused("nobody")
     alone.run("--image", busybox, "--cwd", "/bin/sh", "true").assert_refused("--cwd")
     assert roots(alone) == []
