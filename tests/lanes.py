@@ -47,7 +47,7 @@ def features() -> list[Path]:
     sizes: Counter[Path] = Counter()
     for file in Path("tests").glob("*/test_*.py"):
         sizes[file.parent] += file.stat().st_size
-    return [folder for folder, _ in sizes.most_common() if folder.name != "agents"]
+    return [folder for folder, _ in sizes.most_common() if folder.name not in ("agents", "evals")]
 
 
 def tests_in(folder: Path, marks: str) -> list[str]:
@@ -104,6 +104,7 @@ def slow_lanes(hutch: Path) -> list[Lane]:
     return [
         Lane("install", "the wheel, the crate and git URLs", pytest("-m", "install")),
         Lane("agents", "MCP and the adapters, with the real frameworks", ["tests/agents/run"]),
+        Lane("evals", "Inspect AI, Harbor and the guide to images", ["tests/evals/run"]),
         guest("stable"),
         guest("backports"),
         btrfs(),

@@ -169,7 +169,7 @@ class AsyncSandbox:
         return cls._over(lambda: Sandbox.connect(name, on_approval=on_approval, quiet=quiet))
 
     @classmethod
-    def _over(cls, box: Sandbox | Callable[[], Sandbox]) -> AsyncSandbox:
+    def _over(cls, box: Options | Sandbox | Callable[[], Sandbox]) -> AsyncSandbox:
         twin = cls.__new__(cls)
         twin._adopt(box)
         return twin

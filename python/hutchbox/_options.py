@@ -21,6 +21,8 @@ class Options(NamedTuple):
     detached: bool = False
     # In a forked pool: "template", or "forked" for a supervisor of jobs.
     role: str | None = None
+    # A config file, which hutch reads in place of `config`.
+    file: str | None = None
 
 
 def resolve(

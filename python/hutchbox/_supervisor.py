@@ -96,7 +96,9 @@ def launch(
     # With a line for each keyword, the place of a mistake tells which one has it.
     lines = (json.dumps({key: value})[1:-1] for key, value in config.items())
     text = ("{" + ",\n".join(lines) + "}").encode()
-    process = spawn(options, "/dev/stdin", [own_report.fileno()] if own_report else [])
+    process = spawn(
+        options, options.file or "/dev/stdin", [own_report.fileno()] if own_report else []
+    )
     try:
         info = _greet(process, text, options, on_socket)
         if options.detached:

@@ -64,6 +64,8 @@ def name_of(page):
 
 def pages_that_run(with_cgroup):
     for page in PAGES:
+        if "<!-- tests/evals runs" in page.read_text():
+            continue
         code = "".join(text for language, text in examples(page) if language in RUNNABLE)
         if code and with_cgroup == bool(re.search(r"--memory(?! none)|memory=", code)):
             yield pytest.param(page, id=name_of(page))

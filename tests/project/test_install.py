@@ -71,6 +71,8 @@ def install_and_run_the_main_job(hutch, requirement):
         build(*install, cwd=hutch.folder)
     assert hutch.outside(venv / "bin/hutch", "run", "echo", "42").out == "42"
     assert list(venv.glob("lib/*/site-packages/hutchbox/py.typed"))
+    [entry_points] = venv.glob("lib/*/site-packages/hutchbox-*.dist-info/entry_points.txt")
+    assert "hutchbox.inspect_ai" in entry_points.read_text().partition("[inspect_ai]")[2]
 
     canary = hutch.write("canary", "precious")
     fenced = outer.with_read_only_host(hutch)
