@@ -19,7 +19,8 @@ class Options(NamedTuple):
     python: str | None
     on_approval: OnApproval | None = None
     detached: bool = False
-    # In a forked pool: "template", or "forked" for a supervisor of jobs.
+    # In a forked pool: "template", or "forked" for a supervisor of jobs. Or "fetch", for a process
+    # that only stores the image.
     role: str | None = None
     # A config file, which hutch reads in place of `config`.
     file: str | None = None

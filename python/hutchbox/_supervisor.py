@@ -89,6 +89,9 @@ def launch(
 
     `on_socket` gets the socket's name: before the launch, if that waits for an approval.
     """
+    if options.detached and "image" in options.config:
+        # Unlike a detached launch, this can be cancelled.
+        launch(options._replace(detached=False, role="fetch"), None)
     config, own_report = options.config, None
     if not options.detached and "report" not in config and any(it in config for it in _DEADLINES):
         own_report = memory_file()
@@ -101,8 +104,10 @@ def launch(
     )
     try:
         info = _greet(process, text, options, on_socket)
-        if options.detached:
+        if options.detached or options.role == "fetch":
             process.wait()
+            if own_report:
+                own_report.close()
             return info, None
         return info, _Child(process, info, own_report or config.get("report"))
     except BaseException as error:

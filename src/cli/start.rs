@@ -28,6 +28,7 @@ use super::{
 use crate::{
     control::{Connection, Info, Listeners, Reply, Server, leave_cause},
     events::bus::EventBus,
+    image,
     live::{Live, Template},
     policy::Authorizer,
     sandbox::Prepared,
@@ -68,6 +69,10 @@ pub(super) struct Arguments {
     #[arg(long, hide = true, requires = "owner")]
     forked: bool,
 
+    /// Only store the image. The SDK can give up on this, which it can't on a detached launch.
+    #[arg(long, hide = true, requires = "owner")]
+    fetch: bool,
+
     #[command(flatten)]
     spec: Spec,
 }
@@ -94,11 +99,19 @@ pub(super) fn main(mut arguments: Arguments, command_line: &[OsString]) -> Resul
         let prepared = Prepared::new(id, &spec, &[], &EventBus::default())?;
         return print(&prepared.describe(&spec, &[])).map(|()| 0);
     }
+    // A pull can take long, so it comes while Ctrl-C still reaches this process.
+    let fetched = match arguments.detached || arguments.fetch {
+        true => image::root::fetch(&spec),
+        false => Ok(()),
+    };
+    if arguments.fetch && fetched.is_ok() {
+        return print("{\"event\":\"fetched\"}\n").map(|()| 0);
+    }
     if arguments.detached {
         setsid().cannot("leave the caller's session")?;
     }
     let (outcome, stoppers) = recorded(&id, &spec, &[], |bus| {
-        supervise(&id, &spec, bus, &arguments)
+        fetched.and_then(|()| supervise(&id, &spec, bus, &arguments))
     })?;
     bid_farewell(&stoppers, &outcome);
     match outcome.status {

@@ -68,6 +68,12 @@ fn stored(spec: &Spec, name: &str) -> Result<(Stored, IdMap)> {
     Ok((stored, ids))
 }
 
+/// Stores the image ahead of the launch, if `spec` names one.
+pub(crate) fn fetch(spec: &Spec) -> Result<()> {
+    (spec.image.iter())
+        .try_for_each(|name| spec.check().and_then(|()| stored(spec, name).map(drop)))
+}
+
 /// What runs when the caller names no command.
 pub(crate) fn default_command(spec: &Spec) -> Result<Vec<OsString>> {
     let Some(name) = &spec.image else {

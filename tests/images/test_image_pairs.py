@@ -1,16 +1,24 @@
 """An image with each feature of a live sandbox: the pair works, or is refused by name."""
 
+import contextlib
 import os
+import select
+import signal
+import socket
+import subprocess
 import tomllib
 
 import pytest
 
 import images
-from cell_users import in_image, value
+from cell_users import as_contained, value
 from collector import collecting, values
+from harness import PATIENCE_SECONDS, PYTHON
 from hutchbox import Job, Pool, Sandbox, SandboxError, e2b
 from live import eventually, started
 from mcp_client import served
+from policies import ANY_GRANT, policy
+from sdk import script_environment
 from wheels import INSTALL, add_wheel
 
 
@@ -21,7 +29,7 @@ def test_an_image_without_python_runs_all_but_cells(contained, busybox):
         with pytest.raises(SandboxError, match="in image=, and python9 is not there"):
             Sandbox(image=busybox, python="python9")
 
-    in_image(contained, check, image=busybox)
+    as_contained(contained, check, image=busybox)
 
 
 @pytest.mark.slow
@@ -39,7 +47,67 @@ def test_cells_use_the_images_python_and_import_what_pip_installs(contained, deb
         assert found.startswith(f"'{place}")
         assert box.run("python3 -c 'import one; one.main()'").stdout == "1\n"
 
-    in_image(contained, check, image=debian, ro=f"{wheels}:/wheels", **who)
+    as_contained(contained, check, image=debian, ro=f"{wheels}:/wheels", **who)
+
+
+@pytest.mark.slow
+@pytest.mark.ordinary
+def test_a_rollback_takes_back_variables_and_what_pip_put_in_the_image(contained, debian):
+    wheels = add_wheel(contained, "one", 1).parent
+
+    def check(box):
+        value(box, "x = 1")
+        mark = box.snapshot()
+        assert value(box, f"%pip {INSTALL} one\nimport one; x = 2; one.version") == "1"
+        box.rollback(mark)
+        assert box.run_python("import one").error.name == "ModuleNotFoundError"
+        assert value(box, "x") == "1"
+
+    as_contained(contained, check, image=debian, ro=f"{wheels}:/wheels")
+
+
+def test_a_detached_sandbox_is_joined_with_its_users(contained, busybox):
+    def check(box):
+        try:
+            box.detach()
+            with Sandbox.connect(box.id) as joined:
+                assert joined.run("id -un", user="app").stdout == "app\n"
+        finally:
+            box.close()
+        with pytest.raises(SandboxError, match="nowhere"):
+            Sandbox(image="oci:nowhere", detached=True)
+
+    as_contained(contained, check, image=busybox, detached=True, timeout="10m")
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("client", ["command", "owned", "detached"])
+def test_ctrl_c_during_a_pull_ends_it(contained, client):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(PATIENCE_SECONDS)
+        image = f"127.0.0.1:{silent.getsockname()[1]}/slow"
+        code = f"import hutchbox; hutchbox.Sandbox(image={image!r}, detached={client != 'owned'})"
+        argv = (PYTHON, "-c", code)
+        if client == "command":
+            argv = (contained.binary, "start", "--image", image)
+        how = {"env": script_environment(contained), "start_new_session": True}
+        with subprocess.Popen(**contained._popen_options(argv, how)) as process:
+            with silent.accept()[0] as pull:
+                os.killpg(process.pid, signal.SIGINT)
+                assert process.wait(PATIENCE_SECONDS) == -signal.SIGINT
+                pull.settimeout(PATIENCE_SECONDS)
+                with contextlib.suppress(ConnectionResetError):
+                    while pull.recv(1 << 16):
+                        pass
+            process.communicate(timeout=PATIENCE_SECONDS)
+        # A pull that went on would have tried again.
+        assert select.select([silent], [], [], 0)[0] == []
+
+
+def test_a_named_run_takes_commands_of_any_user(contained, busybox):
+    name = contained.folder.parent.name
+    with contained.running("echo ready; read _", "--image", busybox, "--name", name):
+        assert contained.call("exec", "--user", "app", name, "id", "-un").out == "app"
 
 
 def test_a_pools_jobs_each_get_a_fresh_root(contained):
@@ -54,7 +122,7 @@ def test_a_pools_jobs_each_get_a_fresh_root(contained):
         with pytest.raises(SandboxError, match="fork=True can't be combined with image="):
             Pool(size=1, image="oci:image", fork=True)
 
-    in_image(contained, check, image="oci:image")
+    as_contained(contained, check, image="oci:image")
 
 
 def test_a_path_is_granted_and_revoked_anywhere_in_the_root(contained, busybox):
@@ -74,6 +142,57 @@ def test_a_path_is_granted_and_revoked_anywhere_in_the_root(contained, busybox):
         assert box.sh(f"ls -A {above}").out == ""
     assert (out / "new").stat().st_uid == contained.caller.uid
     assert (data / "note").read_text() == "read"
+
+
+def test_a_revoke_removes_only_what_its_grant_has_added(contained, busybox):
+    data, above = contained.write("in/deep/data/note", "read").parent, contained.folder
+    with started(contained, "--image", busybox, "--user", "app") as box:
+        for own in "in", "in/deep/data":
+            assert box.sh(f"mkdir -p {above}/{own}", "--user", "root").code == 0
+            assert contained.call("grant", box.id, "--rw", data).messages("only root can write")
+            assert box.sh(f"cat {data}/note").out == "read"
+            assert contained.call("revoke", box.id, "--path", data).code == 0
+            assert box.sh(f"find {above}").out.split()[-1] == f"{above}/{own}"
+
+
+def test_commands_go_on_after_their_folder_is_revoked(contained, busybox):
+    data = contained.mkdir("data")
+    with started(contained, "--image", busybox, "--rw", data, "--cwd", data) as box:
+        assert contained.call("revoke", box.id, "--path", data).code == 0
+        assert box.sh("pwd; ls /var", "--user", "app").out == "/"
+
+
+def test_a_later_grant_has_its_masks_and_outlasts_a_rollback(contained, busybox):
+    data = contained.write("data/note", "read").parent
+    contained.write("data/.env", "TOKEN=secret")
+
+    def check(box):
+        mark = box.snapshot()
+        box.grant(ro=data)
+        box.rollback(mark)
+        assert box.run(f"cat {data}/note {data}/.env").stdout == "read"
+        box.revoke(path=data)
+        assert box.run("ls /var").stdout == ""
+
+    as_contained(contained, check, image=busybox)
+
+
+def test_under_a_policy_later_grants_are_judged_and_written(contained, busybox):
+    first, out = contained.mkdir("first"), contained.mkdir("out")
+    data = contained.write("data/open", "read").parent
+    contained.write("data/closed", "unread")
+    rule = 'allow if { input.action == "read_file"; endswith(input.path, "/open") }'
+    options = "--image", busybox, "--ro", f"{first}:/first", *policy(contained, ANY_GRANT, rule)
+    with started(contained, *options) as box:
+        assert contained.call("grant", box.id, "--ro", data).code == 0
+        assert contained.call("grant", box.id, "--rw", out).code == 0
+        for user in "root", "app":
+            assert box.sh(f"cat {data}/open {data}/closed", "--user", user).stdout == "read"
+        assert box.sh(f"echo made >{out}/new").code == 0
+        for path in data, out:
+            assert contained.call("revoke", box.id, "--path", path).code == 0
+        assert box.sh("ls /var").out == ""
+    assert (out / "new").read_text() == "made\n"
 
 
 def test_a_later_grant_follows_no_link_of_the_image(contained, busybox):
@@ -126,7 +245,7 @@ def test_e2bs_template_is_an_image_and_its_users_are_real(contained, busybox):
             shell.wait(on_pty=shown.append)
             assert b"uid-1000" in b"".join(shown)
 
-    in_image(contained, check, image=busybox)
+    as_contained(contained, check, image=busybox)
 
 
 def test_a_learned_config_keeps_the_image_and_only_the_files_that_were_used(contained, busybox):

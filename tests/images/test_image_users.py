@@ -9,7 +9,7 @@ import pytest
 
 import images
 from audit_log import records
-from cell_users import in_image
+from cell_users import as_contained
 from hutchbox import AsyncSandbox, SandboxError
 from live import ask, connect, eventually, held_up, send, started
 from policies import policy
@@ -44,7 +44,7 @@ def test_the_images_user_is_only_the_default(contained):
         assert (facts["user"], facts["entrypoint"], facts["cmd"]) == ("app", ["env"], ["sh"])
         assert facts["digest"].startswith("sha256:")
 
-    in_image(contained, check, image=image)
+    as_contained(contained, check, image=image)
 
 
 def test_a_user_is_refused_where_there_is_only_one(contained, busybox):
@@ -88,7 +88,7 @@ def test_file_calls_have_their_users_rights_and_home(contained, busybox):
 
         assert asyncio.run(twin()) == ("app\n", "app's")
 
-    in_image(contained, check, image=busybox)
+    as_contained(contained, check, image=busybox)
     assert (contained.folder / "back/inner/note").read_text() == "up"
 
 
@@ -99,7 +99,7 @@ def test_another_users_streams_and_terminal_are_its_own(contained, busybox):
         line = 'stat -c %u "$(tty)" >"$(tty)"; stty size >/dev/tty'
         assert box.run(line, user="app", pty=(7, 9)).stdout.split() == ["1000", "7", "9"]
 
-    in_image(contained, check, image=busybox)
+    as_contained(contained, check, image=busybox)
 
 
 def test_another_users_processes_are_signalled_ended_and_named(contained, busybox):
@@ -110,13 +110,37 @@ def test_another_users_processes_are_signalled_ended_and_named(contained, busybo
             assert sleeper.wait().signal == signal.SIGTERM
         with box.run("(setsid sleep 600 &); exec sleep 600", user="app", background=True):
             eventually(lambda: box.run(SLEEPERS, user="app").stdout == "2\n")
-        assert box.run(SLEEPERS, user="app").stdout == "0\n"
+        eventually(lambda: box.run(SLEEPERS, user="app").stdout == "0\n")
         box.run("sleep 600 >/dev/null 2>&1 &", user="app")
         eventually(lambda: box.run(SLEEPERS, user="app").stdout == "1\n")
         box.close()
         assert any('still running: "sleep"' in it for it in box.warnings)
 
-    in_image(contained, check, image=busybox)
+    as_contained(contained, check, image=busybox)
+
+
+def test_another_users_process_is_paused_for_a_snapshot_and_ended_by_a_rollback(contained, busybox):
+    def check(box):
+        mark = box.snapshot(variables=False)
+        box.run("while :; do echo $((n += 1)) >/tmp/log; done >/dev/null 2>&1 &", user="app")
+        eventually(lambda: box.files.exists("/tmp/log"))
+        box.snapshot(variables=False)
+        seen = box.files.read("/tmp/log")
+        eventually(lambda: box.files.read("/tmp/log") != seen)
+        box.rollback(mark)
+        eventually(lambda: "app" not in box.run("ps -o user").stdout)
+        assert not box.files.exists("/tmp/log")
+
+    as_contained(contained, check, image=busybox)
+
+
+def test_another_users_command_is_offered_to_the_kernels_memory_killer(contained, busybox):
+    def check(box):
+        with box.run("echo $$; exec sleep 600", user="app", background=True) as sleeper:
+            eventually(lambda: sleeper.stdout)
+            assert box.files.read(f"/proc/{int(sleeper.stdout)}/oom_score_adj") == "1000\n"
+
+    as_contained(contained, check, image=busybox)
 
 
 def test_another_users_command_is_what_the_memory_limit_takes(contained, busybox):

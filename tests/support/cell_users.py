@@ -52,8 +52,8 @@ def as_caller(hutch: Hutch, test: Test, **options: Any) -> None:
         assert status == 0, failure.read() or f"the caller ended with status {status}"
 
 
-def in_image(contained: Hutch, test: Test, **options: Any) -> None:
-    """`as_caller` for the fixture of that name, with the image's own Python."""
+def as_contained(contained: Hutch, test: Test, **options: Any) -> None:
+    """`as_caller` for the fixture `contained`, with the image's own Python."""
     store = dict(str(it).split("=", 1) for it in contained.wrapper[1:])
     with mock.patch.dict(os.environ, store):
         as_caller(contained, test, **{"python": None, **options})

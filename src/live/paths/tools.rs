@@ -17,7 +17,7 @@ use super::PathGrant;
 use crate::{
     mounts::{Mounts, names::Names},
     policy::reads::judged_shelf,
-    sandbox::{Features, Sandbox},
+    sandbox::Sandbox,
     shown::{SHELF, shelf_for},
 };
 
@@ -78,10 +78,9 @@ impl Tools {
 
     /// The folder that it is mounted in, unless it can be mounted at its own name.
     pub(super) fn shelf_of(&self, shown: &Granted) -> Option<PathBuf> {
-        let Features { image, judged, .. } = &self.sandbox.features;
         // Scratch space has a Landlock rule already, which a judged grant must stay clear of. For
-        // their sake, a new place in an image has none.
-        let has_rule = self.is_scratch(&shown.dest) && !(image.is_some() && judged.is_some());
+        // the sake of those, a new place in an image may have none.
+        let has_rule = self.is_scratch(&shown.dest) && !self.sandbox.init.plan.closes_top();
         match shown.is_judged {
             true => Some(judged_shelf()),
             false => (!has_rule).then(|| shelf_for(shown.writable)),
