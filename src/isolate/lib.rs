@@ -14,7 +14,6 @@ mod cover;
 mod disk_meter;
 mod exec_parent;
 mod failure;
-mod fork_order;
 mod image_root;
 mod init;
 mod message;
@@ -40,7 +39,6 @@ use self::sys::{cores::Cores, process::Forked};
 pub use self::{
     disk_meter::measure_disk,
     failure::{Failure, Stage},
-    fork_order::ForkOrder,
     image_root::ImageLayers,
     message::{Ending, Notice, Request, Target},
     mount_helper::{MountTask, start_mount_helper},

@@ -16,7 +16,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use isolate::{ForkOrder, Request};
+use isolate::Request;
 use launch::{
     Cannot, Error, Result,
     kernel_file::read_text,
@@ -28,7 +28,7 @@ use launch::{
 };
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 
-use super::Live;
+use super::{Live, fork_order::ForkOrder};
 use crate::namespaces;
 
 const PATIENCE: Duration = Duration::from_secs(60);

@@ -4,6 +4,7 @@ mod access;
 mod exec;
 mod expiry;
 mod fork;
+mod fork_order;
 mod freezer;
 mod frozen;
 mod gate;

@@ -21,7 +21,7 @@ SLIPS = [
     ("run 'echo hi'", "sh -c"),
     ("run cd /tmp", "sh -c"),
     ("run A=1 true", "--env"),
-    ("run debian:12 true", "--rootfs"),
+    ("run debian:12 true", "--image"),
     ("run --config box.yaml true", "YAML"),
     ("python3 x.py", "hutch run -- PROGRAM"),
 ]

@@ -5,7 +5,7 @@
 A process enters a pid namespace only by being born there, and becomes init's child only as an
 orphan: hence the go-betweens. As after `vfork`, they run in the template's memory while it waits,
 so a job costs one copy. The system calls that confine them come ready-made with each order
-(src/isolate/fork_order.rs), and the supervisor checks the result before it sends any code.
+(src/live/fork_order.rs), and the supervisor checks the result before it sends any code.
 """
 
 import _signal  # type: ignore[import-not-found]

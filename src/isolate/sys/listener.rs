@@ -42,7 +42,7 @@ pub fn install(program: &[sock_filter]) -> Result<OwnedFd> {
 }
 
 /// The flags that `install` ends up with, for a process that gets one try.
-pub(crate) fn best_flags() -> libc::c_ulong {
+pub fn best_flags() -> libc::c_ulong {
     let listener = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
     let mut choices = WISHES.into_iter().map(|wishes| listener | wishes);
     choices.find(|&flags| are_known(flags)).unwrap_or(listener)

@@ -39,7 +39,7 @@ pub fn use_files_as(uid: u32, gid: u32) -> Result<()> {
 }
 
 /// How many capabilities the kernel has, including those that are newer than this program.
-pub(crate) fn capability_count() -> Result<usize> {
+pub fn capability_count() -> Result<usize> {
     const SINCE_LINUX_3_16: usize = 38;
     for capability in SINCE_LINUX_3_16..64 {
         // SAFETY: no memory is passed.
@@ -62,7 +62,7 @@ pub(crate) fn narrow_bounding_set(capability_count: usize, kept: u32) -> Result<
     })
 }
 
-pub(crate) const CAPABILITY_VERSION: u32 = 0x2008_0522;
+pub const CAPABILITY_VERSION: u32 = 0x2008_0522;
 
 /// Empties the effective, permitted and inheritable sets, and with them the ambient one.
 pub fn clear_capabilities() -> Result<()> {

@@ -1,17 +1,16 @@
-//! What `namespaces` and `workload` do for a command, for a process that a template forks into a
-//! sandbox. The template is not our program, so it is sent the system calls as data, and makes them
-//! in order (`_inside/kernel_fork.py`). If one fails, that process goes no further.
+//! What init does for a command, for a process that a template forks into a sandbox. The template
+//! is not our program, so it is sent the system calls as data, and makes them in order
+//! (`_inside/kernel_fork.py`). If one fails, that process goes no further.
 
 use std::os::fd::{AsFd, BorrowedFd};
 
+use isolate::{Setup, sys};
 use nix::{
     Result,
     sys::resource::{Resource, getrlimit},
 };
 use seccompiler::sock_filter;
 use serde::Serialize;
-
-use crate::{Setup, sys};
 
 /// The template moves the order's descriptors to this number and those after it.
 const FIRST_FD: i64 = 32;
@@ -21,7 +20,7 @@ const LISTENER_FD: i64 = 3;
 /// A call's number or argument, or a word of the memory that one points to.
 #[derive(Clone, Serialize)]
 #[serde(untagged)]
-pub enum Word {
+pub(super) enum Word {
     Number(i64),
     Pointer(Vec<Word>),
 }
@@ -29,14 +28,14 @@ pub enum Word {
 use Word::{Number, Pointer};
 
 #[derive(Default)]
-pub struct ForkOrder<'a> {
+pub(super) struct ForkOrder<'a> {
     /// For a first go-between, for a second that is born in the sandbox, and for its fork. The
     /// second then exits, which makes the fork a child of init.
-    pub calls: [Vec<Vec<Word>>; 3],
+    pub(super) calls: [Vec<Vec<Word>>; 3],
     /// The first is for the fork's report, and is the only one left open beside its streams.
-    pub fds: Vec<BorrowedFd<'a>>,
+    pub(super) fds: Vec<BorrowedFd<'a>>,
     /// How many seccomp filters the calls install.
-    pub filters: usize,
+    pub(super) filters: usize,
 }
 
 fn words(numbers: &[i64]) -> Vec<Word> {
@@ -45,7 +44,7 @@ fn words(numbers: &[i64]) -> Vec<Word> {
 
 impl<'a> ForkOrder<'a> {
     /// The user namespace must be the first of `namespaces`.
-    pub fn new(
+    pub(super) fn new(
         setup: &Setup<'a>,
         namespaces: &[BorrowedFd<'a>],
         streams: [BorrowedFd<'a>; 3],
@@ -142,7 +141,7 @@ impl<'a> ForkOrder<'a> {
     }
 }
 
-/// As `workload` sends it. The second descriptor stands for a command line, which a fork lacks.
+/// As a command sends it. The second descriptor stands for a command line, which a fork lacks.
 fn send_listener(channel: i64) -> Vec<Word> {
     let data = Pointer(vec![Pointer(words(&[b'L'.into()])), Number(1)]);
     let kind = i64::from(libc::SOL_SOCKET) | i64::from(libc::SCM_RIGHTS) << 32;
