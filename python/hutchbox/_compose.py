@@ -7,6 +7,7 @@ import platform
 import re
 import shlex
 from collections.abc import Collection, Mapping
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import yaml
@@ -152,6 +153,7 @@ class _Reader:
             health=_health(_table("healthcheck", keys.get("healthcheck"))),
             online=_is_online(keys, _table("networks", self._filled(top.get("networks")))),
             volumes=volumes,
+            may_pull=not _is_true(keys.get("x-local")) and keys.get("pull_policy") != "never",
         )
 
     def _filled(self, value: Any) -> Any:
@@ -213,12 +215,13 @@ class _Reader:
 
     def _mounts(
         self, keys: Mapping[str, Any], top: Mapping[str, Any], writes: bool
-    ) -> tuple[dict[str, list[dict[str, str]]], list[str]]:
-        """The grants for its bind mounts, and the places of its volumes."""
-        grants: dict[str, list[dict[str, str]]] = {}
-        volumes = []
+    ) -> tuple[dict[str, list[Any]], list[str]]:
+        """The options for its bind mounts, and the places of the volumes that lie in the root."""
+        grants: dict[str, list[Any]] = {}
+        volumes, names = [], set()
         for mount in map(_mount, _items(keys.get("volumes"))):
-            source, target = mount.get("source"), _text("a volume's target", mount.get("target"))
+            source = _text("a volume's source", mount["source"]) if "source" in mount else None
+            target = _text("a volume's target", mount.get("target"))
             if target.rstrip("/") in self._source.copied:
                 continue
             if mount.get("type") == "bind":
@@ -230,9 +233,20 @@ class _Reader:
                 _table(
                     f"the volume {source}", _table("volumes", top.get("volumes")).get(source), ()
                 )
+                if source in names:
+                    raise ValueError(f"hutch can't mount the volume {source} in two places")
+                names |= {source} - {None}
                 volumes.append(target)
             else:
                 raise ValueError(f"hutch has no mounts of the type {mount.get('type')}")
+        binds = {PurePath(it["dest"]): kind for kind in grants for it in grants[kind]}
+        for target in list(volumes):
+            # Tasks put a volume over a part of a mount to hide it, such as their solution.
+            if outer := next((binds[it] for it in PurePath(target).parents if it in binds), None):
+                if outer != "ro":
+                    raise ValueError(f"hutch can't put the volume {target} in a writable mount")
+                grants.setdefault("hide", []).append(target)
+                volumes.remove(target)
         return grants, volumes
 
 

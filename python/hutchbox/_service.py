@@ -62,11 +62,12 @@ class Service:
     online: bool = True
     # The folders that Docker would make, for volumes.
     volumes: Sequence[str] = ()
+    may_pull: bool = True
 
 
 def laid_over(options: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, Any]:
     """`others` add to the paths, variables and build arguments, and replace the rest."""
-    adding = {"ro", "rw", "cow", "env", "build_arg"} & set(options) & set(others)
+    adding = {"ro", "rw", "cow", "hide", "env", "build_arg"} & set(options) & set(others)
     added = {key: _as_list(key, options[key]) + _as_list(key, others[key]) for key in adding}
     return {**options, **others, **added}
 
@@ -82,6 +83,8 @@ async def launch_options(
 ) -> Options:
     """Builds the image, if there is one to build. `built` remembers the builds of one run."""
     options = service.options
+    if not service.build and not service.may_pull:
+        await _require_stored(options)
     if service.build:
         shared = {key: options[key] for key in _SHARED_WITH_BUILD if key in options}
         arguments = _build_arguments(service.build, {"allow_net": PUBLIC, **shared})
@@ -89,7 +92,9 @@ async def launch_options(
         # Of the samples that start together, one builds and the others find its steps cached.
         async with _building.setdefault(arguments, asyncio.Lock()):
             if arguments not in built:
-                built[arguments] = await _build(arguments, service.build.dockerfile)
+                built[arguments] = await _hutch(
+                    arguments, f"cannot build {service.build.dockerfile}"
+                )
         options = {**options, "image": built[arguments]}
     return resolve(None, {"quiet": True, **options})._replace(folder=service.folder)
 
@@ -109,7 +114,21 @@ def _build_arguments(build: Build, defaults: Mapping[str, Any]) -> tuple[str, ..
     return "image", "build", *flags, "-t", name, "-f", *place
 
 
-async def _build(arguments: Sequence[str], dockerfile: str) -> str:
+async def _require_stored(options: Mapping[str, Any]) -> None:
+    """A name that is meant for this machine may be a stranger's image in a registry."""
+    image = options["image"]
+    if not image.startswith(("oci:", "oci-archive:", "docker-archive:")):
+        flags = ["--single-user"] if options.get("single_user") else []
+        failure = (
+            f"the image {image} is marked as local, and hutch can't read Docker's store;"
+            " `docker save` it, and give hutch's store that name with"
+            f" `echo FROM docker-archive:FILE | hutch image build -f - -t {image} .`"
+        )
+        await _hutch(["start", "--dry-run", f"--image={image}", *flags], failure)
+
+
+async def _hutch(arguments: Sequence[str], failure: str) -> str:
+    """What the command prints. If it fails, the error has the end of what it said."""
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
         find_services(), *arguments, stdin=asyncio.subprocess.DEVNULL, stdout=pipe, stderr=pipe
@@ -120,7 +139,7 @@ async def _build(arguments: Sequence[str], dockerfile: str) -> str:
     try:
         while chunk := await process.stderr.read(1 << 16):
             said = (said + chunk)[-_KEPT_OUTPUT:]
-        digest = await process.stdout.read()
+        printed = await process.stdout.read()
         status = await process.wait()
     except BaseException:
         with contextlib.suppress(ProcessLookupError):
@@ -128,8 +147,8 @@ async def _build(arguments: Sequence[str], dockerfile: str) -> str:
         await process.communicate()
         raise
     if status:
-        raise SandboxError(f"cannot build {dockerfile}:\n{_printable(said)}")
-    return digest.decode().strip()
+        raise SandboxError(f"{failure}:\n{_printable(said)}")
+    return printed.decode().strip()
 
 
 def _printable(output: bytes) -> str:

@@ -87,6 +87,8 @@ def test_inspects_switch_makes_a_mount_writable(read):
         ("deploy: {resources: {reservations: {devices: [{count: 1}]}}}", "`devices`"),
         ("build: {secrets: [key]}", "`secrets`"),
         ("volumes: [{type: tmpfs, target: /a}]", "tmpfs"),
+        ("volumes: ['.:/app', /app/modules]", "/app/modules"),
+        ("volumes: ['state:/a', 'state:/b']", "two places"),
         ("env_file: absent", "absent"),
         ("user: '${UNSET:?name one}'", "UNSET must be set: name one"),
         ("command: '${SET'", "write $$"),

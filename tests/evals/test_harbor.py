@@ -251,3 +251,12 @@ async def test_trial_that_passed_its_storage_is_told_why_it_has_ended(make):
         assert (await it.exec("head -c 8000000 /dev/zero > /big; sleep 200")).return_code == 137
         with pytest.raises(SandboxError, match="disk limit"):
             await it.exec("true")
+
+
+async def test_volume_over_a_part_of_a_mount_hides_that_part(make, tmp_path):
+    for name in ("solution", "data"):
+        (tmp_path / "task" / name).mkdir()
+        (tmp_path / "task" / name / "file").write_text(name)
+    compose = "services: {main: {volumes: ['${CONTEXT_DIR}/..:/task:ro', /task/solution]}}"
+    async with running(make({"docker-compose.yaml": compose})) as it:
+        assert await output(it, "cat /task/*/file") == "data"

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import shlex
 import subprocess
 from contextlib import asynccontextmanager
@@ -12,7 +13,9 @@ import pytest
 from inspect_ai import util
 from inspect_ai.log import read_eval_log
 from inspect_ai.util._sandbox.limits import override_max_exec_output_size
+from psutil import process_iter
 
+from harness import PATIENCE_SECONDS
 from hutchbox import SandboxError
 from hutchbox.inspect_ai import HutchSandboxEnvironment as Hutch
 
@@ -282,3 +285,33 @@ async def test_connection_opens_a_shell_until_the_sandbox_has_ended(compose):
         await it.connection()
     with pytest.raises(util.SandboxUnavailableError):
         await it.exec(["true"])
+
+
+async def test_image_that_is_marked_as_local_is_never_pulled(compose, binary):
+    keys = {"image": "localhost/mine", "x-local": True}
+    with pytest.raises(SandboxError, match="marked as local"):
+        await Hutch.task_init("task", str(compose(**keys)))
+    build = [binary, "image", "build", "-qt", keys["image"], compose("ENV MINE=1").parent]
+    subprocess.run(build, check=True)
+    async with sample(compose(**keys)) as it:
+        assert await output(it, "sh", "-c", "echo $MINE") == "1"
+
+
+async def test_cancelled_build_is_ended(compose):
+    seconds = str(random.randrange(10**8, 10**9))
+
+    def is_running():
+        return any(it.info["cmdline"] == ["sleep", seconds] for it in process_iter(["cmdline"]))
+
+    build = asyncio.create_task(
+        Hutch.task_init("task", str(compose(f'RUN ["sleep", "{seconds}"]')))
+    )
+    async with asyncio.timeout(PATIENCE_SECONDS):
+        while not is_running():
+            assert not build.done(), build.exception()
+            await asyncio.sleep(0.05)
+        build.cancel()
+        await asyncio.wait([build])
+        while is_running():
+            await asyncio.sleep(0.05)
+    assert build.cancelled()
