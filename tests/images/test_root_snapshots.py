@@ -8,7 +8,7 @@ import pytest
 
 import images
 from images import entry
-from live import ask, refusal, started
+from live import ask, eventually, refusal, started
 from marks import python, rollback, snapshot
 from sdk import run_script
 
@@ -134,6 +134,16 @@ def test_a_rollback_that_would_pass_the_disk_limit_is_refused_and_changes_nothin
         assert "--disk 4M" in refusal(box, "rollback", mark=whole)
         assert box.sh("cat /note; pidof sleep > /dev/null").out == "kept"
         rollback(box, without)
+
+
+def test_another_users_process_is_paused_for_a_snapshot_and_ended_by_a_rollback(box):
+    count = "n=0; while :; do n=$((n + 1)); echo $n >> /dev/shm/count; echo $n >> ~/count; done"
+    box.sh(f"({count}) > /dev/null 2>&1 &", "--user", "app")
+    eventually(lambda: box.sh("test -s /home/app/count").code == 0)
+    mark = snapshot(box)
+    assert [it["name"] for it in rollback(box, mark)["ended"]] == ["sh"]
+    first, second = map(int, box.sh("tail -qn 1 /dev/shm/count /home/app/count").out.split())
+    assert first - second in (0, 1)
 
 
 def test_a_tree_too_deep_for_a_snapshot_is_rolled_back(box):
