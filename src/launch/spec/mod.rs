@@ -110,7 +110,7 @@ table::options! {
         memory: Option<Limit<ByteSize>> = "--memory" "SIZE", Core;
         /// Processes and threads [default: 1024]
         pids: Option<Limit<Count>> = "--pids" "N", Core;
-        /// Space for /tmp, /dev/shm, the home folder and --cow changes, or for an image's [default: 1G; 10G]
+        /// Space for /tmp, /dev/shm, the home folder and --cow changes [default: 1G; 10G for an image's root]
         disk: Option<Limit<ByteSize>> = "--disk" "SIZE", Core;
         /// CPU quota, such as 0.5 for half a core
         cpus: Option<Limit<Cores>> = "--cpus" "N", Core;
