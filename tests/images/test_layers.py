@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+import registries
 from image_store import Store, folder_of, items_in, set_last_layer
 from images import entry, layer
 
@@ -351,7 +352,17 @@ def test_random_layers_give_the_tree_that_umoci_makes(store, tmp_path):
 @pytest.mark.slow
 @pytest.mark.ordinary
 @pytest.mark.skipif(os.geteuid() != 0, reason="umoci needs root to keep owners")
-def test_debian_unpacks_to_the_tree_that_umoci_makes(contained, debian, tmp_path):
+def test_debian_from_a_private_registry_is_the_tree_that_umoci_makes(store, debian, tmp_path):
+    shutil.which("docker-registry") or pytest.skip("needs docker-registry")
+    tls = registries.make_certificates(store.hutch.folder / "tls").parent
+    hutch = store.hutch.within("env", f"SSL_CERT_FILE={tls}/authority.pem")
+    with registries.docker_registry(tmp_path / "pushed", tls, registries.htpasswd(tls)) as host:
+        login = f"--dest-creds={registries.USER}:{registries.PASSWORD}"
+        registries.push(debian, image := f"{host}/debian", tmp_path, login)
+        hutch.call("image", "pull", image).assert_refused("401")
+        registries.log_in(hutch, host)
+        assert hutch.call("image", "pull", image).out
+    shutil.rmtree(tmp_path / "pushed")
     expected = by_umoci(debian, tmp_path, ".")
     shutil.rmtree(tmp_path / "umoci")
     (tmp_path / "umoci.tar").unlink()
@@ -359,7 +370,7 @@ def test_debian_unpacks_to_the_tree_that_umoci_makes(contained, debian, tmp_path
     own = ("dev", "proc", "sys", "etc/hosts", "etc/hostname", "etc/resolv.conf", ".hutch")
     with (tmp_path / "ours.tar").open("wb") as output:
         tar = ["tar", "-c", *(f"--exclude=./{it}" for it in own), "-C", "/", "."]
-        assert contained.call("run", "--image", debian, "--", *tar, stdout=output).code == 0
+        assert hutch.call("run", "--image", image, "--", *tar, stdout=output).code == 0
     found = items_in(tmp_path / "ours.tar")
     (tmp_path / "ours.tar").unlink()
     for name in [it for it in expected if any(Path(it).is_relative_to(top) for top in own)]:

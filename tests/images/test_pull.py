@@ -13,7 +13,7 @@ import pytest
 
 from harness import PATIENCE_SECONDS
 from images import ARCHITECTURE, OCI, busybox_layer, digest, entry, layer, layout
-from registries import LOGIN, PASSWORD, USER, Reply, make_certificates, stand_in
+from registries import LOGIN, PASSWORD, USER, Reply, log_in, make_certificates, stand_in
 
 pytestmark = pytest.mark.once
 MANIFEST, INDEX = f"{OCI}.manifest.v1+json", f"{OCI}.index.v1+json"
@@ -62,10 +62,6 @@ def assert_refused(hutch, name, *named, **how):
     assert PASSWORD not in result.stderr
     assert LOGIN not in result.stderr
     return result
-
-
-def log_in(hutch, host, file=".docker/config.json"):
-    hutch.write(file, json.dumps({"auths": {host: {"auth": LOGIN}}}))
 
 
 def wants_basic(request):

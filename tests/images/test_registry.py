@@ -17,6 +17,7 @@ from registries import (
     Reply,
     docker_registry,
     htpasswd,
+    log_in,
     make_certificates,
     push,
     stand_in,
@@ -62,10 +63,6 @@ def puller(contained, folder):
     return contained.within("env", f"XDG_STATE_HOME={contained.mkdir('state')}", trust)
 
 
-def log_in(hutch, host, login=LOGIN):
-    hutch.write(".docker/config.json", json.dumps({"auths": {host: {"auth": login}}}))
-
-
 def assert_runs(hutch, name):
     assert hutch.sh("test ! -e /etc/group && cat /note", "--image", name).out == "pulled"
 
@@ -88,7 +85,7 @@ def test_the_login_that_skopeo_saves_opens_a_private_registry(puller, private):
     assert puller.outside("skopeo", "login", "-u", USER, "-p", PASSWORD, private).out
     puller.call("image", "pull", f"{name}:absent").assert_refused("404", "manifest unknown")
     assert puller.call("image", "pull", name).out
-    log_in(puller, private, base64.b64encode(f"{USER}:wrong".encode()).decode())
+    log_in(puller, private, login=base64.b64encode(f"{USER}:wrong".encode()).decode())
     puller.call("image", "pull", name).assert_refused("401", ".docker/config.json")
 
 

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
-from harness import PATIENCE_SECONDS
+from harness import PATIENCE_SECONDS, Hutch
 from images import digest
 from lab import certify
 
@@ -38,6 +38,10 @@ def make_certificates(folder: Path) -> Path:
     extensions = ("-addext", f"subjectAltName={NAMES}", "-addext", "basicConstraints=CA:FALSE")
     certify(folder, "server", *signed, *extensions)
     return folder / "authority.pem"
+
+
+def log_in(hutch: Hutch, host: str, file: str = ".docker/config.json", login: str = LOGIN) -> None:
+    hutch.write(file, json.dumps({"auths": {host: {"auth": login}}}))
 
 
 @dataclass(frozen=True)
