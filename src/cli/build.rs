@@ -5,20 +5,27 @@ use std::{
     env,
     ffi::OsString,
     io::{self, Read, Write},
-    os::fd::OwnedFd,
+    os::fd::{AsFd, OwnedFd},
     path::PathBuf,
 };
 
 use clap::Arg;
-use launch::{Cannot, Error, Outcome, Result, escaped_but, plan, spawn_thread, spec::Spec};
+use isolate::Target;
+use launch::{
+    Cannot, Error, Outcome, Result, Status, escaped_but, plan, spawn_thread, spec::Spec,
+    supervisor::RunEvent,
+};
 
-use super::{print, run, say, signals::Signals};
+use super::{
+    print, run, say,
+    signals::{Foreground, Signals},
+};
 use crate::{
     image::reference::Reference,
     sandbox::{Prepared, Run},
     services::image::build::Build,
     stdio::Stdio,
-    terminal::Keyboard,
+    terminal::{Keyboard, Terminal},
 };
 
 /// A sandbox's options that a build takes. The rest are the Dockerfile's to say, or would make an
@@ -126,7 +133,7 @@ fn run_step(spec: &Spec, argv: &[OsString]) -> Result<(Outcome, Run)> {
         prepared.features.network.plan.echo = (!spec.quiet).then_some(run::say_meanwhile);
         run::warn(spec, &std::mem::take(&mut prepared.plan.warnings));
         let mut sandbox = prepared.launch(argv, [input, output, errors], Keyboard::Lines)?;
-        let mut outcome = run::attend(&mut sandbox, &signals)?;
+        let mut outcome = attend(&mut sandbox, &signals)?;
         bus.end(&mut outcome);
         Ok((outcome, sandbox))
     });
@@ -138,6 +145,47 @@ fn run_step(spec: &Spec, argv: &[OsString]) -> Result<(Outcome, Run)> {
     }
     run::conclude(spec, Ok((outcome.clone(), outcome.echoed)))?;
     Ok((outcome, sandbox))
+}
+
+/// A command that took a signal and then exited with 0 would leave half a step in the cache, so a
+/// signal that ends the build is not passed on.
+struct Interruptible<'a> {
+    sandbox: &'a mut Run,
+    ended_by: Option<i32>,
+}
+
+impl Foreground for Interruptible<'_> {
+    fn signal(&mut self, signal: i32, target: Target) {
+        if [libc::SIGSTOP, libc::SIGCONT, libc::SIGWINCH].contains(&signal) {
+            return self.sandbox.signal(signal, target);
+        }
+        self.ended_by = Some(signal);
+        self.sandbox.end(Status::Signaled);
+    }
+
+    fn terminal(&self) -> Option<&Terminal> {
+        self.sandbox.terminal()
+    }
+}
+
+fn attend(sandbox: &mut Run, signals: &Signals) -> Result<Outcome> {
+    let mut step = Interruptible {
+        sandbox,
+        ended_by: None,
+    };
+    loop {
+        match step.sandbox.next_event(Some(signals.as_fd()))? {
+            RunEvent::Started | RunEvent::Stopped => {}
+            RunEvent::Woken => signals.pass_on(&mut step)?,
+            RunEvent::Ended(mut outcome) => {
+                if step.ended_by.is_some() {
+                    (outcome.status, outcome.exit_code, outcome.signal) =
+                        (Status::Signaled, None, step.ended_by);
+                }
+                return Ok(*outcome);
+            }
+        }
+    }
 }
 
 fn tail(output: OwnedFd) -> Vec<u8> {

@@ -19,7 +19,6 @@ def builder(contained, busybox):
     return Builder(contained, busybox)
 
 
-@pytest.mark.guest
 def test_a_built_image_runs_with_its_files_and_settings(builder):
     builder.write("greet.sh", 'echo "$GREETING, $1, from $(id -un) in $PWD: $(cat made)"\n')
     built = builder.build("""
@@ -255,8 +254,11 @@ def test_what_a_run_mounts_stays_out_of_the_image(builder):
     assert set(builder.layer_names()[-1]) - {"root", "var"} == {"app", "app/seen"}
 
 
-def test_an_interrupt_ends_the_build_and_names_no_image(builder):
-    builder.write("Dockerfile", f"FROM {builder.base}\nRUN echo ready; exec sleep 200\n")
+@pytest.mark.once
+def test_an_interrupt_ends_the_build_even_if_the_step_would_exit_with_0(builder):
+    builder.write(
+        "Dockerfile", f"FROM {builder.base}\nRUN trap 'exit 0' INT; echo ready; sleep 200\n"
+    )
     argv = (builder.hutch.binary, "image", "build", "-t", builder.tag, "context")
     with subprocess.Popen(**builder.hutch._popen_options(argv, {})) as build:
         assert "ready\n" in iter(build.stderr.readline, "")
@@ -316,7 +318,10 @@ def test_bad_options_and_bases_are_refused(builder):
     builder.build("# nothing").assert_refused("no FROM")
     builder.build("FROM $UNSET").assert_refused("line 2", "--build-arg")
     doubling = "FROM scratch\nENV A=a\n" + "ENV A=$A$A\n" * 60
-    builder.build(doubling).assert_refused("128 KiB")
+    builder.build(doubling).assert_refused("4 MiB")
+    builder.build("FROM scratch\nEXPOSE" + " 1-65535" * 9999).assert_refused("4 MiB")
+    many = " ".join(f"A{it}=1" for it in range(5000))
+    builder.build(f"FROM scratch\nENV {many}").assert_refused("4096")
     triggers = images.layout(builder.hutch.folder / "base", [images.layer([])], OnBuild=["RUN a"])
     builder.build(f"FROM {triggers}").assert_refused("ONBUILD")
 
@@ -334,3 +339,13 @@ def test_a_dockerfile_is_read_however_it_was_saved_and_wherever_it_lies(builder)
     ):
         assert builder.hutch.call(*build, builder.hutch.write("other", saved)).out == digest
     assert builder.hutch.call(*build, "-", input=text).out == digest
+
+
+@pytest.mark.once
+def test_a_policy_rules_on_each_run(builder):
+    rule = 'deny contains "no" if contains(json.marshal(input), "forbidden")'
+    builder.hutch.write("agent.rego", f"package agent.sandbox\n\n{rule}\n")
+    builder.make("FROM $BASE\nRUN touch /permitted", "--policy", "agent.rego")
+    refused = builder.build("FROM $BASE\nRUN touch /forbidden", "--policy", "agent.rego")
+    assert refused.code == 126
+    assert refused.messages("line 3")

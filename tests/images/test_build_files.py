@@ -219,7 +219,7 @@ def test_buildah_makes_the_same_image(builder):
         COPY --chown=app:staff --chmod=600 *.txt notes/
         COPY --from=tools /made ./made
         ADD data.tgz /opt/
-        RUN rm -r /var /bin/vi && mkdir /var && mv src/lib moved && chmod 1755 src/main.sh \\
+        RUN rm -r /var /bin/vi && mkdir /var && mv src/lib moved && chmod 4755 src/main.sh \\
             && mkfifo pipe && echo "$GREETING" > greeting
         USER app
         RUN ["sh", "-c", "id -u > $HOME_OF/id"]

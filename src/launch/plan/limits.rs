@@ -14,7 +14,7 @@ use crate::{
 const DEFAULT_MEMORY: u64 = 2 << 30;
 const DEFAULT_PIDS: u64 = 1024;
 const DEFAULT_DISK: u64 = 1 << 30;
-const DEFAULT_DISK_IN_IMAGE: u64 = 10 << 30;
+pub const DEFAULT_DISK_IN_IMAGE: u64 = 10 << 30;
 
 /// The kernel's most, less one for init.
 pub const MAX_PIDS: u64 = (1 << 22) - 1;

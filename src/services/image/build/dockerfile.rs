@@ -1,10 +1,12 @@
 //! What a Dockerfile asks for. All that hutch can't build is refused here, before any work starts.
-//! Variables are left in the words, as their values depend on the base image.
+
+use std::cell::Cell;
 
 use launch::spec::Span;
 use serde_json::{Value, json};
 
 use super::{
+    instruction::{Command, Copy, Instruction, Mount, Run, Source},
     lines::{self, Heredoc, Line, Mistake},
     words::{self, Expander},
 };
@@ -35,68 +37,6 @@ pub(super) struct Step {
     /// For progress and the image's history.
     pub(super) text: String,
     pub(super) instruction: Instruction,
-}
-
-#[derive(Debug, PartialEq)]
-pub(super) enum Instruction {
-    Run(Run),
-    Copy(Copy),
-    Workdir(String),
-    Arg(Vec<(String, Option<String>)>),
-    Env(Vec<(String, String)>),
-    Label(Vec<(String, String)>),
-    User(String),
-    Cmd(Command),
-    Entrypoint(Command),
-    Shell(Vec<String>),
-    Expose(Vec<String>),
-    Volume(Vec<String>),
-    StopSignal(String),
-    Maintainer(String),
-    Healthcheck(Value),
-}
-
-#[derive(Debug, PartialEq)]
-pub(super) enum Command {
-    Shell(String),
-    Exec(Vec<String>),
-    /// A heredoc that starts with `#!`.
-    Script(String),
-}
-
-#[derive(Debug, PartialEq)]
-pub(super) struct Run {
-    pub(super) command: Command,
-    pub(super) mounts: Vec<Mount>,
-    pub(super) is_offline: bool,
-}
-
-#[derive(Debug, Default, PartialEq)]
-pub(super) struct Mount {
-    pub(super) target: String,
-    /// The path that a bind mount shows. The other types are empty folders.
-    pub(super) source: Option<String>,
-    pub(super) from: Option<String>,
-    pub(super) uid: Option<String>,
-    pub(super) gid: Option<String>,
-    pub(super) mode: Option<String>,
-}
-
-#[derive(Debug, Default, PartialEq)]
-pub(super) struct Copy {
-    pub(super) sources: Vec<Source>,
-    pub(super) dest: String,
-    pub(super) from: Option<String>,
-    pub(super) chown: Option<String>,
-    pub(super) chmod: Option<String>,
-    /// Whether it is `ADD`, which unpacks archives.
-    pub(super) is_add: bool,
-}
-
-#[derive(Debug, PartialEq)]
-pub(super) enum Source {
-    Path(String),
-    Heredoc(Heredoc),
 }
 
 impl Dockerfile {
@@ -130,6 +70,7 @@ impl Dockerfile {
         let reader = Reader {
             line,
             escape: self.escape,
+            room: Cell::new(0),
         };
         if line.keyword == "FROM" {
             let stage = reader.stage()?;
@@ -165,21 +106,6 @@ impl Dockerfile {
     }
 }
 
-impl Instruction {
-    /// The stages or images that it takes files from.
-    pub(super) fn origins(&self) -> Vec<&str> {
-        match self {
-            Self::Copy(copy) => copy.from.as_deref().into_iter().collect(),
-            Self::Run(run) => run
-                .mounts
-                .iter()
-                .filter_map(|it| it.from.as_deref())
-                .collect(),
-            _ => Vec::new(),
-        }
-    }
-}
-
 pub(super) fn refuse_url(source: &str) -> Result<(), String> {
     match ["http://", "https://", "git://", "ssh://", "git@"]
         .iter()
@@ -203,6 +129,8 @@ type Flags<'a> = Vec<(&'a str, &'a str)>;
 struct Reader<'a> {
     line: &'a Line,
     escape: char,
+    /// Checking a word takes none.
+    room: Cell<usize>,
 }
 
 impl<'a> Reader<'a> {
@@ -250,10 +178,11 @@ impl<'a> Reader<'a> {
         self.checker().word(text).map(|_| text.into())
     }
 
-    fn checker(&self) -> Expander<'static> {
+    fn checker(&self) -> Expander<'_> {
         Expander {
             escape: self.escape,
             variables: None,
+            room: &self.room,
         }
     }
 

@@ -6,6 +6,7 @@ mod context;
 mod dockerfile;
 mod files;
 mod gather;
+mod instruction;
 mod lines;
 mod patterns;
 mod plan;

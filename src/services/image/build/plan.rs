@@ -5,9 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use super::{
-    dockerfile::{Dockerfile, Instruction},
-    lines::Mistake,
-    settings::Settings,
+    dockerfile::Dockerfile, instruction::Instruction, lines::Mistake, settings::Settings,
     words::Variables,
 };
 use crate::{image::reference::Reference, services::image::oci::ARCHITECTURE};

@@ -1,15 +1,17 @@
 //! An image's config as the instructions change it. It stays JSON, so that what a base image has
 //! beyond the standard is passed on.
 
-use std::path::Path;
+use std::{cell::Cell, path::Path};
 
 use serde_json::{Value, json};
 
 use super::{
-    dockerfile::{Command, Instruction},
+    instruction::{Command, Instruction},
     patterns::clean,
-    words::{Expander, Variables},
+    words::{Expander, MAX_FILLED_IN, Variables},
 };
+
+const MAX_VARIABLES: usize = 4096;
 
 #[derive(Clone)]
 pub(super) struct Settings {
@@ -20,6 +22,7 @@ pub(super) struct Settings {
     /// Whether this stage has had a `CMD`.
     pub(super) has_cmd: bool,
     escape: char,
+    room: Cell<usize>,
 }
 
 impl Settings {
@@ -33,6 +36,7 @@ impl Settings {
             variables: Variables::new(),
             has_cmd: false,
             escape,
+            room: MAX_FILLED_IN.into(),
         };
         let env = settings.list("Env");
         let pairs = env.iter().filter_map(|it| it.split_once('='));
@@ -49,6 +53,7 @@ impl Settings {
         Expander {
             escape: self.escape,
             variables: Some(&self.variables),
+            room: &self.room,
         }
     }
 
@@ -154,12 +159,18 @@ impl Settings {
                     for port in ports(word).ok_or_else(|| {
                         format!("{word} is not a port; write 80, 53/udp or 8000-8010")
                     })? {
+                        self.expander().spend(port.len())?;
                         self.insert("ExposedPorts", port, json!({}));
                     }
                 }
             }
         }
-        Ok(())
+        match self.variables.len() > MAX_VARIABLES {
+            true => Err(format!(
+                "there are more variables than the limit of {MAX_VARIABLES}"
+            )),
+            false => Ok(()),
+        }
     }
 
     /// No pair sees another of its line.
@@ -174,14 +185,14 @@ impl Settings {
     fn set_env(&mut self, name: String, value: String) {
         let (start, entry) = (format!("{name}="), json!(format!("{name}={value}")));
         let has_name = |it: &&mut Value| it.as_str().is_some_and(|it| it.starts_with(&start));
+        let is_known = self.variables.insert(name, value).is_some();
         match &mut self.config["Env"] {
-            Value::Array(env) => match env.iter_mut().rfind(has_name) {
+            Value::Array(env) => match is_known.then(|| env.iter_mut().rfind(has_name)).flatten() {
                 Some(old) => *old = entry,
                 None => env.push(entry),
             },
             other => *other = json!([entry]),
         }
-        self.variables.insert(name, value);
     }
 
     fn insert(&mut self, key: &str, name: String, value: Value) {

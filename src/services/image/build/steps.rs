@@ -9,14 +9,15 @@ use std::{
     rc::Rc,
 };
 
-use launch::{Cannot, Error, Result, spec::Variable};
+use launch::{Cannot, Error, Result, plan::limits::DEFAULT_DISK_IN_IMAGE, spec::Variable};
 use serde_json::{Value, json};
 
 use super::{
     Build, Failure, chmod,
-    dockerfile::{self, Command, Copy, Instruction, Mount, Run, Step},
+    dockerfile::{self, Step},
     files::{FileTask, Placed, Placement},
     gather::{self, Source, Tree},
+    instruction::{self, Command, Copy, Instruction, Mount, Run},
     plan::is_proxy,
     settings::Settings,
     words::Variables,
@@ -36,7 +37,6 @@ use crate::{
 const VERSION: u32 = 1;
 /// Where a `RUN` finds its heredoc, if that starts with `#!`.
 const SCRIPT: &str = "/.heredoc";
-const DEFAULT_DISK: u64 = 10 << 30;
 
 /// A stage as far as it has come.
 #[derive(Clone)]
@@ -215,7 +215,7 @@ impl Steps<'_> {
         let mut sources = Vec::new();
         for source in &copy.sources {
             sources.push(match source {
-                dockerfile::Source::Path(word) => {
+                instruction::Source::Path(word) => {
                     let path = settings.word(word)?;
                     dockerfile::refuse_url(&path)?;
                     // An unset variable must not come to mean the whole context.
@@ -224,7 +224,7 @@ impl Steps<'_> {
                     }
                     Source::Path(path)
                 }
-                dockerfile::Source::Heredoc(heredoc) => Source::Text {
+                instruction::Source::Heredoc(heredoc) => Source::Text {
                     name: heredoc.name.clone(),
                     body: match heredoc.expands {
                         true => settings.expander().heredoc(&heredoc.body)?,
@@ -316,7 +316,7 @@ impl Steps<'_> {
             .build
             .spec
             .disk
-            .map_or(Some(DEFAULT_DISK), |it| it.0.map(|it| it.0));
+            .map_or(Some(DEFAULT_DISK_IN_IMAGE), |it| it.0.map(|it| it.0));
         Ok(Transfer {
             sources,
             from,
@@ -426,7 +426,8 @@ impl Steps<'_> {
         let (outcome, sandbox) =
             (self.build.run)(&spec, &Vec::from_iter(argv.iter().map(OsString::from)))?;
         if let status @ 1.. = outcome.exit_status() {
-            let is_cut_off = spec.allow_net.is_empty() && !run.is_offline;
+            // The statuses above are those of limits, signals and missing programs.
+            let is_cut_off = status < 124 && spec.allow_net.is_empty() && !run.is_offline;
             let hint = if is_cut_off {
                 "; if it needs the network, add --allow-net HOST"
             } else {

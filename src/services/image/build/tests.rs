@@ -4,7 +4,8 @@ use std::{fs, os::unix::fs::PermissionsExt, path::Path, process};
 
 use super::{
     chmod,
-    dockerfile::{Command, Dockerfile, Instruction},
+    dockerfile::Dockerfile,
+    instruction::{Command, Instruction},
     patterns::Ignored,
     settings::Settings,
     words::{Expander, Variables},
@@ -14,7 +15,7 @@ use crate::fuzz::dice::Dice;
 const SAMPLE: &str = r#"# syntax=docker/dockerfile:1
 ARG BASE=scratch
 FROM --platform=$BUILDPLATFORM ${BASE:-x} AS one
-ENV A="x y" B='$z' C=${A%% *}\ ${A//x/z}
+ENV A="x y" B='$z' C=${A%%y*}\ ${A//x/z}
 LABEL old style "value"
 RUN --mount=type=cache,target=/c --network=none echo a \
     # a comment
@@ -147,6 +148,7 @@ fn a_word_expands_as_in_bash() {
     let expander = Expander {
         escape: '\\',
         variables: Some(&variables),
+        room: &usize::MAX.into(),
     };
     for (word, expected) in words.iter().zip(printed) {
         assert_eq!(expander.word(word).unwrap(), expected, "{word}");

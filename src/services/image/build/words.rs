@@ -1,13 +1,13 @@
 //! Quotes, escapes and variables in an instruction's arguments, by Docker's rules.
 
-use std::{collections::BTreeMap, iter::Peekable, str::Chars};
+use std::{cell::Cell, collections::BTreeMap, iter::Peekable, str::Chars};
 
 use regex::{NoExpand, Regex};
 
 use super::patterns;
 
-/// The kernel takes no longer variable, and values that double in each line must end somewhere.
-const MAX_BYTES: usize = 128 << 10;
+/// Values that double in each line must end somewhere.
+pub(super) const MAX_FILLED_IN: usize = 4 << 20;
 const MAX_DEPTH: usize = 32;
 
 pub(super) type Variables = BTreeMap<String, String>;
@@ -40,6 +40,8 @@ pub(super) struct Expander<'a> {
     pub(super) escape: char,
     /// `None` only checks the syntax.
     pub(super) variables: Option<&'a Variables>,
+    /// What is left of [`MAX_FILLED_IN`].
+    pub(super) room: &'a Cell<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -69,6 +71,13 @@ impl Expander<'_> {
             .0)
     }
 
+    pub(super) fn spend(self, bytes: usize) -> Result<(), String> {
+        let left = self.room.get().checked_sub(bytes);
+        left.map(|it| self.room.set(it)).ok_or_else(|| {
+            "the stage's variables and ranges come to more than the limit of 4 MiB".into()
+        })
+    }
+
     /// Reads up to one of `ends`, which it returns too, or else to the end.
     fn until(
         self,
@@ -84,20 +93,15 @@ impl Expander<'_> {
         }
         let unclosed = |sign| format!("a closing {sign} is missing");
         let has_quotes = matches!(within, Within::Word | Within::Pattern);
-        let (mut text, mut filled_in) = (String::new(), 0);
+        let mut text = String::new();
         while let Some(letter) = letters.next() {
             match letter {
                 _ if ends.contains(&letter) => return Ok((text, Some(letter))),
-                '$' => {
-                    let value = self.variable(letters, depth)?;
-                    filled_in += value.len();
-                    text += &value;
-                }
+                '$' => text += &self.variable(letters, depth)?,
                 '"' if has_quotes => {
-                    let (quoted, _) =
-                        self.until(letters, &['"'], Within::DoubleQuotes, depth + 1)?;
-                    filled_in += quoted.len();
-                    text += &quoted;
+                    text += &self
+                        .until(letters, &['"'], Within::DoubleQuotes, depth + 1)?
+                        .0
                 }
                 '\'' if has_quotes => {
                     text.extend(std::iter::from_fn(|| letters.next_if(|&it| it != '\'')));
@@ -114,9 +118,6 @@ impl Expander<'_> {
                 },
                 _ => text.push(letter),
             }
-            if filled_in > MAX_BYTES {
-                return Err(too_long());
-            }
         }
         ends.last()
             .map_or(Ok((text, None)), |&end| Err(unclosed(end)))
@@ -130,6 +131,7 @@ impl Expander<'_> {
             .variables
             .and_then(|all| all.get(&name))
             .map(String::as_str);
+        self.spend(value.map_or(0, str::len))?;
         if !has_braces {
             return Ok(if name.is_empty() {
                 "$"
@@ -171,11 +173,12 @@ impl Expander<'_> {
                 let new = new.transpose()?.unwrap_or_default().0;
                 let found = regex(&patterns::in_text(&pattern)?)?;
                 let most = if is_double { usize::MAX } else { 1 };
-                match found.find_iter(text).take(most).count() {
-                    _ if pattern.is_empty() => Ok(text.into()),
-                    count if count * new.len() > MAX_BYTES => Err(too_long()),
-                    count => Ok(found.replacen(text, count, NoExpand(&new)).into()),
-                }
+                let count = found.find_iter(text).take(most).count();
+                self.spend(count * new.len())?;
+                Ok(match pattern.is_empty() {
+                    true => text.into(),
+                    false => found.replacen(text, count, NoExpand(&new)).into(),
+                })
             }
             _ => Err(format!(
                 "${{{name}{}{sign}…}} is a form that Dockerfiles lack; write \\$ to keep it as text",
@@ -197,8 +200,4 @@ fn name(letters: &mut Letters) -> String {
 
 fn regex(form: &str) -> Result<Regex, String> {
     Regex::new(&format!("(?s){form}")).map_err(|_| "a variable's pattern can't be read".into())
-}
-
-fn too_long() -> String {
-    "its variables come to more than the limit of 128 KiB".into()
 }
