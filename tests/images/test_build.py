@@ -192,6 +192,9 @@ def test_a_failed_step_is_named_and_leaves_the_old_image_and_the_cache(builder):
     assert "\nran" not in failed.stderr
     assert builder.sh("cat /old") == f"ran {builder.tag}"
     assert builder.build(start + "RUN rm /old && exit 3").code == 3
+    missing = builder.build(start + 'RUN ["absent"]')
+    assert missing.code == 127
+    assert missing.messages("line 4: the image lacks absent")
 
 
 @pytest.mark.once

@@ -157,12 +157,17 @@ impl<'a> Reader<'a> {
             "MAINTAINER" => Instruction::Maintainer(rest.into()),
             "HEALTHCHECK" => Instruction::Healthcheck(self.healthcheck()?),
             "ONBUILD" => {
-                return Err("ONBUILD is not supported; put its instruction in the Dockerfile that builds on this image".into());
+                return Err(
+                    "ONBUILD is not supported; put its instruction in the Dockerfile that \
+                     builds on this image"
+                        .into(),
+                );
             }
             _ => {
                 let keyword = String::from_iter(keyword.chars().take(40));
                 return Err(format!(
-                    "{keyword} is not an instruction; if it goes on from the line before, end that with {}",
+                    "{keyword} is not an instruction; if it goes on from the line before, end \
+                     that with {}",
                     self.escape
                 ));
             }
@@ -250,7 +255,8 @@ impl<'a> Reader<'a> {
             && !(name.starts_with(char::is_alphabetic) && name.chars().all(fits))
         {
             return Err(format!(
-                "{name} can't name a stage; start with a letter, and go on with letters, digits and -_."
+                "{name} can't name a stage; start with a letter, and go on with letters, \
+                 digits and -_."
             ));
         }
         Ok(Stage {
@@ -292,7 +298,8 @@ impl<'a> Reader<'a> {
         let pair = |(name, value): (String, Option<String>)| match value {
             Some(value) => Ok((name, value)),
             None => Err(format!(
-                "{name} has no value; write {keyword} NAME=VALUE, with quotes around spaces and no comment after it"
+                "{name} has no value; write {keyword} NAME=VALUE, with quotes around spaces \
+                 and no comment after it"
             )),
         };
         self.assignments()?.into_iter().map(pair).collect()

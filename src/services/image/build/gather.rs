@@ -183,7 +183,8 @@ impl Tree {
                         .as_ref()
                         .map_or("that image", |_| "the build's context");
                     return Err(Error::invalid(format!(
-                        "there is no {pattern} in {place}; paths and links start at its top, and can't leave it"
+                        "there is no {pattern} in {place}; paths and links start at its top, \
+                         and can't leave it"
                     )));
                 }
                 real => Some(real.map_err(|why| shown(&path, why))?),

@@ -147,7 +147,8 @@ impl Build<'_> {
                 .get(&needs.base)
                 .is_some_and(|it| !it.settings.list("OnBuild").is_empty())
             {
-                let why = "the image has ONBUILD instructions, which are not supported; build on one without";
+                let why = "the image has ONBUILD instructions, which are not supported; build \
+                     on one without";
                 return Err(at(base.0)(why.to_owned().into()));
             }
         }

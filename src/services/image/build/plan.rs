@@ -136,9 +136,17 @@ fn origin(file: &Dockerfile, own: usize, name: &str, is_base: bool) -> Result<Or
     let number = name.parse().ok().filter(|_| !is_base);
     match file.stage_named(name).or(number) {
         Some(index) if index < own => Ok(Origin::Stage(index)),
-        Some(_) if !is_base => Err(format!("the stage {name} comes later or is this one; copy from an earlier one")),
-        _ if name.is_empty() => Err("the image's name is empty; give its ARG a value before the first FROM, or with --build-arg".into()),
+        Some(_) if !is_base => Err(format!(
+            "the stage {name} comes later or is this one; copy from an earlier one"
+        )),
+        _ if name.is_empty() => Err(
+            "the image's name is empty; give its ARG a value before the first FROM, \
+             or with --build-arg"
+                .into(),
+        ),
         _ if name == "scratch" => Ok(Origin::Scratch),
-        _ => Reference::parse(name).map(|_| Origin::Image(name.into())).map_err(|why| why.to_string()),
+        _ => Reference::parse(name)
+            .map(|_| Origin::Image(name.into()))
+            .map_err(|why| why.to_string()),
     }
 }

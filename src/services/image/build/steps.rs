@@ -9,7 +9,9 @@ use std::{
     rc::Rc,
 };
 
-use launch::{Cannot, Error, Result, plan::limits::DEFAULT_DISK_IN_IMAGE, spec::Variable};
+use launch::{
+    Cannot, Error, ErrorKind, Result, plan::limits::DEFAULT_DISK_IN_IMAGE, spec::Variable,
+};
 use serde_json::{Value, json};
 
 use super::{
@@ -326,7 +328,7 @@ impl Steps<'_> {
         })
     }
 
-    /// A grant would mask them, but an image that lacked them would not be the one that was asked for.
+    /// A grant would mask them, but an image without them is not what was asked for.
     fn warn_of(&self, secrets: &[PathBuf]) {
         let mut names = Vec::from_iter(secrets.iter().take(5).map(|it| it.display().to_string()));
         if secrets.len() > names.len() {
@@ -334,7 +336,8 @@ impl Steps<'_> {
         }
         if !names.is_empty() {
             (self.build.say)(&format!(
-                "the next step copies what may be secret: {}; add to .dockerignore what the image must not have",
+                "the next step copies what may be secret: {}; add to .dockerignore what \
+                 the image must not have",
                 names.join(", ")
             ));
         }
@@ -424,7 +427,19 @@ impl Steps<'_> {
             (spec.max_connections, spec.max_net_bytes) = (None, None);
         }
         let (outcome, sandbox) =
-            (self.build.run)(&spec, &Vec::from_iter(argv.iter().map(OsString::from)))?;
+            (self.build.run)(&spec, &Vec::from_iter(argv.iter().map(OsString::from))).map_err(
+                |error| match error.kind() {
+                    // Its own message would suggest a grant.
+                    ErrorKind::NotFound => Error::new(
+                        error.kind(),
+                        format!(
+                            "the image lacks {}, or its interpreter; install it first",
+                            argv[0]
+                        ),
+                    ),
+                    _ => error,
+                },
+            )?;
         if let status @ 1.. = outcome.exit_status() {
             // The statuses above are those of limits, signals and missing programs.
             let is_cut_off = status < 124 && spec.allow_net.is_empty() && !run.is_offline;

@@ -18,7 +18,7 @@ pub(super) fn first(text: &str) -> (&str, &str) {
     (word, rest.trim_start())
 }
 
-/// Cuts at the spaces that are neither quoted nor escaped, and leaves the words as they are written.
+/// Cuts at the spaces that are neither quoted nor escaped, and leaves the words as written.
 pub(super) fn split(text: &str, escape: char) -> Vec<&str> {
     let (mut quote, mut is_escaped) = (None, false);
     let words = text.split(|letter: char| {
@@ -181,7 +181,8 @@ impl Expander<'_> {
                 })
             }
             _ => Err(format!(
-                "${{{name}{}{sign}…}} is a form that Dockerfiles lack; write \\$ to keep it as text",
+                "${{{name}{}{sign}…}} is a form that Dockerfiles lack; write \\$ to keep \
+                 it as text",
                 if counts_empty { ":" } else { "" }
             )),
         }
