@@ -86,12 +86,14 @@ impl Dispatcher {
                 is_stand_in: identity.is_stand_in,
                 bus: bus.clone(),
                 written: Mutex::default(),
+                trouble: Mutex::default(),
             };
             owners = Some(Owners {
                 deputy: Deputy::new(brief.into()).into(),
                 root: user,
                 profile: image.profile,
                 judges_creations: Arc::clone(&judges_creations),
+                is_audited: calls.denials.is_some(),
                 queue: None,
             });
         }
@@ -140,6 +142,14 @@ impl Dispatcher {
             }
             self.judges_creations.store(true, SeqCst);
         }
+    }
+
+    /// Why calls have failed that the deputy should have made, if any have.
+    pub(crate) fn trouble(&self) -> Option<String> {
+        let error = lock(&self.deputy.as_ref()?.brief.trouble).take()?;
+        Some(format!(
+            "calls that concern the image's owners failed with EIO: {error}"
+        ))
     }
 
     /// For when no process is left inside. It gives a warning, if there is cause for one.

@@ -20,8 +20,8 @@ use super::{
     Held, denials,
     deputy::{Deputy, NOT_OWN, Task},
     filter::ALLOW,
+    watch::Log,
 };
-use crate::events::Event;
 
 const SET_IDS: u64 = (libc::S_ISUID | libc::S_ISGID) as u64;
 /// With this many calls waiting for the deputy, the dispatcher waits too.
@@ -35,6 +35,7 @@ pub(super) struct Owners {
     pub(super) profile: Filter,
     /// Whether there is, or was, a folder that other users must be kept out of.
     pub(super) judges_creations: Arc<AtomicBool>,
+    pub(super) is_audited: bool,
     /// The deputy can take long, as the overlay copies a file whose owner changes.
     pub(super) queue: Option<SyncSender<(Held, Task)>>,
 }
@@ -74,23 +75,29 @@ impl Owners {
         }
     }
 
+    fn log(&self) -> Option<Log> {
+        (self.is_audited).then(|| Log::new(self.deputy.brief.bus.clone()))
+    }
+
     fn pass(&mut self, held: Held, task: Task) -> Option<Held> {
         if self.queue.is_none() {
             let (queue, calls) = mpsc::sync_channel(MAX_QUEUED);
-            let deputy = Arc::clone(&self.deputy);
-            let work = move || (calls.into_iter()).for_each(|(held, it)| settle(&deputy, held, it));
+            let (deputy, mut log) = (Arc::clone(&self.deputy), self.log());
+            let work = move || {
+                (calls.into_iter()).for_each(|(held, it)| settle(&deputy, held, it, &mut log))
+            };
             self.queue = thread::Builder::new().spawn(work).ok().map(|_| queue);
         }
         match &self.queue {
             Some(queue) => (queue.send((held, task)))
                 .unwrap_or_else(|unsent| unsent.0.0.answer(Response::Return(Err(Errno::EIO)))),
-            None => settle(&self.deputy, held, task),
+            None => settle(&self.deputy, held, task, &mut self.log()),
         }
         None
     }
 }
 
-fn settle(deputy: &Deputy, held: Held, task: Task) {
+fn settle(deputy: &Deputy, held: Held, task: Task, log: &mut Option<Log>) {
     let (success, refusal) = match task {
         Task::Create => (Response::Proceed, Errno::EACCES),
         _ => (Response::Return(Ok(())), Errno::EPERM),
@@ -109,13 +116,9 @@ fn settle(deputy: &Deputy, held: Held, task: Task) {
             }
         }
         Err(NOT_OWN) => {
-            // The call is refused either way.
-            let _ = deputy.brief.bus.record(|| Event::DeniedSyscall {
-                pid: held.caller().inner_pid().unwrap_or(0),
-                syscall: held.name.into(),
-                errno: format!("{refusal:?}"),
-                count: 1,
-            });
+            if let Some(log) = log {
+                log.count_denial(&held, refusal as i32);
+            }
             refusal
         }
         Err(errno) => errno,

@@ -170,6 +170,7 @@ impl Hooks for FeatureHooks {
         outcome.echoed = echoed_notes.len() + echoed;
         let earlier = [echoed_notes, refusals, notes, mask_watcher.take_notes()];
         outcome.warnings.splice(..0, earlier.concat());
+        (outcome.warnings).extend(calls.as_ref().and_then(Dispatcher::trouble));
         (outcome.warnings).extend(calls.as_ref().and_then(Dispatcher::hand_back));
         outcome.warnings.extend(features.cows.dropped_changes());
         for (limit, value) in strikes {

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness import PYTHON
-from odd_hosts import examine, failing, installed
+from odd_hosts import examine, failing, installed, with_a_listener
 
 INJECTOR = (Path(__file__).parents[1] / "support/injector.py").read_text()
 CREATE_RULESET, SCOPE_SIGNAL = 444, 2
@@ -20,18 +20,6 @@ WSL = "Linux version 6.6.87.2-microsoft-standard-WSL2 (root@build) #1 SMP"
 GVISOR = "Linux version 4.4.0 #1 SMP Sun Jan 10 15:06:54 PST 2016"
 RENAME = "import os; os.rename('lib', 'vendor')"
 ALLOW_ALL = "package agent.sandbox\nallow := true\n"
-
-# Holds a listener for a call that nobody makes, while the command that follows runs.
-LISTENING = """
-import ctypes, subprocess, sys
-seccomp = ctypes.CDLL("libseccomp.so.2")
-seccomp.seccomp_init.restype = ctypes.c_void_p
-rules = ctypes.c_void_p(seccomp.seccomp_init(0x7FFF0000))
-call = seccomp.seccomp_syscall_resolve_name(b"acct")
-assert seccomp.seccomp_rule_add(rules, 0x7FC00000, call, 0) == 0
-assert seccomp.seccomp_load(rules) == 0
-sys.exit(subprocess.call(sys.argv[1:]))
-"""
 
 
 def showing(hutch, version=None, sysctls=None):
@@ -48,10 +36,6 @@ def showing(hutch, version=None, sysctls=None):
         for name, value in sysctls.items():
             hutch.write(f"sysctls/{name}", f"{value}\n")
     return hutch.within(installed("bwrap"), *binds)
-
-
-def with_a_listener(hutch):
-    return hutch.within(PYTHON, "-ISc", LISTENING)
 
 
 def without_flag(hutch, flag):

@@ -112,6 +112,25 @@ def test_administration_fails_without_the_other_layers_too(in_image):
     in_image.check(cases, "--without", "seccomp", "--without", "landlock")
 
 
+def test_no_setting_of_the_kernel_or_of_the_cgroup_can_be_opened_for_writing(in_image):
+    code = """
+        import os
+        tried = 0
+        for top in "/proc/sys", "/sys":
+            for folder, _, names in os.walk(top):
+                for name in names:
+                    tried += 1
+                    try:
+                        os.close(os.open(f"{folder}/{name}", os.O_WRONLY))
+                        print(f"{folder}/{name}")
+                    except OSError:
+                        pass
+        os.open("/proc/self/oom_score_adj", os.O_WRONLY)
+        assert tried > 100
+    """
+    assert in_image.python(code, "--without", "landlock").out == ""
+
+
 def test_read_only_grant_holds_against_root(in_image):
     file = in_image.write("shown/file", "precious")
     os.mkfifo(pipe := file.with_name("pipe"))
@@ -171,6 +190,17 @@ def test_masks_hold_against_roots_capabilities(in_image, flag):
     options = (flag, "project:/work", "--hide", "project/hidden", "--cwd", "/work")
     in_image.check(cases, *options)
     (in_image.folder / "project/locked").chmod(0o700)
+
+
+def test_secret_and_hidden_file_that_the_host_replaces_are_masked_again(in_image):
+    project = in_image.write("project/hidden", "secret").parent
+    options = ("--image", in_image.image, "--rw", project, "--hide", project / "hidden")
+    with started(in_image, *options) as box:
+        for name in "hidden", ".env":
+            in_image.write("project/draft", "secret").rename(project / name)
+        result = box.sh(f"cd {project}; cat .env hidden; echo done")
+        assert result.out == "done"
+        assert "Permission denied" in result.stderr
 
 
 def test_guarded_files_hold_against_roots_capabilities(in_image):

@@ -15,6 +15,7 @@ from audit_log import records
 from harness import PYTHON
 from in_image import python_layers
 from live import started
+from odd_hosts import with_a_listener
 from test_root_caller import SET_SPECIAL_MODE
 
 SET_MODE = {name: code for name, code in SET_SPECIAL_MODE.items() if name != "openat2"}
@@ -356,3 +357,22 @@ def test_audit_log_follows_every_user_and_has_the_refusals(in_image):
         [("lchown", "EPERM")],
         [("fchownat", "EPERM")],
     )
+
+
+@pytest.mark.root
+def test_host_without_a_listener_allows_only_a_single_user(in_image):
+    taken = with_a_listener(in_image)
+    taken.run("true").assert_refused("--single-user", "listener")
+    result = taken.sh("touch /file; chmod 4755 /file; stat -c %a /file", "--single-user")
+    assert result.out == "644"
+    assert result.messages("no setuid")
+
+
+def test_without_its_deputy_a_sandbox_changes_no_owner_and_says_why(in_image):
+    script = "touch /file; chown 7 /file; stat -c %u /file"
+    assert in_image.sh(script).out == "7"
+    alone = in_image.mkdir("alone") / "hutch"
+    os.link(in_image.binary, alone)
+    result = replace(in_image, binary=alone).sh(script)
+    assert result.out == "0"
+    assert result.messages("hutch-services")

@@ -24,6 +24,18 @@ assert seccomp.seccomp_load(rules) == 0
 os.execvp(sys.argv[2], sys.argv[2:])
 """
 
+# Holds a listener for a call that nobody makes, while the command that follows runs.
+LISTENING = """
+import ctypes, subprocess, sys
+seccomp = ctypes.CDLL("libseccomp.so.2")
+seccomp.seccomp_init.restype = ctypes.c_void_p
+rules = ctypes.c_void_p(seccomp.seccomp_init(0x7FFF0000))
+call = seccomp.seccomp_syscall_resolve_name(b"acct")
+assert seccomp.seccomp_rule_add(rules, 0x7FC00000, call, 0) == 0
+assert seccomp.seccomp_load(rules) == 0
+sys.exit(subprocess.call(sys.argv[1:]))
+"""
+
 
 def installed(name: str) -> str:
     return shutil.which(name, path="/usr/sbin:/usr/bin:/sbin") or pytest.skip(f"needs {name}")
@@ -31,6 +43,10 @@ def installed(name: str) -> str:
 
 def failing(hutch: Hutch, call: str, error: int = errno.EPERM, *tests: object) -> Hutch:
     return hutch.within(PYTHON, "-ISc", FAILING, json.dumps([call, error, tests]))
+
+
+def with_a_listener(hutch: Hutch) -> Hutch:
+    return hutch.within(PYTHON, "-ISc", LISTENING)
 
 
 def examine(hutch: Hutch) -> dict[str, Any]:

@@ -43,7 +43,7 @@ impl Credentials {
         let result = self.take_on().and_then(|()| work());
         // As half of one user and half of another, the deputy could not judge the next call.
         (privileges::use_capabilities(u64::MAX))
-            .and_then(|()| privileges::use_files_as(0, 0))
+            .and_then(|()| self.use_files_as((0, 0)))
             .unwrap_or_else(|_| sys::process::exit(1));
         result
     }
@@ -55,8 +55,16 @@ impl Credentials {
             result => result?,
         }
         umask(self.umask);
-        privileges::use_files_as(self.ids.0, self.ids.1)?;
+        self.use_files_as(self.ids)?;
         privileges::use_capabilities(self.capabilities)
+    }
+
+    /// Most calls are root's, whose ids are the deputy's own.
+    fn use_files_as(&self, (uid, gid): (u32, u32)) -> Result<()> {
+        match self.ids {
+            (0, 0) => Ok(()),
+            _ => privileges::use_files_as(uid, gid),
+        }
     }
 
     /// Within `acting`, for a look into `/proc`, where a process may always see itself.

@@ -83,6 +83,8 @@ pub(super) struct Brief {
     pub(super) bus: EventBus,
     /// The host's folders that the sandbox writes, or did.
     pub(super) written: Mutex<Vec<PathBuf>>,
+    /// Why a deputy first failed.
+    pub(super) trouble: Mutex<Option<String>>,
 }
 
 pub(super) struct Deputy {
@@ -128,6 +130,7 @@ impl Deputy {
             Ok((failure, _)) => Err(Errno::from_raw(-failure as i32)),
             Err(error) => {
                 *at_post = None;
+                lock(&self.brief.trouble).get_or_insert(error.to_string());
                 self.brief.bus.failed("held_calls", error);
                 Err(Errno::EIO)
             }

@@ -21,9 +21,13 @@ use crate::events::{Event, bus::EventBus};
 const MAX_COUNTS: usize = 4096;
 
 pub(super) struct Recorder {
-    bus: EventBus,
     denials: Denials,
     records_files: bool,
+    log: Log,
+}
+
+pub(super) struct Log {
+    bus: EventBus,
     /// How often a thread was denied a call with an errno.
     counts: HashMap<(u32, i32, i32), u64>,
 }
@@ -31,17 +35,16 @@ pub(super) struct Recorder {
 impl Recorder {
     pub(super) fn new(bus: EventBus, denials: Denials, holds: &[Hold]) -> Self {
         Self {
-            bus,
             denials,
             records_files: holds.contains(&Hold::Changes),
-            counts: HashMap::new(),
+            log: Log::new(bus),
         }
     }
 
     /// The errno that the call must fail with, if any.
     pub(super) fn see(&mut self, held: &Held, launch: Option<&Launch>) -> Option<i32> {
         if let Some(errno) = self.denials.errno(&held.call.data) {
-            self.count_denial(held, errno);
+            self.log.count_denial(held, errno);
             return Some(errno);
         }
         Some(self.record_allowed(held, launch).err()? as i32)
@@ -53,10 +56,19 @@ impl Recorder {
             _ if self.records_files => files::events(held),
             _ => Vec::new(),
         };
-        events.into_iter().try_for_each(|it| self.record(held, it))
+        events
+            .into_iter()
+            .try_for_each(|it| self.log.record(held, it))
+    }
+}
+
+impl Log {
+    pub(super) fn new(bus: EventBus) -> Self {
+        let counts = HashMap::new();
+        Self { bus, counts }
     }
 
-    fn count_denial(&mut self, held: &Held, errno: i32) {
+    pub(super) fn count_denial(&mut self, held: &Held, errno: i32) {
         let number = held.call.data.nr;
         if self.counts.len() >= MAX_COUNTS {
             self.counts.clear();
