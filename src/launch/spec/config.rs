@@ -1,14 +1,22 @@
 //! Config files: the options as TOML or JSON, with paths relative to the file.
 
 use std::{
+    any::Any,
+    fmt,
     os::unix::fs::FileTypeExt,
     path::{Path, PathBuf},
 };
 
-use serde::de::DeserializeOwned;
+use serde::{
+    Deserialize, Deserializer,
+    de::{self, DeserializeOwned, DeserializeSeed},
+};
 use serde_json::Value;
 
-use super::Spec;
+use super::{
+    Grant, KEYS, Spec,
+    field::{Field, Item},
+};
 use crate::{
     error::{Error, Result},
     text_file,
@@ -64,6 +72,64 @@ impl Spec {
                 "it has version {other}, and this hutch reads version {VERSION}; upgrade hutch"
             )),
             _ => parse(text),
+        }
+    }
+}
+
+/// Goes by the table of options, as a derived reader takes 80 KB.
+impl<'de> Deserialize<'de> for Spec {
+    fn deserialize<D: Deserializer<'de>>(config: D) -> Result<Self, D::Error> {
+        config.deserialize_map(Options)
+    }
+}
+
+struct Options;
+
+impl<'de> de::Visitor<'de> for Options {
+    type Value = Spec;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a table of options")
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(self, mut table: A) -> Result<Spec, A::Error> {
+        let (mut spec, mut seen) = (Spec::default(), Vec::new());
+        while let Some(Key(key)) = table.next_key()? {
+            if seen.contains(&key) {
+                return Err(de::Error::duplicate_field(key));
+            }
+            seen.push(key);
+            match spec.fields_mut().find(|(option, _)| option.key == key) {
+                Some((_, field)) => table.next_value_seed(field)?,
+                None => _ = table.next_value::<Option<u32>>()?,
+            }
+        }
+        Ok(spec)
+    }
+}
+
+struct Key(&'static str);
+
+impl<'de> Deserialize<'de> for Key {
+    fn deserialize<D: Deserializer<'de>>(config: D) -> Result<Self, D::Error> {
+        let name = String::deserialize(config)?;
+        let known = KEYS.iter().find(|it| **it == name).map(|it| Self(it));
+        known.ok_or_else(|| de::Error::unknown_field(&name, KEYS))
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for &mut dyn Field {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, config: D) -> Result<(), D::Error> {
+        // A grant may be a table, in which a `Value` would hide a key that is repeated.
+        if let Some(grants) = (self as &mut dyn Any).downcast_mut() {
+            return Grant::read_list(config).map(|read| *grants = read);
+        }
+        match Option::deserialize(config)? {
+            // This is what TOML's `inf` and `nan` become.
+            Some(Value::Null) => Err(de::Error::custom("write a finite number, or \"none\"")),
+            value => (self.set(value.unwrap_or_default())).map_err(de::Error::custom),
         }
     }
 }

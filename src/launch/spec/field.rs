@@ -1,6 +1,6 @@
 //! The types that an option can have: a switch, one value or a list, and the values themselves.
 
-use std::{fmt, marker::PhantomData, path::PathBuf, str::FromStr};
+use std::{any::Any, fmt, marker::PhantomData, path::PathBuf, str::FromStr};
 
 use clap::{ArgAction, ArgMatches, ValueEnum};
 use serde::{
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::{AddressRange, HostRule, Layer, Limit};
 use crate::words::text;
 
-pub(super) trait Field {
+pub(super) trait Field: Any {
     /// What one use of the flag gives.
     type Item
     where
@@ -22,19 +22,8 @@ pub(super) trait Field {
     where
         Self: Sized;
 
-    fn read<'de, D: Deserializer<'de>>(config: D) -> Result<Self, D::Error>
-    where
-        Self: DeserializeOwned,
-    {
-        Self::deserialize(config)
-    }
-
-    fn has_keys() -> bool
-    where
-        Self: Sized,
-    {
-        false
-    }
+    /// Takes a config file's value. So each type's reader is compiled once, and not for every format.
+    fn set(&mut self, value: Value) -> serde_json::Result<()>;
 
     fn over(self, base: Self) -> Self
     where
@@ -49,29 +38,15 @@ pub(super) trait Field {
     }
 }
 
-/// Reads an option of a config file. Going through one kind of value, each type's reader is
-/// compiled once, and not for every option in every format.
-pub(super) fn read<'de, D, T>(config: D) -> Result<T, D::Error>
-where
-    D: Deserializer<'de>,
-    T: Field + DeserializeOwned,
-{
-    if T::has_keys() {
-        return T::read(config);
-    }
-    let value = match Option::deserialize(config)? {
-        // This is what TOML's `inf` and `nan` become.
-        Some(Value::Null) => return Err(de::Error::custom("write a finite number, or \"none\"")),
-        value => value.unwrap_or_default(),
-    };
-    T::read(value).map_err(de::Error::custom)
-}
-
 impl Field for bool {
     type Item = bool;
 
     fn action() -> ArgAction {
         ArgAction::SetTrue
+    }
+
+    fn set(&mut self, value: Value) -> serde_json::Result<()> {
+        Self::deserialize(value).map(|read| *self = read)
     }
 
     fn over(self, base: Self) -> Self {
@@ -96,6 +71,10 @@ impl<T: Item> Field for Option<T> {
 
     fn action() -> ArgAction {
         ArgAction::Set
+    }
+
+    fn set(&mut self, value: Value) -> serde_json::Result<()> {
+        Self::deserialize(value).map(|read| *self = read)
     }
 
     fn over(self, base: Self) -> Self {
@@ -126,12 +105,8 @@ impl<T: Item> Field for Vec<T> {
         ArgAction::Append
     }
 
-    fn read<'de, D: Deserializer<'de>>(config: D) -> Result<Self, D::Error> {
-        T::read_list(config)
-    }
-
-    fn has_keys() -> bool {
-        T::HAS_KEYS
+    fn set(&mut self, value: Value) -> serde_json::Result<()> {
+        T::read_list(value).map(|read| *self = read)
     }
 
     fn over(self, base: Self) -> Self {
@@ -157,9 +132,6 @@ impl<T: Item> Field for Vec<T> {
 }
 
 pub(super) trait Item: Clone + Send + Sync + DeserializeOwned + 'static {
-    /// Whether it may be a table, in which a `Value` would hide a key that is repeated.
-    const HAS_KEYS: bool = false;
-
     /// As a config file would spell it. Null leaves it out.
     fn logged(&self) -> Value;
 

@@ -51,8 +51,6 @@ impl Grant {
 }
 
 impl Item for Grant {
-    const HAS_KEYS: bool = true;
-
     fn logged(&self) -> Value {
         self.spelled()
     }

@@ -53,7 +53,6 @@ pub enum Layer {
 table::options! {
     None => {
         /// Read options from a TOML or JSON file; a list flag adds to it, any other replaces
-        #[serde(skip)]
         config: Option<PathBuf> = "--config" "FILE", Cli, logged: left_out;
         /// A name for hutch exec, ps and stop
         name: Option<String> = "--name" "NAME", Live, logged: left_out;

@@ -63,35 +63,28 @@ pub(super) const USUAL: Settings = Settings {
 macro_rules! options {
     ($($heading:expr => {$(
         #[doc = $help:literal]
-        $(#[serde $serde:tt])?
         $key:ident: $type:ty = $flag:literal $($value_name:literal)?, $feature:ident
         $(, $setting:ident: $to:expr)*;
     )*})*) => {
-        #[derive(Debug, Clone, Default, serde::Deserialize)]
-        #[serde(default, deny_unknown_fields)]
+        #[derive(Debug, Clone, Default)]
         pub struct Spec {
-            /// The config file format, which only a file can name.
-            version: Option<u32>,
             /// Whether the caller keeps a handle on the sandbox.
-            #[serde(skip)]
             pub has_handle: bool,
             /// A lower limit than `--disk` for the scratch space alone.
-            #[serde(skip)]
             pub scratch_limit: Option<u64>,
             /// Whether it is one of a forked pool's many. Those make less room for later changes, and
             /// their supervisor serves no other `Spec`, so it keeps what it has found for the next.
-            #[serde(skip)]
             pub is_forked: bool,
             /// Where `hutch-services` is, which only a Rust program can say.
-            #[serde(skip)]
             pub services: Option<PathBuf>,
             $($(
                 #[doc = $help]
-                #[serde(deserialize_with = "field::read")]
-                $(#[serde $serde])?
                 pub $key: $type,
             )*)*
         }
+
+        /// What a config file may name: its format's version, and all but the first option.
+        static KEYS: &[&str] = [$($(stringify!($key),)*)* "version"].split_at(1).1;
 
         static OPTIONS: &[Declaration] = &[$($(Declaration {
             key: stringify!($key),
@@ -118,7 +111,6 @@ macro_rules! options {
             /// Lays these options over `base`: a list adds to it, and anything else replaces.
             pub fn over(self, base: Self) -> Self {
                 Self {
-                    version: base.version,
                     has_handle: self.has_handle,
                     scratch_limit: self.scratch_limit,
                     is_forked: self.is_forked,
