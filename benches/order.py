@@ -13,6 +13,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Sequence
@@ -116,6 +117,13 @@ def read_map(text: str) -> tuple[dict[int, Section], list[str]]:
     return functions, large
 
 
+def small_image(folder: Path) -> str:
+    sys.path.append(str(CHECKOUT / "tests/support"))
+    import images
+
+    return images.layout(folder / "image", [images.busybox_layer()])
+
+
 def runs(hutch: Path, functions: Collection[int]) -> Iterator[tuple[str, Executed]]:
     """What each line executes, and last what an everyday command adds to them."""
     with (
@@ -132,6 +140,8 @@ def runs(hutch: Path, functions: Collection[int]) -> Iterator[tuple[str, Execute
             (f"The line {name}", [*line.argv(hutch, folder), lines.TRUE], env, null.fileno())
             for name, line in lines.LINES.items()
         ]
+        in_image = [str(hutch), "run", "--image", small_image(folder), lines.TRUE]
+        jobs.append(("A launch in an image", in_image, env, null.fileno()))
         script = [*lines.LINES["real"].argv(hutch, folder), "sh", "-c", "echo >new; sleep 0.1; ls"]
         jobs.append(("A script, with toolchains and a log", script, dict(os.environ), log.fileno()))
         for title, argv, env, output in jobs:
