@@ -47,7 +47,7 @@ use self::{
     renames::Renames,
     watch::{Launch, Recorder},
 };
-use crate::{events::bus::EventBus, no_namespaces::NoNamespaces};
+use crate::{events::bus::EventBus, helper::LastingProgram, no_namespaces::NoNamespaces};
 
 /// With this many calls received, more are only taken as fast as they are answered.
 const MAX_RECEIVED: usize = 1024;
@@ -80,7 +80,11 @@ impl Dispatcher {
         let mut owners = None;
         if let Some(image) = calls.image {
             let brief = Brief {
-                services: image.services,
+                program: LastingProgram::find(
+                    image.services.as_deref(),
+                    "--image",
+                    image.writes_host,
+                ),
                 own_mounts: image.own_mounts,
                 init: init.pidfd().try_clone_to_owned().cannot(ACTION)?,
                 is_stand_in: identity.is_stand_in,

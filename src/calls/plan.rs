@@ -34,6 +34,7 @@ pub(super) struct InImage {
     /// As the caller chose it.
     pub(super) profile: Filter,
     pub(super) services: Option<PathBuf>,
+    pub(super) writes_host: bool,
     /// The mounts of the sandbox's own that no grant covers. Nothing inside can move them.
     pub(super) own_mounts: Vec<&'static str>,
     /// Whether other users must be kept out of a folder from the start.
@@ -109,6 +110,7 @@ impl HeldCalls {
             image = Some(InImage {
                 profile: std::mem::replace(profile, for_image),
                 services: spec.services.clone(),
+                writes_host: spec.may_write_host(),
                 own_mounts: Vec::from_iter(
                     ["/dev/shm", "/dev/pts"]
                         .into_iter()

@@ -37,6 +37,7 @@ use std::{
     fmt::Display,
     io::{self, Write},
     os::fd::AsFd,
+    sync::atomic::Ordering::Relaxed,
 };
 
 use clap::{Parser, Subcommand};
@@ -49,7 +50,7 @@ use nix::{
     },
 };
 
-use crate::{calls::deputy, control::files::inside, files::worker, net};
+use crate::{calls::deputy, control::files::inside, files::worker, helper::lasting, net};
 
 /// A sandbox for code that AI agents write
 #[derive(Parser)]
@@ -144,12 +145,17 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
 
 /// Runs `hutch-services`, which takes the same command lines and can do every job.
 pub fn services_main(arguments: Vec<OsString>) -> u8 {
+    lasting::IS_SERVICES.store(true, Relaxed);
     if arguments.get(1).is_some_and(|name| name == "run") {
         return run_with(&arguments, Some(named::launch));
     }
     // Each file call pays for this start.
     if arguments.get(1).is_some_and(|it| it == inside::SUBCOMMAND) {
         return inside::main();
+    }
+    // And a launch for this one.
+    if arguments.get(1).is_some_and(|it| it == lasting::SUBCOMMAND) {
+        return conclude(lasting::main());
     }
     let parse = |line: &[OsString]| Cli::try_parse_from(line).map(|cli| cli.job);
     with_job(&arguments, parse, |job| match job {

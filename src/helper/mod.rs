@@ -2,6 +2,7 @@
 //! keeps at arm's length. A helper speaks only through the [`Channel`] on its standard input.
 
 mod channel;
+pub(crate) mod lasting;
 
 use std::{
     env,
@@ -18,9 +19,13 @@ use std::{
 
 use isolate::sys;
 use launch::{Cannot, Error, Result, spawn_thread};
+use nix::sys::prctl;
 use serde::{Serialize, de::DeserializeOwned};
 
-pub(crate) use self::channel::{Channel, PACKET};
+pub(crate) use self::{
+    channel::{Channel, PACKET},
+    lasting::{LastingProgram, find_own},
+};
 
 const SERVICES: &str = "hutch-services";
 /// For a helper of `hutch-services` itself. This name survives an upgrade.
@@ -98,6 +103,8 @@ impl HelperRole {
     /// channel with the first message.
     pub(crate) fn take_up<T: DeserializeOwned>(self) -> Result<(Channel, T)> {
         let action = format!("prepare the {}", self.name);
+        // One that starts through /proc would be listed as "exe".
+        let _ = prctl::set_name(c"hutch-services");
         let null = File::open("/dev/null").cannot(&action)?;
         sys::fd::replace_inherited(null.as_fd()).cannot(&action)?;
         let socket = io::stdin().as_fd().try_clone_to_owned().cannot(&action)?;

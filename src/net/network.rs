@@ -121,7 +121,8 @@ impl Network {
                          new sandbox",
                     ));
                 }
-                let program = helper::find(self.plan.services.as_deref(), "--allow-net")?;
+                let services = self.plan.services.as_deref();
+                let program = helper::find_own(services, "--allow-net")?;
                 empty.insert(self.connect(program, &Namespaces::of(init)?)?)
             }
         };

@@ -62,7 +62,7 @@ impl NetworkPlan {
                 max_bytes: spec.max_net_bytes.unwrap_or(Limit(None)),
             },
             services: spec.services.clone(),
-            writes_host: spec.is_changeable() || !spec.rw.is_empty(),
+            writes_host: spec.may_write_host(),
             echo: None,
             bus: bus.clone(),
             authorizer,

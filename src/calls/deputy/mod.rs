@@ -30,7 +30,7 @@ use serde::{Deserialize, Serialize};
 use super::{Held, use_files_as};
 use crate::{
     events::bus::EventBus,
-    helper::{self, HelperProcess, HelperRole, PACKET},
+    helper::{self, HelperProcess, HelperRole, LastingProgram, PACKET},
     plain_file,
 };
 
@@ -74,7 +74,7 @@ pub(super) enum Task {
 
 /// What a sandbox's deputies have in common.
 pub(super) struct Brief {
-    pub(super) services: Option<PathBuf>,
+    pub(super) program: launch::Result<LastingProgram>,
     /// The mounts of the sandbox's own, besides the root.
     pub(super) own_mounts: Vec<&'static str>,
     /// A pidfd.
@@ -156,8 +156,8 @@ impl Deputy {
                     .and_then(|()| use_files_as((geteuid().as_raw(), getegid().as_raw())))
                     .cannot("start the deputy")?;
             }
-            let program = helper::find(brief.services.as_deref(), "--image")?;
-            let process = ROLE.start(&program, Stdio::null())?;
+            let program = brief.program.as_ref().map_err(Error::clone)?;
+            let process = ROLE.start(&program.path, Stdio::null())?;
             (process.channel)
                 .send(&brief.own_mounts, &[brief.init.as_fd()], None)
                 .cannot("start the deputy")?;

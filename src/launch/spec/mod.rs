@@ -163,6 +163,13 @@ fn without_credentials(source: Value) -> Value {
     format!("{scheme}://{host_and_path}").into()
 }
 
+pub const NO_USER: &str = "the user's name is empty; give NAME_OR_UID[:GROUP]";
+
+/// Such a `--user`, as from a variable that is not set, would pass for root.
+pub fn names_no_user(asked: &str) -> bool {
+    asked.is_empty() || asked.starts_with(':')
+}
+
 impl Spec {
     /// Refuses slips, and lists that would slow a launch, before any work is spent on them.
     pub fn check(&self) -> Result<()> {
@@ -187,6 +194,7 @@ impl Spec {
         Err(Error::invalid(match self.image.is_some() {
             false if self.user.is_some() => "--user names a user of an image; add --image REF",
             false if self.single_user => "--single-user is for an image; add --image REF",
+            true if self.user.as_deref().is_some_and(names_no_user) => NO_USER,
             true if self.rootfs.is_some() => "--image and --rootfs both give the system; drop one",
             true if !self.toolchain.is_empty() => {
                 "--toolchain shows the host's programs, and --image replaces them; drop one"
@@ -205,6 +213,11 @@ impl Spec {
     /// Whether grants and limits can change while it runs, which costs a little at launch.
     pub fn is_changeable(&self) -> bool {
         self.has_handle || self.name.is_some() || self.can_hold_requests()
+    }
+
+    /// Whether it has, or can get, a `--rw` grant.
+    pub fn may_write_host(&self) -> bool {
+        self.is_changeable() || !self.rw.is_empty()
     }
 
     pub fn can_hold_requests(&self) -> bool {

@@ -9,7 +9,7 @@ mod source;
 pub(crate) mod wire;
 
 use std::{
-    path::{Path, PathBuf},
+    path::Path,
     process::Stdio,
     sync::{
         Arc, Mutex,
@@ -33,7 +33,7 @@ pub(crate) use self::{
 use crate::{
     events::{Event, bus::EventBus},
     helper,
-    helper::HelperProcess,
+    helper::{HelperProcess, LastingProgram},
 };
 
 /// How often the file is looked at while nothing is asked.
@@ -55,7 +55,7 @@ pub(crate) struct PolicyEngine {
 
 struct EngineState {
     name: String,
-    program: PathBuf,
+    program: LastingProgram,
     bus: EventBus,
     file: Option<WatchedFile>,
     /// The last good one.
@@ -93,7 +93,7 @@ impl PolicyEngine {
         };
         let state = Arc::new(Mutex::new(EngineState {
             name: shown(source),
-            program: helper::find(services, "--policy")?,
+            program: LastingProgram::find(services, "--policy", true)?,
             bus,
             file,
             policy: policy.clone(),
@@ -202,7 +202,7 @@ impl EngineState {
     }
 
     fn spawn(&self, policy: &Policy) -> Result<(HelperProcess, Loaded)> {
-        let mut process = wire::ENGINE.start(&self.program, Stdio::null())?;
+        let mut process = wire::ENGINE.start(&self.program.path, Stdio::null())?;
         let loaded = process.open(policy, &[], LOAD_PATIENCE)?;
         Ok((process, loaded))
     }
