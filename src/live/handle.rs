@@ -19,6 +19,7 @@ use launch::{
     cgroup::Cgroup,
     lock,
     plan::Environment,
+    spec::{NO_USER, names_no_user},
     supervisor::{Clocks, Init, Process, Watch},
 };
 use nix::{
@@ -110,12 +111,7 @@ impl Live {
                      start the sandbox with --image",
                 ));
             }
-            // It would pass for root.
-            (_, Some(name)) if name.is_empty() || name.starts_with(':') => {
-                return Err(Error::invalid(
-                    "the user's name is empty; give NAME_OR_UID[:GROUP]",
-                ));
-            }
+            (_, Some(name)) if names_no_user(name) => return Err(Error::invalid(NO_USER)),
             (Some(image), _) => {
                 let user = image.resolve_user(asked)?;
                 image.set_user_variables(&user, &mut environment);

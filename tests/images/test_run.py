@@ -151,6 +151,12 @@ def test_another_user_can_open_the_terminal_anew(contained, busybox):
         assert screen.status() == 0
 
 
+def test_another_user_can_open_a_private_input_anew(contained, busybox):
+    with contained.write("private", "text", mode=0o600).open() as file:
+        result = contained.run("--image", busybox, "--user", "app", "cat", "/dev/stdin", stdin=file)
+    assert result.out == "text"
+
+
 def test_users_come_from_the_layers_as_the_overlay_shows_them(contained):
     new = "new:x:7:7::/:/bin/sh\n"
     cases = {
@@ -337,7 +343,7 @@ def test_a_failed_launch_leaves_no_root(alone, busybox):
     assert result.messages("the image lacks it")
     alone.run("--image", busybox, "--user", "nobody", "true").assert_refused("nobody")
     alone.run("--image", busybox, "--cwd", "/bin/sh", "true").assert_refused("--cwd")
-    assert roots(alone) == []
+    assert host.eventually(lambda: roots(alone) == [])
 
 
 def test_a_dry_run_shows_a_stored_image_and_stores_none(alone, busybox):
@@ -364,6 +370,8 @@ def test_pairs_that_cannot_work_are_refused(contained, busybox):
         (["--user", "app", "--home", "h"], "--user root"),
         (["--user", "app:none"], "no such group"),
         (["--user", "65536"], "65535"),
+        (["--user", ""], "empty"),
+        (["--user", ":staff"], "empty"),
         (["--hide", "/usr/bin/env"], "--hide"),
     ]:
         contained.run("--image", busybox, *options, "true").assert_refused(named)

@@ -131,12 +131,13 @@ fn can_hand_in(host: &File, metadata: &Metadata, is_input: bool, init: &Init) ->
     // A socket belongs to the host's network and could be connected anew. An output file could
     // be cut short or read back. An input file stays seekable, if the workload may reopen it.
     let is_read_only = access_mode(host) == Ok(OFlag::O_RDONLY);
+    let is_caller = !init.plan.identity.is_stand_in && matches!(init.plan.ids[..], [] | [0, ..]);
     is_input
         && kind.is_file()
         && is_read_only
         // Landlock would not keep a memfd from being reopened for writing.
         && metadata.nlink() > 0
-        && (!init.plan.identity.is_stand_in || metadata.mode() & 0o004 != 0)
+        && (is_caller || metadata.mode() & 0o004 != 0)
 }
 
 /// Makes `/dev/stdin` and its kin work. They open the stream's file anew, with a fresh check.
