@@ -7,6 +7,8 @@ pub(crate) mod dice;
 mod profile;
 
 pub use self::{config::config, profile::profile};
+#[cfg(feature = "services")]
+pub use crate::services::image::fuzz::layer;
 pub use crate::{
     cli::fuzz::options,
     control::fuzz::{control, frames},
@@ -76,6 +78,12 @@ mod tests {
     #[test]
     fn a_greeting_gets_one_verdict_and_hides_no_host() {
         try_mutants("greeting", super::greeting, 2000);
+    }
+
+    #[test]
+    #[cfg(feature = "services")]
+    fn a_layer_stays_in_its_root_and_is_the_same_when_packed_and_unpacked_again() {
+        try_mutants("layer", super::layer, 700);
     }
 
     #[test]

@@ -20,7 +20,9 @@ DOCKER = "application/vnd.docker"
 
 @pytest.fixture
 def store(contained):
-    return Store.of(contained)
+    store = Store.of(contained)
+    yield store
+    store.let_go()
 
 
 def saying(word):

@@ -19,7 +19,9 @@ from images import entry, layer
 
 @pytest.fixture
 def store(contained):
-    return Store.of(contained)
+    store = Store.of(contained)
+    yield store
+    store.let_go()
 
 
 def hard_link(name, target):
@@ -132,7 +134,6 @@ def test_a_layer_changes_those_below_it_as_in_docker(store, case):
     assert store.texts(store.layout(LOWER, entries)) == expected
 
 
-@pytest.mark.guest
 @pytest.mark.parametrize("options", [(), ("--single-user",)], ids=["ids", "single"])
 def test_read_only_folders_and_foreign_attributes_unpack_and_can_be_removed(store, options):
     selinux = {"SCHILY.xattr.security.selinux": "system_u:object_r:bin_t:s0\0"}

@@ -24,7 +24,9 @@ IN_BASE = {"base": "/", "base/file": "base"}
 
 @pytest.fixture
 def store(contained):
-    return Store.of(contained)
+    store = Store.of(contained)
+    yield store
+    store.let_go()
 
 
 def is_empty(store):

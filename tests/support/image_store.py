@@ -54,6 +54,11 @@ class Store:
         state = contained.mkdir("state")
         return cls(contained.within("env", f"XDG_STATE_HOME={state}"), state / "hutch/images")
 
+    def let_go(self) -> None:
+        """An ordinary user who runs the tests can't delete the files of subordinate ids."""
+        if os.geteuid() != 0:
+            self.hutch.outside("unshare", "--map-auto", "--map-root-user", "rm", "-rf", self.top)
+
     def call(self, *args: Arg, **how: Any) -> Result:
         """`hutch image ARGS`."""
         return self.hutch.call("image", *args, **how)

@@ -4,6 +4,8 @@ pub(crate) mod archive;
 pub(crate) mod build;
 mod compression;
 mod entries;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 pub(crate) mod oci;
 mod pack;
 mod registry;
