@@ -16,6 +16,9 @@ use crate::plain_file;
 
 /// Where git looks, below the home folder.
 pub(crate) const FOLDER: &str = ".config/git";
+/// If this is in the home folder, `git config --global` writes to it and not to [`FOLDER`].
+pub(crate) const OWN_CONFIG: &str = ".gitconfig";
+pub(crate) const CONFIG: &str = "config";
 pub(crate) const IGNORE: &str = "ignore";
 const ATTRIBUTES: &str = "attributes";
 
@@ -75,7 +78,7 @@ impl Portable {
             (packer.packed.files).extend((!text.is_empty()).then(|| (name.into(), text)));
         }
         let text = packer.pack(all);
-        (packer.packed.files).extend((!text.is_empty()).then(|| ("config".into(), text)));
+        (packer.packed.files).extend((!text.is_empty()).then(|| (CONFIG.into(), text)));
         packer.packed
     }
 }

@@ -312,6 +312,21 @@ impl ImageRoot {
         }
     }
 
+    /// So that the sandbox's own git settings are apart from the caller's, which no commit has.
+    pub(crate) fn make_git_config(&self, layout: &mut Layout, plan: &Plan) -> Result<()> {
+        let path = plan.scratch_home.join(portable::OWN_CONFIG);
+        match !is_own(&path) && self.lacks(&path) {
+            true => layout.make(path, Action::File(Vec::new())),
+            false => Ok(()),
+        }
+    }
+
+    /// Whether the running sandbox is known to have something other than an empty file at `path`.
+    pub(crate) fn has_written(&self, path: &Path) -> bool {
+        let view = self.view(Some(self.changes.folder.as_fd()));
+        view.look(path).is_ok_and(|it| it.1.len() > 0)
+    }
+
     /// Gives init the layers, once the steps are complete.
     pub(crate) fn finish(&mut self, plan: &Plan, resources: &mut Resources) -> Result<()> {
         let view = self.view(None);

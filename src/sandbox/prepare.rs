@@ -16,6 +16,7 @@ use crate::{
     etc::{Settings, certificates},
     events::{bus::EventBus, labels},
     files::{cow::Cows, home::KeptHome},
+    git::portable,
     image::root::ImageRoot,
     masks::{Guarded, MAX_HIDDEN},
     net::{network::Network, plan::NetworkPlan},
@@ -211,6 +212,10 @@ impl Features {
             KeptHome::link_git(layout, plan)?;
         }
         for (path, text) in guarded.git_files(&plan.scratch_home) {
+            if let Some(image) = (self.image.as_ref()).filter(|_| path.ends_with(portable::CONFIG))
+            {
+                image.make_git_config(layout, plan)?;
+            }
             layout.make(path, Action::File(text))?;
         }
         (self.image.iter()).try_for_each(|it| it.make_working_folder(layout, plan))?;

@@ -82,6 +82,21 @@ def test_a_commit_has_no_grant_and_nothing_that_hutch_made(contained, busybox, n
     assert set(last_layer(contained, name)) - {"etc", "root", "tmp", "var"} == {"out", "out/kept"}
 
 
+@pytest.mark.parametrize("when", ["launch", "later"])
+def test_a_commit_has_the_sandboxs_git_settings_and_not_the_callers(contained, busybox, name, when):
+    project = contained.write("project/.env", "secret").parent
+    contained.write(".gitconfig", "[user]\nname = Somebody\n")
+    with started(contained, "--image", busybox, *["--ro", project] * (when == "launch")) as box:
+        assert contained.call("grant", box.id, "--ro", project).code == 0
+        assert box.sh("cd ~/.config/git; grep -c Somebody config; cat ignore").out == "1\n.env"
+        assert commit(box, name).code == 0
+        assert not [it for it in last_layer(contained, name) if it.startswith("root/")]
+        # If this file exists, it is where `git config --global` writes.
+        assert box.sh("test -f ~/.gitconfig && echo own >> ~/.gitconfig").code == 0
+        assert commit(box, name).code == 0
+    assert contained.sh("ls -A ~; cat ~/.gitconfig", "--image", name).out == ".gitconfig\nown"
+
+
 def test_a_commit_after_a_rollback_has_the_files_of_the_snapshot(contained, busybox, name):
     with started(contained, "--image", busybox) as box:
         seen, mark = box.sh(CHANGES + LOOK).out, snapshot(box)

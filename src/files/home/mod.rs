@@ -108,8 +108,10 @@ impl KeptHome {
         let settings = plan.scratch_home.join(portable::FOLDER);
         layout.make(&settings, Action::Folder(0o755))?;
         layout.link(plan.home.join(portable::FOLDER), settings)?;
-        // Without this file, `git config --global` would write to that copy.
-        layout.make(plan.home.join(".gitconfig"), Action::File(Vec::new()))
+        layout.make(
+            plan.home.join(portable::OWN_CONFIG),
+            Action::File(Vec::new()),
+        )
     }
 
     /// Keeps other sandboxes out until the result is dropped. `work` is what needs that.

@@ -15,6 +15,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     events::Event,
+    git::portable,
     helper::{self, HelperProcess},
     image::{
         commit::{Answer, COMMITTER, Order, Step},
@@ -64,11 +65,16 @@ pub(crate) fn commit(access: &Access, name: &str, wanted: Wanted) -> Result<Stri
 
 /// What hutch has made in the root, at the launch and for the grants since.
 fn left_out(access: &Access, root: &ImageRoot) -> Vec<OsString> {
-    let names = access.grant_names();
+    let live = access.live();
+    let git_config = live.init().plan.scratch_home.join(portable::OWN_CONFIG);
+    let is_kept = root.has_written(&git_config);
+    let mut names = [access.grant_names(), live.sandbox.mask_watcher.git_files()].concat();
+    names.push(git_config.clone());
     let ways = names.iter().flat_map(|name| name.ancestors());
     let made = ways.filter(|it| root.lacks(it)).map(Path::to_owned);
     (made
         .chain(root.made.iter().cloned())
+        .filter(|it| !(is_kept && *it == git_config))
         .map(PathBuf::into_os_string))
     .collect()
 }

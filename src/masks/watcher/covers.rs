@@ -71,6 +71,8 @@ pub(super) struct GrantMounts {
     placed: Covers,
     /// The lines in the sandbox's ignore file. `None` if git does not read that.
     pub(super) ignored: Option<BTreeSet<Vec<u8>>>,
+    /// The files of git's that have been written since the launch.
+    pub(super) git_files: Vec<PathBuf>,
     pub(super) handles: Option<Handles>,
     is_closed: bool,
 }
@@ -325,6 +327,13 @@ impl GrantMounts {
         };
         let file = names.as_owner(|| {
             let mut folder = names.open(&init.plan.scratch_home)?;
+            if init.plan.is_image && name == portable::CONFIG {
+                let _ = open(
+                    &folder,
+                    portable::OWN_CONFIG,
+                    OFlag::O_CREAT | OFlag::O_EXCL,
+                );
+            }
             for name in portable::FOLDER.split('/') {
                 let _ = mkdirat(&folder, name, Mode::from_bits_truncate(0o755));
                 folder = open(&folder, name, OFlag::O_PATH)?;
@@ -332,6 +341,10 @@ impl GrantMounts {
             let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_APPEND | OFlag::O_NONBLOCK;
             open(&folder, name, flags)
         });
+        let path = init.plan.scratch_home.join(portable::FOLDER).join(name);
+        if file.is_ok() && !self.git_files.contains(&path) {
+            self.git_files.push(path);
+        }
         Ok(file.is_ok_and(|it| File::from(it).write_all(text).is_ok()))
     }
 }

@@ -399,6 +399,11 @@ impl MaskWatcher {
         lock(&self.mounts).remove(dest)
     }
 
+    /// What has been written of the caller's git settings, and of the masks, since the launch.
+    pub(crate) fn git_files(&self) -> Vec<PathBuf> {
+        lock(&self.mounts).git_files.clone()
+    }
+
     /// No process holds a released grant any more.
     pub(crate) fn note_eviction(&self) {
         lock(&self.mounts).is_evicted = true;
