@@ -384,6 +384,14 @@ impl ImageRoot {
         }
     }
 
+    /// For a policy. Root has many spellings, and a rule against it must catch them all.
+    pub(crate) fn user_to_judge<'a>(&'a self, asked: Option<&'a str>) -> &'a str {
+        match self.resolve_user(asked) {
+            Ok(User { uid: 0, .. }) => "root",
+            _ => asked.unwrap_or(self.default_user()),
+        }
+    }
+
     /// Who `NAME_OR_UID[:GROUP]` is in the running sandbox now. `None` is the sandbox's own user.
     pub(crate) fn resolve_user(&self, asked: Option<&str>) -> Result<User> {
         let view = self.view(Some(self.changes.folder.as_fd()));

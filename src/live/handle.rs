@@ -126,7 +126,7 @@ impl Live {
         let image = self.sandbox.features.image.as_ref();
         Action::RunCommand {
             argv: argv.into(),
-            user: image.map(|it| user.unwrap_or(it.default_user()).into()),
+            user: image.map(|it| it.user_to_judge(user).into()),
         }
     }
 

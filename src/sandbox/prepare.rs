@@ -137,7 +137,7 @@ impl Prepared {
             (resources.disposable_cwd).take_if(|_| plan.cwd.starts_with(&plan.home));
         }
         if let Some(authorizer) = &features.authorizer {
-            let user = features.image.as_ref().map(ImageRoot::default_user);
+            let user = features.image.as_ref().map(|it| it.user_to_judge(None));
             authorizer.require_first_command(argv, user)?;
         }
         Ok(Self {

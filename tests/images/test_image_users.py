@@ -190,6 +190,15 @@ def test_the_policy_and_the_log_see_who_runs_a_command(contained, busybox):
     assert [it["user"] for it in records(contained.folder / "log", "command")] == ["app"]
 
 
+def test_a_rule_against_root_catches_each_of_its_spellings(contained, busybox):
+    options = "--image", busybox, *policy(contained, 'deny if input.user == "root"')
+    assert contained.run(*options, "--user", "0", "true").code == 126
+    with started(contained, *options) as box:
+        assert contained.call("exec", box.id, "--user", "app", "true").code == 0
+        for user in "root", "0", "00", "root:staff":
+            assert contained.call("exec", box.id, "--user", user, "true").code == 126
+
+
 def test_a_permit_holds_only_for_its_user(contained, busybox):
     rule = 'deny contains "no" if { input.action == "run_command"; input.user != "app" }'
     with started(contained, "--image", busybox, *policy(contained, rule)) as box:
