@@ -32,6 +32,7 @@ SECTIONS {
 	*.a:ioctl.o(.text*)
 	*.a:memcmp-avx2-movbe.o(.text*)
 	*.a:memmove-avx-unaligned-erms.o(.text*)
+	*.a:memset-avx2-unaligned-erms.o(.text*)
 	*.a:mkdir.o(.text*)
 	*.a:mkdirat.o(.text*)
 	*.a:mknod.o(.text*)
@@ -75,20 +76,35 @@ SECTIONS {
 	.text._RNvMs4_Nt*5alloc7raw_vecNt*11RawVecInner15try_allocate_in*5gimli*
 	.text._RNvMsa_Nt*4core3fmtNt*9Formatter12pad_integral*
 	.text._RNvNt*4core3fmt5write*
+	.text._RNvNtNt*4core3str8converts9from_utf8*
+	.text._RNvNtNt*4core4char7methods15encode_utf8_raw*
+	.text._RNvNtNt*4core5slice6memchr14memchr_aligned*
 	.text._RNvNvMsa_Nt*4core3fmtNt*9Formatter12pad_integral12write_prefix*
 	.text._RNvXs1b_Nt*3std4pathNt*7DisplayNtNt*4core3fmt7Display3fmt*
 	.text._RNvXs1i_Nt*4core3fmtReNt*7Display3fmt*14rustc_demangle*
+	.text._RNvXs2_NtNt*4core3str7patterncNt*7Pattern13into_searcher*
 	.text._RNvXs4_NtNtNt*3std2os2fd5ownedNt*7OwnedFdNtNt*3raw9FromRawFd11from_raw_fd*
 	.text._RNvXs8_NtNt*3std2io5implsQShNt*5Write9write_all*
+	.text._RNvXs9_NtNtNt*4core3fmt3num3implNt*7Display3fmt*
 	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write9write_str*
+	.text._RNvXs_NtNt*4core3str7patternNt*12CharSearcherNt*8Searcher10next_match*
 	.text._RNvXsd_NtNtNt*4core3fmt3num3impyNt*7Display3fmt*
+	.text._ZN102_$LT$core..iter..adapters..map..Map$LT$I$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN105_$LT$core..slice..iter..SplitInclusive*
 	.text._ZN106_$LT$core..iter..adapters..flatten..Flatten$LT$I$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN108_$LT$core..iter..adapters..filter..Filter$LT$I$C$P$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
+	.text._ZN15hutchbox_launch10supervisor4init4Init11launch_with*
 	.text._ZN15hutchbox_launch4plan6grants7Granted4tree*
 	.text._ZN16hutchbox_isolate10namespaces*
 	.text._ZN16hutchbox_isolate12mount_helper3run*
-	.text._ZN16hutchbox_isolate3sys10privileges*
+	.text._ZN16hutchbox_isolate3sys10privileges10set_groups*
+	.text._ZN16hutchbox_isolate3sys10privileges11become_user*
+	.text._ZN16hutchbox_isolate3sys10privileges12clear_groups*
+	.text._ZN16hutchbox_isolate3sys10privileges14install_filter*
+	.text._ZN16hutchbox_isolate3sys10privileges16capability_count*
+	.text._ZN16hutchbox_isolate3sys10privileges16set_capabilities*
+	.text._ZN16hutchbox_isolate3sys10privileges19install_filter_with*
+	.text._ZN16hutchbox_isolate3sys10privileges19narrow_bounding_set*
 	.text._ZN16hutchbox_isolate3sys2fd16close_all_except*
 	.text._ZN16hutchbox_isolate3sys2fd4send*
 	.text._ZN16hutchbox_isolate3sys2fd7receive*
@@ -98,8 +114,16 @@ SECTIONS {
 	.text._ZN16hutchbox_isolate3sys5cores5Cores8make_way*
 	.text._ZN16hutchbox_isolate3sys5cores6Pinned*
 	.text._ZN16hutchbox_isolate3sys5image*
-	.text._ZN16hutchbox_isolate3sys5mount*
-	.text._ZN16hutchbox_isolate3sys6folder10short_path*
+	.text._ZN16hutchbox_isolate3sys5mount10clone_tree*
+	.text._ZN16hutchbox_isolate3sys5mount12empty_folder*
+	.text._ZN16hutchbox_isolate3sys5mount18make_top_read_only*
+	.text._ZN16hutchbox_isolate3sys5mount5id_of17h*
+	.text._ZN16hutchbox_isolate3sys5mount6attach*
+	.text._ZN16hutchbox_isolate3sys5mount6change*
+	.text._ZN16hutchbox_isolate3sys5mount7copy_of17h*
+	.text._ZN16hutchbox_isolate3sys5mount8restrict*
+	.text._ZN16hutchbox_isolate3sys5mount9new_mount*
+	.text._ZN16hutchbox_isolate3sys6folder*
 	.text._ZN16hutchbox_isolate3sys6new_fd17h*
 	.text._ZN16hutchbox_isolate3sys6signal*
 	.text._ZN16hutchbox_isolate3sys7process12share_memory*
@@ -108,11 +132,17 @@ SECTIONS {
 	.text._ZN16hutchbox_isolate3sys7process4reap*
 	.text._ZN16hutchbox_isolate3sys7process9has_child*
 	.text._ZN16hutchbox_isolate3sys8landlock7enforce*
-	.text._ZN16hutchbox_isolate3sys8listener*
+	.text._ZN16hutchbox_isolate3sys8listener7install*
 	.text._ZN16hutchbox_isolate4init15send_namespaces*
 	.text._ZN16hutchbox_isolate4init5serve17h*
 	.text._ZN16hutchbox_isolate4init7prepare*
-	.text._ZN16hutchbox_isolate4root*
+	.text._ZN16hutchbox_isolate4root12locate_entry*
+	.text._ZN16hutchbox_isolate4root4fill*
+	.text._ZN16hutchbox_isolate4root4take*
+	.text._ZN16hutchbox_isolate4root6attach*
+	.text._ZN16hutchbox_isolate4root6locate*
+	.text._ZN16hutchbox_isolate4root9mounts_of17h*
+	.text._ZN16hutchbox_isolate4root9open_path*
 	.text._ZN16hutchbox_isolate4step*
 	.text._ZN16hutchbox_isolate5cover*
 	.text._ZN16hutchbox_isolate6parent7sources*
@@ -124,10 +154,13 @@ SECTIONS {
 	.text._ZN16hutchbox_isolate7message7Request*
 	.text._ZN16hutchbox_isolate7message7receive*
 	.text._ZN16hutchbox_isolate7ruleset*
+	.text._ZN16hutchbox_isolate7sweeper*
 	.text._ZN16hutchbox_isolate8workload*
 	.text._ZN16hutchbox_isolate9processes10signal_all*
 	.text._ZN3nix3sys4stat5fstat*
 	.text._ZN3nix3sys4stat5umask*
+	.text._ZN3nix3sys4stat8fchmodat28_$u7b$$u7b$closure*
+	.text._ZN3nix3sys4stat9utimensat28_$u7b$$u7b$closure*
 	.text._ZN3nix3sys5prctl12set_dumpable*
 	.text._ZN3nix3sys5prctl14prctl_set_bool*
 	.text._ZN3nix3sys5prctl16set_no_new_privs*
@@ -138,10 +171,12 @@ SECTIONS {
 	.text._ZN3nix5errno43_$LT$impl*
 	.text._ZN3nix5errno6consts*
 	.text._ZN3nix5fcntl4open17h*
-	.text._ZN3nix5fcntl6openat17h*
+	.text._ZN3nix5fcntl6openat*
 	.text._ZN3nix5mount*
 	.text._ZN3nix5sched*
+	.text._ZN3nix6unistd4read*
 	.text._ZN3nix6unistd5chdir*
+	.text._ZN3nix6unistd5mkdir*
 	.text._ZN3nix6unistd5write*
 	.text._ZN3nix6unistd6fchdir*
 	.text._ZN3nix6unistd6setsid*
@@ -154,7 +189,7 @@ SECTIONS {
 	.text._ZN4core3ptr170drop_in_place*
 	.text._ZN4core3ptr181drop_in_place*
 	.text._ZN4core3ptr57drop_in_place$LT$hutchbox_isolate..workload..Workload*
-	.text._ZN4core3ptr62drop_in_place$LT$core..option..Option$LT$std..fs..File*
+	.text._ZN4core3ptr59drop_in_place$LT$std..sys..process..unix..unix..Process*
 	.text._ZN4core3ptr81drop_in_place$LT$core..result..Result$LT$$LP$$RP$$C$std..io..error..Error*
 	.text._ZN4core3ptr97drop_in_place$LT$$u5b$core..option..Option$LT$std..os..fd..owned..OwnedFd$GT$$u3b$$u20$7$u5d$$GT$17h*
 	.text._ZN4core3ptr97drop_in_place$LT$$u5b$core..option..Option$LT$std..os..fd..owned..OwnedFd$GT$$u3b$$u20$8$u5d$$GT$17h*
@@ -164,18 +199,26 @@ SECTIONS {
 	.text._ZN4core5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$8contains*
 	.text._ZN4core6option15Option$LT$T$GT$7inspect*
 	.text._ZN4core6result19Result$LT$T$C$E$GT$7map_err*
+	.text._ZN52_$LT$$RF$mut*
 	.text._ZN67_$LT$landlock..fs..AccessFs$u20$as$u20$landlock..access..Access*
+	.text._ZN6rustix2fs2at7chmodat*
+	.text._ZN6rustix2fs2at8renameat28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure*
 	.text._ZN6rustix2fs3abs*
 	.text._ZN6rustix2fs5statx5statx17h*
 	.text._ZN6rustix2fs5statx6compat10statx_init*
+	.text._ZN6rustix2fs7openat27openat217h*
 	.text._ZN6rustix2fs7raw_dir16RawDir$LT$Fd$GT$4next*
+	.text._ZN6rustix7backend2fs8syscalls6openat*
 	.text._ZN6rustix7backend4conv*
 	.text._ZN71_$LT$nix..sys..time..TimeVal$u20$as$u20$nix..sys..time..TimeValLike*
 	.text._ZN77_$LT$hutchbox_isolate..sys..image..Image*
 	.text._ZN81_$LT$std..io..default_write_fmt..Adapter*
+	.text._ZN87_$LT$I$u20$as$u20$core..iter..traits..iterator..Iterator..advance_by..SpecAdvanceBy$GT$15spec_advance_by17h*
+	.text._ZN8hutchbox5image7changes*
+	.text._ZN8hutchbox6events3log5chain*
 	.text._ZN8hutchbox6mounts6Mounts3run*
-	.text._ZN8hutchbox7sandbox54_$LT$impl$u20$hutchbox..sandbox..prepare..Prepared$GT$10clone_init*
 	.text._ZN8hutchbox7sandbox54_$LT$impl$u20$hutchbox..sandbox..prepare..Prepared$GT$6launch17h*
+	.text._ZN90_$LT$core..str..iter..Split*
 	.text._ZN96_$LT$nix..sys..signal..SigSet$u20$as$u20$core..convert..From*
 	.text.unlikely._RNvMs0_NtNtNtNt*3std3sys4sync4once5futexNt*4Once4call*
 	.text.unlikely._ZN3std*
@@ -228,7 +271,6 @@ SECTIONS {
 	*.a:memfd_create.o(.text*)
 	*.a:memmove.o(.text*)
 	*.a:mempcpy.o(.text*)
-	*.a:memset-avx2-unaligned-erms.o(.text*)
 	*.a:memset.o(.text*)
 	*.a:mprotect.o(.text*)
 	*.a:ppoll.o(.text*)
@@ -331,14 +373,12 @@ SECTIONS {
 	.text._RNvNtNt*3std3sys2fs16symlink_metadata*
 	.text._RNvNtNt*3std3sys2fs8metadata*
 	.text._RNvNtNt*3std3sys2fs9read_link*
-	.text._RNvNtNt*4core3str8converts9from_utf8*
-	.text._RNvNtNt*4core4char7methods15encode_utf8_raw*
 	.text._RNvNtNt*4core4char7methods25encode_utf8_raw_unchecked*
 	.text._RNvNtNt*4core4hash3sip9u8to64_le*
-	.text._RNvNtNt*4core5slice6memchr14memchr_aligned*
 	.text._RNvNtNt*4core5slice6memchr6memchr*
 	.text._RNvNtNtNt*3std3sys2fs4unix8readlink*
 	.text._RNvNtNtNt*3std3sys2fs4unix9try_statx*
+	.text._RNvNtNtNt*3std3sys6random5linux19hashmap_random_keys*
 	.text._RNvNvNt*3std2fs14read_to_string5inner*
 	.text._RNvNvNt*5alloc3fmt6format12format_inner*
 	.text._RNvNvNtNtNtNt*3std3sys4args4unix3imp15ARGV_INIT_ARRAY12init_wrapper*
@@ -349,17 +389,15 @@ SECTIONS {
 	.text._RNvXs2_NtNt*3std4hash6randomNt*13DefaultHasherNtNt*4core4hash6Hasher6finish*
 	.text._RNvXs2_NtNt*3std4hash6randomNt*13DefaultHasherNtNt*4core4hash6Hasher9write_str*
 	.text._RNvXs2_NtNt*4core3str5lossyNt*10Utf8ChunksNtNtNtNt*4iter6traits8iterator8Iterator4next*
-	.text._RNvXs2_NtNt*4core3str7patterncNt*7Pattern13into_searcher*
 	.text._RNvXs3_NtNt*4core3str4iterNt*11CharIndicesNtNtNtNt*4iter6traits8iterator8Iterator4next*
 	.text._RNvXs4_Nt*5alloc6stringNt*6StringNtNt*4core5clone5Clone5clone*
 	.text._RNvXs6_Nt*3std4timeNt*10SystemTimeINtNtNt*4core3ops5arith3AddNtNt*4time8DurationE3add*
 	.text._RNvXs6_NtNt*4core4hash3sipNt*11Sip13RoundsNt*3Sip8c_rounds*
 	.text._RNvXs7_Nt*3std2fsRNt*4FileNtNt*2io4Read14read_to_string*
 	.text._RNvXs8_NtNtNt*4core3fmt3num3impmNt*7Display3fmt*
-	.text._RNvXs9_NtNtNt*4core3fmt3num3implNt*7Display3fmt*
 	.text._RNvXsC_NtNt*4core3fmt3numyNt*8LowerHex3fmt*
 	.text._RNvXsG_NtNt*3std3ffi6os_strNt*5OsStrNtNt*4core3cmp9PartialEq2eq*
-	.text._RNvXs_NtNt*4core3str7patternNt*12CharSearcherNt*8Searcher10next_match*
+	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write10write_char*
 	.text._RNvXs_NvMs_NtNt*5alloc3ffi5c_strNt*7CString3newRShNt*11SpecNewImpl13spec_new_impl*
 	.text._RNvXsa_Nt*3std2fsNt*4FileNtNt*2io4Read4read*
 	.text._RNvXsa_Nt*3std2fsNt*4FileNtNt*2io4Read8read_buf*
@@ -375,7 +413,6 @@ SECTIONS {
 	.text._RNvXsz_NtNt*4core3str4iterNt*15SplitWhitespaceNtNtNtNt*4iter6traits8iterator8Iterator4next*
 	.text._ZN100_$LT$hutchbox..sandbox..hooks..FeatureHooks$u20$as$u20$hutchbox_launch..supervisor..hooks..Hooks$GT$5waits*
 	.text._ZN100_$LT$hutchbox..sandbox..hooks..FeatureHooks$u20$as$u20$hutchbox_launch..supervisor..hooks..Hooks$GT$5woken*
-	.text._ZN102_$LT$core..iter..adapters..map..Map$LT$I$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN102_$LT$core..iter..adapters..map..Map$LT$I$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$9size_hint*
 	.text._ZN102_$LT$core..iter..adapters..zip..Zip$LT$A$C$B$GT$$u20$as$u20$core..iter..traits..iterator..Iterator*
 	.text._ZN104_$LT$core..iter..adapters..copied..Copied$LT$I$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$9size_hint*
@@ -445,6 +482,7 @@ SECTIONS {
 	.text._ZN15hutchbox_launch10supervisor4init4Init15can_be_released*
 	.text._ZN15hutchbox_launch10supervisor4init4Init3ask*
 	.text._ZN15hutchbox_launch10supervisor4init4Init4hear*
+	.text._ZN15hutchbox_launch10supervisor4init4Init6launch*
 	.text._ZN15hutchbox_launch10supervisor5watch5Watch13cpu_time_seen*
 	.text._ZN15hutchbox_launch10supervisor5watch5Watch4stop*
 	.text._ZN15hutchbox_launch10supervisor5watch7Watched*
@@ -456,8 +494,11 @@ SECTIONS {
 	.text._ZN15hutchbox_launch4host12callers_home*
 	.text._ZN15hutchbox_launch4host13reaps_orphans*
 	.text._ZN15hutchbox_launch4host3has*
-	.text._ZN15hutchbox_launch4plan11environment*
+	.text._ZN15hutchbox_launch4plan11environment11Environment3get*
+	.text._ZN15hutchbox_launch4plan11environment11Environment3set*
+	.text._ZN15hutchbox_launch4plan11environment11Environment5apply*
 	.text._ZN15hutchbox_launch4plan4Plan*
+	.text._ZN15hutchbox_launch4plan6grants14working_folder*
 	.text._ZN15hutchbox_launch4plan6grants6inside17h*
 	.text._ZN15hutchbox_launch4plan6layout6Layout10into_steps*
 	.text._ZN15hutchbox_launch4plan6layout6Layout10is_scratch*
@@ -481,14 +522,19 @@ SECTIONS {
 	.text._ZN15hutchbox_launch4plan6limits13set_by_caller*
 	.text._ZN15hutchbox_launch4plan6limits5means*
 	.text._ZN15hutchbox_launch4plan6limits61_$LT$impl*
+	.text._ZN15hutchbox_launch4plan6system12kernel_views*
 	.text._ZN15hutchbox_launch4plan6system15is_out_of_reach*
 	.text._ZN15hutchbox_launch4plan6system6mirror*
+	.text._ZN15hutchbox_launch4plan6system7devices*
+	.text._ZN15hutchbox_launch4plan6system7scratch*
 	.text._ZN15hutchbox_launch4plan8identity10write_proc*
 	.text._ZN15hutchbox_launch4plan8identity8Identity*
+	.text._ZN15hutchbox_launch4plan8runtimes6advise17h*
 	.text._ZN15hutchbox_launch4plan9resources*
 	.text._ZN15hutchbox_launch4spec4Spec*
-	.text._ZN15hutchbox_launch4spec5field5Field*
+	.text._ZN15hutchbox_launch4spec5field*
 	.text._ZN15hutchbox_launch4spec5table45_$LT$impl$u20$hutchbox_launch..spec..Spec$GT$9map_paths*
+	.text._ZN15hutchbox_launch4spec6config45_$LT$impl$u20$hutchbox_launch..spec..Spec$GT$8complete*
 	.text._ZN15hutchbox_launch5words9has_slash*
 	.text._ZN15hutchbox_launch6cgroup3oom*
 	.text._ZN15hutchbox_launch6cgroup6Cgroup*
@@ -509,7 +555,6 @@ SECTIONS {
 	.text._ZN16hutchbox_isolate7message*
 	.text._ZN36_$LT$T$u20$as$u20$core..any..Any$GT$7type_id17h*
 	.text._ZN3nix3sys4stat7mkdirat28_$u7b$$u7b$closure*
-	.text._ZN3nix3sys4stat8fchmodat28_$u7b$$u7b$closure*
 	.text._ZN3nix3sys4time*
 	.text._ZN3nix3sys6signal*
 	.text._ZN3nix3sys6socket10socketpair*
@@ -519,9 +564,9 @@ SECTIONS {
 	.text._ZN3nix4poll*
 	.text._ZN3nix4time7ClockId3now*
 	.text._ZN3nix5fcntl5fcntl*
-	.text._ZN3nix5fcntl6openat*
 	.text._ZN3nix5fcntl7openat*
 	.text._ZN3nix6unistd8unlinkat28_$u7b$$u7b$closure*
+	.text._ZN3std2fs11OpenOptions*
 	.text._ZN3std2fs16symlink_metadata*
 	.text._ZN3std2fs4File*
 	.text._ZN3std2fs8metadata*
@@ -530,6 +575,7 @@ SECTIONS {
 	.text._ZN3std2io5error14repr_bitpacked*
 	.text._ZN3std3sys2io11is_terminal*
 	.text._ZN3std4path4Path4join*
+	.text._ZN3std6thread5local*
 	.text._ZN44_$LT$$RF$T$u20$as$u20$core..fmt..Display*
 	.text._ZN45_$LT$T$u20$as$u20$alloc..string..ToString*
 	.text._ZN4core3cmp5impls69_$LT$impl*
@@ -537,6 +583,8 @@ SECTIONS {
 	.text._ZN4core3ptr100drop_in_place$LT$std..sync..poison..mutex..MutexGuard*
 	.text._ZN4core3ptr104drop_in_place$LT$hutchbox_launch..supervisor..run..Run$LT$hutchbox..sandbox..hooks..FeatureHooks*
 	.text._ZN4core3ptr105drop_in_place$LT$std..sync..poison..mutex..MutexGuard*
+	.text._ZN4core3ptr107drop_in_place*
+	.text._ZN4core3ptr108drop_in_place$LT$core..result..Result$LT$hutchbox..calls..caller..Status*
 	.text._ZN4core3ptr110drop_in_place$LT$alloc..vec..Vec$LT$$LP$std..path..PathBuf$C$hutchbox_launch..plan..layout..Ground*
 	.text._ZN4core3ptr115drop_in_place*
 	.text._ZN4core3ptr121drop_in_place$LT$alloc..vec..Vec$LT$$LP$hutchbox_launch..plan..grants..Granted*
@@ -545,6 +593,7 @@ SECTIONS {
 	.text._ZN4core3ptr125drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr127drop_in_place*
 	.text._ZN4core3ptr129drop_in_place*
+	.text._ZN4core3ptr130drop_in_place$LT$core..result..Result$LT$alloc..vec..Vec$LT$std..ffi..os_str..OsString*
 	.text._ZN4core3ptr149drop_in_place*
 	.text._ZN4core3ptr168drop_in_place$LT$core..iter..adapters..flatten..Flatten*
 	.text._ZN4core3ptr179drop_in_place*
@@ -571,6 +620,7 @@ SECTIONS {
 	.text._ZN4core3ptr57drop_in_place$LT$alloc..vec..Vec$LT$std..fs..File*
 	.text._ZN4core3ptr59drop_in_place$LT$clap_builder..builder..ext..Extensions*
 	.text._ZN4core3ptr60drop_in_place$LT$$u5b$std..path..PathBuf$u3b$$u20$2$u5d$$GT$17h*
+	.text._ZN4core3ptr60drop_in_place$LT$alloc..vec..Vec$LT$$RF$$u5b$u8$u5d$$GT$$GT$17h*
 	.text._ZN4core3ptr60drop_in_place$LT$hutchbox_launch..plan..program..Program*
 	.text._ZN4core3ptr62drop_in_place$LT$alloc..vec..Vec$LT$std..path..PathBuf$GT$$GT$17h*
 	.text._ZN4core3ptr62drop_in_place$LT$clap_builder..parser..parser..ParseResult*
@@ -579,7 +629,6 @@ SECTIONS {
 	.text._ZN4core3ptr65drop_in_place$LT$alloc..vec..Vec$LT$alloc..string..String*
 	.text._ZN4core3ptr66drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..masks..Guard*
 	.text._ZN4core3ptr67drop_in_place$LT$core..option..Option$LT$std..path..PathBuf$GT$$GT$17h*
-	.text._ZN4core3ptr68drop_in_place$LT$hutchbox_launch..plan..environment..Environment*
 	.text._ZN4core3ptr69drop_in_place$LT$clap_builder..builder..value_parser..ValueParser*
 	.text._ZN4core3ptr70drop_in_place$LT$alloc..vec..Vec$LT$std..ffi..os_str..OsString*
 	.text._ZN4core3ptr70drop_in_place$LT$core..option..Option*
@@ -621,7 +670,9 @@ SECTIONS {
 	.text._ZN4core3ptr92drop_in_place$LT$clap_builder..util..graph..ChildGraph*
 	.text._ZN4core3ptr93drop_in_place$LT$alloc..vec..Vec$LT$alloc..vec..Vec$LT$std..ffi..os_str..OsString*
 	.text._ZN4core3ptr93drop_in_place$LT$core..option..Option$LT$hutchbox..files..workspace..store..Workspace*
+	.text._ZN4core3ptr94drop_in_place$LT$$u5b$$LP$std..ffi..os_str..OsString*
 	.text._ZN4core3ptr96drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..builder..possible_value..PossibleValue*
+	.text._ZN4core3ptr97drop_in_place$LT$$u5b$$LP$std..path..PathBuf$C$hutchbox_launch..plan..layout..Ground*
 	.text._ZN4core3ptr97drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr99drop_in_place$LT$core..option..Option*
 	.text._ZN4core3str11validations15next_code_point*
@@ -646,6 +697,7 @@ SECTIONS {
 	.text._ZN4core6option15Option$LT$T$GT$2or17h*
 	.text._ZN4core6option15Option$LT$T$GT$3map*
 	.text._ZN4core6option15Option$LT$T$GT$6expect*
+	.text._ZN4core6option15Option$LT$T$GT$8and_then*
 	.text._ZN4core6option15Option$LT$T$GT$8as_deref*
 	.text._ZN4core6option19Option*
 	.text._ZN4core6result19Result$LT$T$C$E$GT$2ok17h*
@@ -692,18 +744,20 @@ SECTIONS {
 	.text._ZN73_$LT$P$u20$as$u20$clap_builder..builder..value_parser..AnyValueParser$GT$7type_id17h*
 	.text._ZN77_$LT$alloc..raw_vec..RawVec$LT$T$C$A$GT$$u20$as$u20$core..ops..drop..Drop*
 	.text._ZN79_$LT$alloc..vec..drain..Drain*
+	.text._ZN79_$LT$hashbrown..raw..RawTable*
 	.text._ZN80_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$hutchbox_launch..spec..field..Field$GT$5count*
 	.text._ZN80_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$hutchbox_launch..spec..field..Field$GT$5paths*
 	.text._ZN81_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..ops..index..Index*
 	.text._ZN83_$LT$hutchbox_isolate..sys..signal..AllBlocked*
+	.text._ZN83_$LT$std..sync..poison..mutex..Mutex*
 	.text._ZN84_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..ops..index..IndexMut$LT$I$GT$$GT$9index_mut*
 	.text._ZN85_$LT$core..option..Option$LT$T$GT$$u20$as$u20$hutchbox_launch..spec..field..Field$GT$5count*
 	.text._ZN85_$LT$core..option..Option$LT$T$GT$$u20$as$u20$hutchbox_launch..spec..field..Field$GT$5paths*
 	.text._ZN86_$LT$alloc..vec..into_iter..IntoIter*
 	.text._ZN86_$LT$hutchbox..cli..run..Arguments*
-	.text._ZN87_$LT$I$u20$as$u20$core..iter..traits..iterator..Iterator..advance_by..SpecAdvanceBy$GT$15spec_advance_by17h*
 	.text._ZN87_$LT$T$u20$as$u20$alloc..slice..$LT$impl*
 	.text._ZN87_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$core..convert..From*
+	.text._ZN87_$LT$hutchbox..masks..watcher..activity..Counters*
 	.text._ZN89_$LT$std..path..PathBuf$u20$as$u20$core..iter..traits..collect..FromIterator*
 	.text._ZN8clap_lex9ParsedArg8to_value*
 	.text._ZN8clap_lex9ParsedArg9is_escape*
@@ -747,7 +801,6 @@ SECTIONS {
 	.text._ZN8hutchbox9toolchain10Toolchains6search*
 	.text._ZN8hutchbox9toolchain10Toolchains7command*
 	.text._ZN8landlock*
-	.text._ZN90_$LT$core..str..iter..Split*
 	.text._ZN91_$LT$core..slice..iter..Iter$LT$T$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$3any*
 	.text._ZN92_$LT$hutchbox..plain_file..Stamp*
 	.text._ZN93_$LT$core..result..Result*
@@ -773,8 +826,8 @@ SECTIONS {
   /* The line --env */
   .text.2 : {
 	*(
+	.text._RNvXs1t_Nt*5alloc6stringNt*6StringINtNt*4core3cmp9PartialEqReE2eq*
 	.text._RNvXs9_NtNt*4core3str6traitsINtNtNt*3ops5range9RangeFromjEINtNtNt*5slice5index10SliceIndexeE3get*
-	.text._RNvXsd_NtNt*3std3ffi6os_strNt*8OsStringINtNt*4core3cmp9PartialEqReE2eq*
 	.text._ZN115_$LT$hutchbox_launch..spec..variable..Variable*
 	.text._ZN121_$LT$clap_builder..builder..command..Command*
 	.text._ZN12clap_builder6parser6parser6Parser15parse_opt_value*
@@ -783,6 +836,7 @@ SECTIONS {
 	.text._ZN12clap_builder7builder3arg3Arg10value_name*
 	.text._ZN12clap_builder7builder3arg3Arg11value_names*
 	.text._ZN138_$LT$clap_builder..builder..value_parser..MapValueParser*
+	.text._ZN15hutchbox_launch4plan11environment*
 	.text._ZN15hutchbox_launch4spec5table11Declaration*
 	.text._ZN15hutchbox_launch4spec8variable8Variable5check17h*
 	.text._ZN4core3ptr25swap_nonoverlapping_bytes*
@@ -884,6 +938,7 @@ SECTIONS {
 	.text._RNvMs_Nt*5alloc5sliceSh18to_ascii_lowercase*
 	.text._RNvMs_NtNt*3std6thread6threadNt*6Thread3new*
 	.text._RNvMs_NtNt*3std6thread9spawnhookNt*15ChildSpawnHooks3run*
+	.text._RNvMsa_Nt*9hashbrown3rawNt*13RawTableInner17find_insert_index*
 	.text._RNvMsa_Nt*9hashbrown3rawNt*13RawTableInner31find_or_find_insert_index_inner*
 	.text._RNvMsi_NtNtNt*3std3sys2fs4unixNt*4File4read*
 	.text._RNvMsn_Nt*5alloc4syncINt*3ArcNtNtNt*3std6thread6thread5InnerNtNt*5alloc6SystemE9drop_slow*
@@ -897,7 +952,6 @@ SECTIONS {
 	.text._RNvNtNt*4core5slice5index16into_slice_range*
 	.text._RNvNtNt*4core5slice6memchr7memrchr*
 	.text._RNvNtNtNt*3std3sys4path4unix8absolute*
-	.text._RNvNtNtNt*3std3sys6random5linux19hashmap_random_keys*
 	.text._RNvNtNtNtNt*3std3sys12thread_local11destructors10linux_like8register*
 	.text._RNvNtNtNtNt*3std3sys12thread_local5guard3key6enable*
 	.text._RNvNtNtNtNtNt*3std3sys3pal4unix14stack_overflow3imp12drop_handler*
@@ -905,11 +959,10 @@ SECTIONS {
 	.text._RNvNvNtNtNtNt*3std3sys12thread_local5guard3key6enable3run*
 	.text._RNvXNtNt*3std6thread9spawnhookNt*10SpawnHooksNtNtNt*4core3ops4drop4Drop4drop*
 	.text._RNvXNtNt*4core3str4iterNt*5CharsNtNtNtNt*4iter6traits8iterator8Iterator4next*
-	.text._RNvXNtNt*4core3str6traitseNtNt*3cmp3Ord3cmp*
 	.text._RNvXs0_NtNt*4core3str7patternNt*12CharSearcherNt*15ReverseSearcher15next_match_back*
 	.text._RNvXs13_Nt*3std4pathNt*7PathBufNtNt*4core3cmp10PartialOrd11partial_cmp*
-	.text._RNvXs1t_Nt*5alloc6stringNt*6StringINtNt*4core3cmp9PartialEqReE2eq*
 	.text._RNvXs1t_Nt*5alloc6stringNt*6StringINtNt*4core3cmp9PartialEqReE2ne*
+	.text._RNvXs2_NtNt*3std4hash6randomNt*13DefaultHasherNtNt*4core4hash6Hasher5write*
 	.text._RNvXs2_NtNt*4core3num7dec2fltdNtNtNt*3str6traits7FromStr8from_str*
 	.text._RNvXs2i_Nt*3std4pathNt*7PathBufINtNt*4core3cmp9PartialEqNt*4PathE2eq*
 	.text._RNvXs2m_Nt*3std4pathNt*7PathBufINtNt*4core3cmp9PartialEqRNt*4PathE2eq*
@@ -917,13 +970,12 @@ SECTIONS {
 	.text._RNvXs7_Nt*3std2fsRNt*4FileNtNt*2io4Read8read_buf*
 	.text._RNvXs8_NtNt*4core3str6traitsINtNtNt*3ops5range7RangeTojEINtNtNt*5slice5index10SliceIndexeE3get*
 	.text._RNvXs8_NtNt*4core3str6traitsINtNtNt*3ops5range7RangeTojEINtNtNt*5slice5index10SliceIndexeE5index*
+	.text._RNvXs9_NtNt*4core3str6traitsINtNtNt*3ops5range9RangeFromjEINtNtNt*5slice5index10SliceIndexeE5index*
 	.text._RNvXsB_Nt*3std2fsNt*7ReadDirNtNtNtNt*4core4iter6traits8iterator8Iterator4next*
 	.text._RNvXsL_NtNt*4core5slice3cmpcNt*13SliceContains14slice_contains*
 	.text._RNvXsW_Nt*3std4pathNt*7PathBufNtNt*4core3cmp9PartialEq2eq*
-	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write10write_char*
 	.text._RNvXs_Nt*3std4timeNt*7InstantINtNtNt*4core3ops5arith3AddNtNt*4time8DurationE3add*
 	.text._RNvXsc_NtNtNt*3std3sys2fs4unixNt*9DirStreamNtNtNt*4core3ops4drop4Drop4drop*
-	.text._RNvXsi_NtNt*3std3ffi6os_strNt*8OsStringNtNt*4core3cmp3Ord3cmp*
 	.text._RNvXso_NtNt*3std2io5stdioNt*6StderrNt*5Write9write_all*
 	.text._RNvXsp_Nt*3std4pathNt*9AncestorsNtNtNtNt*4core4iter6traits8iterator8Iterator4next*
 	.text._RNvXsq_Nt*5alloc6stringNt*6StringNtNt*4core3fmt7Display3fmt*
@@ -948,6 +1000,7 @@ SECTIONS {
 	.text._ZN10cgroups_rs2fs3cpu*
 	.text._ZN10serde_core3ser12SerializeMap15serialize_entry*
 	.text._ZN10serde_core3ser5impls60_$LT$impl$u20$serde_core..ser..Serialize$u20$for$u20$f64$GT$9serialize*
+	.text._ZN10serde_core3ser5impls60_$LT$impl$u20$serde_core..ser..Serialize$u20$for$u20$i32$GT$9serialize*
 	.text._ZN10serde_core3ser5impls60_$LT$impl$u20$serde_core..ser..Serialize$u20$for$u20$u32$GT$9serialize*
 	.text._ZN10serde_core3ser5impls60_$LT$impl$u20$serde_core..ser..Serialize$u20$for$u20$u64$GT$9serialize*
 	.text._ZN10serde_core3ser5impls86_$LT$impl*
@@ -994,6 +1047,7 @@ SECTIONS {
 	.text._ZN3nix3sys4stat7fstatat*
 	.text._ZN3nix5fcntl4open*
 	.text._ZN3nix6unistd8unlinkat*
+	.text._ZN3std11collections*
 	.text._ZN3std2fs8read_dir*
 	.text._ZN3std2io19default_read_to_end*
 	.text._ZN3std2io5impls*
@@ -1001,11 +1055,10 @@ SECTIONS {
 	.text._ZN3std3sys9backtrace*
 	.text._ZN3std4path8absolute*
 	.text._ZN3std6thread11join_handle*
-	.text._ZN3std6thread5local*
 	.text._ZN4core10intrinsics*
 	.text._ZN4core3cmp9PartialEq2ne17h*
 	.text._ZN4core3ops8function*
-	.text._ZN4core3ptr100drop_in_place$LT$core..option..Option$LT$core..result..IntoIter*
+	.text._ZN4core3ptr100drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr100drop_in_place$LT$core..result..Result$LT$hutchbox..plain_file..Stamp*
 	.text._ZN4core3ptr100drop_in_place$LT$core..result..Result$LT$std..os..fd..owned..OwnedFd$C$std..io..error..Error*
 	.text._ZN4core3ptr102drop_in_place$LT$core..option..Option$LT$alloc..vec..Vec$LT$hutchbox..git..config..Setting*
@@ -1071,12 +1124,10 @@ SECTIONS {
 	.text._ZN4core3str21_$LT$impl$u20$str$GT$12trim_matches*
 	.text._ZN4core3str21_$LT$impl$u20$str$GT$6rsplit*
 	.text._ZN4core3str4iter*
-	.text._ZN4core3str6traits*
 	.text._ZN4core3str7pattern14TwoWaySearcher4next*
 	.text._ZN4core3str7pattern8Searcher*
 	.text._ZN4core4bool*
 	.text._ZN4core4hash*
-	.text._ZN4core4iter5range110_$LT$impl*
 	.text._ZN4core4iter6traits8iterator8Iterator4fold*
 	.text._ZN4core4iter6traits8iterator8Iterator5count*
 	.text._ZN4core4iter6traits8iterator8Iterator7collect*
@@ -1084,29 +1135,26 @@ SECTIONS {
 	.text._ZN4core4iter8adapters3map*
 	.text._ZN4core5clone*
 	.text._ZN4core5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$9split_off*
-	.text._ZN4core5slice3cmp*
+	.text._ZN4core5slice3cmp81_$LT$impl*
 	.text._ZN4core5slice4sort6shared9smallsort11insert_tail*
-	.text._ZN4core5tuple58_$LT$impl*
+	.text._ZN4core5tuple64_$LT$impl*
 	.text._ZN4core6option15Option$LT$T$GT$6filter*
 	.text._ZN4core6option15Option$LT$T$GT$9unwrap_or17h*
 	.text._ZN4core6result19Result$LT$T$C$E$GT$17unwrap_or_default*
 	.text._ZN4core6result19Result$LT$T$C$E$GT$3map*
 	.text._ZN4zmij*
+	.text._ZN52_$LT$Q$u20$as$u20$hashbrown..Equivalent*
+	.text._ZN52_$LT$std..path..Path*
 	.text._ZN56_$LT$std..io..Take*
 	.text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$12contains_key*
 	.text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$16extract_if_inner*
-	.text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$27bulk_build_from_sorted_iter*
 	.text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$3get*
 	.text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$5entry*
 	.text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$6insert*
 	.text._ZN5alloc11collections5btree3map5entry28VacantEntry$LT$K$C$V$C$A$GT$12insert_entry*
-	.text._ZN5alloc11collections5btree3set21BTreeSet$LT$T$C$A$GT$6insert*
+	.text._ZN5alloc11collections5btree3set*
 	.text._ZN5alloc11collections5btree4node115NodeRef$LT$alloc..collections..btree..node..marker..Mut$C$K$C$V$C$alloc..collections..btree..node..marker..Leaf*
 	.text._ZN5alloc11collections5btree4node117NodeRef$LT$alloc..collections..btree..node..marker..Owned*
-	.text._ZN5alloc11collections5btree4node119NodeRef$LT$alloc..collections..btree..node..marker..Mut$C$K$C$V$C$alloc..collections..btree..node..marker..Internal$GT$30correct_childrens_parent_links*
-	.text._ZN5alloc11collections5btree4node121NodeRef$LT$alloc..collections..btree..node..marker..Owned$C$K$C$V$C$alloc..collections..btree..node..marker..Internal$GT$17from_new_internal*
-	.text._ZN5alloc11collections5btree4node13move_to_slice*
-	.text._ZN5alloc11collections5btree4node214Handle*
 	.text._ZN5alloc11collections5btree6search142_$LT$impl*
 	.text._ZN5alloc11collections5btree6search91_$LT$impl$u20$alloc..collections..btree..node..NodeRef$LT$BorrowType$C$K$C$V$C$Type$GT$$GT$14find_key_index*
 	.text._ZN5alloc11collections5btree8navigate*
@@ -1118,6 +1166,7 @@ SECTIONS {
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$9split_off*
 	.text._ZN5alloc3vec6splice*
 	.text._ZN5alloc5slice11stable_sort*
+	.text._ZN60_$LT$std..ffi..os_str..OsStr$u20$as$u20$core..hash..Hash*
 	.text._ZN61_$LT$hutchbox..masks..Guard*
 	.text._ZN63_$LT$A$u20$as$u20$core..slice..cmp..SlicePartialEq$LT$B$GT$$GT$17equal_same_length*
 	.text._ZN66_$LT$core..option..Option*
@@ -1126,7 +1175,6 @@ SECTIONS {
 	.text._ZN69_$LT$std..ffi..os_str..OsString*
 	.text._ZN6rustix2fs2at6openat*
 	.text._ZN6rustix2fs7raw_dir*
-	.text._ZN6rustix7backend2fs8syscalls6openat*
 	.text._ZN70_$LT$core..option..Option*
 	.text._ZN70_$LT$hutchbox_isolate..step..Covered*
 	.text._ZN70_$LT$hutchbox_isolate..step..StandIn$u20$as$u20$core..clone..Clone*
@@ -1136,7 +1184,6 @@ SECTIONS {
 	.text._ZN75_$LT$F$u20$as$u20$clap_builder..builder..value_parser..TypedValueParser*
 	.text._ZN77_$LT$hutchbox..masks..search..FindingKind*
 	.text._ZN77_$LT$hutchbox_launch..plan..grants..Granted*
-	.text._ZN79_$LT$hashbrown..raw..RawTable*
 	.text._ZN81_$LT$hutchbox_launch..spec..units..Span$u20$as$u20$core..str..traits..FromStr$GT$8from_str17h*
 	.text._ZN82_$LT$hutchbox_launch..spec..units..Count*
 	.text._ZN85_$LT$core..option..Option$LT$T$GT$$u20$as$u20$hutchbox_launch..spec..field..Field$GT$4fill*
@@ -1227,12 +1274,17 @@ SECTIONS {
 	.text._ZN97_$LT$core..slice..iter..SplitN$LT$T$C$P$GT$$u20$as$u20$core..iter..traits..iterator..Iterator*
 	.text._ZN97_$LT$core..str..pattern..MultiCharEqSearcher*
 	.text._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$12contains_key*
+	.text._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$6insert*
 	.text._ZN9hashbrown3raw13RawTableInner*
+	.text._ZN9hashbrown3raw21RawIterRange*
+	.text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash*
+	.text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$25find_or_find_insert_index*
+	.text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$4find*
 	.text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$7reserve*
 	.text.unlikely._RNvMs3_Nt*5alloc7raw_vecINt*6RawVecTOhFUKC*EuENtNt*3std5alloc6SystemE8grow_one*
 	.text.unlikely._RNvMs4_Nt*5alloc7raw_vecINt*11RawVecInnerNtNt*3std5alloc6SystemE11finish_grow*
 	.text.unlikely._RNvMs4_Nt*5alloc7raw_vecINt*11RawVecInnerNtNt*3std5alloc6SystemE14grow_amortized*
-	.text.unlikely._ZN5alloc*
+	.text.unlikely._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$7reserve*
 	.text.unlikely._ZN9hashbrown*
 	)
   }
@@ -1247,18 +1299,18 @@ SECTIONS {
 	.text._RNvMs0_NtNtNt*3std4sync4mpmc5wakerNt*9SyncWaker6notify*
 	.text._RNvMs0_NtNtNt*3std4sync4mpmc5wakerNt*9SyncWaker8register*
 	.text._RNvMs_NtNt*3std6thread6threadNt*6Thread4park*
-	.text._RNvMsa_Nt*9hashbrown3rawNt*13RawTableInner17find_insert_index*
 	.text._RNvNtNtNtNt*3std3sys3pal4unix5futex10futex_wake*
-	.text._RNvXs2_NtNt*3std4hash6randomNt*13DefaultHasherNtNt*4core4hash6Hasher5write*
 	.text._ZN15hutchbox_launch11kernel_file*
 	.text._ZN15hutchbox_launch4plan6grants6inside*
 	.text._ZN15hutchbox_launch5mutex*
 	.text._ZN15hutchbox_launch7seccomp7syscall4Arch*
-	.text._ZN15hutchbox_launch7seccomp7syscall7Syscall*
+	.text._ZN15hutchbox_launch7seccomp7syscall7Syscall4rows17h*
+	.text._ZN15hutchbox_launch7seccomp7syscall7Syscall8from_row*
 	.text._ZN15hutchbox_launch7seccomp8compiler11first_match*
 	.text._ZN15hutchbox_launch7seccomp8compiler6search*
 	.text._ZN15hutchbox_launch7seccomp8compiler7compile*
 	.text._ZN15hutchbox_launch7seccomp9assembler*
+	.text._ZN16hutchbox_isolate3sys10privileges18clear_capabilities*
 	.text._ZN3std4sync4mpmc4list13Slot*
 	.text._ZN3std4sync4mpmc4list16Channel$LT$T$GT$4recv28_$u7b$$u7b$closure*
 	.text._ZN3std4sync6poison5mutex14Mutex$LT$T$GT$4lock*
@@ -1266,6 +1318,7 @@ SECTIONS {
 	.text._ZN4core3ptr131drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr47drop_in_place$LT$hutchbox..calls..Listening*
 	.text._ZN4core3ptr54drop_in_place$LT$std..sync..mpmc..context..Context*
+	.text._ZN4core3ptr63drop_in_place$LT$alloc..vec..Vec$LT$$RF$std..path..Path*
 	.text._ZN4core3ptr69drop_in_place$LT$alloc..sync..Arc$LT$std..net..udp..UdpSocket*
 	.text._ZN4core3ptr70drop_in_place$LT$std..thread..lifecycle..JoinInner*
 	.text._ZN4core3ptr71drop_in_place$LT$$u5b$hutchbox_launch..seccomp..compiler..Rule*
@@ -1277,12 +1330,15 @@ SECTIONS {
 	.text._ZN4core3ptr91drop_in_place$LT$alloc..sync..Arc$LT$std..thread..lifecycle..Packet*
 	.text._ZN4core3ptr91drop_in_place$LT$core..option..Option$LT$hutchbox_launch..plan..resources..Listener*
 	.text._ZN4core3str21_$LT$impl$u20$str$GT$11starts_with*
-	.text._ZN4core4iter5range*
+	.text._ZN4core4iter5range101_$LT$impl*
 	.text._ZN4core6option15Option$LT$T$GT$3zip*
 	.text._ZN4core6option15Option$LT$T$GT$6map_or17h*
-	.text._ZN5alloc5boxed*
+	.text._ZN5alloc5boxed16Box$LT$T$C$A$GT$13new_zeroed_in17h*
 	.text._ZN5alloc5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$6to_vec*
+	.text._ZN6rustix2fs5xattr9fgetxattr17h*
 	.text._ZN76_$LT$std..sync..mpmc..Receiver*
+	.text._ZN87_$LT$std..sync..lazy_lock..LazyLock*
+	.text._ZN8hutchbox5calls12use_files_as17h*
 	.text._ZN8hutchbox5calls6filter*
 	.text._ZN8hutchbox5calls7denials19lets_commands_start*
 	.text._ZN8hutchbox5calls7denials6joined*
@@ -1292,7 +1348,6 @@ SECTIONS {
 	.text._ZN8hutchbox5files3cow4Cows*
 	.text._ZN8hutchbox8listener*
 	.text._ZN96_$LT$core..slice..iter..Split*
-	.text._ZN9hashbrown3raw21RawTable$LT$T$C$A$GT$14reserve_rehash*
 	.text.unlikely._RNvMNtNtNt*3std4sync4mpmc7contextNt*7Context3new*
 	.text.unlikely._RNvNtNt*3std6thread7current12init_current*
 	)
@@ -1306,6 +1361,7 @@ SECTIONS {
 	.text._RNvMNt*5alloc6stringNt*6String14push_str_slice*
 	.text._RNvMs2_Nt*3std2fsNt*4File6unlock*
 	.text._RNvMs2_Nt*3std2fsNt*4File8try_lock*
+	.text._RNvMs3_NtNt*4core3ffi5c_strNt*4CStr20from_bytes_until_nul*
 	.text._RNvMs5_Nt*3std4timeNt*10SystemTime3now*
 	.text._RNvXs1k_Nt*5alloc6stringNt*6StringNtNt*4core3cmp3Ord3cmp*
 	.text._ZN10serde_core3ser10Serializer11collect_map*
@@ -1321,6 +1377,8 @@ SECTIONS {
 	.text._ZN3std2os4unix2fs7FileExt13read_exact_at17h*
 	.text._ZN44_$LT$D$u20$as$u20$digest..digest..Digest*
 	.text._ZN47_$LT$sha*
+	.text._ZN4core3ptr104drop_in_place$LT$core..option..Option$LT$alloc..sync..Arc$LT$hutchbox..calls..deputy..Deputy*
+	.text._ZN4core3ptr42drop_in_place$LT$hutchbox..calls..Held*
 	.text._ZN4core3ptr44drop_in_place$LT$hutchbox..events..Event*
 	.text._ZN4core3ptr45drop_in_place$LT$serde_json..value..Value*
 	.text._ZN4core3ptr46drop_in_place$LT$hutchbox..events..FileUse$GT$17h*
@@ -1342,7 +1400,7 @@ SECTIONS {
 	.text._ZN73_$LT$std..path..PathBuf$u20$as$u20$hutchbox_launch..spec..field..Item*
 	.text._ZN75_$LT$hybrid_array..Array*
 	.text._ZN82_$LT$serde_json..value..ser..Serializer$u20$as$u20$serde_core..ser..Serializer$GT$13serialize_str*
-	.text._ZN85_$LT$core..option..Option*
+	.text._ZN85_$LT$core..option..Option$LT$T$GT$$u20$as$u20$hutchbox_launch..spec..field..Field$GT$6logged*
 	.text._ZN86_$LT$serde_json..value..ser..SerializeMap$u20$as$u20$serde_core..ser..SerializeMap$GT$13serialize_key*
 	.text._ZN86_$LT$serde_json..value..ser..SerializeMap$u20$as$u20$serde_core..ser..SerializeMap$GT$3end*
 	.text._ZN88_$LT$serde_json..ser..Compound*
@@ -1356,14 +1414,17 @@ SECTIONS {
 	.text._ZN8hutchbox5calls6caller6Caller4path*
 	.text._ZN8hutchbox5calls6caller6Caller4read*
 	.text._ZN8hutchbox5calls6caller6Caller5facts*
-	.text._ZN8hutchbox5calls7denials*
+	.text._ZN8hutchbox5calls6caller6Caller6status*
+	.text._ZN8hutchbox5calls6caller6Caller9inner_pid*
+	.text._ZN8hutchbox5calls6caller6Status*
+	.text._ZN8hutchbox5calls7denials3run*
+	.text._ZN8hutchbox5calls7denials7Denials*
 	.text._ZN8hutchbox5masks7secrets39_$LT$impl$u20$hutchbox..masks..Scan$GT$5close*
 	.text._ZN8hutchbox5masks7secrets6closed*
 	.text._ZN8hutchbox5masks8stand_in6closed*
 	.text._ZN8hutchbox6events1_82_$LT$impl*
 	.text._ZN8hutchbox6events3bus5State*
 	.text._ZN8hutchbox6events3bus6Shared*
-	.text._ZN8hutchbox6events3log5chain*
 	.text._ZN8hutchbox6events3log6record6fields*
 	.text._ZN92_$LT$core..result..Result*
 	.text._ZN94_$LT$serde..private..ser..TaggedSerializer*
@@ -1411,12 +1472,12 @@ SECTIONS {
 	.text._ZN4core3ptr74drop_in_place$LT$alloc..sync..Arc$LT$hutchbox..net..inside..Inside*
 	.text._ZN4core3ptr76drop_in_place$LT$core..option..Option$LT$hutchbox..net..proxy..Proxy*
 	.text._ZN4core3ptr78drop_in_place$LT$core..result..Result*
-	.text._ZN4core3ptr79drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr79drop_in_place$LT$core..option..Option$LT$hutchbox..net..network..Uplink*
 	.text._ZN4core3ptr80drop_in_place$LT$core..option..Option$LT$hutchbox..helper..HelperProcess*
 	.text._ZN4core3ptr88drop_in_place$LT$core..option..Option$LT$hutchbox..net..connections..Connections*
 	.text._ZN4core3ptr89drop_in_place$LT$alloc..sync..Arc$LT$hutchbox..net..relay_warnings..RelayWarnings*
 	.text._ZN4core3ptr91drop_in_place$LT$core..result..Result*
-	.text._ZN4core3ptr97drop_in_place$LT$$u5b$core..option..Option*
+	.text._ZN4core3ptr97drop_in_place$LT$$u5b$core..option..Option$LT$std..os..fd..owned..OwnedFd$GT$$u3b$$u20$5$u5d$$GT$17h*
 	.text._ZN4core3str21_$LT$impl$u20$str$GT$12strip_suffix*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$5dedup*
 	.text._ZN75_$LT$hutchbox_launch..spec..host..Hosts*
@@ -1445,8 +1506,94 @@ SECTIONS {
 	)
   }
 
-  /* A script, with toolchains and a log */
+  /* A launch in an image */
   .text.7 : {
+	*.a:setpgid.o(.text*)
+	*(
+	.text._RNvMNtNt*4core5slice5asciiSh10trim_ascii*
+	.text._RNvMs_NtNtNt*3std2os2fd5ownedNt*7OwnedFd9try_clone*
+	.text._RNvMsa_Nt*4core3fmtNt*9Formatter9write_fmt*
+	.text._RNvNtNt*4core3str5count14do_count_chars*
+	.text._RNvNvNt*3std2fs4read5inner*
+	.text._RNvXs3_Nt*4core4bstrNt*7ByteStrNtNt*3fmt7Display3fmt*
+	.text._RNvXse_NtNt*4core3fmt3numhNt*8LowerHex3fmt*
+	.text._RNvXsk_Nt*4core3fmtcNt*7Display3fmt*
+	.text._ZN10serde_json2de12ParserNumber5visit*
+	.text._ZN10serde_json2de21Deserializer$LT$R$GT$12parse_number*
+	.text._ZN10serde_json2de21Deserializer$LT$R$GT$13parse_integer*
+	.text._ZN10serde_json2de21Deserializer$LT$R$GT$16parse_whitespace*
+	.text._ZN10serde_json2de21Deserializer$LT$R$GT$18deserialize_number*
+	.text._ZN10serde_json2de21Deserializer$LT$R$GT$18parse_object_colon*
+	.text._ZN10serde_json2de21Deserializer$LT$R$GT$3end*
+	.text._ZN10serde_json2de21Deserializer$LT$R$GT$7end_map*
+	.text._ZN10serde_json2de21Deserializer$LT$R$GT$7end_seq*
+	.text._ZN10serde_json2de21Deserializer$LT$R$GT$9next_char*
+	.text._ZN10serde_json4read6as_str*
+	.text._ZN10serde_json4read9SliceRead14skip_to_escape*
+	.text._ZN112_$LT$alloc..string..String*
+	.text._ZN128_$LT$clap_builder..builder..value_parser..StringValueParser*
+	.text._ZN15hutchbox_launch4plan6layout6Layout7overlie*
+	.text._ZN15hutchbox_launch4plan6system*
+	.text._ZN16hutchbox_isolate3sys10privileges*
+	.text._ZN3nix6unistd7setpgid*
+	.text._ZN3std2fs9read_link*
+	.text._ZN45_$LT$$RF$T$u20$as$u20$core..fmt..LowerHex$GT$3fmt*
+	.text._ZN4core3fmt5Write9write_fmt*
+	.text._ZN4core3ptr166drop_in_place$LT$core..iter..adapters..zip..Zip$LT$core..slice..iter..Iter*
+	.text._ZN4core3ptr48drop_in_place$LT$hutchbox..image..user..User*
+	.text._ZN4core3ptr52drop_in_place$LT$hutchbox_launch..resolver..Link*
+	.text._ZN4core3ptr58drop_in_place$LT$hutchbox..image..reference..Reference*
+	.text._ZN4core3ptr58drop_in_place$LT$hutchbox_launch..plan..layout..Layout*
+	.text._ZN4core3ptr63drop_in_place$LT$$u5b$alloc..string..String$u3b$$u20$2$u5d$$GT$17h*
+	.text._ZN4core3ptr79drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr80drop_in_place$LT$core..option..Option$LT$hutchbox..calls..owners..Owners*
+	.text._ZN4core3ptr83drop_in_place$LT$core..option..Option$LT$hutchbox..files..disk..Measurement*
+	.text._ZN4core3ptr90drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr93drop_in_place$LT$core..option..Option*
+	.text._ZN4core4iter5range*
+	.text._ZN5alloc11collections5btree3mem*
+	.text._ZN5alloc11collections5btree4node119NodeRef$LT$alloc..collections..btree..node..marker..Mut$C$K$C$V$C$alloc..collections..btree..node..marker..Internal*
+	.text._ZN5alloc11collections5btree4node121NodeRef$LT$alloc..collections..btree..node..marker..Owned$C$K$C$V$C$alloc..collections..btree..node..marker..Internal$GT$17from_new_internal*
+	.text._ZN5alloc11collections5btree4node13move_to_slice*
+	.text._ZN5alloc11collections5btree4node214Handle*
+	.text._ZN5alloc3ffi*
+	.text._ZN5alloc3str21_$LT$impl*
+	.text._ZN6rustix7backend2fs8syscalls4open*
+	.text._ZN6rustix7backend2fs8syscalls7openat*
+	.text._ZN70_$LT$serde_json..read..SliceRead$u20$as$u20$serde_json..read..Read$GT$9parse_str*
+	.text._ZN76_$LT$hutchbox..image..reference..Reference*
+	.text._ZN77_$LT$$u5b$$RF$str*
+	.text._ZN80_$LT$serde_json..de..MapAccess$LT$R$GT$$u20$as$u20$serde_core..de..MapAccess$GT$13next_key_seed12has_next_key*
+	.text._ZN80_$LT$serde_json..de..MapAccess$LT$R$GT$$u20$as$u20$serde_core..de..MapAccess$GT$15next_value_seed*
+	.text._ZN80_$LT$serde_json..de..SeqAccess*
+	.text._ZN8hutchbox3git7objects3hex*
+	.text._ZN8hutchbox5calls7denials9excepting*
+	.text._ZN8hutchbox5files4disk10free_bytes*
+	.text._ZN8hutchbox5files4disk4copy*
+	.text._ZN8hutchbox5files9workspace5store8store_of17h*
+	.text._ZN8hutchbox5files9workspace5store8store_of28_$u7b$$u7b$closure*
+	.text._ZN8hutchbox5image3ids5IdMap3key*
+	.text._ZN8hutchbox5image3ids5IdMap5write*
+	.text._ZN8hutchbox5image4name9is_digest*
+	.text._ZN8hutchbox5image4root6stored*
+	.text._ZN8hutchbox5image4root7resolve17h*
+	.text._ZN8hutchbox5image4root9ImageRoot*
+	.text._ZN8hutchbox5image4user*
+	.text._ZN8hutchbox5image4view4View4look*
+	.text._ZN8hutchbox5image4view4View4open*
+	.text._ZN8hutchbox5image4view4View7resolve*
+	.text._ZN8hutchbox5image5store6Stored11find_record*
+	.text._ZN8hutchbox5image5store6Stored4find*
+	.text._ZN8hutchbox5image9reference*
+	.text._ZN95_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$core..iter..traits..collect..FromIterator*
+	.text._ZN98_$LT$$RF$mut$u20$serde_json..de..Deserializer$LT$R$GT$$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_seq*
+	.text._ZN98_$LT$$RF$mut$u20$serde_json..de..Deserializer$LT$R$GT$$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_str*
+	.text.unlikely._ZN10serde_json4read9SliceRead*
+	)
+  }
+
+  /* A script, with toolchains and a log */
+  .text.8 : {
 	*.a:clock_getcpuclockid.o(.text*)
 	*.a:futex-internal.o(.text*)
 	*.a:pipe2.o(.text*)
@@ -1455,13 +1602,12 @@ SECTIONS {
 	.text._RNvMNt*4core3stre8split_at*
 	.text._RNvMNt*4core4timeNt*8Duration11checked_sub*
 	.text._RNvMs2_Nt*3std2fsNt*4File9try_clone*
+	.text._RNvMsa_Nt*9hashbrown3rawNt*13RawTableInner5erase*
 	.text._RNvNtNtNt*3std3sys4pipe4unix4pipe*
-	.text._RNvNvNt*3std2fs4read5inner*
 	.text._RNvXs3_Nt*4core4timeNt*8DurationINtNtNt*3ops5arith3MulmE3mul*
 	.text._RNvXsP_Nt*5alloc6stringNt*6StringINtNt*4core7convert4FromINtNt*6borrow3CoweEE4from*
 	.text._RNvXs_Nt*5alloc5allocNt*6GlobalNtNt*4core5alloc9Allocator10deallocate*
 	.text._RNvXs_NtNt*4core3str6traitseNtNt*3cmp9PartialEq2eq*
-	.text._RNvXsg_NtNt*3std3ffi6os_strNt*8OsStringNtNt*4core3cmp10PartialOrd2lt*
 	.text._RNvXst_NtNt*4core3str7patternReNt*7Pattern15strip_prefix_of*
 	.text._ZN103_$LT$alloc..vec..into_iter..IntoIter$LT$T$C$A$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$8try_fold*
 	.text._ZN104_$LT$toml_parser..parser..event..RecursionGuard$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$10simple_key*
@@ -1496,9 +1642,24 @@ SECTIONS {
 	.text._ZN11toml_parser7decoder6string15basic_unescaped*
 	.text._ZN11toml_parser7decoder6string19decode_basic_string*
 	.text._ZN142_$LT$alloc..vec..Vec$LT$T$C$A1$GT$$u20$as$u20$alloc..vec..spec_extend..SpecExtend*
-	.text._ZN15hutchbox_launch10supervisor4tree*
+	.text._ZN15hutchbox_launch10supervisor4tree4Stat*
+	.text._ZN15hutchbox_launch10supervisor4tree5Known*
+	.text._ZN15hutchbox_launch10supervisor4tree5tasks*
+	.text._ZN15hutchbox_launch10supervisor4tree7Process10from_pidfd*
+	.text._ZN15hutchbox_launch10supervisor4tree7Process10walk_whole*
+	.text._ZN15hutchbox_launch10supervisor4tree7Process14is_inspectable*
+	.text._ZN15hutchbox_launch10supervisor4tree7Process17each_with_zombies*
+	.text._ZN15hutchbox_launch10supervisor4tree7Process4walk*
+	.text._ZN15hutchbox_launch10supervisor4tree7Process6folder*
+	.text._ZN15hutchbox_launch10supervisor4tree7Process6signal*
+	.text._ZN15hutchbox_launch10supervisor4tree7Process7of_init*
+	.text._ZN15hutchbox_launch10supervisor4tree7Process8children*
+	.text._ZN15hutchbox_launch10supervisor4tree7Process8known_by17h*
+	.text._ZN15hutchbox_launch10supervisor4tree9child_ids*
 	.text._ZN15hutchbox_launch10supervisor8transfer*
 	.text._ZN15hutchbox_launch4plan6layout6Layout4link*
+	.text._ZN16hutchbox_isolate3sys5mount*
+	.text._ZN16hutchbox_isolate3sys6errand6Errand3run*
 	.text._ZN16hutchbox_isolate3sys7process10open_pidfd*
 	.text._ZN16hutchbox_isolate3sys7process6signal*
 	.text._ZN175_$LT$serde_json..value..de..$LT$impl*
@@ -1523,14 +1684,14 @@ SECTIONS {
 	.text._ZN4core3ptr201drop_in_place*
 	.text._ZN4core3ptr255drop_in_place*
 	.text._ZN4core3ptr45drop_in_place$LT$hutchbox..mounts..Mounts*
-	.text._ZN4core3ptr52drop_in_place$LT$hutchbox_launch..resolver..Link*
+	.text._ZN4core3ptr51drop_in_place$LT$hutchbox..mounts..names..Names*
 	.text._ZN4core3ptr55drop_in_place$LT$hutchbox..terminal..screen..Screen*
 	.text._ZN4core3ptr584drop_in_place*
 	.text._ZN4core3ptr59drop_in_place$LT$hutchbox..toolchain..rustup..Toolchain*
 	.text._ZN4core3ptr59drop_in_place$LT$serde_json..value..de..MapDeserializer*
 	.text._ZN4core3ptr618drop_in_place*
 	.text._ZN4core3ptr62drop_in_place$LT$$u5b$hutchbox_launch..resolver..Link*
-	.text._ZN4core3ptr63drop_in_place$LT$$u5b$alloc..string..String$u3b$$u20$3$u5d$$GT$17h*
+	.text._ZN4core3ptr63drop_in_place$LT$$u5b$alloc..string..String*
 	.text._ZN4core3ptr66drop_in_place$LT$toml..de..deserializer..table..TableMapAccess*
 	.text._ZN4core3ptr68drop_in_place$LT$hutchbox..toolchain..installation..Installation*
 	.text._ZN4core3ptr73drop_in_place$LT$std..thread..join_handle..JoinHandle*
@@ -1538,33 +1699,30 @@ SECTIONS {
 	.text._ZN4core3ptr77drop_in_place$LT$$u5b$$LP$$LP$u64$C$u64$RP$$C$std..path..PathBuf$RP$$u5d$$GT$17h*
 	.text._ZN4core3ptr82drop_in_place$LT$alloc..sync..Arc$LT$hutchbox..masks..watcher..MaskWatcher*
 	.text._ZN4core3ptr83drop_in_place$LT$core..iter..adapters..flatten..Flatten*
+	.text._ZN4core3ptr84drop_in_place$LT$core..array..iter..IntoIter$LT$std..path..PathBuf$C$3_usize*
 	.text._ZN4core3ptr88drop_in_place$LT$core..option..Option$LT$toml..de..parser..document..TableHeader*
 	.text._ZN4core3ptr90drop_in_place$LT$alloc..vec..Vec$LT$$LP$$LP$u64$C$u64$RP$$C$std..path..PathBuf$RP$$GT$$GT$17h*
 	.text._ZN4core3ptr91drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..toolchain..installation..Installation*
 	.text._ZN4core3ptr91drop_in_place$LT$core..option..Option$LT$alloc..vec..into_iter..IntoIter*
 	.text._ZN4core3ptr93drop_in_place$LT$alloc..sync..Arc$LT$hutchbox_launch..supervisor..transfer..Transfers*
 	.text._ZN4core3ptr96drop_in_place*
+	.text._ZN4core3ptr97drop_in_place$LT$$u5b$core..option..Option*
 	.text._ZN4core3str21_$LT$impl$u20$str$GT$11rsplit_once*
 	.text._ZN4core4iter6traits8iterator8Iterator3any5check*
 	.text._ZN4core4iter6traits8iterator8Iterator8find_map*
 	.text._ZN4core4iter6traits8iterator8Iterator8for_each*
 	.text._ZN4core4iter8adapters6filter15filter_try_fold*
 	.text._ZN4core4sync*
-	.text._ZN4core5slice29_$LT$impl*
+	.text._ZN4core5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$15partition_point*
 	.text._ZN4toml2de12deserializer*
 	.text._ZN4toml2de6parser3key*
 	.text._ZN4toml2de6parser5value*
 	.text._ZN4toml2de6parser8document*
 	.text._ZN4toml2de8from_str*
 	.text._ZN4toml3map*
-	.text._ZN5alloc11collections5btree3fix*
 	.text._ZN5alloc11collections5btree3map5entry*
-	.text._ZN5alloc11collections5btree3set*
 	.text._ZN5alloc11collections5btree4node125NodeRef$LT$alloc..collections..btree..node..marker..Mut$C$K$C$V$C$alloc..collections..btree..node..marker..LeafOrInternal*
-	.text._ZN5alloc11collections5btree4node127NodeRef$LT$alloc..collections..btree..node..marker..Owned*
 	.text._ZN5alloc11collections5btree4node208Handle*
-	.text._ZN5alloc11collections5btree4node29BalancingContext$LT$K$C$V$GT$15bulk_steal_left*
-	.text._ZN5alloc11collections5btree4node29BalancingContext$LT$K$C$V$GT$25merge_tracking_child_edge*
 	.text._ZN5alloc11collections5btree6remove*
 	.text._ZN77_$LT$$u5b$char*
 	.text._ZN77_$LT$std..fs..File*
@@ -1594,6 +1752,7 @@ SECTIONS {
 	.text._ZN8hutchbox5masks7watcher8activity12own_cpu_time*
 	.text._ZN8hutchbox5masks7watcher8activity8bytes_of28_$u7b$$u7b$closure*
 	.text._ZN8hutchbox6mounts5names*
+	.text._ZN8hutchbox6mounts6Mounts5names*
 	.text._ZN8hutchbox8terminal6screen6Screen*
 	.text._ZN8hutchbox9toolchain10Toolchains11drop_nested*
 	.text._ZN8hutchbox9toolchain12installation*
@@ -1622,16 +1781,19 @@ SECTIONS {
 	.text._ZN90_$LT$$RF$toml_parser..parser..event..Event*
 	.text._ZN91_$LT$core..slice..iter..Iter$LT$T$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$8position*
 	.text._ZN91_$LT$toml..de..deserializer..table..TableMapAccess*
+	.text._ZN92_$LT$hashbrown..map..Iter*
 	.text._ZN97_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..iter..traits..collect..Extend*
-	.text._ZN97_$LT$toml..de..deserializer..value..ValueDeserializer$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_any*
+	.text._ZN97_$LT$toml..de..deserializer..value..ValueDeserializer*
 	.text._ZN98_$LT$hutchbox..terminal..screen..Screen*
-	.text._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$6insert*
+	.text._ZN99_$LT$serde_core..de..value..CowStrDeserializer*
+	.text._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$3get*
+	.text._ZN9hashbrown3raw*
 	.text.unlikely._ZN4core3str*
 	)
   }
 
   /* The string functions that glibc picks on other processors */
-  .text.8 : {
+  .text.9 : {
 	*.a:memcmp-avx*(.text*)
 	*.a:memcmp-evex*(.text*)
 	*.a:memmove-avx*(.text*)

@@ -63,10 +63,12 @@ impl Arguments {
 }
 
 pub(super) fn main(arguments: &Arguments) -> Result<()> {
-    let mut spec = Spec::default();
-    spec.workspace = Some(arguments.name.clone());
-    spec.audit.clone_from(&arguments.audit);
-    spec.label.clone_from(&arguments.label);
+    let spec = Spec {
+        workspace: Some(arguments.name.clone()),
+        audit: arguments.audit.clone(),
+        label: arguments.label.clone(),
+        ..Spec::default()
+    };
     labels(&spec)?;
     let (id, started) = (plan::new_id()?, Instant::now());
     let argv = ["hutch", "workspace", "apply", &arguments.name].map(Into::into);

@@ -152,9 +152,11 @@ impl Drop for Meter<'_> {
         if self.live.clocks.verdict.get().is_none() {
             let left = |end: Duration| end.saturating_sub(self.live.cpu_time());
             let left = |end| Span(left(end).max(Duration::from_millis(1)));
-            let mut spec = Spec::default();
-            spec.memory = self.own_memory.map(|own| Limit(own.map(ByteSize)));
-            spec.cpu_time = self.own_cpu_end.map(|end| Limit(end.map(left)));
+            let spec = Spec {
+                memory: self.own_memory.map(|own| Limit(own.map(ByteSize))),
+                cpu_time: self.own_cpu_end.map(|end| Limit(end.map(left))),
+                ..Spec::default()
+            };
             // The job's then stay, and they are the lower ones.
             let _ = self.change_limits(&spec);
         }
