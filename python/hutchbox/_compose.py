@@ -35,6 +35,9 @@ _SERVICE_KEYS = {
 _BUILD_KEYS = {"context", "dockerfile", "args", "target", "network", "no_cache", "labels", "tags"}
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 _SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+# A few lines of aliases can stand for any number.
+_MAX_VALUES = 100_000
+_TOO_DEEP = "it nests too deeply, or an alias holds itself"
 _NUMBER = r"(\d+(?:\.\d+)?)"
 _VARIABLE = re.compile(r"\$(?:\$|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(\}|:?[-+?])|\{)|\}", re.ASCII)
 
@@ -58,6 +61,8 @@ class Source(NamedTuple):
     confined_to: str | None = None
     # Places inside whose mounts are dropped, as the framework copies their files itself.
     copied: Collection[str] = ()
+    # The service that the framework adds itself, so that the file need not name it.
+    main: str | None = None
 
 
 def read(source: Source, default_image: Mapping[str, Any] | None = None) -> Service:
@@ -65,6 +70,8 @@ def read(source: Source, default_image: Mapping[str, Any] | None = None) -> Serv
     try:
         with open(source.name, "rb") as file:
             document = yaml.load(file, _Loader)
+    except RecursionError:
+        raise SandboxError(f"{source.name}: {_TOO_DEEP}", "invalid_input") from None
     except (OSError, yaml.YAMLError) as error:
         raise SandboxError(f"cannot read {source.name}: {error}", "invalid_input") from None
     return convert(document, source, default_image)
@@ -75,6 +82,8 @@ def convert(
 ) -> Service:
     try:
         return _Reader(source).service(document, default_image or {})
+    except RecursionError:
+        raise SandboxError(f"{source.name}: {_TOO_DEEP}", "invalid_input") from None
     except ValueError as error:
         raise SandboxError(f"{source.name}: {error}", "invalid_input") from None
 
@@ -115,11 +124,14 @@ class _Reader:
 
     def __init__(self, source: Source) -> None:
         self._source = source
+        self._values = 0
         self._variables = {**_read_variables(self._path("variables", ".env")), **source.variables}
 
     def service(self, document: Any, default_image: Mapping[str, Any]) -> Service:
         top = _table("the file", document, {"services", "networks", "volumes", "name", "version"})
         services = _table("services", top.get("services"))
+        if self._source.main:
+            services = {self._source.main: {}, **services}
         if len(services) != 1:
             raise ValueError(
                 f"hutch runs one service, and this task has {len(services)}"
@@ -157,6 +169,9 @@ class _Reader:
         )
 
     def _filled(self, value: Any) -> Any:
+        self._values += 1
+        if self._values > _MAX_VALUES:
+            raise ValueError(f"with its aliases, it has more than {_MAX_VALUES} values")
         if isinstance(value, dict):
             return {key: self._filled(item) for key, item in value.items()}
         if isinstance(value, list):

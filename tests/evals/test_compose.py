@@ -102,6 +102,13 @@ def test_what_cannot_be_honoured_is_refused_by_name(read, keys, named):
     assert named in str(refusal.value)
 
 
+def test_aliases_that_multiply_or_nest_without_end_are_refused(read):
+    doubling = "".join(f"x-{it + 1}: &a{it + 1} [*a{it}, *a{it}]\n" for it in range(60))
+    for labels in ("*a60", "&own [*own]", "[" * 5000 + "]" * 5000):
+        with pytest.raises(SandboxError, match=r"compose\.yaml.* (values|deeply)"):
+            read(f"x-0: &a0 a\n{doubling}services: {{a: {{image: a, labels: {labels}}}}}")
+
+
 def random_text(chance, depth=0):
     def part():
         name = chance.choice(["SET", "EMPTY", "UNSET"])
