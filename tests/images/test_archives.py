@@ -120,6 +120,27 @@ def test_an_export_loads_again_with_the_same_digest(store):
     assert piped.code == 0, piped
 
 
+def test_an_export_to_a_descriptor_reaches_it_whatever_file_that_is(store):
+    image = store.layout(saying("one"))
+    assert store.call("pull", image).code == store.call("export", image, "out.tar").code == 0
+    # It stands for /dev/stdout, which a fault would replace.
+    (link := store.hutch.folder / "stdout").symlink_to("/proc/self/fd/1")
+    for unlink in ("true", "rm file"):
+        script = f"exec 3<>file; {unlink}; hutch image export {image} stdout >&3 && cmp out.tar <&3"
+        assert store.hutch.outside("sh", "-c", script).out == ""
+        assert link.is_symlink()
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("kind", ["application/octet-stream", "application/json", "text/html"])
+def test_a_config_may_have_the_wrong_types_that_docker_accepts(store, kind):
+    image = store.layout(saying("old"))
+    manifest = manifest_of(image)
+    manifest["config"]["mediaType"] = kind
+    image_store.set_manifest(image, manifest)
+    assert word_in(store, image) == "old"
+
+
 def test_a_failed_export_keeps_the_old_file(store):
     image, old = store.layout(saying("one")), store.hutch.write("out/image.tar", "old")
     assert store.call("pull", image).code == 0

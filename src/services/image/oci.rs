@@ -15,7 +15,15 @@ pub(crate) const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 pub(crate) const CONFIG: &str = "application/vnd.oci.image.config.v1+json";
 /// A compressed one has "+gzip" or "+zstd" after this.
 pub(crate) const LAYER: &str = "application/vnd.oci.image.layer.v1.tar";
-const DOCKER_CONFIG: &str = "application/vnd.docker.container.image.v1+json";
+/// The types that Docker takes for an image's config. Its old versions pushed the odd ones.
+const CONFIGS: [&str; 6] = [
+    CONFIG,
+    "application/vnd.docker.container.image.v1+json",
+    "application/octet-stream",
+    "application/json",
+    "text/html",
+    "",
+];
 /// The annotation that holds an image's tag in a layout.
 pub(crate) const TAG: &str = "org.opencontainers.image.ref.name";
 
@@ -220,7 +228,7 @@ impl Manifest {
         let layers = layers.unwrap_or_default();
         check_document_size(config.size)?;
         let bytes = (layers.iter()).fold(0, |sum, it| it.size.saturating_add(sum));
-        let fault = if !["", CONFIG, DOCKER_CONFIG].contains(&&*config.media_type) {
+        let fault = if !CONFIGS.contains(&&*config.media_type) {
             format!(
                 "this is no container image, but '{:.100}'",
                 config.media_type

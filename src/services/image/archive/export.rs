@@ -8,6 +8,10 @@ use std::{
 };
 
 use launch::{Cannot, Result, plan::new_id};
+use rustix::{
+    fs::{CWD, Mode, OFlags, ResolveFlags, openat2},
+    io::Errno,
+};
 use serde_json::json;
 
 use super::FULL_NAME;
@@ -23,15 +27,19 @@ use crate::{
     tree,
 };
 
-/// A file at `path` is replaced only by a whole archive. A pipe is written as it is.
+/// A file at `path` is replaced only by a whole archive. A pipe or a descriptor is written as it is.
 pub(crate) fn export(store: &Store, reference: &Reference, path: &Path) -> Result<()> {
     let image = store.current(reference)?;
     let digest = image
         .ok_or_else(|| not_stored(&reference.to_string()))?
         .digest;
     let action = format!("write {}", path.display());
-    if path.metadata().is_ok_and(|it| !it.is_file()) {
-        let to = File::options().write(true).open(path).cannot(&action)?;
+    if path.metadata().is_ok_and(|it| !it.is_file()) || is_descriptor(path) {
+        let to = File::options()
+            .write(true)
+            .truncate(true)
+            .open(path)
+            .cannot(&action)?;
         return write(store, reference, &digest, &to, &action);
     }
     let path = path.canonicalize().unwrap_or_else(|_| path.into());
@@ -43,8 +51,15 @@ pub(crate) fn export(store: &Store, reference: &Reference, path: &Path) -> Resul
         .map_or(Ok(()), |old| to.set_permissions(old.permissions()));
     (kept.cannot(&action))
         .and_then(|()| write(store, reference, &digest, &to, &action))
+        .and_then(|()| to.sync_data().cannot(&action))
         .and_then(|()| fs::rename(&draft, &path).cannot(&action))
         .inspect_err(|_| drop(fs::remove_file(&draft)))
+}
+
+/// Such as /dev/stdout. The name that it seems to lead to may be gone, or another file's by now.
+fn is_descriptor(path: &Path) -> bool {
+    let (flags, how) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_MAGICLINKS);
+    path.is_symlink() && openat2(CWD, path, flags, Mode::empty(), how).err() == Some(Errno::LOOP)
 }
 
 fn write(

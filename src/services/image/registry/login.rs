@@ -72,7 +72,10 @@ fn files() -> impl Iterator<Item = PathBuf> {
     let podman = (env::var_os("REGISTRY_AUTH_FILE").map(PathBuf::from))
         .or_else(|| at("XDG_RUNTIME_DIR", "containers/auth.json"))
         .unwrap_or_else(|| fallback.into());
-    docker.into_iter().chain([podman])
+    // They read this one too, where a login outlasts a restart.
+    let lasting = at("XDG_CONFIG_HOME", "containers/auth.json")
+        .or_else(|| at("HOME", ".config/containers/auth.json"));
+    docker.into_iter().chain([podman]).chain(lasting)
 }
 
 fn look_up(text: &str, key: &str) -> Result<Option<DockerCredential>, String> {
