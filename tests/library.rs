@@ -368,13 +368,22 @@ fn empty_image(folder: &std::path::Path, settings: serde_json::Value) -> String 
         let kind = format!("application/vnd.oci.image.{kind}.v1+json");
         json!({"mediaType": kind, "digest": format!("sha256:{hex}"), "size": text.len()})
     };
-    let architecture = if cfg!(target_arch = "x86_64") { "amd64" } else { "arm64" };
+    let architecture = if cfg!(target_arch = "x86_64") {
+        "amd64"
+    } else {
+        "arm64"
+    };
     let rootfs = json!({"type": "layers", "diff_ids": []});
-    let config = json!({"architecture": architecture, "os": "linux", "config": settings, "rootfs": rootfs});
+    let config =
+        json!({"architecture": architecture, "os": "linux", "config": settings, "rootfs": rootfs});
     let manifest = json!({"schemaVersion": 2, "config": blob("config", config), "layers": []});
     let index = json!({"schemaVersion": 2, "manifests": [blob("manifest", manifest)]});
     fs::write(folder.join("index.json"), index.to_string()).unwrap();
-    fs::write(folder.join("oci-layout"), r#"{"imageLayoutVersion": "1.0.0"}"#).unwrap();
+    fs::write(
+        folder.join("oci-layout"),
+        r#"{"imageLayoutVersion": "1.0.0"}"#,
+    )
+    .unwrap();
     format!("oci:{}", folder.display())
 }
 
@@ -384,7 +393,9 @@ fn an_image_runs_its_own_command_and_leaves_no_root() {
     let Some(store) = env::var_os("HAS_OWN_STORE").map(std::path::PathBuf::from) else {
         let store = tempfile::tempdir_in("/var/tmp").unwrap();
         let mut again = process::Command::new(env::current_exe().unwrap());
-        again.arg("an_image_runs").env("HAS_OWN_STORE", store.path());
+        again
+            .arg("an_image_runs")
+            .env("HAS_OWN_STORE", store.path());
         let done = again.env("XDG_STATE_HOME", store.path()).output().unwrap();
         assert!(done.status.success(), "{done:?}");
         let mut trees = fs::read_dir(store.path().join("hutch/images/trees")).unwrap();
@@ -394,9 +405,15 @@ fn an_image_runs_its_own_command_and_leaves_no_root() {
     let script = "echo $USER > /file; /busybox cat /file";
     let settings = serde_json::json!({"Cmd": ["/busybox", "sh", "-c", script], "User": "7"});
     let mut command = Command::from_image(empty_image(&store.join("layout"), settings));
-    command.single_user(true).user("root").ro_at("/bin/busybox", "/busybox");
+    command
+        .single_user(true)
+        .user("root")
+        .ro_at("/bin/busybox", "/busybox");
     command.services(env!("CARGO_BIN_EXE_hutch-services"));
     assert_eq!(command.output().unwrap().stdout, b"root\n");
-    let other = command.args(["/busybox", "echo", "other"]).output().unwrap();
+    let other = command
+        .args(["/busybox", "echo", "other"])
+        .output()
+        .unwrap();
     assert_eq!(other.stdout, b"other\n");
 }

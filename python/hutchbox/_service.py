@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import hashlib
+import json
 import os
 import re
 import shlex
@@ -28,6 +29,7 @@ _PROBE_SECONDS = 0.25
 _CANNOT_START = 125
 # A build needs these of the sandbox's options to make an image that the sandbox can use.
 _SHARED_WITH_BUILD = ("single_user", "allow_private")
+_BUILD_ARG = "--build-arg="
 
 _building: weakref.WeakValueDictionary[tuple[str, ...], asyncio.Lock]
 _building = weakref.WeakValueDictionary()
@@ -92,9 +94,7 @@ async def launch_options(
         # Of the samples that start together, one builds and the others find its steps cached.
         async with _building.setdefault(arguments, asyncio.Lock()):
             if arguments not in built:
-                built[arguments] = await _hutch(
-                    arguments, f"cannot build {service.build.dockerfile}"
-                )
+                built[arguments] = await _build(arguments, service.build.dockerfile)
         options = {**options, "image": built[arguments]}
     return resolve(None, {"quiet": True, **options})._replace(folder=service.folder)
 
@@ -114,6 +114,14 @@ def _build_arguments(build: Build, defaults: Mapping[str, Any]) -> tuple[str, ..
     return "image", "build", *flags, "-t", name, "-f", *place
 
 
+async def _build(arguments: Sequence[str], dockerfile: str) -> str:
+    """A task's arguments may be secret, and other users can read a command line."""
+    values = [it.removeprefix(_BUILD_ARG) for it in arguments if it.startswith(_BUILD_ARG)]
+    shown = [it for it in arguments if not it.startswith(_BUILD_ARG)]
+    failure = f"cannot build {dockerfile}"
+    return await _hutch([*shown, "--read-build-args"], failure, json.dumps(values).encode())
+
+
 async def _require_stored(options: Mapping[str, Any]) -> None:
     """A name that is meant for this machine may be a stranger's image in a registry."""
     image = options["image"]
@@ -127,16 +135,19 @@ async def _require_stored(options: Mapping[str, Any]) -> None:
         await _hutch(["start", "--dry-run", f"--image={image}", *flags], failure)
 
 
-async def _hutch(arguments: Sequence[str], failure: str) -> str:
+async def _hutch(arguments: Sequence[str], failure: str, given: bytes = b"") -> str:
     """What the command prints. If it fails, the error has the end of what it said."""
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
-        find_services(), *arguments, stdin=asyncio.subprocess.DEVNULL, stdout=pipe, stderr=pipe
+        find_services(), *arguments, stdin=pipe, stdout=pipe, stderr=pipe
     )
+    assert process.stdin
     assert process.stdout
     assert process.stderr
     said = b""
     try:
+        process.stdin.write(given)
+        process.stdin.close()
         while chunk := await process.stderr.read(1 << 16):
             said = (said + chunk)[-_KEPT_OUTPUT:]
         printed = await process.stdout.read()

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 try:
+    from harbor.constants import MAIN_SERVICE_NAME
     from harbor.environments import definition
     from harbor.environments.base import BaseEnvironment, ExecResult, OutputStream
     from harbor.environments.capabilities import (
@@ -118,7 +119,9 @@ class HutchEnvironment(BaseEnvironment):
         service.options = {**options, "allow_net": self._hosts(self.network_policy)}
         service.folder = os.getcwd()
         if build := service.build:
-            asked = laid_over({"allow_net": self.options.allow_net}, build.options)
+            # environment/ holds only what the task's author made for the image, mock keys too.
+            ours = {"allow_net": self.options.allow_net, "copy_secrets": True}
+            asked = laid_over(ours, build.options)
             service.build = build._replace(options=laid_over(asked, self.options.build))
         return service
 
@@ -155,7 +158,9 @@ class HutchEnvironment(BaseEnvironment):
         variables = {**os.environ, **self._startup_env()}
         variables |= {name: str(value) for name, value in own.items() if value}
         task = str(compose.parent.parent)
-        return _compose.Source(str(compose), str(compose.parent), variables, task, logs.values())
+        return _compose.Source(
+            str(compose), str(compose.parent), variables, task, logs.values(), MAIN_SERVICE_NAME
+        )
 
     def _limits(self) -> dict[str, Any]:
         limits = {

@@ -51,12 +51,18 @@ pub(super) struct Arguments {
     /// Give an ARG a value, or that of your variable
     #[arg(long, value_name = "NAME[=VALUE]")]
     build_arg: Vec<String>,
+    /// More of those, as a JSON list on standard input. Other users can read a command line.
+    #[arg(long, hide = true)]
+    read_build_args: bool,
     /// Stop after this stage
     #[arg(long, value_name = "STAGE")]
     target: Option<String>,
     /// Take every step again
     #[arg(long)]
     no_cache: bool,
+    /// Let a folder or a wildcard bring along files such as .env and id_rsa
+    #[arg(long)]
+    copy_secrets: bool,
 
     #[command(flatten)]
     spec: Spec,
@@ -67,7 +73,14 @@ fn is_taken(option: &str) -> bool {
 }
 
 fn hide_unless_taken(flag: Arg) -> Arg {
-    let is_own = ["tag", "file", "build-arg", "target", "no-cache"];
+    let is_own = [
+        "tag",
+        "file",
+        "build-arg",
+        "target",
+        "no-cache",
+        "copy-secrets",
+    ];
     match flag.get_long() {
         Some("quiet") => flag.help("Print no progress, and only the output of a step that fails"),
         Some(name) if !is_taken(name) && !is_own.contains(&name) => flag.hide(true),
@@ -75,7 +88,7 @@ fn hide_unless_taken(flag: Arg) -> Arg {
     }
 }
 
-pub(super) fn main(arguments: Arguments) -> Result<u8> {
+pub(super) fn main(mut arguments: Arguments) -> Result<u8> {
     let mut spec = arguments.spec;
     spec.complete(None)?;
     if let Some((flag, _)) = spec.flags_set().find(|it| !is_taken(&it.0[2..])) {
@@ -83,6 +96,10 @@ pub(super) fn main(arguments: Arguments) -> Result<u8> {
             "{flag} is not for a build, which takes the network's options and limits; see \"hutch \
              image build --help\""
         )));
+    }
+    if arguments.read_build_args {
+        let more = serde_json::from_reader::<_, Vec<String>>(io::stdin().lock());
+        (arguments.build_arg).extend(more.map_err(io::Error::from).cannot("read the arguments")?);
     }
     let value = |text: &String| match text.split_once('=') {
         Some((name, value)) => Some((name.into(), value.into())),
@@ -95,6 +112,7 @@ pub(super) fn main(arguments: Arguments) -> Result<u8> {
         target: arguments.target.as_deref(),
         arguments: arguments.build_arg.iter().filter_map(value).collect(),
         uses_cache: !arguments.no_cache,
+        copies_secrets: arguments.copy_secrets,
         spec: &spec,
         run: &run_step,
         say: &|line| run::warn(&spec, &[line.into()]),

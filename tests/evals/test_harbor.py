@@ -44,7 +44,6 @@ SERVICE = {
     "solution/solve.sh": "#!/bin/bash\necho served > page",
     "tests/test.sh": REWARD.format("[[ $(curl -s localhost/page) = served ]]"),
 }
-SEVERAL = SERVICE | {"environment/docker-compose.yaml": "services: {main: {}, db: {image: db}}"}
 
 
 @pytest.mark.ordinary
@@ -93,9 +92,29 @@ async def output(environment, command, **how):
     return (await environment.exec(command, **how)).stdout.strip()
 
 
-def test_several_services_are_refused_before_anything_starts(make):
+@pytest.mark.parametrize("services", ["main: {}, db: {image: db}", "db: {image: db}"])
+def test_several_services_are_refused_before_anything_starts(make, services):
+    """Harbor adds `main` itself, so a file may name only the others."""
     with pytest.raises(SandboxError, match=r"one service, and this task has 2 \(main, db\)"):
-        make({"docker-compose.yaml": SEVERAL["environment/docker-compose.yaml"]})
+        make({"docker-compose.yaml": f"services: {{{services}}}"})
+
+
+async def test_build_keeps_its_arguments_off_the_command_line(make, busybox, monkeypatch):
+    started, start = [], asyncio.create_subprocess_exec
+    monkeypatch.setattr(
+        asyncio,
+        "create_subprocess_exec",
+        lambda *it, **how: started.extend(it) or start(*it, **how),
+    )
+    files = {
+        "Dockerfile": f'FROM {busybox}\nARG KEY\nCOPY . /app\nRUN echo "$KEY" > /seen',
+        "docker-compose.yaml": 'services: {main: {build: {args: {KEY: "${TOKEN}\\n="}}}}',
+        ".env": "TOKEN=made-up",
+    }
+    async with running(make(files)) as it:
+        assert await output(it, "cat /seen") == "made-up\n="
+    assert "build" in started
+    assert not [it for it in started if "made-up" in it]
 
 
 @pytest.mark.parametrize(

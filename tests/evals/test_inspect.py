@@ -187,6 +187,16 @@ async def test_dockerfile_has_the_network_for_its_build_alone(compose, internet)
         assert await output(it, *FETCH) == ""
 
 
+async def test_the_keys_beside_a_task_stay_out_of_its_image(compose, tmp_path):
+    (tmp_path / ".env").write_text("OPENAI_API_KEY=made-up")
+    path = compose("COPY . /app")
+    with pytest.raises(SandboxError, match=r"secret: \.env; add each to \.dockerignore"):
+        await Hutch.task_init("task", str(path))
+    (tmp_path / ".dockerignore").write_text(".env")
+    async with sample(path) as it:
+        assert ".env" not in (await output(it, "ls", "-A", "/app")).split()
+
+
 async def test_failed_build_shows_its_output(compose):
     path = compose(r"RUN printf 'no \033[2J%s\n' luck; exit 3")
     with pytest.raises(SandboxError, match=r"cannot build .*Dockerfile") as failure:

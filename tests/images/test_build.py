@@ -228,6 +228,30 @@ def test_the_network_is_off_unless_it_is_allowed(builder):
 
 
 @pytest.mark.once
+def test_a_step_that_may_have_gone_without_something_runs_again_under_other_rules(builder):
+    """`apt-get update` and `curl URL | sh` both succeed without a network."""
+    dockerfile = f"""
+        FROM $BASE
+        RUN --network=none echo ran offline; : {builder.tag}
+        RUN echo ran online
+    """
+
+    def ran(*options):
+        built = builder.build(dockerfile, *options)
+        assert built.code == 0, built
+        return [it[4:] for it in built.stderr.splitlines() if it.startswith("ran ")]
+
+    one, two = "--allow-net=localhost:1", "--allow-net=localhost:2"
+    assert ran() == ["offline", "online"]
+    assert ran(one) == ran(one, two) == ran(one, "--max-net-bytes=1K") == ["online"]
+    assert ran(two, one, "--memory=1G") == []
+    for note in ("first", "second"):
+        builder.hutch.write("rules.rego", f"package hutch\n# {note}\nallow := true\n")
+        assert ran("--policy=rules.rego") == ["offline", "online"]
+    assert ran("--policy=rules.rego") == []
+
+
+@pytest.mark.once
 def test_each_run_has_the_limits_and_is_audited(builder):
     late = builder.build("FROM $BASE\nRUN sleep 200", "--timeout", "100ms")
     assert late.code == 124

@@ -7,6 +7,7 @@ import lzma
 import os
 import shutil
 import stat
+import struct
 import subprocess
 
 import pytest
@@ -76,6 +77,31 @@ def test_owners_and_modes_are_roots_and_the_files_own_unless_given(builder):
         builder.build(f"FROM $BASE\nCOPY {flag} tree /").assert_refused("line 3", value)
 
 
+@pytest.mark.once
+def test_a_contexts_acls_stay_out_of_the_image(builder):
+    """They name the host's users, whose ids on a cluster are past an image's."""
+    file, nobody = builder.write("shared/file", "text"), 0xFFFFFFFF
+    rules = (1, 7, nobody), (2, 7, 1_500_000), (4, 5, nobody), (0x10, 5, nobody), (0x20, 5, nobody)
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *it) for it in rules)
+    os.setxattr(file, "system.posix_acl_access", acl)
+    os.setxattr(file.parent, "system.posix_acl_default", acl)
+    builder.make("FROM $BASE\nCOPY . /out")
+    assert builder.sh("stat -c %a /out/shared/file; cat /out/shared/file") == "755\ntext"
+
+
+@pytest.mark.once
+def test_sources_past_the_disk_limit_are_refused_before_they_are_copied(builder):
+    os.truncate(builder.write("huge"), 100 << 30)
+    os.link(file := builder.write("twins/a", bytes(600 << 10)), file.with_name("b"))
+    # Without the limit on a file's size, a fault would fill the disk.
+    builder.hutch = builder.hutch.within("prlimit", f"--fsize={16 << 20}")
+    builder.build("FROM $BASE\nCOPY huge /").assert_refused("line 3", "huge", "--disk 10G")
+    builder.make("FROM $BASE\nCOPY twins /", "--disk=1M")
+    builder.build("FROM $BASE\nCOPY twins twins /", "--disk=1M").assert_refused("--disk 1M")
+    stages = f"FROM $BASE\nRUN truncate -s 9M /a\nFROM scratch\nCOPY --from=0 {'/a ' * 9} /"
+    builder.build(stages, "--disk=10M").assert_refused("line 5", "--disk 10M")
+
+
 def test_no_link_leads_out_of_the_context_or_the_image(builder):
     secret, outside = builder.hutch.write("secret", "hush"), builder.hutch.mkdir("outside")
     context = builder.write("real/file", "inside").parent.parent
@@ -123,13 +149,18 @@ def test_dockerignore_keeps_files_from_every_source(builder):
 
 
 @pytest.mark.once
-def test_secrets_that_come_along_with_a_folder_are_named(builder):
+def test_no_secret_comes_along_with_a_folder_unasked(builder):
     for name in (".env", "deploy/id_rsa", ".env.example", "main.py"):
         builder.write(name, "KEY=1\n")
-    [warning] = builder.build("FROM $BASE\nCOPY . /app").messages(".dockerignore")
-    assert ".env, deploy/id_rsa" in warning
-    assert "example" not in warning
-    assert not builder.build("FROM $BASE\nCOPY .env /app/").messages(".dockerignore")
+    for step in ("COPY . /app", "ADD . /app", "RUN --mount=type=bind,target=/app true"):
+        refused = builder.build(f"FROM $BASE\n{step}")
+        refused.assert_refused("line 3", "secret: .env, deploy/id_rsa;", "--copy-secrets")
+    builder.build("FROM $BASE\nCOPY deploy/* /app/").assert_refused("deploy/id_rsa")
+    builder.make("FROM $BASE\nCOPY . /app", "--copy-secrets")
+    assert builder.sh("cat /app/.env") == "KEY=1"
+    builder.write(".dockerignore", "deploy")
+    builder.make("FROM $BASE\nCOPY . .env /app/")
+    assert builder.sh("cat /app/.env; ls /app/deploy || echo none") == "KEY=1\nnone"
 
 
 @pytest.mark.once

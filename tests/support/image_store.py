@@ -107,7 +107,7 @@ def folder_of(image: str) -> Path:
 
 def blob(image: str, descriptor: dict[str, Any]) -> Path:
     """A file of a layout."""
-    return folder_of(image) / "blobs" / descriptor["digest"].replace(":", "/")
+    return Path(folder_of(image), "blobs", *descriptor["digest"].split(":"))
 
 
 def put(image: str, content: bytes | dict[str, Any]) -> dict[str, Any]:

@@ -72,6 +72,7 @@ pub(super) struct Packer<W> {
     /// The headers of the folders on the way here that are left out unless they hold something.
     waiting: Vec<(PathBuf, Vec<u8>)>,
     budget: Budget,
+    pub(super) keeps_acls: bool,
 }
 
 impl<W: Write> Packer<W> {
@@ -81,7 +82,13 @@ impl<W: Write> Packer<W> {
             linked: HashMap::new(),
             waiting: Vec::new(),
             budget: Budget::WHOLE,
+            keeps_acls: true,
         }
+    }
+
+    /// Whether the file has been written under another name.
+    pub(super) fn has_taken(&self, status: &Stat) -> bool {
+        self.linked.contains_key(&tree::identity(status))
     }
 
     /// Writes the entry that `walk` is at under the walk's path, and enters it if it is a folder.
@@ -131,7 +138,7 @@ impl<W: Write> Packer<W> {
                 let folder = tree::open_folder(folder, name)?;
                 entry.name(&path.join(""));
                 entry.header.set_entry_type(EntryType::Directory);
-                entry.attributes(folder.as_fd())?;
+                entry.attributes(folder.as_fd(), self.keeps_acls)?;
                 match is_left_out {
                     true => self.waiting.push((path.clone(), entry.finish())),
                     false => self.put(&entry.finish(), 0)?,
@@ -144,7 +151,7 @@ impl<W: Write> Packer<W> {
             FileType::RegularFile => {
                 let (file, size) = (tree::open_file(folder, name)?, status.st_size as u64);
                 entry.size(size);
-                entry.attributes(file.as_fd())?;
+                entry.attributes(file.as_fd(), self.keeps_acls)?;
                 self.put(&entry.finish(), size)?;
                 if io::copy(&mut file.take(size), &mut self.to)? < size {
                     return Err(invalid("it shrank while it was read"));
@@ -250,9 +257,9 @@ impl Described {
         std::array::from_fn(|at| name.get(at).copied().unwrap_or(0))
     }
 
-    fn attributes(&mut self, file: BorrowedFd) -> io::Result<()> {
+    fn attributes(&mut self, file: BorrowedFd, with_acls: bool) -> io::Result<()> {
         // A record's key ends at the first "=".
-        let fits = |name: &[u8]| is_kept(name) && !name.contains(&b'=');
+        let fits = |name: &[u8]| is_kept(name, with_acls) && !name.contains(&b'=');
         tree::each_attribute(file, fits, |name, value| {
             self.record(&[ATTRIBUTE, name].concat(), value);
             Ok(())

@@ -8,13 +8,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use launch::{Cannot, Error, Result, cause, resolver, spec::ByteSize};
+use launch::{Cannot, Error, Result, cause, resolver};
 use rustix::fs::Timespec;
 use serde::{Deserialize, Serialize};
 
 use super::{
     chmod,
-    gather::{self, ARCHIVE, FOLDER, Source},
+    gather::{self, ARCHIVE, FOLDER, Room, Source},
     patterns::clean,
 };
 use crate::{
@@ -32,8 +32,8 @@ const MAX_USERS: u64 = 16 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum FileTask {
-    /// Writes these to the descriptor.
-    Gather(Vec<Source>),
+    /// Writes these to the descriptor, within this `--disk`.
+    Gather(Vec<Source>, Option<u64>),
     /// Places what the descriptor holds.
     Place(Placement),
     /// Removes these real paths.
@@ -67,7 +67,9 @@ impl FileTask {
         let root = File::open("/").cannot("open the image")?;
         let stream = || stream.ok_or_else(|| Error::setup("the order lacks a descriptor"));
         match self {
-            Self::Gather(sources) => gather::from_root(&sources, &stream()?)?,
+            Self::Gather(sources, disk) => {
+                gather::from_root(&sources, Room::new(disk), &stream()?)?
+            }
             Self::Place(placement) => {
                 let placed = place(&placement, &root, stream()?, has_owners);
                 return placed.map_err(|why| Error::invalid(why.to_string()));
@@ -120,7 +122,7 @@ fn place(
         owner: chown.map(owner).transpose()?,
         placement,
         dest: &dest,
-        bytes: 0,
+        room: Room::new(placement.disk),
     };
     if placement.is_folder {
         placer.make_folder(&dest)?;
@@ -176,7 +178,7 @@ struct Placer<'a> {
     placement: &'a Placement,
     dest: &'a Path,
     owner: Option<(u64, u64)>,
-    bytes: u64,
+    room: Room,
 }
 
 impl Placer<'_> {
@@ -243,13 +245,7 @@ impl Placer<'_> {
 
     /// Where a layer would replace a folder with a file or the reverse, this is a mistake.
     fn take(&mut self, entry: &Entry, bytes: &mut impl BufRead) -> io::Result<()> {
-        self.bytes = self.bytes.saturating_add(entry.size);
-        if let Some(limit) = self.placement.disk.filter(|&it| self.bytes > it) {
-            return Err(invalid(format!(
-                "the step writes more than --disk {}",
-                ByteSize(limit)
-            )));
-        }
+        self.room.take(entry.size)?;
         if entry
             .path
             .iter()

@@ -9,7 +9,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use launch::{Error, Result, cause, resolver};
+use launch::{Error, Result, cause, resolver, spec::ByteSize};
 use rustix::fs::{self, FileType, OFlags, Stat};
 use serde::{Deserialize, Serialize};
 
@@ -42,6 +42,29 @@ pub(crate) enum Source {
         name: String,
         body: String,
     },
+}
+
+/// Holds one step's files to `--disk`.
+pub(super) struct Room {
+    limit: Option<u64>,
+    taken: u64,
+}
+
+impl Room {
+    pub(super) fn new(limit: Option<u64>) -> Self {
+        Self { limit, taken: 0 }
+    }
+
+    pub(super) fn take(&mut self, bytes: u64) -> io::Result<()> {
+        self.taken = self.taken.saturating_add(bytes);
+        match self.limit.filter(|&it| self.taken > it) {
+            Some(limit) => Err(invalid(format!(
+                "the step writes more than --disk {}; copy less, or raise that",
+                ByteSize(limit)
+            ))),
+            None => Ok(()),
+        }
+    }
 }
 
 pub(super) struct Tree {
@@ -84,6 +107,7 @@ impl Tree {
         &self,
         sources: &[Source],
         is_add: bool,
+        mut room: Room,
         to: &File,
     ) -> Result<Vec<PathBuf>> {
         let (mut to, mut secrets) = (BufWriter::with_capacity(PIECE, to), Vec::new());
@@ -98,7 +122,7 @@ impl Tree {
                 }
                 Source::Path(pattern) => {
                     for (path, real) in self.select(pattern)? {
-                        self.pack(&path, &real, is_add, &mut to, &mut secrets)?;
+                        self.pack(&path, &real, is_add, &mut room, &mut to, &mut secrets)?;
                     }
                     secrets.retain(|it| *it != clean(pattern));
                 }
@@ -199,6 +223,7 @@ impl Tree {
         named: &Path,
         real: &Path,
         is_add: bool,
+        room: &mut Room,
         to: impl Write,
         secrets: &mut Vec<PathBuf>,
     ) -> Result<()> {
@@ -206,6 +231,8 @@ impl Tree {
         let name = real.file_name().unwrap_or(".".as_ref());
         let walk = parent.and_then(|it| Walk::over(it, vec![name.into()]));
         let (mut walk, mut packer) = (walk.map_err(|why| shown(named, why))?, Packer::new(to));
+        // Those in a context name the host's users.
+        packer.keeps_acls = self.context.is_none();
         while let Some((name, mut status)) = walk.next_entry().map_err(|why| shown(named, why))? {
             let is_top = walk.depth() == 0;
             let path = PathBuf::from_iter(real.iter().chain(walk.path.iter().skip(1)));
@@ -224,6 +251,9 @@ impl Tree {
                     {
                         secrets.push(if is_top { named.into() } else { path.clone() });
                     }
+                }
+                if kind == FileType::RegularFile && !packer.has_taken(&status) {
+                    room.take(status.st_size as u64)?;
                 }
                 if is_top {
                     let own = named.file_name().unwrap_or(&name);
@@ -300,9 +330,9 @@ pub(super) fn digest(mut stream: &File) -> io::Result<Digest> {
 }
 
 /// A worker's task, in the image that is its root.
-pub(super) fn from_root(sources: &[Source], to: &File) -> Result<()> {
+pub(super) fn from_root(sources: &[Source], room: Room, to: &File) -> Result<()> {
     let top = File::open("/").map_err(|why| shown("/".as_ref(), why))?;
     Tree::of_image(top.into())
-        .gather(sources, false, to)
+        .gather(sources, false, room, to)
         .map(drop)
 }

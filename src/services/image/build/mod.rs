@@ -46,6 +46,7 @@ pub(crate) struct Build<'a> {
     pub(crate) target: Option<&'a str>,
     pub(crate) arguments: BTreeMap<String, String>,
     pub(crate) uses_cache: bool,
+    pub(crate) copies_secrets: bool,
     /// For each `RUN`.
     pub(crate) spec: &'a Spec,
     pub(crate) run: Runner<'a>,

@@ -1,7 +1,7 @@
 //! Takes one instruction: from the cache, in a sandbox, or with a worker on the image's files.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     ffi::OsString,
     fs::{self, File},
     os::fd::AsFd,
@@ -10,7 +10,9 @@ use std::{
 };
 
 use launch::{
-    Cannot, Error, ErrorKind, Result, plan::limits::DEFAULT_DISK_IN_IMAGE, spec::Variable,
+    Cannot, Error, ErrorKind, Result,
+    plan::limits::DEFAULT_DISK_IN_IMAGE,
+    spec::{Spec, Variable},
 };
 use serde_json::{Value, json};
 
@@ -18,7 +20,7 @@ use super::{
     Build, Failure, chmod,
     dockerfile::{self, Step},
     files::{FileTask, Placed, Placement},
-    gather::{self, Source, Tree},
+    gather::{self, Room, Source, Tree},
     instruction::{self, Command, Copy, Instruction, Mount, Run},
     plan::is_proxy,
     settings::Settings,
@@ -29,6 +31,7 @@ use crate::{
         ids::IdMap,
         store::{Stored, sha256},
     },
+    plain_file,
     services::image::{
         store::{Changes, Image, Store},
         worker::{Root, Task},
@@ -39,6 +42,8 @@ use crate::{
 const VERSION: u32 = 1;
 /// Where a `RUN` finds its heredoc, if that starts with `#!`.
 const SCRIPT: &str = "/.heredoc";
+/// More than a policy or a seccomp profile can have.
+const MAX_RULES: u64 = 64 << 20;
 
 /// A stage as far as it has come.
 #[derive(Clone)]
@@ -77,6 +82,35 @@ impl Progress {
         if let Value::Array(history) = &mut self.image.config["history"] {
             history.push(entry);
         }
+    }
+}
+
+/// The options that refuse a step something and let it go on. It may well succeed without that, as
+/// `apt-get update` and `curl URL | sh` do with no network.
+fn rules(spec: &Spec) -> Value {
+    let hosts = BTreeSet::from_iter(spec.allow_net.iter().map(ToString::to_string));
+    let files = [&spec.policy, &spec.seccomp].map(|path| {
+        let path = path.as_deref()?;
+        let text = plain_file::text_through_links(path, MAX_RULES);
+        Some(text.unwrap_or_else(|| path.to_string_lossy().into()))
+    });
+    let quotas = json!([spec.max_connections, spec.max_net_bytes]);
+    json!([hosts, spec.allow_private, quotas, files])
+}
+
+/// A grant would mask them, but an image without them is not what was asked for.
+fn refuse_secrets(secrets: &[PathBuf]) -> Result<()> {
+    let mut names = Vec::from_iter(secrets.iter().take(5).map(|it| it.display().to_string()));
+    if secrets.len() > names.len() {
+        names.push(format!("and {} more", secrets.len() - names.len()));
+    }
+    match names.is_empty() {
+        true => Ok(()),
+        false => Err(Error::invalid(format!(
+            "the step would bring along what may be secret: {}; add each to .dockerignore, name \
+             it as a source, or pass --copy-secrets",
+            names.join(", ")
+        ))),
     }
 }
 
@@ -143,7 +177,8 @@ impl Steps<'_> {
                 }
                 let keys = Vec::from_iter(mounts.iter().map(|it| &it.key));
                 let (user, folder) = (settings.text("User"), settings.text("WorkingDir"));
-                let key = json!([argv, settings.variables, user, folder, run.is_offline, keys]);
+                let rules = rules(&self.spec_for(run));
+                let key = json!([argv, settings.variables, user, folder, rules, keys]);
                 self.cached(title, before, &key, || {
                     self.run(run, &argv, &mounts, before, &step.text)
                 })?
@@ -303,22 +338,22 @@ impl Steps<'_> {
             .scratch_file()
             .and_then(|(file, path)| fs::remove_file(path).map(|()| file));
         let stream = scratch.cannot("make a file in the store")?;
+        let disk =
+            (self.build.spec.disk).map_or(Some(DEFAULT_DISK_IN_IMAGE), |it| it.0.map(|it| it.0));
         let contents = match from {
             Some(from) => json!([from.top_layer(), sources]),
             None => {
-                let secrets = self.context.gather(&sources, is_add, &stream)?;
-                if !placement.is_mount {
-                    self.warn_of(&secrets);
+                let secrets = self
+                    .context
+                    .gather(&sources, is_add, Room::new(disk), &stream)?;
+                if !self.build.copies_secrets {
+                    refuse_secrets(&secrets)?;
                 }
                 json!(gather::digest(&stream).cannot("read the copied files")?)
             }
         };
         let key = json!([contents, placement]);
-        placement.disk = self
-            .build
-            .spec
-            .disk
-            .map_or(Some(DEFAULT_DISK_IN_IMAGE), |it| it.0.map(|it| it.0));
+        placement.disk = disk;
         Ok(Transfer {
             sources,
             from,
@@ -326,21 +361,6 @@ impl Steps<'_> {
             placement,
             key,
         })
-    }
-
-    /// A grant would mask them, but an image without them is not what was asked for.
-    fn warn_of(&self, secrets: &[PathBuf]) {
-        let mut names = Vec::from_iter(secrets.iter().take(5).map(|it| it.display().to_string()));
-        if secrets.len() > names.len() {
-            names.push(format!("and {} more", secrets.len() - names.len()));
-        }
-        if !names.is_empty() {
-            (self.build.say)(&format!(
-                "the next step copies what may be secret: {}; add to .dockerignore what \
-                 the image must not have",
-                names.join(", ")
-            ));
-        }
     }
 
     fn place(
@@ -362,7 +382,8 @@ impl Steps<'_> {
                 .map(|it| draft.root_over(it.stored.as_deref()))
                 .transpose()?;
             if let Some(source) = &source {
-                work(source, FileTask::Gather(transfer.sources.clone()))?;
+                let (sources, disk) = (transfer.sources.clone(), transfer.placement.disk);
+                work(source, FileTask::Gather(sources, disk))?;
             }
             placed.push(work(&root, FileTask::Place(transfer.placement.clone()))?);
         }
@@ -376,6 +397,15 @@ impl Steps<'_> {
                 .commit(before.image(), Some(changes), text, self.ids)?,
             placed,
         ))
+    }
+
+    fn spec_for(&self, run: &Run) -> Spec {
+        let mut spec = self.build.spec.clone();
+        if run.is_offline {
+            (spec.allow_net, spec.allow_private) = Default::default();
+            (spec.max_connections, spec.max_net_bytes) = (None, None);
+        }
+        spec
     }
 
     fn run(
@@ -405,7 +435,7 @@ impl Steps<'_> {
                 Vec::new(),
             ),
         };
-        let mut spec = self.build.spec.clone();
+        let mut spec = self.spec_for(run);
         spec.image = Some(image.digest.clone());
         let proxies = self
             .build
@@ -422,10 +452,6 @@ impl Steps<'_> {
                 value: Some(value.into()),
             })
             .collect();
-        if run.is_offline {
-            (spec.allow_net, spec.allow_private) = Default::default();
-            (spec.max_connections, spec.max_net_bytes) = (None, None);
-        }
         let (outcome, sandbox) =
             (self.build.run)(&spec, &Vec::from_iter(argv.iter().map(OsString::from))).map_err(
                 |error| match error.kind() {

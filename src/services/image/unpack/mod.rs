@@ -74,8 +74,10 @@ fn too_large() -> io::Error {
 }
 
 /// Whether a layer keeps this extended attribute. The overlay would obey those of its own.
-pub(crate) fn is_kept(attribute: &[u8]) -> bool {
-    tree::is_owners_attribute(attribute) && !attribute.starts_with(b"user.overlay.")
+pub(crate) fn is_kept(attribute: &[u8], with_acls: bool) -> bool {
+    tree::is_owners_attribute(attribute)
+        && !attribute.starts_with(b"user.overlay.")
+        && (with_acls || attribute.starts_with(b"user."))
 }
 
 /// Applies the layer in `blob` to `root`, and returns its digest without compression.
@@ -339,7 +341,7 @@ impl<'a> Unpacker<'a> {
         }
         for (name, value) in &entry.attributes {
             // An ACL names other users.
-            if is_kept(name) && (self.has_owners || name.starts_with(b"user.")) {
+            if is_kept(name, self.has_owners) {
                 match fs::fsetxattr(file, &name[..], value, XattrFlags::empty()) {
                     Ok(()) | Err(Errno::NOTSUP) => {}
                     Err(errno) => {
