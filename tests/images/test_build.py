@@ -246,7 +246,7 @@ def test_a_step_that_may_have_gone_without_something_runs_again_under_other_rule
     assert ran(one) == ran(one, two) == ran(one, "--max-net-bytes=1K") == ["online"]
     assert ran(two, one, "--memory=1G") == []
     for note in ("first", "second"):
-        builder.hutch.write("rules.rego", f"package hutch\n# {note}\nallow := true\n")
+        builder.hutch.write("rules.rego", f"package agent.sandbox\n# {note}\nallow := true\n")
         assert ran("--policy=rules.rego") == ["offline", "online"]
     assert ran("--policy=rules.rego") == []
 
