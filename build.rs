@@ -47,8 +47,11 @@ fn link_statically() -> Result<bool, Box<dyn Error>> {
         fs::write(folder.join(format!("lib{name}.so")), script)?;
     }
     println!("cargo::rustc-link-arg-bins=-L{}", folder.display());
-    println!("cargo::rustc-link-arg-bins=-static");
-    println!("cargo::rustc-link-arg-bins=-no-pie");
+    for program in ["hutch", "hutch-services"] {
+        println!("cargo::rustc-link-arg-bin={program}=-static");
+        println!("cargo::rustc-link-arg-bin={program}=-no-pie");
+    }
+    println!("cargo::rustc-link-arg-bin=hutch-relay=-static-pie");
     Ok(true)
 }
 

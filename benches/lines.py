@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 TRUE = "/bin/true"
-PROGRAMS = ("hutch", "hutch-services")
+PROGRAMS = ("hutch", "hutch-services", "hutch-relay")
 FOLDERS = 30
 
 

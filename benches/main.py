@@ -78,7 +78,7 @@ def arguments() -> argparse.Namespace:
     args.builds = [os.path.abspath(it) for it in (os.environ["HUTCH"], *args.against)]
     for build in args.builds:
         if not all(Path(build).with_name(name).is_file() for name in lines.PROGRAMS):
-            parser.error(f"{build} must be named hutch, and have hutch-services beside it")
+            parser.error(f"{build} must be named hutch, and have its other programs beside it")
     return args
 
 

@@ -60,7 +60,8 @@ class Section:
 def build() -> None:
     """Keeps the optimised object of `hutch`, and the command that links it."""
     release = ["--release", "--locked", "--bin"]
-    subprocess.run(["cargo", "build", *release, "hutch-services"], cwd=CHECKOUT, check=True)
+    for program in lines.PROGRAMS[1:]:
+        subprocess.run(["cargo", "build", *release, program], cwd=CHECKOUT, check=True)
     keep = ["--", "-C", "save-temps", "--print", "link-args"]
     # With nothing to build it prints nothing, and the last command still holds.
     if printed := subprocess.check_output(
@@ -70,11 +71,12 @@ def build() -> None:
 
 
 def link(name: str, script: str, *options: str) -> Path:
-    """Makes both programs in the folder `name`."""
+    """Makes the programs in the folder `name`."""
     folder = OUT / name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    shutil.copy(RELEASE / "hutch-services", folder)
+    for program in lines.PROGRAMS[1:]:
+        shutil.copy(RELEASE / program, folder)
     (folder / "hutch.ld").write_text(script)
     words = shlex.split(LINK_COMMAND.read_text())
     words = [it for it in words if not it.startswith(("-T", "-Wl,--strip", LINK_OPTIONS))]

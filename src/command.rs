@@ -12,8 +12,8 @@ use clap::{Args, FromArgMatches};
 use launch::{
     Cannot, Error, Outcome, Result, plan,
     spec::{
-        AddressRange, ByteSize, Cores, Count, Feature, Grant, HostRule, Layer, Limit, Rate, Span,
-        Spec, Variable,
+        AddressRange, ByteSize, Cores, Count, Feature, Grant, HostRule, Layer, Limit, Rate, Secret,
+        Span, Spec, Variable,
     },
 };
 
@@ -21,6 +21,7 @@ use crate::{
     events::bus::EventBus,
     image::root::default_command,
     policy::{Answer, Callback, HeldRequest},
+    presets,
     running::{Child, Output},
     sandbox::Prepared,
     stdio::Stdio,
@@ -207,6 +208,53 @@ impl Command {
         self.with(|spec| spec.allow_net.extend(rule))
     }
 
+    /// Allows only such HTTP requests to a host, as in `GET,HEAD api.github.com/repos/acme/*`.
+    pub fn allow_http(&mut self, rule: impl AsRef<str>) -> &mut Self {
+        self.with(|spec| spec.allow_http.push(rule.as_ref().into()))
+    }
+
+    /// With `NAME@HOST[:PORT][,HOST...]`, the variable is a placeholder inside. The value of this
+    /// program's own variable replaces it in requests to those hosts, which it allows.
+    pub fn secret(&mut self, secret: impl AsRef<OsStr>) -> &mut Self {
+        self.with(|spec| spec.secret.push(secret.as_ref().to_owned().into()))
+    }
+
+    /// Like [`secret`](Self::secret), with this value.
+    pub fn secret_value(&mut self, secret: impl AsRef<OsStr>, value: impl AsRef<str>) -> &mut Self {
+        let mut secret = Secret::from(secret.as_ref().to_owned());
+        secret.value = Some(value.as_ref().into());
+        self.with(|spec| spec.secret.push(secret))
+    }
+
+    /// Leads a port of the host to a server inside, as `[[ADDRESS:]HOST_PORT:]PORT`.
+    /// [`Child::publish`] also tells which port was free.
+    pub fn publish(&mut self, port: impl AsRef<str>) -> &mut Self {
+        self.with(|spec| spec.publish.push(String::from(port.as_ref()).into()))
+    }
+
+    /// Starts from a shipped config file, which `hutch preset list` names.
+    pub fn preset(&mut self, name: impl AsRef<str>) -> &mut Self {
+        self.with(|spec| spec.preset.push(name.as_ref().into()))
+    }
+
+    /// Puts a file with this text at `name` below the sandbox's `/etc`.
+    pub fn etc(&mut self, name: impl AsRef<OsStr>, text: impl AsRef<OsStr>) -> &mut Self {
+        let (name, value) = (name.as_ref().into(), Some(text.as_ref().into()));
+        self.with(|spec| spec.etc.push(Variable { name, value }))
+    }
+
+    /// Limits the HTTP requests to the hosts of secrets and rules, in all.
+    pub fn max_requests(&mut self, count: impl Into<Option<u64>>) -> &mut Self {
+        let rate = count.into().and_then(|count| self.read(&count.to_string()));
+        self.with(|spec| spec.max_requests = Some(Limit(rate)))
+    }
+
+    /// Limits those requests in any stretch of `period`, instead of in all.
+    pub fn max_requests_per(&mut self, count: u64, period: Duration) -> &mut Self {
+        let rate = self.read(&format!("{count}/{}", Span(period)));
+        self.with(|spec| spec.max_requests = Some(Limit(rate)))
+    }
+
     /// Lets allowed names resolve into a range such as `10.0.0.0/8`. Otherwise they must be public.
     pub fn allow_private(&mut self, range: impl AsRef<str>) -> &mut Self {
         let range = self.read::<AddressRange>(range.as_ref());
@@ -234,8 +282,8 @@ impl Command {
         self.with(|spec| spec.max_connections = Some(Limit(rate)))
     }
 
-    /// Names the `hutch-services` program, which the network needs. By default it is looked for
-    /// beside the current program, and then on `PATH`.
+    /// Names the `hutch-services` program. The network needs `hutch-relay` beside it. By default
+    /// each is looked for beside the current program, and then on `PATH`.
     pub fn services(&mut self, program: impl AsRef<Path>) -> &mut Self {
         self.with(|spec| spec.services = Some(program.as_ref().into()))
     }
@@ -358,12 +406,12 @@ impl Command {
     pub fn spawn(&mut self) -> Result<Child> {
         let mut spec = self.spec.clone();
         spec.has_handle = true;
-        self.start(&spec, [(); 3].map(|()| Stdio::inherit()))
+        self.start(spec, [(); 3].map(|()| Stdio::inherit()))
     }
 
     /// Runs the command to its end. Streams default to the caller's.
     pub fn status(&mut self) -> Result<Outcome> {
-        self.start(&self.spec, [(); 3].map(|()| Stdio::inherit()))?
+        self.start(self.spec.clone(), [(); 3].map(|()| Stdio::inherit()))?
             .wait()
     }
 
@@ -373,14 +421,16 @@ impl Command {
         let mut spec = self.spec.clone();
         spec.max_output
             .get_or_insert(Limit(Some(ByteSize(COLLECTED_OUTPUT))));
-        self.start(&spec, [Stdio::null(), Stdio::piped(), Stdio::piped()])?
+        self.start(spec, [Stdio::null(), Stdio::piped(), Stdio::piped()])?
             .wait_with_output()
     }
 
-    fn start(&self, spec: &Spec, defaults: [Stdio; 3]) -> Result<Child> {
+    fn start(&self, mut spec: Spec, defaults: [Stdio; 3]) -> Result<Child> {
         if let Some(mistake) = &self.mistake {
             return Err(Error::invalid(mistake));
         }
+        presets::settle(&mut spec)?;
+        let spec = &spec;
         let is_for_program = |(flag, feature): &(&str, Feature)| {
             *feature == Feature::Live || ["--dry-run", "--report"].contains(flag)
         };

@@ -28,6 +28,7 @@ mod net;
 mod no_namespaces;
 mod plain_file;
 mod policy;
+mod presets;
 mod running;
 mod sandbox;
 #[cfg(feature = "services")]
@@ -45,6 +46,9 @@ pub use launch::{
 
 #[doc(hidden)]
 pub use self::cli::main as cli_main;
+#[cfg(feature = "services")]
+#[doc(hidden)]
+pub use self::cli::relay_main;
 #[doc(hidden)]
 pub use self::cli::services_main;
 pub use self::{

@@ -2,6 +2,7 @@
 //! not anyone waits, and it lives until its handle is dropped or the program ends.
 
 use std::{
+    ffi::OsString,
     fmt,
     io::{self, PipeReader, PipeWriter, Read},
     os::fd::{AsFd, OwnedFd},
@@ -14,13 +15,14 @@ use std::{
 use isolate::{Target, sys::signal::AllBlocked};
 use launch::{
     Cannot, Error, Outcome, Result, Status, escaped,
-    spec::{ByteSize, Cores, Count, Limit, Spec},
+    spec::{ByteSize, Cores, Count, Limit, Secret, Spec},
     supervisor::{ENDED, RunEvent},
 };
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use crate::{
     live::{Access, Live, NewGrant, Resource, Revoked},
+    net::grants::NetGrant,
     sandbox::Run,
 };
 
@@ -78,7 +80,7 @@ impl Child {
         spec: &Spec,
         [stdin, stdout, stderr]: [Option<OwnedFd>; 3],
     ) -> Result<Self> {
-        let access = || Live::of(&run).map(|live| Access::new(live, &spec.allow_net));
+        let access = || Live::of(&run).map(Access::new);
         let (id, access) = (run.init.plan.id.clone(), spec.has_handle.then(access));
         let bus = run.hooks.sandbox.features.bus.clone();
         let kill =
@@ -127,12 +129,15 @@ impl Child {
         writable: bool,
         lasts: Option<Duration>,
     ) -> Result<Vec<String>> {
-        let new = NewGrant {
-            resource,
-            writable,
-            lasts,
-        };
-        self.access()?.grant(&new, None, &|| Ok(()))
+        self.admit(&mut NewGrant::new(resource, writable, lasts))
+    }
+
+    fn admit(&self, new: &mut NewGrant) -> Result<Vec<String>> {
+        self.access()?.grant(new, None, &|| Ok(()))
+    }
+
+    fn revoke(&self, grant: NetGrant) -> Result<Revoked> {
+        self.access()?.revoke(&Resource::Net(grant), &|| Ok(()))
     }
 
     /// Shows a host path read-only under its own name, until it is revoked or `lasts` has passed.
@@ -156,7 +161,39 @@ impl Child {
 
     /// Allows connections to `host`, which is spelled as for `--allow-net`.
     pub fn grant_net(&self, host: &str, lasts: impl Into<Option<Duration>>) -> Result<Vec<String>> {
-        self.grant(host_resource(host)?, false, lasts.into())
+        let host = NetGrant::Host(host.parse().map_err(Error::invalid)?);
+        self.grant(Resource::Net(host), false, lasts.into())
+    }
+
+    /// Allows requests by a `rule` of `--allow-http`. Its host gets no others from then on.
+    pub fn grant_http(
+        &self,
+        rule: &str,
+        lasts: impl Into<Option<Duration>>,
+    ) -> Result<Vec<String>> {
+        let rule = NetGrant::Requests(rule.parse().map_err(Error::invalid)?);
+        self.grant(Resource::Net(rule), false, lasts.into())
+    }
+
+    /// Gives the secret `NAME@HOST[,HOST...]` a new value. The command has no placeholder unless it
+    /// started with a [secret](crate::Command::secret) of that name.
+    pub fn grant_secret(
+        &self,
+        secret: &str,
+        value: &str,
+        lasts: impl Into<Option<Duration>>,
+    ) -> Result<Vec<String>> {
+        let mut secret = Secret::from(OsString::from(secret));
+        secret.value = Some(value.into());
+        self.admit(&mut NewGrant::of_secret(secret, lasts.into())?)
+    }
+
+    /// Publishes `[[ADDRESS:]HOST_PORT:]PORT`, and returns the host's port.
+    pub fn publish(&self, port: &str, lasts: impl Into<Option<Duration>>) -> Result<u16> {
+        let port = Resource::Net(NetGrant::Port(port.parse()?));
+        let mut new = NewGrant::new(port, false, lasts.into());
+        self.admit(&mut new)
+            .map(|_| new.host_port().unwrap_or_default())
     }
 
     /// Takes a path away, whenever it was granted. Processes that still hold it are ended.
@@ -167,7 +204,22 @@ impl Child {
 
     /// Takes a host away, whenever it was granted. Its connections are cut.
     pub fn revoke_host(&self, host: &str) -> Result<Revoked> {
-        self.access()?.revoke(&host_resource(host)?, &|| Ok(()))
+        self.revoke(NetGrant::Host(host.parse().map_err(Error::invalid)?))
+    }
+
+    /// Takes a rule of `--allow-http` away. Its host's connections are cut.
+    pub fn revoke_http(&self, rule: &str) -> Result<Revoked> {
+        self.revoke(NetGrant::Requests(rule.parse().map_err(Error::invalid)?))
+    }
+
+    /// Takes the secret with this name away. Its hosts' connections are cut.
+    pub fn revoke_secret(&self, name: &str) -> Result<Revoked> {
+        self.revoke(NetGrant::secret_named(name))
+    }
+
+    /// Closes every way to this port inside.
+    pub fn revoke_port(&self, port: u16) -> Result<Revoked> {
+        self.revoke(NetGrant::Port(port.to_string().parse()?))
     }
 
     /// Changes the memory limit, in bytes. `None` lifts it.
@@ -246,10 +298,6 @@ impl fmt::Debug for Child {
 
 fn path_resource(path: &Path) -> Result<Resource> {
     (path::absolute(path).map(Resource::Path)).cannot(format_args!("resolve {path:?}"))
-}
-
-fn host_resource(host: &str) -> Result<Resource> {
-    host.parse().map(Resource::Host).map_err(Error::invalid)
 }
 
 fn collect(pipe: Option<PipeReader>) -> io::Result<Vec<u8>> {

@@ -25,6 +25,7 @@ import pytest
 
 import host
 import images
+from api_server import KEY
 from harness import PYTHON, Caller, Hutch
 from hutchbox import Sandbox
 from in_image import InImage, with_python
@@ -129,7 +130,7 @@ def binary(public_folder: Path) -> Path:
         pytest.exit(f"{built} is missing: run `cargo build --release`, or set $HUTCH", 1)
     copy = public_folder / "bin" / "hutch"
     copy.parent.mkdir()
-    for name in ("hutch", "hutch-services"):
+    for name in ("hutch", "hutch-services", "hutch-relay"):
         shutil.copyfile(built.with_name(name), copy.with_name(name))
         copy.with_name(name).chmod(0o755)
     return copy
@@ -223,6 +224,18 @@ def lab(shared_lab: Lab) -> Lab:
 def online(hutch: Hutch, lab: Lab) -> Hutch:
     """`hutch`, for a caller inside the lab who trusts its authority."""
     return lab.admit(hutch)
+
+
+@pytest.fixture(scope="module")
+def api(shared_lab: Lab) -> Iterator[None]:
+    with shared_lab.with_api():
+        yield
+
+
+@pytest.fixture
+def keyed(online: Hutch, api: None) -> Hutch:
+    """`online`, for a caller whose variable KEY opens the lab's API."""
+    return online.with_variables(KEY=KEY)
 
 
 @pytest.fixture

@@ -32,7 +32,9 @@ class ApprovalRequest:
     """
 
     id: int
-    action: Literal["read_file", "grant", "apply_change", "connect", "run_command", "run_code"]
+    action: Literal[
+        "read_file", "grant", "apply_change", "connect", "http_request", "run_command", "run_code"
+    ]
     risk: Literal["low", "medium", "high"]
     reasons: list[str]
     expires_in: float | None
@@ -43,6 +45,7 @@ class ApprovalRequest:
     port: int | None = None
     argv: list[str] | None = None
     code: str | None = None
+    method: str | None = None
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ def from_reply(reply: Mapping[str, Any]) -> list[ApprovalRequest]:
 
 def _request(item: Mapping[str, Any]) -> ApprovalRequest:
     asked, left_ms = item["input"], item.get("expires_in_ms")
-    names = ("action", "risk", "path", "access", "host", "port", "argv", "code")
+    names = ("action", "risk", "path", "access", "host", "port", "argv", "code", "method")
     return ApprovalRequest(
         item["id"],
         reasons=item["reasons"],

@@ -214,6 +214,7 @@ class AsyncSandbox:
     deny = mirror(Sandbox.deny)
     interrupt = mirror(Sandbox.interrupt)
     grant = mirror(Sandbox.grant)
+    publish = mirror(Sandbox.publish)
     revoke = mirror(Sandbox.revoke)
     limit = mirror(Sandbox.limit)
     notes = mirror(Sandbox.notes)

@@ -56,6 +56,23 @@ def resolve(
     return Options(config, _current_folder(), interpreter, on_approval, detached)
 
 
+def with_value(secret: str | Mapping[str, object]) -> dict[str, object]:
+    """A secret for a running sandbox, whose supervisor has neither our variables nor our folder."""
+    if isinstance(secret, str):
+        name, _, hosts = secret.rpartition("@")
+        secret = {"name": name, "hosts": hosts}
+    table = {key: _plain(value) for key, value in secret.items() if value is not None}
+    if isinstance(file := table.get("file"), str):
+        table["file"] = _absolute(file)
+    elif "value" not in table:
+        table["value"] = os.environ.get(str(table.get("name")))
+        if not table["value"]:
+            # By a slip, the name could be the value.
+            why = "the secret's variable is not set; export it, or give a value or a file"
+            raise SandboxError(why, "invalid_input")
+    return table
+
+
 def own_root(config: Mapping[str, object]) -> str | None:
     """The keyword that replaces the host's programs, and so its Python, if one does."""
     return next((key for key in ("image", "rootfs") if key in config), None)

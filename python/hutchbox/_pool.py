@@ -33,6 +33,10 @@ if TYPE_CHECKING:
 _HEAD_START_SECONDS = 0.05
 # The limits that run out, and so must not count while a sandbox waits.
 _CLOCKS = ("timeout", "cpu_time")
+_NO_HOME = (
+    "a pool's jobs must not share files, so it can't have a home; "
+    "prepare a folder, and grant it with ro= or cow="
+)
 
 
 def _set_up(setup: str | None, box: Sandbox) -> None:
@@ -290,11 +294,15 @@ class Pool(Batches):
                 "invalid_input",
             )
         if options.get("home") is not None:
-            raise SandboxError(
-                "a pool's jobs must not share files, so it can't have a home; "
-                "prepare a folder, and grant it with ro= or cow=",
-                "invalid_input",
-            )
+            raise SandboxError(_NO_HOME, "invalid_input")
+        ports = options.get("publish") or ()
+        for port in ports if isinstance(ports, list | tuple | set | frozenset) else [ports]:
+            if str(port).split(":")[-2:-1] != ["0"]:
+                raise SandboxError(
+                    "a pool's sandboxes can't share a port of the host; "
+                    "call publish() on each, which takes a free one",
+                    "invalid_input",
+                )
         if options.get("idle_timeout") not in (None, "none"):
             raise SandboxError(
                 "a pool's sandboxes wait idle, so it can't have an idle_timeout; "
@@ -307,7 +315,10 @@ class Pool(Batches):
         self._stock = _Stock(resolved, modules, setup, fork, size)
         self._close = weakref.finalize(self, self._stock.close)
         try:
-            self._stock.await_full(size)._warn(resolved)
+            first = self._stock.await_full(size)
+            if first._control.info.get("kept_home"):  # An agent's preset has one.
+                raise SandboxError(_NO_HOME, "invalid_input")
+            first._warn(resolved)
         except BaseException:
             self.close()
             raise

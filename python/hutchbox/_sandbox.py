@@ -30,7 +30,7 @@ from ._errors import SandboxError, SandboxWarning
 from ._files import Files
 from ._marks import Mark
 from ._notebook import Notebook
-from ._options import Options, check_callback, own_root, resolve
+from ._options import Options, check_callback, own_root, resolve, with_value
 from ._revoked import Revoked
 
 
@@ -103,7 +103,8 @@ class Sandbox:
         self.files = Files(control)
 
     def _note_grants(self, options: Options) -> None:
-        has_grants_to_watch = any(map(options.config.get, ("allow_net", "policy", "ask")))
+        watched = ("allow_net", "allow_http", "secret", "preset", "policy", "ask")
+        has_grants_to_watch = any(map(options.config.get, watched))
         self._has_grants_to_watch = has_grants_to_watch or options.detached
         self._has_outlet = has_grants_to_watch or any(map(_is_outlet, self._control.info["grants"]))
 
@@ -333,20 +334,50 @@ class Sandbox:
         ro: StrPath | None = None,
         rw: StrPath | None = None,
         allow_net: str | None = None,
+        allow_http: str | None = None,
+        secret: str | Mapping[str, object] | None = None,
+        publish: int | str | None = None,
         seconds: float | None = None,
     ) -> None:
-        """Lets the sandbox reach one more path or host, until it is revoked or for `seconds`."""
-        what = {"ro": _absolute(ro), "rw": _absolute(rw), "allow_net": allow_net}
-        reply = self._control.request("grant", "granted", seconds=seconds, **what)
-        self._control.watched |= allow_net is None  # Its masks must follow the host's edits.
-        self._has_outlet = True
-        self._has_grants_to_watch |= allow_net is not None or seconds is not None
-        for text in () if self._quiet else reply["warnings"]:
-            warnings.warn(text, SandboxWarning, stacklevel=2)
+        """Adds one path, host, rule, secret or port, until it is revoked or for `seconds`.
 
-    def revoke(self, *, path: StrPath | None = None, host: str | None = None) -> Revoked:
+        A secret replaces that of its name. It is "NAME@HOST", or a mapping of `name`, `hosts`, and
+        `value` or `file`.
+        """
+        what: dict[str, object] = {"ro": _absolute(ro), "rw": _absolute(rw), "allow_net": allow_net}
+        what |= _given(allow_http=allow_http, secret=secret and with_value(secret), publish=publish)
+        self._grant(seconds, **what)
+
+    def publish(self, port: int | str, *, seconds: float | None = None) -> int:
+        """Leads a free port of the host's 127.0.0.1 to `port` inside, and returns its number.
+
+        A str is read as `--publish` reads it, as in "8080:8000".
+        """
+        spelled = f"0:{port}" if isinstance(port, int) else port
+        return int(self._grant(seconds, publish=spelled)["port"])
+
+    def _grant(self, seconds: float | None, **what: object) -> dict[str, Any]:
+        reply = self._control.request("grant", "granted", seconds=seconds, **what)
+        is_path = bool(what.get("ro") or what.get("rw"))
+        self._control.watched |= is_path  # Its masks must follow the host's edits.
+        self._has_outlet = True
+        self._has_grants_to_watch |= not is_path or seconds is not None
+        for text in () if self._quiet else reply["warnings"]:
+            warnings.warn(text, SandboxWarning, stacklevel=3)
+        return reply
+
+    def revoke(
+        self,
+        *,
+        path: StrPath | None = None,
+        host: str | None = None,
+        allow_http: str | None = None,
+        secret: str | None = None,
+        publish: int | str | None = None,
+    ) -> Revoked:
         """Takes a grant back. What still holds the path is ended, the interpreter included."""
-        reply = self._control.request("revoke", "revoked", path=_absolute(path), host=host)
+        others = _given(allow_http=allow_http, secret=secret, publish=publish)
+        reply = self._control.request("revoke", "revoked", path=_absolute(path), host=host, **others)
         return _revoked.from_reply(reply)
 
     def limit(
@@ -439,6 +470,10 @@ class Sandbox:
 
 def _public(info: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in info.items() if key not in ("event", "version")}
+
+
+def _given(**fields: object) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _is_outlet(grant: Mapping[str, Any]) -> bool:

@@ -22,6 +22,7 @@ use super::{
 };
 use crate::{
     image::reference::Reference,
+    presets,
     sandbox::{Prepared, Run},
     services::image::build::Build,
     stdio::Stdio,
@@ -30,9 +31,9 @@ use crate::{
 
 /// A sandbox's options that a build takes. The rest are the Dockerfile's to say, or would make an
 /// image that depends on this host.
-const OPTIONS: &str = "config quiet single-user allow-net allow-private max-connections \
-    max-net-bytes memory pids disk cpus cpu-time timeout max-output seccomp without policy audit \
-    audit-files";
+const OPTIONS: &str = "config preset quiet single-user allow-net allow-http secret allow-private \
+    max-connections max-requests max-net-bytes memory pids disk cpus cpu-time timeout max-output \
+    seccomp without policy audit audit-files";
 /// How much of a failed step's output `--quiet` shows.
 const TAIL: usize = 64 << 10;
 
@@ -91,6 +92,7 @@ fn hide_unless_taken(flag: Arg) -> Arg {
 pub(super) fn main(mut arguments: Arguments) -> Result<u8> {
     let mut spec = arguments.spec;
     spec.complete(None)?;
+    presets::settle(&mut spec)?;
     if let Some((flag, _)) = spec.flags_set().find(|it| !is_taken(&it.0[2..])) {
         return Err(Error::invalid(format!(
             "{flag} is not for a build, which takes the network's options and limits; see \"hutch \

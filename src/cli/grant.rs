@@ -4,11 +4,15 @@ use std::path::{self, PathBuf};
 
 use launch::{
     Error, Result, cause,
-    spec::{ByteSize, Cores, Count, HostRule, Limit, Span},
+    spec::{ByteSize, Cores, Count, HostRule, Limit, Secret, Span},
 };
+use serde_json::json;
 
-use super::{print_json, say};
-use crate::control::{self, Reply, Request};
+use super::{print, print_json, say};
+use crate::{
+    control::{self, Reply, Request},
+    net::secrets,
+};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("what").required(true))]
@@ -28,6 +32,18 @@ pub(super) struct Grant {
     #[arg(long, value_name = "HOST[:PORT]", group = "what")]
     allow_net: Option<HostRule>,
 
+    /// Allow only such HTTP requests to a host
+    #[arg(long, value_name = "[METHODS ]HOST[:PORT]/PATH", group = "what")]
+    allow_http: Option<String>,
+
+    /// Add or replace a secret, with the value of your variable
+    #[arg(long, value_name = "NAME@HOST[:PORT][,HOST...]", group = "what")]
+    secret: Option<Secret>,
+
+    /// Reach a server inside from the host, and print the host's port
+    #[arg(long, value_name = "[[ADDRESS:]HOST_PORT:]PORT", group = "what")]
+    publish: Option<String>,
+
     /// Revoke it after this time
     #[arg(long = "for", value_name = "DURATION")]
     lasts: Option<Span>,
@@ -46,6 +62,18 @@ pub(super) struct Revoke {
     /// An allowed host, as it was granted; its connections are cut
     #[arg(long, value_name = "HOST[:PORT]", group = "what")]
     host: Option<HostRule>,
+
+    /// A rule, as it was granted; its host's connections are cut
+    #[arg(long, value_name = "RULE", group = "what")]
+    allow_http: Option<String>,
+
+    /// A secret; its hosts' connections are cut
+    #[arg(long, value_name = "NAME", group = "what")]
+    secret: Option<String>,
+
+    /// A published port, by its number inside; its connections are cut
+    #[arg(long, value_name = "PORT", group = "what")]
+    publish: Option<String>,
 
     /// Print JSON
     #[arg(long)]
@@ -81,14 +109,22 @@ fn absolute(path: Option<PathBuf>) -> Result<Option<PathBuf>> {
 }
 
 pub(super) fn grant(arguments: Grant) -> Result<u8> {
+    let with_value = |mut it: Secret| {
+        secrets::fetch(&mut it)
+            .map(|_| json!({"name": it.name, "hosts": it.hosts, "value": it.value}))
+    };
     let request = Request::Grant(control::Grant {
         ro: absolute(arguments.ro)?,
         rw: absolute(arguments.rw)?,
         allow_net: arguments.allow_net.map(|rule| rule.to_string()),
+        allow_http: arguments.allow_http,
+        secret: arguments.secret.map(with_value).transpose()?,
+        publish: arguments.publish.map(Into::into),
         seconds: arguments.lasts.map(|span| span.0.as_secs_f64()),
     });
-    if let Reply::Granted { warnings } = control::call(&arguments.name, &request)? {
+    if let Reply::Granted { warnings, port } = control::call(&arguments.name, &request)? {
         warnings.iter().for_each(say);
+        port.map_or(Ok(()), |port| print(&format!("{port}\n")))?;
     }
     Ok(0)
 }
@@ -97,12 +133,15 @@ pub(super) fn revoke(arguments: Revoke) -> Result<u8> {
     let request = Request::Revoke(control::Revoke {
         path: absolute(arguments.path)?,
         host: arguments.host.map(|rule| rule.to_string()),
+        allow_http: arguments.allow_http,
+        secret: arguments.secret,
+        publish: arguments.publish.map(Into::into),
     });
     let Reply::Revoked(revoked) = control::call(&arguments.name, &request)? else {
         return Err(Error::setup("the sandbox did not confirm the revoke"));
     };
     if arguments.json {
-        return print_json(&serde_json::json!(revoked)).map(|()| 0);
+        return print_json(&json!(revoked)).map(|()| 0);
     }
     revoked.warnings.iter().for_each(say);
     for process in &revoked.ended {

@@ -3,7 +3,7 @@
 use clap::error::{ContextKind, ErrorKind};
 use launch::is_among;
 
-const FLAGS: [(&str, &str); 12] = [
+const FLAGS: [(&str, &str); 13] = [
     (
         "-v --volume --mount --bind --ro-bind",
         "share a folder with --ro PATH[:DEST] or --rw PATH[:DEST], where DEST is absolute",
@@ -19,7 +19,11 @@ const FLAGS: [(&str, &str); 12] = [
     ),
     ("-m", "limit the memory with --memory SIZE"),
     (
-        "--network --net --share-net -p --publish",
+        "-p -P --expose",
+        "reach a server inside with --publish [HOST_PORT:]PORT",
+    ),
+    (
+        "--network --net --share-net",
         "the network is off but for connections out to each --allow-net HOST",
     ),
     (
@@ -58,8 +62,9 @@ pub(super) fn explain(mut error: clap::Error, subcommand: Option<&str>) -> Strin
         }
         ErrorKind::InvalidSubcommand
             if !is_misspelled(ContextKind::SuggestedSubcommand)
-                && subcommand
-                    .is_some_and(|it| !is_among("workspace policy audit", it.as_bytes())) =>
+                && subcommand.is_some_and(|it| {
+                    !is_among("workspace policy audit preset", it.as_bytes())
+                }) =>
         {
             Some("run a program with \"hutch run -- PROGRAM\"")
         }

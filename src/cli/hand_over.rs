@@ -1,4 +1,4 @@
-//! The two programs of the command are installed side by side, and find each other that way.
+//! The programs of the command are installed side by side, and find each other that way.
 
 use std::{
     env,

@@ -24,6 +24,7 @@ mod manual;
 mod mcp;
 mod named;
 mod policy;
+mod preset;
 mod ps;
 mod report;
 mod run;
@@ -50,7 +51,7 @@ use nix::{
     },
 };
 
-use crate::{calls::deputy, control::files::inside, files::worker, helper::lasting, net};
+use crate::{calls::deputy, control::files::inside, files::worker, helper::lasting};
 
 /// A sandbox for code that AI agents write
 #[derive(Parser)]
@@ -73,7 +74,7 @@ enum Job {
     Ps(ps::Arguments),
     /// End a live sandbox
     Stop(stop::Arguments),
-    /// Let a running sandbox reach a path or a host
+    /// Let a running sandbox reach a path or a host, use a secret or publish a port
     Grant(grant::Grant),
     /// Take a grant back, whether it was made at launch or later
     Revoke(grant::Revoke),
@@ -91,6 +92,9 @@ enum Job {
     /// List or delete the home folders that --home kept
     #[command(subcommand)]
     Home(home::Job),
+    /// List or print the config files that --preset names
+    #[command(subcommand)]
+    Preset(preset::Job),
     /// Pull, build, list or delete the images that --image runs
     #[cfg(feature = "services")]
     #[command(subcommand)]
@@ -114,8 +118,6 @@ enum Job {
     },
     /// Print the manual page, for "man -l -"
     Manual,
-    #[command(name = net::wire::SUBCOMMAND, hide = true)]
-    Relay,
     #[command(name = worker::wire::SUBCOMMAND, hide = true)]
     Worker,
     #[command(name = deputy::SUBCOMMAND, hide = true)]
@@ -173,6 +175,7 @@ pub fn services_main(arguments: Vec<OsString>) -> u8 {
         Job::Stop(stop) => stop::main(&stop),
         Job::Workspace(job) => workspace::main(job),
         Job::Home(job) => home::main(job),
+        Job::Preset(job) => preset::main(job),
         #[cfg(feature = "services")]
         Job::Image(job) => image::main(job),
         Job::Policy(job) => policy::main(job),
@@ -183,7 +186,6 @@ pub fn services_main(arguments: Vec<OsString>) -> u8 {
         Job::Doctor(doctor) => doctor::main(&doctor),
         Job::Completions { shell } => manual::completions(shell),
         Job::Manual => manual::page(),
-        Job::Relay => net::relay::main(),
         Job::Deputy => deputy::serve::main(),
         Job::Worker => worker::main(),
         #[cfg(feature = "services")]
@@ -193,6 +195,20 @@ pub fn services_main(arguments: Vec<OsString>) -> u8 {
         #[cfg(feature = "services")]
         Job::Scale => crate::services::mcp::scaler::main(),
     })
+}
+
+/// Runs `hutch-relay`.
+#[cfg(feature = "services")]
+pub fn relay_main(arguments: Vec<OsString>) -> u8 {
+    use crate::net::{relay, wire};
+    conclude(
+        match arguments.get(1).is_some_and(|it| it == wire::SUBCOMMAND) {
+            true => relay::main(),
+            false => Err(launch::Error::invalid(
+                "only hutch itself starts the network relay",
+            )),
+        },
+    )
 }
 
 fn run_with(line: &[OsString], serve: Option<run::Launcher>) -> u8 {

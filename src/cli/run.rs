@@ -20,6 +20,7 @@ use crate::{
     events::bus::EventBus,
     hint,
     image::root::default_command,
+    presets,
     sandbox::{Prepared, Run},
     stdio::Stdio,
     terminal::{Keyboard, screen::is_full_screen},
@@ -31,6 +32,7 @@ Examples:
   hutch run -- python3 -c 'print(6*7)'
   hutch run --ro . --rw out -- python3 plot.py
   hutch run --rw . --memory 512M --timeout 30s -- make test
+  hutch run --preset claude --rw . -- claude
   hutch run --image debian:13 --allow-net deb.debian.org -- apt-get update
   hutch run --config sandbox.toml --report outcome.json -- ./job
 
@@ -80,7 +82,10 @@ pub(super) fn main(arguments: Arguments, line: &[OsString], serve: Option<Launch
     if serve.is_none() && spec.config.as_ref().is_some_and(|it| !it.is_file()) {
         return Err(hand_over::to_services(line));
     }
-    let config_error = spec.complete(None).err();
+    let config_error = (spec
+        .complete(None)
+        .and_then(|()| presets::settle(&mut spec)))
+    .err();
     if spec.idle_timeout.is_some() {
         return Err(Error::invalid(
             "--idle-timeout is for hutch start; a run ends with its command",

@@ -31,6 +31,7 @@ use crate::{
     image,
     live::{Live, Template},
     policy::Authorizer,
+    presets,
     sandbox::Prepared,
 };
 
@@ -82,6 +83,7 @@ pub(super) fn main(mut arguments: Arguments, command_line: &[OsString]) -> Resul
         return detach(command_line);
     }
     (arguments.spec).complete(arguments.config_folder.as_deref())?;
+    presets::settle(&mut arguments.spec)?;
     let mut spec = for_live_use(std::mem::take(&mut arguments.spec));
     if let Some(owner) = arguments.owner.filter(|_| arguments.forked) {
         spec.is_forked = true;

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use isolate::Target;
 use launch::{
     Error, ErrorKind, Result, Status,
-    spec::{ByteSize, Cores, Count, Limit, Span, Spec},
+    spec::{ByteSize, Cores, Count, Limit, Secret, Span, Spec},
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -23,10 +23,12 @@ use crate::{
         ApplyOptions, DiffOptions, Exec, JobLimits, JobOutcome, Listed, NewGrant, Resource,
         Revoked, RolledBack, Size, Usage, duration,
     },
+    net::{grants::NetGrant, publish::Publication},
     policy::{self, HeldRequest},
 };
 
 pub(super) const VERSION: u64 = 1;
+const NAME_ONE: &str = "name one path or one host, or one rule, secret or port";
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "op", rename_all = "snake_case")]
@@ -134,6 +136,13 @@ pub(crate) struct Grant {
     pub(crate) ro: Option<PathBuf>,
     pub(crate) rw: Option<PathBuf>,
     pub(crate) allow_net: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) allow_http: Option<String>,
+    /// A table, as in a config file.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) secret: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) publish: Option<Value>,
     pub(crate) seconds: Option<f64>,
 }
 
@@ -142,6 +151,13 @@ pub(crate) struct Grant {
 pub(crate) struct Revoke {
     pub(crate) path: Option<PathBuf>,
     pub(crate) host: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) allow_http: Option<String>,
+    /// Its name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) secret: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) publish: Option<Value>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -205,6 +221,9 @@ pub(crate) enum Reply {
     Granted {
         #[serde(serialize_with = "launch::as_escaped")]
         warnings: Vec<String>,
+        /// The host's, for a port that was published.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        port: Option<u16>,
     },
     Revoked(Revoked),
     Usage(Usage),
@@ -349,6 +368,20 @@ impl Request {
         serde_json::from_value(fields.into()).map_err(malformed)
     }
 
+    /// The arguments, variables and code that it names.
+    pub(super) fn texts_for_inside(&self) -> Vec<&String> {
+        match self {
+            Self::Exec(it) => (it
+                .argv
+                .iter()
+                .chain(it.env.iter().flat_map(BTreeMap::values)))
+            .collect(),
+            Self::Permit { argv, .. } => argv.iter().collect(),
+            Self::Cell { code, .. } => vec![code],
+            _ => Vec::new(),
+        }
+    }
+
     /// Whether it is for a command that runs.
     pub(super) fn is_follow_up(&self) -> bool {
         matches!(
@@ -375,14 +408,37 @@ impl TryFrom<Grant> for NewGrant {
     type Error = Error;
 
     fn try_from(grant: Grant) -> Result<Self> {
-        if grant.ro.is_some() && grant.rw.is_some() {
-            return Err(Error::invalid("name one path or one host"));
+        let (writable, lasts) = (
+            grant.rw.is_some(),
+            duration(grant.seconds, "a grant's time")?,
+        );
+        let has_two_paths = writable && grant.ro.is_some();
+        let named = Revoke {
+            path: grant.ro.or(grant.rw),
+            host: grant.allow_net,
+            allow_http: grant.allow_http,
+            secret: grant.secret.as_ref().map(|_| String::new()),
+            publish: grant.publish,
+        };
+        let resource = Resource::try_from(named)?;
+        match grant
+            .secret
+            .map(Secret::deserialize)
+            .transpose()
+            .map_err(malformed)?
+        {
+            _ if has_two_paths => Err(Error::invalid(NAME_ONE)),
+            None => Ok(Self::new(resource, writable, lasts)),
+            // The supervisor's variables and folder are not the client's.
+            Some(it)
+                if it.value.is_some() || it.file.as_ref().is_some_and(|it| it.is_absolute()) =>
+            {
+                Self::of_secret(it, lasts)
+            }
+            Some(_) => Err(Error::invalid(
+                "give the secret a value, or a file's absolute path",
+            )),
         }
-        Ok(Self {
-            writable: grant.rw.is_some(),
-            resource: resource(grant.ro.or(grant.rw), grant.allow_net)?,
-            lasts: duration(grant.seconds, "a grant's time")?,
-        })
     }
 }
 
@@ -398,12 +454,24 @@ impl TryFrom<AnswerRequest> for policy::Answer {
     }
 }
 
-pub(super) fn resource(path: Option<PathBuf>, host: Option<String>) -> Result<Resource> {
-    match (path, host) {
-        (Some(path), None) if path.is_absolute() => Ok(Resource::Path(path)),
-        (Some(path), None) => Err(Error::invalid(format!("{path:?} must be an absolute path"))),
-        (None, Some(host)) => host.parse().map(Resource::Host).map_err(Error::invalid),
-        _ => Err(Error::invalid("name one path or one host")),
+impl TryFrom<Revoke> for Resource {
+    type Error = Error;
+
+    fn try_from(it: Revoke) -> Result<Self> {
+        let grant = match (it.path, it.host, it.allow_http, it.secret, it.publish) {
+            (Some(path), None, None, None, None) if path.is_absolute() => {
+                return Ok(Self::Path(path));
+            }
+            (Some(path), None, None, None, None) => {
+                Err(format!("{path:?} must be an absolute path"))
+            }
+            (None, Some(host), None, None, None) => host.parse().map(NetGrant::Host),
+            (None, None, Some(rule), None, None) => rule.parse().map(NetGrant::Requests),
+            (None, None, None, Some(name), None) => Ok(NetGrant::secret_named(&name)),
+            (None, None, None, None, Some(port)) => Ok(NetGrant::Port(Publication::read(&port)?)),
+            _ => Err(NAME_ONE.into()),
+        };
+        grant.map(Self::Net).map_err(Error::invalid)
     }
 }
 

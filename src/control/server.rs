@@ -80,7 +80,7 @@ impl Server {
         let closing =
             EventFd::from_flags(EfdFlags::EFD_CLOEXEC).cannot("serve the control socket")?;
         Ok(Self {
-            access: Access::new(live, &spec.allow_net),
+            access: Access::new(live),
             snapshots: Snapshots::default(),
             notebooks: Notebooks::new(spec)?,
             shared: SharedCommands::default(),

@@ -13,13 +13,11 @@ use super::{
     activity::Kind,
     answers,
     commands::{drain, execute},
-    files, measure,
-    message::resource,
-    notebook,
+    files, measure, notebook,
 };
 use crate::{
     events::{Context, Event, JobEnd},
-    live::{self, DiffOptions, ExecParent},
+    live::{self, DiffOptions, ExecParent, NewGrant},
     policy::Action,
 };
 
@@ -43,6 +41,7 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
     let (mut exec_parent, mut permitted, mut cells) = (None, None, Vec::new());
     while let Some(request) = next_request(server.closing(), client)? {
         let wanted = &|| server.check_wanted(client);
+        live.keep_secrets_from("the command", request.texts_for_inside())?;
         let reply = match request {
             Request::Info => Reply::Info(server.info()),
             Request::Terminal => {
@@ -95,12 +94,12 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
                 continue;
             }
             Request::Grant(grant) => {
-                let warnings = access.grant(&grant.try_into()?, Some(client.as_fd()), wanted)?;
-                Reply::Granted { warnings }
+                let mut grant = NewGrant::try_from(grant)?;
+                let warnings = access.grant(&mut grant, Some(client.as_fd()), wanted)?;
+                let port = grant.host_port();
+                Reply::Granted { warnings, port }
             }
-            Request::Revoke(it) => {
-                Reply::Revoked(access.revoke(&resource(it.path, it.host)?, wanted)?)
-            }
+            Request::Revoke(it) => Reply::Revoked(access.revoke(&it.try_into()?, wanted)?),
             Request::Limit(limits) => {
                 live.change_limits(&limits.into())?;
                 Reply::Info(server.info())

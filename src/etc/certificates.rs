@@ -2,7 +2,7 @@
 //! Such a file can hold a private key too, so the sandbox gets a copy of the certificates alone.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     env, fs,
     io::{self, Read},
     path::{Path, PathBuf},
@@ -22,7 +22,7 @@ const COPIES: &str = "/etc/hutch/certificates";
 const COPIES_IN_IMAGE: &str = "/.hutch/certificates";
 const SYSTEM_FOLDERS: [&str; 3] = ["/etc/ssl", "/etc/pki", "/var/lib/ca-certificates"];
 /// For one setting. A public bundle has about 150 certificates, in a quarter of a megabyte.
-const MOST_BYTES: u64 = 8 << 20;
+pub(crate) const MOST_BYTES: u64 = 8 << 20;
 const MOST_FILES: usize = 2048;
 
 /// Each names a PEM file or a folder of them, and `SSL_CERT_DIR` a list of folders.
@@ -47,6 +47,52 @@ const VARIABLES: [&str; 19] = [
     "PIP_CERT",
     "REQUESTS_CA_BUNDLE",
 ];
+
+/// Where the distributions keep all that they trust in one file.
+pub(crate) const SYSTEM_BUNDLES: [&str; 4] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
+
+/// Those that name one file for an HTTP client.
+pub(crate) fn bundle_variables() -> impl Iterator<Item = &'static str> {
+    let is_other = |name: &str| matches!(name, "SSL_CERT_DIR" | "GIT_SSL_CAPATH" | "PGSSLROOTCERT");
+    VARIABLES.into_iter().filter(move |it| !is_other(it))
+}
+
+/// All that the caller's own HTTP clients trust, as PEM text.
+pub(crate) fn of_host() -> String {
+    let mut sources =
+        BTreeSet::from_iter(bundle_variables().flat_map(env::var_os).map(PathBuf::from));
+    sources.extend(env::split_paths(
+        &env::var_os("SSL_CERT_DIR").unwrap_or_default(),
+    ));
+    sources.extend(
+        SYSTEM_BUNDLES
+            .iter()
+            .map(PathBuf::from)
+            .find(|it| it.exists()),
+    );
+    // `carry_in` has warned of one that can't be read.
+    let files = sources
+        .iter()
+        .flat_map(|it| copies(it, "".as_ref()))
+        .flatten();
+    joined(&Vec::from_iter(files.map(|(_, text)| text)))
+}
+
+/// The certificates in `texts`, each once.
+pub(crate) fn joined(texts: &[Vec<u8>]) -> String {
+    let kept = Vec::from_iter(texts.iter().map(|it| only_certificates(it))).concat();
+    let (kept, mut seen) = (String::from_utf8_lossy(&kept), BTreeSet::new());
+    let blocks = kept
+        .split("-----BEGIN ")
+        .skip(1)
+        .filter(|it| seen.insert(*it));
+    blocks.flat_map(|it| ["-----BEGIN ", it]).collect()
+}
 
 /// Sets each variable that the caller has and `--env` and an image left alone. If it `remembers`, it looks
 /// only once in this process at whether the system shows a file.

@@ -12,14 +12,15 @@ use std::{
     ffi::OsStr,
     fs::{self, File},
     os::{fd::AsFd, unix::ffi::OsStrExt},
-    path::Path,
+    path::{Path, PathBuf},
     time::UNIX_EPOCH,
 };
 
 use isolate::{Action, Rights, Ruleset};
 use launch::{
-    Cannot, Result,
+    Cannot, Error, Result,
     plan::{Layout, system},
+    spec::{Layer, Spec, Variable},
 };
 use nix::fcntl::OFlag;
 
@@ -57,6 +58,28 @@ fn with_own_files(mut entries: SystemFiles) -> SystemFiles {
         entries.insert(path.into(), entry);
     }
     entries
+}
+
+/// The files of `--etc`, with their places inside. The last of each name counts.
+pub(crate) fn named_files(spec: &Spec) -> Result<Vec<(PathBuf, Vec<u8>)>> {
+    if !spec.etc.is_empty() && !spec.uses(Layer::Namespaces) {
+        return Err(Error::unsupported(
+            "--etc needs a mount, which --without namespaces rules out; drop one of them",
+        ));
+    }
+    let file = |Variable { name, value }: &Variable| {
+        let mut parts = name.as_bytes().split(|&byte| byte == b'/');
+        match value
+            .as_ref()
+            .filter(|_| parts.all(|it| !matches!(it, b"" | b"." | b"..")))
+        {
+            Some(text) => Ok((Path::new("/etc").join(name), text.as_bytes().into())),
+            None => Err(Error::invalid(
+                "--etc takes a file's name below /etc and its text, as in app/app.conf=TEXT",
+            )),
+        }
+    };
+    spec.etc.iter().rev().map(file).collect()
 }
 
 /// Whether a sandbox on the host's system has a copy of `path`.

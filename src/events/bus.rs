@@ -58,9 +58,20 @@ impl EventBus {
             let shared = None;
             return Ok(Self { shared, warnings });
         }
+        // A command that holds a secret is refused, and logged all the same.
+        let mut argv = events::words(argv);
+        for value in spec
+            .secret
+            .iter()
+            .flat_map(|it| &it.value)
+            .map(|it| it.trim())
+        {
+            let quoting = argv.iter_mut().filter(|_| !value.is_empty());
+            quoting.for_each(|word| *word = word.replace(value, "[secret]"));
+        }
         let start = Event::Start {
             name: spec.name.clone(),
-            argv: events::words(argv),
+            argv,
             cwd: String::new(),
             options: spec.logged(),
             enforced: Value::Null,

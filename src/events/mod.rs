@@ -85,6 +85,7 @@ pub(crate) enum Event {
         port: u16,
     },
     Connection(ConnectionEnd),
+    HttpRequest(HttpRequest),
     Decision(Decision),
     /// A policy was loaded, or rejected.
     Policy {
@@ -93,7 +94,7 @@ pub(crate) enum Event {
         error: Option<String>,
     },
     Approval(Approval),
-    /// `kind` is `ro`, `rw` or `allow_net`.
+    /// `kind` is the option's config key.
     Grant {
         kind: String,
         target: String,
@@ -173,6 +174,21 @@ pub(crate) struct ConnectionEnd {
     pub(crate) sent_bytes: u64,
     pub(crate) received_bytes: u64,
     pub(crate) wall_ms: f64,
+}
+
+/// A request to a host with a secret or a rule is about to go out, or was refused.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct HttpRequest {
+    /// That of its connection.
+    pub(crate) number: Option<u64>,
+    pub(crate) host: String,
+    pub(crate) port: u16,
+    pub(crate) method: String,
+    /// Without the query, which often holds a token.
+    pub(crate) path: String,
+    /// The names of those that it carries.
+    pub(crate) secrets: Vec<String>,
+    pub(crate) refused: Option<String>,
 }
 
 /// A policy's verdict, under the names of OPA's decision log.

@@ -30,7 +30,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 pub(crate) static IS_SERVICES: AtomicBool = AtomicBool::new(false);
 
 /// As [`find`], but in `hutch-services` it is the running program.
-pub(crate) fn find_own(named: Option<&Path>, purpose: &str) -> Result<PathBuf> {
+fn find_own(named: Option<&Path>, purpose: &str) -> Result<PathBuf> {
     match named.is_none() && IS_SERVICES.load(Relaxed) {
         true => Ok(OWN_PROGRAM.into()),
         false => find(named, purpose),

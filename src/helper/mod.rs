@@ -1,5 +1,5 @@
-//! Helper processes: `hutch-services` in one of its hidden roles, for the work that a supervisor
-//! keeps at arm's length. A helper speaks only through the [`Channel`] on its standard input.
+//! Helper processes: `hutch-relay`, or `hutch-services` in a hidden role, for the work that a
+//! supervisor keeps at arm's length. A helper speaks only through the [`Channel`] on its input.
 
 mod channel;
 pub(crate) mod lasting;
@@ -19,12 +19,16 @@ use std::{
 
 use isolate::sys;
 use launch::{Cannot, Error, Result, spawn_thread};
-use nix::sys::prctl;
+use nix::sys::{
+    prctl,
+    resource::{Resource, getrlimit},
+};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use serde::{Serialize, de::DeserializeOwned};
 
 pub(crate) use self::{
     channel::{Channel, PACKET},
-    lasting::{LastingProgram, find_own},
+    lasting::LastingProgram,
 };
 
 const SERVICES: &str = "hutch-services";
@@ -51,24 +55,46 @@ pub(crate) struct HelperRole {
 
 /// The `named` program, or else the installed one. `purpose` says in an error what needs it.
 pub(crate) fn find(named: Option<&Path>, purpose: &str) -> Result<PathBuf> {
-    if let Some(program) = named {
-        return Ok(program.into());
-    }
+    named.map_or_else(|| installed(SERVICES, purpose), |it| Ok(it.into()))
+}
+
+pub(crate) fn installed(name: &str, purpose: &str) -> Result<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     // A relative entry could lead into a folder that the sandbox writes.
     let on_path = env::split_paths(&path).filter(|folder| folder.is_absolute());
-    let on_path = on_path.map(|folder| folder.join(SERVICES));
-    let found = beside().into_iter().chain(on_path).find(|it| it.is_file());
+    let on_path = on_path.map(|folder| folder.join(name));
+    let found = beside(name)
+        .into_iter()
+        .chain(on_path)
+        .find(|it| it.is_file());
     found.ok_or_else(|| {
         Error::setup(format!(
-            "{purpose} needs the program {SERVICES}; install it beside this one or on PATH"
+            "{purpose} needs the program {name}; install it beside this one or on PATH"
         ))
     })
 }
 
-/// Where `hutch-services` is if it was installed with this program.
-pub(crate) fn beside() -> Option<PathBuf> {
-    Some(env::current_exe().ok()?.with_file_name(SERVICES))
+/// Where a program is if it was installed with this one.
+pub(crate) fn beside(name: &str) -> Option<PathBuf> {
+    Some(env::current_exe().ok()?.with_file_name(name))
+}
+
+/// A copy in memory that can be executed, and that nobody can change.
+pub(crate) fn sealed_copy(program: &mut File) -> io::Result<File> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let mut copy = File::from(match memfd_create(c"hutch", flags | MemfdFlags::EXEC) {
+        // Before Linux 6.3, every memfd can be executed.
+        Err(rustix::io::Errno::INVAL) => memfd_create(c"hutch", flags),
+        made => made,
+    }?);
+    // To write past that limit would end this process, and with it the sandbox.
+    if program.metadata()?.len() > getrlimit(Resource::RLIMIT_FSIZE)?.0 {
+        return Err(io::Error::other("it is larger than \"ulimit -f\" allows"));
+    }
+    io::copy(program, &mut copy)?;
+    let seals = SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL;
+    fcntl_add_seals(&copy, seals)?;
+    Ok(copy)
 }
 
 /// Dropping it ends the process, and reaps it.
@@ -76,6 +102,8 @@ pub(crate) struct HelperProcess {
     pub(crate) channel: Channel,
     role: HelperRole,
     program: PathBuf,
+    /// What that should be.
+    program_name: &'static str,
     child: Option<Child>,
     /// The program that embeds us may reap our children, which frees their ids.
     pidfd: Option<OwnedFd>,
@@ -83,17 +111,30 @@ pub(crate) struct HelperProcess {
 
 impl HelperRole {
     pub(crate) fn start(self, program: &Path, stderr: Stdio) -> Result<HelperProcess> {
+        self.spawn(Command::new(program).stderr(stderr), SERVICES)
+    }
+
+    /// Starts another program than `hutch-services`, with nothing of the caller's.
+    pub(crate) fn start_bare(self, program: &Path, name: &'static str) -> Result<HelperProcess> {
+        self.spawn(
+            Command::new(program).env_clear().stderr(Stdio::null()),
+            name,
+        )
+    }
+
+    fn spawn(self, command: &mut Command, program_name: &'static str) -> Result<HelperProcess> {
+        let program = PathBuf::from(command.get_program());
         let action = format!("start the {} {}", self.name, program.display());
         let (channel, theirs) = Channel::pair(self.longest_message).cannot(&action)?;
-        let mut command = Command::new(program);
-        command.arg0(SERVICES).args(self.arguments);
-        command.stdin(theirs).stdout(Stdio::null()).stderr(stderr);
+        command.arg0(program_name).args(self.arguments);
+        command.stdin(theirs).stdout(Stdio::null());
         // Ctrl-C and Ctrl-Z are for the sandbox's command, and a helper outlives them.
         let child = command.process_group(0).spawn().cannot(&action)?;
         Ok(HelperProcess {
             channel,
             role: self,
-            program: program.into(),
+            program,
+            program_name,
             pidfd: sys::process::open_pidfd(child.id() as i32).ok(),
             child: Some(child),
         })
@@ -137,10 +178,11 @@ impl HelperProcess {
     ) -> Result<T> {
         self.call(message, fds, patience).map_err(|error| {
             Error::setup(format!(
-                "{} did not start as a {}: it {}; check that it is the {SERVICES} of this version",
+                "{} did not start as a {}: it {}; check that it is the {} of this version",
                 self.program.display(),
                 self.role.name,
-                fate(&error, patience, "ended, or ran out of memory")
+                fate(&error, patience, "ended, or ran out of memory"),
+                self.program_name
             ))
         })
     }

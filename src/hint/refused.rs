@@ -3,10 +3,7 @@
 
 use std::path::Path;
 
-use launch::{
-    holds, is_among,
-    spec::{Layer, Spec},
-};
+use launch::{holds, is_among, spec::Layer};
 
 use super::{Failure, words};
 
@@ -80,7 +77,6 @@ pub(super) fn call(failure: &Failure, commands: &[Vec<&str>]) -> Option<String> 
 
 /// With any host allowed, the relay itself names each refusal.
 pub(super) fn network(failure: &Failure, commands: &[Vec<&str>]) -> Option<String> {
-    let Spec { allow_net, ask, .. } = failure.spec;
     let fetches = |command: &Vec<&str>| {
         let Some((name, arguments)) = words::program(command) else {
             return false;
@@ -108,6 +104,6 @@ pub(super) fn network(failure: &Failure, commands: &[Vec<&str>]) -> Option<Strin
         "Temporary failure resolving",
     ];
     let is_wanted = || failure.said(&signs) || commands.iter().any(fetches);
-    (allow_net.is_empty() && !ask && is_wanted())
+    (!failure.spec.has_hosts() && !failure.spec.ask && is_wanted())
         .then(|| "the sandbox has no network; to reach a host, add --allow-net HOST".into())
 }

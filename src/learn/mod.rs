@@ -3,6 +3,7 @@
 
 mod config;
 mod grants;
+mod requests;
 mod run;
 mod uses;
 
@@ -21,7 +22,7 @@ use crate::events::{
 /// Lists to which each sandbox adds.
 const JOINED: [&str; 3] = ["toolchain", "env", "allow_private"];
 /// These are worked out anew, or would let a run reach more than it did, or belong to the log.
-const NOT_COPIED: &str = "ro rw cow hide cwd allow_net ask audit_files";
+const NOT_COPIED: &str = "ro rw cow hide cwd preset allow_net allow_http secret ask audit_files";
 
 pub(crate) fn learn(log: &Path, warnings: &mut Vec<String>) -> Result<Config> {
     if let Some(note) = verify(log, &[], None)?.tampered.first.first() {
@@ -53,10 +54,18 @@ pub(crate) fn learn(log: &Path, warnings: &mut Vec<String>) -> Result<Config> {
         for host in &run.hosts {
             config.add("allow_net", json!(host));
         }
+        let rules = run.requests.rules();
+        rules
+            .iter()
+            .for_each(|it| config.add("allow_http", json!(it)));
+        (run.requests.secrets.iter()).for_each(|it| config.add("secret", json!(it)));
         let mut own: BTreeMap<_, _> = run.options.clone().into_iter().collect();
         own.retain(|key, _| !is_among(NOT_COPIED, key.as_bytes()));
         own.extend(working_folder(run, &entries, warnings).map(|it| ("cwd".into(), it)));
-        if run.hosts.is_empty() {
+        if rules.is_empty() {
+            own.remove("max_requests");
+        }
+        if run.hosts.is_empty() && rules.is_empty() {
             own.remove("allow_private");
         }
         for key in JOINED {

@@ -2,22 +2,21 @@
 
 use std::{
     collections::BTreeSet,
-    net::IpAddr,
     path::{Path, PathBuf},
 };
 
 use launch::{
     Error, Result,
-    spec::{HostRule, Layer, Spec},
+    spec::{Layer, Spec},
 };
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::uses::Uses;
-use crate::{
-    events::{Event, FileUse},
-    net::rules::{allows_address, allows_name, host_loopback_port},
+use super::{
+    requests::{Reached, Requests},
+    uses::Uses,
 };
+use crate::events::{Event, FileUse};
 
 pub(super) struct LoggedRun {
     pub(super) id: String,
@@ -26,6 +25,7 @@ pub(super) struct LoggedRun {
     pub(super) uses: Uses,
     /// As `--allow-net` takes them.
     pub(super) hosts: BTreeSet<String>,
+    pub(super) requests: Requests,
     spec: Spec,
     has_ended: bool,
     /// Why the result may fall short, each as the end of a sentence about the sandbox.
@@ -63,6 +63,7 @@ impl LoggedRun {
             cwd: cwd.into(),
             uses: Uses::new(&spec)?,
             hosts: BTreeSet::new(),
+            requests: Requests::new(&spec),
             spec,
             has_ended: false,
             doubts: BTreeSet::new(),
@@ -85,6 +86,12 @@ impl LoggedRun {
             }
             Event::FileChange { file, change } => self.uses.change_name(&file, &change),
             Event::Connect { host, port, .. } => self.connect(&host, port),
+            Event::HttpRequest(it) if it.refused.is_none() && self.requests.note(&it).is_none() => {
+                self.doubts.insert(format!(
+                    "sent {} a request through an approval or a later grant, which is left out",
+                    it.host
+                ));
+            }
             Event::Grant { kind, target, .. } if kind != "allow_net" => {
                 let doubt = format!("was granted {kind} {target} while it ran, which is left out");
                 self.doubts.insert(doubt);
@@ -110,20 +117,11 @@ impl LoggedRun {
     }
 
     fn connect(&mut self, host: &str, port: u16) {
-        let address = host.trim_matches(['[', ']']).parse::<IpAddr>().ok();
-        let spelled = match address {
-            Some(IpAddr::V6(address)) => format!("[{address}]:{port}"),
-            _ => format!("{host}:{port}"),
-        };
-        let Ok(rule) = spelled.parse::<HostRule>() else {
+        let Some(host) = Reached::new(host, port).filter(|it| !self.requests.covers(it)) else {
             return;
         };
-        let allows = |logged: &HostRule| match (host_loopback_port(&rule), address) {
-            (Some(port), _) => host_loopback_port(logged) == Some(port),
-            (None, Some(address)) => allows_address(logged, address, port),
-            (None, None) => allows_name(logged, host, port),
-        };
-        if self.spec.allow_net.iter().any(allows) {
+        let rule = &host.0;
+        if self.spec.allow_net.iter().any(|it| host.is_allowed_by(it)) {
             self.hosts.insert(rule.to_string());
         } else {
             self.doubts.insert(format!(
@@ -140,6 +138,11 @@ impl LoggedRun {
         if !self.spec.uses(Layer::Namespaces) {
             // With no mounts to make it up, the folder must be allowed as it is.
             self.uses.open(&self.cwd, false);
+        }
+        if !self.spec.preset.is_empty() {
+            let doubt = "had a preset, whose env values and etc files are not in the log; copy them \
+                         from \"hutch preset show\"";
+            self.doubts.insert(doubt.into());
         }
         if !self.has_ended {
             let doubt = "is unfinished in the log, so it may have needed more";

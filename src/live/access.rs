@@ -18,7 +18,7 @@ use std::{
 };
 
 use launch::{
-    Cannot, Error, Result, lock, milliseconds, plan::Granted, quoted, spawn_thread, spec::HostRule,
+    Cannot, Error, Result, lock, milliseconds, plan::Granted, quoted, spawn_thread, spec::Secret,
 };
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +32,10 @@ use super::{
 };
 use crate::{
     events::Event,
+    net::{
+        grants::NetGrant,
+        secrets::{self, Key},
+    },
     policy::{Action, denied_files},
 };
 
@@ -41,7 +45,7 @@ const MAX_NOTES: usize = 100;
 #[derive(Debug)]
 pub(crate) enum Resource {
     Path(PathBuf),
-    Host(HostRule),
+    Net(NetGrant),
 }
 
 /// A grant to a running sandbox.
@@ -49,14 +53,43 @@ pub(crate) struct NewGrant {
     pub(crate) resource: Resource,
     /// This only concerns a path.
     pub(crate) writable: bool,
+    /// Where a secret's value was read.
+    secret_file: Option<PathBuf>,
     pub(crate) lasts: Option<Duration>,
 }
 
 impl NewGrant {
+    pub(crate) fn new(resource: Resource, writable: bool, lasts: Option<Duration>) -> Self {
+        Self {
+            resource,
+            writable,
+            secret_file: None,
+            lasts,
+        }
+    }
+
+    pub(crate) fn of_secret(mut secret: Secret, lasts: Option<Duration>) -> Result<Self> {
+        secret.optional = false;
+        secrets::fetch(&mut secret)?;
+        let resource = Resource::Net(NetGrant::Secret(Key::new(&secret)?));
+        Ok(Self {
+            secret_file: secret.file.and_then(|it| it.canonicalize().ok()),
+            ..Self::new(resource, false, lasts)
+        })
+    }
+
+    /// The host's, once a port has been granted.
+    pub(crate) fn host_port(&self) -> Option<u16> {
+        match &self.resource {
+            Resource::Net(NetGrant::Port(it)) => Some(it.on_host.port()),
+            _ => None,
+        }
+    }
+
     fn event(&self) -> Event {
         let real = |path: &PathBuf| launch::text(path.canonicalize().as_ref().unwrap_or(path));
         let (kind, target) = match &self.resource {
-            Resource::Host(rule) => ("allow_net", rule.to_string()),
+            Resource::Net(grant) => (grant.kind(), grant.to_string()),
             Resource::Path(path) => (if self.writable { "rw" } else { "ro" }, real(path)),
         };
         Event::Grant {
@@ -83,12 +116,13 @@ pub struct Revoked {
 /// A grant, as `hutch ps --json` lists it.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Listed {
-    /// `ro`, `rw`, `cow` or `allow_net`.
+    /// Its option's config key.
     kind: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     path: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     dest: Option<String>,
+    /// For the network's kinds, as the option takes it.
     #[serde(skip_serializing_if = "Option::is_none")]
     host: Option<String>,
     expires_in_ms: Option<f64>,
@@ -110,11 +144,10 @@ struct Shared {
 }
 
 impl Access {
-    /// `hosts` are those that were allowed at launch.
-    pub(crate) fn new(live: Live, hosts: &[HostRule]) -> Self {
+    pub(crate) fn new(live: Live) -> Self {
         let shared = Shared {
             paths: Timed::new(Paths::new(&live.sandbox)),
-            hosts: Timed::new(Hosts::new(hosts)),
+            hosts: Timed::new(Hosts::new(&live.sandbox)),
             notes: Mutex::default(),
             gate: Gate::default(),
             live,
@@ -134,7 +167,7 @@ impl Access {
     /// withdrawn when `client` leaves.
     pub(crate) fn grant(
         &self,
-        new: &NewGrant,
+        new: &mut NewGrant,
         client: Option<BorrowedFd>,
         wanted: Wanted,
     ) -> Result<Vec<String>> {
@@ -147,7 +180,8 @@ impl Access {
         }
         let (sandbox, bus) = (&self.live().sandbox, self.live().bus());
         let expires_at = || lasts.and_then(|time| Instant::now().checked_add(time));
-        let granted = match &new.resource {
+        let event = new.event();
+        let granted = match &mut new.resource {
             Resource::Path(path) => {
                 // These may wait for a server or a person, so they come before the locks.
                 await_file_system(path, wanted)?;
@@ -155,17 +189,42 @@ impl Access {
                 let allowed = asked.transpose()?.flatten();
                 let _restoring = lock(&self.restoring);
                 let mut paths = self.shared.paths.change();
-                bus.record(|| new.event())?;
+                bus.record(|| event)?;
+                if writable {
+                    sandbox.features.network.expect_writes();
+                }
                 paths.grant(path, writable, allowed.as_deref(), expires_at())
             }
-            Resource::Host(rule) => {
-                rule.check()?;
+            Resource::Net(grant) => {
+                grant.hosts().iter().try_for_each(|it| it.check())?;
+                (new.secret_file.iter()).try_for_each(|it| self.keep_out_of_grants(it))?;
                 let mut hosts = self.shared.hosts.change();
-                bus.record(|| new.event())?;
-                hosts.grant(sandbox, rule, expires_at()).map(|()| vec![])
+                bus.record(|| event)?;
+                hosts.grant(sandbox, grant, expires_at()).map(|()| vec![])
             }
         };
         granted.map_err(|error| bus.failed("grant", error))
+    }
+
+    /// Has later grants mask the file of a secret.
+    fn keep_out_of_grants(&self, file: &Path) -> Result<()> {
+        let (paths, network) = (
+            self.shared.paths.lock(),
+            &self.live().sandbox.features.network,
+        );
+        let is_masked =
+            (network.secret_files().iter().flat_map(fs::canonicalize)).any(|it| it == file);
+        if let Some(grant) = paths
+            .shown()
+            .find(|it| !is_masked && file.starts_with(&it.source))
+        {
+            return Err(Error::invalid(format!(
+                "the secret's file lies in the grant of {}; keep it elsewhere",
+                quoted(&grant.source)
+            )));
+        }
+        network.note_secret_file(file.into());
+        Ok(())
     }
 
     /// Puts a writable grant to the policy, if there is one, and returns the real path.
@@ -194,10 +253,16 @@ impl Access {
 
     pub(crate) fn revoke(&self, resource: &Resource, wanted: Wanted) -> Result<Revoked> {
         match resource {
-            Resource::Host(rule) => {
+            Resource::Net(grant) => {
                 let mut hosts = self.shared.hosts.change();
-                let index = hosts.find(rule).ok_or_else(|| not_granted(rule))?;
-                self.shared.revoke_host(&mut hosts, index, false)
+                let name = || not_granted(grant.to_string().trim_end_matches('@'));
+                let index = hosts.find(grant).ok_or_else(name)?;
+                let mut revoked = self.shared.revoke_host(&mut hosts, index, false)?;
+                while let Some(index) = hosts.find(grant) {
+                    let further = self.shared.revoke_host(&mut hosts, index, false)?;
+                    revoked.connections += further.connections;
+                }
+                Ok(revoked)
             }
             Resource::Path(path) => {
                 await_file_system(path, wanted)?;
@@ -245,7 +310,7 @@ impl Access {
         });
         let hosts = hosts.0.iter().map(|(rule, expires_at)| Listed {
             host: Some(rule.to_string()),
-            ..listed("allow_net", *expires_at)
+            ..listed(rule.kind(), *expires_at)
         });
         paths.chain(hosts).collect()
     }

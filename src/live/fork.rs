@@ -90,7 +90,7 @@ impl Template {
         });
         spec.env.splice(..0, advice);
         (spec.cpus, spec.cpu_time, spec.timeout) = (None, None, None);
-        (spec.max_output, spec.report) = (None, None);
+        (spec.max_output, spec.report, spec.publish) = (None, None, Vec::new());
         // Without a cgroup, every job's tasks count against the template's limit too.
         if !matches!(spec.pids, Some(Limit(None))) {
             spec.pids = Some(Limit(Some(Count(MAX_PIDS))));

@@ -103,6 +103,9 @@ impl Live {
     /// and outside an image there is no other.
     pub(crate) fn user(&self, asked: Option<&str>) -> Result<(Option<User>, Environment)> {
         let mut environment = self.init().plan.environment.clone();
+        for (name, value) in self.sandbox.features.network.later_variables() {
+            environment.set(name, value);
+        }
         let user = match (&self.sandbox.features.image, asked) {
             (None, None) => None,
             (None, Some(_)) => {
@@ -119,6 +122,16 @@ impl Live {
             }
         };
         Ok((user, environment))
+    }
+
+    /// Refuses a command or a cell that would carry a secret in, or into the log.
+    pub(crate) fn keep_secrets_from(
+        &self,
+        place: &str,
+        texts: impl IntoIterator<Item = impl AsRef<[u8]>>,
+    ) -> Result<()> {
+        let network = &self.sandbox.features.network;
+        (texts.into_iter()).try_for_each(|it| network.keep_secrets_from(place, it.as_ref()))
     }
 
     /// What a policy is asked about a command.

@@ -23,7 +23,7 @@ use super::{
     hide::Hidden,
     is_granted,
     secrets::SOCKET,
-    state::{self, LOG, STATE},
+    state::{self, LOG, SECRET_FILE, STATE},
 };
 use crate::{
     git::portable::{self, Portable},
@@ -62,6 +62,7 @@ impl Guarded {
         let is_writable_file = |it: &Granted| it.writable && it.metadata.is_file();
         let mut finder = Finder {
             log: (spec.audit.as_ref()).and_then(|it| std::path::absolute(it).ok()),
+            secret_files: spec.secret_files(),
             masks_pipes: spec.image.is_some() || grants.iter().any(is_writable_file),
             overrides_modes: spec.image.is_some(),
             masks_sockets: has_mounts
@@ -311,6 +312,7 @@ impl Guards {
         let (flag, entry) = (flag(holder.writes_host()), quoted(entry));
         let by_name = match *why {
             STATE => String::new(),
+            SECRET_FILE => ", or put that file elsewhere".into(),
             LOG => ", or put the log elsewhere".into(),
             _ => format!(", or add {flag} {entry} to show it"),
         };

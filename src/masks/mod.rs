@@ -158,6 +158,8 @@ pub(crate) struct Finder {
     hidden: Hidden,
     /// The audit log, which is masked in any grant.
     pub(crate) log: Option<PathBuf>,
+    /// So are these.
+    pub(crate) secret_files: Vec<PathBuf>,
     /// The caller's.
     home: Option<PathBuf>,
     /// The system's folders, in which only `--hide` covers anything.
@@ -241,7 +243,7 @@ impl Finder {
             new,
             guards: Guards::default(),
         };
-        scan.hide_log()?;
+        scan.hide_own_files()?;
         scan.hide_paths()?;
         if grants.iter().any(|grant| grant.is_named) {
             scan.hide_state()?;

@@ -1,4 +1,5 @@
-//! Masks hutch's own files: its state folder and the audit log. No grant by name shows those.
+//! Masks hutch's own files: its state folder, the audit log and the files of secrets. No grant by
+//! name shows those.
 
 use std::{
     env,
@@ -17,6 +18,7 @@ use crate::{etc, view::overlap};
 
 pub(super) const STATE: &str = "hutch's own state";
 pub(super) const LOG: &str = "the audit log";
+pub(super) const SECRET_FILE: &str = "the file of a --secret";
 
 pub(super) fn from_variable(name: &str) -> Option<PathBuf> {
     (env::var_os(name).map(PathBuf::from)).filter(|path| path.is_absolute())
@@ -55,18 +57,29 @@ pub(super) fn make_state(state: &Path) -> Result<()> {
 }
 
 impl Scan<'_> {
-    pub(super) fn hide_log(&mut self) -> Result<()> {
-        let Some(log) = self.finder.log.clone() else {
-            return Ok(());
-        };
-        let real = real_path(&log).ok();
-        if self.new.iter().any(|it| Some(&it.source) == real.as_ref()) {
-            return Err(Error::invalid(format!(
-                "cannot grant {}: it is {LOG}, which the sandbox must not reach; grant a copy",
-                quoted(&log)
-            )));
+    pub(super) fn hide_own_files(&mut self) -> Result<()> {
+        let log = self.finder.log.iter().map(|it| (it.clone(), LOG));
+        let secrets = self
+            .finder
+            .secret_files
+            .iter()
+            .map(|it| (it.clone(), SECRET_FILE));
+        for (file, why) in Vec::from_iter(log.chain(secrets)) {
+            let real = real_path(&file).ok();
+            if self.new.iter().any(|it| Some(&it.source) == real.as_ref()) {
+                let advice = if why == LOG {
+                    "grant a copy"
+                } else {
+                    "drop that grant"
+                };
+                return Err(Error::invalid(format!(
+                    "cannot grant {}: it is {why}, which the sandbox must not reach; {advice}",
+                    quoted(&file)
+                )));
+            }
+            self.close(Guard::new(&file, Cover::Mask, Role::Fixed, why))?;
         }
-        self.close(Guard::new(&log, Cover::Mask, Role::Fixed, LOG))
+        Ok(())
     }
 
     pub(super) fn hide_state(&mut self) -> Result<()> {

@@ -1,45 +1,72 @@
-//! `--max-connections` and `--max-net-bytes`. An error is the line that the user reads.
+//! `--max-connections`, `--max-requests` and `--max-net-bytes`. An error is the line that the user
+//! reads.
 
-use std::{collections::VecDeque, time::Instant};
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
 
 use launch::spec::{ByteSize, Rate};
 
 #[derive(Default)]
 pub(super) struct Budget {
-    pub(super) connections: Option<Rate>,
+    pub(super) connections: Allowance,
+    pub(super) requests: Allowance,
     pub(super) bytes: Option<ByteSize>,
-    opened: u64,
-    /// When each connection of the last period was opened.
-    recent: VecDeque<Instant>,
     carried: u64,
 }
 
-impl Budget {
-    pub(super) fn open_connection(&mut self, now: Instant) -> Result<(), String> {
-        self.check_connection(now)?;
-        self.opened += 1;
-        let period = self.connections.and_then(|rate| rate.period);
-        self.recent.extend(period.map(|_| now));
-        Ok(())
-    }
+#[derive(Default)]
+pub(super) struct Allowance {
+    pub(super) rate: Option<Rate>,
+    taken: u64,
+    /// When each one of the last period was taken.
+    recent: VecDeque<Instant>,
+}
 
-    pub(super) fn check_connection(&mut self, now: Instant) -> Result<(), String> {
-        // There must be room for at least a byte.
-        self.check_bytes(self.carried.saturating_add(1))?;
-        let Some(rate) = self.connections else {
+/// An allowance that has none left, and when it will have again.
+pub(super) struct Spent(pub(super) Rate, pub(super) Option<Duration>);
+
+impl Allowance {
+    pub(super) fn check(&mut self, now: Instant) -> Result<(), Spent> {
+        let Some(rate) = self.rate else {
             return Ok(());
         };
         if let Some(period) = rate.period {
             let old = self.recent.partition_point(|&at| now - at >= period.0);
             self.recent.drain(..old);
-            self.opened = self.recent.len() as u64;
+            self.taken = self.recent.len() as u64;
         }
-        if self.opened >= rate.count {
-            return Err(format!(
-                "the connection limit refused a new connection (--max-connections {rate})"
-            ));
+        let oldest = rate.period.zip(self.recent.front());
+        match self.taken < rate.count {
+            true => Ok(()),
+            false => Err(Spent(rate, oldest.map(|(it, at)| it.0 - (now - *at)))),
         }
+    }
+
+    pub(super) fn take(&mut self, now: Instant) -> Result<(), Spent> {
+        self.check(now)?;
+        self.taken += 1;
+        let period = self.rate.and_then(|rate| rate.period);
+        self.recent.extend(period.map(|_| now));
         Ok(())
+    }
+}
+
+fn no_connection(Spent(rate, _): Spent) -> String {
+    format!("the connection limit refused a new connection (--max-connections {rate})")
+}
+
+impl Budget {
+    pub(super) fn open_connection(&mut self, now: Instant) -> Result<(), String> {
+        self.check_connection(now)?;
+        self.connections.take(now).map_err(no_connection)
+    }
+
+    pub(super) fn check_connection(&mut self, now: Instant) -> Result<(), String> {
+        // There must be room for at least a byte.
+        self.check_bytes(self.carried.saturating_add(1))?;
+        self.connections.check(now).map_err(no_connection)
     }
 
     /// Is asked before the bytes are passed on, so that none goes beyond the budget.
@@ -60,15 +87,11 @@ impl Budget {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     fn opened(rate: &str, seconds: [u64; 5]) -> [bool; 5] {
-        let mut budget = Budget {
-            connections: rate.parse().ok(),
-            ..Budget::default()
-        };
+        let mut budget = Budget::default();
+        budget.connections.rate = rate.parse().ok();
         let start = Instant::now();
         seconds.map(|at| (budget.open_connection(start + Duration::from_secs(at))).is_ok())
     }

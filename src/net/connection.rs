@@ -25,7 +25,8 @@ use super::{
     firewall::{Admission, Firewall},
     flow::{Flow, Stop},
     forward::{self, Forwarding},
-    greeting::Inspector,
+    host_check::HostCheck,
+    http::{self, Interceptor},
     proxy::{Proxies, Route},
     upstream,
 };
@@ -49,16 +50,28 @@ pub(super) fn reset_on_close(socket: &TcpStream, is_on: bool) -> io::Result<()> 
     Ok(setsockopt(socket, sockopt::Linger, &linger)?)
 }
 
-pub(super) fn serve(admission: &Admission, client: &TcpStream, proxies: &Proxies) {
-    if admission.clear(Some(client))
-        && let Err(Stop::Refused(why)) = try_to_serve(admission, client, proxies)
-    {
+pub(super) fn serve(
+    admission: Admission,
+    client: &Arc<TcpStream>,
+    proxies: &Proxies,
+    interceptor: &Interceptor,
+) {
+    if !admission.clear(Some(client)) {
+        return;
+    }
+    let admission = Arc::new(admission);
+    let served = match admission.account.is_intercepted {
+        true => http::serve(&admission, client, proxies, interceptor),
+        false => try_to_serve(&admission, client, proxies),
+    };
+    if let Err(Stop::Refused(why)) = served {
         admission.refuse(&why);
     }
 }
 
 fn try_to_serve(admission: &Admission, client: &TcpStream, proxies: &Proxies) -> Result<(), Stop> {
-    let route = connect(admission, client, proxies).inspect_err(|_| {
+    let is_http = || admission.account.target.port == 80 || has_sent_a_request(client);
+    let route = connect(admission, proxies, &is_http).inspect_err(|_| {
         if delivery::has_message(client) {
             admission.note_loss();
         }
@@ -69,18 +82,16 @@ fn try_to_serve(admission: &Admission, client: &TcpStream, proxies: &Proxies) ->
     if !admission.attach(&server) {
         return Err(Stop::Broken);
     }
-    // The way in is loopback, where a host's default of BBR only spends time on pacing timers.
-    let _ = setsockopt(client, sockopt::TcpCongestion, &"reno".into());
-    tune(client)?;
+    tune_client(client)?;
     tune(&server)?;
-    let inspector = match &admission.account.target.host {
-        Host::Name(name) => Some(Inspector::new(name)),
+    let check = match &admission.account.target.host {
+        Host::Name(name) => Some(HostCheck::new(name)),
         Host::Address(_) | Host::Localhost => None,
     };
     let request = forwarding.as_ref().map(Forwarding::request);
     let response = forwarding.as_ref().map(Forwarding::response);
     let mut flows = [
-        Flow::new(client, &server, inspector, request, &admission.account.sent),
+        Flow::new(client, &server, check, request, &admission.account.sent),
         Flow::new(&server, client, None, response, &admission.account.received),
     ];
     let carried = carry(admission, [client, &server], &mut flows);
@@ -101,11 +112,14 @@ fn try_to_serve(admission: &Admission, client: &TcpStream, proxies: &Proxies) ->
     Ok(reset_on_close(&server, false)?)
 }
 
-fn connect(admission: &Admission, client: &TcpStream, proxies: &Proxies) -> Result<Route, String> {
+pub(super) fn connect(
+    admission: &Admission,
+    proxies: &Proxies,
+    is_http: &dyn Fn() -> bool,
+) -> Result<Route, String> {
     let (target, port) = (&admission.account.target, admission.account.target.port);
-    let is_http = || port == 80 || has_sent_a_request(client);
     let private = &admission.firewall.private;
-    let out = |host: &str| upstream::connect(proxies, host, port, private, &is_http);
+    let out = |host: &str| upstream::connect(proxies, host, port, private, is_http);
     let local = |ip: IpAddr| TcpStream::connect_timeout(&(ip, port).into(), LOCAL_CONNECT_TIME);
     match &target.host {
         Host::Name(name) => out(name),
@@ -124,7 +138,13 @@ fn has_sent_a_request(client: &TcpStream) -> bool {
             .is_ok_and(|count| forward::starts_like_a_request(&start[..count]))
 }
 
-fn tune(socket: &TcpStream) -> io::Result<()> {
+pub(super) fn tune_client(client: &TcpStream) -> io::Result<()> {
+    // The way in is loopback, where a host's default of BBR only spends time on pacing timers.
+    let _ = setsockopt(client, sockopt::TcpCongestion, &"reno".into());
+    tune(client)
+}
+
+pub(super) fn tune(socket: &TcpStream) -> io::Result<()> {
     socket.set_nonblocking(true)?;
     // The peers have already decided what to send together.
     socket.set_nodelay(true)?;

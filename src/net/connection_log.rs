@@ -85,7 +85,7 @@ impl ConnectionLog {
         }
     }
 
-    /// Never waits: the relay must stay free to take a revoke.
+    /// The relay must stay free to take a revoke, so this does not wait.
     pub(super) fn enter_refusal(&self, host: String, port: Option<u16>, why: &str) {
         let end = ConnectionEnd {
             host,
@@ -93,7 +93,12 @@ impl ConnectionLog {
             refused: Some(wire::shorten(why)),
             ..ConnectionEnd::default()
         };
-        match self.channel.try_send(&ConnectionReport::Ended(end)) {
+        self.offer(&ConnectionReport::Ended(end));
+    }
+
+    /// Never waits. A refusal that finds no room is counted.
+    pub(super) fn offer(&self, refusal: &ConnectionReport) {
+        match self.channel.try_send(refusal) {
             Ok(()) => self.offer_dropped(),
             Err(_) => self.count_dropped(1),
         }

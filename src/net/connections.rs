@@ -1,4 +1,4 @@
-//! Rules on the connections that the network relay asks about, and records them. The relay only
+//! Rules on the connections and requests that the network relay asks about, and records them. The relay only
 //! hears that one is allowed once its beginning is on record.
 
 use std::{
@@ -14,10 +14,10 @@ use launch::{cause, has_passed, lock, readable, spawn_thread, wait_for};
 
 use super::{
     plan::NetworkPlan,
-    wire::{self, Clearance, ConnectionReport, Question},
+    wire::{self, Clearance, ConnectionReport, Question, RequestHead},
 };
 use crate::{
-    events::{ConnectionEnd, Event, bus::EventBus},
+    events::{ConnectionEnd, Event, HttpRequest, bus::EventBus},
     helper::Channel,
     policy::{Action, Authorizer, Ruling},
 };
@@ -81,6 +81,8 @@ impl Connections {
                         self.take_question(scope, question, Channel::new(asker, wire::SHORT));
                     }
                     (Ok(ConnectionReport::Ended(end)), _) => self.end(end),
+                    // A record that fails stops the sandbox by itself.
+                    (Ok(ConnectionReport::Refused(request)), _) => _ = self.record(request),
                     (Ok(ConnectionReport::Dropped(count)), _) => {
                         dropped += count;
                         count_at.get_or_insert(Instant::now() + COUNT_EVERY);
@@ -100,7 +102,9 @@ impl Connections {
         question: Question,
         asker: Channel,
     ) {
-        lock(&self.state).open.insert(question.id, None);
+        if question.request.is_none() {
+            lock(&self.state).open.insert(question.id, None);
+        }
         let needs_ruling = |it: &&Authorizer| it.has_policy() || !question.is_listed;
         let Some(authorizer) = self.authorizer.as_deref().filter(needs_ruling) else {
             let verdict = match question.is_listed {
@@ -135,30 +139,59 @@ impl Connections {
         question: &Question,
         asker: &Channel,
     ) -> Result<(), String> {
-        let action = Action::Connect {
-            host: question.host.clone(),
-            port: question.port,
+        let (host, port) = (&question.host, question.port);
+        let of_request = |RequestHead { method, paths, .. }: &RequestHead| {
+            Vec::from_iter(paths.iter().map(|path| Action::HttpRequest {
+                host: host.clone(),
+                port,
+                method: method.clone(),
+                path: path.clone(),
+            }))
         };
-        let ruling = match question.is_listed {
-            true => authorizer.decide(&action),
-            false => authorizer.unlisted(&action),
+        let host = host.clone();
+        let actions = (question.request.as_ref())
+            .map_or_else(|| vec![Action::Connect { host, port }], of_request);
+        // A person is asked about the normal reading of an unlisted path, and the policy about both.
+        let decide = |(index, action)| match question.is_listed || index > 0 {
+            true => authorizer.decide(action),
+            false => authorizer.unlisted(action),
         };
-        lock(&self.state).deciding -= 1;
-        self.decided.notify_one();
-        match ruling {
-            Ruling::Allowed => Ok(()),
-            Ruling::Refused(why) => Err(why),
-            Ruling::Held(ticket) => {
-                tell(asker, &Clearance::Held);
-                // The relay closes the socket on a revoke, or when the client has gone.
-                let verdict = ticket.wait_unless([Some(asker.as_fd()), None], None);
-                verdict.unwrap_or_else(|| Err(WITHDRAWN.into()))
+        let (mut tickets, mut refusal) = (Vec::new(), None);
+        for ruling in actions.iter().enumerate().map(decide) {
+            match ruling {
+                Ruling::Allowed => {}
+                Ruling::Held(ticket) => tickets.push(ticket),
+                Ruling::Refused(why) => _ = refusal.get_or_insert(why),
             }
         }
+        lock(&self.state).deciding -= 1;
+        self.decided.notify_one();
+        refusal.map_or(Ok(()), Err)?;
+        tickets.iter().try_for_each(|ticket| {
+            tell(asker, &Clearance::Held);
+            // The relay closes the socket on a revoke, or when the client has gone.
+            let verdict = ticket.wait_unless([Some(asker.as_fd()), None], None);
+            verdict.unwrap_or_else(|| Err(WITHDRAWN.into()))
+        })
     }
 
-    fn answer(&self, question: Question, asker: &Channel, verdict: Result<(), String>) {
-        match verdict.and_then(|()| self.begin(question)) {
+    fn answer(&self, mut question: Question, asker: &Channel, verdict: Result<(), String>) {
+        let verdict = match question.request.take() {
+            None => verdict.and_then(|()| self.begin(question)),
+            Some(head) => {
+                let recorded = self.record(HttpRequest {
+                    number: Some(question.id),
+                    host: question.host,
+                    port: question.port,
+                    method: head.method,
+                    path: head.paths.into_iter().next().unwrap_or_default(),
+                    secrets: head.secrets,
+                    refused: verdict.clone().err(),
+                });
+                verdict.and(recorded)
+            }
+        };
+        match verdict {
             Ok(()) => tell(asker, &Clearance::Allowed),
             Err(why) => tell(asker, &Clearance::Refused(wire::shorten(&why))),
         }
@@ -173,6 +206,13 @@ impl Connections {
         self.bus.record(event).map_err(|it| it.to_string())?;
         (*slot, state.allowed) = (Some(number), number);
         Ok(())
+    }
+
+    /// Its `number` is still the relay's id.
+    fn record(&self, mut request: HttpRequest) -> Result<(), String> {
+        let state = lock(&self.state);
+        request.number = request.number.and_then(|id| *state.open.get(&id)?);
+        (self.bus.record(|| Event::HttpRequest(request))).map_err(|it| it.to_string())
     }
 
     fn count_dropped(&self, count: u64) {

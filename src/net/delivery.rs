@@ -24,6 +24,8 @@ use super::{
 };
 use crate::helper::Channel;
 
+const TLS_ALERT: u8 = 21;
+const TLS_DATA: u8 = 23;
 /// How long a peer may take no bytes at all, once their sender has gone.
 pub(super) const STALL_TIME: Duration = Duration::from_secs(5);
 /// No event says that a socket which has been shut has sent its last byte.
@@ -36,11 +38,14 @@ fn unsent(server: &TcpStream) -> u64 {
 }
 
 /// Whether the client has sent something that we have not read. A TLS hello that nobody is left
-/// to follow up is no message.
+/// to follow up is no message, nor is the record with which TLS takes its leave.
 pub(super) fn has_message(client: &TcpStream) -> bool {
-    let (mut start, flags) = ([0; 2], MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT);
-    recv(client.as_raw_fd(), &mut start, flags).is_ok_and(|count| count > 0)
-        && start != [TLS_HANDSHAKE, 3]
+    let (mut start, flags) = ([0; 32], MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT);
+    let count = recv(client.as_raw_fd(), &mut start, flags).unwrap_or(0);
+    !matches!(
+        (count, start),
+        (0, _) | (_, [TLS_HANDSHAKE, 3, ..]) | (..32, [TLS_ALERT | TLS_DATA, 3, ..])
+    )
 }
 
 /// Waits while a server is still taking the last bytes, and says whether it took them all.
@@ -60,12 +65,16 @@ fn progress(connection: &mut OpenConnection) -> Option<u64> {
     if connection.is_cut || connection.is_delivered {
         return None;
     }
-    let Some(server) = &connection.server else {
-        return has_message(connection.client.as_ref()?).then_some(0);
-    };
-    let is_passed_on = connection.account.is_passed_on.load(Acquire);
-    let (sent, unsent) = (connection.account.sent.load(Relaxed), unsent(server));
-    connection.is_delivered = is_passed_on && unsent == 0 && reset_on_close(server, false).is_ok();
+    let (account, server) = (&connection.account, connection.server.as_deref());
+    // This comes first, as its thread takes `is_passed_on` back before it reads.
+    let is_unread = connection.client.as_deref().is_some_and(has_message);
+    if server.is_none() && !account.is_intercepted {
+        return is_unread.then_some(0);
+    }
+    let is_passed_on = !is_unread && account.is_passed_on.load(Acquire);
+    let (sent, unsent) = (account.sent.load(Relaxed), server.map_or(0, unsent));
+    let ends_cleanly = || server.is_none_or(|it| reset_on_close(it, false).is_ok());
+    connection.is_delivered = is_passed_on && unsent == 0 && ends_cleanly();
     (!connection.is_delivered).then_some(sent.saturating_sub(unsent))
 }
 

@@ -10,12 +10,13 @@ use std::{
 use launch::{
     Error, Result, cause,
     host::{denial, gvisor_lacks, sysctl_is},
-    spec::{HostRule, Hosts},
+    spec::Hosts,
 };
 use libc::{NFT_REG_1, NFT_REG_2};
 use nix::errno::Errno;
 
 use super::{
+    allowlist::Allowlist,
     names,
     netlink::{Attrs, Requests},
     rules::ports,
@@ -44,8 +45,8 @@ pub(crate) struct Diversion {
 
 impl Diversion {
     /// Replaces the rules, all in one step.
-    pub(crate) fn set(&self, rules: &[HostRule]) -> Result<()> {
-        self.install(rules).map_err(|errno| match errno {
+    pub(crate) fn set(&self, list: &Allowlist) -> Result<()> {
+        self.install(list).map_err(|errno| match errno {
             Errno::EMSGSIZE => Error::invalid(
                 "--allow-net has too many different ports and addresses; join addresses in ranges",
             ),
@@ -53,12 +54,12 @@ impl Diversion {
         })
     }
 
-    fn install(&self, rules: &[HostRule]) -> nix::Result<()> {
+    fn install(&self, list: &Allowlist) -> nix::Result<()> {
         let names = |port| Match(names::FIRST.into(), names::PREFIX, port);
         let everywhere = |port| EVERYWHERE.map(|address| Match(address, 0, port));
         let (mut on_loopback, mut elsewhere) = (Vec::new(), Vec::new());
         let (localhost, localhost6) = (Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into());
-        for rule in rules {
+        for rule in list.rules() {
             for port in ports(rule).iter().copied().map(Some) {
                 if rule.hosts == Hosts::Loopback {
                     on_loopback.extend([Match(localhost, 32, port), Match(localhost6, 128, port)]);

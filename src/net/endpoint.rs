@@ -24,13 +24,31 @@ pub(super) struct Endpoint {
     pub(super) port: u16,
 }
 
+impl Host {
+    /// What a client may call it.
+    pub(super) fn names(&self) -> Vec<String> {
+        match self {
+            Self::Localhost => ["localhost", "127.0.0.1", "::1"].map(Into::into).into(),
+            _ => vec![self.to_string()],
+        }
+    }
+}
+
 impl Endpoint {
+    pub(super) fn is_name(&self) -> bool {
+        matches!(self.host, Host::Name(_))
+    }
+
     pub(super) fn is_allowed_by(&self, rule: &HostRule) -> bool {
         match &self.host {
             Host::Name(name) => allows_name(rule, name, self.port),
             Host::Address(address) => allows_address(rule, *address, self.port),
             Host::Localhost => host_loopback_port(rule) == Some(self.port),
         }
+    }
+
+    pub(super) fn is_among<'a>(&self, rules: impl IntoIterator<Item = &'a HostRule>) -> bool {
+        rules.into_iter().any(|rule| self.is_allowed_by(rule))
     }
 
     /// The host's loopback is only opened by a rule, since loopback is the sandbox's own.

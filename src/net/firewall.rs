@@ -19,12 +19,12 @@ use launch::{
 };
 
 use super::{
+    allowlist::Allowlist,
     budget::Budget,
     connection_log::ConnectionLog,
     dns::DnsQuery,
     endpoint::{Endpoint, Host},
     names::NameTable,
-    plan::Allowlist,
     rules,
     wire::{self, Question},
 };
@@ -45,12 +45,14 @@ pub(super) enum Resolution {
 
 /// What becomes of one connection.
 pub(super) struct Account {
-    id: u64,
+    pub(super) id: u64,
     pub(super) target: Endpoint,
+    /// Whether the relay reads its requests, and does not just copy bytes.
+    pub(super) is_intercepted: bool,
     began: Instant,
     pub(super) sent: AtomicU64,
     pub(super) received: AtomicU64,
-    /// Whether all that the client sent, and its end, has been passed on.
+    /// Whether all that the client sent has been passed on. Unless it is intercepted, its end too.
     pub(super) is_passed_on: AtomicBool,
     /// The first reason for which it was refused or cut.
     stopped: OnceLock<String>,
@@ -96,11 +98,8 @@ impl OpenConnection {
     }
 }
 
-#[derive(Default)]
 pub(super) struct FirewallState {
-    pub(super) rules: Vec<HostRule>,
-    /// Whether a connection that no rule allows is held for approval.
-    holds_unlisted: bool,
+    pub(super) list: Arc<Allowlist>,
     pub(super) budget: Budget,
     names: NameTable,
     pub(super) connections: HashMap<u64, OpenConnection>,
@@ -130,32 +129,51 @@ impl FirewallState {
     }
 
     fn allows(&self, target: &Endpoint) -> bool {
-        self.rules.iter().any(|rule| target.is_allowed_by(rule))
+        target.is_among(self.list.rules())
     }
 
     fn lists_name(&self, name: &str) -> bool {
-        self.rules.iter().any(|rule| rule.knows_name(name))
+        self.list.rules().any(|rule| rule.knows_name(name))
     }
 
     fn knows_name(&self, name: &str) -> bool {
-        let any = self.holds_unlisted.then_some(&rules::ANY);
-        (self.rules.iter().chain(any)).any(|rule| rule.knows_name(name))
+        let any = self.list.holds_unlisted.then_some(&rules::ANY);
+        (self.list.rules().chain(any)).any(|rule| rule.knows_name(name))
     }
 
-    /// Resets the connections that this rule covered and no other does, and counts them.
-    pub(super) fn revoke(&mut self, revoked: &HostRule) -> usize {
-        self.rules.retain(|rule| rule != revoked);
-        let mut count = 0;
+    /// Resets the connections that must not go on under the new list, and counts them.
+    pub(super) fn replace(&mut self, list: Allowlist) -> usize {
+        let (old, mut count) = (std::mem::replace(&mut self.list, list.into()), 0);
         for connection in self.connections.values_mut().filter(|it| !it.is_cut) {
-            let covers = |rule| connection.account.target.is_allowed_by(rule);
-            if covers(revoked) && !self.rules.iter().any(covers) {
-                connection.account.stop(&format!("{revoked} was revoked"));
+            if let Some(why) = reason_to_cut(&connection.account, &old, &self.list) {
+                connection.account.stop(&why);
                 connection.cut();
                 count += 1;
             }
         }
         count
     }
+}
+
+/// A request that a rule has let through, or that has carried a secret, may last for hours.
+fn reason_to_cut(account: &Account, old: &Allowlist, new: &Allowlist) -> Option<String> {
+    let target = &account.target;
+    let mut secrets = old.secrets.iter().filter(|it| target.is_among(&it.hosts));
+    let mut requests = (old.requests.iter()).filter(|it| target.is_allowed_by(&it.host));
+    let is_kept =
+        |name| (new.secrets.iter()).any(|it| it.name == name && target.is_among(&it.hosts));
+    let revoked = if let Some(secret) = secrets.find(|it| !is_kept(it.name.as_str())) {
+        secret.to_string()
+    } else if let Some(rule) = requests.find(|it| !new.requests.contains(it)) {
+        rule.to_string()
+    } else if !target.is_among(new.rules()) {
+        let mut rules = old.rules();
+        rules.find(|it| target.is_allowed_by(it))?.to_string()
+    } else {
+        let is_unread = !account.is_intercepted && target.is_among(new.intercepted());
+        return is_unread.then(|| "its host has been given a secret or a rule".into());
+    };
+    Some(format!("{revoked} was revoked"))
 }
 
 pub(super) struct Firewall {
@@ -171,21 +189,30 @@ pub(super) struct Firewall {
 
 impl Firewall {
     pub(super) fn new(
-        list: Allowlist,
+        mut list: Allowlist,
         warnings: Channel,
         log: Option<ConnectionLog>,
         capacity: usize,
     ) -> Self {
-        let mut state = FirewallState {
-            rules: list.rules,
-            // Without a log, nobody would be asked.
-            holds_unlisted: list.holds_unlisted && log.is_some(),
-            ..FirewallState::default()
+        // Without a log, nobody would be asked.
+        list.holds_unlisted &= log.is_some();
+        let (mut budget, private) = (Budget::default(), list.private.clone());
+        (budget.connections.rate, budget.requests.rate) =
+            (list.max_connections.0, list.max_requests.0);
+        budget.bytes = list.max_bytes.0;
+        let state = FirewallState {
+            list: list.into(),
+            budget,
+            names: NameTable::default(),
+            connections: HashMap::new(),
+            is_ending: false,
+            lost: None,
+            last_id: 0,
+            last_refused: None,
         };
-        (state.budget.connections, state.budget.bytes) = (list.max_connections.0, list.max_bytes.0);
         Self {
             state: state.into(),
-            private: list.private,
+            private,
             left: Condvar::new(),
             warnings,
             log,
@@ -198,7 +225,7 @@ impl Firewall {
     }
 
     /// Tells the user. A flood is thinned rather than waited for.
-    fn say(&self, line: &str) {
+    pub(super) fn say(&self, line: &str) {
         let _ = self.warnings.try_send(&wire::shorten(line));
     }
 
@@ -301,7 +328,7 @@ impl Firewall {
         is_listed: bool,
         client: Option<Arc<TcpStream>>,
     ) -> Option<Admission> {
-        let checked = if !(is_listed || state.holds_unlisted && target.can_be_approved()) {
+        let checked = if !(is_listed || state.list.holds_unlisted && target.can_be_approved()) {
             Err(target.refusal())
         } else if state.connections.len() >= self.capacity {
             Err(format!(
@@ -318,6 +345,7 @@ impl Firewall {
         state.last_id += 1;
         let account = Arc::new(Account {
             id: state.last_id,
+            is_intercepted: client.is_some() && target.is_among(state.list.intercepted()),
             target,
             began: Instant::now(),
             sent: AtomicU64::new(0),
@@ -346,7 +374,7 @@ impl Firewall {
         let Some(log) = &self.log else { return };
         let mut state = self.state();
         for connection in state.connections.values_mut().filter(|it| !it.is_delivered) {
-            if connection.server.is_none() {
+            if connection.server.is_none() && !connection.account.is_intercepted {
                 connection.account.stop(ENDED);
             }
             connection.cut();
@@ -382,6 +410,7 @@ impl Admission {
             host: target.host.to_string(),
             port: target.port,
             is_listed: self.is_listed,
+            request: None,
         };
         // The supervisor tells the user of its own refusals.
         let verdict = log.clear(question, client);

@@ -16,7 +16,7 @@ use nix::{
 use super::{
     firewall::Firewall,
     forward::Rewriter,
-    greeting::{Inspection, Inspector},
+    host_check::HostCheck,
     quota::{Quota, QuotaShare},
 };
 
@@ -56,9 +56,8 @@ impl Pipe {
 pub(super) struct Flow<'a> {
     from: &'a TcpStream,
     to: &'a TcpStream,
-    /// Until it has passed the greeting, nothing goes out.
-    inspector: Option<Inspector>,
-    /// While there is one, every byte goes through it.
+    /// While there is one of these, every byte goes through it.
+    check: Option<HostCheck>,
     rewriter: Option<Rewriter>,
     held: Vec<u8>,
     pipe: Option<Pipe>,
@@ -82,14 +81,14 @@ impl<'a> Flow<'a> {
     pub(super) fn new(
         from: &'a TcpStream,
         to: &'a TcpStream,
-        inspector: Option<Inspector>,
+        check: Option<HostCheck>,
         rewriter: Option<Rewriter>,
         passed: &'a AtomicU64,
     ) -> Self {
         Self {
             from,
             to,
-            inspector,
+            check,
             rewriter,
             held: Vec::new(),
             pipe: None,
@@ -100,7 +99,7 @@ impl<'a> Flow<'a> {
     }
 
     pub(super) fn wants_to_write(&self) -> bool {
-        self.in_pipe > 0 || (!self.held.is_empty() && self.inspector.is_none())
+        self.in_pipe > 0 || !self.held.is_empty()
     }
 
     pub(super) fn wants_to_read(&self) -> bool {
@@ -114,6 +113,7 @@ impl<'a> Flow<'a> {
     pub(super) fn holds_bytes(&self) -> bool {
         self.in_pipe > 0
             || !self.held.is_empty()
+            || self.check.as_ref().is_some_and(HostCheck::holds_bytes)
             || self.rewriter.as_ref().is_some_and(Rewriter::holds_bytes)
     }
 
@@ -136,8 +136,7 @@ impl<'a> Flow<'a> {
                 Some(count) => {
                     let counted = firewall.state().budget.carry(count);
                     counted.map_err(Stop::Refused)?;
-                    self.inspect()?;
-                    self.rewrite()?;
+                    self.rewrite().map_err(Stop::Refused)?;
                 }
             }
         }
@@ -161,7 +160,7 @@ impl<'a> Flow<'a> {
         let mut buffer = [0; BUFFER];
         let count = ready(self.from.read(&mut buffer))?;
         self.held.extend(&buffer[..count.unwrap_or(0)]);
-        let is_plain_copy = self.inspector.is_none() && self.rewriter.is_none();
+        let is_plain_copy = self.check.is_none() && self.rewriter.is_none();
         if count == Some(BUFFER) && is_plain_copy && self.pipe.is_none() {
             self.pipe = Pipe::new();
         }
@@ -187,18 +186,13 @@ impl<'a> Flow<'a> {
         Ok(())
     }
 
-    fn inspect(&mut self) -> Result<(), Stop> {
-        match self.inspector.as_ref().map(|it| it.inspect(&self.held)) {
-            Some(Inspection::Refuse(why)) => return Err(Stop::Refused(why)),
-            Some(Inspection::Pass) => self.inspector = None,
-            Some(Inspection::NeedMore) | None => {}
+    fn rewrite(&mut self) -> Result<(), String> {
+        if let Some(check) = &mut self.check {
+            self.held = check.pass(&self.held)?;
+            self.check.take_if(|it| it.is_finished());
         }
-        Ok(())
-    }
-
-    fn rewrite(&mut self) -> Result<(), Stop> {
-        if let (None, Some(rewriter)) = (&self.inspector, &mut self.rewriter) {
-            self.held = rewriter.rewrite(&self.held).map_err(Stop::Refused)?;
+        if let Some(rewriter) = &mut self.rewriter {
+            self.held = rewriter.rewrite(&self.held)?;
             self.rewriter.take_if(|it| it.is_finished());
         }
         Ok(())

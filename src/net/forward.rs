@@ -4,7 +4,9 @@
 
 use std::mem;
 
-use httparse::{EMPTY_HEADER, Header, Status};
+use httparse::{EMPTY_HEADER, Status};
+
+use super::framing::{Body, is_named};
 
 const LONGEST_HEAD: usize = 64 << 10;
 const MOST_HEADERS: usize = 256;
@@ -26,8 +28,8 @@ const WITHHELD: [&str; 9] = [
 pub(crate) struct Forwarding {
     /// The host, with its port unless that is 80.
     pub(super) authority: String,
-    /// The whole header line, or nothing.
-    pub(super) login: String,
+    /// The value of `Proxy-Authorization`.
+    pub(super) login: Option<String>,
     /// How a message about a failure starts.
     pub(super) failure: String,
 }
@@ -44,10 +46,7 @@ pub(crate) struct Rewriter {
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Stage {
     RequestHead,
-    Body(u64),
-    ChunkSize,
-    /// With no bytes left, its line end is due.
-    Chunk(u64),
+    Body(Body),
     Surplus,
     ResponseHead,
     ResponseBody,
@@ -60,6 +59,10 @@ pub(super) fn starts_like_a_request(bytes: &[u8]) -> bool {
     let mut headers = [EMPTY_HEADER; MOST_HEADERS];
     let mut request = httparse::Request::new(&mut headers);
     request.parse(bytes).is_ok() && request.method.is_some_and(is_forwarded)
+}
+
+pub(super) fn login_line(login: Option<&str>) -> String {
+    login.map_or(String::new(), |it| format!("Proxy-Authorization: {it}\r\n"))
 }
 
 /// The proxy itself answers TRACE, with the request and so with the login.
@@ -75,6 +78,14 @@ impl Forwarding {
 
     pub(super) fn response(&self) -> Rewriter {
         self.rewriter(Stage::ResponseHead)
+    }
+
+    /// Squid's own error pages can quote the request, and so the login.
+    pub(super) fn check_answer(&self, status: u16, is_squids: bool) -> Result<(), String> {
+        match status == 407 || is_squids && self.login.is_some() {
+            true => Err(super::proxy::declined(status)),
+            false => Ok(()),
+        }
     }
 
     fn rewriter(&self, stage: Stage) -> Rewriter {
@@ -103,8 +114,13 @@ impl Forwarding {
             return Err("it gives no tunnel, which this kind of request needs".into());
         }
         let minor = request.version.unwrap_or(0);
-        let (framing, next) = framing(request.headers, minor)?;
-        let (authority, login) = (&self.authority, &self.login);
+        let body = Body::of(request.headers, minor > 0)?;
+        let framing = match body {
+            Some(Body::Bytes(length)) => format!("Content-Length: {length}\r\n"),
+            Some(_) => "Transfer-Encoding: chunked\r\n".into(),
+            None => String::new(),
+        };
+        let (authority, login) = (&self.authority, login_line(self.login.as_deref()));
         let start = format!(
             "{method} http://{authority}{path} HTTP/1.{minor}\r\nHost: {authority}\r\n\
              Connection: close\r\n{login}{framing}"
@@ -116,7 +132,7 @@ impl Forwarding {
             }
         }
         out.extend(b"\r\n");
-        Ok(Some((used, next)))
+        Ok(Some((used, body.map_or(Stage::Surplus, Stage::Body))))
     }
 
     fn response_head(&self, bytes: &[u8], out: &mut Vec<u8>) -> Parsed {
@@ -127,42 +143,13 @@ impl Forwarding {
             return Ok(None);
         };
         let status = response.code.unwrap_or(0);
-        // Squid's own error pages can quote the request, and so the login.
         let is_squids = (response.headers.iter()).any(|it| is_named(it, "x-squid-error"));
-        if status == 407 || is_squids && !self.login.is_empty() {
-            return Err(super::proxy::declined(status));
-        }
+        self.check_answer(status, is_squids)?;
         out.extend(&bytes[..used]);
         Ok(Some(match status {
             ..200 => (used, Stage::ResponseHead),
             _ => (used, Stage::ResponseBody),
         }))
-    }
-}
-
-pub(super) fn is_named(header: &Header, name: &str) -> bool {
-    header.name.eq_ignore_ascii_case(name)
-}
-
-/// The header line that says where the body ends. A request that could be read in two ways is
-/// refused.
-fn framing(headers: &[Header], minor_version: u8) -> Result<(String, Stage), &'static str> {
-    const UNCLEAR: &str = "the length of the request is unclear";
-    let mut found = (headers.iter())
-        .filter(|it| is_named(it, "content-length") || is_named(it, "transfer-encoding"));
-    match (found.next(), found.next()) {
-        (None, _) => Ok((String::new(), Stage::Surplus)),
-        (Some(header), None) if is_named(header, "content-length") => {
-            let length = String::from_utf8_lossy(header.value).parse();
-            let length = length.map_err(|_| UNCLEAR)?;
-            Ok((format!("Content-Length: {length}\r\n"), Stage::Body(length)))
-        }
-        (Some(header), None)
-            if header.value.eq_ignore_ascii_case(b"chunked") && minor_version > 0 =>
-        {
-            Ok(("Transfer-Encoding: chunked\r\n".into(), Stage::ChunkSize))
-        }
-        _ => Err(UNCLEAR),
     }
 }
 
@@ -196,42 +183,18 @@ impl Rewriter {
     }
 
     fn step(&self, bytes: &[u8], out: &mut Vec<u8>) -> Parsed {
-        const MALFORMED: &str = "a chunk of the request is malformed";
         Ok(Some(match self.stage {
             Stage::RequestHead => return self.forwarding.request_head(bytes, out),
             Stage::ResponseHead => return self.forwarding.response_head(bytes, out),
-            Stage::Surplus | Stage::Body(0) => (bytes.len(), Stage::Surplus),
-            Stage::ResponseBody => (copy(bytes, u64::MAX, out), Stage::ResponseBody),
-            Stage::Body(left) => {
-                let used = copy(bytes, left, out);
-                (used, Stage::Body(left - used as u64))
+            Stage::Surplus => (bytes.len(), Stage::Surplus),
+            Stage::ResponseBody => {
+                out.extend(bytes);
+                (bytes.len(), Stage::ResponseBody)
             }
-            Stage::ChunkSize => match httparse::parse_chunk_size(bytes).map_err(|_| MALFORMED)? {
-                Status::Partial => return Ok(None),
-                Status::Complete((used, 0)) => {
-                    out.extend(b"0\r\n\r\n");
-                    (used, Stage::Surplus)
-                }
-                Status::Complete((used, size)) => {
-                    out.extend(format!("{size:x}\r\n").as_bytes());
-                    (used, Stage::Chunk(size))
-                }
+            Stage::Body(body) => match body.step(bytes, out)? {
+                Some((used, rest)) => (used, rest.map_or(Stage::Surplus, Stage::Body)),
+                None => return Ok(None),
             },
-            Stage::Chunk(0) => match bytes {
-                [b'\r'] => return Ok(None),
-                [b'\r', b'\n', ..] => (copy(bytes, 2, out), Stage::ChunkSize),
-                _ => return Err(MALFORMED.into()),
-            },
-            Stage::Chunk(left) => {
-                let used = copy(bytes, left, out);
-                (used, Stage::Chunk(left - used as u64))
-            }
         }))
     }
-}
-
-fn copy(bytes: &[u8], most: u64, out: &mut Vec<u8>) -> usize {
-    let count = most.min(bytes.len() as u64) as usize;
-    out.extend(&bytes[..count]);
-    count
 }

@@ -6,6 +6,7 @@ use super::{
     dns::DnsQuery,
     forward::Forwarding,
     greeting::{Inspection, Inspector},
+    host_check::HostCheck,
 };
 
 /// Says whether the bytes are a query.
@@ -49,7 +50,7 @@ pub fn greeting(bytes: &[u8]) -> bool {
     let is_known = is_http || bytes.starts_with(&[22, 3]);
     for end in (0..bytes.len()).step_by(bytes.len() / 32 + 1) {
         match inspect(&bytes[..end]) {
-            Inspection::NeedMore => {}
+            Inspection::NeedMore | Inspection::Undecided => {}
             Inspection::Pass if !is_known => {}
             early => assert_eq!(early, whole, "after {end} bytes"),
         }
@@ -63,14 +64,15 @@ pub fn greeting(bytes: &[u8]) -> bool {
     }
     head.extend(b"Host: b.test\r\n\r\n");
     assert!(matches!(inspect(&head), Inspection::Refuse(_)));
-    whole == Inspection::Pass
+    let _ = HostCheck::new("a.test").pass(bytes);
+    !matches!(whole, Inspection::NeedMore | Inspection::Refuse(_))
 }
 
 /// A proxy gets at most one request, for `a.test`, however the bytes are split.
 fn forwarded(bytes: &[u8]) {
     let forwarding = Forwarding {
         authority: "a.test".into(),
-        login: String::new(),
+        login: None,
         failure: String::new(),
     };
     let rewrite = |bytes: &[u8], step: usize| {

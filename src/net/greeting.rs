@@ -1,9 +1,9 @@
-//! Reads the first bytes that a client sends, for the host that they ask for. Many sites share
-//! one address, so a TLS or HTTP greeting must name the host that was allowed.
+//! Reads a TLS hello or the head of an HTTP request, for the host that it asks for. Many sites
+//! share one address, so that must be the host that was allowed.
 
 use httparse::{EMPTY_HEADER, Status};
 
-use super::forward::is_named;
+use super::framing::{Body, is_named};
 
 /// The longest greeting that is held back. Browsers' hellos and request heads are far shorter.
 const LONGEST: usize = 64 * 1024;
@@ -16,7 +16,12 @@ const METHODS: [&str; 9] = [
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Inspection {
     NeedMore,
+    /// It is no request yet, and other protocols must not wait for the end of the line.
+    Undecided,
+    /// It is TLS for this host, or no HTTP/1.
     Pass,
+    /// A request for this host, whose head has this many bytes.
+    Request(usize, Option<Body>),
     /// Why, as a sentence that is safe to print.
     Refuse(String),
 }
@@ -40,7 +45,10 @@ impl Inspector {
             _ => self.http(bytes),
         };
         match verdict {
-            Inspection::NeedMore if bytes.len() == LONGEST => self.unreadable("overlong greeting"),
+            Inspection::NeedMore if bytes.len() == LONGEST => {
+                Inspection::Refuse(self.unreadable("overlong greeting"))
+            }
+            Inspection::Undecided if bytes.len() == LONGEST => Inspection::Pass,
             verdict => verdict,
         }
     }
@@ -52,7 +60,7 @@ impl Inspector {
                 return Inspection::NeedMore;
             };
             if header[0] != TLS_HANDSHAKE {
-                return self.unreadable("malformed TLS hello");
+                return Inspection::Refuse(self.unreadable("malformed TLS hello"));
             }
             let Some(fragment) = field(&mut records, 2) else {
                 return Inspection::NeedMore;
@@ -62,22 +70,23 @@ impl Inspector {
                 && let Some(hello) = field(&mut rest, 3)
             {
                 return match server_names(hello).filter(|_| kind == 1) {
-                    Some(names) => self.compare("TLS server name", names),
-                    None => self.unreadable("malformed TLS hello"),
+                    Some(names) => self.compare("TLS server name", names, Inspection::Pass),
+                    None => Inspection::Refuse(self.unreadable("malformed TLS hello")),
                 };
             }
         }
     }
 
-    fn http(&self, bytes: &[u8]) -> Inspection {
+    fn http(&self, all: &[u8]) -> Inspection {
         // Servers skip empty lines before a request.
-        let bytes = bytes.trim_ascii_start();
+        let bytes = all.trim_ascii_start();
         // Servers take request lines that httparse does not, and those must not pass unread.
         let mut lines = bytes.split_inclusive(|&byte| byte == b'\n');
         let first = lines.next().unwrap_or_default();
         if !first.ends_with(b"\n") {
             return match may_start_request(first) {
                 true => Inspection::NeedMore,
+                false if first[0].is_ascii_graphic() => Inspection::Undecided,
                 false => Inspection::Pass,
             };
         }
@@ -86,7 +95,7 @@ impl Inspector {
         let [method, target, .., version] = words[..] else {
             return Inspection::Pass;
         };
-        if !starts_with(version, b"HTTP/") {
+        if !starts_with(version, b"HTTP/") || words == [&b"PRI"[..], b"*", b"HTTP/2.0"] {
             return Inspection::Pass;
         }
         let mut hosts = Vec::new();
@@ -103,24 +112,28 @@ impl Inspector {
         let mut room = vec![EMPTY_HEADER; MOST_HEADERS.min(count)];
         match httparse::parse_headers(&bytes[first.len()..][..length], &mut room) {
             Ok(Status::Partial) => Inspection::NeedMore,
-            Ok(Status::Complete((_, headers))) => {
+            Ok(Status::Complete((used, headers))) => {
                 let named = headers.iter().filter(|it| is_named(it, "host"));
                 hosts.extend(named.map(|it| without_port(it.value)));
-                self.compare("HTTP host", hosts)
+                let length = all.len() - bytes.len() + first.len() + used;
+                match Body::of(headers, !version.ends_with(b".0")) {
+                    Ok(body) => self.compare("HTTP host", hosts, Inspection::Request(length, body)),
+                    Err(_) => Inspection::Refuse(self.unreadable("HTTP request of unclear length")),
+                }
             }
             // Servers differ on what a folded or broken header means.
-            Err(_) => self.unreadable("malformed HTTP head"),
+            Err(_) => Inspection::Refuse(self.unreadable("malformed HTTP head")),
         }
     }
 
-    fn compare(&self, what: &str, names: Vec<&[u8]>) -> Inspection {
+    fn compare(&self, what: &str, names: Vec<&[u8]>, if_same: Inspection) -> Inspection {
         let allowed = &self.allowed;
         let differs = |name: &&[u8]| {
             let name = name.strip_suffix(b".").unwrap_or(name);
             !name.eq_ignore_ascii_case(allowed.as_bytes())
         };
         let Some(name) = names.into_iter().find(differs) else {
-            return Inspection::Pass;
+            return if_same;
         };
         let name = name[..name.len().min(253)].escape_ascii();
         Inspection::Refuse(format!(
@@ -128,9 +141,8 @@ impl Inspector {
         ))
     }
 
-    fn unreadable(&self, what: &str) -> Inspection {
-        let allowed = &self.allowed;
-        Inspection::Refuse(format!("the {what} sent to {allowed} can't be checked"))
+    pub(super) fn unreadable(&self, what: &str) -> String {
+        format!("the {what} sent to {} can't be checked", self.allowed)
     }
 }
 

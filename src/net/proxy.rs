@@ -14,7 +14,7 @@ use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    forward::Forwarding,
+    forward::{Forwarding, login_line},
     upstream::{PATIENCE, connect_to_any},
 };
 
@@ -109,7 +109,8 @@ impl Proxy {
         let failure = format!("could not reach {target} through the proxy in {variable}");
         let attempt = || {
             let (mut stream, login) = self.connect()?;
-            let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{login}\r\n");
+            let line = login_line(login.as_deref());
+            let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{line}\r\n");
             stream.write_all(request.as_bytes())?;
             match read_status(&mut stream)? {
                 200..300 => Ok((stream, None)),
@@ -130,8 +131,8 @@ impl Proxy {
         })
     }
 
-    /// Also returns the header line that logs in, or nothing.
-    fn connect(&self) -> io::Result<(TcpStream, String)> {
+    /// Also returns the header's value that logs in, if there is a login.
+    fn connect(&self) -> io::Result<(TcpStream, Option<String>)> {
         let url = self.url.trim();
         let (scheme, rest) = url.split_once("://").unwrap_or(("http", url));
         if !scheme.eq_ignore_ascii_case("http") {
@@ -147,11 +148,11 @@ impl Proxy {
         let port = port.parse().map_err(not_a_number)?;
         let found = (host.trim_matches(['[', ']']), port).to_socket_addrs()?;
         let addresses: Vec<_> = found.map(|address| address.ip()).collect();
-        let mut header = String::new();
+        let mut header = None;
         if !login.is_empty() {
             let mut pair: Vec<u8> = percent_decode_str(login).collect();
             pair.extend((!login.contains(':')).then_some(b':'));
-            header = format!("Proxy-Authorization: Basic {}\r\n", STANDARD.encode(pair));
+            header = Some(format!("Basic {}", STANDARD.encode(pair)));
         }
         Ok((connect_to_any(&addresses, port)?, header))
     }

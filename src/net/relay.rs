@@ -15,17 +15,19 @@ use launch::{Cannot, Error, Result, cause};
 use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
     sys::{
+        prctl,
         resource::{Resource, getrlimit, setrlimit},
         signal::{SigSet, Signal},
     },
 };
 
 use super::{
-    connection,
+    confine, connection,
     connection_log::ConnectionLog,
     delivery,
     dns::DnsQuery,
     firewall::{Firewall, Resolution},
+    http::{self, Interceptor},
     inside::Inside,
     proxy::Proxies,
     quota::Quota,
@@ -39,6 +41,8 @@ const MOST_CONNECTIONS: u64 = 4096;
 const SPARE_DESCRIPTORS: u64 = 128;
 /// The client's, the server's, and one for a look-up or a second attempt.
 const DESCRIPTORS_EACH: u64 = 3;
+/// An intercepted connection's event loop and its sockets, and a question to the supervisor.
+const FURTHER_DESCRIPTORS: u64 = 7 * http::MOST_CONNECTIONS as u64;
 const STACK: usize = 256 << 10;
 /// The most that is taken from one socket before the others have a turn.
 const TURN: usize = 64;
@@ -54,10 +58,12 @@ struct Relay {
     inside: Inside,
     firewall: Arc<Firewall>,
     proxies: Arc<Proxies>,
+    interceptor: Arc<Interceptor>,
 }
 
 pub(crate) fn main() -> Result<u8> {
     let (mut orders, opening) = wire::RELAY.take_up()?;
+    let _ = prctl::set_name(c"hutch-relay");
     let relay = Relay::open(opening, std::mem::take(&mut orders.fds));
     // If the supervisor has gone, the next read says so.
     let _ = orders.send(&relay.as_ref().err().map(Error::to_string), &[], None);
@@ -70,7 +76,11 @@ fn settle_in() -> io::Result<usize> {
     SigSet::from(Signal::SIGPIPE).thread_set_mask()?;
     let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
     let limit = hard.min(SPARE_DESCRIPTORS + DESCRIPTORS_EACH * MOST_CONNECTIONS);
-    setrlimit(Resource::RLIMIT_NOFILE, limit, hard)?;
+    setrlimit(
+        Resource::RLIMIT_NOFILE,
+        hard.min(limit + FURTHER_DESCRIPTORS),
+        hard,
+    )?;
     Ok((limit.saturating_sub(SPARE_DESCRIPTORS) / DESCRIPTORS_EACH) as usize)
 }
 
@@ -82,7 +92,9 @@ impl Relay {
         let log = opening.has_log.then(|| fds.next().ok_or_else(missing));
         let log = log.transpose()?.map(ConnectionLog::new);
         sys::resolver::use_only_built_in_sources();
+        confine::confine(&opening)?;
         Ok(Self {
+            interceptor: Interceptor::new(&opening.allowlist.secrets).into(),
             inside: Inside::from_fds(fds).ok_or_else(missing)?,
             firewall: Firewall::new(opening.allowlist, warnings, log, capacity).into(),
             proxies: opening.proxies.into(),
@@ -120,22 +132,31 @@ impl Relay {
 
     /// Carries out the next order. `None` if that was the last.
     fn obey(&self, orders: &mut Channel) -> Option<()> {
-        let (order, mut cut) = (orders.receive(None).ok()?, 0);
-        match &order {
-            RelayOrder::Allow(rule) => self.firewall.state().rules.push(rule.clone()),
-            RelayOrder::Revoke(rule) => cut = self.firewall.state().revoke(rule),
-            RelayOrder::Flush => self.note_resets(ALL_RESETS),
+        match orders.receive(None).ok()? {
+            RelayOrder::Replace(list) => {
+                // A reply is scrubbed of a secret before a request can carry it.
+                self.interceptor.learn(&list.secrets);
+                let cut = self.firewall.state().replace(*list);
+                orders.send(&cut, &[], None).ok()
+            }
+            RelayOrder::MakeAuthority(roots) => {
+                let made = self.interceptor.make_authority(&roots);
+                orders.send(&made, &[], None).ok()
+            }
+            RelayOrder::Flush => {
+                self.note_resets(ALL_RESETS);
+                orders.send(&(), &[], None).ok()
+            }
             RelayOrder::Deliver => {
                 self.deliver(Channel::new(orders.fds.pop()?, wire::SHORT));
-                return Some(());
+                Some(())
             }
             RelayOrder::Finish => {
                 self.note_resets(ALL_RESETS);
                 self.firewall.finish();
+                orders.send(&(), &[], None).ok().and(None)
             }
         }
-        orders.send(&cut, &[], None).ok()?;
-        (!matches!(order, RelayOrder::Finish)).then_some(())
     }
 
     /// The wait has a thread of its own, so that a revoke still gets through.
@@ -210,7 +231,8 @@ impl Relay {
             return;
         };
         let (proxies, (hand_over, take_over)) = (Arc::clone(&self.proxies), mpsc::channel());
-        let serve = move |admission| connection::serve(&admission, &client, &proxies);
+        let interceptor = Arc::clone(&self.interceptor);
+        let serve = move |admission| connection::serve(admission, &client, &proxies, &interceptor);
         match spawn(move || take_over.recv().map_or((), serve)) {
             Ok(()) => drop(hand_over.send(admission)),
             Err(error) => admission.refuse(&format!(

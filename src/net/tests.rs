@@ -11,11 +11,13 @@ use launch::spec::HostRule;
 use super::{
     dns::DnsQuery,
     greeting::{Inspection, Inspector},
+    host_check::HostCheck,
     proxy::Proxies,
     public::is_public,
     rules::{allows_address, allows_name},
     upstream::{in_hosts_file, permitted},
 };
+use crate::fuzz::dice::Dice;
 
 fn ip(text: &str) -> IpAddr {
     text.parse().unwrap()
@@ -228,7 +230,7 @@ fn a_greeting_must_name_the_allowed_host_however_it_is_split() {
         }
         let verdict = inspector.inspect(&greeting);
         assert_ne!(verdict, Inspection::NeedMore, "{shown}");
-        assert_eq!(verdict == Inspection::Pass, passes, "{shown}");
+        assert_eq!(!matches!(verdict, Inspection::Refuse(_)), passes, "{shown}");
     }
 }
 
@@ -244,8 +246,28 @@ fn other_protocols_pass_at_once() {
         b"PRI * HTTP/2.0\r\n\r\n",
     ];
     for greeting in greetings {
-        let verdict = Inspector::new("a.org").inspect(greeting);
-        assert_eq!(verdict, Inspection::Pass, "{}", greeting.escape_ascii());
+        assert_eq!(HostCheck::new("a.org").pass(greeting), Ok(greeting.into()));
+    }
+}
+
+#[test]
+fn each_request_of_a_connection_must_name_the_host_however_they_are_split() {
+    let other = "GET / HTTP/1.1\r\nHost: b.org\r\n\r\n";
+    let start = "POST / HTTP/1.1\r\nHost: a.org\r\n";
+    let sized = format!("{start}Content-Length: {}\r\n\r\n{other}", other.len());
+    let chunks = format!("{:x}\r\n{other}\r\n0\r\n\r\n", other.len());
+    let chunked = format!("{start}Transfer-Encoding: chunked\r\n\r\n{chunks}");
+    let (bare, mut dice) = (format!("{start}\r\n"), Dice::new());
+    for _ in 0..500 {
+        let fine =
+            String::from_iter((0..dice.below(4)).map(|_| dice.pick(&[&*sized, &chunked, &bare])));
+        let (mut check, size) = (HostCheck::new("a.org"), dice.below(90) + 1);
+        let mut pass = |text: &str| {
+            let pieces = text.as_bytes().chunks(size).map(|it| check.pass(it));
+            pieces.collect::<Result<Vec<_>, _>>().map(|it| it.concat())
+        };
+        assert_eq!(pass(&fine), Ok(fine.clone().into()));
+        assert!(pass(other).unwrap_err().contains("b.org"));
     }
 }
 

@@ -4,12 +4,11 @@
 
 use std::time::Duration;
 
-use launch::spec::HostRule;
 use serde::{Deserialize, Serialize};
 
-use super::{plan::Allowlist, proxy::Proxies};
+use super::{allowlist::Allowlist, proxy::Proxies};
 use crate::{
-    events::ConnectionEnd,
+    events::{ConnectionEnd, HttpRequest},
     helper::{self, HelperRole},
 };
 
@@ -17,11 +16,11 @@ pub(crate) const SUBCOMMAND: &str = helper::subcommand!("relay");
 pub(crate) const RELAY: HelperRole = HelperRole {
     name: "network relay",
     arguments: &[SUBCOMMAND],
-    longest_message: 4 << 20,
+    longest_message: 32 << 20,
     lingers: false,
 };
 /// The limit on every other channel.
-pub(crate) const SHORT: usize = 8192;
+pub(crate) const SHORT: usize = 16 << 10;
 /// The longest that `RelayOrder::Deliver` waits.
 pub(crate) const DELIVERY_TIME: Duration = Duration::from_secs(30);
 
@@ -32,13 +31,18 @@ pub(crate) struct RelaySetup {
     pub(crate) allowlist: Allowlist,
     pub(crate) proxies: Proxies,
     pub(crate) has_log: bool,
+    /// Without these, the relay goes without a layer that the host lacks.
+    pub(crate) needs_landlock: bool,
+    pub(crate) needs_seccomp: bool,
 }
 
-/// The answer is how many connections were cut.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum RelayOrder {
-    Allow(HostRule),
-    Revoke(HostRule),
+    /// The answer is how many connections were cut.
+    Replace(Box<Allowlist>),
+    /// Has the certificates by which hosts are verified. The answer is that of the sandbox's own
+    /// authority, or an error. Both are PEM text.
+    MakeAuthority(String),
     /// Is answered once every refusal so far has been sent as a warning.
     Flush,
     /// The sandbox's processes have gone. It has no answer but on the channel that it carries: what
@@ -56,6 +60,8 @@ pub(crate) enum ConnectionReport {
     Question(Question),
     /// Its `number` is the id of its question, if it came so far.
     Ended(ConnectionEnd),
+    /// A request that the relay has refused by itself. Its `number` is the id of its connection.
+    Refused(HttpRequest),
     /// So many refusals came too fast to be told.
     Dropped(u64),
 }
@@ -67,6 +73,17 @@ pub(crate) struct Question {
     pub(crate) port: u16,
     /// Whether a rule allows it.
     pub(crate) is_listed: bool,
+    /// Set if it is about a request on a connection that has been allowed.
+    pub(crate) request: Option<RequestHead>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct RequestHead {
+    pub(crate) method: String,
+    /// Each way to read its path, the normal one first.
+    pub(crate) paths: Vec<String>,
+    /// The names of the secrets that it carries.
+    pub(crate) secrets: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -79,5 +96,5 @@ pub(crate) enum Clearance {
 
 /// So short that it fits in a packet, however JSON spells it.
 pub(crate) fn shorten(reason: &str) -> String {
-    reason[..reason.floor_char_boundary(SHORT / 8)].into()
+    reason[..reason.floor_char_boundary(SHORT / 16)].into()
 }

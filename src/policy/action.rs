@@ -21,6 +21,12 @@ pub(crate) enum Action {
         host: String,
         port: u16,
     },
+    HttpRequest {
+        host: String,
+        port: u16,
+        method: String,
+        path: String,
+    },
     RunCommand {
         argv: Vec<String>,
         /// Only in an image, and spelled as the caller or the image has it.
@@ -47,6 +53,14 @@ impl fmt::Display for Action {
             Self::Grant { path, access } => write!(f, "grant {path:?} ({access})"),
             Self::ApplyChange { path } => write!(f, "apply the change to {path:?}"),
             Self::Connect { host, port } => write!(f, "connect to {}:{port}", host.escape_debug()),
+            Self::HttpRequest {
+                host,
+                port,
+                method,
+                path,
+            } => {
+                write!(f, "send {:?}", format!("{method} {host}:{port}{path}"))
+            }
             Self::RunCommand { argv, user } => {
                 write!(f, "run {}", quote(&argv.join(" ")))?;
                 user.iter()

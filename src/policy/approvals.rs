@@ -130,8 +130,10 @@ impl HeldQueue {
     /// The sandbox only sees an errno for these, while any other refusal is its caller's error.
     fn refuse(&mut self, action: &Action, why: &str) -> String {
         let line = format!("refused to {action}: {why}");
-        if matches!(action, Action::ReadFile { .. } | Action::Connect { .. })
-            && self.notes.add(&line, false)
+        if matches!(
+            action,
+            Action::ReadFile { .. } | Action::Connect { .. } | Action::HttpRequest { .. }
+        ) && self.notes.add(&line, false)
         {
             self.ring();
         }

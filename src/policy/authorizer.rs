@@ -21,7 +21,6 @@ use crate::events::{Decision, Event, bus::EventBus, labels};
 const DEFAULT_ASK_TIMEOUT: Duration = Duration::from_secs(60);
 /// The policy's package, as OPA's decision log spells it.
 const PATH: &str = "agent/sandbox";
-const UNLISTED: &str = "no --allow-net covers it";
 
 pub(crate) enum Ruling {
     Allowed,
@@ -94,11 +93,11 @@ impl Authorizer {
         }
     }
 
-    /// Rules on a connection that no option allows. Only a person can let it through.
+    /// Rules on a connection or a request that no option allows. Only a person can let it through.
     pub(crate) fn unlisted(&self, action: &Action) -> Ruling {
         match self.holds_unlisted {
             true => self.rule(action, true),
-            false => self.approvals.refuse(action, UNLISTED),
+            false => self.approvals.refuse(action, unlisted(action)),
         }
     }
 
@@ -211,7 +210,7 @@ impl Authorizer {
             }
             reasons.extend(rules.into_iter().flat_map(|rules| rules.reasons));
         }
-        reasons.extend(is_unlisted.then(|| UNLISTED.into()));
+        reasons.extend(is_unlisted.then(|| unlisted(action).into()));
         match verdict {
             Verdict::Allow => Ruling::Allowed,
             Verdict::Hold => self.approvals.hold(action, input, reasons),
@@ -257,9 +256,19 @@ impl Drop for Authorizer {
     }
 }
 
+fn unlisted(action: &Action) -> &'static str {
+    match action {
+        Action::HttpRequest { .. } => "no --allow-http covers it",
+        _ => "no --allow-net covers it",
+    }
+}
+
 fn weigh(rules: &Rules, action: &Action, is_unlisted: bool) -> Verdict {
-    let is_allowed_by_default =
-        matches!(action, Action::RunCommand { .. } | Action::RunCode { .. });
+    // A request's connection has been allowed already.
+    let is_allowed_by_default = matches!(
+        action,
+        Action::RunCommand { .. } | Action::RunCode { .. } | Action::HttpRequest { .. }
+    );
     if rules.deny {
         Verdict::Refuse(match &rules.reasons[..] {
             [] => "the policy denies it".into(),

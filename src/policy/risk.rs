@@ -25,6 +25,7 @@ const RUN_BY_HOST: &str = ".bashrc .envrc .git .github .gitlab-ci.yml .husky .pr
 const SYSTEM_FOLDERS: &str = "/bin /boot /dev /etc /lib /proc /run /sbin /sys /usr";
 const HOME_FOLDERS: &str = "/home /root";
 const WEB_PORTS: &str = "80 443";
+const READING_METHODS: &str = "GET HEAD OPTIONS";
 const RISKY_PROGRAMS: &str = "apt apt-get chmod chown curl dd docker kubectl nc npm npx pip pip3 \
     rm rsync scp shred ssh su sudo wget";
 const READING_PROGRAMS: &str = "cat cmp cut date diff du echo false grep head id ls pwd stat tail \
@@ -42,6 +43,7 @@ pub(super) fn of(action: &Action) -> Risk {
             let is_web = lists(WEB_PORTS, &port.to_string());
             (is_address || host == "localhost" || !is_web, false)
         }
+        Action::HttpRequest { method, .. } => (method == "DELETE", lists(READING_METHODS, method)),
         Action::RunCommand { argv, .. } => (
             (argv.iter()).any(|argument| mentions(RISKY_PROGRAMS, argument, "-_.")),
             (argv.first()).is_some_and(|program| lists(READING_PROGRAMS, program)),
@@ -127,6 +129,7 @@ mod tests {
             SYSTEM_FOLDERS,
             HOME_FOLDERS,
             WEB_PORTS,
+            READING_METHODS,
             RISKY_PROGRAMS,
             READING_PROGRAMS,
             RISKY_CODE,
@@ -153,6 +156,12 @@ mod tests {
                         let (host, port) = (host.into(), port.parse().unwrap());
                         Action::Connect { host, port }
                     }
+                    "http_request" => Action::HttpRequest {
+                        host: "example.com".into(),
+                        port: 443,
+                        method: example.into(),
+                        path: "/".into(),
+                    },
                     "run_command" => Action::RunCommand {
                         argv: example.splitn(3, ' ').map(Into::into).collect(),
                         user: None,

@@ -69,9 +69,18 @@ impl Prepared {
             ("cpu-time", or_none(limits.cpu_time.map(Span))),
             ("timeout", or_none(limits.timeout.map(Span))),
             ("max-output", or_none(limits.max_output.map(ByteSize))),
-            ("allow-net", list(&network.rules)),
+            ("allow-net", list(&network.hosts)),
+            (
+                "allow-http",
+                list(&Vec::from_iter(
+                    network.requests.iter().map(|it| format!("'{it}'")),
+                )),
+            ),
+            ("secret", list(&network.secrets)),
+            ("publish", list(&self.features.network.plan.ports)),
             ("private", list(&network.private)),
             ("connections", network.max_connections.to_string()),
+            ("requests", network.max_requests.to_string()),
             ("net-bytes", network.max_bytes.to_string()),
             ("audit", or_none(spec.audit.as_deref().map(Path::display))),
         ];

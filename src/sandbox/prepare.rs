@@ -13,13 +13,13 @@ use launch::{
 use super::acquire::{Acquired, Acquiring, acquire};
 use crate::{
     calls::plan::HeldCalls,
-    etc::{Settings, certificates},
+    etc::{self, Settings, certificates},
     events::{bus::EventBus, labels},
     files::{cow::Cows, home::KeptHome},
     git::portable,
     image::root::ImageRoot,
     masks::{Guarded, MAX_HIDDEN},
-    net::{network::Network, plan::NetworkPlan},
+    net::{network::Network, plan::NetworkPlan, trust},
     no_namespaces::NoNamespaces,
     policy::{
         Authorizer, PolicyFile, ask_policy,
@@ -68,7 +68,8 @@ impl Prepared {
         let image = ImageRoot::of(spec, &mut plan)?;
 
         let authorizer = Authorizer::new(&plan.id, spec, bus)?;
-        let network = NetworkPlan::new(spec, bus, authorizer.clone())?;
+        let network = NetworkPlan::new(spec, &mut plan, bus, authorizer.clone())?;
+        let in_etc = etc::named_files(spec)?;
         let policy_file = ask_policy(spec, &plan.grants, authorizer.as_deref())?;
         let mut judged = Judged::choose(spec, &mut plan)?;
         let denied = reads::denied_paths(spec, &mut plan, authorizer.as_deref(), MAX_HIDDEN)?;
@@ -112,6 +113,9 @@ impl Prepared {
             features.live_paths.note(spec, &plan.grants);
             features.live_paths.secrets = guarded.secrets();
             features.live_paths.hidden = guarded.hidden();
+            if !spec.rw.is_empty() {
+                features.network.expect_writes();
+            }
         }
 
         if let Some(no_namespaces) = &mut features.no_namespaces {
@@ -128,6 +132,9 @@ impl Prepared {
             features.before_grants(&mut root.layout, &mut plan, spec, &read_only)?;
             features.mount_grants(&mut root, &mut plan, &mut guarded)?;
             toolchains.link(&mut root.layout)?;
+            for (path, text) in in_etc {
+                root.layout.make(path, Action::File(text))?;
+            }
             features.after_grants(&mut root.layout, &plan, spec, &guarded)?;
             root.finish(&plan, &mut resources)?;
             (features.image.iter_mut()).try_for_each(|it| it.finish(&plan, &mut resources))?;
@@ -136,6 +143,7 @@ impl Prepared {
             home.furnish(&mut resources.steps, &mut plan)?;
             (resources.disposable_cwd).take_if(|_| plan.cwd.starts_with(&plan.home));
         }
+        features.network.plan.furnish(&mut plan, argv)?;
         if let Some(authorizer) = &features.authorizer {
             let user = features.image.as_ref().map(|it| it.user_to_judge(None));
             authorizer.require_first_command(argv, user)?;
@@ -160,12 +168,14 @@ impl Features {
         spec: &Spec,
         read_only: &[PathBuf],
     ) -> Result<()> {
-        if spec.is_changeable() || self.network.plan.starts_at_launch() {
+        if spec.is_changeable() || self.network.plan.has_relay() {
             certificates::carry_in(layout, plan, spec.is_forked)?;
         }
         if spec.is_changeable() {
             self.live_paths.prepare(layout)?;
             self.cows.allow_swaps(layout, &plan.grants, read_only)?;
+        } else if self.network.plan.intercepts() {
+            trust::make_room(layout)?;
         }
         Ok(())
     }

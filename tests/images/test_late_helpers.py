@@ -24,7 +24,7 @@ USE_DEPUTIES = """
 def exposed(contained, busybox):
     """A caller whose copy of both programs lies in a grant, and the options for that."""
     folder, mark = contained.mkdir("programs"), contained.folder / "mark"
-    for name in "hutch", "hutch-services":
+    for name in "hutch", "hutch-services", "hutch-relay":
         copy = shutil.copy(contained.binary.with_name(name), folder)
         shutil.chown(copy, contained.caller.uid, contained.caller.gid)
     hutch = replace(contained, binary=folder / "hutch").within("env", f"MARK={mark}")

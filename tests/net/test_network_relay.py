@@ -51,9 +51,9 @@ def test_the_relay_starts_on_first_use(online):
 
 @pytest.fixture
 def installed(online):
-    """A copy of both programs that a test may grant or damage."""
+    """A copy of the programs that a test may grant or damage."""
     folder = online.mkdir("bin")
-    for name in ("hutch", "hutch-services"):
+    for name in ("hutch", "hutch-services", "hutch-relay"):
         shutil.copy(online.binary.with_name(name), folder)
     return dataclasses.replace(online, binary=folder / "hutch")
 
@@ -67,7 +67,7 @@ def test_the_relay_starts_at_once_if_the_sandbox_could_rewrite_it(installed, gra
 
 def test_if_the_relay_cannot_start_the_network_is_off_and_the_user_is_told(installed, lab):
     with installed.running(f"echo ready; read _; {GET} {HELLO_URL} || echo off", *ALLOW) as process:
-        installed.binary.with_name("hutch-services").unlink()
+        installed.binary.with_name("hutch-relay").unlink()
         stdout, stderr = process.communicate("\n", timeout=120)
     assert (stdout, process.returncode) == ("off\n", 125)
     assert told(Result(process.returncode, stdout, stderr), "cannot start the network relay")

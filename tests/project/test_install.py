@@ -106,9 +106,9 @@ def test_cargo_installs_from_a_git_url(hutch, repository):
         "Key not found!"
     )
     assert hutch.outside(root / "bin/hutch", "ps", env=env).code == 0
-    for program in ("hutch", "hutch-services"):
+    for program in ("hutch", "hutch-services", "hutch-relay"):
         headers = subprocess.check_output(["readelf", "-lW", root / "bin" / program], text=True)
-        assert "type is EXEC" in headers
+        assert f"type is {'DYN' if program == 'hutch-relay' else 'EXEC'}" in headers
         assert "INTERP" not in headers
 
 

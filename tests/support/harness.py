@@ -95,6 +95,7 @@ class Hutch:
     folder: Path
     reports: Path
     wrapper: Sequence[Arg] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
 
     def run(self, *args: Arg, **how: Any) -> Result:
         """`hutch run ARGS`, with its report."""
@@ -157,6 +158,9 @@ class Hutch:
         """The same, with each call made through a wrapping command."""
         return replace(self, wrapper=(*self.wrapper, *wrapper))
 
+    def with_variables(self, **variables: str) -> Self:
+        return replace(self, variables={**self.variables, **variables})
+
     def mkdir(self, name: str | Path) -> Path:
         """Makes a folder that the caller owns, below `folder`."""
         path = self.folder / name
@@ -193,5 +197,5 @@ class Hutch:
             "errors": "backslashreplace",
             **self.caller.popen_options(),
             **how,
-            "env": {**self._environment(), **how.get("env", {})},
+            "env": {**self._environment(), **self.variables, **how.get("env", {})},
         }

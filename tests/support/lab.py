@@ -5,6 +5,7 @@ saw during the test. lab_servers.py has the names, addresses and ports.
 """
 
 import ctypes
+import json
 import os
 import re
 import shutil
@@ -16,6 +17,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import api_server
 import lab_servers
 from harness import PYTHON, Caller, Hutch, Result
 
@@ -24,6 +26,8 @@ OTHER = "other.test"
 HELLO_URL = f"https://{ALLOWED}/hello"
 # When its client is gone, `lab.seen("cut")` gains the host.
 ENDLESS_URL = f"https://{ALLOWED}/endless"
+# It is only there within `Lab.with_api`.
+API = f"{ALLOWED}:{api_server.TLS_PORT}"
 CURL = ("curl", "--silent", "--show-error", "--fail", "--globoff")
 TRUST_VARIABLES = (
     *("SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "PIP_CERT"),
@@ -52,6 +56,22 @@ class Lab:
         """Each DNS "query", web "request", "cut" download, proxy "tunnel" or text "heard"."""
         events = (line.partition(" ") for line in (self.folder / "events").read_text().split("\n"))
         return [text for own, _, text in events if own == kind]
+
+    def requests(self) -> list[dict[str, Any]]:
+        """Those that the API has got."""
+        return [json.loads(it) for it in self.seen("api")]
+
+    @contextmanager
+    def with_api(self) -> Iterator[None]:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        command = (PYTHON, "-IS", api_server.__file__)
+        with subprocess.Popen(command, cwd=self.folder, preexec_fn=self.enter, **pipes) as process:
+            try:
+                assert process.stdout
+                assert process.stdout.readline() == b"ready\n", "the API did not start"
+                yield
+            finally:
+                process.kill()
 
     def forget(self) -> None:
         (self.folder / "events").write_text("")

@@ -39,7 +39,6 @@ _T = TypeVar("_T")
 _S = TypeVar("_S", bound="Sandbox")
 
 _NO_SERVER = "there is no server to reach"
-_NO_PORTS = "nothing outside can connect to a sandbox, so run the client inside it"
 _NO_URLS = "use files.read() and files.write()"
 _NO_PAUSE = "workspace= keeps files between sandboxes"
 _NO_SNAPSHOTS = "use sandbox.hutch.snapshot() and sandbox.hutch.rollback()"
@@ -67,7 +66,6 @@ class Base:
     default_sandbox_timeout = 300
     default_template = TEMPLATE
 
-    get_host = Unsupported(_NO_PORTS)
     download_url = Unsupported(_NO_URLS)
     upload_url = Unsupported(_NO_URLS)
     pause = Unsupported(_NO_PAUSE)
@@ -113,6 +111,11 @@ class Base:
         """The sandbox beneath, for snapshots, grants, diffs and the audit log."""
         return self._session.box
 
+    def get_host(self, port: int) -> str:
+        """Where this machine reaches the server on `port` inside. It has no TLS: use http://."""
+        with self._session.call():
+            return f"127.0.0.1:{self._session.box.publish(int(port))}"
+
 
 class Sandbox(Base):
     """E2B's sandbox, on this machine. `Sandbox.create()` starts one."""
@@ -147,7 +150,7 @@ class Sandbox(Base):
         for name, given, instead in (
             ("mcp", mcp, _NO_GATEWAY),
             ("network", network, "name the hosts to reach in allow_net="),
-            ("iam", iam, "pass a token in envs="),
+            ("iam", iam, "pass a token in secret="),
             ("lifecycle", lifecycle, _NO_PAUSE),
             ("volume_mounts", volume_mounts, "grant folders with ro=, rw= or cow="),
         ):

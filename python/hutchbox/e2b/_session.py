@@ -39,7 +39,7 @@ _LONGEST_SECONDS = 10 * 365 * 86400
 # The least time that a new sandbox has, until it is set up and gets its own.
 _SET_UP_SECONDS = 120
 # With these, the end of a sandbox writes or frees something on the host, or it needs this process.
-_TIED_TO_THE_PROCESS = ("rw", "workspace", "name", "audit", "report", "on_approval")
+_TIED_TO_THE_PROCESS = ("rw", "workspace", "name", "audit", "report", "publish", "on_approval")
 
 # Those that this process has started. Some would end if they were collected.
 _started: dict[str, Session] = {}
@@ -75,7 +75,7 @@ class Session:
                 record = Record(
                     template=options.get("image") or TEMPLATE,
                     metadata=metadata,
-                    online=bool(options.get("allow_net")),
+                    online=bool(_way_out(options)),
                     started_at=now,
                     end_at=now + life,
                     contexts=session.contexts.first(),
@@ -200,6 +200,11 @@ def ignore_connection_options(opts: Mapping[str, object]) -> None:
         raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
 
 
+def _way_out(options: Mapping[str, Any]) -> str | None:
+    """A keyword that allows hosts, if one is given."""
+    return next(filter(options.get, ("allow_net", "allow_http", "secret", "preset")), None)
+
+
 def hutch_options(
     opts: Mapping[str, Any],
     template: str | None,
@@ -228,9 +233,9 @@ def hutch_options(
                 *([env] if isinstance(env, str) else env),
                 *map("=".join, envs.items()),
             ]
-    if internet is False and options.get("allow_net"):
-        raise InvalidArgumentException("allow_internet_access=False contradicts allow_net=")
-    if internet and not options.get("allow_net"):
+    if internet is False and (keyword := _way_out(options)):
+        raise InvalidArgumentException(f"allow_internet_access=False contradicts {keyword}=")
+    if internet and not _way_out(options):
         warnings.warn(
             "allow_internet_access=True has no effect: the network stays off; "
             'name the hosts to reach, as in allow_net=["pypi.org"]',

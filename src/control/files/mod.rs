@@ -21,19 +21,14 @@ use std::{
 use launch::{
     Cannot, Error, GRACE, Result, Status, has_passed, lock, readable, supervisor::HOSTS_MEMFD, text,
 };
-use nix::{
-    errno::Errno,
-    poll::PollFlags,
-    sys::resource::{Resource, getrlimit},
-};
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use nix::{errno::Errno, poll::PollFlags};
 use serde_json::json;
 
 use self::answers::{Answers, garbled};
 pub(crate) use self::wire::{Call, Entry, FileCall, FileError};
 use super::{Connection, Exec, Reply, Request, Server};
 use crate::{
-    helper::OWN_PROGRAM,
+    helper::{OWN_PROGRAM, sealed_copy},
     live::{ExecParent, Job, JobEvent, duration},
 };
 
@@ -45,20 +40,7 @@ fn program(server: &Server) -> io::Result<File> {
     if let Some(copy) = &*kept {
         return copy.try_clone();
     }
-    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-    let mut copy = File::from(match memfd_create(c"hutch", flags | MemfdFlags::EXEC) {
-        // Before Linux 6.3, every memfd can be executed.
-        Err(rustix::io::Errno::INVAL) => memfd_create(c"hutch", flags),
-        made => made,
-    }?);
-    let mut own = File::open(OWN_PROGRAM)?;
-    // To write past that limit would end this process, and with it the sandbox.
-    if own.metadata()?.len() > getrlimit(Resource::RLIMIT_FSIZE)?.0 {
-        return Err(io::Error::other("it is larger than \"ulimit -f\" allows"));
-    }
-    io::copy(&mut own, &mut copy)?;
-    let seals = SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL;
-    fcntl_add_seals(&copy, seals)?;
+    let copy = sealed_copy(&mut File::open(OWN_PROGRAM)?)?;
     HOSTS_MEMFD.store(copy.metadata()?.ino(), Relaxed);
     kept.insert(copy).try_clone()
 }

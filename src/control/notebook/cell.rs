@@ -171,6 +171,12 @@ pub(in crate::control) fn run_cell(
             )));
         }
     }
+    let texts = cell.env.values().map(String::as_bytes).chain([&code[..]]);
+    server.live().keep_secrets_from("the cell", texts)?;
+    // The interpreter may have started before these were granted.
+    for (name, value) in server.live().sandbox.features.network.later_variables() {
+        cell.env.entry(name).or_insert(value);
+    }
     let notebook = server.notebooks.get(&cell.notebook)?;
     let busy = server.activity.begin(Kind::Cell);
     let mut caller = Caller::new(server, &notebook, Some(client));

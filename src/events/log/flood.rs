@@ -27,7 +27,10 @@ pub(super) struct FloodKind {
 impl FloodKind {
     pub(super) fn of(event: &Event) -> Option<Self> {
         let is_from_inside = |input: &serde_json::Value| {
-            matches!(input["action"].as_str(), Some("read_file" | "connect"))
+            matches!(
+                input["action"].as_str(),
+                Some("read_file" | "connect" | "http_request")
+            )
         };
         let (name, burst, per_second) = match event {
             Event::Open { .. } => ("open", 100_000, 5000),
@@ -36,6 +39,7 @@ impl FloodKind {
             // A connection that goes ahead is always recorded. The supervisor slows a flood of
             // those.
             Event::Connection(it) if it.number.is_none() => ("connection", 10_000, 500),
+            Event::HttpRequest(it) if it.refused.is_some() => ("http_request", 10_000, 500),
             Event::DeniedSyscall { .. } => ("denied_syscall", 1000, 100),
             Event::Decision(it) if is_from_inside(&it.input) => ("decision", 50_000, 2000),
             Event::Approval(it)

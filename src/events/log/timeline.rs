@@ -35,6 +35,7 @@ pub(crate) fn is_refusal(event: &Event) -> bool {
     match event {
         Event::DeniedSyscall { .. } | Event::Failed { .. } => true,
         Event::Connection(it) => it.refused.is_some(),
+        Event::HttpRequest(it) => it.refused.is_some(),
         Event::Decision(it) => verdict(&it.result) == "refused",
         Event::Approval(it) => !it.approved,
         _ => false,
@@ -93,6 +94,15 @@ fn summary(event: &Event) -> String {
             };
             format!("{}{} {what}", word(&it.host), after(":", it.port))
         }
+        Event::HttpRequest(it) => {
+            let place = word(&format!("{}:{}{}", it.host, it.port, it.path));
+            let secrets = after(
+                " with ",
+                (!it.secrets.is_empty()).then(|| words(&it.secrets)),
+            );
+            let refusal = after(" refused: ", it.refused.as_ref());
+            format!("{} {place}{secrets}{refusal}", word(&it.method))
+        }
         Event::Decision(it) => {
             let reasons = it.result["reasons"].as_array().into_iter().flatten();
             let reasons: String = reasons.map(|it| format!(" ({})", plain(it))).collect();
@@ -150,7 +160,9 @@ fn path(file: &FileUse) -> String {
 
 /// What a policy or a person was asked about.
 fn request(input: &Value) -> String {
-    let members = ["action", "access", "path", "host", "port", "argv", "code"];
+    let members = [
+        "action", "access", "method", "host", "port", "path", "argv", "code",
+    ];
     let values = members.iter().filter_map(|name| input.get(name));
     let values = values.flat_map(|it| it.as_array().map_or(std::slice::from_ref(it), |all| all));
     words(&values.map(plain).collect::<Vec<_>>())

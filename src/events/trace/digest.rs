@@ -58,6 +58,15 @@ pub(super) fn digest(event: &Event) -> Option<Message> {
             let step = span("connection", (it.wall_ms * 1e6) as u64, true);
             (step, facts, it.refused.clone())
         }
+        Event::HttpRequest(it) => {
+            let facts = json!({
+                "server": {"address": it.host, "port": it.port},
+                "http.request.method": it.method,
+                "url.path": it.path,
+                "hutch.secrets": it.secrets,
+            });
+            (span("http_request", 0, true), facts, it.refused.clone())
+        }
         Event::Decision(it) => {
             let timers = it.metrics.as_object().into_iter().flatten();
             let timers = timers.filter(|(name, _)| name.ends_with("_ns"));
@@ -139,7 +148,7 @@ fn command_line(argv: &[String]) -> Option<String> {
 
 fn request(input: &Value) -> Value {
     let shown = [
-        "action", "risk", "path", "access", "host", "port", "argv", "user",
+        "action", "risk", "path", "access", "host", "port", "method", "argv", "user",
     ];
     let field = |name: &str| Some((name.to_owned(), input.get(name)?.clone()));
     let mut fields = serde_json::Map::new();

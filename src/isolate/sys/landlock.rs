@@ -15,7 +15,7 @@ pub fn abi() -> Result<i32> {
     Errno::result(abi).map(|abi| abi as i32)
 }
 
-pub(crate) fn allow(ruleset: BorrowedFd, beneath: BorrowedFd, rights: u64) -> Result<()> {
+pub fn allow(ruleset: BorrowedFd, beneath: BorrowedFd, rights: u64) -> Result<()> {
     const PATH_BENEATH: u32 = 1;
     #[repr(C, packed)]
     struct Rule(u64, i32);

@@ -62,6 +62,9 @@ impl Spec {
         let mut spec = Self::from_text(&text).map_err(|why| refuse(&why))?;
         let folder = folder.or(path.parent()).unwrap_or(Path::new(""));
         spec.map_paths(&|it| anchored(folder, it));
+        for secret in spec.secret.iter_mut().filter(|it| it.value.is_some()) {
+            secret.config = path.canonicalize().ok().filter(|it| it.is_file());
+        }
         Ok(spec)
     }
 

@@ -160,6 +160,30 @@ impl Item for Layer {
     }
 }
 
+/// A text, a number or a table, which its feature reads.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(transparent)]
+pub struct Unread(pub Value);
+
+impl From<String> for Unread {
+    fn from(text: String) -> Self {
+        Self(text.into())
+    }
+}
+
+impl Item for Unread {
+    fn logged(&self) -> Value {
+        self.0.clone()
+    }
+
+    fn read_list<'de, D: Deserializer<'de>>(config: D) -> Result<Vec<Self>, D::Error> {
+        Ok(match Value::deserialize(config)? {
+            Value::Array(items) => items.into_iter().map(Self).collect(),
+            one => vec![Self(one)],
+        })
+    }
+}
+
 /// A value that is logged as it is displayed.
 trait Plain: ToString + Clone + Send + Sync + DeserializeOwned + 'static {}
 

@@ -229,7 +229,7 @@ impl AddressRange {
         address.is_ipv4() == self.address.is_ipv4() && same >= self.prefix.into()
     }
 
-    fn is_single(&self) -> bool {
+    pub fn is_single(&self) -> bool {
         self.prefix == width(self.address)
     }
 }

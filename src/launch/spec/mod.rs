@@ -8,6 +8,7 @@ mod grant;
 mod host;
 mod planted;
 mod rate;
+mod secret;
 mod table;
 mod units;
 mod variable;
@@ -19,11 +20,13 @@ use serde_json::Value;
 
 pub use self::{
     config::in_home,
+    field::Unread,
     glob::{is_glob, is_name_glob},
     grant::Grant,
     host::{AddressRange, HostRule, Hosts, MAX_HOSTS},
     planted::refuse_planted_link,
     rate::Rate,
+    secret::Secret,
     table::Feature,
     units::{ByteSize, Cores, Count, Limit, Span},
     variable::Variable,
@@ -54,6 +57,8 @@ table::options! {
     None => {
         /// Read options from a TOML or JSON file; a list flag adds to it, any other replaces
         config: Option<PathBuf> = "--config" "FILE", Cli, logged: left_out;
+        /// Start from a shipped config file, such as claude or pypi; see "hutch preset list"
+        preset: Vec<String> = "--preset" "NAME", Presets, most: 64, delimiter: Some(',');
         /// A name for hutch exec, ps and stop
         name: Option<String> = "--name" "NAME", Live, logged: left_out;
         /// Write the outcome to this file as JSON
@@ -72,7 +77,7 @@ table::options! {
         cow: Vec<Grant> = "--cow" "PATH[:DEST]", Files;
         /// Keep the --cow changes under this name; without it they are dropped
         workspace: Option<String> = "--workspace" "NAME", Files;
-        /// Keep the home folder under this name, within --disk; without it the folder is dropped
+        /// Keep the home folder under this name, within --disk; {project} in it makes one for each project
         home: Option<String> = "--home" "NAME", Files;
         /// Mask a file, folder or link inside a granted folder, or all that a glob matches
         hide: Vec<PathBuf> = "--hide" "PATH", Masks, is_path: |path| !is_name_glob(path);
@@ -83,6 +88,8 @@ table::options! {
             most: 256, is_path: has_slash;
         /// Set a variable, or pass on yours
         env: Vec<Variable> = "--env" "NAME[=VALUE]", Core; // Only a variable's name is logged.
+        /// Put a file with this text in the sandbox's /etc
+        etc: Vec<Variable> = "--etc" "NAME=TEXT", Files, most: 64, logged: left_out;
         /// Start in this folder [default: yours if it is granted, else /home/user]
         cwd: Option<PathBuf> = "--cwd" "DIR", Core;
     }
@@ -97,10 +104,18 @@ table::options! {
     Some("Network") => {
         /// Allow TCP to a name, *.name, *, an address or a range (ports 80 and 443), or localhost:PORT
         allow_net: Vec<HostRule> = "--allow-net" "HOST[:PORT]", Net, most: MAX_HOSTS;
+        /// Allow only such HTTP requests to a host, as in 'GET,HEAD api.github.com/repos/acme/*'
+        allow_http: Vec<String> = "--allow-http" "[METHODS ]HOST[:PORT]/PATH", Net, most: MAX_HOSTS;
+        /// Give the variable a placeholder, which your value replaces in requests to these hosts
+        secret: Vec<Secret> = "--secret" "NAME@HOST[:PORT][,HOST...]", Net, most: 64;
+        /// Reach a server inside on the host's 127.0.0.1, or on ADDRESS; HOST_PORT 0 takes a free one
+        publish: Vec<Unread> = "--publish" "[[ADDRESS:]HOST_PORT:]PORT", Net, most: 64;
         /// Let allowed names resolve into this range; otherwise they must be public
         allow_private: Vec<AddressRange> = "--allow-private" "RANGE", Net, most: MAX_HOSTS;
         /// Outgoing connections in all, or in any stretch of that length, such as 10/1s
         max_connections: Option<Limit<Rate>> = "--max-connections" "N[/DURATION]", Net;
+        /// HTTP requests to the hosts of --secret and --allow-http, in all or in any such stretch
+        max_requests: Option<Limit<Rate>> = "--max-requests" "N[/DURATION]", Net;
         /// Traffic, sent and received together
         max_net_bytes: Option<Limit<ByteSize>> = "--max-net-bytes" "SIZE", Net;
     }
@@ -218,6 +233,10 @@ impl Spec {
     /// Whether it has, or can get, a `--rw` grant.
     pub fn may_write_host(&self) -> bool {
         self.is_changeable() || !self.rw.is_empty()
+    }
+
+    pub fn has_hosts(&self) -> bool {
+        !(self.allow_net.is_empty() && self.allow_http.is_empty() && self.secret.is_empty())
     }
 
     pub fn can_hold_requests(&self) -> bool {

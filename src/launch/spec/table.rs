@@ -16,6 +16,7 @@ use super::Spec;
 pub enum Feature {
     Core,
     Cli,
+    Presets,
     Toolchains,
     Masks,
     Files,

@@ -133,7 +133,8 @@ impl Paths {
         }
         let others: Vec<_> = self.shown().cloned().collect();
         let log = sandbox.features.bus.log_path()?;
-        let mut admission = sandbox.mask_watcher.admit(&sandbox.init, &shown, log)?;
+        let secrets = sandbox.features.network.secret_files();
+        let mut admission = (sandbox.mask_watcher).admit(&sandbox.init, &shown, log, secrets)?;
         let guards = admission.steps(&shown, &others)?;
         // A mask that an inner grant lifts would stay off after that grant's time is up.
         let ends_sooner = |it: &PathGrant| {

@@ -366,6 +366,7 @@ impl MaskWatcher {
         init: &Init,
         new: &Granted,
         log: Option<PathBuf>,
+        secret_files: Vec<PathBuf>,
     ) -> Result<PendingGrant<'_>> {
         let mut state = lock(&self.state);
         if self.is_needed() {
@@ -373,7 +374,7 @@ impl MaskWatcher {
             self.end_on_error(init, self.scan_with(&mut state, init, Trigger::AfterWork))?;
         }
         Guards::prepare_for(new)?;
-        state.finder.log = log;
+        (state.finder.log, state.finder.secret_files) = (log, secret_files);
         let new = std::slice::from_ref(new);
         let grants = [&lock(&self.mounts).grants(), new].concat();
         let git = (!state.has_git_settings).then(|| state.finder.carry_git(new, &init.plan.home));

@@ -11,9 +11,9 @@ use super::{
 };
 use crate::policy::engine::wire::{Problem, Severity};
 
-const FIELDS: &str = "action risk sandbox path access host port argv code";
+const FIELDS: &str = "action risk sandbox path access host port method argv user code";
 const SANDBOX_FIELDS: &str = "id name labels";
-const ACTIONS: &str = "read_file grant apply_change connect run_command run_code";
+const ACTIONS: &str = "read_file grant apply_change connect http_request run_command run_code";
 const RISKS: &str = "low medium high";
 
 pub(super) fn check(module: &Module) -> Vec<Problem> {

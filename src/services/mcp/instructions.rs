@@ -11,8 +11,17 @@ fn granted(info: &Info, kind: &str, field: &str) -> Vec<String> {
         .collect()
 }
 
+fn hosts(info: &Info) -> Vec<String> {
+    let secrets = granted(info, "secret", "host");
+    let of_secrets = secrets
+        .iter()
+        .flat_map(|it| Some(it.split_once('@')?.1.into()));
+    let named = ["allow_net", "allow_http"].map(|kind| granted(info, kind, "host"));
+    named.concat().into_iter().chain(of_secrets).collect()
+}
+
 pub(super) fn has_hosts(info: &Info) -> bool {
-    !granted(info, "allow_net", "host").is_empty()
+    !hosts(info).is_empty()
 }
 
 pub(super) fn write(info: &Info, python: Option<&str>, is_shared: bool) -> String {
@@ -82,10 +91,24 @@ pub(super) fn write(info: &Info, python: Option<&str>, is_shared: bool) -> Strin
         });
     }
     lines.push(format!("Background commands are ended when {end}."));
-    lines.push(match &granted(info, "allow_net", "host")[..] {
+    lines.push(match &hosts(info)[..] {
         [] => "Network: no host is allowed, so packages can't be downloaded.".into(),
         hosts => format!("Network: only {}", hosts.join(", ")),
     });
+    for (kind, meaning) in [
+        (
+            "secret",
+            "Variables that work as keys in HTTP headers, each for its hosts",
+        ),
+        (
+            "publish",
+            "The user's addresses for servers, each with the port inside",
+        ),
+    ] {
+        if let all @ [_, ..] = &granted(info, kind, "host")[..] {
+            lines.push(format!("{meaning}: {}", all.join(" ")));
+        }
+    }
     if let limits @ [_, ..] = &limits(&info.enforced["limits"])[..] {
         lines.push(format!("Limits: {}", limits.join(", ")));
     }

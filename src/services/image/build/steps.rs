@@ -88,13 +88,19 @@ impl Progress {
 /// The options that refuse a step something and let it go on. It may well succeed without that, as
 /// `apt-get update` and `curl URL | sh` do with no network.
 fn rules(spec: &Spec) -> Value {
-    let hosts = BTreeSet::from_iter(spec.allow_net.iter().map(ToString::to_string));
+    let mut hosts = BTreeSet::from_iter(spec.allow_net.iter().map(ToString::to_string));
+    hosts.extend(spec.allow_http.iter().cloned());
+    hosts.extend(
+        spec.secret
+            .iter()
+            .map(|it| format!("{}@{}", it.name, it.hosts)),
+    );
     let files = [&spec.policy, &spec.seccomp].map(|path| {
         let path = path.as_deref()?;
         let text = plain_file::text_through_links(path, MAX_RULES);
         Some(text.unwrap_or_else(|| path.to_string_lossy().into()))
     });
-    let quotas = json!([spec.max_connections, spec.max_net_bytes]);
+    let quotas = json!([spec.max_connections, spec.max_requests, spec.max_net_bytes]);
     json!([hosts, spec.allow_private, quotas, files])
 }
 
@@ -403,7 +409,8 @@ impl Steps<'_> {
         let mut spec = self.build.spec.clone();
         if run.is_offline {
             (spec.allow_net, spec.allow_private) = Default::default();
-            (spec.max_connections, spec.max_net_bytes) = (None, None);
+            (spec.allow_http, spec.secret) = Default::default();
+            (spec.max_connections, spec.max_requests, spec.max_net_bytes) = (None, None, None);
         }
         spec
     }
@@ -468,7 +475,7 @@ impl Steps<'_> {
             )?;
         if let status @ 1.. = outcome.exit_status() {
             // The statuses above are those of limits, signals and missing programs.
-            let is_cut_off = status < 124 && spec.allow_net.is_empty() && !run.is_offline;
+            let is_cut_off = status < 124 && !spec.has_hosts() && !run.is_offline;
             let hint = if is_cut_off {
                 "; if it needs the network, add --allow-net HOST"
             } else {
