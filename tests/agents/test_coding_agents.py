@@ -41,16 +41,16 @@ const [modules, chromium, url, source] = process.argv.slice(1);
 def modules(public_folder):
     """What npm has installed, where every caller can reach it, with a copy of Node."""
     folder = public_folder / "node"
-    (folder / "bin").mkdir(parents=True)
-    source = Path(__file__).parents[2] / ".node/node_modules"
-    subprocess.run(["cp", "-a", "--reflink=auto", source, folder], check=True)
+    source = Path(__file__).parents[2] / ".node"
+    is_near = source.stat().st_dev == public_folder.stat().st_dev
+    subprocess.run(["cp", "-al" if is_near else "-a", source, folder], check=True)
     shutil.copy(shutil.which("node"), folder / "bin")
-    return folder / "node_modules"
+    return folder / "lib/node_modules"
 
 
 @pytest.fixture
 def developer(hutch, modules):
-    path = f"{modules}/.bin:{modules.parent}/bin:{hutch.binary.parent}:{os.defpath}"
+    path = f"{modules.parents[1]}/bin:{hutch.binary.parent}:{os.defpath}"
     hutch.write(".gitconfig", "[user]\nname = Me\nemail = me@lab.test\n")
     return hutch.with_variables(PATH=path)
 
