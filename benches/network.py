@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import lab
+from api_server import KEY
 from harness import PYTHON, Caller, Hutch
 from lab_servers import ECHO_PORT
 from sections import Table, interleaved
@@ -30,6 +31,21 @@ print(time.perf_counter() - began)
 """
 
 
+REQUESTS = f"""
+import http.client, os, time
+client, times = http.client.HTTPSConnection("{lab.API}"), []
+for _ in range(2000):
+    began = time.perf_counter()
+    client.request("GET", "/quiet/0", headers={{"X-Api-Key": os.environ["KEY"]}})
+    reply = client.getresponse()
+    assert (reply.status, reply.read()) == (200, b"")
+    times.append(time.perf_counter() - began)
+print(sorted(times)[1000])
+"""
+NAMES = ("--allow-net", lab.ALLOWED, "--allow-net", f"{lab.ALLOWED}:{ECHO_PORT}")
+SECRET = ("--secret", f"KEY@{lab.ALLOWED},{lab.API}")
+
+
 def download(scheme: str) -> list[str]:
     url = f"{scheme}://{lab.ALLOWED}/megabytes/1024"
     return [*lab.CURL, "--output", os.devnull, "--write-out", "%{time_total}", url]
@@ -37,23 +53,24 @@ def download(scheme: str) -> list[str]:
 
 # Each times itself, which leaves the launch out, and fails unless all of its data arrived.
 JOBS = {
-    "1 GiB over HTTP": download("http"),
-    "1 GiB over TLS": download("https"),
-    "1,000 connections at once": [PYTHON, "-ISc", CROWD],
+    "1 GiB over HTTP": (NAMES, download("http")),
+    "1 GiB over TLS": (NAMES, download("https")),
+    "1,000 connections at once": (NAMES, [PYTHON, "-ISc", CROWD]),
+    "1 GiB over TLS, with a secret": (SECRET, download("https")),
+    "a request on an open connection, with a secret": (SECRET, [PYTHON, "-ISc", REQUESTS]),
 }
 
 
 def measure(hutch: Hutch, rounds: int) -> Table:
     def milliseconds(*argv: str) -> float:
-        return float(hutch.outside(*argv).out) * 1e3
+        return float(hutch.outside(*argv, env={"KEY": KEY}).out) * 1e3
 
-    rules = ("--allow-net", lab.ALLOWED, "--allow-net", f"{lab.ALLOWED}:{ECHO_PORT}")
-    ways = {"direct": (), "hutch": (str(hutch.binary), "run", *rules, "--")}
     table = [["job", "direct, median ms", "hutch, median ms", "share of direct speed"]]
-    for job, argv in JOBS.items():
+    for job, (options, argv) in JOBS.items():
+        ways = {"direct": (), "hutch": (str(hutch.binary), "run", *options, "--")}
         trials = {way: functools.partial(milliseconds, *ways[way], *argv) for way in ways}
         direct, relayed = map(statistics.median, interleaved(trials, rounds).values())
-        table.append([job, f"{direct:.0f}", f"{relayed:.0f}", f"{direct / relayed:.2f}"])
+        table.append([job, f"{direct:.2f}", f"{relayed:.2f}", f"{direct / relayed:.2f}"])
     return table
 
 
@@ -62,7 +79,7 @@ def main() -> None:
         raise SystemExit(f"the network section needs {', '.join(missing)}")
     with tempfile.TemporaryDirectory(prefix="sandbox-bench-") as name:
         folder, caller = Path(name), Caller(os.geteuid(), os.getegid())
-        with lab.opened(folder / "lab") as network:
+        with lab.opened(folder / "lab") as network, network.with_api():
             hutch = network.admit(Hutch(Path(os.environ["HUTCH"]), caller, folder, folder))
             print(json.dumps(measure(hutch, rounds=int(sys.argv[1]))))
 

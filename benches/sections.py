@@ -172,7 +172,7 @@ def masks(_launchers: Sequence[Launcher], rounds: int = 21) -> Table:
 
 
 def network(_launchers: Sequence[Launcher], rounds: int = 7) -> Table:
-    """Through --allow-net and directly, to servers on this machine that share its cores."""
+    """Through the relay and directly, to servers on this machine that share its cores."""
     return table_from("network.py", rounds, sys.executable, "tests/support")
 
 

@@ -200,6 +200,34 @@ fn an_allowed_port_is_reached_and_a_refusal_is_a_warning() {
 }
 
 #[test]
+fn a_secret_is_replaced_while_its_program_runs() {
+    use std::io::{BufRead, BufReader, Write};
+    let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = server.local_addr().unwrap().port();
+    let secret = format!("KEY@localhost:{port}");
+    let ask = format!("printf 'GET /?%s HTTP/1.0\\r\\n\\r\\n' $KEY >/dev/tcp/127.0.0.1/{port}");
+    let mut child = Command::new("/bin/bash")
+        .args(["-c", &format!("while read; do {ask}; done")])
+        .secret_value(&secret, "the-first-key")
+        .services(env!("CARGO_BIN_EXE_hutch-services"))
+        .stdin(Stdio::piped())
+        .spawn()
+        .unwrap();
+    for key in ["the-first-key", "another-key"] {
+        writeln!(child.stdin.as_ref().unwrap()).unwrap();
+        let line = BufReader::new(server.accept().unwrap().0).lines().next();
+        assert_eq!(line.unwrap().unwrap(), format!("GET /?{key} HTTP/1.1"));
+        child.grant_secret(&secret, "another-key", None).unwrap();
+    }
+    let published = ("127.0.0.1", child.publish("0:8000", None).unwrap());
+    assert!(std::net::TcpListener::bind(published).is_err());
+    child.revoke_port(8000).unwrap();
+    child.revoke_secret("KEY").unwrap();
+    assert!(child.revoke_secret("KEY").is_err() && child.revoke_port(8000).is_err());
+    assert!(child.wait().unwrap().success());
+}
+
+#[test]
 fn flags_reach_any_option_and_a_wrong_one_is_named() {
     let mut command = shell("echo $A$B");
     command.env("A", "1").pids(9);

@@ -377,7 +377,9 @@ class Sandbox:
     ) -> Revoked:
         """Takes a grant back. What still holds the path is ended, the interpreter included."""
         others = _given(allow_http=allow_http, secret=secret, publish=publish)
-        reply = self._control.request("revoke", "revoked", path=_absolute(path), host=host, **others)
+        reply = self._control.request(
+            "revoke", "revoked", path=_absolute(path), host=host, **others
+        )
         return _revoked.from_reply(reply)
 
     def limit(

@@ -81,11 +81,14 @@ impl Installation {
         }
     }
 
-    /// A release of any tool, at `TOOL/VERSION` in a manager's store. Its place is its proof.
+    /// A release of any tool, at `TOOL/VERSION` in a manager's store, or where the installers of
+    /// Claude Code and Codex keep only programs. Its place is its proof.
     fn managed(prefix: &Path) -> Option<Self> {
         let store = prefix.parent()?.parent()?;
         let stores = ["mise/installs", ".asdf/installs", ".volta/tools/image"];
-        stores.iter().any(|it| store.ends_with(it)).then(|| Self {
+        let own = ["share/claude/versions", "packages/standalone/releases"];
+        let is_own = own.iter().any(|it| prefix.ends_with(it));
+        (is_own || stores.iter().any(|it| store.ends_with(it))).then(|| Self {
             kind: "managed tool",
             prefix: prefix.into(),
             parts: vec![prefix.into()],

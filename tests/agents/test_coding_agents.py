@@ -103,5 +103,7 @@ def test_vite_reloads_a_module_in_a_browser_on_the_host(developer, modules):
         said = (re.search(r"published at (\S+)", it) for it in server.stderr)
         url = "http://" + next(filter(None, said))[1]
         eventually(lambda: developer.outside("curl", "-sf", url).code == 0)
-        browsed = developer.outside("node", "-e", BROWSE, modules, shutil.which("chromium"), url, source)
+        browsed = developer.outside(
+            "node", "-e", BROWSE, modules, shutil.which("chromium"), url, source
+        )
     assert browsed.out == "second kept"

@@ -23,7 +23,7 @@ SAMPLES = {
     "KEY=VALUE": "key=value",
     "PROGRAM": "./missing",
 }
-NOT_LOGGED = {"audit", "label", "name", "quiet", "report"}
+NOT_LOGGED = {"audit", "etc", "label", "name", "quiet", "report"}
 
 
 def test_every_flag_is_a_config_key_and_a_keyword_and_is_logged(hutch, sdk, monkeypatch):
@@ -35,12 +35,13 @@ def test_every_flag_is_a_config_key_and_a_keyword_and_is_logged(hutch, sdk, monk
         for flag, placeholder in declared
         if flag not in ("config", "dry-run", "help")
     }
+    options |= {"preset": "pypi", "secret": "PATH@a.test"}
     assert {"ro", "max_net_bytes", "ask", "quiet"} < options.keys()
     flags = [
         "--" + key.replace("_", "-") + ("" if value is True else f"={value}")
         for key, value in options.items()
     ]
-    config = {**options, "env": [options["env"]], "label": [options["label"]]}
+    config = options | {key: [options[key]] for key in ("env", "etc", "label")}
     file = hutch.write("box.json", json.dumps(config))
 
     # None of these starts, as the paths are missing, and each is logged all the same.

@@ -63,6 +63,7 @@ class Model(BaseHTTPRequestHandler):
 
     def do_GET(self):
         # Codex then goes without a WebSocket.
+        self.protocol_version = "HTTP/1.1"
         self.send_error(426)
 
     def log_message(self, *_):

@@ -62,6 +62,28 @@ def test_a_login_lasts_and_no_other_project_sees_it(hutch):
     assert login("--rw=.", cwd=hutch.mkdir(one)) == ""
 
 
+@pytest.mark.parametrize(
+    ("agent", "program"),
+    [
+        ("claude", ".local/share/claude/versions/2.1.0"),
+        ("codex", ".codex/packages/standalone/releases/0.1.0/bin/codex"),
+        ("opencode", ".opencode/bin/opencode"),
+    ],
+)
+def test_an_agent_runs_from_where_its_installer_put_it(hutch, agent, program):
+    login = hutch.write(f".{agent}/auth.json", "secret")
+    path = hutch.write(program, f"#!/bin/sh\necho ran; cat {login} || true\n", 0o755)
+    if agent == "codex":
+        path.parents[3].joinpath("current").symlink_to(path.parents[1])
+        path = path.parents[3] / "current/bin/codex"
+    if agent != "opencode":
+        assert hutch.outside("ln", "-s", path, hutch.mkdir(".local/bin") / agent).code == 0
+    env = {"PATH": f"{hutch.folder}/.local/bin:{hutch.folder}/.opencode/bin:/usr/bin"}
+    assert hutch.outside(agent, env=env).out == "ran\nsecret"
+    project = hutch.mkdir("project")
+    assert hutch.run("--preset", agent, "--rw=.", agent, cwd=project, env=env).out == "ran"
+
+
 def test_a_file_for_etc_is_there_and_read_only(hutch):
     script = "cat /etc/app/a.conf; test -s /etc/passwd"
     assert hutch.sh(script, "--etc=app/a.conf=1", "--etc=app/a.conf=2").out == "2"

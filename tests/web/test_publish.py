@@ -94,7 +94,7 @@ def test_a_port_comes_and_goes_while_the_sandbox_runs(hutch):
 @pytest.mark.network
 @pytest.mark.once
 def test_a_login_calls_back_to_a_port_that_is_only_taken_meanwhile(online):
-    login = "python3 -ISc 'import socket; print(socket.create_server((\"127.0.0.1\", 1455))"
+    login = 'python3 -ISc \'import socket; print(socket.create_server(("127.0.0.1", 1455))'
     login += ".accept()[0].recv(99).split()[1].decode(), flush=True)'"
     is_taken = "socket.create_connection(('127.0.0.1', 1455))"
     with online.running(f"echo ready; read _; {login}; read _", "--preset=codex") as process:

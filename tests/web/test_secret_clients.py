@@ -107,7 +107,9 @@ def test_nothing_that_the_sandbox_can_read_holds_the_key(keyed):
         own = ("--seccomp=debug", "--rw=.", "--audit=log", "--audit-files")
         result = keyed.run(*options, *own, "sh", "-c", script, EVERYTHING)
         assert "Authorization: Basic" in result.out
-        seen = result.stdout + result.stderr + str(result.report) + (keyed.folder / "log").read_text()
+        seen = (
+            result.stdout + result.stderr + str(result.report) + (keyed.folder / "log").read_text()
+        )
         return [it in seen for it in (KEY[3:], base64.b64encode(f"me:{KEY}".encode()).decode()[8:])]
 
     keyed.write("box.toml", f'secret = [{{name = "KEY", hosts = "{API}", value = "{KEY}"}}]')

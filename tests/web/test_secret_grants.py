@@ -29,7 +29,9 @@ def test_a_secret_is_granted_replaced_and_revoked(keyed, lab):
         assert box.sh(ASK).out == "log in"
         assert keyed.call("grant", box.id, *SECRET).code == 0
         assert box.sh(f"echo $KEY; {ASK}").out.split() == [placeholder, "hello"]
-        assert {"kind": "secret", "host": f"KEY@{API}", "expires_in_ms": None} in box.info()["grants"]
+        assert {"kind": "secret", "host": f"KEY@{API}", "expires_in_ms": None} in box.info()[
+            "grants"
+        ]
 
         box.sh(f'curl -sN -H "X-Api-Key: $KEY" https://{API}/events/never >/tmp/got 2>&1 &')
         eventually(lambda: "data" in box.sh("cat /tmp/got").stdout)
