@@ -255,7 +255,11 @@ impl Access {
         match resource {
             Resource::Net(grant) => {
                 let mut hosts = self.shared.hosts.change();
-                let name = || not_granted(grant.to_string().trim_end_matches('@'));
+                let name = || match grant {
+                    // In `--secret $KEY`, the name is the key.
+                    NetGrant::Secret(_) => not_granted("a secret of that name"),
+                    _ => not_granted(grant),
+                };
                 let index = hosts.find(grant).ok_or_else(name)?;
                 let mut revoked = self.shared.revoke_host(&mut hosts, index, false)?;
                 while let Some(index) = hosts.find(grant) {

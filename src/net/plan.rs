@@ -144,6 +144,8 @@ fn allowlist(spec: &Spec) -> Result<Allowlist> {
                 "--secret and --env both set {name}; drop the --env"
             )));
         }
+        let mut texts = spec.etc.iter().flat_map(|it| &it.value);
+        texts.try_for_each(|it| key.keep_from("a file of --etc", it.as_encoded_bytes()))?;
         match list.secrets.iter_mut().find(|it| it.name == *name) {
             Some(same) if same.value == key.value => same.hosts.extend(key.hosts),
             Some(_) => {

@@ -17,19 +17,18 @@ pub(super) fn name_home(spec: &mut Spec) -> Result<()> {
     Ok(())
 }
 
-/// Of the writable folders, or else of the others: the one that the caller stands in, or else all.
+/// The writable folder that the caller stands in, or else all. Projects may share one for results.
 fn folders(spec: &Spec) -> Result<Vec<PathBuf>> {
     let here = env::current_dir().cannot("find the current folder");
     let real = |grants: &[Grant]| {
         let paths = grants.iter().flat_map(|it| it.path.canonicalize());
         Vec::from_iter(paths.filter(|it| it.is_dir()))
     };
-    let mut all = [real(&spec.rw), real(&spec.cow)].concat();
-    if all.is_empty() {
-        all = real(&spec.ro);
-    }
+    let writable = [real(&spec.rw), real(&spec.cow)].concat();
+    let all = [writable.clone(), real(&spec.ro)].concat();
+    let choice = if writable.is_empty() { &all } else { &writable };
     let is_around = |it: &&PathBuf| here.as_ref().is_ok_and(|here| here.starts_with(it));
-    Ok(match all.iter().filter(is_around).max() {
+    Ok(match choice.iter().filter(is_around).max() {
         Some(innermost) => vec![innermost.clone()],
         None if all.is_empty() => vec![here?],
         None => all,

@@ -22,7 +22,8 @@ class Sums(unittest.TestCase):
 BROWSE = """
 const [modules, chromium, url, source] = process.argv.slice(1);
 (async () => {
-  const browser = await require(`${modules}/playwright-core`).chromium.launch({executablePath: chromium});
+  const playwright = require(`${modules}/playwright-core`);
+  const browser = await playwright.chromium.launch({executablePath: chromium});
   const page = await browser.newPage();
   page.setDefaultTimeout(200000);
   const connected = page.waitForEvent("console", it => it.text().includes("[vite] connected"));

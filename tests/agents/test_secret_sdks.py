@@ -1,4 +1,4 @@
-"""The providers' own Python clients stream with a secret, and a WebSocket is carried and scrubbed."""
+"""The providers' Python clients stream with a secret, and a WebSocket is carried and scrubbed."""
 
 import sys
 import textwrap

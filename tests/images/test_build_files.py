@@ -164,6 +164,20 @@ def test_no_secret_comes_along_with_a_folder_unasked(builder):
 
 
 @pytest.mark.once
+def test_a_file_with_the_value_of_a_secret_is_not_copied_unasked(builder):
+    token = builder.write("token.txt", "made-up-key")
+    config = builder.write(
+        "build.toml",
+        f"""secret = [{{name = "A", hosts = "a.test", file = "{token}"}},
+        {{name = "B", hosts = "a.test", value = "another-key"}}]""",
+    )
+    refused = builder.build("FROM scratch\nCOPY . /app", "--config", config)
+    refused.assert_refused("token.txt")
+    assert "build.toml" in refused.stderr
+    builder.make("FROM scratch\nCOPY . /app")
+
+
+@pytest.mark.once
 def test_hutchs_own_state_is_never_copied(builder):
     builder.write("file")
     state = builder.hutch.mkdir("context/state")

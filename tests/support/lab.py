@@ -63,7 +63,7 @@ class Lab:
 
     @contextmanager
     def with_api(self) -> Iterator[None]:
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         command = (PYTHON, "-IS", api_server.__file__)
         with subprocess.Popen(command, cwd=self.folder, preexec_fn=self.enter, **pipes) as process:
             try:

@@ -46,14 +46,35 @@ CHUNKED, LENGTH = "Transfer-Encoding: chunked", f"Content-Length: {len(SMUGGLED)
 TRICKS = [
     *(
         (request(f"GET {path}"), "400")
-        for path in r"""/open/../closed /open/%2e%2e/closed /open/.%2E/closed /open/%252e%252e/closed
-        /open/..%2fclosed /open/..;/closed /open/..\closed /open/%c0%ae%c0%ae/closed /open/%u002e/x
-        /open/a%00 /open/./a /open/% *""".split()
+        for path in [
+            r"/open/../closed",
+            r"/open/%2e%2e/closed",
+            r"/open/.%2E/closed",
+            r"/open/%252e%252e/closed",
+            r"/open/..%2fclosed",
+            r"/open/..;/closed",
+            r"/open/..\closed",
+            r"/open/%c0%ae%c0%ae/closed",
+            r"/open/%u002e/x",
+            r"/open/a%00",
+            r"/open/./a",
+            r"/open/%",
+            r"*",
+        ]
     ),
     *(
         (request(f"GET {path}"), "403")
-        for path in """/closed /open /opener/a /OPEN/a //open/a /open%2fa /closed?/open/a
-        /closed#/open/a /closed;/open/a""".split()
+        for path in [
+            "/closed",
+            "/open",
+            "/opener/a",
+            "/OPEN/a",
+            "//open/a",
+            "/open%2fa",
+            "/closed?/open/a",
+            "/closed#/open/a",
+            "/closed;/open/a",
+        ]
     ),
     (request("DELETE /open/a"), "403"),
     (request("get /open/a"), "400"),

@@ -58,6 +58,9 @@ def test_a_login_lasts_and_no_other_project_sees_it(hutch):
     assert login("--rw", one, cwd=hutch.folder) == "in\n"
     assert login("--rw=.", cwd=two) == login("--rw", two, cwd=one) == ""
     assert login("--rw", one, "--rw", two, cwd=hutch.folder) == ""
+    results = ("--ro=.", "--rw", hutch.mkdir("results"))
+    assert hutch.sh(save, "--preset=claude", *results, cwd=one).code == 0
+    assert (login(*results, cwd=one), login(*results, cwd=two)) == ("in\n", "")
     shutil.rmtree(one)
     assert login("--rw=.", cwd=hutch.mkdir(one)) == ""
 

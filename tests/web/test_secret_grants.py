@@ -1,4 +1,4 @@
-"""Secrets and rules that come, change and go while a sandbox runs, and the relay that holds them."""
+"""Secrets and rules that come, change and go in a live sandbox, and the relay that holds them."""
 
 import json
 import os
@@ -38,7 +38,7 @@ def test_a_secret_is_granted_replaced_and_revoked(keyed, lab):
         revoked = json.loads(keyed.call("revoke", box.id, "--secret=KEY", "--json").out)
         assert revoked["connections"] >= 1
         assert box.sh(ASK).out == "log in"
-        keyed.call("revoke", box.id, "--secret=KEY").assert_refused("KEY is not granted")
+        keyed.call("revoke", box.id, "--secret=KEY").assert_refused("that name is not granted")
     assert [it["key"] for it in lab.requests()] == [None, "an-older-key", KEY, KEY, placeholder]
     assert KEY not in (keyed.folder / "log").read_text()
 
@@ -85,7 +85,7 @@ def test_cells_get_a_later_secret_and_its_file_stays_hidden(keyed):
             with Pool(size=1, fork=fork, secret="KEY@{API}") as pool, pool.sandbox() as box:
                 print(box.run_python(ASK).text)
     """
-    assert run_script(keyed, code).out.split() == "200 False 200 URLError True 200 200".split()
+    assert run_script(keyed, code).out.replace("\n", " ") == "200 False 200 URLError True 200 200"
 
 
 def relay_of(pid):

@@ -28,6 +28,7 @@ SECRET = ("--secret", "KEY@a.test")
         ((*SECRET, "--env", "KEY"), "drop the --env"),
         ((*SECRET, "--env", f"COPY={KEY}"), "the variable COPY"),
         ((*SECRET, "--", "echo", f"Bearer {KEY}"), "quote '$KEY'"),
+        ((*SECRET, "--etc", f"token={KEY}"), "a file of --etc"),
         ((*SECRET, "--seccomp", "strict"), "strict"),
         ((*SECRET, "--without", "namespaces"), "--without namespaces"),
         (("--config", "both.json"), "not both"),

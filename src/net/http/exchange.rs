@@ -1,6 +1,14 @@
 //! Each request of one connection, from its verdict to its reply.
 
-use std::{cell::Cell, future::poll_fn, io, net::TcpStream, pin::Pin, sync::Arc, time::Instant};
+use std::{
+    cell::Cell,
+    future::poll_fn,
+    io,
+    net::TcpStream,
+    pin::Pin,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Instant,
+};
 
 use hyper::{
     Request, Response, StatusCode,
@@ -27,6 +35,7 @@ use crate::{
         allowlist::Allowlist,
         endpoint::{Endpoint, Host},
         firewall::Admission,
+        http_rule,
         wire::{self, ConnectionReport, Question, RequestHead},
     },
 };
@@ -38,7 +47,7 @@ pub(super) struct Exchange<'a> {
     admission: &'a Arc<Admission>,
     client: &'a TcpStream,
     interceptor: &'a Interceptor,
-    upstream: Upstream<'a>,
+    upstream: &'a Upstream<'a>,
     /// What the connection goes on as, once its last response is out.
     pub(super) tunnel: Cell<Option<Tunnel>>,
 }
@@ -48,7 +57,7 @@ impl<'a> Exchange<'a> {
         admission: &'a Arc<Admission>,
         client: &'a TcpStream,
         interceptor: &'a Interceptor,
-        upstream: Upstream<'a>,
+        upstream: &'a Upstream<'a>,
     ) -> Self {
         Self {
             admission,
@@ -137,9 +146,15 @@ impl<'a> Exchange<'a> {
                 format!("refused a request to {target}, a host of --secret or --allow-http: {why}");
             Refusal::new(StatusCode::BAD_REQUEST, line)
         };
-        asked.paths = request::check(head, target).map_err(unclear)?;
+        request::check(head, target).map_err(unclear)?;
         let is_narrowed = target.is_among(&list.narrowed);
-        if is_narrowed || list.has_policy {
+        let is_judged = is_narrowed || list.has_policy;
+        match http_rule::readings(head.uri.path()) {
+            Ok(paths) => asked.paths = paths,
+            Err(why) if is_judged => return Err(unclear(why.into())),
+            Err(_) => {}
+        }
+        if is_judged {
             request::disguise(head).map_or(Ok(()), |why| Err(unclear(why)))?;
         }
         let is_private = self.upstream.has_tls() || matches!(target.host, Host::Localhost);
@@ -209,6 +224,7 @@ impl<'a> Exchange<'a> {
         };
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             let client = client.filter(|_| request::is_websocket(response.headers()));
+            self.upstream.progress.is_uploading.store(true, Relaxed);
             self.tunnel.set(Some(Tunnel {
                 client: client.ok_or_else(|| unreadable("changes to an unknown protocol"))?,
                 server: upgrade::on(&mut response),

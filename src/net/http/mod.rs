@@ -3,6 +3,7 @@
 
 mod authority;
 mod exchange;
+mod progress;
 mod refusal;
 mod reply;
 mod request;
@@ -13,15 +14,14 @@ mod upstream;
 mod websocket;
 
 use std::{
-    net::TcpStream,
+    io::Read,
+    net::{Shutdown, TcpStream},
     os::fd::AsFd,
     sync::{
         Arc, Mutex, OnceLock,
-        atomic::{
-            AtomicBool,
-            Ordering::{Relaxed, Release},
-        },
+        atomic::Ordering::{Relaxed, Release},
     },
+    time::Instant,
 };
 
 use hyper::{server::conn::http1, service::service_fn};
@@ -32,11 +32,13 @@ use tokio::runtime;
 use self::{
     authority::Authority,
     exchange::Exchange,
+    progress::Progress,
     scrub::Scrubber,
     socket::{Side, Stream},
 };
 use super::{
     connection::{reset_on_close, tune_client},
+    delivery::STALL_TIME,
     firewall::Admission,
     flow::Stop,
     greeting::TLS_HANDSHAKE,
@@ -103,38 +105,52 @@ pub(super) fn serve(
         return Err(Stop::Refused(refusal::only_http_1(target)));
     }
     tune_client(client)?;
-    let is_connecting = Arc::new(AtomicBool::new(false));
-    let events = event_loop(admission, &is_connecting)?;
+    let progress = Arc::default();
+    let events = event_loop(admission, client, &progress)?;
     events.block_on(Box::pin(async {
         let mut stream = Side::Client.stream(client, admission)?;
         let authority = (interceptor.authority.get()).filter(|_| start[0] == TLS_HANDSHAKE);
         if let Some(authority) = authority {
             stream = authority.accept(stream, target).await?;
         }
-        let upstream = upstream::Upstream::new(admission, proxies, authority, &is_connecting);
-        converse(
-            stream,
-            Exchange::new(admission, client, interceptor, upstream),
-        )
-        .await
+        let upstream = upstream::Upstream::new(admission, proxies, authority, &progress);
+        let exchange = Exchange::new(admission, client, interceptor, &upstream);
+        let served = converse(stream, exchange).await;
+        upstream.finish().await;
+        served
     }))?;
+    if !progress.await_sent() {
+        linger(client);
+    }
     Ok(reset_on_close(client, false)?)
+}
+
+/// Its upload was turned down. To close on what it still sends would reset it, and hide the answer.
+fn linger(mut client: &TcpStream) {
+    let _ = client.shutdown(Shutdown::Write);
+    let (deadline, mut buffer) = (Instant::now() + STALL_TIME, vec![0; BUFFER]);
+    while Instant::now() < deadline
+        && wait_for([Some(readable(client.as_fd()))], Some(deadline)) == Ok([true])
+        && client.read(&mut buffer).is_ok_and(|count| count > 0)
+    {}
 }
 
 /// A loop that has nothing to do has passed on all that it can.
 fn event_loop(
     admission: &Admission,
-    is_connecting: &Arc<AtomicBool>,
+    client: &Arc<TcpStream>,
+    progress: &Arc<Progress>,
 ) -> std::io::Result<runtime::Runtime> {
-    let note = |is_idle: bool| {
-        let (account, is_connecting) = (Arc::clone(&admission.account), Arc::clone(is_connecting));
-        move || (account.is_passed_on).store(is_idle && !is_connecting.load(Relaxed), Release)
-    };
+    let (idle, busy) = (admission.account.clone(), admission.account.clone());
+    let (client, progress) = (Arc::clone(client), Arc::clone(progress));
     runtime::Builder::new_current_thread()
         .enable_io()
         .max_io_events_per_tick(8)
-        .on_thread_park(note(true))
-        .on_thread_unpark(note(false))
+        .on_thread_park(move || {
+            progress.pass_on_hang_up(&client);
+            (idle.is_passed_on).store(!progress.is_connecting.load(Relaxed), Release);
+        })
+        .on_thread_unpark(move || busy.is_passed_on.store(false, Release))
         .build()
 }
 
@@ -155,7 +171,7 @@ async fn converse(client: Stream, exchange: Exchange<'_>) -> Result<(), Stop> {
         (Ok(()), Some(tunnel)) => Ok(tunnel.carry().await?),
         (Err(error), _) if error.is_parse() => Err(Stop::Refused(format!(
             "refused what was sent to {}, which takes only plain and clear HTTP/1.1 because of \
-             --secret or --allow-http: {error}",
+             --secret or --allow-http: {error}. A URL needs escapes for \", < and >",
             exchange.target()
         ))),
         (Err(_), _) => Err(Stop::Broken),

@@ -30,6 +30,8 @@ pub(super) struct Passed {
     has_no_length: bool,
     decoder: Option<Decoder>,
     undecoded: Bytes,
+    /// An empty body may claim a coding too.
+    has_begun: bool,
     scrub: Option<Scrub>,
     has_ended: bool,
 }
@@ -118,6 +120,7 @@ pub(super) fn pass(response: Response<Incoming>, scrub: Option<Scrub>) -> Option
         has_no_length,
         decoder,
         undecoded: Bytes::new(),
+        has_begun: false,
         scrub,
     };
     Some(Response::from_parts(head, Reply::Passed(passed.into())))
@@ -144,10 +147,12 @@ impl Passed {
             }
             _ => {
                 self.has_ended = true;
-                let rest = self.decoder.take().map(Decoder::finish).transpose();
+                let decoder = self.decoder.take().filter(|_| self.has_begun);
+                let rest = decoder.map(Decoder::finish).transpose();
                 return Poll::Ready(rest.map(|it| it.unwrap_or_default().into()));
             }
         };
+        self.has_begun |= !piece.is_empty();
         Poll::Ready(Ok(match self.decoder {
             Some(_) => mem::replace(&mut self.undecoded, piece),
             None => piece,

@@ -11,7 +11,7 @@ use hyper::{
 };
 use launch::is_among;
 
-use crate::net::{endpoint::Endpoint, http_rule};
+use crate::net::endpoint::Endpoint;
 
 const LONGEST_METHOD: usize = 32;
 /// Frameworks take these in place of the request's own host, and may then lead a client there.
@@ -21,8 +21,8 @@ const OTHER_HOST: &str =
 const OTHER_REQUEST: &str = "x-http-method x-http-method-override x-method-override x-original-url \
     x-original-uri x-rewrite-url";
 
-/// Returns the readings of its path. An error says what is wrong with it.
-pub(super) fn check(head: &Parts, target: &Endpoint) -> Result<Vec<String>, String> {
+/// An error says what is wrong with it.
+pub(super) fn check(head: &Parts, target: &Endpoint) -> Result<(), String> {
     let (method, headers) = (head.method.as_str(), &head.headers);
     let is_plain = method
         .bytes()
@@ -48,7 +48,7 @@ pub(super) fn check(head: &Parts, target: &Endpoint) -> Result<Vec<String>, Stri
     if let Some(name) = headers.keys().find(|it| is_listed(OTHER_HOST, it)) {
         return Err(format!("its header {name} may stand for another host"));
     }
-    Ok(http_rule::readings(head.uri.path())?)
+    Ok(())
 }
 
 /// What would have a server act on another method or path. That only matters where those are judged.

@@ -3,7 +3,7 @@
 
 use std::{mem, sync::Arc};
 
-use aho_corasick::{AhoCorasick, MatchKind};
+use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 use base64::{
     Engine,
     engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD},
@@ -32,6 +32,35 @@ struct Form {
     key: usize,
 }
 
+/// In JSON, in a URL and in HTML.
+const ESCAPES: [fn(u8) -> String; 7] = [
+    |it| format!("\\u{it:04X}"),
+    |it| format!("\\u{it:04x}"),
+    |it| format!("%{it:02X}"),
+    |it| format!("%{it:02x}"),
+    |it| format!("&#{it};"),
+    |it| format!("&#x{it:X};"),
+    |it| format!("&#x{it:x};"),
+];
+/// Each library escapes other signs. So many of a secret's are tried one by one, the last with all
+/// that follow it.
+const SIGNS: usize = 4;
+
+/// `text`, with the signs escaped whose bits are in `chosen`.
+fn escaped(text: &str, chosen: usize, escape: fn(u8) -> String) -> String {
+    let (mut signs, mut out) = (Vec::new(), String::new());
+    for byte in text.bytes() {
+        if !byte.is_ascii_alphanumeric() && !b"-._~".contains(&byte) && !signs.contains(&byte) {
+            signs.push(byte);
+        }
+        match signs.iter().position(|it| *it == byte) {
+            Some(index) if chosen >> index.min(SIGNS - 1) & 1 == 1 => out += &escape(byte),
+            _ => out.push(byte.into()),
+        }
+    }
+    out
+}
+
 /// The ways in which a server may write `text`. Two texts of one length have theirs in one order.
 fn spellings(text: &str) -> Vec<String> {
     let (quoted, encoded) = (serde_json::json!(text).to_string(), for_query(text));
@@ -39,6 +68,11 @@ fn spellings(text: &str) -> Vec<String> {
     let mut all = vec![text.into(), text.to_ascii_lowercase(), in_json.into()];
     all.extend([in_json.replace('/', "\\/"), encoded.replace("%20", "+")]);
     all.extend([encoded.replace("%2F", "/"), for_query(&encoded), encoded]);
+    for chosen in 1..1 << SIGNS {
+        let some = ESCAPES.map(|escape| escaped(text, chosen, escape));
+        all.extend(some[..2].iter().map(|json| json.replace('/', "\\/")));
+        all.extend(some);
+    }
     for (engine, offset) in [STANDARD_NO_PAD, URL_SAFE_NO_PAD]
         .iter()
         .flat_map(|it| [(it, 0), (it, 1), (it, 2)])
@@ -77,7 +111,10 @@ impl Scrubber {
             }
         }
         let mut builder = AhoCorasick::builder();
+        // The quickest kind takes half a kilobyte for each byte that it looks for.
+        let is_long = forms.iter().map(|it| it.secret.len()).sum::<usize>() > 4096;
         let search = (builder.match_kind(MatchKind::LeftmostLongest))
+            .kind(is_long.then_some(AhoCorasickKind::ContiguousNFA))
             .build(forms.iter().map(|it| &it.secret))
             .ok();
         Self {
@@ -208,6 +245,20 @@ pub(super) mod tests {
             out.extend(scrub.piece(rest, true).unwrap_or(rest.into()));
             assert_eq!((out.len(), &out), (text.len(), &whole), "{text:?}");
             assert!(!all.iter().any(|it| holds(&out, it)), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_secret_is_covered_whichever_signs_a_library_escapes() {
+        for spelling in [
+            r"sk-Top/Se cret\u002B\u00220123456789",
+            r"sk-Top\/Se cret+\u00220123456789",
+            "sk-Top%2fSe%20cret%2b%220123456789",
+            "sk-Top/Se cret&#43;&#34;0123456789",
+            "sk-Top&#x2F;Se cret+&#x22;0123456789",
+        ] {
+            let covered = scrub().whole(spelling.as_bytes());
+            assert!(covered.is_some_and(|it| !holds(&it, "789")), "{spelling}");
         }
     }
 

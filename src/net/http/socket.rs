@@ -1,7 +1,7 @@
 //! A socket for the event loop. Its bytes count as those of any other connection do.
 
 use std::{
-    io::{self, IoSlice},
+    io::{self, ErrorKind, IoSlice},
     net::TcpStream,
     pin::Pin,
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -10,6 +10,7 @@ use std::{
 
 use tokio::io::{AsyncRead, AsyncWrite, BufReader, ReadBuf};
 
+use super::progress::Progress;
 use crate::net::firewall::Admission;
 
 /// rustls alone would read 4 KiB at a time.
@@ -22,10 +23,9 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send> Duplex for T {}
 /// With or without TLS.
 pub(super) type Stream = Box<dyn Duplex>;
 
-#[derive(Clone, Copy)]
 pub(super) enum Side {
     Client,
-    Server,
+    Server(Arc<Progress>),
 }
 
 struct Socket {
@@ -80,11 +80,21 @@ impl AsyncWrite for Socket {
         pieces: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let this = self.get_mut();
-        let count = ready!(Pin::new(&mut this.stream).poll_write_vectored(context, pieces))?;
-        let passed = match this.side {
+        let written = Pin::new(&mut this.stream).poll_write_vectored(context, pieces);
+        let passed = match &this.side {
             Side::Client => &this.admission.account.received,
-            Side::Server => &this.admission.account.sent,
+            Side::Server(progress) => {
+                progress.is_blocked.store(written.is_pending(), Relaxed);
+                let hang_ups = [ErrorKind::BrokenPipe, ErrorKind::ConnectionReset];
+                // hyper would stop here, and not read the answer that the server has left.
+                if matches!(&written, Poll::Ready(Err(it)) if hang_ups.contains(&it.kind())) {
+                    progress.is_cut_short.store(true, Relaxed);
+                    return Poll::Ready(Ok(pieces.iter().map(|it| it.len()).sum()));
+                }
+                &this.admission.account.sent
+            }
         };
+        let count = ready!(written)?;
         passed.fetch_add(count as u64, Relaxed);
         Poll::Ready(Ok(count))
     }

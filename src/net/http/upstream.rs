@@ -4,10 +4,7 @@
 use std::{
     cell::Cell,
     io,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 use hyper::{
@@ -17,21 +14,32 @@ use hyper::{
     header::PROXY_AUTHORIZATION,
 };
 use hyper_util::rt::TokioIo;
+use tokio::task::JoinHandle;
 
-use super::{BUFFER, authority::Authority, refusal::Refusal, socket::Side};
+use super::{
+    BUFFER,
+    authority::Authority,
+    progress::{Progress, Upload},
+    refusal::Refusal,
+    socket::Side,
+};
 use crate::net::{connection, firewall::Admission, forward::Forwarding, proxy::Proxies};
+
+/// Sites set cookies by the hundred.
+const MOST_HEADERS: usize = 512;
 
 pub(super) struct Upstream<'a> {
     admission: &'a Arc<Admission>,
     proxies: &'a Proxies,
     /// It speaks TLS if the client does.
     authority: Option<&'a Authority>,
-    is_connecting: &'a AtomicBool,
+    pub(super) progress: &'a Arc<Progress>,
     idle: Cell<Option<Link>>,
+    driver: Cell<Option<JoinHandle<hyper::Result<()>>>>,
 }
 
 struct Link {
-    sender: SendRequest<Incoming>,
+    sender: SendRequest<Upload>,
     forwarding: Option<Forwarding>,
 }
 
@@ -57,14 +65,15 @@ impl<'a> Upstream<'a> {
         admission: &'a Arc<Admission>,
         proxies: &'a Proxies,
         authority: Option<&'a Authority>,
-        is_connecting: &'a AtomicBool,
+        progress: &'a Arc<Progress>,
     ) -> Self {
         Self {
             admission,
             proxies,
             authority,
-            is_connecting,
+            progress,
             idle: Cell::new(None),
+            driver: Cell::new(None),
         }
     }
 
@@ -81,8 +90,9 @@ impl<'a> Upstream<'a> {
         if !admission.attach(&socket) {
             return Err(Failure::Broken(io::ErrorKind::ConnectionAborted.into()));
         }
-        let stream =
-            connection::tune(&socket).and_then(|()| Side::Server.stream(&socket, admission));
+        self.progress.start_over(&socket);
+        let side = Side::Server(Arc::clone(self.progress));
+        let stream = connection::tune(&socket).and_then(|()| side.stream(&socket, admission));
         let mut stream = stream.map_err(Failure::Broken)?;
         if let Some(authority) = self.authority {
             let secured = authority.connect(stream, &admission.account.target).await;
@@ -92,11 +102,13 @@ impl<'a> Upstream<'a> {
             .preserve_header_case(true)
             .title_case_headers(true)
             .allow_obsolete_multiline_headers_in_responses(true)
+            .allow_spaces_after_header_name_in_responses(true)
+            .max_headers(MOST_HEADERS)
             .max_buf_size(BUFFER)
             .handshake(TokioIo::new(stream));
         let (sender, driver) = handshake.await.map_err(broken)?;
         // Its errors reach the request or the body that they concern.
-        tokio::spawn(driver.with_upgrades());
+        self.driver.set(Some(tokio::spawn(driver.with_upgrades())));
         Ok(Link { sender, forwarding })
     }
 
@@ -106,13 +118,14 @@ impl<'a> Upstream<'a> {
         tokio::task::yield_now().await;
         if let Some(mut link) = self.idle.take()
             && link.sender.ready().await.is_ok()
+            && !self.progress.is_shut.load(Relaxed)
         {
             self.idle.set(Some(link));
             return Ok(());
         }
-        self.is_connecting.store(true, Relaxed);
+        self.progress.is_connecting.store(true, Relaxed);
         let link = self.connect().await;
-        self.is_connecting.store(false, Relaxed);
+        self.progress.is_connecting.store(false, Relaxed);
         link.map(|link| self.idle.set(Some(link)))
     }
 
@@ -133,7 +146,20 @@ impl<'a> Upstream<'a> {
                 request.headers_mut().insert(PROXY_AUTHORIZATION, login);
             }
         }
-        let response = link.sender.send_request(request).await.map_err(broken)?;
+        let request = request.map(|body| Upload::new(body, self.progress));
+        let response = link.sender.send_request(request).await.map_err(|error| {
+            if error.is_parse() {
+                let target = &self.admission.account.target;
+                return Refusal::bad_gateway(format!(
+                    "dropped a reply from {target}, a host of --secret or --allow-http: {error}"
+                ))
+                .into();
+            }
+            if !self.progress.await_sent() {
+                self.admission.note_loss();
+            }
+            broken(error)
+        })?;
         if let Some(forwarding) = &link.forwarding {
             let is_squids = response.headers().contains_key("x-squid-error");
             let checked = forwarding.check_answer(response.status().as_u16(), is_squids);
@@ -142,5 +168,13 @@ impl<'a> Upstream<'a> {
         }
         self.idle.set(Some(link));
         Ok(response)
+    }
+
+    /// A server may answer first, and then read the body that is still on its way.
+    pub(super) async fn finish(&self) {
+        drop(self.idle.take());
+        if let Some(driver) = self.driver.take() {
+            let _ = driver.await;
+        }
     }
 }

@@ -77,6 +77,8 @@ struct Context {
     ignored: Ignored,
     /// hutch's own state, which has other sandboxes' files.
     state: Option<FileId>,
+    /// Those that hold the values of `--secret`.
+    secret_files: Vec<FileId>,
 }
 
 fn shown(path: &Path, error: io::Error) -> Error {
@@ -89,12 +91,18 @@ fn shown(path: &Path, error: io::Error) -> Error {
 
 impl Tree {
     /// hutch's state folder must exist by now.
-    pub(super) fn of_context(top: OwnedFd, ignored: Ignored) -> Self {
+    pub(super) fn of_context(top: OwnedFd, ignored: Ignored, secret_files: &[PathBuf]) -> Self {
         let state = masks::state_folder().and_then(|it| fs::stat(it).ok());
         let state = state.as_ref().map(tree::identity);
+        let secret_files = secret_files.iter().flat_map(fs::stat);
+        let secret_files = secret_files.map(|it| tree::identity(&it)).collect();
         Self {
             top,
-            context: Some(Context { ignored, state }),
+            context: Some(Context {
+                ignored,
+                state,
+                secret_files,
+            }),
         }
     }
 
@@ -158,7 +166,7 @@ impl Tree {
 
     /// Whether the entry, or something in it, belongs to the build.
     fn admits(&self, path: &Path, status: &Stat) -> io::Result<bool> {
-        let Some(Context { ignored, state }) = &self.context else {
+        let Some(Context { ignored, state, .. }) = &self.context else {
             return Ok(true);
         };
         let is_out = if tree::is_folder(status) {
@@ -246,9 +254,9 @@ impl Tree {
                 if let Some(context) = &self.context {
                     (status.st_uid, status.st_gid) = (0, 0);
                     is_left_out = !is_top && context.ignored.has(&path);
-                    if !is_left_out
-                        && masks::is_secret(name.as_bytes(), kind == FileType::Directory)
-                    {
+                    let is_secret = masks::is_secret(name.as_bytes(), kind == FileType::Directory)
+                        || context.secret_files.contains(&tree::identity(&status));
+                    if is_secret && !is_left_out {
                         secrets.push(if is_top { named.into() } else { path.clone() });
                     }
                 }

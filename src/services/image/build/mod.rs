@@ -120,7 +120,7 @@ impl Build<'_> {
         }
 
         let (ids, store) = (IdMap::of_caller(self.spec.single_user)?, Store::open()?);
-        let files = Tree::of_context(top, ignored);
+        let files = Tree::of_context(top, ignored, &self.spec.secret_files());
         let steps = Steps {
             build: self,
             store: &store,
