@@ -30,9 +30,10 @@ SECTIONS {
 	*.a:getrusage.o(.text*)
 	*.a:internal_statvfs.o(.text*)
 	*.a:ioctl.o(.text*)
-	*.a:memcmp-avx2-movbe.o(.text*)
-	*.a:memmove-avx-unaligned-erms.o(.text*)
-	*.a:memset-avx2-unaligned-erms.o(.text*)
+	*.a:malloc.o(.text*)
+	*.a:memcmp-evex-movbe.o(.text*)
+	*.a:memmove-avx512-unaligned-erms.o(.text*)
+	*.a:memset-avx512-unaligned-erms.o(.text*)
 	*.a:mkdir.o(.text*)
 	*.a:mkdirat.o(.text*)
 	*.a:mknod.o(.text*)
@@ -58,7 +59,7 @@ SECTIONS {
 	*.a:signalfd.o(.text*)
 	*.a:socket.o(.text*)
 	*.a:statfs64.o(.text*)
-	*.a:strlen-avx2.o(.text*)
+	*.a:strlen-evex.o(.text*)
 	*.a:symlinkat.o(.text*)
 	*.a:syscall.o(.text*)
 	*.a:umask.o(.text*)
@@ -86,7 +87,6 @@ SECTIONS {
 	.text._RNvXs4_NtNtNt*3std2os2fd5ownedNt*7OwnedFdNtNt*3raw9FromRawFd11from_raw_fd*
 	.text._RNvXs8_NtNt*3std2io5implsQShNt*5Write9write_all*
 	.text._RNvXs9_NtNtNt*4core3fmt3num3implNt*7Display3fmt*
-	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write9write_str*
 	.text._RNvXs_NtNt*4core3str7patternNt*12CharSearcherNt*8Searcher10next_match*
 	.text._RNvXsd_NtNtNt*4core3fmt3num3impyNt*7Display3fmt*
 	.text._ZN102_$LT$core..iter..adapters..map..Map$LT$I$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
@@ -185,11 +185,11 @@ SECTIONS {
 	.text._ZN4core3ops8function6FnOnce9call_once*
 	.text._ZN4core3ptr104drop_in_place$LT$core..result..Result*
 	.text._ZN4core3ptr130drop_in_place$LT$core..array..iter..IntoIter*
+	.text._ZN4core3ptr142drop_in_place$LT$core..result..Result*
 	.text._ZN4core3ptr151drop_in_place$LT$std..sync..once_lock..OnceLock*
 	.text._ZN4core3ptr170drop_in_place*
-	.text._ZN4core3ptr181drop_in_place*
+	.text._ZN4core3ptr181drop_in_place$LT$core..result..Result$LT$$u5b$core..result..Result$LT$std..os..fd..owned..OwnedFd$C$nix..errno..consts..Errno$GT$$u3b$$u20$8$u5d$$C$nix..errno..consts..Errno*
 	.text._ZN4core3ptr57drop_in_place$LT$hutchbox_isolate..workload..Workload*
-	.text._ZN4core3ptr59drop_in_place$LT$std..sys..process..unix..unix..Process*
 	.text._ZN4core3ptr81drop_in_place$LT$core..result..Result$LT$$LP$$RP$$C$std..io..error..Error*
 	.text._ZN4core3ptr97drop_in_place$LT$$u5b$core..option..Option$LT$std..os..fd..owned..OwnedFd$GT$$u3b$$u20$7$u5d$$GT$17h*
 	.text._ZN4core3ptr97drop_in_place$LT$$u5b$core..option..Option$LT$std..os..fd..owned..OwnedFd$GT$$u3b$$u20$8$u5d$$GT$17h*
@@ -214,10 +214,9 @@ SECTIONS {
 	.text._ZN77_$LT$hutchbox_isolate..sys..image..Image*
 	.text._ZN81_$LT$std..io..default_write_fmt..Adapter*
 	.text._ZN87_$LT$I$u20$as$u20$core..iter..traits..iterator..Iterator..advance_by..SpecAdvanceBy$GT$15spec_advance_by17h*
+	.text._ZN8hutchbox3net7network*
 	.text._ZN8hutchbox5image7changes*
-	.text._ZN8hutchbox6events3log5chain*
 	.text._ZN8hutchbox6mounts6Mounts3run*
-	.text._ZN8hutchbox7sandbox54_$LT$impl$u20$hutchbox..sandbox..prepare..Prepared$GT$6launch17h*
 	.text._ZN90_$LT$core..str..iter..Split*
 	.text._ZN96_$LT$nix..sys..signal..SigSet$u20$as$u20$core..convert..From*
 	.text.unlikely._RNvMs0_NtNtNtNt*3std3sys4sync4once5futexNt*4Once4call*
@@ -264,7 +263,6 @@ SECTIONS {
 	*.a:libc-tls.o(.text*)
 	*.a:libc_early_init.o(.text*)
 	*.a:lseek64.o(.text*)
-	*.a:malloc.o(.text*)
 	*.a:memchr.o(.text*)
 	*.a:memcmp.o(.text*)
 	*.a:memcpy.o(.text*)
@@ -293,18 +291,18 @@ SECTIONS {
 	*.a:strcasecmp_l.o(.text*)
 	*.a:strchr.o(.text*)
 	*.a:strchrnul.o(.text*)
-	*.a:strcmp-avx2.o(.text*)
+	*.a:strcmp-evex.o(.text*)
 	*.a:strcmp.o(.text*)
 	*.a:strcpy.o(.text*)
 	*.a:strcspn.o(.text*)
 	*.a:strlen.o(.text*)
 	*.a:strncase.o(.text*)
-	*.a:strncmp-avx2.o(.text*)
+	*.a:strncmp-evex.o(.text*)
 	*.a:strncmp.o(.text*)
 	*.a:strncpy.o(.text*)
 	*.a:strnlen.o(.text*)
 	*.a:strpbrk.o(.text*)
-	*.a:strrchr-avx2.o(.text*)
+	*.a:strrchr-evex.o(.text*)
 	*.a:strrchr.o(.text*)
 	*.a:strspn.o(.text*)
 	*.a:strstr.o(.text*)
@@ -375,6 +373,7 @@ SECTIONS {
 	.text._RNvNtNt*3std3sys2fs9read_link*
 	.text._RNvNtNt*4core4char7methods25encode_utf8_raw_unchecked*
 	.text._RNvNtNt*4core4hash3sip9u8to64_le*
+	.text._RNvNtNt*4core5slice5index16into_slice_range*
 	.text._RNvNtNt*4core5slice6memchr6memchr*
 	.text._RNvNtNtNt*3std3sys2fs4unix8readlink*
 	.text._RNvNtNtNt*3std3sys2fs4unix9try_statx*
@@ -397,7 +396,7 @@ SECTIONS {
 	.text._RNvXs8_NtNtNt*4core3fmt3num3impmNt*7Display3fmt*
 	.text._RNvXsC_NtNt*4core3fmt3numyNt*8LowerHex3fmt*
 	.text._RNvXsG_NtNt*3std3ffi6os_strNt*5OsStrNtNt*4core3cmp9PartialEq2eq*
-	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write10write_char*
+	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write9write_str*
 	.text._RNvXs_NvMs_NtNt*5alloc3ffi5c_strNt*7CString3newRShNt*11SpecNewImpl13spec_new_impl*
 	.text._RNvXsa_Nt*3std2fsNt*4FileNtNt*2io4Read4read*
 	.text._RNvXsa_Nt*3std2fsNt*4FileNtNt*2io4Read8read_buf*
@@ -418,7 +417,7 @@ SECTIONS {
 	.text._ZN104_$LT$core..iter..adapters..copied..Copied$LT$I$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$9size_hint*
 	.text._ZN106_$LT$clap_builder..util..flat_map..Iter*
 	.text._ZN106_$LT$core..iter..adapters..GenericShunt$LT$I$C$R$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
-	.text._ZN106_$LT$core..iter..adapters..chain..Chain$LT$A$C$B$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$9size_hint*
+	.text._ZN106_$LT$core..iter..adapters..chain..Chain*
 	.text._ZN108_$LT$alloc..collections..btree..map..Iter*
 	.text._ZN108_$LT$core..ops..range..RangeTo$LT$usize*
 	.text._ZN10cgroups_rs2fs6sealed*
@@ -531,10 +530,13 @@ SECTIONS {
 	.text._ZN15hutchbox_launch4plan8identity8Identity*
 	.text._ZN15hutchbox_launch4plan8runtimes6advise17h*
 	.text._ZN15hutchbox_launch4plan9resources*
-	.text._ZN15hutchbox_launch4spec4Spec*
+	.text._ZN15hutchbox_launch4spec4Spec13is_changeable*
+	.text._ZN15hutchbox_launch4spec4Spec14may_write_host*
+	.text._ZN15hutchbox_launch4spec4Spec4uses*
+	.text._ZN15hutchbox_launch4spec4Spec5check*
 	.text._ZN15hutchbox_launch4spec5field*
 	.text._ZN15hutchbox_launch4spec5table45_$LT$impl$u20$hutchbox_launch..spec..Spec$GT$9map_paths*
-	.text._ZN15hutchbox_launch4spec6config45_$LT$impl$u20$hutchbox_launch..spec..Spec$GT$8complete*
+	.text._ZN15hutchbox_launch4spec6secret45_$LT$impl*
 	.text._ZN15hutchbox_launch5words9has_slash*
 	.text._ZN15hutchbox_launch6cgroup3oom*
 	.text._ZN15hutchbox_launch6cgroup6Cgroup*
@@ -580,6 +582,7 @@ SECTIONS {
 	.text._ZN45_$LT$T$u20$as$u20$alloc..string..ToString*
 	.text._ZN4core3cmp5impls69_$LT$impl*
 	.text._ZN4core3mem4drop*
+	.text._ZN4core3ptr100drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr100drop_in_place$LT$std..sync..poison..mutex..MutexGuard*
 	.text._ZN4core3ptr104drop_in_place$LT$hutchbox_launch..supervisor..run..Run$LT$hutchbox..sandbox..hooks..FeatureHooks*
 	.text._ZN4core3ptr105drop_in_place$LT$std..sync..poison..mutex..MutexGuard*
@@ -614,6 +617,7 @@ SECTIONS {
 	.text._ZN4core3ptr52drop_in_place$LT$hutchbox..toolchain..Toolchains*
 	.text._ZN4core3ptr53drop_in_place$LT$$u5b$hutchbox..masks..Guard*
 	.text._ZN4core3ptr53drop_in_place$LT$hutchbox..masks..hint..Obstacles*
+	.text._ZN4core3ptr547drop_in_place*
 	.text._ZN4core3ptr54drop_in_place$LT$hutchbox_launch..outcome..Outcome*
 	.text._ZN4core3ptr55drop_in_place$LT$hutchbox_launch..outcome..Enforced*
 	.text._ZN4core3ptr57drop_in_place$LT$$u5b$std..ffi..os_str..OsString*
@@ -628,6 +632,7 @@ SECTIONS {
 	.text._ZN4core3ptr65drop_in_place$LT$$u5b$$LP$usize*
 	.text._ZN4core3ptr65drop_in_place$LT$alloc..vec..Vec$LT$alloc..string..String*
 	.text._ZN4core3ptr66drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..masks..Guard*
+	.text._ZN4core3ptr67drop_in_place$LT$$u5b$$LP$std..path..PathBuf$C$$RF$str*
 	.text._ZN4core3ptr67drop_in_place$LT$core..option..Option$LT$std..path..PathBuf$GT$$GT$17h*
 	.text._ZN4core3ptr69drop_in_place$LT$clap_builder..builder..value_parser..ValueParser*
 	.text._ZN4core3ptr70drop_in_place$LT$alloc..vec..Vec$LT$std..ffi..os_str..OsString*
@@ -649,6 +654,7 @@ SECTIONS {
 	.text._ZN4core3ptr80drop_in_place$LT$core..option..Option$LT$hutchbox..net..network..Uploads*
 	.text._ZN4core3ptr81drop_in_place$LT$$u5b$$LP$std..path..PathBuf$C$alloc..string..String*
 	.text._ZN4core3ptr81drop_in_place$LT$alloc..vec..Vec$LT$hutchbox_launch..spec..host..HostRule*
+	.text._ZN4core3ptr81drop_in_place$LT$alloc..vec..Vec$LT$hutchbox_launch..spec..secret..Secret*
 	.text._ZN4core3ptr81drop_in_place$LT$core..option..Option$LT$hutchbox..files..disk..DiskLimit*
 	.text._ZN4core3ptr82drop_in_place$LT$alloc..vec..Vec$LT$hutchbox_launch..plan..grants..Granted*
 	.text._ZN4core3ptr82drop_in_place$LT$core..option..Option$LT$hutchbox..events..log..chain..Log$GT$$GT$17h*
@@ -687,6 +693,7 @@ SECTIONS {
 	.text._ZN4core4hash6Hasher*
 	.text._ZN4core4iter6traits8iterator8Iterator3nth*
 	.text._ZN4core4iter6traits8iterator8Iterator5eq_by17h*
+	.text._ZN4core4iter8adapters5chain*
 	.text._ZN4core4iter8adapters7flatten*
 	.text._ZN4core5array4iter*
 	.text._ZN4core5error5Error5cause*
@@ -738,6 +745,7 @@ SECTIONS {
 	.text._ZN68_$LT$core..option..Option*
 	.text._ZN70_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..ops..drop..Drop*
 	.text._ZN70_$LT$hutchbox..events..bus..EventBus$u20$as$u20$core..clone..Clone*
+	.text._ZN70_$LT$hutchbox_launch..spec..Spec*
 	.text._ZN71_$LT$core..hash..sip..Hasher*
 	.text._ZN72_$LT$alloc..sync..Weak*
 	.text._ZN73_$LT$P$u20$as$u20$clap_builder..builder..value_parser..AnyValueParser$GT$10parse_ref_17h*
@@ -778,6 +786,8 @@ SECTIONS {
 	.text._ZN8hutchbox3etc5cache8state_of28_$u7b$$u7b$closure*
 	.text._ZN8hutchbox3etc5mount*
 	.text._ZN8hutchbox3etc7trouble*
+	.text._ZN8hutchbox3net4plan11NetworkPlan*
+	.text._ZN8hutchbox3net9allowlist9Allowlist*
 	.text._ZN8hutchbox4view9is_system*
 	.text._ZN8hutchbox5masks10is_granted*
 	.text._ZN8hutchbox5masks5state12state_folder*
@@ -805,7 +815,6 @@ SECTIONS {
 	.text._ZN92_$LT$hutchbox..plain_file..Stamp*
 	.text._ZN93_$LT$core..result..Result*
 	.text._ZN96_$LT$alloc..collections..btree..map..BTreeMap$LT$K$C$V$C$A$GT$$u20$as$u20$core..clone..Clone$GT$5clone17h*
-	.text._ZN97_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$alloc..vec..spec_extend..SpecExtend*
 	.text._ZN99_$LT$alloc..collections..btree..map..BTreeMap$LT$K$C$V$C$A$GT$$u20$as$u20$core..ops..drop..Drop*
 	.text._ZN99_$LT$alloc..collections..btree..map..IntoIter*
 	.text._ZN99_$LT$core..array..iter..IntoIter*
@@ -828,6 +837,7 @@ SECTIONS {
 	*(
 	.text._RNvXs1t_Nt*5alloc6stringNt*6StringINtNt*4core3cmp9PartialEqReE2eq*
 	.text._RNvXs9_NtNt*4core3str6traitsINtNtNt*3ops5range9RangeFromjEINtNtNt*5slice5index10SliceIndexeE3get*
+	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write10write_char*
 	.text._ZN115_$LT$hutchbox_launch..spec..variable..Variable*
 	.text._ZN121_$LT$clap_builder..builder..command..Command*
 	.text._ZN12clap_builder6parser6parser6Parser15parse_opt_value*
@@ -949,7 +959,6 @@ SECTIONS {
 	.text._RNvNt*3std4path18compare_components*
 	.text._RNvNtNt*3std3sys2fs8read_dir*
 	.text._RNvNtNt*3std6thread9spawnhook15run_spawn_hooks*
-	.text._RNvNtNt*4core5slice5index16into_slice_range*
 	.text._RNvNtNt*4core5slice6memchr7memrchr*
 	.text._RNvNtNtNt*3std3sys4path4unix8absolute*
 	.text._RNvNtNtNtNt*3std3sys12thread_local11destructors10linux_like8register*
@@ -991,7 +1000,6 @@ SECTIONS {
 	.text._ZN100_$LT$core..iter..adapters..take..Take$LT$I$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN102_$LT$core..iter..adapters..map..Map$LT$I$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator*
 	.text._ZN104_$LT$core..iter..adapters..cloned..Cloned$LT$I$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
-	.text._ZN106_$LT$core..iter..adapters..chain..Chain*
 	.text._ZN106_$LT$core..iter..adapters..flatten..Flatten*
 	.text._ZN106_$LT$core..str..pattern..CharPredicateSearcher*
 	.text._ZN108_$LT$core..iter..adapters..peekable..Peekable*
@@ -1054,11 +1062,10 @@ SECTIONS {
 	.text._ZN3std2os4unix2fs7FileExt12write_all_at17h*
 	.text._ZN3std3sys9backtrace*
 	.text._ZN3std4path8absolute*
-	.text._ZN3std6thread11join_handle*
+	.text._ZN3std6thread*
 	.text._ZN4core10intrinsics*
 	.text._ZN4core3cmp9PartialEq2ne17h*
 	.text._ZN4core3ops8function*
-	.text._ZN4core3ptr100drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr100drop_in_place$LT$core..result..Result$LT$hutchbox..plain_file..Stamp*
 	.text._ZN4core3ptr100drop_in_place$LT$core..result..Result$LT$std..os..fd..owned..OwnedFd$C$std..io..error..Error*
 	.text._ZN4core3ptr102drop_in_place$LT$core..option..Option$LT$alloc..vec..Vec$LT$hutchbox..git..config..Setting*
@@ -1072,7 +1079,7 @@ SECTIONS {
 	.text._ZN4core3ptr118drop_in_place$LT$core..option..Option$LT$core..result..Result*
 	.text._ZN4core3ptr122drop_in_place$LT$core..option..Option$LT$$LP$hutchbox..plain_file..Stamp*
 	.text._ZN4core3ptr131drop_in_place$LT$alloc..collections..vec_deque..VecDeque*
-	.text._ZN4core3ptr134drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr134drop_in_place$LT$core..option..Option$LT$$LP$alloc..string..String*
 	.text._ZN4core3ptr151drop_in_place*
 	.text._ZN4core3ptr159drop_in_place*
 	.text._ZN4core3ptr196drop_in_place*
@@ -1104,7 +1111,6 @@ SECTIONS {
 	.text._ZN4core3ptr61drop_in_place$LT$$u5b$hutchbox..git..config..Setting*
 	.text._ZN4core3ptr65drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr66drop_in_place$LT$core..option..Option*
-	.text._ZN4core3ptr67drop_in_place$LT$$u5b$$LP$std..path..PathBuf$C$$RF$str*
 	.text._ZN4core3ptr69drop_in_place$LT$alloc..borrow..Cow$LT$core..ffi..c_str..CStr$GT$$GT$17h*
 	.text._ZN4core3ptr69drop_in_place$LT$alloc..vec..Vec$LT$alloc..vec..Vec$LT$u8$GT$$GT$$GT$17h*
 	.text._ZN4core3ptr74drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..git..config..Setting*
@@ -1127,7 +1133,9 @@ SECTIONS {
 	.text._ZN4core3str7pattern14TwoWaySearcher4next*
 	.text._ZN4core3str7pattern8Searcher*
 	.text._ZN4core4bool*
-	.text._ZN4core4hash*
+	.text._ZN4core4hash11BuildHasher*
+	.text._ZN4core4hash5impls50_$LT$impl$u20$core..hash..Hash$u20$for$u20$u64$GT$4hash*
+	.text._ZN4core4hash5impls52_$LT$impl*
 	.text._ZN4core4iter6traits8iterator8Iterator4fold*
 	.text._ZN4core4iter6traits8iterator8Iterator5count*
 	.text._ZN4core4iter6traits8iterator8Iterator7collect*
@@ -1148,6 +1156,7 @@ SECTIONS {
 	.text._ZN56_$LT$std..io..Take*
 	.text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$12contains_key*
 	.text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$16extract_if_inner*
+	.text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$27bulk_build_from_sorted_iter*
 	.text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$3get*
 	.text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$5entry*
 	.text._ZN5alloc11collections5btree3map25BTreeMap$LT$K$C$V$C$A$GT$6insert*
@@ -1291,6 +1300,7 @@ SECTIONS {
 
   /* The line --cow */
   .text.4 : {
+	*.a:futex-internal.o(.text*)
 	*.a:pthread_detach.o(.text*)
 	*(
 	.text._RNvMNtNtNt*3std4sync4mpmc5wakerNt*5Waker10try_select*
@@ -1315,7 +1325,7 @@ SECTIONS {
 	.text._ZN3std4sync4mpmc4list16Channel$LT$T$GT$4recv28_$u7b$$u7b$closure*
 	.text._ZN3std4sync6poison5mutex14Mutex$LT$T$GT$4lock*
 	.text._ZN4core3ptr113drop_in_place$LT$core..option..Option$LT$alloc..sync..Arc$LT$hutchbox..calls..watch..programs..Launch*
-	.text._ZN4core3ptr131drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr131drop_in_place$LT$core..option..Option$LT$alloc..boxed..Box$LT$std..sync..mpmc..list..Block*
 	.text._ZN4core3ptr47drop_in_place$LT$hutchbox..calls..Listening*
 	.text._ZN4core3ptr54drop_in_place$LT$std..sync..mpmc..context..Context*
 	.text._ZN4core3ptr63drop_in_place$LT$alloc..vec..Vec$LT$$RF$std..path..Path*
@@ -1387,10 +1397,11 @@ SECTIONS {
 	.text._ZN4core3ptr73drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr77drop_in_place$LT$$LP$alloc..string..String*
 	.text._ZN4core3ptr79drop_in_place$LT$alloc..vec..Vec$LT$$LP$u64$C$alloc..string..String*
+	.text._ZN4core3ptr80drop_in_place$LT$alloc..vec..Vec$LT$hutchbox_launch..spec..field..Unread*
 	.text._ZN4core3ptr81drop_in_place$LT$core..result..Result*
 	.text._ZN4core3str11validations*
 	.text._ZN4core5slice20copy_from_slice_impl*
-	.text._ZN4core6result*
+	.text._ZN4core6result19Result$LT$T$C$E$GT$9unwrap_or17h*
 	.text._ZN4itoa*
 	.text._ZN4jiff*
 	.text._ZN4sha*
@@ -1407,15 +1418,14 @@ SECTIONS {
 	.text._ZN88_$LT$sha*
 	.text._ZN89_$LT$serde_json..value..ser..SerializeMap$u20$as$u20$serde_core..ser..SerializeStruct*
 	.text._ZN8hutchbox5calls4Held*
+	.text._ZN8hutchbox5calls5watch3Log6record*
 	.text._ZN8hutchbox5calls5watch3pid*
 	.text._ZN8hutchbox5calls5watch5named*
-	.text._ZN8hutchbox5calls5watch8Recorder*
 	.text._ZN8hutchbox5calls5watch8programs*
 	.text._ZN8hutchbox5calls6caller6Caller4path*
 	.text._ZN8hutchbox5calls6caller6Caller4read*
 	.text._ZN8hutchbox5calls6caller6Caller5facts*
 	.text._ZN8hutchbox5calls6caller6Caller6status*
-	.text._ZN8hutchbox5calls6caller6Caller9inner_pid*
 	.text._ZN8hutchbox5calls6caller6Status*
 	.text._ZN8hutchbox5calls7denials3run*
 	.text._ZN8hutchbox5calls7denials7Denials*
@@ -1425,6 +1435,7 @@ SECTIONS {
 	.text._ZN8hutchbox6events1_82_$LT$impl*
 	.text._ZN8hutchbox6events3bus5State*
 	.text._ZN8hutchbox6events3bus6Shared*
+	.text._ZN8hutchbox6events3log5chain*
 	.text._ZN8hutchbox6events3log6record6fields*
 	.text._ZN92_$LT$core..result..Result*
 	.text._ZN94_$LT$serde..private..ser..TaggedSerializer*
@@ -1444,9 +1455,11 @@ SECTIONS {
 	.text._RNvMs16_Nt*3std4pathNt*4Path7is_file*
 	.text._RNvNt*3std3env11current_exe*
 	.text._RNvNtNtNt*4core7unicode12unicode_data11conversions8to_lower*
+	.text._ZN121_$LT$nix..sys..socket..addr..SockaddrStorage*
 	.text._ZN15hutchbox_launch4spec4host*
 	.text._ZN15hutchbox_launch7waiting*
-	.text._ZN16hutchbox_isolate3sys3net*
+	.text._ZN16hutchbox_isolate3sys3net10sockets_in17h*
+	.text._ZN3nix3sys6socket4bind*
 	.text._ZN3std3env*
 	.text._ZN4core3ops5range*
 	.text._ZN4core3ptr101drop_in_place$LT$core..option..Option$LT$std..thread..join_handle..JoinHandle*
@@ -1454,32 +1467,36 @@ SECTIONS {
 	.text._ZN4core3ptr102drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr106drop_in_place$LT$core..result..Result*
 	.text._ZN4core3ptr130drop_in_place$LT$core..result..Result$LT$$LP$$RP$$C$alloc..boxed..Box$LT$dyn*
-	.text._ZN4core3ptr142drop_in_place$LT$alloc..sync..Arc$LT$std..sync..poison..mutex..Mutex*
+	.text._ZN4core3ptr141drop_in_place$LT$alloc..sync..Arc$LT$std..sync..poison..mutex..Mutex*
 	.text._ZN4core3ptr158drop_in_place*
 	.text._ZN4core3ptr50drop_in_place$LT$hutchbox..net..inside..Inside*
-	.text._ZN4core3ptr51drop_in_place$LT$hutchbox..net..network..Uplink*
-	.text._ZN4core3ptr51drop_in_place$LT$hutchbox..net..plan..Allowlist*
+	.text._ZN4core3ptr50drop_in_place$LT$hutchbox..net..uplink..Uplink*
 	.text._ZN4core3ptr51drop_in_place$LT$hutchbox..policy..notes..Notes*
 	.text._ZN4core3ptr53drop_in_place$LT$hutchbox..namespaces..Namespaces*
 	.text._ZN4core3ptr53drop_in_place$LT$hutchbox..net..divert..Diversion*
-	.text._ZN4core3ptr54drop_in_place$LT$hutchbox..net..network..Unstarted*
+	.text._ZN4core3ptr53drop_in_place$LT$hutchbox..net..uplink..Unstarted*
 	.text._ZN4core3ptr55drop_in_place$LT$hutchbox..helper..channel..Channel*
 	.text._ZN4core3ptr55drop_in_place$LT$hutchbox_launch..spec..host..Hosts*
+	.text._ZN4core3ptr56drop_in_place$LT$hutchbox..net..allowlist..Allowlist*
+	.text._ZN4core3ptr57drop_in_place$LT$hutchbox..net..program..RelayProgram*
 	.text._ZN4core3ptr58drop_in_place$LT$hutchbox_launch..spec..host..HostRule*
 	.text._ZN4core3ptr70drop_in_place*
+	.text._ZN4core3ptr71drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..net..secrets..Key$GT$$GT$17h*
 	.text._ZN4core3ptr71drop_in_place$LT$alloc..vec..Vec$LT$std..os..fd..owned..OwnedFd$GT$$GT$17h*
 	.text._ZN4core3ptr73drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..net..inside..Resets*
 	.text._ZN4core3ptr74drop_in_place$LT$alloc..sync..Arc$LT$hutchbox..net..inside..Inside*
 	.text._ZN4core3ptr76drop_in_place$LT$core..option..Option$LT$hutchbox..net..proxy..Proxy*
+	.text._ZN4core3ptr78drop_in_place$LT$core..option..Option$LT$hutchbox..net..uplink..Uplink*
 	.text._ZN4core3ptr78drop_in_place$LT$core..result..Result*
-	.text._ZN4core3ptr79drop_in_place$LT$core..option..Option$LT$hutchbox..net..network..Uplink*
 	.text._ZN4core3ptr80drop_in_place$LT$core..option..Option$LT$hutchbox..helper..HelperProcess*
 	.text._ZN4core3ptr88drop_in_place$LT$core..option..Option$LT$hutchbox..net..connections..Connections*
 	.text._ZN4core3ptr89drop_in_place$LT$alloc..sync..Arc$LT$hutchbox..net..relay_warnings..RelayWarnings*
 	.text._ZN4core3ptr91drop_in_place$LT$core..result..Result*
 	.text._ZN4core3ptr97drop_in_place$LT$$u5b$core..option..Option$LT$std..os..fd..owned..OwnedFd$GT$$u3b$$u20$5$u5d$$GT$17h*
+	.text._ZN4core3str21_$LT$impl$u20$str$GT$11rsplit_once*
 	.text._ZN4core3str21_$LT$impl$u20$str$GT$12strip_suffix*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$5dedup*
+	.text._ZN74_$LT$hutchbox..net..allowlist..Allowlist*
 	.text._ZN75_$LT$hutchbox_launch..spec..host..Hosts*
 	.text._ZN76_$LT$hutchbox_launch..spec..host..HostRule$u20$as$u20$core..clone..Clone*
 	.text._ZN82_$LT$core..char..ToLowercase*
@@ -1494,15 +1511,17 @@ SECTIONS {
 	.text._ZN8hutchbox3net6divert7numbers*
 	.text._ZN8hutchbox3net6divert9Diversion*
 	.text._ZN8hutchbox3net6inside*
+	.text._ZN8hutchbox3net6uplink6Uplink13relay_if_used*
+	.text._ZN8hutchbox3net6uplink6Uplink3ask*
 	.text._ZN8hutchbox3net7netlink*
-	.text._ZN8hutchbox3net7network6Uplink13relay_if_used*
-	.text._ZN8hutchbox3net7network6Uplink3ask*
-	.text._ZN8hutchbox6helper4find*
+	.text._ZN8hutchbox3net7program*
 	.text._ZN8hutchbox6helper6beside*
 	.text._ZN8hutchbox6helper7channel4wait*
 	.text._ZN8hutchbox6helper7channel7Channel12receive_line*
 	.text._ZN8hutchbox6helper7channel7Channel4pair*
+	.text._ZN8hutchbox6helper9installed*
 	.text._ZN8hutchbox6policy5notes5Notes6finish*
+	.text._ZN96_$LT$nix..sys..socket..addr..SockaddrStorage*
 	)
   }
 
@@ -1585,6 +1604,7 @@ SECTIONS {
 	.text._ZN8hutchbox5image5store6Stored11find_record*
 	.text._ZN8hutchbox5image5store6Stored4find*
 	.text._ZN8hutchbox5image9reference*
+	.text._ZN8hutchbox6helper7lasting*
 	.text._ZN95_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$core..iter..traits..collect..FromIterator*
 	.text._ZN98_$LT$$RF$mut$u20$serde_json..de..Deserializer$LT$R$GT$$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_seq*
 	.text._ZN98_$LT$$RF$mut$u20$serde_json..de..Deserializer$LT$R$GT$$u20$as$u20$serde_core..de..Deserializer$GT$15deserialize_str*
@@ -1595,7 +1615,6 @@ SECTIONS {
   /* A script, with toolchains and a log */
   .text.8 : {
 	*.a:clock_getcpuclockid.o(.text*)
-	*.a:futex-internal.o(.text*)
 	*.a:pipe2.o(.text*)
 	*(
 	.text._RINvNt*4core3ptr13drop_in_placeNtNtNt*3std2io5error5ErrorE*
@@ -1622,7 +1641,6 @@ SECTIONS {
 	.text._ZN108_$LT$toml_parser..parser..event..ValidateWhitespace$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$7newline*
 	.text._ZN10serde_core2de5impls87_$LT$impl*
 	.text._ZN10serde_json5value2de83_$LT$impl$u20$serde_core..de..Deserializer$u20$for$u20$serde_json..value..Value$GT$15deserialize_map*
-	.text._ZN10serde_json5value2de83_$LT$impl$u20$serde_core..de..Deserializer$u20$for$u20$serde_json..value..Value$GT$18deserialize_string*
 	.text._ZN118_$LT$alloc..vec..Vec$LT$toml_parser..parser..event..Event$GT$$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$10simple_key*
 	.text._ZN118_$LT$alloc..vec..Vec$LT$toml_parser..parser..event..Event$GT$$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$10whitespace*
 	.text._ZN118_$LT$alloc..vec..Vec$LT$toml_parser..parser..event..Event$GT$$u20$as$u20$toml_parser..parser..event..EventReceiver$GT$11key_val_sep*
@@ -1662,14 +1680,14 @@ SECTIONS {
 	.text._ZN16hutchbox_isolate3sys6errand6Errand3run*
 	.text._ZN16hutchbox_isolate3sys7process10open_pidfd*
 	.text._ZN16hutchbox_isolate3sys7process6signal*
-	.text._ZN175_$LT$serde_json..value..de..$LT$impl*
+	.text._ZN175_$LT$serde_json..value..de..$LT$impl$u20$serde_core..de..Deserialize$u20$for$u20$serde_json..value..Value$GT$..deserialize..ValueVisitor$u20$as$u20$serde_core..de..Visitor$GT$9visit_map*
 	.text._ZN201_$LT$hutchbox..toolchain..rustup.._..$LT$impl*
 	.text._ZN3nix3sys7eventfd*
 	.text._ZN3nix4time*
 	.text._ZN3std2fs14read_to_string*
 	.text._ZN3std2fs4read*
 	.text._ZN4core3cmp10PartialOrd2lt17h*
-	.text._ZN4core3ptr101drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr101drop_in_place$LT$core..option..Option$LT$core..option..IntoIter*
 	.text._ZN4core3ptr108drop_in_place$LT$alloc..sync..Arc$LT$std..thread..lifecycle..Packet*
 	.text._ZN4core3ptr109drop_in_place$LT$$u5b$core..result..Result*
 	.text._ZN4core3ptr112drop_in_place$LT$alloc..vec..Vec$LT$serde_spanned..spanned..Spanned*
@@ -1677,7 +1695,7 @@ SECTIONS {
 	.text._ZN4core3ptr112drop_in_place$LT$core..option..Option$LT$core..array..iter..IntoIter$LT$std..path..PathBuf$C$1_usize*
 	.text._ZN4core3ptr117drop_in_place*
 	.text._ZN4core3ptr122drop_in_place$LT$core..option..Option*
-	.text._ZN4core3ptr142drop_in_place*
+	.text._ZN4core3ptr142drop_in_place$LT$core..option..Option$LT$alloc..collections..btree..map..BTreeMap$LT$alloc..string..String*
 	.text._ZN4core3ptr147drop_in_place$LT$core..result..Result*
 	.text._ZN4core3ptr154drop_in_place*
 	.text._ZN4core3ptr175drop_in_place*
@@ -1694,20 +1712,19 @@ SECTIONS {
 	.text._ZN4core3ptr63drop_in_place$LT$$u5b$alloc..string..String*
 	.text._ZN4core3ptr66drop_in_place$LT$toml..de..deserializer..table..TableMapAccess*
 	.text._ZN4core3ptr68drop_in_place$LT$hutchbox..toolchain..installation..Installation*
+	.text._ZN4core3ptr72drop_in_place$LT$$u5b$hutchbox..mounts..names..Names*
 	.text._ZN4core3ptr73drop_in_place$LT$std..thread..join_handle..JoinHandle*
-	.text._ZN4core3ptr76drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr76drop_in_place$LT$core..option..Option$LT$alloc..sync..Arc$LT$str*
 	.text._ZN4core3ptr77drop_in_place$LT$$u5b$$LP$$LP$u64$C$u64$RP$$C$std..path..PathBuf$RP$$u5d$$GT$17h*
 	.text._ZN4core3ptr82drop_in_place$LT$alloc..sync..Arc$LT$hutchbox..masks..watcher..MaskWatcher*
 	.text._ZN4core3ptr83drop_in_place$LT$core..iter..adapters..flatten..Flatten*
-	.text._ZN4core3ptr84drop_in_place$LT$core..array..iter..IntoIter$LT$std..path..PathBuf$C$3_usize*
 	.text._ZN4core3ptr88drop_in_place$LT$core..option..Option$LT$toml..de..parser..document..TableHeader*
 	.text._ZN4core3ptr90drop_in_place$LT$alloc..vec..Vec$LT$$LP$$LP$u64$C$u64$RP$$C$std..path..PathBuf$RP$$GT$$GT$17h*
 	.text._ZN4core3ptr91drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..toolchain..installation..Installation*
 	.text._ZN4core3ptr91drop_in_place$LT$core..option..Option$LT$alloc..vec..into_iter..IntoIter*
 	.text._ZN4core3ptr93drop_in_place$LT$alloc..sync..Arc$LT$hutchbox_launch..supervisor..transfer..Transfers*
-	.text._ZN4core3ptr96drop_in_place*
+	.text._ZN4core3ptr96drop_in_place$LT$alloc..sync..Arc$LT$dyn*
 	.text._ZN4core3ptr97drop_in_place$LT$$u5b$core..option..Option*
-	.text._ZN4core3str21_$LT$impl$u20$str$GT$11rsplit_once*
 	.text._ZN4core4iter6traits8iterator8Iterator3any5check*
 	.text._ZN4core4iter6traits8iterator8Iterator8find_map*
 	.text._ZN4core4iter6traits8iterator8Iterator8for_each*
@@ -1751,7 +1768,11 @@ SECTIONS {
 	.text._ZN8hutchbox5masks7watcher7planted11unless_gone*
 	.text._ZN8hutchbox5masks7watcher8activity12own_cpu_time*
 	.text._ZN8hutchbox5masks7watcher8activity8bytes_of28_$u7b$$u7b$closure*
-	.text._ZN8hutchbox6mounts5names*
+	.text._ZN8hutchbox6mounts5names5Names3run*
+	.text._ZN8hutchbox6mounts5names5Names4open*
+	.text._ZN8hutchbox6mounts5names5Names9open_with*
+	.text._ZN8hutchbox6mounts5names8c_string*
+	.text._ZN8hutchbox6mounts6Mounts2of17h*
 	.text._ZN8hutchbox6mounts6Mounts5names*
 	.text._ZN8hutchbox8terminal6screen6Screen*
 	.text._ZN8hutchbox9toolchain10Toolchains11drop_nested*
