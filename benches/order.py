@@ -35,6 +35,10 @@ LINK_OPTIONS = "-Wl,--no-eh-frame-hdr,--icf=all"
 # Which functions run depends a little on which process gets ahead.
 RUNS = 3
 
+# Of what would name a backtrace's frames. Smaller functions and sorts may be shared with others.
+SYMBOLISER = r"\._R(?!.*4sort).*(5gimli|9addr2line|14rustc_demangle|11miniz_oxide)"
+SYMBOLISER_LEAST = 1200
+
 NO_UNWINDING = """\
   /* A release build aborts on a panic, so the unwind tables of std and libc are never read. */
   /DISCARD/ : { *(.eh_frame) *(.gcc_except_table*) }
@@ -119,6 +123,12 @@ def read_map(text: str) -> tuple[dict[int, Section], list[str]]:
     return functions, large
 
 
+def symboliser(text: str) -> list[str]:
+    sections = re.findall(r"^ *\w+ +\w+ +(\w+) +\d+ +\S+:\((\.text.*)\)$", text, re.M)
+    large = (name for size, name in sections if int(size, 16) >= SYMBOLISER_LEAST)
+    return sorted({without_hashes(it) for it in large if re.search(SYMBOLISER, it)})
+
+
 def small_image(folder: Path) -> str:
     sys.path.append(str(CHECKOUT / "tests/support"))
     import images
@@ -183,7 +193,9 @@ def shortest(pattern: str, others: Sequence[str]) -> str:
     return pattern
 
 
-def write_script(ordered: dict[str, set[Section]], every: set[Section], large: list[str]) -> str:
+def write_script(
+    ordered: dict[str, set[Section]], every: set[Section], large: list[str], unused: list[str]
+) -> str:
     text = f"{HEADING}SECTIONS {{\n{NO_UNWINDING}"
     # Each group is a section of its own, or identical code could be folded into a later group.
     for number, (title, group) in enumerate(it for it in ordered.items() if it[1]):
@@ -198,11 +210,16 @@ def write_script(ordered: dict[str, set[Section]], every: set[Section], large: l
         place = "ALIGN(0x10000) " if number == 0 else ""
         body = "".join(f"\t{rule}\n".replace("**", "*") for rule in rules)
         text += f"\n  /* {title} */\n  .text.{number} {place}: {{\n{body}  }}\n"
+    left_out = "".join(f"\t*({it})\n" for it in unused)
     return f"""{text}}} INSERT BEFORE .text;
 
 SECTIONS {{
   /* These would spread the small variables over more pages. */
   .bss.large : {{ {" ".join(sorted(large))} }}
+
+  /* With no unwind tables there is no backtrace to name, so this code takes no room in the file. */
+  .unused (NOLOAD) : {{
+{left_out}  }}
 }} INSERT AFTER .bss;
 """
 
@@ -223,7 +240,8 @@ def main() -> None:
     # With no code folded, so that each function is seen under its own name.
     traced = link("traced", unordered, f"-Wl,--no-eh-frame-hdr,--no-demangle,-Map={OUT}/map")
     functions, large = read_map((OUT / "map").read_text())
-    script = write_script(groups(traced, functions), set(functions.values()), large)
+    unused = symboliser((OUT / "map").read_text())
+    script = write_script(groups(traced, functions), set(functions.values()), large, unused)
     for name, text in (("ordered", script), ("unordered", unordered)):
         print(link(name, text, LINK_OPTIONS, "-Wl,--strip-all"))
     SCRIPT.write_text(script)

@@ -886,6 +886,7 @@ SECTIONS {
 	*.a:fchmod.o(.text*)
 	*.a:fchown.o(.text*)
 	*.a:ftruncate64.o(.text*)
+	*.a:futex-internal.o(.text*)
 	*.a:getdents64.o(.text*)
 	*.a:getpagesize.o(.text*)
 	*.a:getpid.o(.text*)
@@ -1300,7 +1301,6 @@ SECTIONS {
 
   /* The line --cow */
   .text.4 : {
-	*.a:futex-internal.o(.text*)
 	*.a:pthread_detach.o(.text*)
 	*(
 	.text._RNvMNtNtNt*3std4sync4mpmc5wakerNt*5Waker10try_select*
@@ -1835,4 +1835,33 @@ SECTIONS {
 SECTIONS {
   /* These would spread the small variables over more pages. */
   .bss.large : { *(.bss._ZN16hutchbox_isolate10namespaces14BUILDERS_STACK17h*) *(.bss._ZN16hutchbox_isolate6nested6STACKS17h*) *(.bss._ZN16hutchbox_isolate8workload5STACK17h*) *.a:pthread_keys.o(.bss) }
+
+  /* With no unwind tables there is no backtrace to name, so this code takes no room in the file. */
+  .unused (NOLOAD) : {
+	*(.text._RINvMs0_NtNtNt*3std12backtrace_rs9symbolize5gimliNt*5Cache11with_globalNCNv*7resolves_0E*)
+	*(.text._RINvNt*9addr2line4line11render_fileINtNtNt*5gimli4read12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE*3std)
+	*(.text._RINvNtNt*5gimli4read4line15parse_attributeINtNt*12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE*3std)
+	*(.text._RINvNtNt*5gimli4read4unit15parse_attributeINtNt*12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE*3std)
+	*(.text._RINvNtNt*5gimli4read4unit15skip_attributesINtNt*12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE*3std)
+	*(.text._RNv*14rustc_demangle12try_demangle)
+	*(.text._RNvMNt*9addr2line4unitINt*7ResUnitINtNtNt*5gimli4read12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE25find_function_or_location*3std)
+	*(.text._RNvMNtNtNtNt*3std12backtrace_rs9symbolize5gimli3elfNt*7Mapping9new_debug)
+	*(.text._RNvMs1_Nt*9addr2line8functionINt*8FunctionINtNtNt*5gimli4read12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE14parse_children*3std)
+	*(.text._RNvMs2_Nt*9addr2line6lookupINt*13LoopingLookupINtNt*4core6result6ResultINtNt*5frame9FrameIterINtNtNt*5gimli4read12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEENt*5ErrorEINt*12MappedLookupI*TINtNt*6option6OptionRINtNt*8function8Function*EEI*Nt*8LocationEE*EINt*12SimpleLookupI*TNt*9DebugFileINtNt*5dwarf7UnitRef*EE*E*NCNvMNt*4unitINt*7ResUnit*E14dwarf_and_units4_0ENCNv*25find_function_or_location0ENCNvMs_*INt*7Context*E11find_frames0E10new_lookup*3std)
+	*(.text._RNvMs4_Nt*14rustc_demangle2v0Nt*7Printer10print_path)
+	*(.text._RNvMs4_Nt*14rustc_demangle2v0Nt*7Printer10print_type)
+	*(.text._RNvMs4_Nt*14rustc_demangle2v0Nt*7Printer11print_const)
+	*(.text._RNvMs4_NtNt*5gimli4read5dwarfINt*4UnitINtNt*12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEjE3new*3std)
+	*(.text._RNvMs4_NtNt*5gimli4read6abbrevNt*13Abbreviations6insert)
+	*(.text._RNvMs6_NtNt*5gimli4read4unitINt*24DebugInfoUnitHeadersIterINtNt*12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE4next*3std)
+	*(.text._RNvMs_NtNtNt*3std12backtrace_rs9symbolize5gimliNt*7Context3new)
+	*(.text._RNvMs_NtNtNtNt*3std12backtrace_rs9symbolize5gimli3elfNt*6Object5parse)
+	*(.text._RNvMsb_NtNt*5gimli4read4unitINt*9AttributeINtNt*12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE5value*3std)
+	*(.text._RNvMsc_NtNt*5gimli4read8rnglistsINt*11RngListIterINtNt*12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE4next*3std)
+	*(.text._RNvNtNt*11miniz_oxide7inflate4core10decompress)
+	*(.text._RNvXs1i_Nt*4core3fmtRNt*14rustc_demangle13DemangleStyleNt*7Display3fmt*)
+	*(.text.unlikely._RINvMNtNt*4core4cell4onceINt*8OnceCellINtNt*6result6ResultINtNt*9addr2line8function8FunctionINtNtNt*5gimli4read12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEENt*5ErrorEE8try_initNCINv*11get_or_initNCNvMs_*INt*12LazyFunction*E6borrow0E0zE*3std)
+	*(.text.unlikely._RINvMNtNt*4core4cell4onceINt*8OnceCellINtNt*6result6ResultINtNt*9addr2line8function9FunctionsINtNtNt*5gimli4read12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEENt*5ErrorEE8try_initNCINv*11get_or_initNCNvM*INt*13LazyFunctions*E6borrow0E0zE*3std)
+	*(.text.unlikely._RINvMNtNt*4core4cell4onceINt*8OnceCellINtNt*6result6ResultNtNt*9addr2line4line5LinesNtNt*5gimli4read5ErrorEE8try_initNCINv*11get_or_initNCINvM*Nt*9LazyLines6borrowINtNt*12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE0E0zE*3std)
+  }
 } INSERT AFTER .bss;

@@ -194,6 +194,22 @@ impl Command {
         self.with(|spec| spec.single_user = wanted)
     }
 
+    /// Runs the command in a microVM, whose monitor is itself in the sandbox. It needs KVM.
+    pub fn vm(&mut self, wanted: bool) -> &mut Self {
+        self.with(|spec| spec.vm = wanted)
+    }
+
+    /// Names the kernel of the [microVM](Self::vm), which has its modules beside it.
+    pub fn vm_kernel(&mut self, path: impl AsRef<Path>) -> &mut Self {
+        self.with(|spec| spec.vm_kernel = Some(path.as_ref().into()))
+    }
+
+    /// Without KVM, accepts an emulator for the [microVM](Self::vm). It is slow, and is no security
+    /// boundary.
+    pub fn vm_emulated(&mut self, wanted: bool) -> &mut Self {
+        self.with(|spec| spec.vm_emulated = wanted)
+    }
+
     /// Shows the installation of `program` read-only and puts it on `PATH`, as is done for the
     /// command's own. `program` is a name on the caller's `PATH`, or a path.
     pub fn toolchain(&mut self, program: impl AsRef<Path>) -> &mut Self {

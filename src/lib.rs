@@ -39,6 +39,7 @@ mod terminal;
 mod toolchain;
 mod tree;
 mod view;
+mod vm;
 
 pub use launch::{
     Enforced, Error, ErrorKind, LimitedBy, Limits, Means, Outcome, Status, spec::Layer,

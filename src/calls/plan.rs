@@ -193,6 +193,7 @@ fn records_calls(spec: &Spec, warnings: &mut Vec<String>) -> Result<bool> {
             );
             Ok(false)
         }
-        (has_log, _) => Ok(has_log),
+        // The guest's calls never reach this kernel.
+        (has_log, _) => Ok(has_log && !spec.vm),
     }
 }

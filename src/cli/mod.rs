@@ -28,7 +28,7 @@ mod preset;
 mod ps;
 mod report;
 mod run;
-mod signals;
+pub(crate) mod signals;
 mod start;
 mod stop;
 mod workspace;
@@ -158,6 +158,10 @@ pub fn services_main(arguments: Vec<OsString>) -> u8 {
     // And a launch for this one.
     if arguments.get(1).is_some_and(|it| it == lasting::SUBCOMMAND) {
         return conclude(lasting::main());
+    }
+    #[cfg(feature = "services")]
+    if (arguments.get(1)).is_some_and(|it| it == crate::vm::wire::SUBCOMMAND) {
+        return conclude(crate::services::vm::main(&arguments[2..]));
     }
     let parse = |line: &[OsString]| Cli::try_parse_from(line).map(|cli| cli.job);
     with_job(&arguments, parse, |job| match job {

@@ -32,10 +32,10 @@ const CAUGHT: [Signal; 15] = [
     Signal::SIGTSTP,
 ];
 
-pub(super) struct Signals(SignalFd);
+pub(crate) struct Signals(SignalFd);
 
 impl Signals {
-    pub(super) fn catch() -> Result<Self> {
+    pub(crate) fn catch() -> Result<Self> {
         // What nohup has told us to ignore, the command must not get either.
         let is_wanted =
             |signal: &Signal| *signal != Signal::SIGHUP || !sys::signal::is_ignored(*signal as i32);
@@ -69,7 +69,7 @@ impl Signals {
         Ok(info.map(|info| info.ssi_signo as i32))
     }
 
-    pub(super) fn pass_on(&self, command: &mut impl Foreground) -> Result<()> {
+    pub(crate) fn pass_on(&self, command: &mut impl Foreground) -> Result<()> {
         while let Some(signal) = self.next()? {
             match signal {
                 // Nothing may run while its supervisor is stopped.
@@ -100,7 +100,7 @@ impl Signals {
 }
 
 /// A command that hutch stands in for in the caller's shell.
-pub(super) trait Foreground {
+pub(crate) trait Foreground {
     fn signal(&mut self, signal: i32, target: Target);
     fn terminal(&self) -> Option<&Terminal>;
 }

@@ -1,8 +1,13 @@
 //! A client's `exec`, from the policy's verdict to the last reply.
 
-use std::{fs::File, os::fd::AsFd, time::Instant};
+use std::{
+    fs::File,
+    os::fd::{AsFd, BorrowedFd},
+    time::Instant,
+};
 
-use launch::{Error, Result, Status, readable, wait_for};
+use isolate::{Ending, Target};
+use launch::{Error, Result, Source, Status, readable, wait_for};
 use nix::poll::PollFlags;
 
 use super::{Connection, Exec, Reply, Request, Server, answers, streams::Streams};
@@ -58,7 +63,8 @@ pub(super) fn execute<'a>(
     let mut streams = Streams::default();
     if exec.has_own_streams {
         let budget = server.live().init().resources.enforced.limits.max_output;
-        (streams, fds) = Streams::open(&mut exec_parent, exec.terminal, has_input, budget)?;
+        let master = exec.terminal.map(|_| exec_parent.new_terminal());
+        (streams, fds) = Streams::open(exec.terminal.zip(master.transpose()?), has_input, budget)?;
         streams.add_input(&input)?;
         if !exec.more {
             streams.close_input();
@@ -71,10 +77,46 @@ pub(super) fn execute<'a>(
     Ok(outcome)
 }
 
+/// A command, in the sandbox or in a microVM's guest. [`Job`] describes the methods.
+pub(crate) trait Attended {
+    fn next_event(&mut self, sources: [Option<Source>; 5]) -> Result<JobEvent>;
+    fn signal(&mut self, signal: i32, target: Target);
+    fn kill(&mut self, verdict: Status) -> Result<JobOutcome>;
+    fn deliver(
+        &mut self,
+        ending: Ending,
+        verdict: Option<Status>,
+        wake: BorrowedFd,
+    ) -> Result<JobOutcome>;
+}
+
+impl Attended for Job<'_> {
+    fn next_event(&mut self, sources: [Option<Source>; 5]) -> Result<JobEvent> {
+        self.next_event(sources)
+    }
+
+    fn signal(&mut self, signal: i32, target: Target) {
+        self.signal(signal, target);
+    }
+
+    fn kill(&mut self, verdict: Status) -> Result<JobOutcome> {
+        self.kill(verdict)
+    }
+
+    fn deliver(
+        &mut self,
+        ending: Ending,
+        verdict: Option<Status>,
+        wake: BorrowedFd,
+    ) -> Result<JobOutcome> {
+        self.deliver(ending, verdict, wake)
+    }
+}
+
 /// `pass` is held until the command has started.
-fn attend<P>(
+pub(crate) fn attend<P>(
     client: &mut Connection,
-    job: &mut Job,
+    job: &mut dyn Attended,
     streams: &mut Streams,
     pass: P,
 ) -> Result<JobOutcome> {
@@ -138,7 +180,7 @@ fn attend<P>(
 fn obey(
     request: Request,
     bytes: &[u8],
-    job: &mut Job,
+    job: &mut dyn Attended,
     streams: &mut Streams,
 ) -> Result<Option<JobOutcome>> {
     match request {

@@ -48,15 +48,15 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    pub(super) fn to_client(socket: UnixStream) -> Self {
-        Self::new(socket, MAX_LINE)
+    pub(crate) fn to_client(socket: impl Into<OwnedFd>) -> Self {
+        Self::new(socket.into(), MAX_LINE)
     }
 
     pub(super) fn to_server(socket: UnixStream) -> Self {
-        Self::new(socket, MAX_REPLY)
+        Self::new(socket.into(), MAX_REPLY)
     }
 
-    fn new(socket: UnixStream, longest: usize) -> Self {
+    fn new(socket: OwnedFd, longest: usize) -> Self {
         Self {
             channel: Channel::new(socket, longest),
             awaited: None,
@@ -162,6 +162,15 @@ impl Connection {
     /// The next request, if a whole one has been read.
     pub(super) fn take_request(&mut self) -> Result<Option<Request>> {
         self.take_message()?.map(Request::from_fields).transpose()
+    }
+
+    /// The same for a message that comes before the protocol's own.
+    #[cfg(feature = "services")]
+    pub(crate) fn take_opening<T: serde::de::DeserializeOwned>(&mut self) -> Result<Option<T>> {
+        let message = self
+            .take_message()?
+            .map(|it| serde_json::from_value(it.into()));
+        message.transpose().cannot("understand a message")
     }
 
     /// The bytes of the message that was taken last.

@@ -28,8 +28,10 @@ pub(crate) use self::{
 };
 #[cfg(feature = "services")]
 pub(crate) use self::{
+    commands::{Attended, attend},
     connection::MAX_BYTES,
     message::{Rollback, Snapshot},
     notebook::{NotebookOptions, RunCell},
+    streams::Streams,
 };
 pub(crate) use crate::live::Exec;

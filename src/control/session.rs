@@ -181,6 +181,7 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
             } => {
                 cells.pop();
                 let end = JobEnd {
+                    advisory: false,
                     number,
                     status,
                     exit_code: None,

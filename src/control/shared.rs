@@ -56,9 +56,7 @@ pub(super) struct SharedCommands(Mutex<Vec<Arc<Command>>>);
 
 fn duplicate(connection: &Connection) -> Result<Connection> {
     let socket = connection.as_fd().try_clone_to_owned();
-    Ok(Connection::to_client(
-        socket.cannot("share a command")?.into(),
-    ))
+    Ok(Connection::to_client(socket.cannot("share a command")?))
 }
 
 fn not_running(name: &str) -> Error {

@@ -18,7 +18,7 @@ use nix::{
 };
 
 use super::{Connection, Reply, message::Stream};
-use crate::live::{ExecParent, Size};
+use crate::live::Size;
 
 const CHUNK: usize = 64 << 10;
 /// With more input than this waiting, the client is not read.
@@ -31,7 +31,7 @@ const END_OF_FILE: u8 = 4;
 
 /// The default has no streams, as when the client has passed its own.
 #[derive(Default)]
-pub(super) struct Streams {
+pub(crate) struct Streams {
     input: Option<File>,
     outputs: [Option<File>; 2],
     /// The command's side, which it may close and open again as `/dev/tty`.
@@ -56,9 +56,9 @@ fn never_block(file: impl Into<OwnedFd>) -> io::Result<File> {
 
 impl Streams {
     /// Also returns the command's ends. A command that gets no input reads `/dev/null`.
-    pub(super) fn open(
-        exec_parent: &mut ExecParent,
-        terminal: Option<Size>,
+    /// A `terminal` comes with its master.
+    pub(crate) fn open(
+        terminal: Option<(Size, OwnedFd)>,
         has_input: bool,
         budget: Option<u64>,
     ) -> Result<(Self, Vec<File>)> {
@@ -67,13 +67,31 @@ impl Streams {
             budget,
             ..Self::default()
         };
-        let theirs = match terminal {
-            Some(_) => streams.on_terminal(exec_parent.new_terminal()?),
+        let (size, master) = terminal.unzip();
+        let theirs = match master {
+            Some(master) => streams.on_terminal(master),
             None => streams.on_pipes(has_input),
         };
         let theirs = theirs.cannot("connect the standard streams")?;
-        terminal.map(|size| streams.resize(size)).transpose()?;
+        size.map(|size| streams.resize(size)).transpose()?;
         Ok((streams, theirs))
+    }
+
+    /// One socket serves as all three.
+    #[cfg(feature = "services")]
+    pub(crate) fn on_socket() -> io::Result<(Self, Vec<File>)> {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        let (ours, theirs) = (never_block(ours)?, File::from(OwnedFd::from(theirs)));
+        let streams = Self {
+            takes_input: true,
+            input: Some(ours.try_clone()?),
+            outputs: [Some(ours), None],
+            ..Self::default()
+        };
+        Ok((
+            streams,
+            vec![theirs.try_clone()?, theirs.try_clone()?, theirs],
+        ))
     }
 
     fn on_terminal(&mut self, master: OwnedFd) -> io::Result<Vec<File>> {
@@ -202,7 +220,7 @@ impl Streams {
 
     /// Goes on reading the pipes that something still holds, as `server &` does. With no reader,
     /// its next line of log would kill it. A terminal hangs up instead.
-    pub(super) fn discard_from_now_on(self) {
+    pub(crate) fn discard_from_now_on(self) {
         let mut pipes = self.outputs;
         if self.terminal.is_some() || pipes.iter().all(Option::is_none) {
             return;

@@ -48,17 +48,28 @@ const PASSABLE: u32 = 0o711;
 const SPARE_TREES: usize = 3;
 /// For another launch's survey, which may have been stopped.
 const PATIENCE: Duration = Duration::from_secs(20);
+/// How the names of inner caches start, which are no trees.
+const INNER: &str = "vm-";
 pub(super) const ORIGINALS: &str = "originals";
 
 pub(crate) struct Cached {
-    pub(super) path: PathBuf,
-    _lock: File,
+    pub(crate) path: PathBuf,
+    #[cfg_attr(not(feature = "services"), expect(dead_code))]
+    pub(crate) lock: File,
 }
 
 /// The caller's cache folders, the best first. No sandbox may write to either.
 pub(crate) fn folders() -> [PathBuf; 2] {
     let user = geteuid();
     ["/var/tmp", "/dev/shm"].map(|top| format!("{top}/hutch-system-{user}").into())
+}
+
+/// Two caches inside the first: for a monitor's files, and for saved guests.
+#[cfg(feature = "services")]
+pub(crate) fn for_vm() -> io::Result<[PathBuf; 2]> {
+    let [top, _] = folders();
+    claim(&top)?;
+    Ok(["files", "guests"].map(|name| top.join(format!("{INNER}{name}"))))
 }
 
 /// Makes `folder` if need be, and opens it if nobody else can write there.
@@ -99,14 +110,14 @@ pub(super) fn find(state: &str) -> Option<Cached> {
     folders().iter().find_map(|it| tree_in(it, state).ok())
 }
 
-fn tree_in(folder: &Path, state: &str) -> io::Result<Cached> {
+pub(crate) fn tree_in(folder: &Path, state: &str) -> io::Result<Cached> {
     open_own(folder)?;
     let path = folder.join(state);
     let (lock, locked) = open_own(&path)?;
     lock.try_lock_shared()?;
     // It may have been swept away before the lock was taken.
     match Stamp::of(&path)?.id == locked.id {
-        true => Ok(Cached { path, _lock: lock }),
+        true => Ok(Cached { path, lock }),
         false => Err(io::ErrorKind::NotFound.into()),
     }
 }
@@ -116,32 +127,40 @@ pub(super) fn make<'a>(
     state: &str,
     survey: impl Fn() -> Option<&'a SystemFiles>,
 ) -> Option<Cached> {
-    let make_in = |folder: &PathBuf| {
-        let (turn, began) = (claim(folder)?, Instant::now());
-        while let Err(busy) = turn.try_lock() {
-            if matches!(busy, fs::TryLockError::Error(_)) || began.elapsed() > PATIENCE {
-                return Err(busy.into());
-            }
-            thread::sleep(Duration::from_millis(10));
+    let fill = |draft: &Path| write(draft, survey().ok_or(io::ErrorKind::Other)?);
+    (folders().iter()).find_map(|folder| make_in(folder, state, PATIENCE, fill).ok())
+}
+
+/// `fill` makes the folder that it is given.
+pub(crate) fn make_in(
+    folder: &Path,
+    state: &str,
+    patience: Duration,
+    fill: impl Fn(&Path) -> io::Result<()>,
+) -> io::Result<Cached> {
+    let (turn, began) = (claim(folder)?, Instant::now());
+    while let Err(busy) = turn.try_lock() {
+        if matches!(busy, fs::TryLockError::Error(_)) || began.elapsed() > patience {
+            return Err(busy.into());
         }
-        // A process that the caller forks meanwhile would keep a lock that is only closed.
-        let tree = tree_in(folder, state).or_else(|_| {
-            let (entries, draft) = (survey().ok_or(io::ErrorKind::Other)?, folder.join("draft"));
-            sweep(folder, &draft);
-            let written =
-                write(&draft, entries).and_then(|()| fs::rename(&draft, folder.join(state)));
-            written.inspect_err(|_| _ = fs::remove_dir_all(&draft))?;
-            tree_in(folder, state)
-        });
-        turn.unlock().and(tree)
-    };
-    folders().iter().find_map(|folder| make_in(folder).ok())
+        thread::sleep(Duration::from_millis(10));
+    }
+    // A process that the caller forks meanwhile would keep a lock that is only closed.
+    let tree = tree_in(folder, state).or_else(|_| {
+        let draft = folder.join("draft");
+        sweep(folder, &draft);
+        let written = fill(&draft).and_then(|()| fs::rename(&draft, folder.join(state)));
+        written.inspect_err(|_| _ = fs::remove_dir_all(&draft))?;
+        tree_in(folder, state)
+    });
+    turn.unlock().and(tree)
 }
 
 /// Removes the older trees that no sandbox uses. Each loses its name before its first file.
 fn sweep(folder: &Path, draft: &Path) {
     let _ = fs::remove_dir_all(draft);
     let listing = fs::read_dir(folder).into_iter().flatten().flatten();
+    let listing = listing.filter(|it| !it.file_name().to_string_lossy().starts_with(INNER));
     let dated = |entry: fs::DirEntry| Some((Stamp::of(&entry.path()).ok()?.changed, entry.path()));
     let mut trees: Vec<_> = listing.filter_map(dated).collect();
     trees.sort();

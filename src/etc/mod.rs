@@ -1,7 +1,7 @@
 //! The sandbox's `/etc`, `/var/lib` and `/var/cache`: a copy of what in the system's own holds no
 //! secret, and a few files of hutch's. It fills whatever the grants have left free.
 
-mod cache;
+pub(crate) mod cache;
 pub(crate) mod certificates;
 mod packages;
 mod survey;

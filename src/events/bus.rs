@@ -30,6 +30,7 @@ pub(crate) struct EventBus {
 }
 
 struct Shared {
+    has_vm: bool,
     log: Option<Log>,
     trace: Option<Trace>,
     jobs: AtomicU64,
@@ -81,6 +82,7 @@ impl EventBus {
             ..State::default()
         };
         let shared = Some(Arc::new(Shared {
+            has_vm: spec.vm,
             log,
             trace,
             jobs: 0.into(),
@@ -188,7 +190,10 @@ impl EventBus {
 }
 
 impl Shared {
-    fn record(&self, event: Event) -> Result<()> {
+    fn record(&self, mut event: Event) -> Result<()> {
+        if let Event::Finished(end) = &mut event {
+            end.advisory = self.has_vm && super::is_commands_own(end.status);
+        }
         let state = &mut *lock(&self.state);
         if state.has_ended {
             return Err(Error::setup("the sandbox has ended"));
@@ -228,6 +233,7 @@ impl Shared {
             let _ = self.catch_up(state);
             for number in std::mem::take(&mut state.running) {
                 let cut_short = Event::Finished(JobEnd {
+                    advisory: false,
                     number,
                     status: Status::Signaled,
                     exit_code: None,

@@ -151,6 +151,9 @@ pub(crate) struct JobEnd {
     pub(crate) status: Status,
     pub(crate) exit_code: Option<i32>,
     pub(crate) error: Option<String>,
+    /// Whether it is only a guest's word.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) advisory: bool,
 }
 
 /// A path that a process names. It is empty if the process's memory can't be read.
@@ -224,11 +227,20 @@ pub(crate) struct SandboxEnd {
     cpu_ms: Option<f64>,
     peak_memory_bytes: Option<u64>,
     error: Option<String>,
+    /// Whether it is only a guest's word.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    advisory: bool,
+}
+
+/// The others are verdicts of the supervisor's.
+fn is_commands_own(status: Status) -> bool {
+    matches!(status, Status::Exited | Status::Signaled | Status::Memory)
 }
 
 impl Event {
     pub(crate) fn exit(outcome: &Outcome) -> Self {
         Self::Exit(SandboxEnd {
+            advisory: outcome.enforced.vm.is_some() && is_commands_own(outcome.status),
             status: outcome.status,
             exit_code: outcome.exit_code,
             signal: outcome.signal,

@@ -155,7 +155,7 @@ fn make_root(setup: &Setup, layers: Option<OwnedFd>) -> Result<()> {
     if setup.image.is_some() {
         image_root::lock_kernel_settings().during(Stage::Root)?;
     }
-    root::enter().during(Stage::Pivot)
+    root::enter(setup).during(Stage::Pivot)
 }
 
 fn make_namespaces(task_files: &[BorrowedFd]) -> Result<OwnedFd> {

@@ -57,7 +57,11 @@ pub(crate) fn build(setup: &Setup, layers: Option<OwnedFd>) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn enter() -> nix::Result<()> {
+pub(crate) fn enter(setup: &Setup) -> nix::Result<()> {
+    // The kernel's settings have been written by now.
+    if (setup.steps.last()).is_some_and(|it| matches!(it.action, Action::RunOnly(_))) {
+        sys::mount::restrict(locate(c"proc")?.as_fd(), libc::MOUNT_ATTR_RDONLY)?;
+    }
     // The old root ends up on top of the new one, from where it is detached whole.
     pivot_root(c".", c".")?;
     umount2(c".", MntFlags::MNT_DETACH)
@@ -85,6 +89,8 @@ pub(crate) fn take(step: &Step, setup: &Setup, stand_ins: &mut StandIns) -> nix:
             let flags = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
             sys::mount::restrict(AT_FDCWD, flags)
         }
+        Action::RunOnly(mount) => sys::mount::restrict(AT_FDCWD, libc::MOUNT_ATTR_NOEXEC)
+            .and_then(|()| sys::mount::let_run(locate(mount)?.as_fd())),
         Action::Image => Err(Errno::EINVAL),
         Action::Ensure(entry) => image_root::ensure(path, entry),
         Action::Mount {

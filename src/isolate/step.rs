@@ -28,6 +28,9 @@ pub enum Action {
     Bind(CString),
     /// Makes all that is mounted so far read-only.
     Seal,
+    /// Lets no file be executed or mapped as code, but those of this mount. As a process's memory
+    /// is a file too, `/proc` becomes read-only. It is the last step.
+    RunOnly(CString),
     /// Lays that over the layers of `Setup::image`. Later steps are in the result.
     Image,
     /// Makes an entry in the image, where it may exist already.

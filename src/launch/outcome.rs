@@ -92,7 +92,7 @@ pub struct Enforced {
     pub policy: Option<String>,
     /// The digest of the container image that was the root.
     pub image: Option<String>,
-    /// What ran a virtual machine around the command. No sandbox has one yet.
+    /// What ran a microVM around the command: `kvm` or `emulated`.
     pub vm: Option<&'static str>,
     /// The resource limits.
     pub limits: Limits,

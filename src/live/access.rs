@@ -183,6 +183,7 @@ impl Access {
         let event = new.event();
         let granted = match &mut new.resource {
             Resource::Path(path) => {
+                self.live().refuse_in_vm("a later grant of a path")?;
                 // These may wait for a server or a person, so they come before the locks.
                 await_file_system(path, wanted)?;
                 let asked = writable.then(|| self.ask_policy(path, client));
@@ -196,6 +197,13 @@ impl Access {
                 paths.grant(path, writable, allowed.as_deref(), expires_at())
             }
             Resource::Net(grant) => {
+                if grant
+                    .hosts()
+                    .iter()
+                    .any(|it| it.hosts == launch::spec::Hosts::Loopback)
+                {
+                    self.live().refuse_in_vm("a later grant of localhost")?;
+                }
                 grant.hosts().iter().try_for_each(|it| it.check())?;
                 (new.secret_file.iter()).try_for_each(|it| self.keep_out_of_grants(it))?;
                 let mut hosts = self.shared.hosts.change();
@@ -269,6 +277,7 @@ impl Access {
                 Ok(revoked)
             }
             Resource::Path(path) => {
+                self.live().refuse_in_vm("the revoke of a path")?;
                 await_file_system(path, wanted)?;
                 // An expired grant may have been waiting for this one.
                 let mut paths = self.shared.paths.change();

@@ -69,6 +69,7 @@ impl Template {
                 spec.image.is_some(),
                 "a fork can't move into a root of its own with the image's users",
             ),
+            ("vm=", spec.vm, "a fork can't move to another kernel"),
             ("name=", spec.name.is_some(), "it names one sandbox"),
             (
                 "without=\"namespaces\"",

@@ -81,6 +81,18 @@ impl Live {
         &self.sandbox.init
     }
 
+    pub(crate) fn has_vm(&self) -> bool {
+        self.sandbox.features.vm.is_some()
+    }
+
+    /// For what needs to see or hold the processes, which a guest keeps to itself.
+    pub(crate) fn refuse_in_vm(&self, what: &str) -> Result<()> {
+        match self.has_vm() {
+            true => Err(crate::vm::refusal(what)),
+            false => Ok(()),
+        }
+    }
+
     pub(crate) fn bus(&self) -> &EventBus {
         &self.sandbox.features.bus
     }

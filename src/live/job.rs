@@ -34,8 +34,10 @@ use super::{
 };
 use crate::{
     events::{self, Context, Event, JobEnd},
+    helper::OWN_PROGRAM,
     masks::watcher::{Attended, Work},
     terminal::screen::Screen,
+    vm::{self, End, Line},
 };
 
 /// The pause between two sweeps over a tree that is being killed.
@@ -167,12 +169,29 @@ impl<'a> ExecParent<'a> {
         environment.apply(&Vec::from_iter(
             exec.env.into_iter().flatten().map(variable),
         ))?;
-        let argv: Vec<_> = exec.argv.into_iter().map(OsString::from).collect();
+        let mut argv: Vec<_> = exec.argv.into_iter().map(OsString::from).collect();
         let below = exec.cwd.iter().flatten();
         let cwd: PathBuf = self.live.cwd().iter().chain(below).collect();
-        let program = Program::new(&argv, &environment, &cwd, &ids)?;
+        let mut program = Program::new(&argv, &environment, &cwd, &ids)?;
+        let name = program.name.clone();
 
-        let extras = fds.split_off(fds.len().min(3));
+        let (mut extras, mut line) = (fds.split_off(fds.len().min(3)), None);
+        if !exec.has_own_streams && !extras.iter().all(is_anonymous_pipe) {
+            return Err(Error::invalid(
+                "a descriptor after the third must be a pipe",
+            ));
+        }
+        if let Some(vm) = &self.live.sandbox.features.vm {
+            match (extras.is_empty(), exec.has_own_streams) {
+                (true, _) => {}
+                // A file call has brought this program along, which the guest has too.
+                (false, true) => argv[0] = OWN_PROGRAM.into(),
+                (false, false) => return Err(vm::refusal("a descriptor after the third")),
+            }
+            program = vm.stand_in(&argv, &environment, (&cwd, &ids), false)?;
+            let (ours, theirs) = Line::new()?;
+            (line, extras) = (Some(ours), vec![theirs]);
+        }
         let missing = |_| Error::invalid("attach the three standard streams");
         let streams: [File; 3] = fds.try_into().map_err(missing)?;
         let is_own = |stream| self.terminal.is_some() && identity(stream) == self.terminal;
@@ -183,11 +202,6 @@ impl<'a> ExecParent<'a> {
         };
         let Streams { inside, transfers } =
             Streams::connect(streams, is_own, init, RulesetState::Enforced, Screen::sink)?;
-        if !exec.has_own_streams && !extras.iter().all(is_anonymous_pipe) {
-            return Err(Error::invalid(
-                "a descriptor after the third must be a pipe",
-            ));
-        }
 
         let image = program.image()?;
         let files = [&image].into_iter().chain(&inside).chain(&extras);
@@ -206,7 +220,8 @@ impl<'a> ExecParent<'a> {
             transfers: Transfers::start(transfers, max_output)?,
             exec_parent: self,
             closing,
-            name: program.name.clone(),
+            name,
+            line,
             cwd,
             asked_at,
             timeout_at,
@@ -230,6 +245,15 @@ impl<'a> ExecParent<'a> {
         }
         job.exec_parent
             .ask(Request::Start { on_terminal, held }, &fds)?;
+        drop(extras);
+        if let Some(line) = &mut job.line {
+            let started = line.await_start(init, (&job.name, &job.cwd), timeout_at);
+            if let Err(error) = started {
+                job.has_ended = true;
+                job.record_end(Status::SetupFailed, None, Some(error.to_string()))?;
+                return Err(error);
+            }
+        }
         Ok(job)
     }
 }
@@ -247,6 +271,8 @@ pub(crate) struct Job<'a> {
     /// Readable once the sandbox has ended.
     closing: BorrowedFd<'a>,
     name: OsString,
+    /// To its stand-in, in a microVM.
+    line: Option<Line>,
     cwd: PathBuf,
     transfers: Option<Arc<Transfers>>,
     asked_at: Instant,
@@ -416,20 +442,28 @@ impl Job<'_> {
         if let Some(transfers) = &self.transfers {
             transfers.drain(Some(Instant::now() + GRACE), [None; 2])?;
         }
-        let (exit_code, signal) =
+        let (mut exit_code, mut signal) =
             launch::decode(ending.map_or(libc::SIGKILL, |ending| ending.wait_status));
         // A shell reports its child's kill as 137.
         let was_killed = signal == Some(libc::SIGKILL) || exit_code == Some(137);
         let live = self.exec_parent.live;
         ending.inspect(|it| live.note_peak(self.asked_at, it.largest_process));
-        let status = match verdict.or(live.time_limit_struck().filter(|_| was_killed)) {
+        let mut status = match verdict.or(live.time_limit_struck().filter(|_| was_killed)) {
             Some(verdict) => verdict,
             None if was_killed && live.oom_kills() > self.oom_kills_before => Status::Memory,
             None if was_killed && live.sandbox.is_over_disk.load(Relaxed) => Status::Disk,
             None if self.is_flooding() => Status::Output,
             None => exit_code.map_or(Status::Signaled, |_| Status::Exited),
         };
-        let error = live.fault().or_else(|| self.transfers.as_ref()?.loss());
+        let mut error = live.fault().or_else(|| self.transfers.as_ref()?.loss());
+        if let Some(line) = &mut self.line {
+            line.amend(End {
+                status: &mut status,
+                exit_code: &mut exit_code,
+                signal: &mut signal,
+                error: &mut error,
+            });
+        }
         self.record_end(status, exit_code, error.clone())?;
         Ok(JobOutcome {
             status,
@@ -455,6 +489,7 @@ impl Job<'_> {
             status,
             exit_code,
             error,
+            advisory: false,
         });
         // The sandbox's own limits are recorded at its end.
         let struck = Event::struck(status, &limits);

@@ -19,6 +19,8 @@ use super::{
 
 /// Less of a core than one part in this many is a runtime's housekeeping, and no work.
 const IDLE_SHARE: u32 = 1000;
+/// A guest's kernel has more of that.
+const GUESTS_IDLE_SHARE: u32 = 20;
 /// How much of a command line tells a helper from other processes.
 const MAX_LINE: usize = 256;
 
@@ -40,6 +42,9 @@ impl Pulse {
     pub(crate) fn shows_work(&mut self, live: &Live) -> bool {
         let before = std::mem::replace(self, Self::of(live));
         let used = self.cpu_time.saturating_sub(before.cpu_time);
+        if live.has_vm() {
+            return used > (self.at - before.at) / GUESTS_IDLE_SHARE;
+        }
         used > (self.at - before.at) / IDLE_SHARE
             || has_any(&live.process, |it| tasks(it.pid()).any(|task| naps(&task)))
     }
@@ -66,6 +71,9 @@ impl Live {
     /// Ends all that is below an exec parent, but for the `spared`. These are ids inside.
     /// A spared process's children go too: one that dies later would leave its own behind.
     pub(crate) fn end_children(&self, parent: u32, spared: &[u32]) {
+        if self.has_vm() {
+            return;
+        }
         let below = RefCell::new(HashSet::new());
         // Parents are visited first.
         end_each(&self.process, &mut Vec::new(), |process| {
@@ -107,7 +115,7 @@ impl Helpers {
 
     /// Lists all other processes, if there are any.
     pub(crate) fn name_others(&self, live: &Live) -> Option<String> {
-        if live.process.is_alone() {
+        if live.process.is_alone() || live.has_vm() {
             return None;
         }
         // Without namespaces, init and the exec parents are among them, and are forks of this

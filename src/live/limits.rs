@@ -10,6 +10,9 @@ use crate::events::Event;
 impl Live {
     /// Sets the limits that `spec` names. A timeout and a CPU time count from now.
     pub(crate) fn change_limits(&self, spec: &Spec) -> Result<()> {
+        if spec.memory.is_some() || spec.pids.is_some() {
+            self.refuse_in_vm("a later limit on memory or tasks")?;
+        }
         let (bus, mut limits) = (self.bus(), self.init().limits());
         for (limit, value) in spec.logged().as_object().into_iter().flatten() {
             bus.record(|| Event::Limit {

@@ -157,7 +157,7 @@ impl Network {
         keep_apart(&list, &ports)?;
         if let NetGrant::Port(port) = grant {
             let listener = port.listen()?;
-            let published = Published::start(*port, listener, Namespaces::of(init)?, None)?;
+            let published = Published::start(*port, listener, init, None)?;
             lock(&self.ports).push(published);
             return Ok(());
         }

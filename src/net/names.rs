@@ -7,8 +7,8 @@ use std::{
     sync::Arc,
 };
 
-pub(super) const FIRST: Ipv4Addr = Ipv4Addr::new(127, 64, 0, 0);
-pub(super) const PREFIX: u8 = 10;
+pub(crate) const FIRST: Ipv4Addr = Ipv4Addr::new(127, 64, 0, 0);
+pub(crate) const PREFIX: u8 = 10;
 
 /// The range without its first address, where the relay listens, and its last, the broadcast.
 const ADDRESSES: u32 = (1 << (32 - PREFIX)) - 2;

@@ -12,10 +12,10 @@ const HEADER: usize = 16;
 
 /// A list of attributes.
 #[derive(Clone, Default)]
-pub(super) struct Attrs(Vec<u8>);
+pub(crate) struct Attrs(Vec<u8>);
 
 impl Attrs {
-    pub(super) fn bytes(mut self, kind: u16, value: &[u8]) -> Self {
+    pub(crate) fn bytes(mut self, kind: u16, value: &[u8]) -> Self {
         self.0.extend((4 + value.len() as u16).to_ne_bytes());
         self.0.extend(kind.to_ne_bytes());
         self.0.extend(value);
@@ -24,25 +24,25 @@ impl Attrs {
     }
 
     /// In network byte order, as nftables wants it.
-    pub(super) fn number(self, kind: u16, value: i32) -> Self {
+    pub(crate) fn number(self, kind: u16, value: i32) -> Self {
         self.bytes(kind, &value.to_be_bytes())
     }
 
-    pub(super) fn text(self, kind: u16, value: &str) -> Self {
+    pub(crate) fn text(self, kind: u16, value: &str) -> Self {
         self.bytes(kind, &[value.as_bytes(), b"\0"].concat())
     }
 
-    pub(super) fn nested(self, kind: u16, inner: Self) -> Self {
+    pub(crate) fn nested(self, kind: u16, inner: Self) -> Self {
         self.bytes(kind | libc::NLA_F_NESTED as u16, &inner.0)
     }
 }
 
 /// Requests that go to the kernel together.
 #[derive(Default)]
-pub(super) struct Requests(Vec<u8>);
+pub(crate) struct Requests(Vec<u8>);
 
 impl Requests {
-    pub(super) fn add(&mut self, kind: i32, flags: i32, head: &[u8], fields: Attrs) {
+    pub(crate) fn add(&mut self, kind: i32, flags: i32, head: &[u8], fields: Attrs) {
         let length = HEADER + head.len() + fields.0.len();
         self.0.extend((length as u32).to_ne_bytes());
         self.0.extend((kind as u16).to_ne_bytes());
@@ -55,7 +55,7 @@ impl Requests {
     }
 
     /// The kernel does the work inside `send`, and only answers what failed.
-    pub(super) fn send(self, socket: BorrowedFd) -> Result<()> {
+    pub(crate) fn send(self, socket: BorrowedFd) -> Result<()> {
         send(socket.as_raw_fd(), &self.0, MsgFlags::empty())?;
         let mut result = Ok(());
         let mut answer = [0; HEADER + 4];

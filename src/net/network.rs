@@ -58,7 +58,7 @@ impl Network {
             }
         }
         for (port, listener) in plan.ports.iter().zip(lock(&plan.listeners).drain(..)) {
-            let published = Published::start(*port, listener, Namespaces::of(init)?, plan.echo)?;
+            let published = Published::start(*port, listener, init, plan.echo)?;
             lock(&self.ports).push(published);
         }
         Ok(true)

@@ -17,7 +17,8 @@ use std::{
 
 use isolate::sys;
 use launch::{
-    Cannot, Error, GRACE, Result, cause, has_passed, lock, readable, spawn_thread, wait_for,
+    Cannot, Error, GRACE, Result, cause, has_passed, lock, readable, spawn_thread,
+    supervisor::Init, wait_for,
 };
 use nix::{
     errno::Errno,
@@ -28,7 +29,10 @@ use nix::{
 };
 use serde_json::Value;
 
-use crate::namespaces::Namespaces;
+use crate::{
+    namespaces::Namespaces,
+    vm::wire::{DIAL_PORT, DOOR},
+};
 
 /// For each port. One takes two descriptors and two threads of the supervisor's.
 const MOST_CONNECTIONS: usize = 256;
@@ -134,6 +138,8 @@ pub(crate) struct Published {
 
 struct Port {
     namespaces: Namespaces,
+    /// Whether the server is in a microVM.
+    is_in_guest: bool,
     number: u16,
     closing: EventFd,
     links: Mutex<Vec<Weak<Link>>>,
@@ -151,11 +157,12 @@ impl Published {
     pub(crate) fn start(
         publication: Publication,
         listener: Option<TcpListener>,
-        namespaces: Namespaces,
+        init: &Init,
         echo: Option<fn(&str)>,
     ) -> Result<Self> {
         let port = Arc::new(Port {
-            namespaces,
+            namespaces: Namespaces::of(init)?,
+            is_in_guest: init.resources.enforced.vm.is_some(),
             number: publication.port,
             closing: EventFd::from_flags(EfdFlags::EFD_CLOEXEC).cannot("publish a port")?,
             links: Mutex::default(),
@@ -207,7 +214,10 @@ impl Port {
     ) {
         loop {
             if publication.is_on_demand {
-                let is_wanted = LOOPBACKS.iter().any(|it| self.is_listening(*it));
+                let is_wanted = match self.is_in_guest {
+                    true => self.dial(true).is_ok(),
+                    false => LOOPBACKS.iter().any(|it| self.is_listening(*it)),
+                };
                 listener.take_if(|_| !is_wanted);
                 if is_wanted && listener.is_none() {
                     let tell = |error: Error| echo.take().inspect(|it| it(&error.to_string()));
@@ -258,9 +268,21 @@ impl Port {
         SocketAddr::new(address, self.number).into()
     }
 
-    fn connect(&self, address: IpAddr) -> io::Result<TcpStream> {
-        let server = self.socket(address)?;
-        if connect(server.as_raw_fd(), &self.at(address)) == Err(Errno::EINPROGRESS) {
+    /// Has the guest's agent find the server.
+    fn dial(&self, only_asks: bool) -> io::Result<TcpStream> {
+        let mut agent = self.connect((DOOR, DIAL_PORT).into())?;
+        let [high, low] = self.number.to_be_bytes();
+        agent.write_all(&[high, low, only_asks.into()])?;
+        let sources = [agent.as_fd(), self.closing.as_fd()].map(|it| Some(readable(it)));
+        match wait_for(sources, Some(Instant::now() + CONNECT_TIME)) {
+            Ok([true, _]) => agent.read_exact(&mut [0]).map(|()| agent),
+            _ => Err(io::ErrorKind::TimedOut.into()),
+        }
+    }
+
+    fn connect(&self, address: SocketAddr) -> io::Result<TcpStream> {
+        let server = self.socket(address.ip())?;
+        if connect(server.as_raw_fd(), &SockaddrStorage::from(address)) == Err(Errno::EINPROGRESS) {
             let made = (server.as_fd(), nix::poll::PollFlags::POLLOUT);
             let sources = [Some(made), Some(readable(self.closing.as_fd()))];
             let _ = wait_for(sources, Some(Instant::now() + CONNECT_TIME));
@@ -278,23 +300,18 @@ impl Port {
         links.retain(|it| it.strong_count() > 0);
         let has_room = links.len() < MOST_CONNECTIONS;
         drop(links);
-        let servers = LOOPBACKS.iter().filter(|_| has_room);
-        let server = servers.flat_map(|it| self.connect(*it)).next();
+        let connect = |it: &IpAddr| self.connect((*it, self.number).into());
+        let server = match (has_room, self.is_in_guest) {
+            (false, _) => None,
+            (true, true) => self.dial(false).ok(),
+            (true, false) => LOOPBACKS.iter().flat_map(connect).next(),
+        };
         let Some(server) = server else {
             sys::net::reset(client.as_fd());
             return Ok(());
         };
-        let link = Arc::new(Link {
-            client,
-            server,
-            is_answered: false.into(),
-        });
-        lock(&self.links).push(Arc::downgrade(&link));
-        for is_answer in [true, false] {
-            let own = Arc::clone(&link);
-            spawn_thread(move || own.carry(is_answer)).inspect_err(|_| link.reset())?;
-        }
-        Ok(())
+        let mut links = lock(&self.links);
+        Link::start(client, server).map(|link| links.push(link))
     }
 
     fn unanswered(&self) -> Vec<Arc<Link>> {
@@ -304,7 +321,26 @@ impl Port {
     }
 }
 
+/// Carries each one's bytes to the other, until both have ended.
+#[cfg(feature = "services")]
+pub(crate) fn join(client: TcpStream, server: TcpStream) -> io::Result<()> {
+    Link::start(client, server).map(drop)
+}
+
 impl Link {
+    fn start(client: TcpStream, server: TcpStream) -> io::Result<Weak<Self>> {
+        let link = Arc::new(Self {
+            client,
+            server,
+            is_answered: false.into(),
+        });
+        for is_answer in [true, false] {
+            let own = Arc::clone(&link);
+            spawn_thread(move || own.carry(is_answer)).inspect_err(|_| link.reset())?;
+        }
+        Ok(Arc::downgrade(&link))
+    }
+
     fn carry(&self, is_answer: bool) {
         let (mut from, mut to) = match is_answer {
             true => (&self.server, &self.client),

@@ -12,13 +12,20 @@ use launch::{
 
 use super::Sandbox;
 use crate::{
-    calls::Dispatcher, events::Event, files::disk, masks::watcher::Standby, net::network::Uploads,
+    calls::Dispatcher,
+    events::Event,
+    files::disk,
+    masks::watcher::Standby,
+    net::network::Uploads,
     terminal::Borrowed,
+    vm::{End, Line},
 };
 
 pub(crate) struct FeatureHooks {
     pub(crate) sandbox: Arc<Sandbox>,
     pub(crate) terminal: Option<Borrowed>,
+    /// To the stand-in that keeps the monitor.
+    pub(super) line: Option<Line>,
     disk: Option<disk::DiskLimit>,
     is_running: bool,
     /// Whether a failure of the audit log would still change anything.
@@ -35,6 +42,7 @@ impl FeatureHooks {
         Self {
             sandbox,
             terminal: None,
+            line: None,
             disk,
             is_running: false,
             heeds_log: true,
@@ -155,6 +163,14 @@ impl Hooks for FeatureHooks {
 
     fn report(&mut self, outcome: &mut Outcome, strikes: &[(&str, String)]) {
         self.hear_of_uploads();
+        if let Some(line) = &mut self.line {
+            line.amend(End {
+                status: &mut outcome.status,
+                exit_code: &mut outcome.exit_code,
+                signal: &mut outcome.signal,
+                error: &mut outcome.error,
+            });
+        }
         let Sandbox {
             mask_watcher,
             features,

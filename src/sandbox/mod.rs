@@ -30,7 +30,9 @@ use crate::{
     files::{cow::Cow, disk},
     masks::watcher::MaskWatcher,
     policy::Authorizer,
+    stdio::Stdio,
     terminal::{Keyboard, Terminal, screen::Screen},
+    vm::Line,
 };
 
 pub(crate) type Run = launch::supervisor::Run<FeatureHooks>;
@@ -75,7 +77,17 @@ impl Prepared {
         streams: [OwnedFd; 3],
         keyboard: Keyboard,
     ) -> Result<Run> {
-        let program = (self.plan).program(&self.toolchains.command(argv), &streams)?;
+        let (plan, command) = (&self.plan, self.toolchains.command(argv));
+        let program = match &self.features.vm {
+            None => plan.program(&command, &streams)?,
+            Some(vm) => {
+                let variables =
+                    (plan.environment).for_command(streams.iter().any(OwnedFd::is_terminal));
+                vm.stand_in(&command, &variables, (&plan.cwd, &plan.ids), true)?
+            }
+        };
+        let name = command.first().cloned().unwrap_or_default();
+        let deadline = self.timeout_at();
         let has_network = self.features.network.plan.starts_at_launch();
         let is_held = has_network || self.features.home.is_some();
         let mut run = self.clone_init()?;
@@ -94,18 +106,35 @@ impl Prepared {
             Screen::sink,
         )?;
         streams.transfers.extend(transfers);
-        run.start(program, streams, is_terminal(0), is_held)?;
+        let (is_on_terminal, mut line) = (is_terminal(0), None);
+        if let Some(vm) = &run.hooks.sandbox.features.vm {
+            let (ours, theirs) = Line::new()?;
+            streams
+                .inside
+                .extend([theirs].into_iter().chain(vm.saved_guest()?));
+            line = Some(ours);
+        }
+        run.start(program, streams, is_on_terminal, is_held)?;
         let is_admitted = is_held && run.hooks.admit_home()?;
         let Sandbox { init, features, .. } = &*run.hooks.sandbox;
         if is_admitted && (!has_network || features.network.open(init)?) {
             init.ask(Request::Proceed, &[])?;
         }
         features.cows.sweep();
+        (line.iter_mut())
+            .try_for_each(|it| it.await_start(init, (&name, &init.plan.cwd), deadline))?;
+        run.hooks.line = line;
         Ok(run)
     }
 
     /// A sandbox with no command of its own.
     pub(crate) fn launch_idle(self) -> Result<Run> {
+        if self.features.vm.is_some() {
+            let null = |number| Ok(Stdio::null().open(number).cannot("open /dev/null")?.0);
+            let streams: [Result<_>; 3] = [0, 1, 2].map(null);
+            let [input, output, errors] = streams;
+            return self.launch(&[], [input?, output?, errors?], Keyboard::Lines);
+        }
         let mut run = self.clone_init()?;
         run.idle()?;
         run.hooks.admit_home()?;

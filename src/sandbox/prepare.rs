@@ -27,6 +27,7 @@ use crate::{
     },
     shown::LivePaths,
     toolchain::Toolchains,
+    vm::Vm,
 };
 
 /// A sandbox that is ready to launch.
@@ -46,6 +47,7 @@ pub(crate) struct Features {
     pub(crate) cows: Cows,
     pub(crate) home: Option<KeptHome>,
     pub(crate) image: Option<ImageRoot>,
+    pub(crate) vm: Option<Vm>,
     /// Empty unless the sandbox can be changed while it runs.
     pub(crate) live_paths: LivePaths,
     pub(super) no_namespaces: Option<NoNamespaces>,
@@ -62,8 +64,19 @@ pub(crate) struct Features {
 impl Prepared {
     /// `argv` is the first command, whose toolchain is shown. It may be empty.
     pub(crate) fn new(id: String, spec: &Spec, argv: &[OsString], bus: &EventBus) -> Result<Self> {
+        Self::around(id, spec, argv, bus, &|plan| Vm::of(spec, plan))
+    }
+
+    pub(crate) fn around(
+        id: String,
+        spec: &Spec,
+        argv: &[OsString],
+        bus: &EventBus,
+        vm: &dyn Fn(&Plan) -> Result<Option<Vm>>,
+    ) -> Result<Self> {
         labels(spec)?;
         let mut plan = Plan::new(id, spec)?;
+        let vm = vm(&plan)?;
         plan.warnings.clone_from(&bus.warnings);
         let image = ImageRoot::of(spec, &mut plan)?;
 
@@ -101,6 +114,7 @@ impl Prepared {
             cows,
             home,
             image,
+            vm,
             live_paths: LivePaths::default(),
             no_namespaces,
             settings,
@@ -136,6 +150,10 @@ impl Prepared {
                 root.layout.make(path, Action::File(text))?;
             }
             features.after_grants(&mut root.layout, &plan, spec, &guarded)?;
+            if let Some(vm) = &mut features.vm {
+                resources.enforced.vm = Some(vm.kind());
+                vm.furnish(&mut root.layout, &plan, &features.network.plan.allowlist)?;
+            }
             root.finish(&plan, &mut resources)?;
             (features.image.iter_mut()).try_for_each(|it| it.finish(&plan, &mut resources))?;
         }

@@ -6,3 +6,4 @@ pub(crate) mod export;
 mod http;
 pub(crate) mod image;
 pub(crate) mod mcp;
+pub(crate) mod vm;

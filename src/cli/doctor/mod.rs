@@ -82,6 +82,11 @@ pub(super) fn main(arguments: &Arguments) -> Result<u8> {
         let images = check("images", image::attempt(&missing, false));
         let single = (!images.works).then(|| check("single user", image::attempt(&missing, true)));
         checks.extend([images].into_iter().chain(single));
+        let vm = launch(&missing, |command| _ = command.vm(true));
+        checks.push(check(
+            "vm",
+            vm.map(|_| "a guest boots with KVM, for --vm".into()),
+        ));
     }
     if !can_launch {
         let weaker = launch(&[Layer::Namespaces], |_| {});

@@ -263,6 +263,7 @@ fn run(
         Err(_) => (Status::SetupFailed, Some("the interpreter failed".into())),
     };
     let end = JobEnd {
+        advisory: false,
         number,
         status,
         exit_code: None,

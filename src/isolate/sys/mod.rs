@@ -1,11 +1,12 @@
 //! Safe wrappers for the system calls that nix lacks, or wraps with an allocation or a lock.
-//! All but `resolver` and `Meter::new` allocate nothing, and so may run between clone and exec.
+//! All but `guest`, `resolver` and `Meter::new` allocate nothing, and so may run between clone and exec.
 
 pub mod cores;
 mod entry;
 pub mod errand;
 pub mod fd;
 pub mod folder;
+pub mod guest;
 pub mod image;
 pub mod landlock;
 pub mod listener;

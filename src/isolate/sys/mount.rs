@@ -104,6 +104,14 @@ pub fn shift_owners(tree: BorrowedFd, map: BorrowedFd, submounts: bool) -> Resul
     change(tree, depth, &attributes)
 }
 
+pub(crate) fn let_run(mount: BorrowedFd) -> Result<()> {
+    let attributes = libc::mount_attr {
+        attr_clr: libc::MOUNT_ATTR_NOEXEC,
+        ..UNCHANGED
+    };
+    change(mount, 0, &attributes)
+}
+
 const UNCHANGED: libc::mount_attr = libc::mount_attr {
     attr_set: 0,
     attr_clr: 0,

@@ -16,13 +16,16 @@ pub fn open_peer(master: BorrowedFd) -> Result<OwnedFd> {
     }
 }
 
+/// The rows, the columns, and both in pixels.
+pub fn size(terminal: BorrowedFd) -> Result<[u16; 4]> {
+    let mut size = [0; 4];
+    // SAFETY: a winsize is four shorts, which the request writes.
+    done(unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCGWINSZ, &mut size) }).map(|()| size)
+}
+
 pub fn copy_size(from: BorrowedFd, to: BorrowedFd) -> Result<()> {
-    let mut size = [0u16; 4];
-    // SAFETY: a winsize is four shorts, which the first request writes and the second reads.
-    unsafe {
-        done(libc::ioctl(from.as_raw_fd(), libc::TIOCGWINSZ, &mut size))?;
-        done(libc::ioctl(to.as_raw_fd(), libc::TIOCSWINSZ, &size))
-    }
+    // SAFETY: a winsize is four shorts, which the request reads.
+    done(unsafe { libc::ioctl(to.as_raw_fd(), libc::TIOCSWINSZ, &size(from)?) })
 }
 
 pub fn set_size(terminal: BorrowedFd, rows: u16, columns: u16) -> Result<()> {

@@ -48,6 +48,10 @@ fn in_words(action: &Action, path: &str) -> String {
                 Cover::Mask => format!("mask {place} ({why})"),
             }
         }
+        Action::RunOnly(mount) => format!(
+            "let only programs in /{} run, and make /proc read-only",
+            mount.to_string_lossy()
+        ),
         Action::Seal => "make everything so far read-only".into(),
         Action::Mount { kind, options, .. } => {
             let (kind, options) = (kind.to_string_lossy(), options.to_string_lossy());

@@ -35,7 +35,7 @@ impl Environment {
     }
 
     /// On a terminal, a command also learns what kind it is.
-    pub(crate) fn for_command(&self, has_terminal: bool) -> Self {
+    pub fn for_command(&self, has_terminal: bool) -> Self {
         let mut environment = self.clone();
         for name in ["TERM", "COLORTERM"] {
             if has_terminal

@@ -205,9 +205,9 @@ impl Layout {
     }
 
     /// Shows one of the host's devices. It comes after the seal, which switches devices off.
-    pub(crate) fn device(&mut self, path: &str) -> Result<()> {
+    pub fn device(&mut self, source: &Path, path: &str) -> Result<()> {
         self.mount_point(path.as_ref(), false, Ground::Foreign)?;
-        self.then(path.as_ref(), Action::Bind(c_path(path)?))
+        self.then(path.as_ref(), Action::Bind(c_path(source)?))
     }
 
     pub(crate) fn kernel(

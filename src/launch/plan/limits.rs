@@ -13,6 +13,8 @@ use crate::{
 
 const DEFAULT_MEMORY: u64 = 2 << 30;
 const DEFAULT_PIDS: u64 = 1024;
+/// QEMU and the stand-ins need threads, whatever the guest may have.
+const LEAST_PIDS_OF_VM: u64 = 256;
 const DEFAULT_DISK: u64 = 1 << 30;
 pub const DEFAULT_DISK_IN_IMAGE: u64 = 10 << 30;
 
@@ -71,7 +73,8 @@ pub fn wanted(spec: &Spec) -> Result<Limits> {
     let default_disk = spec.uses(Layer::Namespaces).then_some(default_disk);
     Ok(Limits {
         memory: spec.memory.map_or(Some(DEFAULT_MEMORY), |_| set.memory),
-        pids: spec.pids.map_or(Some(DEFAULT_PIDS), |_| set.pids),
+        pids: (spec.pids.map_or(Some(DEFAULT_PIDS), |_| set.pids))
+            .map(|pids| pids.max(LEAST_PIDS_OF_VM * u64::from(spec.vm))),
         disk: spec.disk.map_or(default_disk, |_| set.disk),
         ..set
     })

@@ -158,7 +158,7 @@ fn devices(layout: &mut Layout) -> Result<()> {
         "/dev/urandom",
         "/dev/tty",
     ] {
-        layout.device(device)?;
+        layout.device(device.as_ref(), device)?;
     }
     let flags = MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC;
     // Pseudo-terminals come from one pool for the whole host, so a sandbox gets a share.

@@ -96,10 +96,18 @@ table::options! {
     Some("Images") => {
         /// Run in a container image: a name, oci:DIR[:TAG], oci-archive:FILE or docker-archive:FILE
         image: Option<String> = "--image" "REF", Image;
-        /// Who runs the command in the image [default: the image's USER, else root]
+        /// Who runs the command in the image, or root in a microVM [default: the image's USER, else root]
         user: Option<String> = "--user" "NAME_OR_UID[:GROUP]", Image;
         /// For a host with no subordinate ids: every file is root's, and a change of user fails
         single_user: bool = "--single-user", Image;
+    }
+    Some("A kernel of its own") => {
+        /// Run the command in a microVM, whose monitor is itself in the sandbox; it needs KVM
+        vm: bool = "--vm", Vm;
+        /// The guest's kernel, with its modules beside it [default: the host's own]
+        vm_kernel: Option<PathBuf> = "--vm-kernel" "PATH", Vm;
+        /// Without KVM, accept an emulator, which is slow and is no security boundary
+        vm_emulated: bool = "--vm-emulated", Vm;
     }
     Some("Network") => {
         /// Allow TCP to a name, *.name, *, an address or a range (ports 80 and 443), or localhost:PORT
@@ -201,12 +209,16 @@ impl Spec {
                 "--idle-timeout must be more than zero; write \"none\" to lift the limit",
             ));
         }
-        self.check_image()?;
+        self.check_system()?;
         self.allow_net.iter().try_for_each(HostRule::check)
     }
 
-    fn check_image(&self) -> Result<()> {
+    fn check_system(&self) -> Result<()> {
         Err(Error::invalid(match self.image.is_some() {
+            _ if !self.vm && (self.vm_emulated || self.vm_kernel.is_some()) => {
+                "--vm-kernel and --vm-emulated are for a microVM; add --vm"
+            }
+            false if self.vm && matches!(self.user.as_deref(), Some("root" | "0")) => return Ok(()),
             false if self.user.is_some() => "--user names a user of an image; add --image REF",
             false if self.single_user => "--single-user is for an image; add --image REF",
             true if self.user.as_deref().is_some_and(names_no_user) => NO_USER,

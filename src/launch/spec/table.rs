@@ -21,6 +21,7 @@ pub enum Feature {
     Masks,
     Files,
     Image,
+    Vm,
     Net,
     Policy,
     Events,

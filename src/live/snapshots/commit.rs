@@ -31,6 +31,7 @@ use crate::{
 /// Returns the digest of the new image.
 pub(crate) fn commit(access: &Access, name: &str, wanted: Wanted) -> Result<String> {
     let live = access.live();
+    live.refuse_in_vm("a commit")?;
     let root =
         live.sandbox.features.image.as_ref().ok_or_else(|| {
             Error::invalid("there is nothing to commit: this sandbox has no --image")

@@ -72,6 +72,7 @@ impl Snapshots {
         alone: bool,
         wanted: Wanted,
     ) -> Result<u64> {
+        access.live().refuse_in_vm("a snapshot")?;
         let work = Work::begin(access, wanted)?;
         let (live, state) = (access.live(), &mut *lock(&self.0));
         let files = match &mut state.files {
@@ -192,6 +193,7 @@ impl Snapshots {
         wanted: Wanted,
     ) -> Result<Applied> {
         let sandbox = &access.live().sandbox;
+        (access.live()).refuse_in_vm("an apply while the sandbox runs")?;
         review::check(sandbox, "apply")?;
         let verdicts = review::judge(access, options, client, wanted)?;
         let work = Work::begin(access, wanted)?;

@@ -2,7 +2,7 @@
 
 pub(crate) mod archive;
 pub(crate) mod build;
-mod compression;
+pub(crate) mod compression;
 mod entries;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
