@@ -29,6 +29,7 @@ SECTIONS: dict[str, Callable[..., sections.Table]] = {
     "policy": sections.policy,
     "audit": sections.audit,
     "images": sections.images,
+    "vm": sections.vm,
 }
 # These also take the program and the folder that its lines work in.
 LAUNCH_SECTIONS = {"launch": launch.idle, "loaded": launch.loaded}

@@ -194,3 +194,8 @@ def audit(_launchers: Sequence[Launcher], rounds: int = 21) -> Table:
 def images(_launchers: Sequence[Launcher], rounds: int = 100) -> Table:
     """A pull of Debian over TLS on loopback, and /bin/true run from it, from spawn to exit."""
     return table_from("containers.py", rounds, sys.executable, "tests/support")
+
+
+def vm(_launchers: Sequence[Launcher], rounds: int = 15) -> Table:
+    """/bin/true in an emulated microVM, from spawn to exit, beside a bare boot of its kernel."""
+    return table_from("microvm.py", rounds, sys.executable, "tests/support")

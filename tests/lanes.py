@@ -43,11 +43,12 @@ def pytest(*args: str) -> list[str]:
 
 
 def features() -> list[Path]:
-    """The folders of tests, the largest first. The frameworks' tests have a runner of their own."""
+    """The folders of tests, the largest first. Three have slow lanes of their own."""
     sizes: Counter[Path] = Counter()
     for file in Path("tests").glob("*/test_*.py"):
         sizes[file.parent] += file.stat().st_size
-    return [folder for folder, _ in sizes.most_common() if folder.name not in ("agents", "evals")]
+    apart = ("agents", "evals", "vm")
+    return [folder for folder, _ in sizes.most_common() if folder.name not in apart]
 
 
 def tests_in(folder: Path, marks: str) -> list[str]:
@@ -108,12 +109,12 @@ def slow_lanes(hutch: Path) -> list[Lane]:
         guest("stable"),
         guest("backports"),
         btrfs(),
+        Lane("vm", "--vm, on an emulator", pytest("tests/vm"), no_guest),
         *map(rest_of, features()),
         odd_host("systemd-root", "root and services", "TestSystemdRoot", "--systemd-root"),
         odd_host("systemd-login", "a user's login and units", "TestSystemdLogin", "--systemd"),
         odd_host("no-landlock", "a kernel without Landlock", "TestNoLandlock", *no_landlock),
         odd_host("no-userns", "no user namespaces", "TestNoUserNamespaces", *no_userns),
-        Lane("microvm", "the recipe for a microVM", pytest("tests/guest/microvm.py"), no_guest),
     ]
 
 

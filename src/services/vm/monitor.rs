@@ -40,7 +40,8 @@ pub(super) struct Monitor {
 }
 
 fn command_line(machine: Machine, orders: i32, is_new: bool) -> Command {
-    let mut kernel = "console=ttyS0 quiet panic=-1 reboot=t cryptomgr.notests".to_owned();
+    let mut kernel =
+        "console=ttyS0 earlyprintk=ttyS0 quiet panic=-1 reboot=t cryptomgr.notests".to_owned();
     let processor = match machine.is_emulated {
         // Five-level page tables, SMAP and "fast" string copies cost the emulator time.
         true => "-accel tcg,tb-size=64 -cpu max,la57=off,smap=off,erms=off,fsrm=off",
@@ -217,7 +218,10 @@ impl Monitor {
         let with = |sign| {
             lines().find(|it| it.contains(sign) && *it != BOOTED && !it.contains("warning:"))
         };
-        let line = with("hutch: ").or(with("Kernel panic")).or(with("qemu: "));
+        let line = with("hutch: ")
+            .or(with("Kernel panic"))
+            .or(with("PANIC"))
+            .or(with("qemu: "));
         let line = line.map(|it| format!(": {:.300}", it.replace("hutch: ", "")));
         Error::setup(format!("{what}{}", line.unwrap_or_default()))
     }
