@@ -34,6 +34,7 @@ mod sandbox;
 #[cfg(feature = "services")]
 mod services;
 mod shown;
+mod signals;
 mod stdio;
 mod terminal;
 mod toolchain;

@@ -15,12 +15,12 @@ use launch::{
 use super::{
     approve,
     run::{say_at_once, say_meanwhile},
-    signals::Signals,
 };
 use crate::{
     control::{self, Connection, Listeners},
     policy::Authorizer,
     sandbox::Prepared,
+    signals::Signals,
 };
 
 /// Returns `None` when the launch may go ahead, or how it ended instead and who waits to hear that.

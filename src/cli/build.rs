@@ -16,15 +16,13 @@ use launch::{
     supervisor::RunEvent,
 };
 
-use super::{
-    print, run, say,
-    signals::{Foreground, Signals},
-};
+use super::{print, run, say};
 use crate::{
     image::reference::Reference,
     presets,
     sandbox::{Prepared, Run},
     services::image::build::Build,
+    signals::{Foreground, Signals},
     stdio::Stdio,
     terminal::{Keyboard, Terminal},
 };

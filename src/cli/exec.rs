@@ -12,15 +12,11 @@ use launch::{
     wait_for,
 };
 
-use super::{
-    approve,
-    run::inherited_streams,
-    say,
-    signals::{Foreground, Signals},
-};
+use super::{approve, run::inherited_streams, say};
 use crate::{
     control::{self, Connection, Exec, Reply, Request},
     live::JobOutcome,
+    signals::{Foreground, Signals},
     terminal::{Borrowed, Keyboard, Terminal},
 };
 

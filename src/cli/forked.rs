@@ -16,12 +16,13 @@ use launch::{
 };
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
-use super::{print_json, run::recorded, signals::Signals, start::bid_farewell};
+use super::{print_json, run::recorded, start::bid_farewell};
 use crate::{
     control::{Connection, Listeners, Reply, Request, Server, connect},
     events::bus::EventBus,
     live::{Live, Template},
     sandbox::Prepared,
+    signals::Signals,
 };
 
 struct Supervisor<'a> {

@@ -28,7 +28,6 @@ mod preset;
 mod ps;
 mod report;
 mod run;
-pub(crate) mod signals;
 mod start;
 mod stop;
 mod workspace;

@@ -8,13 +8,13 @@ use launch::{Outcome, Result, spec::Spec};
 use super::{
     admission::{ApprovalNotices, await_approval},
     run,
-    signals::Signals,
     start::bid_farewell,
 };
 use crate::{
     control::{Listeners, Server},
     live::Live,
     sandbox::Prepared,
+    signals::Signals,
 };
 
 pub(super) fn launch(prepared: Prepared, spec: &Spec, argv: &[OsString]) -> Result<Outcome> {

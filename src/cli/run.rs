@@ -15,13 +15,14 @@ use launch::{
 };
 use nix::poll::{PollFd, PollFlags, poll};
 
-use super::{hand_over, print, report::Report, say, signals::Signals};
+use super::{hand_over, print, report::Report, say};
 use crate::{
     events::bus::EventBus,
     hint,
     image::root::default_command,
     presets,
     sandbox::{Prepared, Run},
+    signals::Signals,
     stdio::Stdio,
     terminal::{Keyboard, screen::is_full_screen},
     view::View,

@@ -23,7 +23,6 @@ use super::{
     forked, hand_over, print, print_json,
     run::{recorded, warn},
     say,
-    signals::Signals,
 };
 use crate::{
     control::{Connection, Info, Listeners, Reply, Server, leave_cause},
@@ -33,6 +32,7 @@ use crate::{
     policy::Authorizer,
     presets,
     sandbox::Prepared,
+    signals::Signals,
 };
 
 const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_secs(3600);

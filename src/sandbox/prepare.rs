@@ -152,7 +152,11 @@ impl Prepared {
             features.after_grants(&mut root.layout, &plan, spec, &guarded)?;
             if let Some(vm) = &mut features.vm {
                 resources.enforced.vm = Some(vm.kind());
-                vm.furnish(&mut root.layout, &plan, &features.network.plan.allowlist)?;
+                vm.furnish(
+                    &mut root.layout,
+                    &plan,
+                    features.network.plan.allowlist.rules(),
+                )?;
             }
             root.finish(&plan, &mut resources)?;
             (features.image.iter_mut()).try_for_each(|it| it.finish(&plan, &mut resources))?;

@@ -20,12 +20,12 @@ use isolate::{Action, Rights, USER_ID};
 use launch::{
     Cannot, Error, Result, kernel_file,
     plan::{Environment, Layout, Plan, Program, limits},
-    spec::{ByteSize, Hosts, Layer, Limit, Spec},
+    spec::{ByteSize, HostRule, Hosts, Layer, Limit, Spec},
 };
 
 pub(crate) use self::line::{End, Line};
 use self::wire::{FOLDER, Furnishing, Machine, Order, SUBCOMMAND, SUPPLIER, Wish};
-use crate::{etc, helper, net::allowlist::Allowlist};
+use crate::{etc, helper};
 
 /// Of `--memory`, this is left for QEMU, the stand-ins and what is written outside the guest.
 const MONITORS_SHARE: u64 = 192 << 20;
@@ -143,11 +143,11 @@ impl Vm {
     }
 
     /// It must follow every other mount.
-    pub(crate) fn furnish(
+    pub(crate) fn furnish<'a>(
         &mut self,
         layout: &mut Layout,
         plan: &Plan,
-        net: &Allowlist,
+        hosts: impl Iterator<Item = &'a HostRule>,
     ) -> Result<()> {
         layout.system(&self.files, FOLDER.as_ref(), true)?;
         layout.allow(FOLDER, Rights::ReadAndRun)?;
@@ -166,7 +166,7 @@ impl Vm {
         let grants = plan.grants.iter().filter(|it| it.is_named);
         let shared = grants.map(|it| &it.dest).chain([&plan.home]).cloned();
         self.furnishing.shared = shared.chain(["/.hutch".into()]).collect();
-        let local = net.rules().filter(|it| it.hosts == Hosts::Loopback);
+        let local = hosts.filter(|it| it.hosts == Hosts::Loopback);
         self.furnishing.host_ports = local.flat_map(|it| it.port).collect();
         Ok(())
     }

@@ -8,7 +8,9 @@ import pytest
 CHECKOUT = Path(__file__).resolve().parents[2]
 INNER_CRATES = {"isolate", "launch"}
 # A comment, or a test module with a body, which rustfmt closes at the start of a line.
-NOT_BUILT = re.compile(r"(?:^|(?<= ))//[^\n]*|^#\[cfg\(test\)\]\nmod \w+ \{\n.*?^\}", re.M | re.S)
+NOT_BUILT = re.compile(
+    r"(?:^|(?<= ))//[^\n]*|^#\[cfg\(test\)\]\n(?:\S+ )?mod \w+ \{\n.*?^\}", re.M | re.S
+)
 
 
 def documented_order(crate):

@@ -29,10 +29,10 @@ use nix::sys::{
 
 use super::{Launch, PULSE, Setup, Told, Wiring, job::STALL_TIME, monitor::Monitor};
 use crate::{
-    cli::signals::{Foreground, Signals},
     control::{Connection, Reply, Request, Stream},
     helper::{Channel, PACKET},
     live::{JobOutcome, Size},
+    signals::{Foreground, Signals},
     terminal::Terminal,
     vm::wire::{COMMAND_PORT, DOOR, Furnishing, Machine, Notice, Order},
 };

@@ -48,19 +48,19 @@ impl Signals {
             .cannot("catch signals")
     }
 
-    pub(super) fn release() -> Result<()> {
+    pub(crate) fn release() -> Result<()> {
         SigSet::from_iter(CAUGHT)
             .thread_unblock()
             .cannot("stop catching signals")
     }
 
     /// Does what Ctrl-Z would have done, had the terminal not been raw. `pass_on` sees to the rest.
-    pub(super) fn suspend_own_job() -> Result<()> {
+    pub(crate) fn suspend_own_job() -> Result<()> {
         killpg(getpgrp(), Signal::SIGTSTP).cannot("suspend")
     }
 
     /// For a sandbox with no command to pass them to: the next one, if it asks for the end.
-    pub(super) fn next_fatal(&self) -> Result<Option<i32>> {
+    pub(crate) fn next_fatal(&self) -> Result<Option<i32>> {
         Ok((self.next()?).filter(|signal| ![libc::SIGWINCH, libc::SIGTSTP].contains(signal)))
     }
 
