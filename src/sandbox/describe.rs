@@ -92,6 +92,7 @@ impl Prepared {
             let (name, digest) = (escaped(&image.stored.name), &image.stored.digest);
             text.push_str(&format!("image       {name} ({digest})\n"));
         }
+        text.extend(enforced.vm.map(|kind| format!("vm          {kind}\n")));
         text.push_str(&self.toolchains.describe());
         if let Some(no_namespaces) = &self.features.no_namespaces {
             return text + "\nOn the host's own files:\n" + &no_namespaces.describe();

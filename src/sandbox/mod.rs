@@ -30,7 +30,6 @@ use crate::{
     files::{cow::Cow, disk},
     masks::watcher::MaskWatcher,
     policy::Authorizer,
-    stdio::Stdio,
     terminal::{Keyboard, Terminal, screen::Screen},
     vm::Line,
 };
@@ -130,10 +129,9 @@ impl Prepared {
     /// A sandbox with no command of its own.
     pub(crate) fn launch_idle(self) -> Result<Run> {
         if self.features.vm.is_some() {
-            let null = |number| Ok(Stdio::null().open(number).cannot("open /dev/null")?.0);
-            let streams: [Result<_>; 3] = [0, 1, 2].map(null);
-            let [input, output, errors] = streams;
-            return self.launch(&[], [input?, output?, errors?], Keyboard::Lines);
+            let null = || File::options().read(true).write(true).open("/dev/null");
+            let null = || null().map(OwnedFd::from).cannot("open /dev/null");
+            return self.launch(&[], [null()?, null()?, null()?], Keyboard::Lines);
         }
         let mut run = self.clone_init()?;
         run.idle()?;

@@ -108,7 +108,9 @@ def test_the_program_that_cargo_run_builds_works_alone(hutch):
     alone = shutil.copy(hutch.binary.with_name(name), hutch.folder)
     env = {"PATH": "/usr/bin:/bin"}
     assert hutch.outside(alone, "doctor", env=env).code == 0
-    assert hutch.outside(alone, "run", "--allow-net", "localhost:1", "echo", 1, env=env).out == "1"
+    assert hutch.outside(alone, "run", "--name", "box", "echo", 1, env=env).out == "1"
+    online = hutch.outside(alone, "run", "--allow-net", "localhost:1", "true", env=env)
+    online.assert_refused("hutch-relay")
 
 
 @pytest.mark.once

@@ -177,7 +177,7 @@ pub(super) fn furnish(setup: &Setup) -> Result<File> {
     for path in &wanted.shared {
         bind(below("/shared", path), below("/cached", path))?;
     }
-    // Over 9p, a file is lost to its reader once it is unlinked, as temporary ones are.
+    // Over 9p, many calls fail on a file that has been unlinked, as temporary ones are.
     let size = format!("size={}", wanted.disk.unwrap_or(0));
     new_mount("tmpfs", "scratch", "/scratch", &size)?;
     for place in ["/dev/shm", "/cached/tmp", "/cached/var/tmp"] {
