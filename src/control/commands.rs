@@ -190,11 +190,12 @@ fn obey(
         Request::Kill => return job.kill(Status::Signaled).map(Some),
         Request::Input => streams.add_input(bytes)?,
         Request::CloseInput => streams.close_input(),
+        Request::CloseOutput { stream } => streams.close_output(stream),
         Request::Resize(size) => streams.resize(size)?,
         _ => {
             return Err(Error::invalid(
-                "a running command takes only kill, signals from 1 to 64, input, close_input and \
-                 resize",
+                "a running command takes only kill, signals from 1 to 64, input, close_input, \
+                 close_output and resize",
             ));
         }
     }

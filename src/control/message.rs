@@ -45,6 +45,9 @@ pub(crate) enum Request {
     Kill,
     Input,
     CloseInput,
+    CloseOutput {
+        stream: Stream,
+    },
     Resize(Size),
     Shared,
     Follow {
@@ -386,7 +389,12 @@ impl Request {
     pub(super) fn is_follow_up(&self) -> bool {
         matches!(
             self,
-            Self::Signal { .. } | Self::Kill | Self::Input | Self::CloseInput | Self::Resize(_)
+            Self::Signal { .. }
+                | Self::Kill
+                | Self::Input
+                | Self::CloseInput
+                | Self::CloseOutput { .. }
+                | Self::Resize(_)
         )
     }
 

@@ -208,6 +208,7 @@ fn converse(server: &Server, client: &mut Connection) -> Result<bool> {
             }
             // These can cross the end of what they were for.
             Request::Signal { .. } | Request::Kill | Request::Resize(_) => continue,
+            Request::CloseOutput { .. } => continue,
             Request::Input | Request::Entry(_) | Request::CloseInput => continue,
             Request::Cancel | Request::PauseTimeout | Request::ResumeTimeout => continue,
             Request::Stop { at_once } => {

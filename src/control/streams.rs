@@ -145,6 +145,10 @@ impl Streams {
         }
     }
 
+    pub(super) fn close_output(&mut self, stream: Stream) {
+        self.outputs[usize::from(stream == Stream::Stderr)] = None;
+    }
+
     /// Whether the client's next request can be read. A closed input can't grow.
     pub(super) fn has_room(&self) -> bool {
         self.unfed.len() <= WINDOW || !self.takes_input

@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+import vms
 from api_server import KEY
 from harness import PYTHON
 from hutchbox import Pool, Sandbox, SandboxError
@@ -52,6 +53,7 @@ def test_files_arrive_and_a_change_under_cow_is_applied(hutch, vm):
     [
         (("sh", "-c", "kill -TERM $$"), 143, "signaled"),
         (("tail", "/dev/zero"), 137, "memory"),
+        ((PYTHON, "-ISc", "[bytes(2000) for _ in range(10**6)]"), 137, "memory"),
         (("--timeout=3s", "sh", "-c", "while :; do :; done"), 124, "timeout"),
         (("--max-output=1K", "yes"), 137, "output"),
         (("no-such-program",), 127, "setup_failed"),
@@ -61,6 +63,33 @@ def test_files_arrive_and_a_change_under_cow_is_applied(hutch, vm):
 def test_each_end_has_its_status(hutch, vm, words, code, status):
     result = hutch.run(*vm, *words)
     assert (result.code, result.report["status"]) == (code, status), result
+
+
+def test_a_full_scratch_space_and_an_output_that_fails_are_errors(hutch, vm):
+    assert "No space" in hutch.sh("head -c 300M /dev/zero >/tmp/big", *vm).stderr
+    run = f"hutch run {' '.join(vm)} --"
+    script = f"{run} sh -c 'seq 1000000; echo after >&2' | head -1; {run} echo hi >/dev/full"
+    result = hutch.outside("sh", "-c", script)
+    assert (result.code, result.stdout, result.stderr.split()[0]) == (125, "1\n", "after")
+    assert result.messages("no space left")
+
+
+MIXED = """
+import mmap, os
+file = open("file", "r+b")
+with mmap.mmap(file.fileno(), 4) as pages:
+    pages[:2] = b"ab"
+    os.pwrite(file.fileno(), b"cd", 2)
+"""
+
+
+@pytest.mark.parametrize(("suite", "written"), [("stable", "...."), ("backports", "abcd")])
+def test_a_map_and_a_write_both_arrive_or_the_map_is_refused(hutch, vm, kernel, suite, written):
+    file = hutch.write("project/file", "....")
+    kernel = kernel if suite == "stable" else vms.kernel_in(hutch.reports, suite)
+    options = (*vm[:2], f"--vm-kernel={kernel}", vm[3], "--rw=.")
+    result = hutch.python(MIXED, *options, cwd=file.parent)
+    assert (file.read_text(), result.code == 0) == (written, written == "abcd"), result
 
 
 def test_a_signal_reaches_the_command(hutch, vm):

@@ -14,6 +14,7 @@ use nix::sys::{
     resource::{Resource, setrlimit},
     signal::{SigSet, Signal},
 };
+use nix::unistd::sync;
 use serde::de::DeserializeOwned;
 
 use super::{BOOTED, GATEWAY, GUEST, PULSE, Setup, Told, guest, job};
@@ -39,6 +40,9 @@ pub(super) fn main() -> Result<u8> {
     let mut monitor = Connection::to_client(monitor);
     let served = opening(&mut monitor).and_then(|setup: Setup| {
         let shared = Arc::new(guest::furnish(&setup)?);
+        // The guest may be ended at any moment. A failure shows when a command ends.
+        every_pulse(sync)?;
+        every_pulse(guest::relieve_memory)?;
         for &port in &setup.furnishing.host_ports {
             // Two rules may name one port.
             if let Ok(listener) = TcpListener::bind((Ipv4Addr::LOCALHOST, port)) {
@@ -55,6 +59,16 @@ pub(super) fn main() -> Result<u8> {
         tell(&mut monitor, fault.map_or(Notice::Started, Notice::Fault))?;
         thread::sleep(PULSE);
     }
+}
+
+fn every_pulse(chore: fn()) -> Result<()> {
+    let repeat = move || loop {
+        thread::sleep(PULSE);
+        chore();
+    };
+    spawn_thread::<()>(repeat)
+        .map(drop)
+        .cannot("start a thread")
 }
 
 /// Gives each client a thread. One that can't be served sees its connection end.

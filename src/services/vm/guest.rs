@@ -13,7 +13,7 @@ use std::{
 };
 
 use isolate::{HOSTNAME, sys};
-use launch::{Cannot, Error, Result, kernel_file};
+use launch::{Cannot, Error, Result, host, kernel_file};
 use nix::{
     kmod::{ModuleInitFlags, finit_module},
     mount::{MsFlags, mount},
@@ -36,6 +36,8 @@ use crate::{
 pub(super) const WORK: &str = "/sys/fs/cgroup/work";
 /// Of the guest's memory, so much is kept from the commands.
 const AGENTS_SHARE: u64 = 32 << 20;
+/// With less than this left for their code, the commands only read that in again and again.
+const LEAST_CACHE: u64 = 16 << 20;
 
 /// The agent waits for its own children, so this process takes the orphans.
 pub(super) fn init() -> Result<u8> {
@@ -168,7 +170,9 @@ pub(super) fn furnish(setup: &Setup) -> Result<File> {
     let wanted = &setup.furnishing;
     let pids = wanted.pids.map_or("max".into(), |it| it.to_string());
     set(format!("{WORK}/pids.max"), pids)?;
-    for (tag, cache) in [("cached", "loose"), ("shared", "mmap")] {
+    // An older kernel would lose a write to a page that is also mapped, so it gets no shared maps.
+    let coherent = ["mmap", "none"][usize::from(host::kernel_is_before(6, 4))];
+    for (tag, cache) in [("cached", "loose"), ("shared", coherent)] {
         let options = format!("trans=virtio,version=9p2000.L,msize=512000,cache={cache}");
         new_mount("9p", tag, format!("/{tag}"), &options)?;
     }
@@ -178,7 +182,8 @@ pub(super) fn furnish(setup: &Setup) -> Result<File> {
         bind(below("/shared", path), below("/cached", path))?;
     }
     // Over 9p, many calls fail on a file that has been unlinked, as temporary ones are.
-    let size = format!("size={}", wanted.disk.unwrap_or(0));
+    let most = number(WORK, "memory.max") / 2;
+    let size = format!("size={}", wanted.disk.map_or(most, |it| it.min(most)));
     new_mount("tmpfs", "scratch", "/scratch", &size)?;
     for place in ["/dev/shm", "/cached/tmp", "/cached/var/tmp"] {
         let is_shared = |it: &_| Path::new(place).starts_with(below("/cached", it));
@@ -229,4 +234,29 @@ fn mirror(place: &Path, own: &Path) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn number(cgroup: impl AsRef<Path>, file: &str) -> u64 {
+    let text = kernel_file::read_text(cgroup.as_ref().join(file)).unwrap_or_default();
+    text.trim().parse().unwrap_or_default()
+}
+
+pub(super) fn counter(cgroup: impl AsRef<Path>, file: &str, key: &str) -> u64 {
+    let text = kernel_file::read_text(cgroup.as_ref().join(file)).unwrap_or_default();
+    kernel_file::counter(&text, key).unwrap_or_default()
+}
+
+/// Ends the largest command once memory is as good as full. The kernel waits for the last page of
+/// cache to go, which over 9p can take for ever.
+pub(super) fn relieve_memory() {
+    let cache = ["active_file", "inactive_file"].map(|key| counter(WORK, "memory.stat", key));
+    let taken = number(WORK, "memory.current").saturating_sub(cache.iter().sum());
+    if taken + LEAST_CACHE > number(WORK, "memory.max") {
+        let jobs = fs::read_dir(WORK).into_iter().flatten().flatten();
+        let largest = jobs.max_by_key(|it| counter(it.path(), "memory.stat", "anon"));
+        if let Some(limit) = largest.map(|it| it.path().join("memory.max")) {
+            // The kernel kills what does not fit, and counts that.
+            let _ = fs::write(&limit, "0").and(fs::write(&limit, "max"));
+        }
+    }
 }

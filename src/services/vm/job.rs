@@ -7,7 +7,7 @@ use std::{
         fd::{AsFd, BorrowedFd, OwnedFd},
         unix::{fs::fchown, process::ExitStatusExt},
     },
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Child, Command},
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     thread,
@@ -18,7 +18,11 @@ use isolate::{Ending, Target, sys};
 use launch::{Cannot, Result, Source, Status, has_passed, kernel_file, readable, wait_for};
 use nix::unistd::syncfs;
 
-use super::{Launch, Wiring, agent::tell, guest::WORK};
+use super::{
+    Launch, Wiring,
+    agent::tell,
+    guest::{self, WORK},
+};
 use crate::{
     control::{Attended, Connection, Reply, Streams, attend},
     live::{JobEvent, JobOutcome},
@@ -92,7 +96,7 @@ fn wire(wiring: Wiring) -> Result<(Streams, Vec<File>)> {
     Ok((streams, theirs))
 }
 
-fn prepare(launch: &Launch, streams: Vec<File>, cgroup: &PathBuf) -> io::Result<Command> {
+fn prepare(launch: &Launch, streams: Vec<File>, cgroup: &Path) -> io::Result<Command> {
     let ([name, arguments @ ..], Ok([input, output, errors])) =
         (&launch.argv[..], <[_; 3]>::try_from(streams))
     else {
@@ -149,8 +153,7 @@ fn await_sent() -> bool {
 
 impl Job {
     fn counter(&self, file: &str, key: &str) -> u64 {
-        let text = kernel_file::read_text(self.cgroup.join(file)).unwrap_or_default();
-        kernel_file::counter(&text, key).unwrap_or_default()
+        guest::counter(&self.cgroup, file, key)
     }
 
     fn signal_all(&self, signal: i32) {

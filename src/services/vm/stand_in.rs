@@ -205,7 +205,7 @@ impl Remote {
 
     fn feed(&self, mut input: File) {
         let mut buffer = vec![0; 64 << 10];
-        while let Some(count @ 1..) =
+        while let Ok(count @ 1..) =
             patiently(&mut input, PollFlags::POLLIN, |it| it.read(&mut buffer))
         {
             self.untaken.fetch_add(count, Relaxed);
@@ -223,13 +223,13 @@ fn patiently(
     file: &mut File,
     wanted: PollFlags,
     mut call: impl FnMut(&mut File) -> io::Result<usize>,
-) -> Option<usize> {
+) -> io::Result<usize> {
     loop {
         match call(file) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                wait_for([Some((file.as_fd(), wanted))], None).ok()?;
+                wait_for([Some((file.as_fd(), wanted))], None).map_err(io::Error::other)?;
             }
-            result => return result.ok(),
+            result => return result,
         }
     }
 }
@@ -299,7 +299,7 @@ fn attend(launch: &Launch, signals: Signals, line: &Channel) -> Result<Notice> {
 
 fn pass_on(
     agent: &mut Connection,
-    mut remote: Remote,
+    remote: Remote,
     feeder: &Thread,
     mut outputs: [File; 2],
 ) -> Result<JobOutcome> {
@@ -309,11 +309,13 @@ fn pass_on(
                 let output = &mut outputs[usize::from(stream == Stream::Stderr)];
                 let mut rest = &agent.take_bytes()[..];
                 while !rest.is_empty() {
-                    let written = patiently(output, PollFlags::POLLOUT, |it| it.write(rest));
-                    if written.is_none() {
-                        remote.signal(libc::SIGPIPE, Target::ItsGroup);
+                    match patiently(output, PollFlags::POLLOUT, |it| it.write(rest)) {
+                        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+                            remote.send(&Request::CloseOutput { stream }, &[]);
+                            break;
+                        }
+                        written => rest = &rest[written.cannot("write the command's output")?..],
                     }
-                    rest = &rest[written.unwrap_or(rest.len())..];
                 }
             }
             Some(Reply::Taken { size }) => {
