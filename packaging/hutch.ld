@@ -30,7 +30,6 @@ SECTIONS {
 	*.a:getrusage.o(.text*)
 	*.a:internal_statvfs.o(.text*)
 	*.a:ioctl.o(.text*)
-	*.a:malloc.o(.text*)
 	*.a:memcmp-evex-movbe.o(.text*)
 	*.a:memmove-avx512-unaligned-erms.o(.text*)
 	*.a:memset-avx512-unaligned-erms.o(.text*)
@@ -93,6 +92,7 @@ SECTIONS {
 	.text._ZN105_$LT$core..slice..iter..SplitInclusive*
 	.text._ZN106_$LT$core..iter..adapters..flatten..Flatten$LT$I$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN108_$LT$core..iter..adapters..filter..Filter$LT$I$C$P$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
+	.text._ZN114_$LT$core..iter..adapters..flatten..FlatMap$LT$I$C$U$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN15hutchbox_launch10supervisor4init4Init11launch_with*
 	.text._ZN15hutchbox_launch4plan6grants7Granted4tree*
 	.text._ZN16hutchbox_isolate10namespaces*
@@ -263,6 +263,7 @@ SECTIONS {
 	*.a:libc-tls.o(.text*)
 	*.a:libc_early_init.o(.text*)
 	*.a:lseek64.o(.text*)
+	*.a:malloc.o(.text*)
 	*.a:memchr.o(.text*)
 	*.a:memcmp.o(.text*)
 	*.a:memcpy.o(.text*)
@@ -396,10 +397,12 @@ SECTIONS {
 	.text._RNvXs8_NtNtNt*4core3fmt3num3impmNt*7Display3fmt*
 	.text._RNvXsC_NtNt*4core3fmt3numyNt*8LowerHex3fmt*
 	.text._RNvXsG_NtNt*3std3ffi6os_strNt*5OsStrNtNt*4core3cmp9PartialEq2eq*
+	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write10write_char*
 	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write9write_str*
 	.text._RNvXs_NvMs_NtNt*5alloc3ffi5c_strNt*7CString3newRShNt*11SpecNewImpl13spec_new_impl*
 	.text._RNvXsa_Nt*3std2fsNt*4FileNtNt*2io4Read4read*
 	.text._RNvXsa_Nt*3std2fsNt*4FileNtNt*2io4Read8read_buf*
+	.text._RNvXsb_Nt*3std2fsNt*4FileNtNt*2io5Write5write*
 	.text._RNvXse_NtNtNt*4core3fmt3num3impxNt*7Display3fmt*
 	.text._RNvXsf_Nt*3std4pathNt*4IterNtNtNtNt*4core4iter6traits8iterator8Iterator4next*
 	.text._RNvXsi_Nt*3std4pathNt*10ComponentsNtNtNtNt*4core4iter6traits8iterator8Iterator4next*
@@ -424,7 +427,6 @@ SECTIONS {
 	.text._ZN110_$LT$core..ops..range..RangeFrom*
 	.text._ZN111_$LT$core..iter..adapters..zip..Zip$LT$A$C$B$GT$$u20$as$u20$core..iter..adapters..zip..ZipImpl*
 	.text._ZN112_$LT$alloc..collections..btree..set..IntoIter*
-	.text._ZN114_$LT$core..iter..adapters..flatten..FlatMap$LT$I$C$U$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN115_$LT$core..iter..adapters..filter_map..FilterMap$LT$I$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN116_$LT$alloc..collections..btree..map..IntoIter*
 	.text._ZN116_$LT$core..iter..adapters..flatten..FlattenCompat$LT$I$C$U$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$8try_fold*
@@ -493,6 +495,7 @@ SECTIONS {
 	.text._ZN15hutchbox_launch4host12callers_home*
 	.text._ZN15hutchbox_launch4host13reaps_orphans*
 	.text._ZN15hutchbox_launch4host3has*
+	.text._ZN15hutchbox_launch4plan11environment11Environment11for_command*
 	.text._ZN15hutchbox_launch4plan11environment11Environment3get*
 	.text._ZN15hutchbox_launch4plan11environment11Environment3set*
 	.text._ZN15hutchbox_launch4plan11environment11Environment5apply*
@@ -507,6 +510,7 @@ SECTIONS {
 	.text._ZN15hutchbox_launch4plan6layout6Layout4make*
 	.text._ZN15hutchbox_launch4plan6layout6Layout4then*
 	.text._ZN15hutchbox_launch4plan6layout6Layout5allow*
+	.text._ZN15hutchbox_launch4plan6layout6Layout6device*
 	.text._ZN15hutchbox_launch4plan6layout6Layout6ground*
 	.text._ZN15hutchbox_launch4plan6layout6Layout6kernel*
 	.text._ZN15hutchbox_launch4plan6layout6Layout6mounts*
@@ -521,11 +525,13 @@ SECTIONS {
 	.text._ZN15hutchbox_launch4plan6limits13set_by_caller*
 	.text._ZN15hutchbox_launch4plan6limits5means*
 	.text._ZN15hutchbox_launch4plan6limits61_$LT$impl*
+	.text._ZN15hutchbox_launch4plan6limits6wanted*
 	.text._ZN15hutchbox_launch4plan6system12kernel_views*
 	.text._ZN15hutchbox_launch4plan6system15is_out_of_reach*
 	.text._ZN15hutchbox_launch4plan6system6mirror*
 	.text._ZN15hutchbox_launch4plan6system7devices*
 	.text._ZN15hutchbox_launch4plan6system7scratch*
+	.text._ZN15hutchbox_launch4plan7program*
 	.text._ZN15hutchbox_launch4plan8identity10write_proc*
 	.text._ZN15hutchbox_launch4plan8identity8Identity*
 	.text._ZN15hutchbox_launch4plan8runtimes6advise17h*
@@ -546,6 +552,7 @@ SECTIONS {
 	.text._ZN15hutchbox_launch6cgroup6folder6remove*
 	.text._ZN15hutchbox_launch6cgroup6folder9sandboxes*
 	.text._ZN15hutchbox_launch6cgroup9hierarchy*
+	.text._ZN15hutchbox_launch7outcome6decode*
 	.text._ZN15hutchbox_launch7outcome7Outcome*
 	.text._ZN15hutchbox_launch7ruleset*
 	.text._ZN15hutchbox_launch7seccomp6Filter*
@@ -595,7 +602,7 @@ SECTIONS {
 	.text._ZN4core3ptr122drop_in_place$LT$core..option..Option$LT$alloc..collections..btree..set..BTreeSet$LT$alloc..vec..Vec$LT$u8$GT$$GT$$GT$$GT$17h*
 	.text._ZN4core3ptr125drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr127drop_in_place*
-	.text._ZN4core3ptr129drop_in_place*
+	.text._ZN4core3ptr129drop_in_place$LT$core..iter..adapters..enumerate..Enumerate*
 	.text._ZN4core3ptr130drop_in_place$LT$core..result..Result$LT$alloc..vec..Vec$LT$std..ffi..os_str..OsString*
 	.text._ZN4core3ptr149drop_in_place*
 	.text._ZN4core3ptr168drop_in_place$LT$core..iter..adapters..flatten..Flatten*
@@ -605,7 +612,6 @@ SECTIONS {
 	.text._ZN4core3ptr42drop_in_place$LT$std..io..error..Error*
 	.text._ZN4core3ptr44drop_in_place$LT$$u5b$std..fs..File*
 	.text._ZN4core3ptr44drop_in_place$LT$hutchbox..masks..Guards*
-	.text._ZN4core3ptr47drop_in_place$LT$alloc..vec..Vec$LT$i32$GT$$GT$17h*
 	.text._ZN4core3ptr47drop_in_place$LT$alloc..vec..Vec$LT$i64$GT$$GT$17h*
 	.text._ZN4core3ptr48drop_in_place$LT$hutchbox_launch..spec..Spec*
 	.text._ZN4core3ptr49drop_in_place$LT$$u5b$std..path..PathBuf$u5d$$GT$17h*
@@ -641,6 +647,7 @@ SECTIONS {
 	.text._ZN4core3ptr71drop_in_place$LT$hutchbox_launch..supervisor..watch..memory..Gauges*
 	.text._ZN4core3ptr72drop_in_place$LT$$u5b$hutchbox_launch..cgroup..placement..Place*
 	.text._ZN4core3ptr72drop_in_place$LT$alloc..vec..Vec$LT$hutchbox_isolate..step..Step*
+	.text._ZN4core3ptr73drop_in_place$LT$core..option..Option$LT$hutchbox..vm..line..Line*
 	.text._ZN4core3ptr75drop_in_place$LT$alloc..vec..Vec$LT$hutchbox_launch..resolver..Link*
 	.text._ZN4core3ptr75drop_in_place$LT$clap_builder..parser..matches..arg_matches..ArgMatches*
 	.text._ZN4core3ptr75drop_in_place$LT$core..option..Option*
@@ -679,7 +686,7 @@ SECTIONS {
 	.text._ZN4core3ptr94drop_in_place$LT$$u5b$$LP$std..ffi..os_str..OsString*
 	.text._ZN4core3ptr96drop_in_place$LT$alloc..vec..Vec$LT$clap_builder..builder..possible_value..PossibleValue*
 	.text._ZN4core3ptr97drop_in_place$LT$$u5b$$LP$std..path..PathBuf$C$hutchbox_launch..plan..layout..Ground*
-	.text._ZN4core3ptr97drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr97drop_in_place$LT$core..option..Option$LT$clap_builder..builder..value_parser..ValueParser*
 	.text._ZN4core3ptr99drop_in_place$LT$core..option..Option*
 	.text._ZN4core3str11validations15next_code_point*
 	.text._ZN4core3str21_$LT$impl$u20$str$GT$10split_once*
@@ -698,7 +705,6 @@ SECTIONS {
 	.text._ZN4core5array4iter*
 	.text._ZN4core5error5Error5cause*
 	.text._ZN4core5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$13sort_unstable*
-	.text._ZN4core5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$8split_at17h*
 	.text._ZN4core5slice4sort6shared9smallsort25insertion_sort_shift_left*
 	.text._ZN4core5slice5index*
 	.text._ZN4core6option15Option$LT$T$GT$2or17h*
@@ -837,7 +843,6 @@ SECTIONS {
 	*(
 	.text._RNvXs1t_Nt*5alloc6stringNt*6StringINtNt*4core3cmp9PartialEqReE2eq*
 	.text._RNvXs9_NtNt*4core3str6traitsINtNtNt*3ops5range9RangeFromjEINtNtNt*5slice5index10SliceIndexeE3get*
-	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write10write_char*
 	.text._ZN115_$LT$hutchbox_launch..spec..variable..Variable*
 	.text._ZN121_$LT$clap_builder..builder..command..Command*
 	.text._ZN12clap_builder6parser6parser6Parser15parse_opt_value*
@@ -855,6 +860,7 @@ SECTIONS {
 	.text._ZN4core3ptr75drop_in_place$LT$clap_builder..parser..matches..matched_arg..MatchedArg$GT$17h*
 	.text._ZN4core5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$12split_at_mut*
 	.text._ZN4core5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$7reverse*
+	.text._ZN4core5slice29_$LT$impl$u20$$u5b$T$u5d$$GT$8split_at17h*
 	.text._ZN5alloc11collections5btree4node127NodeRef$LT$alloc..collections..btree..node..marker..Dying*
 	.text._ZN5alloc11collections5btree4node12slice_insert*
 	.text._ZN5alloc11collections5btree4node210Handle*
@@ -886,12 +892,12 @@ SECTIONS {
 	*.a:fchmod.o(.text*)
 	*.a:fchown.o(.text*)
 	*.a:ftruncate64.o(.text*)
-	*.a:futex-internal.o(.text*)
 	*.a:getdents64.o(.text*)
 	*.a:getpagesize.o(.text*)
 	*.a:getpid.o(.text*)
 	*.a:libc_dlerror_result.o(.text*)
 	*.a:libc_sigaction.o(.text*)
+	*.a:lowlevellock.o(.text*)
 	*.a:madvise.o(.text*)
 	*.a:nptl-stack.o(.text*)
 	*.a:nptl_deallocate_tsd.o(.text*)
@@ -995,6 +1001,7 @@ SECTIONS {
 	.text._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$13serialize_map*
 	.text._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$13serialize_seq*
 	.text._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$13serialize_str*
+	.text._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$13serialize_u6417h*
 	.text._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$14serialize_bool*
 	.text._ZN100_$LT$$RF$mut$u20$serde_json..ser..Serializer$LT$W$C$F$GT$$u20$as$u20$serde_core..ser..Serializer$GT$16serialize_struct*
 	.text._ZN100_$LT$core..iter..adapters..skip..Skip*
@@ -1011,7 +1018,6 @@ SECTIONS {
 	.text._ZN10serde_core3ser5impls60_$LT$impl$u20$serde_core..ser..Serialize$u20$for$u20$f64$GT$9serialize*
 	.text._ZN10serde_core3ser5impls60_$LT$impl$u20$serde_core..ser..Serialize$u20$for$u20$i32$GT$9serialize*
 	.text._ZN10serde_core3ser5impls60_$LT$impl$u20$serde_core..ser..Serialize$u20$for$u20$u32$GT$9serialize*
-	.text._ZN10serde_core3ser5impls60_$LT$impl$u20$serde_core..ser..Serialize$u20$for$u20$u64$GT$9serialize*
 	.text._ZN10serde_core3ser5impls86_$LT$impl*
 	.text._ZN10serde_json3ser27format_escaped_str_contents*
 	.text._ZN10serde_json3ser9Formatter10end_object*
@@ -1110,7 +1116,7 @@ SECTIONS {
 	.text._ZN4core3ptr59drop_in_place$LT$hutchbox_launch..plan..grants..Granted*
 	.text._ZN4core3ptr60drop_in_place$LT$hutchbox_launch..resolver..PathResolver*
 	.text._ZN4core3ptr61drop_in_place$LT$$u5b$hutchbox..git..config..Setting*
-	.text._ZN4core3ptr65drop_in_place$LT$core..option..Option*
+	.text._ZN4core3ptr65drop_in_place$LT$core..option..Option$LT$std..fs..ReadDir$GT$$GT$17h*
 	.text._ZN4core3ptr66drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr69drop_in_place$LT$alloc..borrow..Cow$LT$core..ffi..c_str..CStr$GT$$GT$17h*
 	.text._ZN4core3ptr69drop_in_place$LT$alloc..vec..Vec$LT$alloc..vec..Vec$LT$u8$GT$$GT$$GT$17h*
@@ -1294,7 +1300,7 @@ SECTIONS {
 	.text.unlikely._RNvMs3_Nt*5alloc7raw_vecINt*6RawVecTOhFUKC*EuENtNt*3std5alloc6SystemE8grow_one*
 	.text.unlikely._RNvMs4_Nt*5alloc7raw_vecINt*11RawVecInnerNtNt*3std5alloc6SystemE11finish_grow*
 	.text.unlikely._RNvMs4_Nt*5alloc7raw_vecINt*11RawVecInnerNtNt*3std5alloc6SystemE14grow_amortized*
-	.text.unlikely._ZN5alloc7raw_vec20RawVecInner$LT$A$GT$7reserve*
+	.text.unlikely._ZN5alloc*
 	.text.unlikely._ZN9hashbrown*
 	)
   }
@@ -1310,7 +1316,8 @@ SECTIONS {
 	.text._RNvMs0_NtNtNt*3std4sync4mpmc5wakerNt*9SyncWaker8register*
 	.text._RNvMs_NtNt*3std6thread6threadNt*6Thread4park*
 	.text._RNvNtNtNtNt*3std3sys3pal4unix5futex10futex_wake*
-	.text._ZN15hutchbox_launch11kernel_file*
+	.text._ZN15hutchbox_launch11kernel_file6mounts*
+	.text._ZN15hutchbox_launch11kernel_file8unescape*
 	.text._ZN15hutchbox_launch4plan6grants6inside*
 	.text._ZN15hutchbox_launch5mutex*
 	.text._ZN15hutchbox_launch7seccomp7syscall4Arch*
@@ -1615,6 +1622,7 @@ SECTIONS {
   /* A script, with toolchains and a log */
   .text.8 : {
 	*.a:clock_getcpuclockid.o(.text*)
+	*.a:futex-internal.o(.text*)
 	*.a:pipe2.o(.text*)
 	*(
 	.text._RINvNt*4core3ptr13drop_in_placeNtNtNt*3std2io5error5ErrorE*
@@ -1741,13 +1749,14 @@ SECTIONS {
 	.text._ZN5alloc11collections5btree4node125NodeRef$LT$alloc..collections..btree..node..marker..Mut$C$K$C$V$C$alloc..collections..btree..node..marker..LeafOrInternal*
 	.text._ZN5alloc11collections5btree4node208Handle*
 	.text._ZN5alloc11collections5btree6remove*
+	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$8truncate*
 	.text._ZN77_$LT$$u5b$char*
 	.text._ZN77_$LT$std..fs..File*
 	.text._ZN78_$LT$toml_parser..source..Span*
 	.text._ZN79_$LT$serde_spanned..spanned..Spanned*
 	.text._ZN80_$LT$serde_core..de..impls..StringVisitor*
 	.text._ZN80_$LT$serde_json..value..de..KeyClassifier*
-	.text._ZN84_$LT$serde_json..value..de..MapDeserializer*
+	.text._ZN84_$LT$serde_json..value..de..MapDeserializer$u20$as$u20$serde_core..de..MapAccess$GT$15next_value_seed*
 	.text._ZN85_$LT$alloc..borrow..Cow$LT$str$GT$$u20$as$u20$toml_parser..decoder..StringBuilder$GT$8push_str*
 	.text._ZN89_$LT$$LP$F1$C$F2$C$F3$C$F4$C$F5$RP$$u20$as$u20$winnow..stream..ContainsToken*
 	.text._ZN8hutchbox10namespaces*
