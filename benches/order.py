@@ -37,7 +37,7 @@ RUNS = 3
 
 # Of what would name a backtrace's frames. Smaller functions and sorts may be shared with others.
 SYMBOLISER = r"\._R(?!.*4sort).*(5gimli|9addr2line|14rustc_demangle|11miniz_oxide)"
-SYMBOLISER_LEAST = 1200
+SYMBOLISER_LEAST = 600
 
 NO_UNWINDING = """\
   /* A release build aborts on a panic, so the unwind tables of std and libc are never read. */

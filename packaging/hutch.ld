@@ -397,7 +397,6 @@ SECTIONS {
 	.text._RNvXs8_NtNtNt*4core3fmt3num3impmNt*7Display3fmt*
 	.text._RNvXsC_NtNt*4core3fmt3numyNt*8LowerHex3fmt*
 	.text._RNvXsG_NtNt*3std3ffi6os_strNt*5OsStrNtNt*4core3cmp9PartialEq2eq*
-	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write10write_char*
 	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write9write_str*
 	.text._RNvXs_NvMs_NtNt*5alloc3ffi5c_strNt*7CString3newRShNt*11SpecNewImpl13spec_new_impl*
 	.text._RNvXsa_Nt*3std2fsNt*4FileNtNt*2io4Read4read*
@@ -892,12 +891,12 @@ SECTIONS {
 	*.a:fchmod.o(.text*)
 	*.a:fchown.o(.text*)
 	*.a:ftruncate64.o(.text*)
+	*.a:futex-internal.o(.text*)
 	*.a:getdents64.o(.text*)
 	*.a:getpagesize.o(.text*)
 	*.a:getpid.o(.text*)
 	*.a:libc_dlerror_result.o(.text*)
 	*.a:libc_sigaction.o(.text*)
-	*.a:lowlevellock.o(.text*)
 	*.a:madvise.o(.text*)
 	*.a:nptl-stack.o(.text*)
 	*.a:nptl_deallocate_tsd.o(.text*)
@@ -1316,6 +1315,7 @@ SECTIONS {
 	.text._RNvMs0_NtNtNt*3std4sync4mpmc5wakerNt*9SyncWaker8register*
 	.text._RNvMs_NtNt*3std6thread6threadNt*6Thread4park*
 	.text._RNvNtNtNtNt*3std3sys3pal4unix5futex10futex_wake*
+	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write10write_char*
 	.text._ZN15hutchbox_launch11kernel_file6mounts*
 	.text._ZN15hutchbox_launch11kernel_file8unescape*
 	.text._ZN15hutchbox_launch4plan6grants6inside*
@@ -1622,7 +1622,6 @@ SECTIONS {
   /* A script, with toolchains and a log */
   .text.8 : {
 	*.a:clock_getcpuclockid.o(.text*)
-	*.a:futex-internal.o(.text*)
 	*.a:pipe2.o(.text*)
 	*(
 	.text._RINvNt*4core3ptr13drop_in_placeNtNtNt*3std2io5error5ErrorE*
@@ -1848,26 +1847,45 @@ SECTIONS {
   /* With no unwind tables there is no backtrace to name, so this code takes no room in the file. */
   .unused (NOLOAD) : {
 	*(.text._RINvMs0_NtNtNt*3std12backtrace_rs9symbolize5gimliNt*5Cache11with_globalNCNv*7resolves_0E*)
+	*(.text._RINvMse_NtNt*5gimli4read4lineNt*15FileEntryFormat5parseINtNt*12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE*3std)
 	*(.text._RINvNt*9addr2line4line11render_fileINtNtNt*5gimli4read12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE*3std)
+	*(.text._RINvNt*9addr2line8function10name_entryINtNtNt*5gimli4read12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE*3std)
+	*(.text._RINvNt*9addr2line8function9name_attrINtNtNt*5gimli4read12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE*3std)
+	*(.text._RINvNtNt*5gimli4read4line13parse_file_v5INtNt*12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE*3std)
 	*(.text._RINvNtNt*5gimli4read4line15parse_attributeINtNt*12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE*3std)
 	*(.text._RINvNtNt*5gimli4read4unit15parse_attributeINtNt*12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE*3std)
 	*(.text._RINvNtNt*5gimli4read4unit15skip_attributesINtNt*12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE*3std)
+	*(.text._RNCNvMNt*9addr2line4unitINt*7ResUnitINtNtNt*5gimli4read12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE25find_function_or_location0*3std)
+	*(.text._RNCNvMs4_Nt*14rustc_demangle2v0Nt*7Printer10print_type0*)
 	*(.text._RNv*14rustc_demangle12try_demangle)
 	*(.text._RNvMNt*9addr2line4unitINt*7ResUnitINtNtNt*5gimli4read12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE25find_function_or_location*3std)
+	*(.text._RNvMNtNtNtNt*3std12backtrace_rs9symbolize5gimli3elfNt*7Mapping18load_dwarf_package)
 	*(.text._RNvMNtNtNtNt*3std12backtrace_rs9symbolize5gimli3elfNt*7Mapping9new_debug)
 	*(.text._RNvMs1_Nt*9addr2line8functionINt*8FunctionINtNtNt*5gimli4read12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE14parse_children*3std)
 	*(.text._RNvMs2_Nt*9addr2line6lookupINt*13LoopingLookupINtNt*4core6result6ResultINtNt*5frame9FrameIterINtNtNt*5gimli4read12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEENt*5ErrorEINt*12MappedLookupI*TINtNt*6option6OptionRINtNt*8function8Function*EEI*Nt*8LocationEE*EINt*12SimpleLookupI*TNt*9DebugFileINtNt*5dwarf7UnitRef*EE*E*NCNvMNt*4unitINt*7ResUnit*E14dwarf_and_units4_0ENCNv*25find_function_or_location0ENCNvMs_*INt*7Context*E11find_frames0E10new_lookup*3std)
 	*(.text._RNvMs4_Nt*14rustc_demangle2v0Nt*7Printer10print_path)
 	*(.text._RNvMs4_Nt*14rustc_demangle2v0Nt*7Printer10print_type)
 	*(.text._RNvMs4_Nt*14rustc_demangle2v0Nt*7Printer11print_const)
+	*(.text._RNvMs4_Nt*14rustc_demangle2v0Nt*7Printer23print_const_str_literal)
 	*(.text._RNvMs4_NtNt*5gimli4read5dwarfINt*4UnitINtNt*12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEjE3new*3std)
 	*(.text._RNvMs4_NtNt*5gimli4read6abbrevNt*13Abbreviations6insert)
+	*(.text._RNvMs4_NtNt*5gimli4read7arangesINt*12ArangeHeaderINtNt*12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEjE5parse*3std)
 	*(.text._RNvMs6_NtNt*5gimli4read4unitINt*24DebugInfoUnitHeadersIterINtNt*12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE4next*3std)
+	*(.text._RNvMs8_NtNt*5gimli4read5indexINt*9UnitIndexINtNt*12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE5parse*3std)
 	*(.text._RNvMs_NtNtNt*3std12backtrace_rs9symbolize5gimliNt*7Context3new)
 	*(.text._RNvMs_NtNtNtNt*3std12backtrace_rs9symbolize5gimli3elfNt*6Object5parse)
+	*(.text._RNvMs_NtNtNtNt*3std12backtrace_rs9symbolize5gimli3elfNt*6Object7section)
 	*(.text._RNvMsb_NtNt*5gimli4read4unitINt*9AttributeINtNt*12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE5value*3std)
 	*(.text._RNvMsc_NtNt*5gimli4read8rnglistsINt*11RngListIterINtNt*12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE4next*3std)
+	*(.text._RNvMsf_NtNt*5gimli4read4unitINt*13EntriesCursorINtNt*12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEE10next_entry*3std)
 	*(.text._RNvNtNt*11miniz_oxide7inflate4core10decompress)
+	*(.text._RNvNtNt*11miniz_oxide7inflate4core8transfer)
+	*(.text._RNvNtNt*11miniz_oxide7inflate4core9init_tree)
+	*(.text._RNvNtNtNt*3std12backtrace_rs9symbolize5gimli4mmap)
+	*(.text._RNvNtNtNtNt*3std12backtrace_rs9symbolize5gimli20libs_dl_iterate_phdr8callback)
+	*(.text._RNvNtNtNtNt*3std12backtrace_rs9symbolize5gimli3elf15locate_build_id)
+	*(.text._RNvXNtNtNt*4core4iter7sources7from_fnINt*6FromFnNCNvMs1_Nt*14rustc_demangle2v0Nt*10HexNibbles19try_parse_str_charss0_0ENtNtNt*6traits8iterator8Iterator4next*)
+	*(.text._RNvXs0_Nt*14rustc_demangle2v0Nt*5IdentNtNt*4core3fmt7Display3fmt)
 	*(.text._RNvXs1i_Nt*4core3fmtRNt*14rustc_demangle13DemangleStyleNt*7Display3fmt*)
 	*(.text.unlikely._RINvMNtNt*4core4cell4onceINt*8OnceCellINtNt*6result6ResultINtNt*9addr2line8function8FunctionINtNtNt*5gimli4read12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEENt*5ErrorEE8try_initNCINv*11get_or_initNCNvMs_*INt*12LazyFunction*E6borrow0E0zE*3std)
 	*(.text.unlikely._RINvMNtNt*4core4cell4onceINt*8OnceCellINtNt*6result6ResultINtNt*9addr2line8function9FunctionsINtNtNt*5gimli4read12endian_slice11EndianSliceNtNt*9endianity12LittleEndianEENt*5ErrorEE8try_initNCINv*11get_or_initNCNvM*INt*13LazyFunctions*E6borrow0E0zE*3std)
