@@ -28,6 +28,7 @@ use rustix::fs::{self, AtFlags, FlockOperation, Gid, Mode, OFlags, Uid};
 pub(crate) struct Changes {
     /// init makes `upper` and `work` in it.
     pub(crate) folder: OwnedFd,
+    #[cfg_attr(not(feature = "services"), expect(dead_code))]
     pub(crate) path: PathBuf,
     roots: File,
     name: CString,

@@ -17,6 +17,7 @@ pub(crate) const SUPPLIER: HelperRole = HelperRole {
 pub(crate) const FOLDER: &str = "/.hutch/vm";
 /// On this address of the sandbox's loopback, the monitor passes two ports on to the agent.
 pub(crate) const DOOR: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 2);
+#[cfg(feature = "services")]
 pub(crate) const COMMAND_PORT: u16 = 61001;
 /// A client sends a port of the guest's loopback, and a byte that says whether it only asks about
 /// it. It gets a byte if a server listens there, and is then joined to that.
