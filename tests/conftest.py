@@ -247,6 +247,17 @@ def contained(hutch: Hutch, public_folder: Path) -> Iterator[Hutch]:
 
 
 @pytest.fixture
+def visitor(contained: Hutch, lab: Lab) -> Iterator[Hutch]:
+    """`contained` inside the lab, which has a mount namespace of its own."""
+    names = [it for it in ("passwd", "subuid", "subgid") if (contained.reports / it).exists()]
+    for name in names:
+        lab.run("mount", "--bind", str(contained.reports / name), f"/etc/{name}")
+    yield lab.admit(contained, trusting=False)
+    for name in names:
+        lab.run("umount", "--lazy", f"/etc/{name}")
+
+
+@pytest.fixture
 def in_image(contained: Hutch, public_folder: Path) -> InImage:
     """`contained`, with each run in a small image where `python` and `attempt` work."""
     return InImage(**vars(contained), image=with_python(public_folder))

@@ -24,6 +24,11 @@ GUEST_ONLY = ("--skip=limits_outlast_a_reload", "--skip=the_cgroup_goes_where")
 CARGO_TEST = ("cargo", "test", "--locked", "--workspace", "--no-fail-fast")
 NO_ROOT = None if os.geteuid() == 0 else "needs root"
 NO_TESTS_COLLECTED = 5
+# Emulation is slow, so these folders' tests get one guest each. The btrfs lane has the stable one.
+ONE_KERNEL = {
+    **dict.fromkeys(["events", "files", "live", "masks", "net", "policy"], "stable"),
+    **dict.fromkeys(["sdk", "web", "workspaces"], "backports"),
+}
 # Tests also wait, so one lane more than there are cores keeps them busy. A guest takes 2 GB.
 JOBS = min(len(os.sched_getaffinity(0)) + 1, 6)
 
@@ -71,12 +76,14 @@ def slow_lanes(hutch: Path) -> list[Lane]:
     in_guest = ("env", "CI=true", f"HUTCH={hutch}")
 
     def guest(kernel: str) -> Lane:
-        boot = ["tests/guest/run", "--kernel", kernel, "--user", "--timeout", "1200"]
+        boot = ["tests/guest/run", "--kernel", kernel, "--user", "--timeout", "1500"]
         boot += ["--disk", "ext4", "--"]
         about = f"an ordinary user on cgroup v2, under Debian's {kernel} kernel"
         # Even importing a file takes long under emulation.
         files = [
-            str(it) for it in Path("tests").glob("*/test_*.py") if "mark.guest" in it.read_text()
+            str(it)
+            for it in Path("tests").glob("*/test_*.py")
+            if "mark.guest" in it.read_text() and ONE_KERNEL.get(it.parent.name, kernel) == kernel
         ]
         make_images = ["sh", "-c", '.venv/bin/python tests/support/images.py && exec "$@"', "-"]
         command = [*make_images, *boot, *in_guest, *pytest("-m", "guest", *sorted(files))]
@@ -103,7 +110,7 @@ def slow_lanes(hutch: Path) -> list[Lane]:
         return Lane(f"{folder.name}-slow", about, tests_in(folder, "slow"), may_be_empty=True)
 
     return [
-        Lane("install", "the wheel, the crate and git URLs", pytest("-m", "install")),
+        Lane("install", "the wheel", pytest("-m", "install and not sweep")),
         Lane("agents", "MCP and the adapters, with the real frameworks", ["tests/agents/run"]),
         Lane("evals", "Inspect AI, Harbor and the guide to images", ["tests/evals/run"]),
         guest("stable"),

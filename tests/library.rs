@@ -241,14 +241,17 @@ fn flags_reach_any_option_and_a_wrong_one_is_named() {
 
 #[test]
 fn a_bad_host_or_a_missing_relay_is_an_error() {
-    let start = |host, services| {
+    let start = |host, services: &str| {
         let mut command = Command::new("/bin/true");
         let result = command.allow_net(host).services(services).status();
         result.unwrap_err().to_string()
     };
     assert!(start("https://a.test/", "/bin/true").contains("it is a URL"));
     assert!(start("a.test", "/nowhere").contains("cannot start the network relay"));
-    assert!(start("a.test", "/bin/true").contains("did not start as a network relay"));
+    let folder = tempfile::tempdir().unwrap();
+    let relay = folder.path().join("hutch-relay");
+    std::os::unix::fs::symlink("/bin/true", &relay).unwrap();
+    assert!(start("a.test", relay.to_str().unwrap()).contains("did not start as a network relay"));
 }
 
 #[test]

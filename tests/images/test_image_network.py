@@ -13,17 +13,6 @@ pytestmark = pytest.mark.network
 ALLOW = ("--allow-net", ALLOWED)
 
 
-@pytest.fixture
-def visitor(contained, lab):
-    """`contained` inside the lab, which has a mount namespace of its own."""
-    names = [it for it in ("passwd", "subuid", "subgid") if (contained.reports / it).exists()]
-    for name in names:
-        lab.run("mount", "--bind", str(contained.reports / name), f"/etc/{name}")
-    yield lab.admit(contained, trusting=False)
-    for name in names:
-        lab.run("umount", "--lazy", f"/etc/{name}")
-
-
 def fetch(host):
     return f"wget -qO- http://{host}/hello"
 

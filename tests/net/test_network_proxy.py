@@ -76,10 +76,12 @@ def test_an_upload_arrives_whole(online, header):
 
 
 def test_only_the_first_request_reaches_the_proxy(online, lab):
-    second = f"GET http://{OTHER}/hello HTTP/1.1\r\nHost: {OTHER}\r\n\r\n"
-    result = send(online, f"GET /hello HTTP/1.1\r\nHost: {ALLOWED}\r\n\r\n{second}")
-    assert result.out.count("hello") == 1
+    first = f"GET /hello HTTP/1.1\r\nHost: {ALLOWED}\r\n\r\n"
+    assert send(online, first * 2).out.count("hello") == 1
     assert lab.seen("request") == [f"{ALLOWED}/hello"]
+    second = f"GET http://{OTHER}/hello HTTP/1.1\r\nHost: {OTHER}\r\n\r\n"
+    assert send(online, first + second).messages("differs from")
+    assert f"{OTHER}/hello" not in lab.seen("request")
     assert online.outside(*CURL, f"http://{OTHER}/hello", env=PROXY).out == "hello"
 
 

@@ -92,10 +92,12 @@ def test_wheel_keeps_a_hostile_cell_from_the_host(hutch, repository):
     install_and_run_the_main_job(hutch, wheel)
 
 
+@pytest.mark.sweep
 def test_pip_installs_from_a_git_url(hutch, repository):
     install_and_run_the_main_job(hutch, f"git+{repository.as_uri()}")
 
 
+@pytest.mark.sweep
 def test_cargo_installs_from_a_git_url(hutch, repository):
     root = hutch.folder.parent / "cargo"
     source = ("--git", repository.as_uri())
@@ -112,6 +114,7 @@ def test_cargo_installs_from_a_git_url(hutch, repository):
         assert "INTERP" not in headers
 
 
+@pytest.mark.sweep
 def test_the_packaged_crate_holds_all_that_its_build_needs(hutch, repository):
     build("cargo", "package", "-q", "--locked", "--workspace", "--no-verify", cwd=repository)
     unpacked = {}

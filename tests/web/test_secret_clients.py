@@ -193,12 +193,12 @@ def test_a_client_that_cannot_go_on_is_told_why(keyed):
 
 
 @pytest.mark.slow
-def test_clients_trust_it_in_an_image_whoever_runs_them(contained, lab, api, debian):
+def test_clients_trust_it_in_an_image_whoever_runs_them(visitor, lab, api, debian):
     script = f"""{GET} {BEARER} {HELLO}; echo
         python3 -c "import urllib.request as it; print(it.urlopen('{HELLO}?key=$KEY').status)"
         /usr/lib/apt/apt-helper -qq download-file https://me:$KEY@{API}/private/hello /tmp/got
         cat /tmp/got"""
-    caller = lab.admit(contained).within("sh", "-c", 'umask 077; exec "$@"', "-")
+    caller = lab.admit(visitor).within("sh", "-c", 'umask 077; exec "$@"', "-")
     for user in "root", "nobody":
         options = ("--image", debian, "--user", user, *SECRET)
         result = caller.sh(script, *options, env={"KEY": KEY})

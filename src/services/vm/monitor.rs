@@ -25,6 +25,7 @@ use crate::{
 /// With KVM a boot takes a second or two, or else never ends.
 const BOOT_TIME: Duration = Duration::from_secs(8);
 const PATIENCE: Duration = Duration::from_secs(90);
+const MOST_BOOTS: usize = 4;
 const PAUSE: Duration = Duration::from_millis(2);
 /// So much of the end of the console is kept, to explain a failure.
 const LAST_WORDS: usize = 8192;
@@ -124,11 +125,20 @@ impl Monitor {
 
     /// Returns once the guest waits for its setup.
     pub(super) fn boot(machine: Machine) -> Result<Self> {
-        let mut monitor = Self::start(machine, true)?;
         let time = [BOOT_TIME, PATIENCE][usize::from(machine.is_emulated)];
-        let late = format!("no guest booted within {}s", time.as_secs());
-        monitor.wait(time, &late, |it| Ok(holds(&lock(&it.console), BOOTED)))?;
-        Ok(monitor)
+        let (late, mut tries) = (format!("no guest booted within {}s", time.as_secs()), 1);
+        loop {
+            let mut monitor = Self::start(machine, true)?;
+            let booted = monitor.wait(time, &late, |it| Ok(holds(&lock(&it.console), BOOTED)));
+            // On a busy host, an emulated kernel now and then dies before it has started init.
+            let is_mishap = machine.is_emulated
+                && matches!(monitor.qemu.try_wait(), Ok(Some(_)))
+                && !holds(&lock(&monitor.console), "hutch: ");
+            if booted.is_ok() || !is_mishap || tries == MOST_BOOTS {
+                return booted.map(|()| monitor);
+            }
+            tries += 1;
+        }
     }
 
     pub(super) fn restore(machine: Machine) -> Result<Self> {
