@@ -92,7 +92,7 @@ SECTIONS {
 	.text._ZN105_$LT$core..slice..iter..SplitInclusive*
 	.text._ZN106_$LT$core..iter..adapters..flatten..Flatten$LT$I$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN108_$LT$core..iter..adapters..filter..Filter$LT$I$C$P$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
-	.text._ZN114_$LT$core..iter..adapters..flatten..FlatMap$LT$I$C$U$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
+	.text._ZN12clap_builder7mkeymap7MKeyMap4push*
 	.text._ZN15hutchbox_launch10supervisor4init4Init11launch_with*
 	.text._ZN15hutchbox_launch4plan6grants7Granted4tree*
 	.text._ZN16hutchbox_isolate10namespaces*
@@ -397,6 +397,7 @@ SECTIONS {
 	.text._RNvXs8_NtNtNt*4core3fmt3num3impmNt*7Display3fmt*
 	.text._RNvXsC_NtNt*4core3fmt3numyNt*8LowerHex3fmt*
 	.text._RNvXsG_NtNt*3std3ffi6os_strNt*5OsStrNtNt*4core3cmp9PartialEq2eq*
+	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write10write_char*
 	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write9write_str*
 	.text._RNvXs_NvMs_NtNt*5alloc3ffi5c_strNt*7CString3newRShNt*11SpecNewImpl13spec_new_impl*
 	.text._RNvXsa_Nt*3std2fsNt*4FileNtNt*2io4Read4read*
@@ -426,6 +427,7 @@ SECTIONS {
 	.text._ZN110_$LT$core..ops..range..RangeFrom*
 	.text._ZN111_$LT$core..iter..adapters..zip..Zip$LT$A$C$B$GT$$u20$as$u20$core..iter..adapters..zip..ZipImpl*
 	.text._ZN112_$LT$alloc..collections..btree..set..IntoIter*
+	.text._ZN114_$LT$core..iter..adapters..flatten..FlatMap$LT$I$C$U$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN115_$LT$core..iter..adapters..filter_map..FilterMap$LT$I$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN116_$LT$alloc..collections..btree..map..IntoIter*
 	.text._ZN116_$LT$core..iter..adapters..flatten..FlattenCompat$LT$I$C$U$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$8try_fold*
@@ -891,7 +893,6 @@ SECTIONS {
 	*.a:fchmod.o(.text*)
 	*.a:fchown.o(.text*)
 	*.a:ftruncate64.o(.text*)
-	*.a:futex-internal.o(.text*)
 	*.a:getdents64.o(.text*)
 	*.a:getpagesize.o(.text*)
 	*.a:getpid.o(.text*)
@@ -1306,6 +1307,7 @@ SECTIONS {
 
   /* The line --cow */
   .text.4 : {
+	*.a:futex-internal.o(.text*)
 	*.a:pthread_detach.o(.text*)
 	*(
 	.text._RNvMNtNtNt*3std4sync4mpmc5wakerNt*5Waker10try_select*
@@ -1315,7 +1317,6 @@ SECTIONS {
 	.text._RNvMs0_NtNtNt*3std4sync4mpmc5wakerNt*9SyncWaker8register*
 	.text._RNvMs_NtNt*3std6thread6threadNt*6Thread4park*
 	.text._RNvNtNtNtNt*3std3sys3pal4unix5futex10futex_wake*
-	.text._RNvXsZ_Nt*5alloc6stringNt*6StringNtNt*4core3fmt5Write10write_char*
 	.text._ZN15hutchbox_launch11kernel_file6mounts*
 	.text._ZN15hutchbox_launch11kernel_file8unescape*
 	.text._ZN15hutchbox_launch4plan6grants6inside*
@@ -1355,6 +1356,7 @@ SECTIONS {
 	.text._ZN6rustix2fs5xattr9fgetxattr17h*
 	.text._ZN76_$LT$std..sync..mpmc..Receiver*
 	.text._ZN87_$LT$std..sync..lazy_lock..LazyLock*
+	.text._ZN8hutchbox5calls10Dispatcher*
 	.text._ZN8hutchbox5calls12use_files_as17h*
 	.text._ZN8hutchbox5calls6filter*
 	.text._ZN8hutchbox5calls7denials19lets_commands_start*
@@ -1435,7 +1437,9 @@ SECTIONS {
 	.text._ZN8hutchbox5calls6caller6Caller6status*
 	.text._ZN8hutchbox5calls6caller6Status*
 	.text._ZN8hutchbox5calls7denials3run*
-	.text._ZN8hutchbox5calls7denials7Denials*
+	.text._ZN8hutchbox5calls7denials7Denials3new*
+	.text._ZN8hutchbox5calls7denials7Denials5whole*
+	.text._ZN8hutchbox5calls7denials7Denials9notifying*
 	.text._ZN8hutchbox5masks7secrets39_$LT$impl$u20$hutchbox..masks..Scan$GT$5close*
 	.text._ZN8hutchbox5masks7secrets6closed*
 	.text._ZN8hutchbox5masks8stand_in6closed*
@@ -1510,6 +1514,7 @@ SECTIONS {
 	.text._ZN84_$LT$hutchbox_launch..spec..host..HostRule*
 	.text._ZN8hutchbox10namespaces10Namespaces*
 	.text._ZN8hutchbox10namespaces5query*
+	.text._ZN8hutchbox3etc12certificates8carry_in17h*
 	.text._ZN8hutchbox3net14relay_warnings13RelayWarnings*
 	.text._ZN8hutchbox3net5proxy*
 	.text._ZN8hutchbox3net6divert5value*
@@ -1594,6 +1599,7 @@ SECTIONS {
 	.text._ZN80_$LT$serde_json..de..SeqAccess*
 	.text._ZN8hutchbox3git7objects3hex*
 	.text._ZN8hutchbox5calls7denials9excepting*
+	.text._ZN8hutchbox5calls7denials9for_image*
 	.text._ZN8hutchbox5files4disk10free_bytes*
 	.text._ZN8hutchbox5files4disk4copy*
 	.text._ZN8hutchbox5files9workspace5store8store_of17h*
@@ -1603,7 +1609,13 @@ SECTIONS {
 	.text._ZN8hutchbox5image4name9is_digest*
 	.text._ZN8hutchbox5image4root6stored*
 	.text._ZN8hutchbox5image4root7resolve17h*
-	.text._ZN8hutchbox5image4root9ImageRoot*
+	.text._ZN8hutchbox5image4root9ImageRoot19make_working_folder*
+	.text._ZN8hutchbox5image4root9ImageRoot3fit*
+	.text._ZN8hutchbox5image4root9ImageRoot4view*
+	.text._ZN8hutchbox5image4root9ImageRoot6finish*
+	.text._ZN8hutchbox5image4root9ImageRoot6launch*
+	.text._ZN8hutchbox5image4root9ImageRoot7furnish*
+	.text._ZN8hutchbox5image4root9ImageRoot9find_user*
 	.text._ZN8hutchbox5image4user*
 	.text._ZN8hutchbox5image4view4View4look*
 	.text._ZN8hutchbox5image4view4View4open*
@@ -1622,6 +1634,7 @@ SECTIONS {
   /* A script, with toolchains and a log */
   .text.8 : {
 	*.a:clock_getcpuclockid.o(.text*)
+	*.a:lowlevellock.o(.text*)
 	*.a:pipe2.o(.text*)
 	*(
 	.text._RINvNt*4core3ptr13drop_in_placeNtNtNt*3std2io5error5ErrorE*
@@ -1725,6 +1738,7 @@ SECTIONS {
 	.text._ZN4core3ptr77drop_in_place$LT$$u5b$$LP$$LP$u64$C$u64$RP$$C$std..path..PathBuf$RP$$u5d$$GT$17h*
 	.text._ZN4core3ptr82drop_in_place$LT$alloc..sync..Arc$LT$hutchbox..masks..watcher..MaskWatcher*
 	.text._ZN4core3ptr83drop_in_place$LT$core..iter..adapters..flatten..Flatten*
+	.text._ZN4core3ptr84drop_in_place$LT$core..array..iter..IntoIter$LT$std..path..PathBuf$C$3_usize*
 	.text._ZN4core3ptr88drop_in_place$LT$core..option..Option$LT$toml..de..parser..document..TableHeader*
 	.text._ZN4core3ptr90drop_in_place$LT$alloc..vec..Vec$LT$$LP$$LP$u64$C$u64$RP$$C$std..path..PathBuf$RP$$GT$$GT$17h*
 	.text._ZN4core3ptr91drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..toolchain..installation..Installation*

@@ -138,6 +138,7 @@ impl NoNamespaces {
 
     /// Makes the scratch space, fills the ruleset, and makes sure that the working folder lies in
     /// an allowed place.
+    #[inline(never)]
     pub(crate) fn confine(
         &mut self,
         plan: &Plan,

@@ -52,6 +52,7 @@ pub(crate) fn for_template(profile: &Filter) -> Result<Filter, String> {
 }
 
 /// `profile`, but with no say on the calls that set a setuid or setgid bit. They must be held.
+#[inline(never)]
 pub(crate) fn for_image(profile: &Filter) -> Result<Filter, String> {
     let program = excepting(&from_tables(&[SET_IDS])?, profile.program());
     match program.len() <= MAX_INSTRUCTIONS {
@@ -99,12 +100,14 @@ impl Denials {
     }
 
     /// The only filter, for a profile that [`lets_commands_start`].
+    #[inline(never)]
     pub(crate) fn whole(&self) -> Result<Filter, String> {
         let notifying = Filter(self.notifying().into());
         Ok(joined(&from_tables(&[CLONE3])?, &notifying))
     }
 
     /// The filter with the listener, and the one to install in the profile's place.
+    #[inline(never)]
     pub(crate) fn split(&self) -> Result<(Filter, Filter), String> {
         let sorter = from_tables(&[UNSEEN])?;
         let first = excepting(&sorter, &self.notifying());

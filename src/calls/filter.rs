@@ -216,6 +216,7 @@ const NO_NAMESPACES: Rules = &[
     ),
 ];
 
+#[inline(never)]
 pub(crate) fn holding(holds: &[Hold]) -> Result<Filter, String> {
     let closed = holds.contains(&Hold::SetIds).then_some(IN_IMAGE);
     let tables = Vec::from_iter(closed.into_iter().chain(holds.iter().map(|it| it.rules())));

@@ -62,6 +62,7 @@ pub(crate) struct Dispatcher {
 
 impl Dispatcher {
     /// The thread ends when the sandbox and its resources have gone.
+    #[inline(never)]
     pub(crate) fn start(
         calls: HeldCalls,
         init: &Init,

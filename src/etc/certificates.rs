@@ -96,6 +96,7 @@ pub(crate) fn joined(texts: &[Vec<u8>]) -> String {
 
 /// Sets each variable that the caller has and `--env` and an image left alone. If it `remembers`, it looks
 /// only once in this process at whether the system shows a file.
+#[inline(never)]
 pub(crate) fn carry_in(layout: &mut Layout, plan: &mut Plan, remembers: bool) -> Result<()> {
     let has_hosts_system = plan.rootfs.is_none() && !plan.is_image;
     let folder = Path::new(if plan.is_image {

@@ -75,6 +75,7 @@ pub(crate) fn fetch(spec: &Spec) -> Result<()> {
 }
 
 /// What runs when the caller names no command.
+#[inline(never)]
 pub(crate) fn default_command(spec: &Spec) -> Result<Vec<OsString>> {
     let Some(name) = &spec.image else {
         return Err(Error::invalid(
@@ -195,6 +196,7 @@ impl ImageRoot {
         self.view(None).lacks(path)
     }
 
+    #[inline(never)]
     fn fit(&mut self, spec: &Spec, plan: &mut Plan) -> Result<()> {
         let view = self.view(None);
         let user = self.find_user(&view, &self.default_user)?;
@@ -273,6 +275,7 @@ impl ImageRoot {
     }
 
     /// Adds the sandbox's own files. It must come before all else that is made.
+    #[inline(never)]
     pub(crate) fn furnish(&mut self, layout: &mut Layout) -> Result<()> {
         let view = self.view(None);
         // A folder of the top layer gives its mode and owner to the image's.
@@ -304,6 +307,7 @@ impl ImageRoot {
     }
 
     /// As in Docker, a missing working folder is made. It must follow the grants.
+    #[inline(never)]
     pub(crate) fn make_working_folder(&self, layout: &mut Layout, plan: &Plan) -> Result<()> {
         let cwd = &plan.cwd;
         match cwd.parent().is_some() && !is_own(cwd) && self.view(None).lacks(cwd) {
@@ -313,6 +317,7 @@ impl ImageRoot {
     }
 
     /// So that the sandbox's own git settings are apart from the caller's, which no commit has.
+    #[inline(never)]
     pub(crate) fn make_git_config(&self, layout: &mut Layout, plan: &Plan) -> Result<()> {
         let path = plan.scratch_home.join(portable::OWN_CONFIG);
         match !is_own(&path) && self.lacks(&path) {
@@ -328,6 +333,7 @@ impl ImageRoot {
     }
 
     /// Gives init the layers, once the steps are complete.
+    #[inline(never)]
     pub(crate) fn finish(&mut self, plan: &Plan, resources: &mut Resources) -> Result<()> {
         let view = self.view(None);
         let is_link = |step: &&Step| match &step.action {
@@ -369,6 +375,7 @@ impl ImageRoot {
     }
 
     /// Clones init, and gives it the image's ids.
+    #[inline(never)]
     pub(crate) fn launch(&self, plan: Plan, resources: Resources) -> Result<Init> {
         Init::launch_with(plan, resources, &|init| {
             self.changes.note_namespace(init)?;

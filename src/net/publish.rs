@@ -86,6 +86,7 @@ impl fmt::Display for Publication {
 
 impl Publication {
     /// As a config file has it.
+    #[inline(never)]
     pub(crate) fn read(entry: &Value) -> Result<Self> {
         let (spelled, is_on_demand) = match (entry.as_object(), &entry["on_demand"]) {
             (Some(table), &Value::Bool(wanted)) if table.len() == 2 => (&entry["port"], wanted),
@@ -105,6 +106,7 @@ impl Publication {
     }
 
     /// Takes the host's port, unless that is on demand. A port 0 becomes the one that was free.
+    #[inline(never)]
     pub(crate) fn listen(&mut self) -> Result<Option<TcpListener>> {
         (!self.is_on_demand).then(|| self.bind()).transpose()
     }

@@ -83,6 +83,7 @@ pub(crate) fn fetch(secret: &mut Secret) -> Result<bool> {
 
 impl Key {
     /// `secret` has been fetched.
+    #[inline(never)]
     pub(crate) fn new(secret: &Secret) -> Result<Self> {
         let value = secret.value.as_deref().unwrap_or_default().trim();
         if !value.bytes().all(|byte| matches!(byte, b' '..=b'~')) {

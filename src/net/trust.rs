@@ -40,12 +40,14 @@ const SETTINGS: [(&str, &str, [&str; 2]); 2] = [
 ];
 
 /// For a sandbox that can't be changed, and so has no rule for `FOLDER` yet.
+#[inline(never)]
 pub(crate) fn make_room(layout: &mut Layout) -> Result<()> {
     layout.make(FOLDER, Action::Folder(0o755))?;
     layout.allow(FOLDER, Rights::ReadAndRun)
 }
 
 /// The files inside that programs would have gone by.
+#[inline(never)]
 pub(crate) fn trusted_in(environment: &Environment) -> Vec<PathBuf> {
     let named = certificates::bundle_variables().flat_map(|it| environment.get(it));
     let mut files = Vec::from_iter(named.map(PathBuf::from));
@@ -53,6 +55,7 @@ pub(crate) fn trusted_in(environment: &Environment) -> Vec<PathBuf> {
     files
 }
 
+#[inline(never)]
 pub(crate) fn variables(environment: &Environment) -> Vec<(String, String)> {
     let bundles = certificates::bundle_variables().map(|name| (name, BUNDLE));
     // One that the caller or an image has set holds more than this.

@@ -18,6 +18,7 @@ pub(super) fn name_home(spec: &mut Spec) -> Result<()> {
 }
 
 /// The writable folder that the caller stands in, or else all. Projects may share one for results.
+#[inline(never)]
 fn folders(spec: &Spec) -> Result<Vec<PathBuf>> {
     let here = env::current_dir().cannot("find the current folder");
     let real = |grants: &[Grant]| {
@@ -36,6 +37,7 @@ fn folders(spec: &Spec) -> Result<Vec<PathBuf>> {
 }
 
 /// The time of birth tells a folder from another project that had its path before.
+#[inline(never)]
 fn name(folders: &[PathBuf]) -> String {
     let mut hash = sha1_smol::Sha1::new();
     for folder in folders {

@@ -21,6 +21,7 @@ fn list(values: &[impl Display]) -> String {
 }
 
 impl Prepared {
+    #[inline(never)]
     pub(crate) fn describe(&self, spec: &Spec, argv: &[OsString]) -> String {
         let (enforced, limits) = (&self.resources.enforced, &self.resources.enforced.limits);
         let network = &self.features.network.plan.allowlist;

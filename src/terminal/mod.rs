@@ -67,6 +67,7 @@ struct State {
 impl Terminal {
     /// Joins the first terminal among `streams` to `master`, and puts the command's end in its
     /// place. Returns the transfers that connect the two.
+    #[inline(never)]
     pub(crate) fn join(
         streams: &mut [File; 3],
         master: OwnedFd,

@@ -30,6 +30,7 @@ impl Line {
     }
 
     /// If the deadline passes or the stand-in goes, the caller's own loop finds out why.
+    #[inline(never)]
     pub(crate) fn await_start(
         &mut self,
         init: &Init,
@@ -52,6 +53,7 @@ impl Line {
     }
 
     /// Puts the command's end in place of its stand-in's, unless a limit of the host has struck.
+    #[inline(never)]
     pub(crate) fn amend(&mut self, end: End) {
         match self.0.receive(Some(Instant::now())) {
             Ok(Notice::Ended {

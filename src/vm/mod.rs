@@ -49,6 +49,7 @@ pub(crate) fn refusal(what: &str) -> Error {
     Error::unsupported(format!("{what} can't go with --vm; drop one of them"))
 }
 
+#[inline(never)]
 fn check(spec: &Spec, plan: &Plan) -> Result<()> {
     let obstacles = [
         (
@@ -67,6 +68,7 @@ fn check(spec: &Spec, plan: &Plan) -> Result<()> {
     obstacle.map_or(Ok(()), |(what, _)| Err(refusal(what)))
 }
 
+#[inline(never)]
 fn machine(spec: &Spec) -> Result<Machine> {
     let limits = limits::wanted(spec)?;
     let half_of_host = || {
@@ -119,6 +121,7 @@ impl Vm {
         }
     }
 
+    #[inline(never)]
     fn fetch(&mut self, spec: &Spec) -> Result<()> {
         let kernel = spec.vm_kernel.as_ref().map(path::absolute).transpose();
         let wish = Wish {
@@ -143,6 +146,7 @@ impl Vm {
     }
 
     /// It must follow every other mount.
+    #[inline(never)]
     pub(crate) fn furnish<'a>(
         &mut self,
         layout: &mut Layout,
@@ -172,6 +176,7 @@ impl Vm {
     }
 
     /// What runs in place of `argv`. The sandbox's own command has the `monitor`, and may be empty.
+    #[inline(never)]
     pub(crate) fn stand_in(
         &self,
         argv: &[OsString],

@@ -34,6 +34,7 @@ const MADE: &str = "made";
 
 impl KeptHome {
     /// Takes the steps that make entries in the home out of `steps`, and does them.
+    #[inline(never)]
     pub(crate) fn furnish(&self, steps: &mut Vec<Step>, plan: &mut Plan) -> Result<()> {
         let _turn = Turn::take(&self.name, &self.path, false)?;
         plan.warnings.extend(self.cut_rollback());

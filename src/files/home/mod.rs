@@ -104,6 +104,7 @@ impl KeptHome {
 
     /// Each sandbox has its own copy of the caller's git settings, and its own masks to ignore, so
     /// those stay in scratch space.
+    #[inline(never)]
     pub(crate) fn link_git(layout: &mut Layout, plan: &Plan) -> Result<()> {
         let settings = plan.scratch_home.join(portable::FOLDER);
         layout.make(&settings, Action::Folder(0o755))?;
