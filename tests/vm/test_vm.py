@@ -74,22 +74,25 @@ def test_a_full_scratch_space_and_an_output_that_fails_are_errors(hutch, vm):
     assert result.messages("no space left")
 
 
-MIXED = """
+UNCLOSED = """
 import mmap, os
-file = open("file", "r+b")
-with mmap.mmap(file.fileno(), 4) as pages:
-    pages[:2] = b"ab"
-    os.pwrite(file.fileno(), b"cd", 2)
+file = open("file", "r+b", buffering=0)
+try:
+    mmap.mmap(file.fileno(), 4)
+except OSError:
+    file.write(b"abcd")
+    os.write(1, bytes(2000))
+    os.read(os.pipe()[0], 1)
 """
 
 
-@pytest.mark.parametrize(("suite", "written"), [("stable", "...."), ("backports", "abcd")])
-def test_a_map_and_a_write_both_arrive_or_the_map_is_refused(hutch, vm, kernel, suite, written):
+@pytest.mark.parametrize("suite", ["stable", "backports"])
+def test_a_write_outlasts_the_guest_and_a_shared_map_is_refused(hutch, vm, kernel, suite):
     file = hutch.write("project/file", "....")
     kernel = kernel if suite == "stable" else vms.kernel_in(hutch.reports, suite)
-    options = (*vm[:2], f"--vm-kernel={kernel}", vm[3], "--rw=.")
-    result = hutch.python(MIXED, *options, cwd=file.parent)
-    assert (file.read_text(), result.code == 0) == (written, written == "abcd"), result
+    options = (*vm[:2], f"--vm-kernel={kernel}", vm[3], "--rw=.", "--max-output=1K")
+    result = hutch.python(UNCLOSED, *options, cwd=file.parent)
+    assert (file.read_text(), result.report["status"]) == ("abcd", "output"), result
 
 
 def test_a_signal_reaches_the_command(hutch, vm):

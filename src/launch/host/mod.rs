@@ -34,7 +34,7 @@ pub fn gvisor_lacks(what: &str) -> Option<String> {
 }
 
 /// Goes by the number, so a distribution may have brought a later feature back to it.
-pub fn kernel_is_before(major: u32, minor: u32) -> bool {
+pub(crate) fn kernel_is_before(major: u32, minor: u32) -> bool {
     let version = kernel_version();
     let release = version.split(' ').nth(2).unwrap_or_default();
     let numbers: Vec<u32> = release.split('.').map_while(|it| it.parse().ok()).collect();

@@ -40,7 +40,7 @@ pub(super) fn main() -> Result<u8> {
     let mut monitor = Connection::to_client(monitor);
     let served = opening(&mut monitor).and_then(|setup: Setup| {
         let shared = Arc::new(guest::furnish(&setup)?);
-        // The guest may be ended at any moment. A failure shows when a command ends.
+        // The host only counts the changes to an image's root once it has them.
         every_pulse(sync)?;
         every_pulse(guest::relieve_memory)?;
         for &port in &setup.furnishing.host_ports {

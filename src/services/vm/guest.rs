@@ -13,7 +13,7 @@ use std::{
 };
 
 use isolate::{HOSTNAME, sys};
-use launch::{Cannot, Error, Result, host, kernel_file};
+use launch::{Cannot, Error, Result, kernel_file};
 use nix::{
     kmod::{ModuleInitFlags, finit_module},
     mount::{MsFlags, mount},
@@ -170,9 +170,8 @@ pub(super) fn furnish(setup: &Setup) -> Result<File> {
     let wanted = &setup.furnishing;
     let pids = wanted.pids.map_or("max".into(), |it| it.to_string());
     set(format!("{WORK}/pids.max"), pids)?;
-    // An older kernel would lose a write to a page that is also mapped, so it gets no shared maps.
-    let coherent = ["mmap", "none"][usize::from(host::kernel_is_before(6, 4))];
-    for (tag, cache) in [("cached", "loose"), ("shared", coherent)] {
+    // With any cache, a limit that ends the guest would drop writes that had succeeded.
+    for (tag, cache) in [("cached", "loose"), ("shared", "none")] {
         let options = format!("trans=virtio,version=9p2000.L,msize=512000,cache={cache}");
         new_mount("9p", tag, format!("/{tag}"), &options)?;
     }
