@@ -14,7 +14,7 @@ use nix::{
 
 use crate::{sandbox::Run, terminal::Terminal};
 
-const CAUGHT: [Signal; 15] = [
+const CAUGHT: [Signal; 16] = [
     Signal::SIGHUP,
     Signal::SIGINT,
     Signal::SIGQUIT,
@@ -30,6 +30,8 @@ const CAUGHT: [Signal; 15] = [
     Signal::SIGXCPU,
     Signal::SIGWINCH,
     Signal::SIGTSTP,
+    // It ends the interrupts of a cell, which may be in a guest.
+    Signal::SIGURG,
 ];
 
 pub(crate) struct Signals(SignalFd);
@@ -61,7 +63,8 @@ impl Signals {
 
     /// For a sandbox with no command to pass them to: the next one, if it asks for the end.
     pub(crate) fn next_fatal(&self) -> Result<Option<i32>> {
-        Ok((self.next()?).filter(|signal| ![libc::SIGWINCH, libc::SIGTSTP].contains(signal)))
+        Ok((self.next()?)
+            .filter(|signal| ![libc::SIGWINCH, libc::SIGTSTP, libc::SIGURG].contains(signal)))
     }
 
     fn next(&self) -> Result<Option<i32>> {

@@ -23,6 +23,8 @@ use crate::control::{Connection, Reply, Request, Server, Stream};
 /// One is not always enough: `os.system` ignores it, and only its child ends.
 const INTERRUPTS: usize = 4;
 const INTERRUPT_TIME: Duration = Duration::from_millis(500);
+/// A guest may be emulated, and is slow to read the modules for a traceback.
+const GUESTS_INTERRUPT_TIME: Duration = Duration::from_secs(5);
 const MAX_RESULTS: usize = 1000;
 const MAX_RESULT_BYTES: usize = 64 << 20;
 /// How much output is kept for a client that is behind, once the cell can't wait for it.
@@ -249,9 +251,10 @@ impl<'a> Caller<'a> {
         // While another client has the files worked on, the kernel is paused, and not to blame.
         let server = self.server;
         let _running = server.access.gate().respite(&|| server.check_alive())?;
+        let time = [INTERRUPT_TIME, GUESTS_INTERRUPT_TIME][usize::from(server.live().has_vm())];
         for _ in 0..INTERRUPTS {
             kernel.interrupt();
-            let deadline = Some(Instant::now() + INTERRUPT_TIME);
+            let deadline = Some(Instant::now() + time);
             while !has_passed(deadline) {
                 self.relay(kernel, response, deadline, true)?;
                 if !kernel.is_answering(response) {
