@@ -160,6 +160,7 @@ impl Server {
     pub(super) fn request_stop(&self, client: Option<Connection>) {
         lock(&self.farewell).stoppers.extend(client);
         self.decide_end();
+        self.live().shut_guest_down(self.closing());
         self.live().kill();
     }
 

@@ -4,23 +4,25 @@ use std::{
     ffi::CStr,
     fs::File,
     io::{self, Write},
-    os::fd::AsFd,
+    os::fd::{AsFd, BorrowedFd},
     path::Path,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use isolate::{Request, sys::errand::Errand};
+use isolate::{Request, Target, sys::errand::Errand};
 use launch::{
     Error, Result, Status,
     cgroup::Cgroup,
     lock,
     plan::Environment,
+    readable,
     spec::{NO_USER, names_no_user},
     supervisor::{Clocks, Init, Process, Watch},
+    wait_for,
 };
 use nix::{
     errno::Errno,
@@ -36,8 +38,10 @@ use crate::{
     events::bus::EventBus,
     image::root::User,
     masks::watcher::{Attended, Work},
+    net::wire::DELIVERY_TIME,
     policy::{Action, Authorizer},
     sandbox::{Run, Sandbox},
+    vm::wire::SHUT_DOWN,
 };
 
 pub(crate) struct Live {
@@ -196,6 +200,18 @@ impl Live {
     pub(crate) fn memory(&self) -> u64 {
         let counted = self.sandbox.init.cgroup().and_then(Cgroup::memory);
         counted.unwrap_or_else(|| self.watch.memory(self.init()))
+    }
+
+    /// Lets a guest send what it still holds, which ends the sandbox and makes `ended` readable.
+    pub(crate) fn shut_guest_down(&self, ended: BorrowedFd) {
+        let signal = Request::Signal(SHUT_DOWN as i32, Target::Command);
+        if self.has_vm() && self.init().ask(signal, &[]).is_ok() {
+            // The stand-in keeps to less, unless the monitor has been taken over.
+            let _ = wait_for(
+                [Some(readable(ended))],
+                Some(Instant::now() + DELIVERY_TIME),
+            );
+        }
     }
 
     /// Ends the sandbox. init may be queued behind its busy processes, so those go first.

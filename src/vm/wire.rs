@@ -2,6 +2,7 @@
 
 use std::{net::Ipv4Addr, path::PathBuf};
 
+use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
 use crate::helper::{HelperRole, PACKET, subcommand};
@@ -22,6 +23,8 @@ pub(crate) const COMMAND_PORT: u16 = 61001;
 /// A client sends a port of the guest's loopback, and a byte that says whether it only asks about
 /// it. It gets a byte if a server listens there, and is then joined to that.
 pub(crate) const DIAL_PORT: u16 = 61002;
+/// Has the monitor's stand-in end the guest in order. The kernel never sends it.
+pub(crate) const SHUT_DOWN: Signal = Signal::SIGSTKFLT;
 
 /// All that a saved guest depends on, apart from its files.
 #[derive(Clone, Copy, Hash, Serialize, Deserialize)]

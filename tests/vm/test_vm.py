@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -134,6 +135,28 @@ def test_ports_lead_both_ways_and_a_last_upload_arrives(hutch, vm):
             assert process.wait(60) == 0
 
 
+def test_a_stop_waits_for_what_the_guest_has_sent(hutch, vm):
+    with socket.create_server(("127.0.0.1", 0)) as host:
+        host.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        host.settimeout(60)
+        port = host.getsockname()[1]
+        code = f"""if 1:
+            import socket
+            server, sent = socket.create_connection(("localhost", {port}), timeout=2), 0
+            try:
+                while True:
+                    sent += server.send(bytes(65536))
+            except TimeoutError:
+                print(sent)"""
+        with started(hutch, *vm, f"--allow-net=localhost:{port}") as box:
+            sent = int(hutch.call("exec", box.id, PYTHON, "-ISc", code).out)
+            with ThreadPoolExecutor() as pool, host.accept()[0] as upload:
+                stop = pool.submit(hutch.call, "stop", box.id)
+                time.sleep(1)
+                assert sum(map(len, iter(lambda: upload.recv(1 << 20), b""))) == sent
+                assert (stop.result().code, stop.result().stderr) == (0, "")
+
+
 def test_a_live_guest_outlasts_its_commands_and_refuses_what_it_cannot_do(hutch, vm):
     folder = hutch.mkdir("shared")
     with started(hutch, *vm, "--rw", folder, "--audit=log") as box:
@@ -168,6 +191,8 @@ def test_cells_files_and_terminals_work(in_vm):
         assert box.run_python("while True: pass", timeout=1).status == "timeout"
         assert box.run_python("x").text == "41"
         assert box.run("stty size; tty", pty=(11, 77)).stdout.split() == ["11", "77", "/dev/pts/0"]
+        for _ in range(10):
+            assert box.run("cat", stdin="a\n", pty=True, timeout=30).stdout == "a\r\na\r\n"
         with pytest.raises(SandboxError, match="can't go with --vm"):
             box.snapshot()
 

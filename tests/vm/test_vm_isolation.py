@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from host import descendants
 from lab import ALLOWED, CURL, HELLO_URL
 from lab_servers import OTHER_ADDRESS
 from live import eventually
@@ -97,6 +98,24 @@ def test_a_kill_at_any_moment_leaves_nothing(hutch, vm):
             time.sleep(dice.random() ** 2)
         eventually(lambda: not processes_of(hutch.caller.uid))
     assert (files(), list(hutch.folder.iterdir())) == (before, [])
+
+
+def runnable_places(pid):
+    mounts = map(str.split, Path(f"/proc/{pid}/mountinfo").read_text().splitlines())
+    return {it[4] for it in mounts if "noexec" not in it[5].split(",")}
+
+
+@pytest.mark.root
+def test_the_monitor_can_run_nothing_that_the_guest_writes(hutch, vm):
+    project = hutch.mkdir("project")
+    script = f"cp /bin/echo {project}/echo; {project}/echo ready; sleep 100"
+
+    def places(*options):
+        with hutch.running(script, *options, "--rw", project) as process:
+            return runnable_places(max(descendants(process.pid)))
+
+    assert str(project) in places()
+    assert places(*vm) == {"/.hutch/vm"}
 
 
 @pytest.mark.root

@@ -47,6 +47,15 @@ struct Job {
 
 /// Sends all of its replies.
 pub(super) fn run(launch: &Launch, client: &mut Connection, shared: &File) -> Result<()> {
+    if launch.argv.is_empty() {
+        // It spares only the caller and init.
+        let _ = sys::process::kill(-1, libc::SIGKILL);
+        let lost = || Notice::Fault(LOST.into());
+        return tell(
+            client,
+            await_sent().then_some(Notice::Started).unwrap_or_else(lost),
+        );
+    }
     let errno = |error: io::Error| error.raw_os_error().unwrap_or(libc::EINVAL);
     if let Err(error) = fs::metadata(launch.cwd.join(".")) {
         return tell(client, Notice::NoFolder(errno(error)));

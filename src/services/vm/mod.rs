@@ -39,8 +39,9 @@ struct Setup {
 }
 
 /// Starts each later connection. A `Notice` answers it, and the rest is the control protocol's.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Launch {
+    /// Without one, all commands are ended, and the answer comes once what they sent has left.
     argv: Vec<OsString>,
     variables: Vec<(OsString, OsString)>,
     cwd: std::path::PathBuf,
@@ -56,8 +57,9 @@ struct Told {
 }
 
 /// What the standard streams are.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 enum Wiring {
+    #[default]
     Pipes,
     /// One pipe keeps both outputs in order.
     Merged,

@@ -27,14 +27,18 @@ use nix::sys::{
     termios::{SetArg, cfmakeraw, tcgetattr, tcsetattr},
 };
 
-use super::{Launch, PULSE, Setup, Told, Wiring, job::STALL_TIME, monitor::Monitor};
+use super::{
+    Launch, PULSE, Setup, Told, Wiring,
+    job::{LOST, STALL_TIME},
+    monitor::Monitor,
+};
 use crate::{
     control::{Connection, Reply, Request, Stream},
     helper::{Channel, PACKET},
     live::{JobOutcome, Size},
     signals::{Foreground, Signals},
     terminal::Terminal,
-    vm::wire::{COMMAND_PORT, DOOR, Furnishing, Machine, Notice, Order},
+    vm::wire::{COMMAND_PORT, DOOR, Furnishing, Machine, Notice, Order, SHUT_DOWN},
 };
 
 /// Pulses are counted and not timed, as a sandbox may be paused.
@@ -54,7 +58,7 @@ pub(super) fn main(order: Order, argv: &[OsString]) -> Result<u8> {
 }
 
 fn run(order: Order, argv: &[OsString], line: &Arc<Channel>) -> Result<Notice> {
-    SigSet::from(Signal::SIGPIPE)
+    (Signal::SIGPIPE | SHUT_DOWN)
         .thread_block()
         .cannot("block a signal")?;
     let signals = Signals::catch()?;
@@ -69,7 +73,7 @@ fn run(order: Order, argv: &[OsString], line: &Arc<Channel>) -> Result<Notice> {
         variables: env::vars_os().collect(),
         cwd,
         ids,
-        wiring: wiring().cannot("inspect the standard streams")?,
+        wiring: wire().cannot("connect the standard streams")?,
         is_own: machine.is_some(),
     };
     let (machine, furnishing) = match (machine, furnishing) {
@@ -90,6 +94,13 @@ fn run(order: Order, argv: &[OsString], line: &Arc<Channel>) -> Result<Notice> {
         spawn_thread(move || tell.send(attend(&launch, signals, &line)))
             .cannot("start a thread")?;
     }
+    let last = tell.clone();
+    spawn_thread(move || {
+        SigSet::from(SHUT_DOWN)
+            .wait()
+            .map(|_| last.send(shut_down()))
+    })
+    .cannot("start a thread")?;
     let watch = move || loop {
         if let Err(error) = hear(&mut agent) {
             return tell.send(Err(error));
@@ -101,6 +112,20 @@ fn run(order: Order, argv: &[OsString], line: &Arc<Channel>) -> Result<Notice> {
     let end = told.recv().unwrap_or_else(|_| Err(gone()));
     let end = end.map_err(|error| monitor.explain(&error.to_string()))?;
     monitor.await_sent(STALL_TIME).map(|()| end)
+}
+
+/// A stop waits for what the commands have sent, as it does without a guest.
+fn shut_down() -> Result<Notice> {
+    let mut agent = Connection::to_client(connect()?);
+    agent.queue(&Launch::default(), &[]);
+    agent.drain(None)?;
+    match hear(&mut agent) {
+        Ok(Notice::Started) => Ok(Notice::Ended {
+            wait_status: libc::SIGKILL,
+            is_out_of_memory: false,
+        }),
+        _ => Err(Error::setup(LOST)),
+    }
 }
 
 fn gone() -> Error {
@@ -168,7 +193,7 @@ fn size() -> io::Result<Size> {
     })
 }
 
-fn wiring() -> io::Result<Wiring> {
+fn wire() -> io::Result<Wiring> {
     let streams = [
         stream(io::stdin())?,
         stream(io::stdout())?,
@@ -176,6 +201,11 @@ fn wiring() -> io::Result<Wiring> {
     ];
     let [input, output, errors] = streams.each_ref().map(File::metadata);
     Ok(if streams.iter().all(File::is_terminal) {
+        // The guest's terminal sees to lines and keys. Input that came before this would be echoed
+        // twice, and its end would read as a NUL.
+        let mut settings = tcgetattr(io::stdin())?;
+        cfmakeraw(&mut settings);
+        tcsetattr(io::stdin(), SetArg::TCSANOW, &settings)?;
         Wiring::Terminal(size()?)
     } else if input?.file_type().is_socket() {
         Wiring::Socket
@@ -268,12 +298,6 @@ fn attend(launch: &Launch, signals: Signals, line: &Channel) -> Result<Notice> {
         untaken: Arc::default(),
     };
     let start = || {
-        // The guest has a terminal of its own, which sees to lines and keys.
-        if remote.is_on_terminal {
-            let mut settings = tcgetattr(io::stdin())?;
-            cfmakeraw(&mut settings);
-            tcsetattr(io::stdin(), SetArg::TCSANOW, &settings)?;
-        }
         let (feeder, mut signaller, input) = (remote.clone(), remote.clone(), stream(io::stdin())?);
         spawn_thread(move || {
             while wait_for([Some(readable(signals.as_fd()))], None).is_ok()
