@@ -114,6 +114,7 @@ class JobResult:
 
     The status sandbox_error says nothing about the program: its sandbox or its node failed.
     `cpu_seconds` and `peak_memory_bytes` are None if the job never began, or its sandbox was lost.
+    In a microVM the second always is.
     """
 
     status: JobStatus

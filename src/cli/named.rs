@@ -17,7 +17,7 @@ use crate::{
     signals::Signals,
 };
 
-pub(super) fn launch(prepared: Prepared, spec: &Spec, argv: &[OsString]) -> Result<Outcome> {
+pub(super) fn launch(prepared: Box<Prepared>, spec: &Spec, argv: &[OsString]) -> Result<Outcome> {
     let mut listeners = Listeners::bind(&prepared.plan.id, spec.name.as_deref())?;
     let signals = Signals::catch()?;
     let _notices = ApprovalNotices::start(&prepared, spec)?;

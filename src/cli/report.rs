@@ -30,6 +30,7 @@ pub(super) struct Report {
 }
 
 impl Report {
+    #[inline(never)]
     pub(super) fn create(path: &Path, spec: &Spec) -> Result<Self> {
         refuse_planted_link("--report", path, spec)?;
         let log = spec.audit.as_ref().and_then(|log| stat(log).ok());
@@ -87,6 +88,7 @@ impl Report {
         })
     }
 
+    #[inline(never)]
     pub(super) fn write(mut self, outcome: &Outcome) -> Result<()> {
         let written = serde_json::to_string(outcome)
             .map_err(io::Error::from)

@@ -55,7 +55,7 @@ pub(super) struct Arguments {
 /// Lines that came while a full-screen program ran. Their sources bound their number.
 static PUT_OFF: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
-pub(super) type Launcher = fn(Prepared, &Spec, &[OsString]) -> Result<Outcome>;
+pub(super) type Launcher = fn(Box<Prepared>, &Spec, &[OsString]) -> Result<Outcome>;
 
 /// Reads a line that starts with `run`. Only a mistake, or a wish for help, needs every flag.
 pub(super) fn parse(line: &[OsString]) -> clap::error::Result<Arguments> {
@@ -212,7 +212,7 @@ pub(super) fn say_at_once(line: &str) {
     }
 }
 
-fn launch(prepared: Prepared, _: &Spec, argv: &[OsString]) -> Result<Outcome> {
+fn launch(prepared: Box<Prepared>, _: &Spec, argv: &[OsString]) -> Result<Outcome> {
     let signals = Signals::catch()?;
     let mut run = start(prepared, argv)?;
     let outcome = attend(&mut run, &signals)?;
@@ -230,7 +230,7 @@ pub(super) fn inherited_streams() -> Result<[OwnedFd; 3]> {
     Ok([inherit(0)?, inherit(1)?, inherit(2)?])
 }
 
-pub(super) fn start(prepared: Prepared, argv: &[OsString]) -> Result<Run> {
+pub(super) fn start(prepared: Box<Prepared>, argv: &[OsString]) -> Result<Run> {
     prepared.launch(argv, inherited_streams()?, Keyboard::Raw)
 }
 

@@ -123,6 +123,7 @@ pub(crate) fn tree_in(folder: &Path, state: &str) -> io::Result<Cached> {
 }
 
 /// Of launches that come together, one surveys and the others wait for it.
+#[inline(never)]
 pub(super) fn make<'a>(
     state: &str,
     survey: impl Fn() -> Option<&'a SystemFiles>,

@@ -141,6 +141,7 @@ impl Cows {
 
     /// Gives each folder a place where its overlay can be replaced, if there is one. `layout` has
     /// no grants yet, and `read_only` are the places of those that the caller named with `--ro`.
+    #[inline(never)]
     pub(crate) fn allow_swaps(
         &mut self,
         layout: &mut Layout,

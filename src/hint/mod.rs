@@ -49,6 +49,7 @@ pub(crate) struct Failure<'a> {
 
 impl Failure<'_> {
     /// One line on the option that may help.
+    #[inline(never)]
     pub(crate) fn hint(&self) -> Option<String> {
         let commands = words::commands(self.argv);
         let in_scripts = commands[1..].iter().flatten();
@@ -228,6 +229,7 @@ impl Failure<'_> {
     }
 
     /// LeakSanitizer traces its own threads at exit, and blames a debugger if it can't.
+    #[inline(never)]
     pub(crate) fn sanitizer_hint(&self) -> Option<String> {
         /// A program's imports come near its start.
         const START: u64 = 256 << 10;

@@ -29,7 +29,8 @@ pub(crate) struct JobLimits {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Usage {
     cpu_ms: f64,
-    peak_memory_bytes: u64,
+    /// `None` in a microVM, as the host sees only what the guest has ever touched.
+    peak_memory_bytes: Option<u64>,
     /// How many processes were killed for lack of memory. They need not be the job's.
     memory_kills: u64,
 }
@@ -141,7 +142,7 @@ impl<'a> Meter<'a> {
         };
         Usage {
             cpu_ms: milliseconds(self.live.cpu_time().saturating_sub(self.cpu_time)),
-            peak_memory_bytes,
+            peak_memory_bytes: (!self.live.has_vm()).then_some(peak_memory_bytes),
             memory_kills: self.live.oom_kills().saturating_sub(self.memory_kills),
         }
     }

@@ -174,6 +174,7 @@ impl Guarded {
 
 impl Finder {
     /// A sandbox without a folder has no use for the caller's name.
+    #[inline(never)]
     pub(crate) fn carry_git(&mut self, grants: &[Granted], home: &Path) -> Option<Portable> {
         grants.iter().find(|it| it.is_named && it.source.is_dir())?;
         self.find_home();

@@ -100,6 +100,7 @@ impl Hidden {
         Ok(())
     }
 
+    #[inline(never)]
     fn add_path(
         &mut self,
         path: &Path,

@@ -54,6 +54,7 @@ impl Diversion {
         })
     }
 
+    #[inline(never)]
     fn install(&self, list: &Allowlist) -> nix::Result<()> {
         let names = |port| Match(names::FIRST.into(), names::PREFIX, port);
         let everywhere = |port| EVERYWHERE.map(|address| Match(address, 0, port));

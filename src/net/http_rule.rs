@@ -25,6 +25,7 @@ pub(crate) struct HttpRule {
 impl FromStr for HttpRule {
     type Err = String;
 
+    #[inline(never)]
     fn from_str(text: &str) -> Result<Self, String> {
         read(text.trim()).map_err(|why| format!("--allow-http {text:?}: {why}"))
     }

@@ -49,6 +49,7 @@ pub(crate) struct Inside {
 impl Inside {
     /// This process owns the user namespace, so it may configure the sockets from outside.
     /// Also returns the netfilter socket.
+    #[inline(never)]
     pub(crate) fn open(user: BorrowedFd, net: BorrowedFd) -> Result<(Self, OwnedFd)> {
         let kinds = [
             (AF_NETLINK, SOCK_RAW, libc::NETLINK_ROUTE),

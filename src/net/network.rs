@@ -65,6 +65,7 @@ impl Network {
     }
 
     /// An image may have no certificates yet, so it gets the host's with the relay's own.
+    #[inline(never)]
     pub(super) fn add_authority(
         init: &Init,
         uplink: &mut Uplink,

@@ -63,6 +63,7 @@ struct Unstarted {
 impl Uplink {
     /// The caller holds the lock of `slot` until it has stored the result, where the new thread
     /// looks for it.
+    #[inline(never)]
     pub(super) fn new(
         plan: &NetworkPlan,
         program: RelayProgram,

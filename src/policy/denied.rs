@@ -21,6 +21,7 @@ const MAX_TIME: Duration = Duration::from_secs(30);
 /// That includes each folder that can't be listed, since a name in it could still be opened.
 /// The search follows no link, leaves out what `is_covered` inside, and ends once it has over
 /// `most`.
+#[inline(never)]
 pub(crate) fn denied_files(
     authorizer: &Authorizer,
     (source, dest): (&Path, &Path),

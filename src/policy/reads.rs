@@ -224,6 +224,7 @@ impl Judged {
     }
 
     /// Finds `grant` a place that no rule reaches. It must come just before the grant's own steps.
+    #[inline(never)]
     pub(crate) fn make_room(&self, layout: &mut Layout, grant: &Granted) -> Result<()> {
         let dest = &grant.dest;
         // Each entry of an image's `/` is yet to get its rule, unless it is a grant.

@@ -71,7 +71,7 @@ impl Features {
 
 impl Prepared {
     pub(crate) fn launch(
-        self,
+        self: Box<Self>,
         argv: &[OsString],
         streams: [OwnedFd; 3],
         keyboard: Keyboard,
@@ -127,7 +127,7 @@ impl Prepared {
     }
 
     /// A sandbox with no command of its own.
-    pub(crate) fn launch_idle(self) -> Result<Run> {
+    pub(crate) fn launch_idle(self: Box<Self>) -> Result<Run> {
         if self.features.vm.is_some() {
             let null = || File::options().read(true).write(true).open("/dev/null");
             let null = || null().map(OwnedFd::from).cannot("open /dev/null");
@@ -144,7 +144,7 @@ impl Prepared {
         Ok(run)
     }
 
-    fn clone_init(self) -> Result<Run> {
+    fn clone_init(self: Box<Self>) -> Result<Run> {
         let launched = Instant::now();
         let Features {
             cows, home, image, ..

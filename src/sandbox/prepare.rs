@@ -30,7 +30,7 @@ use crate::{
     vm::Vm,
 };
 
-/// A sandbox that is ready to launch.
+/// A sandbox that is ready to launch. It is boxed, as each copy on the stack would cost a page fault.
 pub(crate) struct Prepared {
     pub(crate) plan: Plan,
     pub(crate) resources: Resources,
@@ -63,7 +63,12 @@ pub(crate) struct Features {
 
 impl Prepared {
     /// `argv` is the first command, whose toolchain is shown. It may be empty.
-    pub(crate) fn new(id: String, spec: &Spec, argv: &[OsString], bus: &EventBus) -> Result<Self> {
+    pub(crate) fn new(
+        id: String,
+        spec: &Spec,
+        argv: &[OsString],
+        bus: &EventBus,
+    ) -> Result<Box<Self>> {
         Self::around(id, spec, argv, bus, &|plan| Vm::of(spec, plan))
     }
 
@@ -73,7 +78,7 @@ impl Prepared {
         argv: &[OsString],
         bus: &EventBus,
         vm: &dyn Fn(&Plan) -> Result<Option<Vm>>,
-    ) -> Result<Self> {
+    ) -> Result<Box<Self>> {
         labels(spec)?;
         let mut plan = Plan::new(id, spec)?;
         let vm = vm(&plan)?;
@@ -170,14 +175,14 @@ impl Prepared {
             let user = features.image.as_ref().map(|it| it.user_to_judge(None));
             authorizer.require_first_command(argv, user)?;
         }
-        Ok(Self {
+        Ok(Box::new(Self {
             plan,
             resources,
             features,
             toolchains,
             guarded,
             held_calls,
-        })
+        }))
     }
 }
 

@@ -174,6 +174,7 @@ impl Terminal {
     }
 
     /// Restores the caller's terminal for as long as `pause` takes.
+    #[inline(never)]
     pub(crate) fn while_given_back(&self, pause: impl FnOnce()) {
         let mut state = self.state();
         self.screen.while_reset(|| {

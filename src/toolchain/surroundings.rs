@@ -167,6 +167,7 @@ impl ToolSearch<'_> {
         self.found.last_bins = self.found.bins.split_off(count);
     }
 
+    #[inline(never)]
     fn follow_folder(&mut self, folder: &Path) {
         let cargo = folder.join("cargo");
         let is_rustups = rustup::is_proxy(&cargo);

@@ -29,6 +29,7 @@ struct Writer {
 }
 
 impl Log {
+    #[inline(never)]
     pub(crate) fn open(path: &Path, id: &str, spec: &Spec) -> Result<Self> {
         let writer = Writer {
             file: LogFile::open(path, spec)?,

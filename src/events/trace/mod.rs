@@ -35,6 +35,7 @@ impl Trace {
         })
     }
 
+    #[inline(never)]
     fn spawn(id: &str, spec: &Spec, warnings: &mut Vec<String>) -> Result<Option<Self>> {
         let Some(opening) = opening(id, spec, warnings)? else {
             return Ok(None);

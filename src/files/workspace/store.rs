@@ -65,6 +65,7 @@ impl Workspace {
     }
 
     /// A workspace that is removed on drop, or by a later call if its process was killed.
+    #[inline(never)]
     pub(crate) fn temporary(id: &str, sources: &[&Path]) -> Result<Self> {
         sweep();
         Self::with_layers(&format!("{TEMPORARY}{id}"), sources)

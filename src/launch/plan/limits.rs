@@ -15,6 +15,8 @@ const DEFAULT_MEMORY: u64 = 2 << 30;
 const DEFAULT_PIDS: u64 = 1024;
 /// QEMU and the stand-ins need threads, whatever the guest may have.
 const LEAST_PIDS_OF_VM: u64 = 256;
+/// About so much of `--memory` goes to the monitor, the guest's kernel and its agent.
+pub const VM_OVERHEAD: u64 = 320 << 20;
 const DEFAULT_DISK: u64 = 1 << 30;
 pub const DEFAULT_DISK_IN_IMAGE: u64 = 10 << 30;
 

@@ -40,6 +40,7 @@ pub fn resolve(spec: &Spec) -> Result<Option<PathBuf>> {
 }
 
 /// Shows of `root` what a sandbox would otherwise see of the host.
+#[inline(never)]
 pub fn show(
     layout: &mut Layout,
     root: &Path,

@@ -5,7 +5,10 @@ use std::ffi::OsString;
 
 use isolate::sys::cores::Cores;
 
-use super::{Environment, limits::MAX_PIDS};
+use super::{
+    Environment,
+    limits::{MAX_PIDS, VM_OVERHEAD},
+};
 use crate::spec::Spec;
 
 /// A pool leaves room for the runtime's other threads, and for a second pool.
@@ -22,8 +25,9 @@ pub fn advise(environment: &mut Environment, spec: &Spec) {
         }
     };
     if let Some(bytes) = spec.memory.and_then(|limit| limit.0) {
+        let bytes = bytes.0.saturating_sub(VM_OVERHEAD * u64::from(spec.vm));
         // The collector's target leaves out the program's code and the kernel's share.
-        suggest("GOMEMLIMIT", bytes.0 / 10 * 9);
+        suggest("GOMEMLIMIT", bytes / 10 * 9);
     }
     let by_quota = (spec.cpus.and_then(|limit| limit.0)).map(|cores| cores.0.ceil() as u64);
     let tasks = (spec.pids.and_then(|limit| limit.0)).filter(|tasks| tasks.0 < MAX_PIDS);

@@ -188,6 +188,7 @@ fn kernel_views(layout: &mut Layout, proc_options: &CStr) -> Result<()> {
 }
 
 /// Runtimes size their heaps and thread pools from what they read here.
+#[inline(never)]
 pub(crate) fn show_cgroup(layout: &mut Layout, cgroup: &Cgroup, for_java: bool) -> Result<()> {
     // Java ignores v1 unless the mount table lists these hierarchies too. They hold the host's
     // figures, so they go underneath one of the sandbox's own, where nothing can reach them.

@@ -179,6 +179,7 @@ impl Spec {
 
     /// The options that are set, as a config file would spell them, with absolute paths and no
     /// secrets.
+    #[inline(never)]
     pub fn logged(&self) -> Value {
         let mut spec = self.clone();
         spec.map_paths(&|path| path::absolute(path).unwrap_or_else(|_| path.into()));

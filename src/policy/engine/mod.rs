@@ -70,6 +70,7 @@ struct EngineState {
 
 impl PolicyEngine {
     /// Fails if the policy has an error. A server is not contacted before the first question.
+    #[inline(never)]
     pub(crate) fn start(
         source: &Path,
         services: Option<&Path>,

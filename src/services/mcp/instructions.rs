@@ -1,5 +1,6 @@
 //! Tells the model what its sandbox has: folders, network and limits.
 
+use launch::plan::limits::VM_OVERHEAD;
 use serde_json::{Value, json};
 
 use crate::control::Info;
@@ -109,7 +110,7 @@ pub(super) fn write(info: &Info, python: Option<&str>, is_shared: bool) -> Strin
             lines.push(format!("{meaning}: {}", all.join(" ")));
         }
     }
-    if let limits @ [_, ..] = &limits(&info.enforced["limits"])[..] {
+    if let limits @ [_, ..] = &limits(&info.enforced)[..] {
         lines.push(format!("Limits: {}", limits.join(", ")));
     }
     if info.enforced["policy"].is_string() {
@@ -131,7 +132,9 @@ fn limits(enforced: &Value) -> Vec<String> {
         ("max_output", 1.0, "bytes of output"),
     ];
     let describe = |(key, unit, what): (&str, f64, &str)| {
-        Some(format!("{} {what}", enforced[key].as_f64()? / unit))
+        let overhead = VM_OVERHEAD * u64::from(key == "memory" && enforced["vm"].is_string());
+        let left = enforced["limits"][key].as_f64()? - overhead as f64;
+        Some(format!("{} {what}", left / unit))
     };
     described.into_iter().filter_map(describe).collect()
 }

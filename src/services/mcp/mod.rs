@@ -62,6 +62,7 @@ struct McpServer {
     shell: &'static str,
     has_python: bool,
     is_online: bool,
+    has_snapshots: bool,
     last_warnings: LastWarnings,
 }
 
@@ -80,6 +81,7 @@ pub(crate) fn serve(info: Info, settings: &Settings, last_warnings: LastWarnings
         // In an image the model can install one.
         has_python: python.is_some() || info.image.is_some(),
         // Another client may grant a host.
+        has_snapshots: !info.enforced["vm"].is_string(),
         is_online: settings.is_shared || info.holds_requests || instructions::has_hosts(info),
         last_warnings,
     };
@@ -175,6 +177,8 @@ impl ServerHandler for McpServer {
     ) -> Result<ListToolsResult, ErrorData> {
         let mut tools = catalog::tools(self.longest_call, self.is_online);
         tools.retain(|tool| self.has_python || tool.name != "run_python");
+        let is_for_snapshots = |name: &str| name.ends_with("snapshot") || name == "rollback";
+        tools.retain(|tool| self.has_snapshots || !is_for_snapshots(&tool.name));
         Ok(ListToolsResult {
             tools,
             ttl_ms: Some(0),
