@@ -30,6 +30,7 @@ SECTIONS {
 	*.a:getrusage.o(.text*)
 	*.a:internal_statvfs.o(.text*)
 	*.a:ioctl.o(.text*)
+	*.a:malloc.o(.text*)
 	*.a:memcmp-evex-movbe.o(.text*)
 	*.a:memmove-avx512-unaligned-erms.o(.text*)
 	*.a:memset-avx512-unaligned-erms.o(.text*)
@@ -92,7 +93,6 @@ SECTIONS {
 	.text._ZN105_$LT$core..slice..iter..SplitInclusive*
 	.text._ZN106_$LT$core..iter..adapters..flatten..Flatten$LT$I$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 	.text._ZN108_$LT$core..iter..adapters..filter..Filter$LT$I$C$P$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
-	.text._ZN12clap_builder7mkeymap7MKeyMap4push*
 	.text._ZN15hutchbox_launch10supervisor4init4Init11launch_with*
 	.text._ZN15hutchbox_launch4plan6grants7Granted4tree*
 	.text._ZN16hutchbox_isolate10namespaces*
@@ -214,8 +214,9 @@ SECTIONS {
 	.text._ZN77_$LT$hutchbox_isolate..sys..image..Image*
 	.text._ZN81_$LT$std..io..default_write_fmt..Adapter*
 	.text._ZN87_$LT$I$u20$as$u20$core..iter..traits..iterator..Iterator..advance_by..SpecAdvanceBy$GT$15spec_advance_by17h*
-	.text._ZN8hutchbox3net7network*
+	.text._ZN8hutchbox3net6inside6Inside4open17h*
 	.text._ZN8hutchbox5image7changes*
+	.text._ZN8hutchbox5masks6places6Covers3add17h*
 	.text._ZN8hutchbox6mounts6Mounts3run*
 	.text._ZN90_$LT$core..str..iter..Split*
 	.text._ZN96_$LT$nix..sys..signal..SigSet$u20$as$u20$core..convert..From*
@@ -263,7 +264,6 @@ SECTIONS {
 	*.a:libc-tls.o(.text*)
 	*.a:libc_early_init.o(.text*)
 	*.a:lseek64.o(.text*)
-	*.a:malloc.o(.text*)
 	*.a:memchr.o(.text*)
 	*.a:memcmp.o(.text*)
 	*.a:memcpy.o(.text*)
@@ -527,6 +527,7 @@ SECTIONS {
 	.text._ZN15hutchbox_launch4plan6limits5means*
 	.text._ZN15hutchbox_launch4plan6limits61_$LT$impl*
 	.text._ZN15hutchbox_launch4plan6limits6wanted*
+	.text._ZN15hutchbox_launch4plan6system11show_cgroup*
 	.text._ZN15hutchbox_launch4plan6system12kernel_views*
 	.text._ZN15hutchbox_launch4plan6system15is_out_of_reach*
 	.text._ZN15hutchbox_launch4plan6system6mirror*
@@ -802,20 +803,19 @@ SECTIONS {
 	.text._ZN8hutchbox5masks6Finder4find*
 	.text._ZN8hutchbox5masks6Finder9cut_short*
 	.text._ZN8hutchbox5masks6drafts6Drafts*
+	.text._ZN8hutchbox5masks6grants41_$LT$impl$u20$hutchbox..masks..Finder*
 	.text._ZN8hutchbox5masks6grants7Guarded*
 	.text._ZN8hutchbox5masks6ignore*
 	.text._ZN8hutchbox5masks6places41_$LT$impl*
 	.text._ZN8hutchbox5masks7watcher11MaskWatcher4stop*
 	.text._ZN8hutchbox5masks7watcher11MaskWatcher5close*
 	.text._ZN8hutchbox6events3bus8EventBus3end*
-	.text._ZN8hutchbox6events3bus8EventBus4open*
 	.text._ZN8hutchbox6events6labels6labels17h*
 	.text._ZN8hutchbox7sandbox54_$LT$impl*
 	.text._ZN8hutchbox7sandbox5hooks*
 	.text._ZN8hutchbox7sandbox7acquire*
 	.text._ZN8hutchbox7sandbox7prepare*
 	.text._ZN8hutchbox9toolchain10Toolchains6expose*
-	.text._ZN8hutchbox9toolchain10Toolchains6search*
 	.text._ZN8hutchbox9toolchain10Toolchains7command*
 	.text._ZN8landlock*
 	.text._ZN91_$LT$core..slice..iter..Iter$LT$T$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$3any*
@@ -893,6 +893,7 @@ SECTIONS {
 	*.a:fchmod.o(.text*)
 	*.a:fchown.o(.text*)
 	*.a:ftruncate64.o(.text*)
+	*.a:futex-internal.o(.text*)
 	*.a:getdents64.o(.text*)
 	*.a:getpagesize.o(.text*)
 	*.a:getpid.o(.text*)
@@ -1276,6 +1277,7 @@ SECTIONS {
 	.text._ZN8hutchbox5masks8stand_in4like*
 	.text._ZN8hutchbox7autorun*
 	.text._ZN8hutchbox9toolchain12callers_home*
+	.text._ZN8hutchbox9toolchain12surroundings57_$LT$impl$u20$hutchbox..toolchain..search..ToolSearch$GT$13follow_folder*
 	.text._ZN8hutchbox9toolchain12surroundings5venvs*
 	.text._ZN8hutchbox9toolchain12surroundings6bin_of17h*
 	.text._ZN8hutchbox9toolchain6rustup8is_proxy*
@@ -1307,7 +1309,6 @@ SECTIONS {
 
   /* The line --cow */
   .text.4 : {
-	*.a:futex-internal.o(.text*)
 	*.a:pthread_detach.o(.text*)
 	*(
 	.text._RNvMNtNtNt*3std4sync4mpmc5wakerNt*5Waker10try_select*
@@ -1364,7 +1365,7 @@ SECTIONS {
 	.text._ZN8hutchbox5calls7denials9continued*
 	.text._ZN8hutchbox5calls8Handlers*
 	.text._ZN8hutchbox5files3cow20scratch_holds_layers*
-	.text._ZN8hutchbox5files3cow4Cows*
+	.text._ZN8hutchbox5files3cow4Cows4home*
 	.text._ZN8hutchbox8listener*
 	.text._ZN96_$LT$core..slice..iter..Split*
 	.text.unlikely._RNvMNtNtNt*3std4sync4mpmc7contextNt*7Context3new*
@@ -1497,8 +1498,8 @@ SECTIONS {
 	.text._ZN4core3ptr73drop_in_place$LT$alloc..vec..Vec$LT$hutchbox..net..inside..Resets*
 	.text._ZN4core3ptr74drop_in_place$LT$alloc..sync..Arc$LT$hutchbox..net..inside..Inside*
 	.text._ZN4core3ptr76drop_in_place$LT$core..option..Option$LT$hutchbox..net..proxy..Proxy*
+	.text._ZN4core3ptr76drop_in_place$LT$core..result..Result*
 	.text._ZN4core3ptr78drop_in_place$LT$core..option..Option$LT$hutchbox..net..uplink..Uplink*
-	.text._ZN4core3ptr78drop_in_place$LT$core..result..Result*
 	.text._ZN4core3ptr80drop_in_place$LT$core..option..Option$LT$hutchbox..helper..HelperProcess*
 	.text._ZN4core3ptr88drop_in_place$LT$core..option..Option$LT$hutchbox..net..connections..Connections*
 	.text._ZN4core3ptr89drop_in_place$LT$alloc..sync..Arc$LT$hutchbox..net..relay_warnings..RelayWarnings*
@@ -1525,6 +1526,7 @@ SECTIONS {
 	.text._ZN8hutchbox3net6inside*
 	.text._ZN8hutchbox3net6uplink6Uplink13relay_if_used*
 	.text._ZN8hutchbox3net6uplink6Uplink3ask*
+	.text._ZN8hutchbox3net6uplink6Uplink3new*
 	.text._ZN8hutchbox3net7netlink*
 	.text._ZN8hutchbox3net7program*
 	.text._ZN8hutchbox6helper6beside*
@@ -1634,7 +1636,6 @@ SECTIONS {
   /* A script, with toolchains and a log */
   .text.8 : {
 	*.a:clock_getcpuclockid.o(.text*)
-	*.a:lowlevellock.o(.text*)
 	*.a:pipe2.o(.text*)
 	*(
 	.text._RINvNt*4core3ptr13drop_in_placeNtNtNt*3std2io5error5ErrorE*
@@ -1829,8 +1830,7 @@ SECTIONS {
 	.text._ZN97_$LT$toml..de..deserializer..value..ValueDeserializer*
 	.text._ZN98_$LT$hutchbox..terminal..screen..Screen*
 	.text._ZN99_$LT$serde_core..de..value..CowStrDeserializer*
-	.text._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$3get*
-	.text._ZN9hashbrown3raw*
+	.text._ZN9hashbrown*
 	.text.unlikely._ZN4core3str*
 	)
   }

@@ -14,6 +14,11 @@ def kernel(public_folder):
         vms.forget_guests(uid)
 
 
+@pytest.fixture(scope="session")
+def new_kernel(public_folder):
+    return vms.kernel_in(public_folder / "new-kernel", "backports")
+
+
 CALLERS = set()
 
 

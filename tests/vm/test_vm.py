@@ -88,12 +88,27 @@ except OSError:
 
 
 @pytest.mark.parametrize("suite", ["stable", "backports"])
-def test_a_write_outlasts_the_guest_and_a_shared_map_is_refused(hutch, vm, kernel, suite):
+def test_a_write_outlasts_the_guest_and_a_shared_map_is_refused(hutch, vm, kernel, new_kernel, suite):
     file = hutch.write("project/file", "....")
-    kernel = kernel if suite == "stable" else vms.kernel_in(hutch.reports, suite)
+    kernel = kernel if suite == "stable" else new_kernel
     options = (*vm[:2], f"--vm-kernel={kernel}", vm[3], "--rw=.", "--max-output=1K")
     result = hutch.python(UNCLOSED, *options, cwd=file.parent)
     assert (file.read_text(), result.report["status"]) == ("abcd", "output"), result
+
+
+def test_two_writers_lose_no_line_that_they_append(hutch, vm, new_kernel):
+    script = """for folder in . ~; do
+        for who in a b; do for n in $(seq 100); do echo $who$n; done >>$folder/log & done
+        wait; wc -l <$folder/log
+    done"""
+    options = (*vm[:2], f"--vm-kernel={new_kernel}", vm[3], "--cow=.")
+    assert hutch.sh(script, *options, cwd=hutch.mkdir("project")).out == "200\n200"
+
+
+def test_a_guest_shares_its_kept_home_with_no_other_sandbox(hutch, vm):
+    for first, second in ((vm, ()), ((), vm)):
+        with hutch.running("echo ready; sleep 100", "--home=h", *first):
+            hutch.run("--home=h", *second, "true").assert_refused("--vm can't share")
 
 
 def test_a_signal_reaches_the_command(hutch, vm):

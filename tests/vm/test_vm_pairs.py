@@ -23,7 +23,8 @@ def test_a_policy_judges_each_read_and_the_home_is_kept(hutch, vm):
     policy = hutch.write("p.rego", 'package agent.sandbox\nallow if input.path == "/data/open"\n')
     options = ("--home=h", "--policy", policy, f"--ro={data}:/data")
     assert hutch.sh("cat /data/open /data/closed >~/seen", *vm, *options).code == 1
-    assert hutch.sh("cat seen; echo $GOMEMLIMIT", *vm, "--home=h").out == "open 181193931"
+    script = "cat seen; echo $GOMEMLIMIT $CODEX_SQLITE_HOME"
+    assert hutch.sh(script, *vm, "--home=h").out == "open 181193931 /tmp"
 
 
 @pytest.mark.network

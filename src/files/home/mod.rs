@@ -23,6 +23,10 @@ use self::store::{FILES, place_of};
 pub(crate) use self::store::{Listed, Turn, discard, list, prune};
 use super::workspace::lock;
 use crate::git::portable;
+use rustix::{
+    fs::{FlockOperation, flock},
+    io::Errno,
+};
 
 /// This file is not empty while a rollback has changed a part of the home.
 const ROLLING_BACK: &str = "rolling-back";
@@ -61,12 +65,24 @@ impl KeptHome {
             return Ok(None);
         }
         let turn = Turn::take(name, &path, true)?;
+        let action = format_args!("open the home {}", path.display());
+        let lock = lock::open_in(&turn.folder).cannot(action)?;
+        let sharing = match spec.vm {
+            true => FlockOperation::NonBlockingLockExclusive,
+            false => FlockOperation::NonBlockingLockShared,
+        };
+        if flock(&lock, sharing) == Err(Errno::WOULDBLOCK) {
+            return Err(Error::invalid(format!(
+                "the home {name} is in use, and a sandbox with --vm can't share one, as its file \
+                 locks stay in its guest; stop the other sandbox, or use another --home"
+            )));
+        }
         let join = || -> io::Result<Self> {
             let home = Self {
                 name: name.clone(),
                 path: path.canonicalize()?,
                 files: turn.open_files(&path)?,
-                lock: lock::open_in(&turn.folder)?,
+                lock,
                 folder: turn.folder.try_clone()?,
             };
             if !lock::has_other_holder(&home.lock) {
@@ -76,7 +92,7 @@ impl KeptHome {
             home.lock.write_all_at(plan.id.as_bytes(), 0)?;
             Ok(home)
         };
-        (join().map(Some)).cannot(format_args!("open the home {}", path.display()))
+        join().map(Some).cannot(action)
     }
 
     /// Mounts the home, if `spec` names one. It must come before the grants.

@@ -19,6 +19,10 @@ const JAVA_WORDS: [&str; 7] = ["java", "jshell", "mvn", "gradle", "kotlin", "sca
 
 /// Go before 1.25 reads no cgroup, and neither do OpenMP, OpenBLAS and MKL.
 pub fn advise(environment: &mut Environment, spec: &Spec) {
+    // Codex can't resume without its index, whose shared map a guest's home does not allow.
+    if spec.vm && spec.home.is_some() && environment.get("CODEX_SQLITE_HOME").is_none() {
+        environment.set("CODEX_SQLITE_HOME", "/tmp");
+    }
     let mut suggest = |name, value: u64| {
         if environment.get(name).is_none() {
             environment.set(name, value.to_string());

@@ -2,10 +2,8 @@
 //! counts on it.
 
 use std::{
-    fs::File,
     io::{self, Read, Write},
     net::{Ipv4Addr, Ipv6Addr, TcpListener, TcpStream},
-    sync::Arc,
     thread,
 };
 
@@ -39,7 +37,7 @@ pub(super) fn main() -> Result<u8> {
     let (monitor, _) = commands.accept().cannot("hear from the monitor")?;
     let mut monitor = Connection::to_client(monitor);
     let served = opening(&mut monitor).and_then(|setup: Setup| {
-        let shared = Arc::new(guest::furnish(&setup)?);
+        guest::furnish(&setup)?;
         // The host only counts the changes to an image's root once it has them.
         every_pulse(sync)?;
         every_pulse(guest::relieve_memory)?;
@@ -52,7 +50,7 @@ pub(super) fn main() -> Result<u8> {
             }
         }
         serve(dials, |it| from_host(it).and_then(dial))?;
-        serve(commands, move |it| run(from_host(it)?, &shared))
+        serve(commands, |it| from_host(it).and_then(run))
     });
     loop {
         let fault = served.as_ref().err().map(Error::to_string);
@@ -110,9 +108,9 @@ pub(super) fn tell(client: &mut Connection, notice: Notice) -> Result<()> {
     client.drain(None)
 }
 
-fn run(socket: TcpStream, shared: &File) -> io::Result<()> {
+fn run(socket: TcpStream) -> io::Result<()> {
     let mut client = Connection::to_client(socket.try_clone()?);
-    if let Err(error) = opening(&mut client).and_then(|it| job::run(&it, &mut client, shared)) {
+    if let Err(error) = opening(&mut client).and_then(|it| job::run(&it, &mut client)) {
         let _ = tell(&mut client, Notice::Fault(error.to_string()));
     }
     // To close on unread input would reset the connection, and lose the last output.

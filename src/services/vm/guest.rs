@@ -160,8 +160,8 @@ fn connect(card: u32) -> nix::Result<()> {
     requests.send(socket(netlink, SockType::Raw, flags, SockProtocol::NetlinkRoute)?.as_fd())
 }
 
-/// Moves into the sandbox's root. Returns the mount of the shared places.
-pub(super) fn furnish(setup: &Setup) -> Result<File> {
+/// Moves into the sandbox's root.
+pub(super) fn furnish(setup: &Setup) -> Result<()> {
     // Every guest starts from the same memory.
     sys::guest::reseed(&setup.seed).cannot("seed the generator of random numbers")?;
     ClockId::CLOCK_REALTIME
@@ -170,7 +170,8 @@ pub(super) fn furnish(setup: &Setup) -> Result<File> {
     let wanted = &setup.furnishing;
     let pids = wanted.pids.map_or("max".into(), |it| it.to_string());
     set(format!("{WORK}/pids.max"), pids)?;
-    // With any cache, a limit that ends the guest would drop writes that had succeeded.
+    // With any cache, a limit that ends the guest would drop writes that had succeeded. One for maps
+    // alone ("mmap,directio") makes Linux 6.12 lose lines that two processes append.
     for (tag, cache) in [("cached", "loose"), ("shared", "none")] {
         let options = format!("trans=virtio,version=9p2000.L,msize=512000,cache={cache}");
         new_mount("9p", tag, format!("/{tag}"), &options)?;
@@ -198,11 +199,10 @@ pub(super) fn furnish(setup: &Setup) -> Result<File> {
     }
     bind("/resolv.conf", "/cached/etc/resolv.conf")?;
     let enter = || {
-        let shared = File::open("/shared")?;
         std::env::set_current_dir("/cached")?;
         // Below a mere chroot, nobody could make a user namespace.
         mount(Some("."), "/", None::<&str>, MsFlags::MS_MOVE, None::<&str>)?;
-        chroot(".").map(|()| shared)
+        chroot(".")
     };
     enter().cannot("enter the root")
 }

@@ -16,7 +16,6 @@ use std::{
 
 use isolate::{Ending, Target, sys};
 use launch::{Cannot, Result, Source, Status, has_passed, kernel_file, readable, wait_for};
-use nix::unistd::syncfs;
 
 use super::{
     Launch, Wiring,
@@ -46,7 +45,7 @@ struct Job {
 }
 
 /// Sends all of its replies.
-pub(super) fn run(launch: &Launch, client: &mut Connection, shared: &File) -> Result<()> {
+pub(super) fn run(launch: &Launch, client: &mut Connection) -> Result<()> {
     if launch.argv.is_empty() {
         // It spares only the caller and init.
         let _ = sys::process::kill(-1, libc::SIGKILL);
@@ -84,7 +83,6 @@ pub(super) fn run(launch: &Launch, client: &mut Connection, shared: &File) -> Re
     }
     // It stays while something runs in it.
     let _ = fs::remove_dir(&job.cgroup);
-    syncfs(shared).cannot("write the files to the host")?;
     client.queue(&Reply::Ended(outcome), &[]);
     client.drain(None)
 }
