@@ -179,6 +179,8 @@ pub(crate) struct Finder {
     linked: BTreeSet<PathBuf>,
     /// The folders with secrets that are not pinned.
     movable: BTreeSet<PathBuf>,
+    /// The caller's folders in writable grants that the last scan could not look into.
+    closed: Vec<PathBuf>,
     /// What else the last scan depended on.
     dependencies: HashMap<OsString, Option<Stamp>>,
     needs_rescan: bool,
@@ -237,6 +239,7 @@ impl Finder {
     /// `new` are those of `grants` that no sandbox has had yet.
     pub(crate) fn find(&mut self, grants: &[Granted], new: &[Granted]) -> Result<Guards> {
         (self.dependencies, self.needs_rescan) = (HashMap::new(), false);
+        self.closed.clear();
         let mut scan = Scan {
             finder: self,
             grants,

@@ -136,10 +136,12 @@ impl Scan<'_> {
     fn lock(&mut self, guard: Guard) -> Result<()> {
         let folder = &guard.entry;
         let overrides = self.is_open_to_root(folder);
-        let is_ours =
-            overrides || fs::metadata(folder).is_ok_and(|it| it.uid() == geteuid().as_raw());
+        let is_callers = fs::metadata(folder).is_ok_and(|it| it.uid() == geteuid().as_raw());
+        if is_callers && self.is_written(folder) {
+            self.finder.closed.push(folder.clone());
+        }
         let can_open = |it: &Granted| (it.writable || overrides) && folder.starts_with(&it.source);
-        if !(is_ours && self.new.iter().any(can_open)) {
+        if !((overrides || is_callers) && self.new.iter().any(can_open)) {
             return Ok(());
         }
         if self.new.iter().any(|it| it.source == *folder) {

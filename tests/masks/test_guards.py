@@ -103,6 +103,25 @@ def test_new_ones_are_set_aside_and_named(hutch, without):
         assert (project / f"{name}{ASIDE}").read_text() == "x\n"
 
 
+@pytest.mark.parametrize("mode", [0, 0o100, 0o400])
+@pytest.mark.parametrize("is_live", [False, True])
+def test_closing_its_folder_does_not_hide_a_new_one(hutch, mode, is_live):
+    project = fill(hutch, ["a/own/.mcp.json", "shut/.mcp.json"])
+    (project / "shut").chmod(0)
+    script = f"mkdir -p a/b/c; echo x >a/b/c/.mcp.json; chmod {mode:o} a/b/c a/b a"
+    if is_live:
+        with started(hutch, "--rw", project, "--cwd", project) as box:
+            assert box.sh(script).code == 0
+    else:
+        assert hutch.sh(script, "--rw", ".", cwd=project).messages("aside")
+    for name, left in {"shut": 0, "a": mode, "a/b": mode}.items():
+        assert (project / name).stat().st_mode & 0o577 == left
+        (project / name).chmod(0o700)
+    (project / "a/b/c").chmod(0o700)
+    found = sorted(str(it.relative_to(project)) for it in project.rglob(".mcp.json*"))
+    assert found == [f"a/b/c/.mcp.json{ASIDE}", "a/own/.mcp.json", "shut/.mcp.json"]
+
+
 @pytest.mark.parametrize(
     "script",
     [

@@ -11,6 +11,7 @@ mod checkouts;
 mod covers;
 mod file_grants;
 mod planted;
+mod reopened;
 
 use std::{
     fs::File,
@@ -276,7 +277,10 @@ impl MaskWatcher {
         if has_ended && can_write {
             (state.finder).follow_gitlinks(&state.guards, state.authors.began);
         }
-        let is_due = has_ended && state.authors.has_pending_work();
+        let is_last = trigger == Trigger::Last;
+        let is_due = has_ended && state.authors.has_pending_work()
+            || is_last && !state.finder.closed.is_empty();
+        let mut reopened = reopened::Reopened::default();
         let (mut notes, mut has_lost_ignore_file) = (Vec::new(), false);
         // A setting that is taken out no longer leads to the files that it named.
         for _ in 0..4 {
@@ -285,15 +289,20 @@ impl MaskWatcher {
             }
             let was_whole = state.finder.cut_short().is_none();
             state.guards = state.finder.find(&grants, &[])?;
+            let mut window = Window::between(&state.activity, &sample());
+            let began = state.authors.began;
+            if is_last && let Some(all) = reopened.search(&mut state.finder, &grants, began)? {
+                // What shows only now may have been made at any time.
+                (state.guards, window.has_run) = (all, true);
+            }
             notes.extend(state.finder.cut_short().filter(|_| was_whole));
-            let window = Window::between(&state.activity, &sample());
             let (authors, guards) = (&mut state.authors, &state.guards);
             let (mut hosts, new_secrets) = authors.sort(guards, &grants, &state.finder, &window);
             if authors.check_configs(guards, &grants, &mut notes)? {
                 continue;
             }
             authors.undo_plants(&grants, has_ended, &mut notes)?;
-            if trigger != Trigger::Last {
+            if !is_last {
                 if init.plan.has_namespaces {
                     state.drafts.adopt(&mut hosts, &grants, &grants);
                 }

@@ -154,7 +154,7 @@ impl Authors {
     }
 }
 
-fn path_of(held: &impl AsRawFd) -> PathBuf {
+pub(super) fn path_of(held: &impl AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", held.as_raw_fd()).into()
 }
 
