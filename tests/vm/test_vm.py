@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-import vms
 from api_server import KEY
 from harness import PYTHON
 from hutchbox import Pool, Sandbox, SandboxError
@@ -88,7 +87,7 @@ except OSError:
 
 
 @pytest.mark.parametrize("suite", ["stable", "backports"])
-def test_a_write_outlasts_the_guest_and_a_shared_map_is_refused(hutch, vm, kernel, new_kernel, suite):
+def test_a_write_outlasts_the_guest_and_a_map_is_refused(hutch, vm, kernel, new_kernel, suite):
     file = hutch.write("project/file", "....")
     kernel = kernel if suite == "stable" else new_kernel
     options = (*vm[:2], f"--vm-kernel={kernel}", vm[3], "--rw=.", "--max-output=1K")

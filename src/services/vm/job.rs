@@ -49,11 +49,11 @@ pub(super) fn run(launch: &Launch, client: &mut Connection) -> Result<()> {
     if launch.argv.is_empty() {
         // It spares only the caller and init.
         let _ = sys::process::kill(-1, libc::SIGKILL);
-        let lost = || Notice::Fault(LOST.into());
-        return tell(
-            client,
-            await_sent().then_some(Notice::Started).unwrap_or_else(lost),
-        );
+        let notice = match await_sent() {
+            true => Notice::Started,
+            false => Notice::Fault(LOST.into()),
+        };
+        return tell(client, notice);
     }
     let errno = |error: io::Error| error.raw_os_error().unwrap_or(libc::EINVAL);
     if let Err(error) = fs::metadata(launch.cwd.join(".")) {
