@@ -20,6 +20,7 @@ use isolate::{Action, Rights, USER_ID};
 use launch::{
     Cannot, Error, Result, kernel_file,
     plan::{Environment, Layout, Plan, Program, limits},
+    quoted,
     spec::{ByteSize, HostRule, Hosts, Layer, Limit, Spec},
 };
 
@@ -170,6 +171,7 @@ impl Vm {
         let grants = plan.grants.iter().filter(|it| it.is_named);
         let shared = grants.map(|it| &it.dest).chain([&plan.home]).cloned();
         self.furnishing.shared = shared.chain(["/.hutch".into()]).collect();
+        self.furnishing.is_writable = plan.is_image;
         let local = hosts.filter(|it| it.hosts == Hosts::Loopback);
         self.furnishing.host_ports = local.flat_map(|it| it.port).collect();
         Ok(())
@@ -194,8 +196,14 @@ impl Vm {
                 ids.into()
             },
         };
-        let order =
-            serde_json::to_string(&order).map_err(|_| refusal("a path that is not UTF-8"))?;
+        let order = serde_json::to_string(&order).map_err(|_| {
+            let paths = self.furnishing.shared.iter().map(PathBuf::as_path);
+            let odd = paths.chain([cwd]).find(|it| it.to_str().is_none());
+            refusal(&format!(
+                "{}, which is not UTF-8,",
+                quoted(odd.unwrap_or(cwd))
+            ))
+        })?;
         let head = [format!("{FOLDER}/hutch"), SUBCOMMAND.into(), order].map(OsString::from);
         Program::new(&[&head, argv].concat(), environment, "/".as_ref(), &[])
     }

@@ -48,6 +48,8 @@ pub(crate) struct Wish {
 pub(crate) struct Furnishing {
     /// The places that the host may change or read meanwhile, of which nothing is cached.
     pub(crate) shared: Vec<PathBuf>,
+    /// Whether the root itself can be written, as an image's can.
+    pub(crate) is_writable: bool,
     /// Those of `--allow-net localhost:PORT`.
     pub(crate) host_ports: Vec<u16>,
     pub(crate) pids: Option<u64>,

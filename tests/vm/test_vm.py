@@ -39,6 +39,7 @@ def test_each_guest_has_the_time_and_random_numbers_of_its_own(hutch, vm):
 def test_files_arrive_and_a_change_under_cow_is_applied(hutch, vm):
     out, project = hutch.mkdir("out"), hutch.write("project/a", "old").parent
     script = f"""cat >{out}/big; cat {project}/a >{project}/b; chmod +x {project}/b
+        touch {hutch.folder}/beside || exit
         exec 3>/tmp/x 4</tmp/x; rm /tmp/x; echo scratch >&3; cat <&4 >/dev/stdout"""
     options = ("--rw", out, "--cow", project, "--workspace=w")
     assert hutch.sh(script, *vm, *options, input="x" * 3_000_000).out == "scratch"
@@ -72,36 +73,6 @@ def test_a_full_scratch_space_and_an_output_that_fails_are_errors(hutch, vm):
     result = hutch.outside("sh", "-c", script)
     assert (result.code, result.stdout, result.stderr.split()[0]) == (125, "1\n", "after")
     assert result.messages("no space left")
-
-
-UNCLOSED = """
-import mmap, os
-file = open("file", "r+b", buffering=0)
-try:
-    mmap.mmap(file.fileno(), 4)
-except OSError:
-    file.write(b"abcd")
-    os.write(1, bytes(2000))
-    os.read(os.pipe()[0], 1)
-"""
-
-
-@pytest.mark.parametrize("suite", ["stable", "backports"])
-def test_a_write_outlasts_the_guest_and_a_map_is_refused(hutch, vm, kernel, new_kernel, suite):
-    file = hutch.write("project/file", "....")
-    kernel = kernel if suite == "stable" else new_kernel
-    options = (*vm[:2], f"--vm-kernel={kernel}", vm[3], "--rw=.", "--max-output=1K")
-    result = hutch.python(UNCLOSED, *options, cwd=file.parent)
-    assert (file.read_text(), result.report["status"]) == ("abcd", "output"), result
-
-
-def test_two_writers_lose_no_line_that_they_append(hutch, vm, new_kernel):
-    script = """for folder in . ~; do
-        for who in a b; do for n in $(seq 100); do echo $who$n; done >>$folder/log & done
-        wait; wc -l <$folder/log
-    done"""
-    options = (*vm[:2], f"--vm-kernel={new_kernel}", vm[3], "--cow=.")
-    assert hutch.sh(script, *options, cwd=hutch.mkdir("project")).out == "200\n200"
 
 
 def test_a_guest_shares_its_kept_home_with_no_other_sandbox(hutch, vm):
@@ -242,6 +213,9 @@ def test_what_a_guest_lacks_is_named(hutch, vm, kernel):
     hutch.run("--vm-emulated", "true").assert_refused("add --vm")
     hutch.run(*vm[:3], "--memory=100M", "true").assert_refused("384M")
     hutch.run(*vm[:2], "--vm-kernel=missing", "true").assert_refused("--vm-kernel")
+    for text in ("", "text" * 999):
+        kernel_option = f"--vm-kernel={hutch.write('wrong', text)}"
+        hutch.run(*vm[:2], kernel_option, "true").assert_refused("wrong", "no Linux kernel")
     alone = hutch.write("vmlinux", kernel.read_bytes())
     hutch.run(*vm[:2], f"--vm-kernel={alone}", "true").assert_refused('"modules" beside it')
     if hutch.attempt_outside("open('/dev/kvm', 'r+b')") != "ok":

@@ -15,7 +15,7 @@ use nix::sys::{
 use nix::unistd::sync;
 use serde::de::DeserializeOwned;
 
-use super::{BOOTED, GATEWAY, GUEST, PULSE, Setup, Told, guest, job};
+use super::{BOOTED, GATEWAY, GUEST, PULSE, SHARE_PORT, Setup, Told, guest, job};
 use crate::{
     control::Connection,
     net::publish::join,
@@ -32,12 +32,13 @@ pub(super) fn main() -> Result<u8> {
     guest::boot()?;
     let listen = |port| TcpListener::bind((GUEST, port)).cannot("listen for the monitor");
     let (commands, dials) = (listen(COMMAND_PORT)?, listen(DIAL_PORT)?);
+    let shares = listen(SHARE_PORT)?;
     println!("{BOOTED}");
 
     let (monitor, _) = commands.accept().cannot("hear from the monitor")?;
     let mut monitor = Connection::to_client(monitor);
     let served = opening(&mut monitor).and_then(|setup: Setup| {
-        guest::furnish(&setup)?;
+        guest::furnish(&setup, move || from_host(shares.accept()?.0))?;
         // The host only counts the changes to an image's root once it has them.
         every_pulse(sync)?;
         every_pulse(guest::relieve_memory)?;

@@ -32,7 +32,13 @@ const PLUGINS: [&str; 3] = [
     "../lib/qemu",
 ];
 /// One that the kernel has no file for is taken to be built in.
-const MODULES: [&str; 4] = ["virtio_mmio", "virtio_net", "9pnet_virtio", "9p"];
+const MODULES: [&str; 5] = [
+    "virtio_mmio",
+    "virtio_net",
+    "9pnet_virtio",
+    "9pnet_fd",
+    "9p",
+];
 
 pub(super) struct Sources {
     qemu: PathBuf,
@@ -57,7 +63,15 @@ impl Sources {
             false => format!("/boot/vmlinuz-{}", release.trim()),
         };
         let kernel = kernel.unwrap_or(own.as_ref());
-        let readable = File::open(kernel).and_then(|mut it| it.read_exact(&mut [0]));
+        let readable = File::open(kernel).and_then(|file| {
+            let mut start = Vec::new();
+            file.take(1024).read_to_end(&mut start)?;
+            // A vmlinux, or a bzImage.
+            match start.starts_with(b"\x7fELF") || start.get(0x202..0x206) == Some(b"HdrS") {
+                true => Ok(()),
+                false => Err(io::Error::other("it is no Linux kernel for x86_64")),
+            }
+        });
         let kernel = readable.and(kernel.canonicalize()).map_err(|error| {
             Error::unsupported(format!(
                 "cannot read the guest's kernel {}: {}; name a readable one with --vm-kernel",

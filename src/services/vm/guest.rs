@@ -3,9 +3,9 @@
 use std::{
     fs::{self, File},
     io,
-    net::Ipv4Addr,
+    net::{Ipv4Addr, TcpStream},
     os::{
-        fd::AsFd,
+        fd::{AsFd, AsRawFd},
         unix::fs::{chroot, symlink},
     },
     path::Path,
@@ -23,7 +23,7 @@ use nix::{
     unistd::{Pid, sethostname},
 };
 
-use super::{GATEWAY, GUEST, Setup};
+use super::{GATEWAY, GUEST, Setup, share::LONGEST_MESSAGE};
 use crate::{
     net::{
         names,
@@ -160,8 +160,8 @@ fn connect(card: u32) -> nix::Result<()> {
     requests.send(socket(netlink, SockType::Raw, flags, SockProtocol::NetlinkRoute)?.as_fd())
 }
 
-/// Moves into the sandbox's root.
-pub(super) fn furnish(setup: &Setup) -> Result<()> {
+/// Moves into the sandbox's root. `share` gives a connection on which that is served.
+pub(super) fn furnish(setup: &Setup, share: impl Fn() -> io::Result<TcpStream>) -> Result<()> {
     // Every guest starts from the same memory.
     sys::guest::reseed(&setup.seed).cannot("seed the generator of random numbers")?;
     ClockId::CLOCK_REALTIME
@@ -172,16 +172,23 @@ pub(super) fn furnish(setup: &Setup) -> Result<()> {
     set(format!("{WORK}/pids.max"), pids)?;
     // With any cache, a limit that ends the guest would drop writes that had succeeded. One for maps
     // alone ("mmap,directio") makes Linux 6.12 lose lines that two processes append.
-    for (tag, cache) in [("cached", "loose"), ("shared", "none")] {
-        let options = format!("trans=virtio,version=9p2000.L,msize=512000,cache={cache}");
-        new_mount("9p", tag, format!("/{tag}"), &options)?;
+    for (place, cache, is_changing) in [
+        ("/cached", "loose", wanted.is_writable),
+        ("/shared", "none", true),
+    ] {
+        let host = is_changing.then(&share).transpose();
+        let host = host.cannot("hear from the monitor")?;
+        let over = |it: &TcpStream| format!("fd,rfdno={0},wfdno={0}", it.as_raw_fd());
+        let way = host.as_ref().map_or("virtio".into(), over);
+        let options = format!("trans={way},version=9p2000.L,msize={LONGEST_MESSAGE},cache={cache}");
+        new_mount("9p", "system", place, &options)?;
     }
     let below =
         |top: &str, path: &Path| Path::new(top).join(path.strip_prefix("/").unwrap_or(path));
     for path in &wanted.shared {
         bind(below("/shared", path), below("/cached", path))?;
     }
-    // Over 9p, many calls fail on a file that has been unlinked, as temporary ones are.
+    // In memory they are quicker, and can be mapped.
     let most = number(WORK, "memory.max") / 2;
     let size = format!("size={}", wanted.disk.map_or(most, |it| it.min(most)));
     new_mount("tmpfs", "scratch", "/scratch", &size)?;
@@ -190,7 +197,12 @@ pub(super) fn furnish(setup: &Setup) -> Result<()> {
         let _ = fs::create_dir("/dev/shm");
         if !wanted.shared.iter().any(|it| is_shared(it)) && is_folder(place) {
             let own = Path::new("/scratch").join(place.replace('/', "-"));
-            mirror(place.as_ref(), &own)?;
+            let writable = if wanted.is_writable {
+                "/cached"
+            } else {
+                "/shared"
+            };
+            mirror(place.replace("/cached", writable).as_ref(), &own)?;
             bind(own, place)?;
         }
     }

@@ -6,6 +6,7 @@ mod files;
 mod guest;
 mod job;
 mod monitor;
+mod share;
 mod stand_in;
 mod supplier;
 
@@ -24,6 +25,8 @@ const NETWORK: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 0);
 /// It stands for the sandbox's 127.0.0.1.
 const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 2);
 const GUEST: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 15);
+/// The agent takes the connections on which the files are served here.
+const SHARE_PORT: u16 = 61003;
 /// What a new guest writes to its console once it can be saved.
 const BOOTED: &str = "hutch: the guest has booted";
 /// The agent shows that it is alive so often.

@@ -16,7 +16,7 @@ use launch::{Cannot, Error, Result, has_passed, holds, kernel_file, lock, spawn_
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use serde_json::{Value, json};
 
-use super::{BOOTED, GUEST, NETWORK};
+use super::{BOOTED, GUEST, NETWORK, SHARE_PORT};
 use crate::{
     helper::Channel,
     vm::wire::{COMMAND_PORT, DIAL_PORT, DOOR, FOLDER, Machine, SUBCOMMAND},
@@ -60,12 +60,6 @@ fn command_line(machine: Machine, orders: i32, is_new: bool) -> Command {
         megabytes, cores, ..
     } = machine;
     let forward = |port| format!("hostfwd=tcp:{DOOR}:{port}-{GUEST}:{port}");
-    let share = |tag| {
-        format!(
-            "-fsdev local,id={tag},path=/,security_model=none,multidevs=remap \
-             -device virtio-9p-device,fsdev={tag},mount_tag={tag}"
-        )
-    };
     let words = [
         format!("--inhibit-cache --library-path {FOLDER} {FOLDER}/qemu -L {FOLDER}"),
         format!(
@@ -73,12 +67,11 @@ fn command_line(machine: Machine, orders: i32, is_new: bool) -> Command {
         ),
         "-nodefaults -no-user-config -display none -no-reboot -serial stdio".into(),
         format!("-chardev socket,id=orders,fd={orders} -mon orders,mode=control"),
-        share("cached"),
-        share("shared"),
+        "-fsdev local,id=system,path=/,security_model=none,multidevs=remap,readonly=on".into(),
+        "-device virtio-9p-device,fsdev=system,mount_tag=system".into(),
         format!(
-            "-netdev user,id=net,ipv6=off,net={NETWORK}/24,{},{}",
-            forward(COMMAND_PORT),
-            forward(DIAL_PORT)
+            "-netdev user,id=net,ipv6=off,net={NETWORK}/24,{}",
+            [COMMAND_PORT, DIAL_PORT, SHARE_PORT].map(forward).join(",")
         ),
         "-device virtio-net-device,netdev=net".into(),
         match is_new {

@@ -23,14 +23,17 @@ use launch::{
 };
 use nix::poll::PollFlags;
 use nix::sys::{
+    resource::{Resource, getrlimit, setrlimit},
     signal::{SigSet, Signal},
+    stat::{Mode, umask},
     termios::{SetArg, cfmakeraw, tcgetattr, tcsetattr},
 };
 
 use super::{
-    Launch, PULSE, Setup, Told, Wiring,
+    Launch, PULSE, SHARE_PORT, Setup, Told, Wiring,
     job::{LOST, STALL_TIME},
     monitor::Monitor,
+    share,
 };
 use crate::{
     control::{Connection, Reply, Request, Stream},
@@ -116,7 +119,7 @@ fn run(order: Order, argv: &[OsString], line: &Arc<Channel>) -> Result<Notice> {
 
 /// A stop waits for what the commands have sent, as it does without a guest.
 fn shut_down() -> Result<Notice> {
-    let mut agent = Connection::to_client(connect()?);
+    let mut agent = Connection::to_client(connect(COMMAND_PORT)?);
     agent.queue(&Launch::default(), &[]);
     agent.drain(None)?;
     match hear(&mut agent) {
@@ -132,14 +135,23 @@ fn gone() -> Error {
     Error::setup("the guest stopped")
 }
 
-fn connect() -> Result<TcpStream> {
-    let socket = TcpStream::connect((DOOR, COMMAND_PORT)).map_err(|_| gone())?;
+fn connect(port: u16) -> Result<TcpStream> {
+    let socket = TcpStream::connect((DOOR, port)).map_err(|_| gone())?;
     socket.set_nodelay(true).cannot("reach the guest")?;
     Ok(socket)
 }
 
 fn set_up(machine: Machine, mut furnishing: Furnishing) -> Result<(Monitor, Connection)> {
+    // Each file that the guest holds takes a descriptor, and the guest applies its own umask.
+    let files = Resource::RLIMIT_NOFILE;
+    (getrlimit(files).and_then(|(_, most)| setrlimit(files, most, most)))
+        .cannot("raise a limit")?;
+    umask(Mode::empty());
     let monitor = Monitor::restore(machine)?;
+    for _ in 0..=usize::from(furnishing.is_writable) {
+        let guest = connect(SHARE_PORT)?;
+        spawn_thread(move || share::serve(&guest)).cannot("start a thread")?;
+    }
     // The guest mounts them before it is in its root, where links would lead astray.
     furnishing.shared = furnishing
         .shared
@@ -151,7 +163,7 @@ fn set_up(machine: Machine, mut furnishing: Furnishing) -> Result<(Monitor, Conn
         seed: sys::random().cannot("make a seed for the guest")?,
         now: UNIX_EPOCH.elapsed().unwrap_or_default(),
     };
-    let mut agent = Connection::to_client(connect()?);
+    let mut agent = Connection::to_client(connect(COMMAND_PORT)?);
     agent.queue(&setup, &[]);
     agent.drain(None)?;
     match hear(&mut agent).map_err(|error| monitor.explain(&error.to_string()))? {
@@ -281,7 +293,7 @@ impl Foreground for Remote {
 }
 
 fn attend(launch: &Launch, signals: Signals, line: &Channel) -> Result<Notice> {
-    let socket = connect()?;
+    let socket = connect(COMMAND_PORT)?;
     let mut sender = Connection::to_client(socket.try_clone().cannot("reach the guest")?);
     sender.queue(launch, &[]);
     sender.drain(None)?;

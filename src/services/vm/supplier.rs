@@ -123,7 +123,9 @@ fn save(files: &Path, machine: Machine, folder: &Path) -> Result<()> {
     let streams = streams().cannot("save the guest")?;
     let mut run = (prepared.launch(&[], streams, Keyboard::Lines)).map_err(
         |error| match machine.is_emulated {
-            true => error,
+            true => Error::setup(format!(
+                "{error}; check the kernel, which --vm-kernel names"
+            )),
             false => Error::unsupported(format!(
                 "/dev/kvm opens, but {error}; this is common inside another virtual machine, so \
                  use a host with working KVM, {INSTEAD}"
