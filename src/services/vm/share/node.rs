@@ -26,6 +26,8 @@ const MOST_EMPTY_READS: u32 = 100;
 #[derive(Clone)]
 pub(super) struct Node {
     handle: Rc<OwnedFd>,
+    /// The folder and the name by which it was found.
+    place: Option<(Rc<OwnedFd>, Rc<[u8]>)>,
     /// The guest's user who holds it, and owns what is made in it.
     user: u32,
 }
@@ -66,12 +68,22 @@ pub(super) fn describe(it: &Stat) -> Reply {
 impl Node {
     pub(super) fn open(folder: impl AsFd, name: &[u8], user: u32) -> Result<Self> {
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let handle = fs::openat(folder, name, flags, Mode::empty())?.into();
-        Ok(Self { handle, user })
+        let handle = fs::openat(folder, name, flags, Mode::empty())?;
+        Ok(Self::new(handle, user))
+    }
+
+    fn new(handle: OwnedFd, user: u32) -> Self {
+        let (handle, place) = (handle.into(), None);
+        Self {
+            handle,
+            place,
+            user,
+        }
     }
 
     pub(super) fn entry(&self, name: &[u8]) -> Result<Self> {
-        Self::open(self, name, self.user)
+        let place = Some((Rc::clone(&self.handle), name.into()));
+        Self::open(self, name, self.user).map(|it| Self { place, ..it })
     }
 
     /// It leads to the file itself, even if that is a link or has no name left.
@@ -85,7 +97,17 @@ impl Node {
 
     pub(super) fn reopen(&self, flags: u32) -> Result<Opened> {
         let flags = open_flags(flags) - OFlags::EXCL;
-        Opened::new(fs::open(self.path(), flags, Mode::empty())?)
+        match fs::open(self.path(), flags, Mode::empty()) {
+            Err(Errno::ACCESS) if !flags.intersects(OFlags::ACCMODE | OFlags::TRUNC) => {}
+            file => return Opened::new(file?),
+        }
+        // A policy allows a read only by the file's name.
+        let (folder, name) = self.place.as_ref().ok_or(Errno::ACCESS)?;
+        let file = fs::openat(folder, &**name, flags | OFlags::NOFOLLOW, Mode::empty())?;
+        let (file, ours) = (Opened::new(file)?, fs::fstat(self)?);
+        // The guest then looks the name up again.
+        let is_ours = file.id == (ours.st_dev, ours.st_ino);
+        is_ours.then_some(file).ok_or(Errno::STALE)
     }
 
     pub(super) fn create(
@@ -97,8 +119,8 @@ impl Node {
     ) -> Result<(Self, Opened)> {
         let flags = open_flags(flags) | OFlags::CREATE | OFlags::NOFOLLOW;
         let file = fs::openat(self, name, flags, mode)?;
-        let (handle, user) = (io::fcntl_dupfd_cloexec(&file, 0)?.into(), self.user);
-        Ok((Self { handle, user }.given_to(group), Opened::new(file)?))
+        let new = Self::new(io::fcntl_dupfd_cloexec(&file, 0)?, self.user);
+        Ok((new.given_to(group), Opened::new(file)?))
     }
 
     /// For a new file. Outside an image's root there is only one owner to be had.
