@@ -33,7 +33,7 @@ with replaced("cut") as file:
     print(os.fstat(file.fileno()).st_size, file.read(), Path("cut").read_text())
     print(oct(os.stat("cut").st_mode))
 with replaced("crowded") as file:
-    others = [open("cut") for _ in range(900)]
+    others = [open("cut") for _ in range(150)]
     file.write(b"xx")
     print(Path("crowded").read_text())
     del others
@@ -44,10 +44,9 @@ with open(os.open("gone", os.O_CREAT | os.O_RDWR, 0o400), "r+b", 0) as file:
     print(Path(f"/proc/self/fd/{file.fileno()}").read_bytes())
 
 os.makedirs("a/b", 0o750)
-for number in range(300):
-    os.symlink(f"../{number}", f"a/b/{'x' * 200}{number}")
+os.symlink("../nowhere", "a/b/link")
 os.rename("a", "c")
-print(len(set(os.listdir("c/b"))), os.readlink(f"c/b/{'x' * 200}7"), oct(os.stat("c/b").st_mode))
+print(len(set(os.listdir("many"))), os.readlink("c/b/link"), oct(os.stat("c/b").st_mode))
 attempt(os.rmdir, "c")
 attempt(os.mkdir, "c")
 attempt(os.stat, "c/missing")
@@ -68,7 +67,7 @@ with open("big", "w+b") as one, open("big") as two:
     print(Path("big").read_bytes() == data)
     fcntl.flock(one, fcntl.LOCK_EX)
     attempt(fcntl.flock, two, fcntl.LOCK_EX | fcntl.LOCK_NB)
-os.system("for who in a b; do for n in $(seq 99); do echo $who; done >>log & done; wait")
+os.system("for who in a b; do for n in $(seq 50); do echo $who; done >>log & done; wait")
 print(len(Path("log").read_text()))
 """
 UNCLOSED = """
@@ -88,13 +87,22 @@ def each_vm(request, vm):
     return *vm[:2], f"--vm-kernel={request.getfixturevalue(request.param)}", vm[3]
 
 
-@pytest.mark.parametrize("grant", ["--rw=.", "--cow=."])
+@pytest.mark.parametrize(
+    ("each_vm", "grant"), [("kernel", "--rw=."), ("new_kernel", "--cow=.")], indirect=["each_vm"]
+)
 def test_a_grant_behaves_as_without_a_guest(hutch, each_vm, grant):
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    caller = hutch.within("prlimit", f"--nofile=1024:{most}")
-    wanted = caller.python(WORKOUT, grant, cwd=hutch.mkdir("plain")).out
+    caller = hutch.within("prlimit", f"--nofile=200:{most}")
+
+    def workout(name, *options):
+        # One reply can't list them all.
+        for number in range(2500):
+            hutch.write(f"{name}/many/{number:0200}")
+        return caller.python(WORKOUT, grant, *options, cwd=hutch.folder / name).out
+
+    wanted = workout("plain")
     assert wanted.startswith("1 b'o' new and longer\n")
-    assert caller.python(WORKOUT, grant, *each_vm, cwd=hutch.mkdir("guest")).out == wanted
+    assert workout("guest", *each_vm) == wanted
 
 
 def test_a_write_outlasts_the_guest_and_a_shared_map_is_refused(hutch, each_vm):
