@@ -30,7 +30,6 @@ SECTIONS {
 	*.a:getrusage.o(.text*)
 	*.a:internal_statvfs.o(.text*)
 	*.a:ioctl.o(.text*)
-	*.a:malloc.o(.text*)
 	*.a:memcmp-evex-movbe.o(.text*)
 	*.a:memmove-avx512-unaligned-erms.o(.text*)
 	*.a:memset-avx512-unaligned-erms.o(.text*)
@@ -216,7 +215,6 @@ SECTIONS {
 	.text._ZN87_$LT$I$u20$as$u20$core..iter..traits..iterator..Iterator..advance_by..SpecAdvanceBy$GT$15spec_advance_by17h*
 	.text._ZN8hutchbox3net6inside6Inside4open17h*
 	.text._ZN8hutchbox5image7changes*
-	.text._ZN8hutchbox5masks6places6Covers3add17h*
 	.text._ZN8hutchbox6mounts6Mounts3run*
 	.text._ZN90_$LT$core..str..iter..Split*
 	.text._ZN96_$LT$nix..sys..signal..SigSet$u20$as$u20$core..convert..From*
@@ -264,6 +262,7 @@ SECTIONS {
 	*.a:libc-tls.o(.text*)
 	*.a:libc_early_init.o(.text*)
 	*.a:lseek64.o(.text*)
+	*.a:malloc.o(.text*)
 	*.a:memchr.o(.text*)
 	*.a:memcmp.o(.text*)
 	*.a:memcpy.o(.text*)
@@ -730,6 +729,7 @@ SECTIONS {
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$15append_elements*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$16into_boxed_slice*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$4push*
+	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$5clear*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$6remove*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$6retain28_$u7b$$u7b$closure*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$6splice*
@@ -1118,6 +1118,7 @@ SECTIONS {
 	.text._ZN4core3ptr60drop_in_place$LT$hutchbox_launch..resolver..PathResolver*
 	.text._ZN4core3ptr61drop_in_place$LT$$u5b$hutchbox..git..config..Setting*
 	.text._ZN4core3ptr65drop_in_place$LT$core..option..Option$LT$std..fs..ReadDir$GT$$GT$17h*
+	.text._ZN4core3ptr65drop_in_place$LT$hutchbox..masks..watcher..reopened..Reopened*
 	.text._ZN4core3ptr66drop_in_place$LT$core..option..Option*
 	.text._ZN4core3ptr69drop_in_place$LT$alloc..borrow..Cow$LT$core..ffi..c_str..CStr$GT$$GT$17h*
 	.text._ZN4core3ptr69drop_in_place$LT$alloc..vec..Vec$LT$alloc..vec..Vec$LT$u8$GT$$GT$$GT$17h*
@@ -1636,6 +1637,7 @@ SECTIONS {
   /* A script, with toolchains and a log */
   .text.8 : {
 	*.a:clock_getcpuclockid.o(.text*)
+	*.a:lowlevellock.o(.text*)
 	*.a:pipe2.o(.text*)
 	*(
 	.text._RINvNt*4core3ptr13drop_in_placeNtNtNt*3std2io5error5ErrorE*
@@ -1830,7 +1832,8 @@ SECTIONS {
 	.text._ZN97_$LT$toml..de..deserializer..value..ValueDeserializer*
 	.text._ZN98_$LT$hutchbox..terminal..screen..Screen*
 	.text._ZN99_$LT$serde_core..de..value..CowStrDeserializer*
-	.text._ZN9hashbrown*
+	.text._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$3get*
+	.text._ZN9hashbrown3raw*
 	.text.unlikely._ZN4core3str*
 	)
   }

@@ -134,3 +134,8 @@ def test_an_images_root_truncates_the_file_that_is_open(in_image, vm):
     script = """echo old >/a; exec 3<>/a; echo new >/b; mv /b /a
         truncate -s 2 /proc/self/fd/3; cat /a - <&3"""
     assert in_image.sh(script, *vm).out == "new\nol"
+
+
+def test_an_image_can_have_more_files_than_the_caller_may_open(in_image, vm):
+    script = "mkdir /many; cd /many; for n in $(seq 1500); do : >$n; done; ls | wc -l"
+    assert in_image.within("prlimit", "--nofile=1024").sh(script, *vm).out == "1500"

@@ -39,8 +39,12 @@ pub(super) fn main() -> Result<u8> {
     let mut monitor = Connection::to_client(monitor);
     let served = opening(&mut monitor).and_then(|setup: Setup| {
         guest::furnish(&setup, move || from_host(shares.accept()?.0))?;
-        // The host only counts the changes to an image's root once it has them.
-        every_pulse(sync)?;
+        if setup.furnishing.is_writable {
+            // The host only counts the changes to an image's root once it has them.
+            every_pulse(sync)?;
+            let most = setup.most_files / 4;
+            every_pulse(move || guest::forget_files_over(most))?;
+        }
         every_pulse(guest::relieve_memory)?;
         for &port in &setup.furnishing.host_ports {
             // Two rules may name one port.
@@ -60,7 +64,7 @@ pub(super) fn main() -> Result<u8> {
     }
 }
 
-fn every_pulse(chore: fn()) -> Result<()> {
+fn every_pulse(chore: impl Fn() + Send + 'static) -> Result<()> {
     let repeat = move || loop {
         thread::sleep(PULSE);
         chore();

@@ -271,3 +271,12 @@ pub(super) fn relieve_memory() {
         }
     }
 }
+
+/// Each name that is cached takes one of the host's descriptors.
+pub(super) fn forget_files_over(most: u64) {
+    let state = kernel_file::read_text("/proc/sys/fs/dentry-state").unwrap_or_default();
+    let counts = Vec::from_iter(state.split_whitespace().flat_map(str::parse::<u64>));
+    if matches!(counts[..], [_, unused, _, _, missing, ..] if unused > most + missing) {
+        let _ = set("/proc/sys/vm/drop_caches", "2");
+    }
+}

@@ -36,6 +36,8 @@ const PULSE: Duration = Duration::from_secs(1);
 #[derive(Serialize, Deserialize)]
 struct Setup {
     furnishing: Furnishing,
+    /// How many descriptors the stand-in may have.
+    most_files: u64,
     seed: [u8; 32],
     /// Since 1970.
     now: Duration,

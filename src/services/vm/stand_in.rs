@@ -143,9 +143,8 @@ fn connect(port: u16) -> Result<TcpStream> {
 
 fn set_up(machine: Machine, mut furnishing: Furnishing) -> Result<(Monitor, Connection)> {
     // Each file that the guest holds takes a descriptor, and the guest applies its own umask.
-    let files = Resource::RLIMIT_NOFILE;
-    (getrlimit(files).and_then(|(_, most)| setrlimit(files, most, most)))
-        .cannot("raise a limit")?;
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).cannot("read a limit")?;
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).cannot("raise a limit")?;
     umask(Mode::empty());
     let monitor = Monitor::restore(machine)?;
     for _ in 0..=usize::from(furnishing.is_writable) {
@@ -160,6 +159,7 @@ fn set_up(machine: Machine, mut furnishing: Furnishing) -> Result<(Monitor, Conn
         .collect();
     let setup = Setup {
         furnishing,
+        most_files,
         seed: sys::random().cannot("make a seed for the guest")?,
         now: UNIX_EPOCH.elapsed().unwrap_or_default(),
     };
