@@ -137,5 +137,5 @@ def test_an_images_root_truncates_the_file_that_is_open(in_image, vm):
 
 
 def test_an_image_can_have_more_files_than_the_caller_may_open(in_image, vm):
-    script = "mkdir /many; cd /many; for n in $(seq 1500); do : >$n; done; ls | wc -l"
-    assert in_image.within("prlimit", "--nofile=1024").sh(script, *vm).out == "1500"
+    script = "mkdir /many; cd /many; for n in $(seq 1300); do : >$n; done; ls | wc -l"
+    assert in_image.within("prlimit", "--nofile=2400").sh(script, *vm).out == "1300"

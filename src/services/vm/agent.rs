@@ -42,7 +42,7 @@ pub(super) fn main() -> Result<u8> {
         if setup.furnishing.is_writable {
             // The host only counts the changes to an image's root once it has them.
             every_pulse(sync)?;
-            let most = setup.most_files / 4;
+            let most = setup.most_files / 8;
             every_pulse(move || guest::forget_files_over(most))?;
         }
         every_pulse(guest::relieve_memory)?;
