@@ -25,7 +25,6 @@ use crate::{
 /// With KVM a boot takes a second or two, or else never ends.
 const BOOT_TIME: Duration = Duration::from_secs(8);
 const PATIENCE: Duration = Duration::from_secs(90);
-const MOST_BOOTS: usize = 4;
 const PAUSE: Duration = Duration::from_millis(2);
 /// So much of the end of the console is kept, to explain a failure.
 const LAST_WORDS: usize = 8192;
@@ -44,8 +43,9 @@ fn command_line(machine: Machine, orders: i32, is_new: bool) -> Command {
     let mut kernel =
         "console=ttyS0 earlyprintk=ttyS0 quiet panic=-1 reboot=t cryptomgr.notests".to_owned();
     let processor = match machine.is_emulated {
-        // Five-level page tables, SMAP and "fast" string copies cost the emulator time.
-        true => "-accel tcg,tb-size=64 -cpu max,la57=off,smap=off,erms=off,fsrm=off",
+        // Five-level page tables, SMAP and "fast" string copies cost the emulator time. The kernel
+        // does not set up the old interrupt controller, and takes a tick of that for a divide error.
+        true => "-M pic=off -accel tcg,tb-size=64 -cpu max,la57=off,smap=off,erms=off,fsrm=off",
         false => "-accel kvm -cpu host",
     };
     if machine.is_emulated {
@@ -119,19 +119,10 @@ impl Monitor {
     /// Returns once the guest waits for its setup.
     pub(super) fn boot(machine: Machine) -> Result<Self> {
         let time = [BOOT_TIME, PATIENCE][usize::from(machine.is_emulated)];
-        let (late, mut tries) = (format!("no guest booted within {}s", time.as_secs()), 1);
-        loop {
-            let mut monitor = Self::start(machine, true)?;
-            let booted = monitor.wait(time, &late, |it| Ok(holds(&lock(&it.console), BOOTED)));
-            // On a busy host, an emulated kernel now and then dies before it has started init.
-            let is_mishap = machine.is_emulated
-                && matches!(monitor.qemu.try_wait(), Ok(Some(_)))
-                && !holds(&lock(&monitor.console), "hutch: ");
-            if booted.is_ok() || !is_mishap || tries == MOST_BOOTS {
-                return booted.map(|()| monitor);
-            }
-            tries += 1;
-        }
+        let late = format!("no guest booted within {}s", time.as_secs());
+        let mut monitor = Self::start(machine, true)?;
+        monitor.wait(time, &late, |it| Ok(holds(&lock(&it.console), BOOTED)))?;
+        Ok(monitor)
     }
 
     pub(super) fn restore(machine: Machine) -> Result<Self> {
