@@ -28,6 +28,8 @@ const TLS_ALERT: u8 = 21;
 const TLS_DATA: u8 = 23;
 /// How long a peer may take no bytes at all, once their sender has gone.
 pub(super) const STALL_TIME: Duration = Duration::from_secs(5);
+/// A client that has refused our certificate says so as it exits, and the user is to be told.
+const HEARING_TIME: Duration = Duration::from_millis(500);
 /// No event says that a socket which has been shut has sent its last byte.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(200);
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);
@@ -92,6 +94,12 @@ pub(super) fn complete(firewall: &Firewall, supervisor: &Channel) {
             }
         }
         let Some(pending) = pending else {
+            let is_unheard = |it: &OpenConnection| it.account.is_intercepted && it.server.is_none();
+            if began.elapsed() < HEARING_TIME && state.connections.values().any(is_unheard) {
+                drop(state);
+                thread::sleep(SHORTEST_PAUSE);
+                continue;
+            }
             let why = "the server did not take it";
             break state.lost.take().map(|it| (it, why.into()));
         };

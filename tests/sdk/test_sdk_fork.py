@@ -25,7 +25,7 @@ def template_of(pool):
     """The pids of its supervisor and of its interpreter."""
     supervisor = pool._stock.forker._template.box.info()["pid"]
     below = host.descendants(supervisor)
-    return supervisor, next(it for it in below if "python" in host.status(it)["Name"])
+    return supervisor, next(it for it in below if "python" in host.status(it).get("Name", ""))
 
 
 @pytest.mark.parametrize("fork", [False, True])

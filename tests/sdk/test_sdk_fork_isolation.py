@@ -132,7 +132,9 @@ open("/tmp/of-template", "w").close()
         """)[0]
         assert sorted(held) == [0, 1, 2, 60, 61, 62]
         of_template = [
-            it for it in host.descendants(template["pid"]) if "python" in host.status(it)["Name"]
+            it
+            for it in host.descendants(template["pid"])
+            if "python" in host.status(it).get("Name", "")
         ]
         assert [host.status(it)["NSpid"].split()[-1] for it in of_template] == [str(pid)]
         if os.geteuid() in (0, hutch.caller.uid):
