@@ -18,15 +18,15 @@ use launch::{
     plan::{Granted, Layout, Plan, Root, c_path},
     spec::Spec,
 };
+use rustix::{
+    fs::{FlockOperation, flock},
+    io::Errno,
+};
 
 use self::store::{FILES, place_of};
 pub(crate) use self::store::{Listed, Turn, discard, list, prune};
 use super::workspace::lock;
 use crate::git::portable;
-use rustix::{
-    fs::{FlockOperation, flock},
-    io::Errno,
-};
 
 /// This file is not empty while a rollback has changed a part of the home.
 const ROLLING_BACK: &str = "rolling-back";
@@ -71,12 +71,13 @@ impl KeptHome {
             true => FlockOperation::NonBlockingLockExclusive,
             false => FlockOperation::NonBlockingLockShared,
         };
-        if flock(&lock, sharing) == Err(Errno::WOULDBLOCK) {
-            return Err(Error::invalid(format!(
+        match flock(&lock, sharing) {
+            Err(Errno::WOULDBLOCK) => Err(Error::invalid(format!(
                 "the home {name} is in use, and a sandbox with --vm can't share one, as its file \
                  locks stay in its guest; stop the other sandbox, or use another --home"
-            )));
-        }
+            ))),
+            locked => locked.map_err(io::Error::from).cannot(action),
+        }?;
         let join = || -> io::Result<Self> {
             let home = Self {
                 name: name.clone(),
