@@ -179,7 +179,9 @@ pub(crate) struct Finder {
     linked: BTreeSet<PathBuf>,
     /// The folders with secrets that are not pinned.
     movable: BTreeSet<PathBuf>,
-    /// The caller's folders in writable grants that the last scan could not look into.
+    /// The folders that were masked at their grant, as they could not be looked into.
+    locked: Vec<Stamp>,
+    /// The caller's other folders in writable grants that the last scan could not look into.
     closed: Vec<PathBuf>,
     /// What else the last scan depended on.
     dependencies: HashMap<OsString, Option<Stamp>>,

@@ -137,11 +137,14 @@ impl Scan<'_> {
         let folder = &guard.entry;
         let overrides = self.is_open_to_root(folder);
         let is_callers = fs::metadata(folder).is_ok_and(|it| it.uid() == geteuid().as_raw());
-        if is_callers && self.is_written(folder) {
-            self.finder.closed.push(folder.clone());
-        }
+        let Ok(stamp) = Stamp::of(folder) else {
+            return Ok(());
+        };
         let can_open = |it: &Granted| (it.writable || overrides) && folder.starts_with(&it.source);
         if !((overrides || is_callers) && self.new.iter().any(can_open)) {
+            if is_callers && self.is_written(folder) && !self.finder.locked.contains(&stamp) {
+                self.finder.closed.push(folder.clone());
+            }
             return Ok(());
         }
         if self.new.iter().any(|it| it.source == *folder) {
@@ -150,8 +153,9 @@ impl Scan<'_> {
                 quoted(folder)
             )));
         }
-        let stand_in = Stamp::of(folder).map(|it| stand_in::closed(&it));
-        (self.guards.found).extend(stand_in.map(|stand_in| Guard { stand_in, ..guard }));
+        self.finder.locked.push(stamp);
+        let stand_in = stand_in::closed(&stamp);
+        self.guards.found.push(Guard { stand_in, ..guard });
         Ok(())
     }
 

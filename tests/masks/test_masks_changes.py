@@ -3,12 +3,13 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
 from harness import PATIENCE_SECONDS, PYTHON
 from hutchbox import Pool, Sandbox
-from live import eventually, started
+from live import connect, eventually, post, reply, started
 from projects import GIT, KEY, SECRET, checkout, fill, outside
 
 SAVES = {
@@ -68,6 +69,22 @@ def test_secret_is_masked_before_the_next_command_however_it_is_saved(hutch, fla
         result = box.sh(f"grep -r {SECRET} .; true")
         assert result.out == ""
         assert result.messages("masked")
+
+
+@pytest.mark.once
+def test_command_that_is_yet_to_start_is_not_taken_for_a_secrets_author(hutch):
+    project = fill(hutch, ["file"])
+    with started(hutch, "--rw", project, "--cwd", project) as box, ExitStack() as stack:
+        owner, *clients = (stack.enter_context(connect(box)) for _ in range(9))
+        for number in range(60):
+            hutch.write(f"project/{number}.env", SECRET)
+            # A terminal makes the process that a command would run under. A grant calls for a scan.
+            post(owner, "grant", ro=str(hutch.mkdir(f"other/{number}")))
+            for client in clients:
+                post(client, "terminal")
+            assert reply(owner)["event"] == "granted"
+            assert all(reply(client)["event"] == "terminal" for client in clients)
+        assert box.sh("cat *.env file").out == "file"
 
 
 @pytest.mark.parametrize("flag", ["--ro", "--rw"])

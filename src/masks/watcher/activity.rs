@@ -38,6 +38,8 @@ pub(super) struct Counters {
     processes: HashMap<Known, ProcessCounters>,
     /// Whether a process may have come and gone uncounted.
     is_blind: bool,
+    /// Whether a living process may be missing.
+    has_gaps: bool,
     is_over: bool,
 }
 
@@ -59,13 +61,14 @@ impl Default for Counters {
             at: plain_file::clock(),
             processes: HashMap::new(),
             is_blind: false,
+            has_gaps: false,
             is_over: false,
         }
     }
 }
 
 impl Counters {
-    pub(super) fn of(init: &Init, attended: &[Work]) -> Self {
+    pub(super) fn of(init: &Init, attended: &[Work], last: &Self) -> Self {
         let (mut activity, mut parents) = (Self::default(), Vec::new());
         let Some(root) = Process::of_init(init).filter(Process::is_inspectable) else {
             return Self::gone(attended);
@@ -83,7 +86,12 @@ impl Counters {
             parents.push(init.pid().as_raw());
         }
         let mut awaited = attended.iter().flat_map(|it| it.parent);
-        activity.is_blind = !is_whole || awaited.any(|it| !parents.contains(&it));
+        let lacks_command = awaited.any(|it| !parents.contains(&it));
+        // An exec parent that is made during the walk also spoils it. But if no process has run
+        // and no command has begun, there can be no new process to miss.
+        let is_still = !lacks_command && !last.has_gaps && last.processes == activity.processes;
+        activity.has_gaps = !is_whole && !is_still;
+        activity.is_blind = activity.has_gaps || lacks_command;
         activity
     }
 
@@ -91,6 +99,7 @@ impl Counters {
     pub(super) fn gone(attended: &[Work]) -> Self {
         Self {
             is_blind: !attended.is_empty(),
+            has_gaps: true,
             is_over: true,
             ..Self::default()
         }

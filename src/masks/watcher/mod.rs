@@ -265,15 +265,15 @@ impl MaskWatcher {
         drop(mounts);
         let has_ended = trigger != Trigger::Meanwhile || settled > 0;
         let can_write = grants.iter().any(Granted::writes_host);
-        let sample = || {
+        let sample = |last: &Counters| {
             let attended = lock(&self.attended).clone();
             match trigger {
                 _ if !can_write => Counters::default(),
                 Trigger::Last => Counters::gone(&attended),
-                _ => Counters::of(init, &attended),
+                _ => Counters::of(init, &attended, last),
             }
         };
-        let before = sample();
+        let before = sample(&state.activity);
         if has_ended && can_write {
             (state.finder).follow_gitlinks(&state.guards, state.authors.began);
         }
@@ -289,9 +289,8 @@ impl MaskWatcher {
             }
             let was_whole = state.finder.cut_short().is_none();
             state.guards = state.finder.find(&grants, &[])?;
-            let mut window = Window::between(&state.activity, &sample());
-            let began = state.authors.began;
-            if is_last && let Some(all) = reopened.search(&mut state.finder, &grants, began)? {
+            let mut window = Window::between(&state.activity, &sample(&before));
+            if is_last && let Some(all) = reopened.search(&mut state.finder, &grants)? {
                 // What shows only now may have been made at any time.
                 (state.guards, window.has_run) = (all, true);
             }

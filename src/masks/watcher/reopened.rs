@@ -6,7 +6,6 @@ use std::{
     io,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
-    time::SystemTime,
 };
 
 use launch::{Cannot, Error, Result, plan::Granted, quoted};
@@ -31,13 +30,12 @@ fn set_mode(folder: &Path, mode: u32) -> io::Result<()> {
 }
 
 impl Reopened {
-    /// Searches the folders that were closed `since` then too. `None` if there were none.
+    /// Searches the folders that have been closed since their grant too. `None` if there were none.
     #[inline(never)]
     pub(super) fn search(
         &mut self,
         finder: &mut Finder,
         grants: &[Granted],
-        since: SystemTime,
     ) -> Result<Option<Guards>> {
         let mut guards = None;
         for _ in 0..MAX_DEPTH {
@@ -46,7 +44,7 @@ impl Reopened {
                 let Ok(stamp) = Stamp::of(&folder) else {
                     continue;
                 };
-                if stamp.changed >= since && stamp.mode & 0o500 != 0o500 {
+                if stamp.mode & 0o500 != 0o500 {
                     set_mode(&folder, stamp.mode | 0o500)
                         .cannot(format_args!("open {}", quoted(&folder)))?;
                     self.0.push((folder, stamp.mode));
