@@ -33,3 +33,8 @@ def vm(hutch, kernel):
 def in_vm(sdk, kernel):
     """The same as the SDK's keywords."""
     return {"vm": True, "vm_emulated": True, "vm_kernel": kernel, "memory": vms.MEMORY}
+
+
+@pytest.fixture(params=["kernel", "new_kernel"])
+def each_vm(request, vm):
+    return *vm[:2], f"--vm-kernel={request.getfixturevalue(request.param)}", vm[3]

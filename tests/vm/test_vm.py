@@ -75,12 +75,6 @@ def test_a_full_scratch_space_and_an_output_that_fails_are_errors(hutch, vm):
     assert result.messages("no space left")
 
 
-def test_a_guest_shares_its_kept_home_with_no_other_sandbox(hutch, vm):
-    for first, second in ((vm, ()), ((), vm)):
-        with hutch.running("echo ready; sleep 100", "--home=h", *first):
-            hutch.run("--home=h", *second, "true").assert_refused("--vm can't share")
-
-
 def test_a_signal_reaches_the_command(hutch, vm):
     with hutch.running("trap 'exit 7' TERM; echo ready; sleep 60 & wait", *vm) as process:
         process.send_signal(signal.SIGTERM)

@@ -82,11 +82,6 @@ except OSError:
 """
 
 
-@pytest.fixture(params=["kernel", "new_kernel"])
-def each_vm(request, vm):
-    return *vm[:2], f"--vm-kernel={request.getfixturevalue(request.param)}", vm[3]
-
-
 @pytest.mark.parametrize(
     ("each_vm", "grant"), [("kernel", "--rw=."), ("new_kernel", "--cow=.")], indirect=["each_vm"]
 )

@@ -18,10 +18,6 @@ use launch::{
     plan::{Granted, Layout, Plan, Root, c_path},
     spec::Spec,
 };
-use rustix::{
-    fs::{FlockOperation, flock},
-    io::Errno,
-};
 
 use self::store::{FILES, place_of};
 pub(crate) use self::store::{Listed, Turn, discard, list, prune};
@@ -65,25 +61,12 @@ impl KeptHome {
             return Ok(None);
         }
         let turn = Turn::take(name, &path, true)?;
-        let action = format_args!("open the home {}", path.display());
-        let lock = lock::open_in(&turn.folder).cannot(action)?;
-        let sharing = match spec.vm {
-            true => FlockOperation::NonBlockingLockExclusive,
-            false => FlockOperation::NonBlockingLockShared,
-        };
-        match flock(&lock, sharing) {
-            Err(Errno::WOULDBLOCK) => Err(Error::invalid(format!(
-                "the home {name} is in use, and a sandbox with --vm can't share one, as its file \
-                 locks stay in its guest; stop the other sandbox, or use another --home"
-            ))),
-            locked => locked.map_err(io::Error::from).cannot(action),
-        }?;
         let join = || -> io::Result<Self> {
             let home = Self {
                 name: name.clone(),
                 path: path.canonicalize()?,
                 files: turn.open_files(&path)?,
-                lock,
+                lock: lock::open_in(&turn.folder)?,
                 folder: turn.folder.try_clone()?,
             };
             if !lock::has_other_holder(&home.lock) {
@@ -93,7 +76,7 @@ impl KeptHome {
             home.lock.write_all_at(plan.id.as_bytes(), 0)?;
             Ok(home)
         };
-        join().map(Some).cannot(action)
+        (join().map(Some)).cannot(format_args!("open the home {}", path.display()))
     }
 
     /// Mounts the home, if `spec` names one. It must come before the grants.

@@ -180,7 +180,10 @@ pub(super) fn furnish(setup: &Setup, share: impl Fn() -> io::Result<TcpStream>) 
         let host = host.cannot("hear from the monitor")?;
         let over = |it: &TcpStream| format!("fd,rfdno={0},wfdno={0}", it.as_raw_fd());
         let way = host.as_ref().map_or("virtio".into(), over);
-        let options = format!("trans={way},version=9p2000.L,msize={LONGEST_MESSAGE},cache={cache}");
+        // The guest asks again for a lock that the host holds, by default only twice a minute.
+        let options = format!(
+            "trans={way},version=9p2000.L,msize={LONGEST_MESSAGE},cache={cache},locktimeout=1"
+        );
         new_mount("9p", "system", place, &options)?;
     }
     let below =

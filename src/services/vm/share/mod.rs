@@ -2,6 +2,7 @@
 //! server finds an open file again by its name, and so would truncate one that has replaced it.
 //! This one holds a descriptor for each. It runs in the sandbox, which alone decides what is allowed.
 
+mod locks;
 mod message;
 mod node;
 #[cfg(test)]
@@ -19,6 +20,7 @@ use rustix::{
 };
 
 use self::{
+    locks::Locks,
     message::{Fields, Reply},
     node::{Node, Opened},
 };
@@ -71,6 +73,7 @@ struct Share {
     nodes: HashMap<u32, Node>,
     opened: HashMap<u32, Opened>,
     attributes: HashMap<u32, Attribute>,
+    locks: Locks,
 }
 
 /// Answers in turn until the guest leaves, or sends a message of no possible length.
@@ -105,6 +108,7 @@ impl Share {
             nodes: HashMap::new(),
             opened: HashMap::new(),
             attributes: HashMap::new(),
+            locks: Locks::default(),
         }
     }
 
@@ -178,7 +182,8 @@ impl Share {
                 self.nodes.insert(new, node);
             }
             kind::CLUNK => {
-                drop((self.nodes.remove(&fid), self.opened.remove(&fid)));
+                self.nodes.remove(&fid);
+                (self.opened.remove(&fid)).map_or(Ok(()), |it| self.locks.close(fid, &it))?;
                 if let Some(Attribute { value, setting }) = self.attributes.remove(&fid) {
                     setting.map_or(Ok(()), |it| node.set_attribute(&it.0, &value, it.1))?;
                 }
@@ -240,12 +245,12 @@ impl Share {
                 let (value, setting) = (Vec::new(), Some((name.into(), flags)));
                 self.attributes.insert(fid, Attribute { value, setting });
             }
-            // The guest's kernel keeps the locks among its own processes. It does not say whose a
-            // lock is in a way that the host's could follow, so each is granted, and none is found.
-            kind::LOCK => reply = reply.bytes(&[0]),
-            kind::GETLOCK => {
-                asked.bytes(1)?;
-                reply = reply.bytes(&[libc::F_UNLCK as u8]).bytes(asked.0);
+            kind::LOCK | kind::GETLOCK => {
+                let opened = self.opened.get(&fid).ok_or(Errno::BADF)?;
+                reply = match kind {
+                    kind::LOCK => self.locks.change(fid, opened, asked),
+                    _ => self.locks.find(opened, asked),
+                }?;
             }
             _ => return Err(Errno::OPNOTSUPP),
         }

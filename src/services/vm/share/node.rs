@@ -19,6 +19,7 @@ use super::{
     LONGEST_ATTRIBUTE,
     message::{Fields, Reply},
 };
+use crate::plain_file::FileId;
 
 /// So many reads in a row past the end of a file that has shrunk are the kernel's, not a program's.
 const MOST_EMPTY_READS: u32 = 100;
@@ -34,7 +35,7 @@ pub(super) struct Node {
 
 pub(super) struct Opened {
     pub(super) file: OwnedFd,
-    id: (u64, u64),
+    pub(super) id: FileId,
     /// As the guest knows it.
     size: u64,
     empty_reads: u32,

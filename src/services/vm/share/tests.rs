@@ -66,3 +66,55 @@ fn no_request_panics_or_leads_out_of_the_root() {
     assert_eq!(after.modified().unwrap(), before.modified().unwrap());
     assert_eq!(fs::read_dir(&top).unwrap().count(), 41);
 }
+
+/// The kernel is the model: each process's locks also go on an open file of its own, of a twin.
+#[test]
+fn the_host_sees_the_locks_that_the_guests_processes_hold() {
+    use nix::fcntl::{FcntlArg, fcntl};
+
+    let record = |kind: u8, start, length| libc::flock {
+        l_type: kind.into(),
+        l_whence: 0,
+        l_start: start,
+        l_len: length,
+        l_pid: 0,
+    };
+    let top = tempfile::tempdir().unwrap();
+    let open = |name| {
+        let mut options = fs::File::options();
+        let options = options.read(true).append(true).create(true);
+        options.open(top.path().join(name)).unwrap()
+    };
+    let (probes, processes) = (["file", "twin"].map(open), ["twin"; 3].map(open));
+    let (mut share, mut dice) = (Share::new(top.path().as_os_str().as_bytes()), Dice::new());
+    let attach = on(&[9, 0]).text(b"").text(b"").u32s(&[u32::MAX]);
+    ask(&mut share, kind::ATTACH, &attach).unwrap();
+    // Each process has the file open to read, and to read and write.
+    for fid in 0..6 {
+        ask(&mut share, kind::WALK, &walk(9, fid, b"file")).unwrap();
+        ask(&mut share, kind::OPEN, &on(&[fid, fid % 2 * 2])).unwrap();
+    }
+    let mut kinds_seen = [0; 3];
+    for _ in 0..5000 {
+        let (pid, kind) = (dice.below(3), dice.pick(&[0, 1, 2, 2, 2]));
+        let (start, length) = (dice.below(8) as i64 + 1, dice.below(5) as i64);
+        let wanted = record(kind, start, length);
+        if fcntl(&processes[pid], FcntlArg::F_OFD_SETLK(&wanted)).is_err() {
+            continue;
+        }
+        let fid = pid * 2 + if kind == 1 { 1 } else { dice.below(2) };
+        let fields = on(&[fid as u32]).bytes(&[kind]).u32s(&[0]);
+        let fields = fields.u64s(&[start as _, length as _]).u32s(&[pid as _]);
+        assert_eq!(ask(&mut share, kind::LOCK, &fields), Ok(vec![0]));
+        for byte in 0..14 {
+            let [ours, model] = probes.each_ref().map(|probe| {
+                let mut found = record(1, byte, 1);
+                fcntl(probe, FcntlArg::F_OFD_GETLK(&mut found)).unwrap();
+                found.l_type
+            });
+            assert_eq!(ours, model);
+            kinds_seen[model as usize] += 1;
+        }
+    }
+    assert!(kinds_seen.iter().all(|&it| it > 1000), "{kinds_seen:?}");
+}
