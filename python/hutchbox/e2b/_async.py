@@ -98,17 +98,17 @@ class AsyncCommandHandle:
     ) -> None:
         self._handle = handle
         listeners: Any = on_loop(on_pty), on_loop(on_stdout), on_loop(on_stderr)
-        self._result: CommandResult[Any] | None = None
         self._following = asyncio.ensure_future(in_thread(lambda: handle.wait(*listeners)))
-        self._following.add_done_callback(self._note_the_end)
+        # Or asyncio would log the failure of a command that nobody waits for.
+        self._following.add_done_callback(lambda _: self._result)
 
-    def _note_the_end(self, task: asyncio.Future[CommandResult[Any]]) -> None:
-        if task.cancelled():
-            return
-        if (error := task.exception()) is None:
-            self._result = task.result()
-        elif isinstance(error, CommandExitException):
-            self._result = error
+    @property
+    def _result(self) -> CommandResult[Any] | None:
+        if not self._following.done() or self._following.cancelled():
+            return None
+        if (error := self._following.exception()) is None:
+            return self._following.result()
+        return error if isinstance(error, CommandExitException) else None
 
     def _blocking(self) -> CommandHandle:
         return self._handle
