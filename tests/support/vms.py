@@ -14,7 +14,8 @@ def kernel_in(folder: Path, suite: str = "stable") -> Path:
     """A copy that every caller can read, with the modules that a guest needs."""
     subprocess.run([PREPARE, CACHE, suite, "root"], check=True)
     [modules] = (CACHE / suite / "modules").iterdir()
-    for part in ("fs/9p", "fs/fscache", "fs/netfs", "net/9p", "net/core", "drivers/virtio", "lib"):
+    file_systems = ("fs/9p", "fs/fscache", "fs/fuse", "fs/netfs")
+    for part in (*file_systems, "net/9p", "net/core", "drivers/virtio", "lib"):
         if (modules / "kernel" / part).exists():
             shutil.copytree(modules / "kernel" / part, folder / "modules" / part)
     for name in ("virtio_net", "net_failover"):

@@ -1,17 +1,20 @@
 """A guest's files behave as those of any other sandbox."""
 
 import resource
+from pathlib import Path
 
 import pytest
 
-from harness import PYTHON
+from harness import PATIENCE_SECONDS
+from host import descendants
 from live import eventually
+from projects import outside
 
 pytestmark = [pytest.mark.slow, pytest.mark.ordinary]
 
 # It prints the same wherever files behave.
 WORKOUT = r"""
-import fcntl, os, stat
+import fcntl, os, stat, time
 from pathlib import Path
 
 def attempt(call, *arguments):
@@ -52,7 +55,7 @@ attempt(os.mkdir, "c")
 attempt(os.stat, "c/missing")
 os.link("cut", "same")
 os.mkfifo(b"\xff pipe")
-os.utime("same", (5, 1234567890))
+os.utime("same", (5, 1234567890.25))
 print(os.path.samefile("cut", "same"), os.stat("cut").st_nlink, os.stat("cut").st_mtime)
 print(sorted((it.name, it.is_dir(), it.inode() == it.stat().st_ino) for it in os.scandir(b".")))
 print(stat.S_ISFIFO(os.stat(b"\xff pipe").st_mode), os.statvfs(".").f_blocks > 0)
@@ -67,6 +70,17 @@ with open("big", "w+b") as one, open("big") as two:
     print(Path("big").read_bytes() == data)
     fcntl.flock(one, fcntl.LOCK_EX)
     attempt(fcntl.flock, two, fcntl.LOCK_EX | fcntl.LOCK_NB)
+with open("log", "a+b", 0) as file:
+    file.write(b"0123")
+    fcntl.fcntl(file, fcntl.F_SETFL, 0)
+    os.pwrite(file.fileno(), b"x", 0)
+    print(Path("log").read_text(), os.stat("log").st_mtime <= time.time())
+with open(os.open(".", os.O_TMPFILE | os.O_RDWR), "w+b", 0) as file:
+    os.posix_fallocate(file.fileno(), 0, 7)
+    print(os.fstat(file.fileno()).st_size)
+with open("lower") as file:
+    Path("twin").write_text("written")
+    print(Path("lower").read_text(), Path("twin").read_text())
 os.system("for who in a b; do for n in $(seq 50); do echo $who; done >>log & done; wait")
 print(len(Path("log").read_text()))
 """
@@ -93,6 +107,7 @@ def test_a_grant_behaves_as_without_a_guest(hutch, each_vm, grant):
         # One reply can't list them all.
         for number in range(2500):
             hutch.write(f"{name}/many/{number:0200}")
+        (hutch.folder / name / "twin").hardlink_to(hutch.write(f"{name}/lower", "old"))
         return caller.python(WORKOUT, grant, *options, cwd=hutch.folder / name).out
 
     wanted = workout("plain")
@@ -106,23 +121,36 @@ def test_a_write_outlasts_the_guest_and_a_shared_map_is_refused(hutch, each_vm):
     assert (file.read_text(), result.report["status"]) == ("abcd", "output"), result
 
 
-def test_a_read_ends_when_the_host_has_cut_the_file_short(hutch, each_vm):
-    log = hutch.write("project/log", "0123456789")
-    code = """if 1:
-        import os
-        file = os.open("log", os.O_RDONLY)
-        open("go", "w").close()
-        while os.path.exists("go"):
-            pass
-        try:
-            assert os.pread(file, 9, 5) == b""
-        except OSError as error:
-            assert error.strerror == "No data available" """
-    with hutch.spawn(*each_vm, "--rw=.", PYTHON, "-ISc", code, cwd=log.parent) as process:
-        eventually(log.with_name("go").exists)
-        log.write_text("0")
-        log.with_name("go").unlink()
-        assert process.wait(60) == 0
+def test_the_hosts_changes_show_also_while_the_guest_holds_the_files(hutch, each_vm):
+    names = ["saved", "removed", "moved", "cut", "build/a"]
+    project = [hutch.write(f"project/{name}", "old\n") for name in names][0].parent
+    alone = hutch.write("alone", "old\n")
+    script = """exec 3<saved 4<removed 5<moved 6<cut 7<build/a 8</tmp/alone; read -r line <cut
+        echo ready; read -r line
+        for name in saved removed moved build/b /tmp/alone; do echo guest >>$name; done
+        cat <&3; cat <&6; ls build"""
+    options = (*each_vm, "--rw=.", f"--rw={alone}:/tmp/alone")
+    with hutch.running(script, *options, cwd=project) as process:
+        changes = "sed -i s/old/new/ saved ../alone; rm -r removed build; mkdir build"
+        outside(hutch, f"{changes}; mv moved away; echo >cut", project)
+        eventually(lambda: is_shown_inside(process, "/tmp/alone", "new\n"))
+        assert process.communicate("\n", PATIENCE_SECONDS) == ("old\n\nb\n", "")
+    names = ["saved", "removed", "moved", "away", "../alone"]
+    texts = [(project / name).read_text().split() for name in names]
+    assert texts == [["new", "guest"], ["guest"], ["guest"], ["old"], ["new", "guest"]]
+
+
+def is_shown_inside(process, path, text):
+    """To the monitor, once hutch has mounted a granted file's successor."""
+    root = Path(f"/proc/{descendants(process.pid)[-1]}/root")
+    return (root / path[1:]).read_text() == text
+
+
+def test_more_files_are_read_than_the_caller_may_open(hutch, vm):
+    for number in range(1500):
+        hutch.write(f"project/{number}", "x")
+    caller, project = hutch.within("prlimit", "--nofile=1024"), hutch.folder / "project"
+    assert caller.sh("cat * | wc -c", *vm, "--ro=.", cwd=project).out == "1500"
 
 
 def test_an_images_root_truncates_the_file_that_is_open(in_image, vm):

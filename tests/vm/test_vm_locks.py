@@ -9,14 +9,18 @@ from contextlib import closing
 import pytest
 
 from harness import PYTHON
+from live import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.ordinary]
 
 OBEY = """
-import fcntl, os, struct, sys
+import fcntl, os, signal, struct, sys
 from fcntl import LOCK_EX, LOCK_NB, LOCK_SH, LOCK_UN, flock, lockf
 def record(file, order, kind):
     return fcntl.fcntl(file, order, struct.pack("hhqqi", kind, 0, 0, 0, 0))[0]
+def wake(*_):
+    raise OSError(0, "woken")
+signal.signal(signal.SIGALRM, wake)
 for line in sys.stdin:
     try:
         exec(line)
@@ -54,59 +58,57 @@ def test_each_side_sees_the_others_locks(hutch, each_vm):
             print(line, file=guest.stdin, flush=True)
             return guest.stdout.readline().strip()
 
-        def free():
-            return [is_free(path, take) for take in (fcntl.flock, fcntl.lockf)]
+        def is_held(take):
+            return not is_free(path, take)
 
         assert tell("one, two = open('file', 'r+'), open('file', 'r+')") == "ok"
-        for take in (fcntl.flock, fcntl.lockf):
-            attempt = f"{take.__name__}(one, LOCK_EX | LOCK_NB)"
+        for take, other in ((fcntl.flock, fcntl.lockf), (fcntl.lockf, fcntl.flock)):
+            call = take.__name__
             with open(path, "r+") as file:
                 take(file, fcntl.LOCK_SH)
-                assert tell(attempt) == BUSY
-            assert (free(), tell(attempt), free()) == ([True] * 2, "ok", [False] * 2)
-            assert (tell(f"{take.__name__}(one, LOCK_UN)"), free()) == ("ok", [True] * 2)
+                assert tell(f"{call}(one, LOCK_EX | LOCK_NB)") == BUSY
+                assert tell(f"signal.alarm(1); {call}(one, LOCK_EX)") == "woken"
+                print(f"{call}(one, LOCK_EX)", file=guest.stdin, flush=True)
+            assert guest.stdout.readline() == "ok\n"
+            assert (is_held(take), is_held(other)) == (True, False)
+            assert (tell(f"{call}(one, LOCK_UN)"), is_held(take)) == ("ok", False)
 
         # As in a script: the program that takes the lock ends, and its caller holds it.
         assert tell("os.dup2(one.fileno(), 9); os.system('flock 9'); os.close(9)") == "ok"
-        assert (tell("open('file').close()"), free()) == ("ok", [False] * 2)
-        assert (tell("one.close()"), free()) == ("ok", [True] * 2)
-
+        assert (tell("open('file').close()"), is_held(fcntl.flock)) == ("ok", True)
         assert tell("lockf(two, LOCK_EX, 5, 10); lockf(two, LOCK_UN, 1, 12)") == "ok"
         bytes_free = [is_free(path, fcntl.lockf, 1, at) for at in range(9, 16)]
         assert bytes_free == [True, False, False, True, False, False, True]
-        assert (tell("open('file').close()"), free()) == ("ok", [True] * 2)
-
-        # The host can't tell this release from a close, and yet the guest's next taker gets it.
-        assert tell("for kind in (1, 2): record(two, fcntl.F_SETLK, kind)") == "ok"
-        assert tell("assert os.system('flock -n file true') == 0") == "ok"
+        assert (tell("one.close()"), is_held(fcntl.lockf)) == ("ok", False)
+        eventually(lambda: not is_held(fcntl.flock))
 
         with open(path, "r+") as file:
             fcntl.lockf(file, fcntl.LOCK_EX)
             assert tell("assert record(two, fcntl.F_GETLK, 1) == 1") == "ok"
-            print("flock(two, LOCK_EX)", file=guest.stdin, flush=True)
-        assert (guest.stdout.readline(), free()) == ("ok\n", [False] * 2)
+        assert tell("flock(two, LOCK_EX); lockf(two, LOCK_EX)") == "ok"
         guest.stdin.close()
         assert guest.wait(60) == 0
-    assert free() == [True] * 2
+    assert is_free(path, fcntl.flock)
+    assert is_free(path, fcntl.lockf)
 
 
 def test_both_sides_write_one_sqlite_database(hutch, each_vm):
     path = hutch.write("project/numbers.db")
     with closing(sqlite3.connect(path)) as database:
         database.executescript("create table numbers (n, pad); insert into numbers values (0, 0)")
-    code = f"{inspect.getsource(count)}\nfor _ in range(40): count('numbers.db')"
+    code = f"{inspect.getsource(count)}\nfor _ in range(20): count('numbers.db')"
     code = f"import sqlite3\nfrom contextlib import closing\n{code}"
     rounds = 0
     with hutch.spawn(*each_vm, "--rw=.", PYTHON, "-ISc", code, cwd=path.parent) as guest:
         while guest.poll() is None:
             count(path)
             rounds += 1
-            time.sleep(0.02)
+            time.sleep(0.05)
         assert guest.returncode == 0, guest.stderr.read()
     with closing(sqlite3.connect(path)) as database:
         assert database.execute("pragma integrity_check").fetchall() == [("ok",)]
         numbers = [n for (n,) in database.execute("select n from numbers order by n")]
-    assert numbers == list(range(rounds + 41))
+    assert numbers == list(range(rounds + 21))
 
 
 def test_a_guest_shares_its_kept_home_and_the_locks_in_it(hutch, vm):

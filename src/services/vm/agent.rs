@@ -5,6 +5,7 @@ use std::{
     io::{self, Read, Write},
     net::{Ipv4Addr, Ipv6Addr, TcpListener, TcpStream},
     thread,
+    time::Instant,
 };
 
 use launch::{Cannot, Error, Result, spawn_thread};
@@ -12,7 +13,7 @@ use nix::sys::{
     resource::{Resource, setrlimit},
     signal::{SigSet, Signal},
 };
-use nix::unistd::sync;
+use nix::time::ClockId;
 use serde::de::DeserializeOwned;
 
 use super::{BOOTED, GATEWAY, GUEST, PULSE, SHARE_PORT, Setup, Told, guest, job};
@@ -37,14 +38,14 @@ pub(super) fn main() -> Result<u8> {
 
     let (monitor, _) = commands.accept().cannot("hear from the monitor")?;
     let mut monitor = Connection::to_client(monitor);
+    let greeted_at = Instant::now();
+    tell(&mut monitor, Notice::Started)?;
     let served = opening(&mut monitor).and_then(|setup: Setup| {
+        // The stand-in has read its clock since the greeting. Ours must not be behind that, or
+        // `make` finds files from the future.
+        (ClockId::CLOCK_REALTIME.set_time((setup.now + greeted_at.elapsed()).into()))
+            .cannot("set the clock")?;
         guest::furnish(&setup, move || from_host(shares.accept()?.0))?;
-        if setup.furnishing.is_writable {
-            // The host only counts the changes to an image's root once it has them.
-            every_pulse(sync)?;
-            let most = setup.most_files / 8;
-            every_pulse(move || guest::forget_files_over(most))?;
-        }
         every_pulse(guest::relieve_memory)?;
         for &port in &setup.furnishing.host_ports {
             // Two rules may name one port.

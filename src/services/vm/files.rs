@@ -32,13 +32,7 @@ const PLUGINS: [&str; 3] = [
     "../lib/qemu",
 ];
 /// One that the kernel has no file for is taken to be built in.
-const MODULES: [&str; 5] = [
-    "virtio_mmio",
-    "virtio_net",
-    "9pnet_virtio",
-    "9pnet_fd",
-    "9p",
-];
+const MODULES: [&str; 5] = ["virtio_mmio", "virtio_net", "9pnet_virtio", "9p", "fuse"];
 
 pub(super) struct Sources {
     qemu: PathBuf,

@@ -5,7 +5,7 @@ use std::{
     io,
     net::{Ipv4Addr, TcpStream},
     os::{
-        fd::{AsFd, AsRawFd},
+        fd::AsFd,
         unix::fs::{chroot, symlink},
     },
     path::Path,
@@ -19,11 +19,10 @@ use nix::{
     mount::{MsFlags, mount},
     net::if_::if_nametoindex,
     sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket},
-    time::ClockId,
     unistd::{Pid, sethostname},
 };
 
-use super::{GATEWAY, GUEST, Setup, share::LONGEST_MESSAGE};
+use super::{GATEWAY, GUEST, Setup, fuse};
 use crate::{
     net::{
         names,
@@ -32,6 +31,8 @@ use crate::{
     vm::wire::SUBCOMMAND,
 };
 
+/// For the system's files, which are read-only and so stay cached.
+const SYSTEM_OPTIONS: &str = "trans=virtio,version=9p2000.L,msize=512000,cache=loose";
 /// The cgroup that holds one for each command.
 pub(super) const WORK: &str = "/sys/fs/cgroup/work";
 /// Of the guest's memory, so much is kept from the commands.
@@ -90,10 +91,11 @@ pub(super) fn boot() -> Result<()> {
             .cannot("load a module; check that those beside the kernel are its own")?;
         let _ = fs::remove_file(path);
     }
-    let has_9p = kernel_file::read_text("/proc/filesystems").is_ok_and(|it| it.contains("\t9p"));
-    let (true, Ok(card)) = (has_9p, if_nametoindex("eth0")) else {
+    let known = kernel_file::read_text("/proc/filesystems").unwrap_or_default();
+    let can_mount = known.contains("\t9p\n") && known.contains("\tfuse\n");
+    let (true, Ok(card)) = (can_mount, if_nametoindex("eth0")) else {
         return Err(Error::unsupported(
-            "the kernel lacks virtio-mmio, virtio-net or 9p; put its modules in a folder \
+            "the kernel lacks virtio-mmio, virtio-net, 9p or FUSE; put its modules in a folder \
              \"modules\" beside it, or name another with --vm-kernel",
         ));
     };
@@ -164,28 +166,18 @@ fn connect(card: u32) -> nix::Result<()> {
 pub(super) fn furnish(setup: &Setup, share: impl Fn() -> io::Result<TcpStream>) -> Result<()> {
     // Every guest starts from the same memory.
     sys::guest::reseed(&setup.seed).cannot("seed the generator of random numbers")?;
-    ClockId::CLOCK_REALTIME
-        .set_time(setup.now.into())
-        .cannot("set the clock")?;
     let wanted = &setup.furnishing;
     let pids = wanted.pids.map_or("max".into(), |it| it.to_string());
     set(format!("{WORK}/pids.max"), pids)?;
-    // With any cache, a limit that ends the guest would drop writes that had succeeded. One for maps
-    // alone ("mmap,directio") makes Linux 6.12 lose lines that two processes append.
-    for (place, cache, is_changing) in [
-        ("/cached", "loose", wanted.is_writable),
-        ("/shared", "none", true),
-    ] {
-        let host = is_changing.then(&share).transpose();
-        let host = host.cannot("hear from the monitor")?;
-        let over = |it: &TcpStream| format!("fd,rfdno={0},wfdno={0}", it.as_raw_fd());
-        let way = host.as_ref().map_or("virtio".into(), over);
-        // The guest asks again for a lock that the host holds, by default only twice a minute.
-        let options = format!(
-            "trans={way},version=9p2000.L,msize={LONGEST_MESSAGE},cache={cache},locktimeout=1"
-        );
-        new_mount("9p", "system", place, &options)?;
-    }
+    let attach = |place, is_cached| {
+        (share().and_then(|host| fuse::attach(place, host, is_cached, wanted.is_writable)))
+            .cannot("mount the sandbox's files")
+    };
+    match wanted.is_writable {
+        true => attach("/cached", true),
+        false => new_mount("9p", "system", "/cached", SYSTEM_OPTIONS),
+    }?;
+    attach("/shared", false)?;
     let below =
         |top: &str, path: &Path| Path::new(top).join(path.strip_prefix("/").unwrap_or(path));
     for path in &wanted.shared {
@@ -272,14 +264,5 @@ pub(super) fn relieve_memory() {
             // The kernel kills what does not fit, and counts that.
             let _ = fs::write(&limit, "0").and(fs::write(&limit, "max"));
         }
-    }
-}
-
-/// Each name that is cached takes one of the host's descriptors.
-pub(super) fn forget_files_over(most: u64) {
-    let state = kernel_file::read_text("/proc/sys/fs/dentry-state").unwrap_or_default();
-    let counts = Vec::from_iter(state.split_whitespace().flat_map(str::parse::<u64>));
-    if matches!(counts[..], [_, unused, _, _, missing, ..] if unused > most + missing) {
-        let _ = set("/proc/sys/vm/drop_caches", "2");
     }
 }

@@ -3,6 +3,7 @@
 
 mod agent;
 mod files;
+mod fuse;
 mod guest;
 mod job;
 mod monitor;
@@ -32,12 +33,10 @@ const BOOTED: &str = "hutch: the guest has booted";
 /// The agent shows that it is alive so often.
 const PULSE: Duration = Duration::from_secs(1);
 
-/// The first message to a restored guest. A `Notice` answers it, and comes again with each pulse.
+/// The first message to a restored guest, after its greeting. A `Notice` answers it, and comes again with each pulse.
 #[derive(Serialize, Deserialize)]
 struct Setup {
     furnishing: Furnishing,
-    /// How many descriptors the stand-in may have.
-    most_files: u64,
     seed: [u8; 32],
     /// Since 1970.
     now: Duration,

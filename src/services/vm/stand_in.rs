@@ -147,26 +147,27 @@ fn set_up(machine: Machine, mut furnishing: Furnishing) -> Result<(Monitor, Conn
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).cannot("raise a limit")?;
     umask(Mode::empty());
     let monitor = Monitor::restore(machine)?;
-    for _ in 0..=usize::from(furnishing.is_writable) {
-        let guest = connect(SHARE_PORT)?;
-        spawn_thread(move || share::serve(&guest)).cannot("start a thread")?;
-    }
     // The guest mounts them before it is in its root, where links would lead astray.
     furnishing.shared = furnishing
         .shared
         .iter()
         .flat_map(|it| it.canonicalize())
         .collect();
+    for _ in 0..=usize::from(furnishing.is_writable) {
+        let (guest, granted) = (connect(SHARE_PORT)?, furnishing.shared.clone());
+        spawn_thread(move || share::serve(&guest, granted, most_files)).cannot("start a thread")?;
+    }
+    let mut agent = Connection::to_client(connect(COMMAND_PORT)?);
+    let mut explained = |error: Error| monitor.explain(&error.to_string());
+    hear(&mut agent).map_err(&mut explained)?;
     let setup = Setup {
         furnishing,
-        most_files,
         seed: sys::random().cannot("make a seed for the guest")?,
         now: UNIX_EPOCH.elapsed().unwrap_or_default(),
     };
-    let mut agent = Connection::to_client(connect(COMMAND_PORT)?);
     agent.queue(&setup, &[]);
     agent.drain(None)?;
-    match hear(&mut agent).map_err(|error| monitor.explain(&error.to_string()))? {
+    match hear(&mut agent).map_err(explained)? {
         Notice::Fault(why) => Err(Error::setup(format!("in the guest: {why:.300}"))),
         _ => Ok((monitor, agent)),
     }

@@ -1,18 +1,40 @@
-use std::{fs, os::unix::ffi::OsStrExt};
+use std::{collections::HashMap, fs, os::unix::ffi::OsStrExt, path::Path};
+
+use nix::fcntl::{FcntlArg, fcntl};
 
 use super::*;
 use crate::fuzz::dice::Dice;
 
-fn ask(share: &mut Share, kind: u8, fields: &Reply) -> Result<Vec<u8>> {
-    share.answer(kind, &mut Fields(&fields.0)).map(|it| it.0)
+const ROOT: u64 = 1;
+
+fn server_of(root: &Path, is_cached: bool) -> Server {
+    let nodes = Nodes::new(root.as_os_str().as_bytes(), is_cached, Vec::new());
+    Server::new(nodes.unwrap(), 100)
 }
 
-fn on(fids: &[u32]) -> Reply {
-    Reply::default().u32s(fids)
+/// The reply's fields, unless it is an error or there is none.
+fn ask(server: &mut Server, kind: u32, node: u64, fields: &Reply) -> Option<Vec<u8>> {
+    let head = Reply::default().u32s(&[kind]).u64s(&[7, node]);
+    let request = head.u32s(&[u32::MAX; 4]).bytes(&fields.0);
+    server.take(&mut Fields(&request.0)).ok()?;
+    let reply = take(&mut server.replies);
+    (reply.get(4..8)? == [0; 4]).then(|| reply[REPLY_HEAD..].into())
 }
 
-fn walk(from: u32, to: u32, name: &[u8]) -> Reply {
-    on(&[from, to]).bytes(&[1, 0]).text(name)
+fn words(numbers: &[u32]) -> Reply {
+    Reply::default().u32s(numbers)
+}
+
+fn longs(numbers: &[u64]) -> Reply {
+    Reply::default().u64s(numbers)
+}
+
+fn named(start: Reply, names: &[&[u8]]) -> Reply {
+    (names.iter()).fold(start, |fields, it| fields.bytes(it).bytes(&[0]))
+}
+
+fn first_number(reply: &[u8]) -> u64 {
+    Fields(reply).u64().unwrap()
 }
 
 /// Whatever is asked, and through whichever links, only the shared folder is read or changed.
@@ -22,44 +44,56 @@ fn no_request_panics_or_leads_out_of_the_root() {
     let (root, outside) = (top.path().join("root"), top.path().join("b"));
     fs::write(&outside, "outside").unwrap();
     let before = fs::metadata(&outside).unwrap();
-    let (mut dice, mut answered) = (Dice::new(), HashMap::<u8, usize>::new());
+    let (mut dice, mut answered) = (Dice::new(), HashMap::<u32, usize>::new());
     let names: [&[u8]; 6] = [b"a", b"b", b"c", b"..", b"../b", b"a/b"];
     for round in 0..40 {
         let root = root.with_extension(round.to_string());
         fs::create_dir(&root).unwrap();
-        let mut share = Share::new(root.as_os_str().as_bytes());
+        let mut server = server_of(&root, round % 2 == 0);
+        let (mut nodes, mut handles) = ([ROOT; 4], [0; 3]);
         for _ in 0..500 {
-            let attach = on(&[0, 0]).text(b"").text(b"").u32s(&[u32::MAX]);
-            ask(&mut share, kind::ATTACH, &attach).unwrap();
-            let [one, two] = [(); 2].map(|()| dice.below(4) as u32);
+            let ([one, two], handle) = ([(); 2].map(|()| dice.pick(&nodes)), dice.pick(&handles));
             let [name, other] = [(); 2].map(|()| dice.pick(&names));
-            let named = on(&[one]).text(name);
-            let (kind, mut fields) = match dice.below(12) {
-                0 => (kind::SYMLINK, named.text(other).u32s(&[u32::MAX])),
-                1 => (kind::MKDIR, named.u32s(&[0o700, u32::MAX])),
-                2 => (kind::CREATE, named.u32s(&[2, 0o600, u32::MAX])),
-                3 => (kind::RENAMEAT, named.u32s(&[two]).text(other)),
-                4 => (kind::UNLINKAT, named.u32s(&[0])),
-                5 => (kind::LINK, on(&[one, two]).text(name)),
-                6 => (kind::OPEN, on(&[one, dice.pick(&[0, 2])])),
-                7 => (kind::WRITE, on(&[one, 0, 0, 1]).bytes(b"x")),
-                8 => (
-                    dice.pick(&[kind::READ, kind::READDIR]),
-                    on(&[one, 0, 0, 99]),
-                ),
-                9 => (kind::SETATTR, on(&[one, 0x1b9, 0o700, 0, 0]).u64s(&[0; 5])),
-                _ => (kind::WALK, walk(one, two, name)),
+            let transfer = |count| longs(&[handle, 0]).u32s(&[count, 0, 0, 0, 0, 0]);
+            let (kind, mut fields) = match dice.below(15) {
+                0 => (kind::SYMLINK, named(words(&[]), &[name, other])),
+                1 => (kind::MKDIR, named(words(&[0o700, 0]), &[name])),
+                2 => (kind::CREATE, named(words(&[2, 0o600, 0, 0]), &[name])),
+                3 => (kind::RENAME, named(longs(&[two]), &[name, other])),
+                4 => (kind::UNLINK, named(words(&[]), &[name])),
+                5 => (kind::LINK, named(longs(&[two]), &[name])),
+                6 => (kind::OPEN, words(&[dice.pick(&[0, 2]), 0])),
+                7 => (kind::WRITE, transfer(1).bytes(b"x")),
+                8 => (dice.pick(&[kind::READ, kind::READDIR]), transfer(99)),
+                9 => {
+                    let start = words(&[dice.pick(&[0x9, 0x1b1]), 0]).u64s(&[0; 6]);
+                    (kind::SETATTR, start.u32s(&[0, 0, 0, 0o700, 0, 0, 0]))
+                }
+                10 => {
+                    let lock = longs(&[handle, two, 0, 9]);
+                    let flags = [dice.below(3) as u32, 0, dice.below(2) as u32];
+                    let kinds = [kind::GETLK, kind::SETLK, kind::SETLKW];
+                    (dice.pick(&kinds), lock.u32s(&flags))
+                }
+                11 if one != ROOT => (kind::FORGET, longs(&[1])),
+                _ => (kind::LOOKUP, named(words(&[]), &[name])),
             };
             if dice.below(8) == 0 && kind != kind::SETATTR {
                 fields.0 = dice.corrupt(&fields.0);
             }
-            if let Ok(reply) = ask(&mut share, kind, &fields) {
-                assert!(!launch::holds(&reply, "outside"));
-                *answered.entry(kind).or_default() += 1;
+            let Some(reply) = ask(&mut server, kind, one, &fields) else {
+                continue;
+            };
+            assert!(!launch::holds(&reply, "outside"));
+            *answered.entry(kind).or_default() += 1;
+            match kind {
+                kind::LOOKUP => nodes[dice.below(3)] = first_number(&reply).max(ROOT),
+                kind::OPEN => handles[dice.below(3)] = first_number(&reply),
+                _ => {}
             }
         }
     }
-    assert_eq!(answered.len(), 12, "{answered:?}");
+    assert_eq!(answered.len(), 15, "{answered:?}");
     let after = fs::metadata(&outside).unwrap();
     assert_eq!(fs::read(&outside).unwrap(), b"outside");
     assert_eq!(after.permissions(), before.permissions());
@@ -69,14 +103,12 @@ fn no_request_panics_or_leads_out_of_the_root() {
 
 /// The kernel is the model: each process's locks also go on an open file of its own, of a twin.
 #[test]
-fn the_host_sees_the_locks_that_the_guests_processes_hold() {
-    use nix::fcntl::{FcntlArg, fcntl};
-
-    let record = |kind: u8, start, length| libc::flock {
-        l_type: kind.into(),
+fn locks_are_granted_as_the_kernel_would_and_the_host_sees_them() {
+    let record = |kind: u32, start: usize, length: usize| libc::flock {
+        l_type: kind as _,
         l_whence: 0,
-        l_start: start,
-        l_len: length,
+        l_start: start as _,
+        l_len: length as _,
         l_pid: 0,
     };
     let top = tempfile::tempdir().unwrap();
@@ -86,26 +118,32 @@ fn the_host_sees_the_locks_that_the_guests_processes_hold() {
         options.open(top.path().join(name)).unwrap()
     };
     let (probes, processes) = (["file", "twin"].map(open), ["twin"; 3].map(open));
-    let (mut share, mut dice) = (Share::new(top.path().as_os_str().as_bytes()), Dice::new());
-    let attach = on(&[9, 0]).text(b"").text(b"").u32s(&[u32::MAX]);
-    ask(&mut share, kind::ATTACH, &attach).unwrap();
-    // Each process has the file open to read, and to read and write.
-    for fid in 0..6 {
-        ask(&mut share, kind::WALK, &walk(9, fid, b"file")).unwrap();
-        ask(&mut share, kind::OPEN, &on(&[fid, fid % 2 * 2])).unwrap();
-    }
-    let mut kinds_seen = [0; 3];
+    let (mut server, mut dice) = (server_of(top.path(), false), Dice::new());
+    let found = ask(
+        &mut server,
+        kind::LOOKUP,
+        ROOT,
+        &named(words(&[]), &[b"file"]),
+    );
+    let node = first_number(&found.unwrap());
+    // The processes share a file that is open to read, and one to read and write.
+    let handles = [0, 2].map(|flags| ask(&mut server, kind::OPEN, node, &words(&[flags])));
+    let (handles, mut kinds_seen) = (handles.map(|it| first_number(&it.unwrap())), [0; 3]);
     for _ in 0..5000 {
-        let (pid, kind) = (dice.below(3), dice.pick(&[0, 1, 2, 2, 2]));
-        let (start, length) = (dice.below(8) as i64 + 1, dice.below(5) as i64);
+        let (owner, kind) = (dice.below(3), dice.pick(&[0, 1, 2, 2, 2]));
+        let (start, length) = (dice.below(8), dice.below(5));
+        let last = if length == 0 {
+            usize::MAX
+        } else {
+            start + length - 1
+        };
+        let handle = handles[dice.below(2) | usize::from(kind == 1)];
+        let fields = longs(&[handle, owner as _, start as _, last as _]).u32s(&[kind, 0, 0]);
         let wanted = record(kind, start, length);
-        if fcntl(&processes[pid], FcntlArg::F_OFD_SETLK(&wanted)).is_err() {
-            continue;
-        }
-        let fid = pid * 2 + if kind == 1 { 1 } else { dice.below(2) };
-        let fields = on(&[fid as u32]).bytes(&[kind]).u32s(&[0]);
-        let fields = fields.u64s(&[start as _, length as _]).u32s(&[pid as _]);
-        assert_eq!(ask(&mut share, kind::LOCK, &fields), Ok(vec![0]));
+        assert_eq!(
+            ask(&mut server, kind::SETLK, node, &fields).is_some(),
+            fcntl(&processes[owner], FcntlArg::F_OFD_SETLK(&wanted)).is_ok()
+        );
         for byte in 0..14 {
             let [ours, model] = probes.each_ref().map(|probe| {
                 let mut found = record(1, byte, 1);
