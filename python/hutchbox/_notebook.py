@@ -96,6 +96,8 @@ class RunningCell:
                 elif event == "cell_started":
                     self._deadline = time.monotonic() + self._timeout
                     self.interrupted = False  # That was meant for the cell before.
+                elif event == "cell_timed_out":  # The supervisor's clock began before ours.
+                    self._deadline = -math.inf
             for stream, parts in output.items():
                 if stream not in self._captures:
                     self._captures[stream] = _Capture(self._output_limit, self._listeners[stream])

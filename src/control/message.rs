@@ -268,6 +268,7 @@ pub(crate) enum Reply {
         running: bool,
     },
     CellStarted,
+    CellTimedOut,
     Result {
         main: bool,
         /// Each media type, and how many of the reply's bytes it has.

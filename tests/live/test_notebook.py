@@ -117,6 +117,14 @@ def test_a_client_that_does_not_read_holds_up_neither_its_timeout_nor_the_others
     assert deaf.finish()["status"] == "timeout"
 
 
+def test_a_client_hears_of_the_timeout_before_what_the_cell_then_prints(clients):
+    client = clients()()
+    client.run("import time")
+    client.post("run_cell", code="try: time.sleep(600)\nfinally: print('late')", timeout=1)
+    events = [client.receive()["event"] for _ in range(3)]
+    assert events == ["cell_started", "cell_timed_out", "output"]
+
+
 def test_a_stray_request_during_a_cell_costs_no_variable(clients):
     client = clients()
     confused = client()

@@ -224,6 +224,9 @@ impl<'a> Caller<'a> {
                 () => self.relay(kernel, response, deadline, false)?,
             }
         };
+        if status == CellStatus::Timeout {
+            self.tell(&Reply::CellTimedOut, &[]);
+        }
         if status != CellStatus::Ok && !self.interrupt(kernel, response)? {
             Interpreter::kill(self.server, kernel);
             self.relay(kernel, response, Some(Instant::now()), true)?;

@@ -75,6 +75,7 @@ pub(super) fn run(sandbox: &LiveSandbox, code: &str, call: &ToolCall) -> Result<
         };
         match reply {
             Reply::CellStarted => (approve_by, begin_by) = (None, None),
+            Reply::CellTimedOut => {}
             Reply::Output { stream } => streams[stream as usize].add(&bytes),
             Reply::Result { forms, .. } => {
                 let mut rest = &bytes[..];
