@@ -26,6 +26,15 @@ pub fn inherited(number: RawFd) -> Result<OwnedFd> {
     }
 }
 
+/// The processor's count of cycles, at a constant rate. Only x86_64 has guests.
+pub fn cycles() -> u64 {
+    // SAFETY: every x86_64 processor has the instruction, and it touches no memory.
+    #[cfg(target_arch = "x86_64")]
+    return unsafe { std::arch::x86_64::_rdtsc() };
+    #[cfg(not(target_arch = "x86_64"))]
+    0
+}
+
 /// Has all of the kernel's later random numbers depend on `seed`.
 pub fn reseed(seed: &[u8; 32]) -> io::Result<()> {
     #[repr(C)]

@@ -12,7 +12,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use launch::{Cannot, Error, Result, has_passed, holds, kernel_file, lock, spawn_thread};
+use isolate::sys;
+use launch::{Cannot, Error, Result, has_passed, holds, lock, spawn_thread};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use serde_json::{Value, json};
 
@@ -39,6 +40,20 @@ pub(super) struct Monitor {
     console: Arc<Mutex<Vec<u8>>>,
 }
 
+/// The emulator's clock is the host's count of cycles. `/proc/cpuinfo` has the speed of the moment.
+fn cycles_in_a_millisecond() -> u64 {
+    let sample = |_| {
+        let (before, at, after) = (sys::guest::cycles(), Instant::now(), sys::guest::cycles());
+        (after.wrapping_sub(before), before, at)
+    };
+    // The quickest was not interrupted.
+    let read = || (0..20).map(sample).fold(sample(0), Ord::min);
+    let (_, first, began) = read();
+    thread::sleep(Duration::from_millis(50));
+    let (_, last, ended) = read();
+    (last.wrapping_sub(first) as f64 / (ended - began).as_secs_f64() / 1000.0).round() as u64
+}
+
 fn command_line(machine: Machine, orders: i32, is_new: bool) -> Command {
     let mut kernel =
         "console=ttyS0 earlyprintk=ttyS0 quiet panic=-1 reboot=t cryptomgr.notests".to_owned();
@@ -48,12 +63,9 @@ fn command_line(machine: Machine, orders: i32, is_new: bool) -> Command {
         true => "-M pic=off -accel tcg,tb-size=64 -cpu max,la57=off,smap=off,erms=off,fsrm=off",
         false => "-accel kvm -cpu host",
     };
-    if machine.is_emulated {
+    if machine.is_emulated && is_new {
         // On a busy host the kernel fails to measure an emulated clock, and hangs.
-        let table = kernel_file::read_text("/proc/cpuinfo").unwrap_or_default();
-        let line = table.lines().find(|it| it.starts_with("cpu MHz"));
-        let speed = line.and_then(|it| it.rsplit(' ').next()?.parse().ok());
-        let khz = (speed.unwrap_or(1000.0f64) * 1000.0) as u64;
+        let khz = cycles_in_a_millisecond();
         kernel += &format!(" no_timer_check tsc=reliable tsc_early_khz={khz}");
     }
     let Machine {
