@@ -10,6 +10,7 @@ mod authors;
 mod checkouts;
 mod covers;
 mod file_grants;
+mod later_grants;
 mod planted;
 mod reopened;
 
@@ -20,14 +21,13 @@ use std::{
     os::fd::AsFd,
     path::{Path, PathBuf},
     sync::{
-        Arc, Mutex, MutexGuard, OnceLock, Weak,
+        Arc, Mutex, OnceLock, Weak,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
     thread::JoinHandle,
     time::{Duration, Instant},
 };
 
-use isolate::Step;
 use launch::{
     Cannot, Error, Result, Source, has_passed, lock,
     plan::Granted,
@@ -41,10 +41,9 @@ use self::{
     activity::{Counters, Window},
     authors::Authors,
     checkouts::Checkouts,
-    covers::{GrantMounts, MountedGrant},
+    covers::GrantMounts,
 };
 use super::{Drafts, Finder, Guarded, Guards, announce};
-use crate::git::portable::{self, Portable};
 
 /// A pause lasts at least so long, and so many times as long as the work before it.
 const PACE: (Duration, u32) = (Duration::from_millis(20), 30);
@@ -95,15 +94,6 @@ pub(crate) struct Attended<'a> {
     mask_watcher: &'a MaskWatcher,
     init: &'a Init,
     work: Option<Work>,
-}
-
-/// A later grant that has been searched, and is about to be mounted.
-pub(crate) struct PendingGrant<'a> {
-    mask_watcher: &'a Arc<MaskWatcher>,
-    state: MutexGuard<'a, ScanState>,
-    guards: Guards,
-    git: Option<Portable>,
-    pub(crate) warnings: Vec<String>,
 }
 
 /// Tells when the sandbox's mounts change, and when the first scan is due in any case.
@@ -369,39 +359,6 @@ impl MaskWatcher {
         })
     }
 
-    pub(crate) fn admit(
-        self: &Arc<Self>,
-        init: &Init,
-        new: &Granted,
-        log: Option<PathBuf>,
-        secret_files: Vec<PathBuf>,
-    ) -> Result<PendingGrant<'_>> {
-        let mut state = lock(&self.state);
-        if self.is_needed() {
-            // What the sandbox has planted so far must not pass for a part of the new grant.
-            self.end_on_error(init, self.scan_with(&mut state, init, Trigger::AfterWork))?;
-        }
-        Guards::prepare_for(new)?;
-        (state.finder.log, state.finder.secret_files) = (log, secret_files);
-        let new = std::slice::from_ref(new);
-        let grants = [&lock(&self.mounts).grants(), new].concat();
-        let git = (!state.has_git_settings).then(|| state.finder.carry_git(new, &init.plan.home));
-        state.finder.is_stale();
-        let guards = state.finder.find(&grants, new);
-        // The grant may yet be refused.
-        state.finder.invalidate();
-        let mut guards = guards?;
-        state.drafts.adopt(&mut guards, &grants, new);
-        let warnings = state.finder.cut_short().into_iter();
-        Ok(PendingGrant {
-            warnings: (warnings.chain(announce(guards.secrets(new), new))).collect(),
-            mask_watcher: self,
-            state,
-            guards,
-            git: git.flatten(),
-        })
-    }
-
     /// Stops guarding the grant at `dest` and those mounted on it. Returns its mount's id, if that
     /// may differ from the first.
     pub(crate) fn release(&self, dest: &Path) -> Option<u64> {
@@ -485,44 +442,5 @@ impl Attended<'_> {
 impl Drop for Attended<'_> {
     fn drop(&mut self) {
         self.end();
-    }
-}
-
-impl PendingGrant<'_> {
-    /// The covers of `new` beside the `others`, with paths relative to it.
-    pub(crate) fn steps(&self, new: &Granted, others: &[Granted]) -> Result<Vec<Step>> {
-        self.guards.steps_for(new, others)
-    }
-
-    /// `new` has been mounted at `place`, with its steps.
-    pub(crate) fn commit(
-        mut self,
-        init: &Init,
-        new: &Granted,
-        place: PathBuf,
-        id: u64,
-    ) -> Result<()> {
-        let (mask_watcher, state) = (self.mask_watcher, &mut *self.state);
-        let mut mounts = lock(&mask_watcher.mounts);
-        let grants = [mounts.grants(), vec![new.clone()]].concat();
-        let new = &grants[grants.len() - 1..];
-        let hosts = (state.authors).add_grants(&self.guards, &grants, new, &state.finder);
-        state.checkouts.add_grants(&hosts, &grants, new);
-        state.has_git_settings |= self.git.is_some();
-        let mut is_carried = true;
-        for (name, text) in self.git.iter().flat_map(|it| &it.files) {
-            is_carried &= mask_watcher.end_on_error(init, mounts.add_git_file(init, name, text))?;
-        }
-        if !is_carried && state.finder.has_ignore_file {
-            lock(&mask_watcher.notes).push(format!(
-                "git inside lacks your settings, as ~/{} in the sandbox can't be written",
-                portable::FOLDER
-            ));
-        }
-        mask_watcher.is_needed.store(true, SeqCst);
-        let mounted = MountedGrant::new(&new[0], Some(place), Some(id));
-        let added = mounts.add(init, mounted, hosts);
-        drop(mounts);
-        mask_watcher.end_on_error(init, added.and_then(|()| mask_watcher.start_thread()))
     }
 }
