@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from harness import PYTHON
 from live import eventually, started
 from projects import GIT, checkout, fill, outside, writable
 
@@ -206,12 +207,26 @@ def test_config_is_guarded_again_after_the_host_has_changed_it(hutch, repository
 
 def test_setting_that_slips_in_while_the_guard_is_off_is_taken_out(hutch, repository):
     outside(hutch, "git config alias.st status", repository)
-    script = """echo ready; until ! test -L .git/config && exec 3>>.git/config; do :; done
-        printf '[core]\\nfsmonitor = x\\n' >&3; touch done"""
-    with hutch.running(script, "--rw", ".", cwd=repository) as process:
-        change = "git config user.name me || true"
-        eventually(lambda: outside(hutch, change, repository) or (repository / "done").exists())
-        assert "moved core.fsmonitor" in process.communicate()[1]
+    code = """if 1:
+        import os
+        print("ready", flush=True)
+        while True:
+            try:
+                config = os.open(".git/config", os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
+            except OSError:
+                continue
+            os.write(config, b"[core]\\nfsmonitor = x\\n")
+            break"""
+
+    def slips_in():
+        """Not if the host's next change replaces the file that was written."""
+        with hutch.spawn("--rw", ".", PYTHON, "-ISc", code, cwd=repository) as process:
+            assert process.stdout.readline() == "ready\n"
+            change = "git config user.name me || true"
+            eventually(lambda: outside(hutch, change, repository) or process.poll() is not None)
+            return "moved core.fsmonitor" in process.communicate()[1]
+
+    eventually(slips_in)
     settings = outside(hutch, "git config --local --list", repository)
     assert "fsmonitor" not in settings
     assert "alias.st=status" in settings
