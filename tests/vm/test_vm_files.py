@@ -1,10 +1,13 @@
 """A guest's files behave as those of any other sandbox."""
 
+import os
 import resource
+import tarfile
 from pathlib import Path
 
 import pytest
 
+import images
 from harness import PATIENCE_SECONDS
 from host import descendants
 from live import eventually
@@ -78,6 +81,11 @@ with open("log", "a+b", 0) as file:
 with open(os.open(".", os.O_TMPFILE | os.O_RDWR), "w+b", 0) as file:
     os.posix_fallocate(file.fileno(), 0, 7)
     print(os.fstat(file.fileno()).st_size)
+with open("first", "w") as one:
+    fcntl.lockf(one, fcntl.LOCK_EX)
+    os.link("first", "second")
+    with open("first", "w") as two:
+        attempt(fcntl.lockf, two, fcntl.LOCK_EX | fcntl.LOCK_NB)
 with open("lower") as file:
     Path("twin").write_text("written")
     print(Path("lower").read_text(), Path("twin").read_text())
@@ -122,8 +130,9 @@ def test_a_write_outlasts_the_guest_and_a_shared_map_is_refused(hutch, each_vm):
 
 
 def test_the_hosts_changes_show_also_while_the_guest_holds_the_files(hutch, each_vm):
-    names = ["saved", "removed", "moved", "cut", "build/a"]
-    project = [hutch.write(f"project/{name}", "old\n") for name in names][0].parent
+    project = hutch.mkdir("project")
+    for name in ("saved", "removed", "moved", "cut", "build/a"):
+        hutch.write(project / name, "old\n")
     alone = hutch.write("alone", "old\n")
     script = """exec 3<saved 4<removed 5<moved 6<cut 7<build/a 8</tmp/alone; read -r line <cut
         echo ready; read -r line
@@ -151,6 +160,44 @@ def test_more_files_are_read_than_the_caller_may_open(hutch, vm):
         hutch.write(f"project/{number}", "x")
     caller, project = hutch.within("prlimit", "--nofile=1024"), hutch.folder / "project"
     assert caller.sh("cat * | wc -c", *vm, "--ro=.", cwd=project).out == "1500"
+
+
+def test_a_file_that_the_host_deletes_is_let_go_of(hutch, vm):
+    file = hutch.write("project/big")
+    with hutch.running("stat big >&2; echo ready; sleep 300", *vm, "--ro=.", cwd=file.parent) as it:
+        folders = [Path(f"/proc/{pid}/fd") for pid in descendants(it.pid)]
+        file.unlink()
+
+        def is_held():
+            links = (os.path.realpath(link) for folder in folders for link in folder.iterdir())
+            return f"{file} (deleted)" in links
+
+        eventually(lambda: not is_held())
+
+
+def test_an_images_root_has_its_modes_as_without_a_guest(in_image, vm):
+    code = """if 1:
+        import os, struct
+        open("/a", "w").close()
+        os.chmod("/a", 0o666)
+        # As GNU's cp and sed set a mode.
+        rights = (struct.pack("<HHi", who, may, -1) for who, may in ((1, 6), (4, 0), (32, 0)))
+        os.setxattr("/a", "system.posix_acl_access", b"".join([b"\\2\\0\\0\\0", *rights]))
+        open("/b", "w").close()
+        os.chmod("/b", 0o4777)
+        os.setuid(1000)
+        open("/b", "ab", 0).write(b"x")
+        print(os.access("/a", os.R_OK), oct(os.stat("/b").st_mode))"""
+    assert in_image.python(code).out == in_image.python(code, *vm).out == "False 0o100777"
+
+
+def test_an_images_own_files_change_as_without_a_guest(contained, vm):
+    twin = images.entry("twin", linkname="first", type=tarfile.LNKTYPE)
+    own = images.layer([images.entry("tmp/seed"), images.entry("first", "old"), twin])
+    image = images.layout(contained.folder / "image", [images.busybox_layer(), own])
+    script = "mv /tmp/seed /tmp/sown; ls /tmp; cat /twin /first; echo new >/twin; cat /first /twin"
+    for options in ((), vm):
+        assert contained.sh(script, "--image", image, *options).out == "sown\noldoldoldnew"
 
 
 def test_an_images_root_truncates_the_file_that_is_open(in_image, vm):

@@ -6,6 +6,7 @@ use std::{
     net::TcpStream,
     os::{fd::AsRawFd, unix::fs::OpenOptionsExt},
     sync::mpsc,
+    time::Duration,
 };
 
 use launch::spawn_thread;
@@ -13,6 +14,7 @@ use nix::mount::{MsFlags, mount};
 
 use super::share::{LONGEST_MESSAGE, REPLY_HEAD};
 
+const FORGET_AFTER: Duration = Duration::from_secs(3);
 const FLAGS: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
 
 /// `has_users` has the guest check each file's mode. Otherwise the host alone decides, as it does
@@ -63,7 +65,13 @@ pub(super) fn attach(
     // A remount drops the unused entries of this one file system. It may wait for replies.
     spawn_thread(move || {
         let (place, none) = (format!("/proc/self/fd/{}", top.as_raw_fd()), None::<&str>);
-        for () in asked {
+        // A file that the host deletes takes up its disk until then.
+        let pause = if is_cached {
+            Duration::MAX
+        } else {
+            FORGET_AFTER
+        };
+        while asked.recv_timeout(pause) != Err(mpsc::RecvTimeoutError::Disconnected) {
             let _ = mount(none, &*place, none, FLAGS | MsFlags::MS_REMOUNT, none);
         }
     })

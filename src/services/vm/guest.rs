@@ -190,14 +190,13 @@ pub(super) fn furnish(setup: &Setup, share: impl Fn() -> io::Result<TcpStream>) 
     for place in ["/dev/shm", "/cached/tmp", "/cached/var/tmp"] {
         let is_shared = |it: &_| Path::new(place).starts_with(below("/cached", it));
         let _ = fs::create_dir("/dev/shm");
-        if !wanted.shared.iter().any(|it| is_shared(it)) && is_folder(place) {
+        // What an image has there must stay free to be moved and removed.
+        let is_filled = || fs::read_dir(place).is_ok_and(|mut it| it.next().is_some());
+        let stays =
+            wanted.shared.iter().any(|it| is_shared(it)) || wanted.is_writable && is_filled();
+        if !stays && is_folder(place) {
             let own = Path::new("/scratch").join(place.replace('/', "-"));
-            let writable = if wanted.is_writable {
-                "/cached"
-            } else {
-                "/shared"
-            };
-            mirror(place.replace("/cached", writable).as_ref(), &own)?;
+            mirror(place.replace("/cached", "/shared").as_ref(), &own)?;
             bind(own, place)?;
         }
     }

@@ -46,6 +46,17 @@ pub(super) fn status_of(file: impl AsFd) -> Result<Statx> {
     fs::statx(file, "", AtFlags::EMPTY_PATH, wanted)
 }
 
+/// As a write does, unless it is root's. The host's kernel takes ours for that in an image.
+pub(super) fn clear_set_ids(file: impl AsFd) -> Result<()> {
+    let mode = fs::fstat(&file)?.st_mode;
+    let bits = mode & (libc::S_ISUID | (libc::S_ISGID * u32::from(mode & libc::S_IXGRP != 0)));
+    if bits != 0 {
+        // Where this is not allowed, the kernel does it.
+        let _ = fs::chmod(path_of(&file), Mode::from_raw_mode(mode & !bits));
+    }
+    Ok(())
+}
+
 impl Node {
     pub(super) fn open(folder: impl AsFd, name: &[u8], flags: OFlags) -> Result<Self> {
         let flags = flags | OFlags::PATH | OFlags::CLOEXEC;
@@ -135,6 +146,9 @@ impl Node {
                 Some(it) => fs::ftruncate(&it.file, size),
                 None => fs::ftruncate(self.reopen(OFlags::WRONLY.bits())?, size),
             }?;
+        }
+        if has_size && which & 0x800 != 0 {
+            clear_set_ids(self)?;
         }
         if has_user || has_group {
             let id = |is_asked: bool, id| if is_asked { id } else { u32::MAX };

@@ -10,7 +10,7 @@ use std::{
 };
 
 use rustix::{
-    fs::{CWD, FileType, OFlags, Statx},
+    fs::{CWD, FileType, OFlags, Statx, fstatfs},
     io::{Errno, Result},
 };
 
@@ -91,8 +91,9 @@ impl Nodes {
         let is_granted = is_file && self.granted.iter().any(is_it);
         // An overlay gives each name of a lower file a copy of its own at the first write.
         let changed = Duration::new(status.stx_ctime.tv_sec as _, status.stx_ctime.tv_nsec);
-        let may_be_lower = !self.is_cached || changed < self.began;
-        let goes_by_name = is_granted || is_file && status.stx_nlink > 1 && may_be_lower;
+        let is_overlay = || fstatfs(node).is_ok_and(|it| it.f_type == libc::OVERLAYFS_SUPER_MAGIC);
+        let has_twins = is_file && status.stx_nlink > 1 && changed < self.began && is_overlay();
+        let goes_by_name = is_granted || has_twins;
         Key {
             file: (!is_granted).then(|| [status.stx_mnt_id, device_of(status), status.stx_ino]),
             place: goes_by_name.then(|| (folder, name.into())),

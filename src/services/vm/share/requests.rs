@@ -13,17 +13,18 @@ use rustix::{
 use super::{
     locks::{Lock, Locks},
     message::{Fields, Head, LONGEST_DATA, Reply, kind},
-    node::{Node, status_of},
+    node::{Node, clear_set_ids, status_of},
     nodes::Nodes,
     opened::Opened,
 };
 
 /// Reads side by side, `O_TRUNC` in the open, long writes, lookups side by side, long messages, and
-/// no question about a file's capabilities before each write.
+/// setuid bits that we clear, which saves a question before each write.
 const FEATURES: u32 = 1 | 1 << 3 | 1 << 5 | 1 << 18 | 1 << 22 | 1 << 28;
 /// Both kinds of lock, and a look at a file's time before each read from the cache.
 const SHARING: u32 = 1 << 1 | 1 << 10 | 1 << 12;
-const CACHES_LINKS: u32 = 1 << 23;
+/// Links are cached, and so are ACLs, a change of which is known to change the mode.
+const CACHING: u32 = 1 << 23 | 1 << 20;
 /// What the guest does with an open file's contents.
 const BYPASS_CACHE: u32 = 1;
 const KEEP_CACHE: u32 = 2;
@@ -51,7 +52,7 @@ impl Share {
             INIT => {
                 let [_, _, read_ahead, offered] = asked.u32s()?;
                 let own = if self.nodes.is_cached {
-                    CACHES_LINKS
+                    CACHING
                 } else {
                     SHARING
                 };
@@ -71,8 +72,11 @@ impl Share {
         let file = &opened.file;
         match head.kind {
             kind::READ | kind::WRITE | kind::READDIR => {
-                let (offset, [count, .., flags, _]) = (asked.u64()?, asked.u32s::<6>()?);
+                let (offset, [count, how, .., flags, _]) = (asked.u64()?, asked.u32s::<6>()?);
                 let count = LONGEST_DATA.min(count as usize);
+                if head.kind == kind::WRITE && how & 4 != 0 {
+                    clear_set_ids(file)?;
+                }
                 return match head.kind {
                     kind::READ => opened.read(offset, count),
                     kind::WRITE => opened.write(offset, asked.bytes(count)?, flags),
@@ -187,8 +191,12 @@ impl Share {
         let reply = Reply::default();
         match kind {
             kind::OPEN | kind::OPENDIR => {
-                let flags = asked.u32()?;
-                return Ok(self.keep_open(node.reopen(flags)?, flags, reply));
+                let [flags, how] = asked.u32s()?;
+                let file = node.reopen(flags)?;
+                if how & 1 != 0 {
+                    clear_set_ids(node)?;
+                }
+                return Ok(self.keep_open(file, flags, reply));
             }
             kind::GETATTR | kind::SETATTR => {
                 if kind == kind::SETATTR {

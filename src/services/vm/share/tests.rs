@@ -127,7 +127,7 @@ fn locks_are_granted_as_the_kernel_would_and_the_host_sees_them() {
     );
     let node = first_number(&found.unwrap());
     // The processes share a file that is open to read, and one to read and write.
-    let handles = [0, 2].map(|flags| ask(&mut server, kind::OPEN, node, &words(&[flags])));
+    let handles = [0, 2].map(|flags| ask(&mut server, kind::OPEN, node, &words(&[flags, 0])));
     let (handles, mut kinds_seen) = (handles.map(|it| first_number(&it.unwrap())), [0; 3]);
     for _ in 0..5000 {
         let (owner, kind) = (dice.below(3), dice.pick(&[0, 1, 2, 2, 2]));
