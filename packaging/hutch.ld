@@ -893,7 +893,6 @@ SECTIONS {
 	*.a:fchmod.o(.text*)
 	*.a:fchown.o(.text*)
 	*.a:ftruncate64.o(.text*)
-	*.a:futex-internal.o(.text*)
 	*.a:getdents64.o(.text*)
 	*.a:getpagesize.o(.text*)
 	*.a:getpid.o(.text*)
@@ -1310,6 +1309,7 @@ SECTIONS {
 
   /* The line --cow */
   .text.4 : {
+	*.a:futex-internal.o(.text*)
 	*.a:pthread_detach.o(.text*)
 	*(
 	.text._RNvMNtNtNt*3std4sync4mpmc5wakerNt*5Waker10try_select*
@@ -1637,7 +1637,6 @@ SECTIONS {
   /* A script, with toolchains and a log */
   .text.8 : {
 	*.a:clock_getcpuclockid.o(.text*)
-	*.a:lowlevellock.o(.text*)
 	*.a:pipe2.o(.text*)
 	*(
 	.text._RINvNt*4core3ptr13drop_in_placeNtNtNt*3std2io5error5ErrorE*
@@ -1831,6 +1830,7 @@ SECTIONS {
 	.text._ZN97_$LT$alloc..vec..Vec$LT$T$C$A$GT$$u20$as$u20$core..iter..traits..collect..Extend*
 	.text._ZN97_$LT$toml..de..deserializer..value..ValueDeserializer*
 	.text._ZN98_$LT$hutchbox..terminal..screen..Screen*
+	.text._ZN98_$LT$std..collections..hash..map..HashMap$LT$K$C$V$C$S$C$A$GT$$u20$as$u20$core..cmp..PartialEq$GT$2eq17h*
 	.text._ZN99_$LT$serde_core..de..value..CowStrDeserializer*
 	.text._ZN9hashbrown3map28HashMap$LT$K$C$V$C$S$C$A$GT$3get*
 	.text._ZN9hashbrown3raw*
