@@ -61,6 +61,9 @@ impl Stamp {
     }
 }
 
+/// The longest step of the [`clock`]. A file that has been changed may be ahead of it by that much.
+pub(crate) const TICK: Duration = Duration::from_millis(10);
+
 /// No file that is changed from now on has an earlier time.
 pub(crate) fn clock() -> SystemTime {
     UNIX_EPOCH + (ClockId::CLOCK_REALTIME_COARSE.now()).map_or(Duration::ZERO, Into::into)

@@ -164,7 +164,8 @@ mod tests {
     #[test]
     fn a_path_ends_where_the_kernel_does() {
         let scratch = tempfile::tempdir().unwrap();
-        let top = scratch.path().canonicalize().unwrap();
+        // No path climbs out of the scratch folder, to where anything may lie.
+        let top = scratch.path().canonicalize().unwrap().join("1/2/3");
         fs::create_dir_all(top.join("a/a/a")).unwrap();
         let links = [
             ("up", "..".into()),

@@ -26,7 +26,7 @@ use crate::{
         settings::is_risky,
     },
     masks::{Finder, Guard, Guards, Role, is_written},
-    plain_file::{self, FileId, Stamp},
+    plain_file::{self, FileId, Stamp, TICK},
 };
 
 /// An editor moves a file aside before it writes the new one.
@@ -275,6 +275,10 @@ impl Authors {
             && match written {
                 // It was moved there, and what the sandbox can move it could read already.
                 _ if written < self.began => finder.has_listed(stamp),
+                // So it was if it had been written just before the start.
+                _ if written < stamp.changed.min(self.began + TICK) && finder.has_listed(stamp) => {
+                    true
+                }
                 _ if written >= window.start && window.may_have_written(stamp.size, folder) => true,
                 _ => past.any(|it| it.may_have_written(stamp.size, folder)),
             }

@@ -11,10 +11,7 @@ use super::{
     message::{Reply, device_of, inode_number},
     node::status_of,
 };
-use crate::plain_file;
-
-/// The longest step of the clock that gives files their times.
-const TICK: Duration = Duration::from_millis(10);
+use crate::plain_file::{self, TICK};
 
 pub(super) struct Opened {
     pub(super) file: OwnedFd,
