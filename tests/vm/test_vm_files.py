@@ -81,6 +81,12 @@ with open("log", "a+b", 0) as file:
 with open(os.open(".", os.O_TMPFILE | os.O_RDWR), "w+b", 0) as file:
     os.posix_fallocate(file.fileno(), 0, 7)
     print(os.fstat(file.fileno()).st_size)
+Path("twice").write_text("aaaa")
+with open("twice", "r+b", 0) as writer, open("twice", "rb", 0) as reader:
+    reader.read()
+    writer.write(b"bbbb")
+    os.fchmod(writer.fileno(), 0o600)
+    print(os.pread(reader.fileno(), 4, 0))
 with open("first", "w") as one:
     fcntl.lockf(one, fcntl.LOCK_EX)
     os.link("first", "second")

@@ -202,8 +202,13 @@ impl Share {
                 if kind == kind::SETATTR {
                     node.change(asked, |handle| self.opened.get(&handle))?;
                 }
-                let start = reply.u64s(&[self.nodes.validity(), 0]);
-                return Ok(start.status(&status_of(node)?));
+                let mut status = status_of(node)?;
+                // The guest takes this reply's time without dropping the pages of an older one. It
+                // asks again before any use, and must then find a change.
+                if kind == kind::SETATTR && !self.nodes.is_cached {
+                    status.stx_mtime.tv_nsec ^= 1;
+                }
+                return Ok(reply.u64s(&[self.nodes.validity(), 0]).status(&status));
             }
             kind::READLINK => return Ok(Reply(fs::readlinkat(node, "", [])?.into_bytes())),
             kind::STATFS => return node.describe_file_system(),
