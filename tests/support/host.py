@@ -64,6 +64,16 @@ def descendant_named(ancestor: int, name: str) -> int:
     return matches()[0]
 
 
+def open_files(pid: int) -> list[str]:
+    """Where a process's descriptors lead. Any of them may be closed meanwhile, and it may end."""
+    targets = []
+    with suppress(FileNotFoundError, ProcessLookupError):
+        for number in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(FileNotFoundError):
+                targets.append(os.readlink(f"/proc/{pid}/fd/{number}"))
+    return targets
+
+
 def survivors() -> list[int]:
     """Reaps this process's dead children, and lists the descendants that are left."""
     with suppress(ChildProcessError):

@@ -8,6 +8,8 @@ from pathlib import Path
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hutch/guest")
 PREPARE = Path(__file__).resolve().parent.parent / "guest/prepare"
 MEMORY = "512M"
+# QEMU is started through its loader, and so has that name.
+MONITOR = "loader"
 
 
 def kernel_in(folder: Path, suite: str = "stable") -> Path:

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from host import descendants
+from host import descendant_named
 from lab import ALLOWED, CURL, HELLO_URL
 from lab_servers import OTHER_ADDRESS
 from live import eventually
+from vms import MONITOR
 
 pytestmark = pytest.mark.slow
 
@@ -43,15 +44,15 @@ def test_root_in_the_guest_cannot_pass_the_limits(hutch, vm):
     assert (memory < 512 << 10, refusals, result.report["status"]) == (True, 1, "cpu_time")
 
 
+# The agent is still closing descriptors, so each is copied first and looked at then.
 GARBLE = """
-import ctypes, os, time
+import contextlib, ctypes, os, stat, time
 agent, libc = os.pidfd_open(os.getppid()), ctypes.CDLL(None)
 for number in range(3, 20):
-    if "socket" in os.path.realpath(f"/proc/{os.getppid()}/fd/{number}"):
-        try:
-            os.write(libc.syscall(438, agent, number, 0), GARBAGE)
-        except OSError:
-            pass
+    copy = libc.syscall(438, agent, number, 0)
+    if copy >= 0 and stat.S_ISSOCK(os.fstat(copy).st_mode):
+        with contextlib.suppress(OSError):
+            os.write(copy, GARBAGE)
 time.sleep(100)
 """
 
@@ -110,12 +111,12 @@ def test_the_monitor_can_run_nothing_that_the_guest_writes(hutch, vm):
     project = hutch.mkdir("project")
     script = f"cp /bin/echo {project}/echo; {project}/echo ready; sleep 100"
 
-    def places(*options):
+    def places(program, *options):
         with hutch.running(script, *options, "--rw", project) as process:
-            return runnable_places(max(descendants(process.pid)))
+            return runnable_places(descendant_named(process.pid, program))
 
-    assert str(project) in places()
-    assert places(*vm) == {"/.hutch/vm"}
+    assert str(project) in places("sleep")
+    assert places(MONITOR, *vm) == {"/.hutch/vm"}
 
 
 @pytest.mark.root
