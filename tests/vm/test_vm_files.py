@@ -1,6 +1,5 @@
 """A guest's files behave as those of any other sandbox."""
 
-import os
 import resource
 import tarfile
 from pathlib import Path
@@ -9,9 +8,10 @@ import pytest
 
 import images
 from harness import PATIENCE_SECONDS
-from host import descendants
+from host import descendant_named, descendants, open_files
 from live import eventually
 from projects import outside
+from vms import MONITOR
 
 pytestmark = [pytest.mark.slow, pytest.mark.ordinary]
 
@@ -157,8 +157,30 @@ def test_the_hosts_changes_show_also_while_the_guest_holds_the_files(hutch, each
 
 def is_shown_inside(process, path, text):
     """To the monitor, once hutch has mounted a granted file's successor."""
-    root = Path(f"/proc/{descendants(process.pid)[-1]}/root")
+    root = Path(f"/proc/{descendant_named(process.pid, MONITOR)}/root")
     return (root / path[1:]).read_text() == text
+
+
+def test_a_granted_file_and_its_successor_are_not_mixed(hutch, each_vm):
+    alone = hutch.write("alone", "old and longer\n")
+    script = """exec 3</tmp/alone 4</tmp/alone; echo ready; read -r line
+        cat <&3; exec 5</tmp/alone; cat <&4; cat <&5; cat /tmp/alone"""
+    with hutch.running(script, *each_vm, f"--ro={alone}:/tmp/alone") as process:
+        outside(hutch, "echo new >next; mv next alone", hutch.folder)
+        eventually(lambda: is_shown_inside(process, "/tmp/alone", "new\n"))
+        seen = process.communicate("\n", PATIENCE_SECONDS)
+    assert seen == ("old and longer\nnew\nnew\n", "cat: -: Stale file handle\n")
+
+
+def test_hard_links_that_the_host_touches_under_cow_are_not_mixed(hutch, each_vm):
+    first = hutch.write("project/first", "old and longer\n")
+    first.with_name("twin").hardlink_to(first)
+    script = """echo ready; read -r line
+        exec 3<first 4<first; echo new >twin; cat <&3; cat twin; cat <&4; cat first"""
+    with hutch.running(script, *each_vm, "--cow=.", cwd=first.parent) as process:
+        (hutch.folder / "third").hardlink_to(first)
+        seen = process.communicate("\n", PATIENCE_SECONDS)[0]
+    assert seen == "old and longer\nnew\n" + 2 * "old and longer\n"
 
 
 def test_more_files_are_read_than_the_caller_may_open(hutch, vm):
@@ -171,14 +193,9 @@ def test_more_files_are_read_than_the_caller_may_open(hutch, vm):
 def test_a_file_that_the_host_deletes_is_let_go_of(hutch, vm):
     file = hutch.write("project/big")
     with hutch.running("stat big >&2; echo ready; sleep 300", *vm, "--ro=.", cwd=file.parent) as it:
-        folders = [Path(f"/proc/{pid}/fd") for pid in descendants(it.pid)]
         file.unlink()
-
-        def is_held():
-            links = (os.path.realpath(link) for folder in folders for link in folder.iterdir())
-            return f"{file} (deleted)" in links
-
-        eventually(lambda: not is_held())
+        pids = descendants(it.pid)
+        eventually(lambda: all(f"{file} (deleted)" not in open_files(pid) for pid in pids))
 
 
 def test_an_images_root_has_its_modes_as_without_a_guest(in_image, vm):

@@ -92,10 +92,13 @@ impl Node {
         // A policy allows a read only by the file's name.
         let (folder, name) = self.place.as_ref().ok_or(Errno::ACCESS)?;
         let file = fs::openat(folder, &**name, flags | OFlags::NOFOLLOW, Mode::empty())?;
-        let id = |file| fs::fstat(file).map(|it| (it.st_dev, it.st_ino));
         // The guest then looks the name up again.
-        let is_ours = id(file.as_fd())? == id(self.as_fd())?;
-        is_ours.then_some(file).ok_or(Errno::STALE)
+        self.is(&file)?.then_some(file).ok_or(Errno::STALE)
+    }
+
+    pub(super) fn is(&self, file: &OwnedFd) -> Result<bool> {
+        let id = |file| fs::fstat(file).map(|it| (it.st_dev, it.st_ino));
+        Ok(id(file.as_fd())? == id(self.as_fd())?)
     }
 
     /// Without a name, the file gets none.

@@ -71,10 +71,14 @@ impl Nodes {
 
     pub(super) fn get(&self, number: u64) -> Result<Node> {
         let known = self.known.get(&number).ok_or(Errno::STALE)?;
-        match known.key.file {
-            None if number != ROOT => known.node.successor(),
-            _ => Ok(known.node.clone()),
+        match self.is_granted(number) {
+            true => known.node.successor(),
+            false => Ok(known.node.clone()),
         }
+    }
+
+    pub(super) fn is_granted(&self, number: u64) -> bool {
+        number != ROOT && (self.known.get(&number)).is_some_and(|it| it.key.file.is_none())
     }
 
     /// For how many seconds the guest may go by what it is told of a file.

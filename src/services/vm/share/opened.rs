@@ -3,8 +3,8 @@
 use std::{mem::MaybeUninit, os::fd::OwnedFd, thread, time::Duration};
 
 use rustix::{
-    fs::{self, OFlags, RawDir, SeekFrom},
-    io::{self, Result},
+    fs::{self, OFlags, RawDir, SeekFrom, Statx},
+    io::{self, Errno, Result},
 };
 
 use super::{
@@ -18,11 +18,25 @@ pub(super) struct Opened {
     pub(super) appends: bool,
     /// Whether the guest keeps what it has read for as long as the file's time stays the same.
     pub(super) is_checked: bool,
+    /// Its number, if it is a granted file. One that replaces it gets the same.
+    pub(super) granted: Option<u64>,
+    /// Whether the guest has opened such a successor, and keeps that one's pages in its place.
+    pub(super) is_stale: bool,
 }
 
 impl Opened {
+    /// The guest asks for this before it reads from its cache.
+    pub(super) fn status(&self) -> Result<Statx> {
+        match self.is_stale {
+            true => Err(Errno::STALE),
+            false => status_of(&self.file),
+        }
+    }
+
     pub(super) fn read(&self, offset: u64, count: usize) -> Result<Reply> {
-        if self.is_checked {
+        if self.is_stale {
+            return Err(Errno::STALE);
+        } else if self.is_checked {
             // A further write within this tick would leave the time as it is.
             let time = status_of(&self.file)?.stx_mtime;
             let time = Duration::new(time.tv_sec.max(0) as u64, time.tv_nsec);

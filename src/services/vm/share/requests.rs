@@ -63,6 +63,7 @@ impl Share {
             READ | WRITE | READDIR | FSYNC | FSYNCDIR | FALLOCATE | FLUSH | RELEASE
             | RELEASEDIR | GETLK | SETLK | SETLKW => self.use_file(head, asked.u64()?, asked),
             LOOKUP | SYMLINK | MKDIR | MKNOD | LINK | CREATE | TMPFILE => self.enter(head, asked),
+            OPEN | OPENDIR => self.open(head.node, asked),
             _ => self.act_on(&self.nodes.get(head.node)?, head.kind, asked),
         }
     }
@@ -164,12 +165,33 @@ impl Share {
         }
         let reply = self.nodes.enter(new, (head.node, name), linked)?;
         Ok(match created {
-            Some(((_, file), flags)) => self.keep_open(file, flags, reply),
+            Some(((_, file), flags)) => self.keep_open(file, flags, None, reply),
             None => reply,
         })
     }
 
-    fn keep_open(&mut self, file: OwnedFd, flags: u32, reply: Reply) -> Reply {
+    fn open(&mut self, number: u64, asked: &mut Fields) -> Result<Reply> {
+        let (node, [flags, how]) = (self.nodes.get(number)?, asked.u32s()?);
+        let file = node.reopen(flags)?;
+        if how & 1 != 0 {
+            clear_set_ids(&node)?;
+        }
+        let granted = self.nodes.is_granted(number).then_some(number);
+        if granted.is_some() {
+            for earlier in self.opened.values_mut().filter(|it| it.granted == granted) {
+                earlier.is_stale |= !node.is(&earlier.file)?;
+            }
+        }
+        Ok(self.keep_open(file, flags, granted, Reply::default()))
+    }
+
+    fn keep_open(
+        &mut self,
+        file: OwnedFd,
+        flags: u32,
+        granted: Option<u64>,
+        reply: Reply,
+    ) -> Reply {
         let flags = OFlags::from_bits_retain(flags);
         // That rules out a shared map that can be written, whose pages the host would not share.
         let caching = match self.nodes.is_cached {
@@ -181,33 +203,31 @@ impl Share {
             file,
             appends: flags.contains(OFlags::APPEND),
             is_checked: caching == 0,
+            granted,
+            is_stale: false,
         };
         self.last_handle += 1;
         self.opened.insert(self.last_handle, opened);
         reply.u64s(&[self.last_handle]).u32s(&[caching, 0])
     }
 
-    fn act_on(&mut self, node: &Node, kind: u32, asked: &mut Fields) -> Result<Reply> {
+    fn act_on(&self, node: &Node, kind: u32, asked: &mut Fields) -> Result<Reply> {
         let reply = Reply::default();
         match kind {
-            kind::OPEN | kind::OPENDIR => {
-                let [flags, how] = asked.u32s()?;
-                let file = node.reopen(flags)?;
-                if how & 1 != 0 {
-                    clear_set_ids(node)?;
-                }
-                return Ok(self.keep_open(file, flags, reply));
+            kind::GETATTR => {
+                let ([has_handle, _], handle) = (asked.u32s()?, asked.u64()?);
+                let status = match self.opened.get(&handle).filter(|_| has_handle & 1 != 0) {
+                    Some(opened) => opened.status(),
+                    None => status_of(node),
+                };
+                return Ok(reply.u64s(&[self.nodes.validity(), 0]).status(&status?));
             }
-            kind::GETATTR | kind::SETATTR => {
-                if kind == kind::SETATTR {
-                    node.change(asked, |handle| self.opened.get(&handle))?;
-                }
+            kind::SETATTR => {
+                node.change(asked, |handle| self.opened.get(&handle))?;
                 let mut status = status_of(node)?;
                 // The guest takes this reply's time without dropping the pages of an older one. It
                 // asks again before any use, and must then find a change.
-                if kind == kind::SETATTR && !self.nodes.is_cached {
-                    status.stx_mtime.tv_nsec ^= 1;
-                }
+                status.stx_mtime.tv_nsec ^= u32::from(!self.nodes.is_cached);
                 return Ok(reply.u64s(&[self.nodes.validity(), 0]).status(&status));
             }
             kind::READLINK => return Ok(Reply(fs::readlinkat(node, "", [])?.into_bytes())),
