@@ -117,7 +117,7 @@ impl Scan<'_> {
         };
         let pointer = folder.join("commondir");
         self.depend_on_unless_listed(folder)?;
-        let has_pointer = self.depend_on(&pointer)?.is_some();
+        let pointers_stamp = self.depend_on(&pointer)?;
         for name in ["config", "config.worktree"] {
             self.guard_config(&folder.join(name), git_dir, 0)?;
         }
@@ -127,9 +127,13 @@ impl Scan<'_> {
         for file in settings::users_files(self.finder.home.as_deref()) {
             self.guard_config(&file, git_dir, 1)?;
         }
-        if has_pointer {
-            // `git worktree add` makes one, which leads to the repository that holds it.
-            let is_worktree = folder.ancestors().nth(2) == Some(&git::common_of(folder));
+        if let Some(stamp) = pointers_stamp {
+            // `git worktree add` makes an empty one, and then has it lead to the repository that
+            // holds it.
+            let is_unwritten = stamp.is(libc::S_IFREG) && stamp.size == 0;
+            let is_worktree = is_unwritten
+                && folder.parent().is_some_and(|it| it.ends_with("worktrees"))
+                || folder.ancestors().nth(2) == Some(&git::common_of(folder));
             let role = if is_worktree { Role::Way } else { Role::Urgent };
             self.add(Guard::new(&pointer, Cover::ReadOnly, role, POINTER))?;
         }

@@ -141,9 +141,9 @@ def test_guard_is_not_escaped_by_moving_its_folder(hutch, script):
 
 def test_set_aside_happens_at_a_timeout_too(hutch):
     project = fill(hutch, ["file"])
-    result = hutch.sh("echo x >.envrc; sleep 99", "--rw", ".", "--timeout", "2s", cwd=project)
+    result = hutch.sh("echo x >.envrc; sleep 99", "--rw", ".", "--timeout", "3s", cwd=project)
     assert result.code == 124
-    assert not (project / ".envrc").exists()
+    assert [it.name for it in project.glob(".envrc*")] == [f".envrc{ASIDE}"]
 
 
 @pytest.mark.parametrize("place", ["sub", "node_modules/sub"])
@@ -181,6 +181,22 @@ def test_ordinary_work_with_repositories_is_left_alone(hutch, repository):
     result = hutch.sh(script, "--rw", ".", cwd=repository)
     assert (result.out, result.messages(str(repository))) == ("me", [])
     assert not list(repository.rglob(f"*{ASIDE}"))
+
+
+@pytest.mark.parametrize(("target", "count"), [("../..", 0), ("../../../other/.git", 1)])
+def test_a_worktrees_pointer_is_judged_once_it_is_written(hutch, repository, target, count):
+    script = f"""set -e; git init -q other; git worktree add -q side
+        exec >.git/worktrees/side/commondir; sleep 0.5; echo {target}"""
+    assert len(hutch.sh(script, "--rw", ".", cwd=repository).messages("commondir aside")) == count
+
+
+def test_a_config_keeps_its_comments_and_its_length_when_a_setting_is_taken_out(hutch):
+    text = "# Mine\\n[core]\\n\\tfsmonitor = x\\n\\tbare = false ; why\\n"
+    script = f"git init -q; printf '{text}' >new; mv new .git/config"
+    project = hutch.mkdir("project")
+    assert hutch.sh(script, "--rw", ".", cwd=project).messages("moved core.fsmonitor")
+    kept = "# Mine\n[core]\n\tbare = false ; why\n" + "\n" * len("\tfsmonitor = x\n")
+    assert (project / ".git/config").read_text() == kept
 
 
 def test_home_folder_gains_no_key_and_no_startup_file(hutch):

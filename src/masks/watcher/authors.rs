@@ -51,6 +51,8 @@ pub(super) struct Authors {
     /// What it has made that the host would run. `None` for a copy of one of the host's.
     pub(super) planted: BTreeMap<Key, Option<Guard>>,
     pub(super) configs: HashMap<Key, KnownConfig>,
+    /// What was known of the configs that this scan has found replaced by the host.
+    pub(super) superseded: Vec<(Key, KnownConfig)>,
     /// The folders of the host's movable secrets, held open to be found again wherever they are
     /// moved, and where each secret belongs.
     pub(super) held: HashMap<FileId, (OwnedFd, BTreeSet<PathBuf>)>,
@@ -88,6 +90,7 @@ impl Authors {
             own: BTreeMap::new(),
             planted: BTreeMap::new(),
             configs: HashMap::new(),
+            superseded: Vec::new(),
             held: HashMap::new(),
             strayed: Vec::new(),
             windows: VecDeque::new(),
@@ -127,8 +130,9 @@ impl Authors {
             let covered = Stamp::of(&guard.entry).ok().filter(|_| self.has_mounts);
             let settings = config::read(&guard.entry).unwrap_or_default();
             let accepted = risky(&settings, is_submodule);
-            self.configs
-                .insert(key.clone(), KnownConfig { accepted, covered });
+            let old = (self.configs).insert(key.clone(), KnownConfig { accepted, covered });
+            let old = old.filter(|it| it.covered != covered);
+            self.superseded.extend(old.map(|it| (key.clone(), it)));
         }
         let folder = guard.origin.parent().unwrap_or(&guard.origin);
         if guard.is_movable_secret() && is_written(folder, grants) && !guard.is_lifted(grants) {

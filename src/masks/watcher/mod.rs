@@ -264,6 +264,7 @@ impl MaskWatcher {
             }
         };
         let before = sample(&state.activity);
+        let window_now = |then: &Counters| Window::between(then, &sample(&before));
         if has_ended && can_write {
             (state.finder).follow_gitlinks(&state.guards, state.authors.began);
         }
@@ -272,6 +273,7 @@ impl MaskWatcher {
             || is_last && !state.finder.closed.is_empty();
         let mut reopened = reopened::Reopened::default();
         let (mut notes, mut has_lost_ignore_file) = (Vec::new(), false);
+        state.authors.superseded.clear();
         // A setting that is taken out no longer leads to the files that it named.
         for _ in 0..4 {
             if !(state.finder.is_stale() || is_due) {
@@ -279,7 +281,7 @@ impl MaskWatcher {
             }
             let was_whole = state.finder.cut_short().is_none();
             state.guards = state.finder.find(&grants, &[])?;
-            let mut window = Window::between(&state.activity, &sample(&before));
+            let mut window = window_now(&state.activity);
             if is_last && let Some(all) = reopened.search(&mut state.finder, &grants)? {
                 // What shows only now may have been made at any time.
                 (state.guards, window.has_run) = (all, true);
@@ -301,6 +303,13 @@ impl MaskWatcher {
                 notes.extend(hosts.unignored(&grants).filter(|_| is_news));
                 let mut mounts = lock(&self.mounts);
                 mounts.want(init, hosts)?;
+                // A process that woke before a new config's cover was on may have written to it.
+                let superseded = take(&mut state.authors.superseded);
+                if !superseded.is_empty() && window_now(&state.activity).has_run {
+                    state.authors.configs.extend(superseded.into_iter().rev());
+                    state.finder.invalidate();
+                    continue;
+                }
                 // Then each repository's own list must name the masks.
                 if mounts.ignored.is_none() && take(&mut state.finder.has_ignore_file) {
                     has_lost_ignore_file = true;

@@ -7,7 +7,7 @@ use std::{
     io::{self, Write},
     os::{
         fd::{AsRawFd, OwnedFd},
-        unix::fs::{MetadataExt, PermissionsExt, chown},
+        unix::fs::{FileExt, MetadataExt, PermissionsExt, chown},
     },
     path::{Path, PathBuf},
 };
@@ -93,10 +93,14 @@ impl Authors {
         spare.write_all(&config::write(&added))?;
         give_away(&spare, &folder)?;
         allow(&plain_file::open_with(&guard.entry, OFlag::O_PATH)?, 0o200);
-        // In place, as a new file would not be covered.
-        let flags = OFlags::WRONLY | OFlags::TRUNC | OFlags::NONBLOCK;
-        File::from(tree::open(&folder, &name, flags, tree::Mounts::Cross)?)
-            .write_all(&config::write(&settings))?;
+        // In place, as a new file would not be covered. git on the host may be copying it just now,
+        // so there is one write, and the file gets no shorter.
+        let flags = OFlags::RDWR | OFlags::NONBLOCK;
+        let file = File::from(tree::open(&folder, &name, flags, tree::Mounts::Cross)?);
+        let old = plain_file::read_from(&file, config::MAX_BYTES)?;
+        let mut text = config::edit(&old, &added, &[]).unwrap_or_else(|| config::write(&settings));
+        text.resize(text.len().max(old.len()), b'\n');
+        file.write_all_at(&text, 0)?;
         let name_of = |it: &Setting| format!("{}.{}", it.section, it.key);
         Ok(Some(format!(
             "moved {}{} from {} to {}, as git on the host would obey it; to let the sandbox make \
