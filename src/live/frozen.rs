@@ -38,7 +38,7 @@ impl EndedProcess {
             status_field(&process.folder(), "Name:")?,
         );
         // This comes last, since an exit takes away what the caller has chosen it by.
-        (!tasks(process.pid()).all(|task| is_exiting(&task))).then_some(Self { pid, name })
+        (!is_dying(process)).then_some(Self { pid, name })
     }
 
     /// As a message names it.
@@ -52,6 +52,10 @@ fn is_exiting(task: &Path) -> bool {
     const FLAGS: u64 = (libc::PF_EXITING | libc::PF_SIGNALED) as u64;
     const KILL_PENDING: u64 = 1 << (libc::SIGKILL - 1);
     Stat::of(task).is_none_or(|it| it.field(9) & FLAGS != 0 || it.field(31) & KILL_PENDING != 0)
+}
+
+pub(super) fn is_dying(process: &Process) -> bool {
+    tasks(process.pid()).all(|task| is_exiting(&task))
 }
 
 /// Kills the chosen processes, and returns when no such process is alive. False if one may have

@@ -17,7 +17,7 @@ use nix::errno::Errno;
 
 use crate::{
     live::{
-        frozen::{EndedProcess, Frozen, PAUSE, SETTLING, end_each},
+        frozen::{EndedProcess, Frozen, PAUSE, SETTLING, end_each, has_any, is_dying},
         gate::Closed,
     },
     mounts::Mounts,
@@ -25,6 +25,7 @@ use crate::{
 
 /// How long a file that is only open for a moment gets to be closed.
 const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(30);
+const LONGEST_EXIT: Duration = Duration::from_secs(5);
 
 /// How sure it is that a process holds the mount.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -69,11 +70,16 @@ pub(super) fn evict(
         let is_whole = end_each(init, &mut ended, |it| !is_proven || has_run(it));
         return is_whole.then_some(ended).ok_or_else(outrun);
     }
-    let mut is_whole = false;
+    let (mut is_whole, deadline) = (false, Instant::now() + LONGEST_EXIT);
     for least in [Hold::Certain, Hold::Possible, Hold::Unlikely] {
         is_whole = end_from(least);
-        if unmount_within(SETTLING / 4, mounts, id)? {
-            return Ok(ended);
+        // One that is killed lets go only late in its exit, and no other is to be ended for that.
+        let mut is_early = true;
+        while is_early {
+            is_early = Instant::now() < deadline && has_any(init, is_dying);
+            if unmount_within(SETTLING / 4, mounts, id)? {
+                return Ok(ended);
+            }
         }
     }
     if !is_whole {
@@ -86,6 +92,7 @@ pub(super) fn evict(
 fn unmount_within(time: Duration, mounts: &Mounts, id: u64) -> Result<bool> {
     let deadline = Instant::now() + time;
     loop {
+        let is_late = Instant::now() > deadline;
         match mounts.locate(id)? {
             None => return Ok(true),
             Some(place) if place.has_submounts => return Ok(false),
@@ -96,7 +103,7 @@ fn unmount_within(time: Duration, mounts: &Mounts, id: u64) -> Result<bool> {
                 Err(errno) => return Err(errno).cannot("unmount it"),
             },
         }
-        if Instant::now() > deadline {
+        if is_late {
             return Ok(false);
         }
         sleep(PAUSE);
