@@ -205,8 +205,8 @@ def _with_usage(meter: Connection, job: Job, result: JobResult) -> JobResult:
     if job.memory and usage["memory_kills"] and result.status in _NO_LIMIT:
         why = CellError("MemoryError", f"the job needed more than its memory of {job.memory}")
         return replace(result, status="memory", error=why)
-    # It can end between two looks at the clock.
-    if job.cpu_time and seconds > job.cpu_time and result.status in _NO_LIMIT:
+    # It can end between two looks at the clock, and the limit can come before its command starts.
+    if job.cpu_time and seconds > job.cpu_time and result.status in (*_NO_LIMIT, "sandbox_error"):
         why = CellError("SandboxError", f"the job passed its cpu_time of {job.cpu_time} s")
         return replace(result, status="cpu_time", error=why)
     return result

@@ -117,7 +117,8 @@ impl Network {
             .for_each(|it| it.await_answers());
         let uplink = lock(&self.uplink).take();
         uplink.map_or_else(Default::default, |mut uplink| {
-            uplink.flush(GRACE);
+            // A relay that is late is killed, with what it had yet to say.
+            uplink.flush(5 * GRACE);
             let warnings = Arc::clone(&uplink.warnings);
             drop(uplink);
             warnings.finish()

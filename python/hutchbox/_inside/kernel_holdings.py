@@ -10,6 +10,7 @@ import os
 import select
 import stat
 import sys
+import time
 from typing import Any
 
 from .kernel import REQUESTS, STDERR, STDOUT, load
@@ -263,8 +264,9 @@ def retire_executor() -> None:
     if shared and executor and executor._thread_name_prefix == "asyncio":
         shared.loop._default_executor = None
         executor.shutdown(wait=False)
+        deadline = time.monotonic() + 2
         for thread in executor._threads:
-            thread.join(0.5)
+            thread.join(deadline - time.monotonic())
 
 
 def has_children() -> bool:
