@@ -146,7 +146,8 @@ def test_cancelling_ends_the_cell_or_the_command():
             await cancel_once_started(box, tool.ainvoke(code))
             assert await tool.ainvoke("n") == "7"
             await cancel_once_started(box, backend.aexecute("echo $$ >pid; >started; sleep 600"))
-            assert "No such process" in (await backend.aexecute("kill -0 $(cat pid)")).output
+            look = "p=$(cat pid); while grep -qs zombie /proc/$p/status; do :; done; kill -0 $p"
+            assert "No such process" in (await backend.aexecute(look)).output
 
     asyncio.run(asyncio.wait_for(main(), 60))
 

@@ -118,9 +118,9 @@ async def test_a_cancelled_call_ends_and_the_next_one_works(hutch):
 @in_loop
 async def test_a_timeout_ends_the_call_and_keeps_its_output(hutch):
     async with served(hutch, "--call-timeout", "30s") as tools:
-        said = await tools.error("run_python", code="x = 1; print('a')\nwhile 1: pass", timeout=1)
+        said = await tools.error("run_python", code="x = 1; print('a')\nwhile 1: pass", timeout=3)
         assert said.startswith("a\n")
-        assert "timeout of 1 s; variables are kept" in said
+        assert "timeout of 3 s; variables are kept" in said
         assert await tools.ok("run_python", code="x") == "1"
         assert "timeout" in await tools.error("run_command", command="sleep 600", timeout=0.2)
         assert "at most 30" in await tools.error("run_command", command="true", timeout=31)

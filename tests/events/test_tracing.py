@@ -135,7 +135,7 @@ def test_the_standard_variables_shape_the_request(hutch, collector):
 )
 def test_a_setting_turns_it_off_or_is_one_warning(hutch, collector, variables, is_traced, warning):
     with hutch.running("echo ready; cat", env={**collector.env, **variables}) as process:
-        assert bool(exporters(process.pid)) == is_traced
+        assert host.eventually(lambda: bool(exporters(process.pid)) == is_traced)
         _, stderr = process.communicate("")
     assert process.returncode == 0
     said = [line for line in stderr.splitlines() if "OTEL_" in line]
@@ -240,7 +240,7 @@ def test_the_exporter_gives_up_by_itself(hutch, orphans, listens):
             "OTEL_EXPORTER_OTLP_TIMEOUT": "700",
         }
         with hutch.running("echo ready; cat", env=env) as process:
-            assert exporters()
+            assert host.eventually(exporters)
             process.communicate("")
         assert process.returncode == 0
         assert host.eventually(lambda: not exporters())
@@ -345,6 +345,7 @@ def test_a_stuck_exporter_costs_only_spans_and_they_are_counted(hutch, collector
     options = ("--ro", data.parent, "--policy", hutch.write("policy.rego", ALLOW_READS))
     script = f"echo ready; read go; for i in $(seq {opens}); do : < {data}; done; echo done"
     with hutch.running(script, *options, env=collector.env) as process:
+        assert host.eventually(lambda: exporters(process.pid))
         [exporter] = exporters(process.pid)
         assert host.eventually(lambda: host.status(exporter)["Threads"] != "1")
         os.kill(exporter, signal.SIGSTOP)

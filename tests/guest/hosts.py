@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from host import sandbox_cgroups
 from odd_hosts import failing
 
 pytestmark = pytest.mark.once
@@ -19,7 +20,7 @@ def assert_limits_hold(hutch):
     fits = hutch.run("--cpus", "1", *FLOOD, "status=none")
     assert (fits.code, fits.stderr, fits.report["enforced"]["cgroup"]) == (0, "", "v2")
     assert hutch.run("--memory", "32M", *FLOOD).report["status"] == "memory"
-    assert not list(Path("/sys/fs/cgroup").rglob("hutch-*.sandbox"))
+    assert not [it for it in sandbox_cgroups() if it.suffix == ".sandbox"]
 
 
 def layers_that_work(hutch):

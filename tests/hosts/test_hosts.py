@@ -137,7 +137,8 @@ def in_container(hutch, *argv, masked=False, denied=None):
     config = {"ociVersion": "1.0.2", "root": {"path": "rootfs"}, "mounts": mounts}
     config |= {"process": process | {"env": ["PATH=/usr/bin:/bin"]}, "linux": linux}
     hutch.write(bundle / "config.json", json.dumps(config))
-    runc = (installed("runc"), "--root", bundle / "state")
+    # It mounts its own program for a moment, and other tests compare the host's mounts.
+    runc = ("unshare", "--mount", installed("runc"), "--root", bundle / "state")
     return hutch.outside(*runc, "run", "--bundle", bundle, bundle.name)
 
 

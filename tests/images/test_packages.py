@@ -40,6 +40,8 @@ def test_postgresql_and_nginx_are_installed_and_serve_as_their_own_users(contain
         ps -o user= -C postgres | sort -u
         service nginx start >&2
         curl -sSf localhost | grep -o -m 1 'Welcome to nginx'
+        # A worker has its master's title at first.
+        while ps -o args= -C nginx | grep -c master | grep -qvx 1; do sleep 0.05; done
         ps -o user=,args= -C nginx | awk '{ print $1, $3 }' | sort -u
         sudo -u postgres id -un
         stat -c '%a %U:%G %n' /usr/bin/sudo /usr/bin/ssh-agent /etc/ssl/private

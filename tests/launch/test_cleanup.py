@@ -54,8 +54,10 @@ def test_next_run_clears_the_cgroup_of_a_killed_one(hutch):
         cgroups = host.cgroups_holding(host.descendant_named(process.pid, "cat"))
         assert cgroups
     assert host.eventually(lambda: not host.survivors())
-    assert hutch.run("true").code == 0
-    assert host.eventually(lambda: not cgroups & host.sandbox_cgroups())
+    # Among many cgroups, a launch looks only at a few.
+    assert host.eventually(
+        lambda: hutch.run("true").code == 0 and not cgroups & host.sandbox_cgroups()
+    )
 
 
 @pytest.mark.cgroup

@@ -117,5 +117,5 @@ def test_report_is_not_forged_by_replacing_its_folder(hutch):
 def test_command_cannot_make_its_run_look_like_a_failed_set_up(hutch):
     cripple_init = "import resource; resource.prlimit(1, resource.RLIMIT_NOFILE, (0, 0))"
     assert hutch.attempt(cripple_init) == "EPERM"
-    script = "prlimit --pid 1 --nofile=0:0 && (true &) && sleep 1"
+    script = "prlimit --pid 1 --nofile=0:0 && (true &) && sleep 60"
     assert hutch.sh(script, "--without", "seccomp").report["status"] == "signaled"

@@ -70,13 +70,13 @@ def test_timeout_ends_the_whole_tree_and_only_that(box, prelude):
     ended = box.sh(f"{prelude} {ESCAPING_TREE}", "--timeout", "1")
     assert ended.code == 124
     assert ended.messages("--timeout 1s")
-    assert box.sh(SLEEPERS).out == "sleep\x001000\x00"
+    assert box.sh(SLEEPERS).stdout == "sleep\x001000\x00"
 
 
 def test_killing_the_keeper_does_not_free_the_tree(box):
     box.sh("sleep 1000 >/dev/null 2>&1 &")
     assert box.sh("(setsid sleep 1001 &); sleep 0.2; kill -KILL $PPID; sleep 1002").code == 137
-    assert box.sh(SLEEPERS).out == "sleep\x001000\x00"
+    assert box.sh(SLEEPERS).stdout == "sleep\x001000\x00"
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])

@@ -4,10 +4,12 @@ import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from harness import PYTHON
+from host import descendant_named
 from host import eventually as comes_to_hold
 from live import Live, ask, connect, eventually, held_up, post, send, started
 from marks import background, rollback, snapshot, survey
@@ -55,7 +57,8 @@ def test_a_cell_is_activity_but_a_waiting_helper_or_server_is_not(hutch):
         with hold:
             assert box.info()["watched"]
             argv = [PYTHON, "-ISc", "import os, signal; os.fork(); signal.pause()"]
-            assert send(helper, "exec", [null.fileno()] * 3, argv=argv, internal=True)
+            reply = send(helper, "exec", [null.fileno()] * 3, argv=argv, internal=True)
+            assert reply["event"] == "started"
             server = background(box, "import select; ready(); select.poll().poll()")
             snapshot(box)
             assert not comes_to_hold(lambda: box.info() is None, seconds=2)
@@ -151,6 +154,8 @@ def test_stop_is_silent_when_it_drops_nothing(hutch, options):
     with started(hutch, *options) as box, connect(box) as helper, open(os.devnull) as null:
         post(helper, "exec", [null.fileno()] * 3, argv=["sleep", "600"], internal=True)
         assert b"started" in helper.recv(99)
+        # The kernel fills that in late in the exec.
+        eventually(Path(f"/proc/{descendant_named(box.info()['pid'], 'sleep')}/cmdline").read_bytes)
         assert hutch.call("stop", box.id).stderr == ""
 
 

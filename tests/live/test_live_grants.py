@@ -124,7 +124,7 @@ def test_holder_does_not_outlive_the_revoke(place, holder, when):
         bystander = in_background(box, "open(path).read()", note)
         assert revoke(box, note.parent)["ended"] == [{"pid": holding, "name": "python3"}]
         eventually(lambda: not is_alive(box, holding))
-        assert "(sleeping)" in box.sh(f"sleep 0.1; cat /proc/{bystander}/status").out
+        eventually(lambda: "(sleeping)" in box.sh(f"sleep 0.1; cat /proc/{bystander}/status").out)
         assert attempt(box, f"open('{note}')") == "ENOENT"
 
 

@@ -134,7 +134,7 @@ def test_a_revoke_ends_a_frozen_holder_and_no_other(hutch, box, project):
         assert box.info()["commands"] == 1
     with client:
         assert reply(client)["event"] == "applied"
-    assert box.sh(f"kill -0 {inside} && ! kill -0 {holder}").code == 0
+    eventually(lambda: box.sh(f"kill -0 {inside} && ! kill -0 {holder}").code == 0)
 
 
 @pytest.mark.guest
@@ -152,9 +152,15 @@ def test_a_frozen_sandbox_still_dies(hutch, box, project, end):
         }[end]()
         eventually(lambda: is_gone(outside) and is_gone(supervisor))
     assert (project / "file").read_text() == "host"
-    if end == "kill":
-        # The next launch and the next freeze clear away what a killed supervisor has left.
+
+    def is_cleared():
+        return not [it for it in host.sandbox_cgroups() if box.id in it.name]
+
+    def is_cleared_by_next():
+        """A launch and a freeze clear away what a killed supervisor has left, once it is empty."""
         with started(hutch) as later:
             background(later, WAKE_BY_TIMER + "ready(); time.sleep(600)")
             snapshot(later)
-    assert not [it for it in host.sandbox_cgroups() if box.id in it.name]
+        return is_cleared()
+
+    assert host.eventually(is_cleared_by_next) if end == "kill" else is_cleared()

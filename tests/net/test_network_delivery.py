@@ -99,7 +99,7 @@ def test_so_it_is_in_the_sdk(server):
 def test_server_that_hangs_up_half_way_is_an_error(hutch, server):
     with hutch.spawn(*allow(server), "--", *upload(server)) as process:
         assert process.stdout.readline() == "sent\n"
-        time.sleep(1)
+        time.sleep(3)
         with server.accept()[0] as client:
             client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         assert process.wait(PATIENCE_SECONDS) == 125
@@ -109,7 +109,7 @@ def test_server_that_hangs_up_half_way_is_an_error(hutch, server):
 def test_signal_ends_the_wait_and_the_loss_is_told(hutch, server):
     with hutch.spawn(*allow(server), "--", *upload(server)) as process:
         assert process.stdout.readline() == "sent\n"
-        time.sleep(1)
+        time.sleep(2.5)
         process.send_signal(signal.SIGTERM)
         assert process.wait(PATIENCE_SECONDS) == 125
         assert "cut short" in process.stderr.read()

@@ -15,6 +15,9 @@ print(found["nodelist"], found["options"]["replicaset"])
 """
 RESOLVE = """
 import sys, dns.resolver
+# A query that is sent again has a record of its own.
+own = dns.resolver.get_default_resolver()
+own.timeout = own.lifetime = 60
 for name, kind in zip(sys.argv[1::2], sys.argv[2::2]):
     try:
         print(*dns.resolver.resolve(name + ".", kind))

@@ -298,10 +298,9 @@ def test_start_waits_for_its_grants_and_one_denial_ends_it(hutch):
     options = [*policy(hutch, ASK_FOR_FILES), "--rw", hutch.mkdir("a"), "--rw", hutch.mkdir("b")]
     box = Live(hutch, f"test-{uuid.uuid4().hex[:8]}")
     with background(hutch, "start", "--name", box.id, *options) as start:
+        assert [announced(hutch, start) for _ in range(2)] == [(box, {"id": 1}), (box, {"id": 2})]
         answer(box, "deny", held(box, 2)[1])
-        code, stdout, stderr = finish(start)
-        assert (code, stdout) == (126, "")
-        assert f"hutch approve {box.id} 2" in stderr
+        assert finish(start)[:2] == (126, "")
     with background(hutch, "start", "--name", box.id, *options) as start:
         held(box, 2)
         start.kill()

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import signal
+from contextlib import suppress
 
 import pytest
 
@@ -196,7 +197,7 @@ def test_the_decision_after_a_failed_one_works(hutch, rules, why):
 
 def judge_of(supervisor):
     def is_judge(pid):
-        with open(f"/proc/{pid}/cmdline") as words:
+        with suppress(FileNotFoundError, ProcessLookupError), open(f"/proc/{pid}/cmdline") as words:
             return "\0judge-" in words.read()
 
     [judge] = filter(is_judge, host.descendants(supervisor))

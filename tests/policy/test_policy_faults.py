@@ -16,6 +16,7 @@ import pytest
 
 from audit_log import records
 from harness import PATIENCE_SECONDS, PYTHON
+from host import descendants, status
 from live import connect, eventually, send, started
 
 AUDIT = ("--audit", "log")
@@ -71,6 +72,8 @@ def test_a_denied_call_stays_denied_when_the_dispatcher_is_dead(hutch):
     with obeying(hutch, *AUDIT) as (process, attempt):
         assert attempt(denied) == "EPERM"
         # poll(2) refuses more descriptors than the limit, and only the dispatcher is woken.
+        tasks = [*descendants(process.pid), process.pid]
+        eventually(lambda: all(status(it).get("State", "S")[0] == "S" for it in tasks))
         with few_descriptors(hutch, process.pid, 1):
             assert attempt(denied) != "ok"
             eventually(lambda: b'"failed"' in log.read_bytes())

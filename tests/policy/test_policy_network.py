@@ -127,7 +127,7 @@ def test_held_connection_never_leaves_without_approval(online, lab, end):
     eventually(lambda: records(online, "exit"))
     [connection] = records(online, "connect", "connection")
     assert (connection["host"], connection["number"]) == (OTHER, None)
-    assert {"deny": "denied", "revoke": "revoked", "stop": ""}[end] in connection["refused"]
+    assert {"deny": "denied", "revoke": "revoked", "stop": ""}[end] in connection["refused"] != ""
     assert lab.seen("query") == []
 
 

@@ -1,6 +1,7 @@
 """A policy on the real OPA's server, which is also the oracle for the embedded engine."""
 
 import json
+import os
 import signal
 import subprocess
 from collections import Counter
@@ -150,6 +151,7 @@ def test_a_server_that_hangs_is_a_refusal(near, network):
     policy = near.write("p.rego", f"{HEAD}allow := true")
     with serving(network, policy) as server, started(near, "--policy", URL) as box:
         server.send_signal(signal.SIGSTOP)
+        os.waitpid(server.pid, os.WUNTRACED)
         refused = box.exec("/bin/echo", "ran")
         assert (refused.code, refused.stdout) == (126, "")
         assert refused.messages("no answer within 2s")

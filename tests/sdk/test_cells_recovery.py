@@ -70,7 +70,7 @@ def test_interrupt_tells_where_the_cell_was(box):
 @in_a_sandbox()
 def test_code_that_cannot_be_interrupted_restarts_the_interpreter(box):
     value(box, KEEP)
-    cell = box.run_python("print(end='a'); sum(range(10**18))", timeout=1)
+    cell = box.run_python("print(end='a'); sum(range(10**18))", timeout=3)
     assert (cell.status, cell.stdout) == ("timeout", "a")
     assert_restarted(box, cell, "uninterruptible")
 

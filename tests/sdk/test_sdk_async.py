@@ -73,7 +73,7 @@ async def test_cancelling_ends_the_command(box):
     task = asyncio.create_task(box.run("sleep 600 & echo; wait", on_stdout=lambda _: started.set()))
     await started.wait()
     await cancel(task)
-    assert "sleep" not in (await box.run("cat /proc/[0-9]*/comm")).stdout
+    assert "sleep" not in (await box.run("grep -hv ') [ZX] ' /proc/[0-9]*/stat")).stdout
 
 
 @in_sandbox

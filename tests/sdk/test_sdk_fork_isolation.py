@@ -22,6 +22,8 @@ import json, sys
 from hutchbox import Pool
 with Pool(fork=True, size=1, quiet=True, **json.loads(sys.argv[1])) as pool:
     with pool.sandbox() as first, pool.sandbox() as second:
+        # The template has children and descriptors of its own while it refills the pool.
+        pool._stock.await_full(1)
         print(json.dumps([pool._stock.forker._template.box.info(), first.info()]), flush=True)
         for number, code in map(json.loads, sys.stdin):
             cell = (first, second)[number].run_python(code)

@@ -5,6 +5,7 @@ import contextlib
 import os
 import pickle
 import signal
+import sys
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -163,8 +164,8 @@ def test_a_forked_child_has_a_connection_of_its_own(box):
             assert value(box, f"x += 1; {n}, {child}") == f"({n}, {child})"
     finally:
         if not child:
-            os._exit(0)
-    os.waitpid(child, 0)
+            os._exit(sys.exc_info()[0] is not None)
+    assert os.waitpid(child, 0)[1] == 0
     assert value(box, "x") == "100"
 
 

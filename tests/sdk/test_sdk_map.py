@@ -156,11 +156,15 @@ def test_imap_reads_only_so_far_past_a_slow_job_and_closing_it_ends_the_jobs(poo
 
 
 def test_closing_the_pool_stops_its_batch(pool):
-    closer = threading.Thread(target=lambda: (host.eventually(sleepers), pool.close()))
+    began = []
+    closer = threading.Thread(
+        target=lambda: (began.append(host.eventually(sleepers)), pool.close())
+    )
     closer.start()
     with pytest.raises(BatchError, match="closed"):
         pool.map([Job(command=["sleep", "600"])] * 9, timeout=None)
     closer.join()
+    assert began == [True]
 
 
 @pytest.mark.once

@@ -255,6 +255,9 @@ def test_a_held_call_can_be_cancelled(policy):
             call.cancel()
             with pytest.raises(asyncio.CancelledError):
                 await call
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                while await box.pending():
+                    await asyncio.sleep(0.01)
             assert not await box.files.exists("file")
 
     asyncio.run(main())

@@ -23,6 +23,7 @@ from urllib.parse import parse_qsl, quote, urlsplit
 KEY = "sk-test-Zq7/vN2+pLx9Rk4TbW8yHc3mJd6F"
 TLS_PORT, PLAIN_PORT = 8443, 8081
 MEGABYTE = bytes(range(256)) * 4096
+HUNG_UP = threading.Semaphore(0)
 
 
 def event(data, name=None):
@@ -144,6 +145,13 @@ class Api(SimpleHTTPRequestHandler):
         """Hangs up, and does not say so."""
         self.answer(b"hello")
         self.close_connection = True
+        self.connection.shutdown(socket.SHUT_RDWR)
+        HUNG_UP.release()
+
+    def on_hung_up(self):
+        """Answers once /once has."""
+        HUNG_UP.acquire()
+        self.answer(b"")
 
     def on_upload(self):
         self.answer(hashlib.sha256(self.body).hexdigest().encode())

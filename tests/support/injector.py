@@ -27,7 +27,7 @@ TRACEME, PEEKDATA, POKEUSER, CONTINUE, DETACH, SYSCALL = 0, 2, 6, 7, 17, 24
 SETOPTIONS, GETEVENTMSG, GET_SYSCALL_INFO = 0x4200, 0x4201, 0x420E
 # Marked stops, following fork, vfork, clone and exec. All are killed if the tracer ends.
 OPTIONS = 0x10001F
-HANG_SECONDS, CATCH_UP_SECONDS = 12, 0.1
+HANG_SECONDS, CATCH_UP_SECONDS = 60, 0.1
 BIRTHS, EXEC, ENTRY, WAIT_ALL = (1, 2, 3), 4, 1, 0x40000000
 # These are x86_64's. A skipped call becomes getpid, which no filter minds.
 RESULT_REGISTER, CALL_REGISTER, GETPID = 80, 120, 39

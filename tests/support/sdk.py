@@ -1,6 +1,7 @@
 """Helps tests of the Python package to run it in another process, and to look inside a sandbox."""
 
 import compileall
+import re
 import shutil
 import textwrap
 from pathlib import Path
@@ -29,5 +30,5 @@ def run_script(hutch: Hutch, code: str, **how: Any) -> Result:
 
 
 def programs(box: hutchbox.Sandbox) -> list[str]:
-    """The names of the processes inside."""
-    return box.run("cat /proc/[0-9]*/comm").stdout.split()
+    """The names of the processes inside. One that was killed may not have been reaped yet."""
+    return re.findall(r"\((.*)\) [^ZX]", box.run("cat /proc/[0-9]*/stat").stdout)

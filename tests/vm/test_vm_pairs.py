@@ -31,10 +31,14 @@ def test_a_policy_judges_each_read_and_the_home_is_kept(hutch, vm):
 def test_a_running_guest_is_given_hosts_and_secrets_and_loses_them(keyed, vm):
     with started(keyed, *vm, "--ask") as box:
         curl = " ".join(CURL)
-        with ThreadPoolExecutor() as pool:
-            asking = pool.submit(box.sh, f"{curl} {HELLO_URL}")
-            assert keyed.call("deny", box.id, str(held(box)["id"])).code == 0
-            assert asking.result().code != 0
+
+        def assert_held():
+            with ThreadPoolExecutor() as pool:
+                asking = pool.submit(box.sh, f"{curl} {HELLO_URL}")
+                assert keyed.call("deny", box.id, str(held(box)["id"])).code == 0
+                assert asking.result().code != 0
+
+        assert_held()
         assert keyed.call("grant", box.id, "--allow-net", ALLOWED).code == 0
         assert box.sh(f"{curl} {HELLO_URL}").out == "hello"
         assert keyed.call("grant", box.id, "--secret", f"KEY@{API}").code == 0
@@ -42,7 +46,7 @@ def test_a_running_guest_is_given_hosts_and_secrets_and_loses_them(keyed, vm):
         answer, placeholder = box.sh(private).out.split()
         assert (answer, placeholder != KEY) == ("hello", True)
         assert keyed.call("revoke", box.id, "--host", ALLOWED).code == 0
-        assert box.sh(f"{curl} --max-time 2 {HELLO_URL}").stdout == ""
+        assert_held()
 
 
 def test_a_port_is_published_later_and_changes_show_meanwhile(hutch, vm):

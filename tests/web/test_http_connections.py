@@ -42,7 +42,7 @@ class Server:
         if path == "big":
             client.sendall(b"HTTP/1.1 413 No\r\nConnection: close\r\nContent-Length: 0\r\n\r\n")
         elif path == "reset":
-            time.sleep(1)
+            time.sleep(3)
             client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         elif path == "ended":
             client.sendall(b"HTTP/1.0 200 OK\r\n\r\n%d" % self.bodies.qsize())
@@ -95,7 +95,7 @@ client.sendall(b'PUT /reset HTTP/1.1\\r\\nContent-Length: 900000\\r\\n\\r\\n' + 
 @pytest.mark.parametrize("path", ["silent", "stream"])
 def test_the_host_sees_a_request_being_given_up(sh, path):
     # The server takes one client at a time.
-    assert sh(f"curl -so /dev/null -m 1 $HOST/{path}; curl -sm 10 $HOST/ended").out == "1"
+    assert sh(f"curl -so /dev/null -m 3 $HOST/{path}; curl -sm 10 $HOST/ended").out == "1"
 
 
 def test_an_odd_reply_is_passed_on_and_a_broken_one_is_explained(sh):

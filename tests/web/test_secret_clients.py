@@ -172,12 +172,14 @@ def test_a_request_goes_out_although_its_sender_has_ended(keyed, lab):
 
 def test_a_client_keeps_its_connection_when_the_host_hangs_up(keyed):
     code = f"""
-        import http.client, time
+        import http.client
         client = http.client.HTTPSConnection("{API}")
         for _ in range(3):
             client.request("GET", "/once")
             print(client.getresponse().read().decode())
-            time.sleep(0.3)
+            other = http.client.HTTPSConnection("{API}")
+            other.request("GET", "/hung_up")
+            other.getresponse().read()
     """
     assert keyed.python(code, *SECRET).out.split() == ["hello"] * 3
 

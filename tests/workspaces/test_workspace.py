@@ -423,7 +423,7 @@ def test_changes_that_a_crash_may_have_cut_short_are_applied_only_by_name(
     with started(hutch, "--cow", project, "--workspace", "w") as box:
         box.sh(f"echo new > {project}/edit")
         os.kill(box.info()["pid"], signal.SIGKILL)
-    eventually(lambda: workspace(hutch, "diff", "w").code == 0)
+    eventually(lambda: not workspace(hutch, "diff", "w").messages("in use"))
     assert workspace(hutch, "diff", "w").stderr == ""
     (stored / "layers/0/run").write_text("another boot")
     if runs_again:
