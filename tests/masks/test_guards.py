@@ -199,6 +199,15 @@ def test_a_config_keeps_its_comments_and_its_length_when_a_setting_is_taken_out(
     assert (project / ".git/config").read_text() == kept
 
 
+def test_what_is_taken_out_is_told_although_the_sandbox_ends_during_that_scan(hutch):
+    project = hutch.mkdir("project")
+    outside(hutch, "seq 3000 | xargs mkdir", project)
+    script = f"""git init -q; git config core.fsmonitor x
+        until test -e .git/config{ASIDE}; do :; done"""
+    [line] = hutch.sh(script, "--rw", ".", cwd=project).stderr.splitlines()
+    assert line.startswith("hutch: moved core.fsmonitor")
+
+
 def test_home_folder_gains_no_key_and_no_startup_file(hutch):
     home = fill(hutch, [".bashrc"], "me")
     script = "mkdir .ssh; echo key >.ssh/authorized_keys; echo x >.zshrc; " + writable([".bashrc"])

@@ -25,7 +25,7 @@ use crate::{
         config::{self, Setting},
         settings::is_risky,
     },
-    masks::{Finder, Guard, Guards, Role, is_written},
+    masks::{Finder, Guard, Guards, Role, SET_ASIDE, is_written},
     plain_file::{self, FileId, Stamp, TICK},
 };
 
@@ -192,7 +192,9 @@ impl Authors {
                     let is_own = before == Some(&stamp)
                         || self.is_own(guard, (before, &stamp), finder, window);
                     let untold = own.get(key).map_or(Some(&guard.entry), |it| it.1.as_ref());
-                    let untold = untold.filter(|_| guard.is_announced()).cloned();
+                    let untold = untold
+                        .filter(|it| guard.is_announced() && !is_set_aside(it))
+                        .cloned();
                     self.own
                         .extend(is_own.then(|| (key.clone(), (stamp, untold))));
                     !is_own
@@ -318,6 +320,11 @@ impl Authors {
             quoted(first)
         ))
     }
+}
+
+/// Then the caller has been told of it already.
+fn is_set_aside(path: &Path) -> bool {
+    (path.as_os_str().as_encoded_bytes()).ends_with(SET_ASIDE.as_bytes())
 }
 
 /// Of a link and its target, the later.

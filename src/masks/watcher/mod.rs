@@ -245,7 +245,23 @@ impl MaskWatcher {
         }
     }
 
+    /// The sandbox's end can cut a scan short, and no later one would tell of what it has done.
     fn scan_with(&self, state: &mut ScanState, init: &Init, trigger: Trigger) -> Result<()> {
+        let mut notes = Vec::new();
+        let result = self.scan_noting(state, init, trigger, &mut notes);
+        let mut kept = lock(&self.notes);
+        let room = MAX_NOTES.saturating_sub(kept.len());
+        kept.extend(notes.into_iter().take(room));
+        result
+    }
+
+    fn scan_noting(
+        &self,
+        state: &mut ScanState,
+        init: &Init,
+        trigger: Trigger,
+        notes: &mut Vec<String>,
+    ) -> Result<()> {
         let mounts = lock(&self.mounts);
         let grants = [mounts.grants(), mounts.released.clone()].concat();
         let settled = match mounts.is_evicted {
@@ -272,7 +288,7 @@ impl MaskWatcher {
         let is_due = has_ended && state.authors.has_pending_work()
             || is_last && !state.finder.closed.is_empty();
         let mut reopened = reopened::Reopened::default();
-        let (mut notes, mut has_lost_ignore_file) = (Vec::new(), false);
+        let mut has_lost_ignore_file = false;
         state.authors.superseded.clear();
         // A setting that is taken out no longer leads to the files that it named.
         for _ in 0..4 {
@@ -289,10 +305,10 @@ impl MaskWatcher {
             notes.extend(state.finder.cut_short().filter(|_| was_whole));
             let (authors, guards) = (&mut state.authors, &state.guards);
             let (mut hosts, new_secrets) = authors.sort(guards, &grants, &state.finder, &window);
-            if authors.check_configs(guards, &grants, &mut notes)? {
+            if authors.check_configs(guards, &grants, notes)? {
                 continue;
             }
-            authors.undo_plants(&grants, has_ended, &mut notes)?;
+            authors.undo_plants(&grants, has_ended, notes)?;
             if !is_last {
                 if init.plan.has_namespaces {
                     state.drafts.adopt(&mut hosts, &grants, &grants);
@@ -323,18 +339,15 @@ impl MaskWatcher {
         state.authors.remember(window);
         state.activity = before;
         // After the check, so that a draft shows what the config has kept.
-        state.drafts.merge(&grants, has_ended, &mut notes);
+        state.drafts.merge(&grants, has_ended, notes);
         if has_ended {
-            state.checkouts.compare(&mut notes);
+            state.checkouts.compare(notes);
             notes.extend(state.authors.name_own_secrets());
         }
         if settled > 0 {
             lock(&self.mounts).released.drain(..settled);
             state.finder.invalidate();
         }
-        let mut kept = lock(&self.notes);
-        let room = MAX_NOTES.saturating_sub(kept.len());
-        kept.extend(notes.into_iter().take(room));
         Ok(())
     }
 
