@@ -1087,6 +1087,7 @@ SECTIONS {
 	.text._ZN4core3ptr122drop_in_place$LT$core..option..Option$LT$$LP$hutchbox..plain_file..Stamp*
 	.text._ZN4core3ptr131drop_in_place$LT$alloc..collections..vec_deque..VecDeque*
 	.text._ZN4core3ptr134drop_in_place$LT$core..option..Option$LT$$LP$alloc..string..String*
+	.text._ZN4core3ptr142drop_in_place$LT$$u5b$$LP$$LP$$LP$u64$C$u64$RP$$C$std..ffi..os_str..OsString*
 	.text._ZN4core3ptr151drop_in_place*
 	.text._ZN4core3ptr159drop_in_place*
 	.text._ZN4core3ptr196drop_in_place*
@@ -1263,6 +1264,7 @@ SECTIONS {
 	.text._ZN8hutchbox5masks7secrets13starts_as_key*
 	.text._ZN8hutchbox5masks7secrets39_$LT$impl$u20$hutchbox..masks..Scan$GT$13mask_in_homes*
 	.text._ZN8hutchbox5masks7secrets39_$LT$impl$u20$hutchbox..masks..Scan$GT$9mask_file*
+	.text._ZN8hutchbox5masks7watcher11MaskWatcher11scan_noting*
 	.text._ZN8hutchbox5masks7watcher11MaskWatcher9scan_with*
 	.text._ZN8hutchbox5masks7watcher11file_grants64_$LT$impl$u20$hutchbox..masks..watcher..covers..MountedGrant$GT$3new*
 	.text._ZN8hutchbox5masks7watcher6covers11GrantMounts6grants*
@@ -1509,6 +1511,7 @@ SECTIONS {
 	.text._ZN4core3str21_$LT$impl$u20$str$GT$11rsplit_once*
 	.text._ZN4core3str21_$LT$impl$u20$str$GT$12strip_suffix*
 	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$5dedup*
+	.text._ZN5alloc3vec16Vec$LT$T$C$A$GT$6resize*
 	.text._ZN74_$LT$hutchbox..net..allowlist..Allowlist*
 	.text._ZN75_$LT$hutchbox_launch..spec..host..Hosts*
 	.text._ZN76_$LT$hutchbox_launch..spec..host..HostRule$u20$as$u20$core..clone..Clone*
@@ -1720,6 +1723,7 @@ SECTIONS {
 	.text._ZN4core3ptr142drop_in_place$LT$core..option..Option$LT$alloc..collections..btree..map..BTreeMap$LT$alloc..string..String*
 	.text._ZN4core3ptr147drop_in_place$LT$core..result..Result*
 	.text._ZN4core3ptr154drop_in_place*
+	.text._ZN4core3ptr155drop_in_place*
 	.text._ZN4core3ptr175drop_in_place*
 	.text._ZN4core3ptr201drop_in_place*
 	.text._ZN4core3ptr255drop_in_place*
