@@ -80,6 +80,15 @@ struct ScanState {
     is_closed: bool,
 }
 
+impl ScanState {
+    /// The next search checks them against what the host had set before.
+    fn doubt_new_configs(&mut self) {
+        let superseded = self.authors.superseded.drain(..).rev();
+        self.authors.configs.extend(superseded);
+        self.finder.invalidate();
+    }
+}
+
 /// A command or a cell that is under way.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Work {
@@ -248,7 +257,12 @@ impl MaskWatcher {
     /// The sandbox's end can cut a scan short, and no later one would tell of what it has done.
     fn scan_with(&self, state: &mut ScanState, init: &Init, trigger: Trigger) -> Result<()> {
         let mut notes = Vec::new();
+        state.authors.superseded.clear();
         let result = self.scan_noting(state, init, trigger, &mut notes);
+        // A scan that stopped early has not covered them.
+        if trigger != Trigger::Last && !state.authors.superseded.is_empty() {
+            state.doubt_new_configs();
+        }
         let mut kept = lock(&self.notes);
         let room = MAX_NOTES.saturating_sub(kept.len());
         kept.extend(notes.into_iter().take(room));
@@ -289,7 +303,6 @@ impl MaskWatcher {
             || is_last && !state.finder.closed.is_empty();
         let mut reopened = reopened::Reopened::default();
         let mut has_lost_ignore_file = false;
-        state.authors.superseded.clear();
         // A setting that is taken out no longer leads to the files that it named.
         for _ in 0..4 {
             if !(state.finder.is_stale() || is_due) {
@@ -320,12 +333,11 @@ impl MaskWatcher {
                 let mut mounts = lock(&self.mounts);
                 mounts.want(init, hosts)?;
                 // A process that woke before a new config's cover was on may have written to it.
-                let superseded = take(&mut state.authors.superseded);
-                if !superseded.is_empty() && window_now(&state.activity).has_run {
-                    state.authors.configs.extend(superseded.into_iter().rev());
-                    state.finder.invalidate();
+                if !state.authors.superseded.is_empty() && window_now(&state.activity).has_run {
+                    state.doubt_new_configs();
                     continue;
                 }
+                state.authors.superseded.clear();
                 // Then each repository's own list must name the masks.
                 if mounts.ignored.is_none() && take(&mut state.finder.has_ignore_file) {
                     has_lost_ignore_file = true;
